@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pycasp.io.audio import load_audio
     from pycasp.io.rttm import Turn, format_rttm, read_rttm, read_uem, write_rttm
     from pycasp.specializers.features.cepstra import mfcc
+    from pycasp.specializers.kmeans.model import KMeans
 
 __version__ = "0.1.0"
 
@@ -26,6 +27,7 @@ __all__ = [
     "BackendError",
     "CompilerError",
     "ConfigurationError",
+    "KMeans",
     "PyCASPError",
     "PyCASPWarning",
     "Turn",
@@ -42,6 +44,7 @@ __all__ = [
 # Imported on first use, so that a program pays only for the parts that it calls.
 _HOMES = {
     "GMM": "gmm",
+    "KMeans": "specializers.kmeans.model",
     "Turn": "io.rttm",
     "configure": "config",
     "format_rttm": "io.rttm",

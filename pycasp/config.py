@@ -17,7 +17,7 @@ import yaml
 
 from pycasp.errors import ConfigurationError
 
-COMPONENTS = ("GMM", "SVM")
+COMPONENTS = ("GMM", "KMeans", "SVM")
 _BACKENDS = ("auto", "openmp", "cuda", "numpy")
 _VARIABLES = ("PYCASP_BACKEND", "PYCASP_CACHE_DIR", "PYCASP_CONFIG", "OMP_NUM_THREADS", "CC")
 _MOST_THREADS = 1024  # OpenMP ends the process when it cannot start the threads asked for.
@@ -79,11 +79,19 @@ def backend_name(value: object) -> str:
     return name
 
 
+def user_folder(find: Callable[..., Path]) -> Path:
+    """Our folder by one of platformdirs' functions. With no home, it is relative: "~/..."."""
+    try:
+        return find("pycasp", appauthor=False)
+    except RuntimeError:  # Older releases leave the "~" as it is.
+        return Path("~/pycasp")
+
+
 @functools.lru_cache(maxsize=64)
 def _resolve(
     component: str, backend: str, cache_dir: str, config: str, threads: str, compiler: str
 ) -> Settings:
-    user_file = platformdirs.user_config_path("pycasp", appauthor=False) / "config.yaml"
+    user_file = user_folder(platformdirs.user_config_path) / "config.yaml"
     # With no home, the path stays relative, and the working folder must never be searched.
     found = user_file.is_absolute() and os.access(user_file, os.F_OK)
     files = [user_file] if found else []
@@ -150,10 +158,11 @@ def _parse(document: object, source: str, folder: Path, section: str = "") -> _L
             f"{where}: expected `key: value` lines, such as `name_of_backend_to_use: openmp`."
         )
     known = list(_COMPONENT_KEYS) if section else [*_KEYS, *COMPONENTS]
+    components = {name.lower(): name for name in COMPONENTS}
     for typed, value in document.items():
         key = str(typed).strip().lower()
-        if not section and key.upper() in COMPONENTS:
-            layer |= _parse(value, source, folder, key.upper())
+        if not section and key in components:
+            layer |= _parse(value, source, folder, components[key])
         elif key not in known:
             advice = "It belongs at the top level." if key in _KEYS else _suggest(key, known)
             raise ConfigurationError(f"{where}: unknown key {typed!r}. {advice}")

@@ -4,12 +4,19 @@ Nothing here is stable: any name may change in any release.
 """
 
 import platform
+from typing import Any
+
+import numpy as np
 
 import pycasp
 from pycasp import backends
+from pycasp.backends.base import Choice
 from pycasp.config import backend_name, settings
+from pycasp.jit.cache import Cache
+from pycasp.specializers.gmm import choice
+from pycasp.specializers.gmm.choice import Shape
 
-__all__ = ["backend_name", "describe", "settings"]
+__all__ = ["backend_name", "cache", "choices", "describe", "gmm_shape", "settings", "tune"]
 
 
 def describe() -> dict[str, str]:
@@ -22,4 +29,27 @@ def describe() -> dict[str, str]:
         "configuration": ", ".join(map(str, in_force.files)) or "none",
         "back end": backend.name + (" (chosen by auto)" if in_force.backend == "auto" else ""),
         **backend.describe(),
+        "autotune": "on" if backend.autotune else "off",
     }
+
+
+def cache() -> Cache:
+    return Cache(settings().cache_dir)
+
+
+def gmm_shape(cvtype: str, dtype: str, n_features: int, n_components: int) -> Shape:
+    return Shape.of(cvtype, np.dtype(dtype).itemsize, n_features, n_components)
+
+
+def choices(shapes: list[Shape]) -> dict[str, str]:
+    """The kernels that these shapes and all the tuned ones would run on, and why."""
+    backend = backends.select("GMM")
+    if backend.name == "numpy":
+        return {}
+    chosen = {str(shape): backend.choose(shape) for shape in shapes}
+    return {**backend.tuned()} | {name: f"{c.spec} ({c.reason})" for name, c in chosen.items()}
+
+
+def tune(shape: Shape) -> Choice[Any]:
+    """Time the candidates on made-up data, and keep the winner in place of any earlier one."""
+    return choice.tune(backends.select("GMM"), *choice.made_up(shape))

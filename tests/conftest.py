@@ -37,6 +37,17 @@ def backend(request, monkeypatch):
     return backends.select("GMM")
 
 
+@pytest.fixture(params=["diag", "full"])
+def cvtype(request):
+    return request.param
+
+
+@pytest.fixture
+def use(monkeypatch):
+    """Makes every component run on the back end that it is called with."""
+    return lambda backend: monkeypatch.setattr(backends, "select", lambda *_: backend)
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of real recordings, which is not in the repository."""

@@ -1,5 +1,8 @@
 """Helpers that several test modules use."""
 
+import ctypes
+import functools
+import mmap
 import os
 import shlex
 import subprocess
@@ -8,16 +11,19 @@ from pathlib import Path
 
 import av
 import numpy as np
+from numpy.testing import assert_allclose
 
-from pycasp.backends.base import Backend
-from pycasp.gmm import Parameters
+from pycasp import config
+from pycasp.backends.base import Backend, Target
+from pycasp.backends.openmp import OpenMPBackend
+from pycasp.gmm import GMM, Parameters
 from pycasp.jit.compiler import Compiler
 
 ROOT = Path(__file__).parent.parent
 DEMO = ROOT / "demo" / "conversation.opus"
 
 
-def mixture(n_rows, n_features, n_components, dtype=np.float32, seed=0):
+def mixture(n_rows, n_features, n_components, dtype=np.float32, seed=0, cvtype="diag"):
     """Rows from overlapping Gaussians, and parameters that are near theirs."""
     rng = np.random.default_rng(seed)
     means = rng.normal(3, 2 / np.sqrt(n_features), (n_components, n_features))
@@ -25,14 +31,58 @@ def mixture(n_rows, n_features, n_components, dtype=np.float32, seed=0):
     source = rng.integers(n_components, size=n_rows)
     x = rng.normal(means[source], np.sqrt(covars[source])).astype(dtype)
     weights = rng.dirichlet(np.full(n_components, 10))
-    return x, Parameters(weights, means + rng.normal(0, 0.1, means.shape), covars)
+    means = means + rng.normal(0, 0.1, means.shape)
+    if cvtype == "diag":
+        return x, Parameters(weights, means, covars)
+    mixing = np.eye(n_features) + rng.normal(0, 0.3 / np.sqrt(n_features), (n_features,) * 2)
+    covars = (mixing.T * covars[:, None]) @ mixing
+    covars = (covars + covars.swapaxes(1, 2)) / 2
+    return (x @ mixing).astype(dtype), Parameters(weights, means @ mixing, covars)
 
 
-def python(*arguments, cwd=None, **variables):
+def gmm_of(params, **options):
+    cvtype = "full" if np.ndim(params[2]) == 3 else "diag"
+    return GMM(*np.shape(params[1]), params, cvtype=cvtype, **options)
+
+
+def steps(n):
+    return {"min_em_iters": n, "max_em_iters": n}
+
+
+def assert_same_parameters(a, b, tolerance=0.0):
+    for mine, theirs in zip(a, b, strict=True):
+        assert_allclose(mine, theirs, rtol=tolerance, atol=tolerance)
+
+
+TARGETS = [Target(128, 16), Target(128, 32), Target(256, 16), Target(512, 32)]
+
+
+@functools.cache
+def built_for(target):
+    """The openmp back end with vectors of any width. The compiler splits any that are too wide."""
+    backend = OpenMPBackend(config.settings())
+    backend.target = target
+    return backend
+
+
+def at_the_edge(x):
+    """A copy of x that ends where a page that cannot be read begins."""
+    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    guard = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = memory[size - x.nbytes : size].view(x.dtype).reshape(x.shape)
+    copy[:] = x
+    return copy
+
+
+def python(*arguments, cwd=None, timeout=200, **variables):
     """Run Python in a new process. A variable that is None is removed from its environment."""
     env = {k: str(v) for k, v in (os.environ | variables).items() if v is not None}
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=200)
+    return subprocess.run(
+        command, env=env, cwd=cwd, capture_output=True, text=True, timeout=timeout
+    )
 
 
 def command(*arguments, **options):
@@ -92,7 +142,7 @@ class SeparateMemory(Backend):
     name = "separate-memory"
 
     def __init__(self, inner):
-        self._inner = inner
+        self._inner, self.target = inner, inner.target
         self.uploaded = []
 
     def upload(self, array):
@@ -101,6 +151,9 @@ class SeparateMemory(Backend):
 
     def empty(self, shape, dtype):
         return _Opaque(np.full(shape, np.nan if np.dtype(dtype).kind == "f" else -99, dtype))
+
+    def zeros(self, shape):
+        return _Opaque(np.zeros(shape))
 
     def download(self, buffer):
         return buffer.private.copy()

@@ -1,4 +1,4 @@
-"""Choosing a back end, and living with the rest of the process."""
+"""Choosing a back end, and a number of threads."""
 
 import re
 
@@ -7,17 +7,12 @@ import pytest
 import threadpoolctl
 
 import pycasp
-from pycasp import GMM, BackendError, CompilerError, backends
+from pycasp import GMM, BackendError, CompilerError, backends, config
 from pycasp.backends import threads
-from support import DEMO, MockCompiler, command, mixture, python
+from pycasp.backends.openmp import OpenMPBackend
+from support import DEMO, MockCompiler, command, mixture
 
 X, START = mixture(100, 3, 2)
-FIT = """
-import numpy as np, pycasp
-x = np.random.default_rng(0).normal(size=(20_000, 3)).astype(np.float32)
-def fit(_=None):
-    return pycasp.GMM(8, 3, backend="openmp").train(x)
-"""
 
 
 def test_with_no_compiler_numpy_diarizes_with_one_warning(tmp_path):
@@ -55,43 +50,6 @@ def test_cuda_is_an_error_when_the_component_first_runs():
         model.score(X)
 
 
-def test_children_forked_after_a_fit_do_not_hang():
-    script = (
-        FIT
-        + """
-import multiprocessing
-before = fit()
-with multiprocessing.get_context("fork").Pool(2) as pool:
-    print(pool.map_async(fit, range(2)).get(60) == [before] * 2, fit() == before)
-"""
-    )
-    result = python("-c", script, OMP_NUM_THREADS=2)
-    assert result.stdout == "True True\n", result.stderr
-
-
-def test_a_fit_leaves_the_environment_and_floating_point_alone():
-    script = (
-        FIT
-        + """
-import os
-before = dict(os.environ)
-fit()
-print(dict(os.environ) == before, float(np.float32(1e-38) / np.float32(64)) > 0)
-"""
-    )
-    assert python("-c", script).stdout == "True True\n"
-
-
-@pytest.mark.parametrize(("chosen", "spin"), [(None, "3000|0"), ("77", "77")])
-def test_waiting_threads_spin_briefly_unless_the_user_chose_otherwise(chosen, spin):
-    result = python(
-        "-c", FIT + "fit()",
-        OMP_DISPLAY_ENV="verbose", OMP_WAIT_POLICY=None,
-        GOMP_SPINCOUNT=chosen, KMP_BLOCKTIME=chosen,
-    )  # fmt: skip
-    assert re.search(rf"(GOMP_SPINCOUNT|KMP_BLOCKTIME) ?= ?'({spin})(ms)?'", result.stderr)
-
-
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
@@ -110,6 +68,13 @@ def test_the_thread_count_follows_a_container_s_quota(tmp_path, monkeypatch, fil
     monkeypatch.setattr(threads, "_CGROUPS", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64), raising=False)
     assert threads.available_cores() == expected
+
+
+def test_the_thread_count_follows_the_affinity_unless_it_is_set(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {3}, raising=False)
+    assert OpenMPBackend(config.settings()).threads == 1
+    pycasp.configure({"threads": 3})
+    assert OpenMPBackend(config.settings()).threads == 3
 
 
 def test_overlapping_limits_on_blas_leave_it_as_it_was():

@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_array_equal
 
 from pycasp import GMM
 from support import mixture
 
 X, START = mixture(100, 3, 2)
-METHODS = ["train", "score", "aposteriori", "predict", "statistics"]
+METHODS = ["train", "score", "aposteriori", "predict", "statistics", "adapt", "bic"]
 
 
 def holding(value):
@@ -33,6 +34,13 @@ def holding(value):
         ([["a", "b", "c"]], "real numbers"),
         ([[1, 2, 3], [1]], "rectangular"),
         (np.ma.masked_greater(X, 3), "masked"),
+        (scipy.sparse.csr_matrix(X), "dense"),
+        ("features.npy", "real numbers"),
+        ([X, holding(np.nan)], r"X\[1\] has NaN in row 41, column 2"),
+        ([X, np.zeros((10, 20))], r"X\[1\] has 20 columns"),
+        ([X, X[0]], r"X\[1\] must have the shape"),
+        (iter([X]), "only once"),
+        ({"a": X}, "values"),
     ],
 )
 def test_bad_data_is_refused_and_leaves_the_model_alone(backend, method, x, message):
@@ -84,6 +92,10 @@ def test_bad_intervals_are_refused(intervals, message):
         ({"covars": np.zeros((2, 3))}, "above 0"),
         ({"params": START, "means": START.means}, "not both"),
         ({"params": "diag"}, "params must be"),
+        ({"cvtype": "full", "covars": np.ones((2, 3))}, r"shape \(2, 3, 3\)"),
+        ({"cvtype": "full", "covars": [np.eye(3), np.tri(3)]}, r"covars\[1\] is not symmetric"),
+        ({"cvtype": "full", "covars": [np.eye(3), 2 - np.eye(3)]}, r"\[1\] is not positive def"),
+        ({"cvtype": "full", "covars": [-np.eye(3), np.eye(3)]}, "above 0"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, message):
@@ -97,6 +109,29 @@ def test_bad_arguments_are_refused(arguments, message):
 def test_a_bad_stopping_rule_is_refused_by_name(rule):
     with pytest.raises(ValueError, match=next(iter(rule))):
         GMM(2, 3).train(X, **rule)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda g: g.train(X, sample_weight=np.ones(99)), "each of the 100 rows"),
+        (lambda g: g.train(X, sample_weight=np.ones((100, 1))), r"shape \(100, 1\)"),
+        (lambda g: g.train(X, sample_weight=np.arange(-1, 99)), "holds -1"),
+        (lambda g: g.train(X, sample_weight=holding(np.nan)[:, 2] ** 2), "holds nan"),
+        (lambda g: g.train(X, sample_weight=np.full(100, np.inf)), "holds inf"),
+        (lambda g: g.train(X, sample_weight=np.zeros(100)), "0 for every row"),
+        (lambda g: g.train_on_subset(X, [(0, 9)], sample_weight=np.ones(9)), "each of the 100"),
+        (lambda g: g.train_on_subset([X, X], [(0, 9)]), "one array"),
+        (lambda g: g.train(X, callback="save"), "callback must be a function"),
+        (lambda g: g.adapt(X, relevance=-1), "relevance"),
+        (lambda g: g.adapt(X, iterations=0), "iterations"),
+        (lambda g: g.sample(-1), "n must be"),
+        (lambda g: g.bic(X[:0]), "no rows"),
+    ],
+)
+def test_a_bad_argument_to_a_method_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(GMM(2, 3, START))
 
 
 def test_only_a_model_without_parameters_needs_as_many_rows_as_components():
@@ -118,6 +153,8 @@ def test_statistics_of_another_shape_or_of_nothing_are_refused():
         model.statistics(X) + other.statistics(X)
     with pytest.raises(ValueError, match="n_components=2"):
         model.update(other.statistics(X))
+    with pytest.raises(ValueError, match="cvtype='full'"):
+        GMM(2, 3, mixture(1, 3, 2, cvtype="full")[1], cvtype="full").update(model.statistics(X))
     with pytest.raises(ValueError, match="no rows"):
         model.update(model.statistics(X[:0]))
 

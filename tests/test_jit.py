@@ -1,6 +1,8 @@
 """Compiling and caching."""
 
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -73,29 +75,98 @@ def test_a_processor_is_known_by_its_features_and_not_its_clock(tmp_path, monkey
 def test_the_rendered_source_stays_beside_its_library(tmp_path, monkeypatch):
     monkeypatch.setenv("PYCASP_CACHE_DIR", str(tmp_path / "Zoë's cache"))
     GMM(1, 7, ([1], np.zeros((1, 7)), np.ones((1, 7))), backend="openmp").score(np.zeros((1, 7)))
-    (library,) = tmp_path.glob("Zoë's cache/gmm_diag-*/kernel.so")
+    (library,) = tmp_path.glob("Zoë's cache/gmm-*/kernel.so")
     source = library.with_suffix(".c").read_text()
     assert "in double, for D = 7 features" in source
     assert "${" not in source
     assert "fast-math" not in library.with_name("build.log").read_text()
 
 
-@pytest.mark.parametrize("name", ["kernel.so", "kernel.sha256"])
-def test_a_damaged_entry_is_built_again_once(tmp_path, mock, name):
-    settings = {"CC": mock.path, "PYCASP_CACHE_DIR": tmp_path / "cache"}
-    python("-c", SCORE, **settings)
-    built = mock.calls
-    for file in tmp_path.glob(f"cache/*/{name}"):
-        file.write_bytes(file.read_bytes()[: file.stat().st_size // 3])
-    assert [python("-c", SCORE, **settings).stdout for _ in range(2)] == [SCORED] * 2
-    assert mock.calls == 2 * built
+def cut_short(file):
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 3])
+
+
+def swap_with_another(entry):
+    other = next(path for path in entry.parent.iterdir() if path != entry)
+    shutil.copytree(other, entry, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda entry: cut_short(entry / "kernel.so"),
+        lambda entry: cut_short(entry / "kernel.sha256"),
+        lambda entry: (entry / "kernel.so").unlink(),
+        lambda entry: (entry / "kernel.so").unlink() or (entry / "kernel.so").mkdir(),
+        lambda entry: [file.write_bytes(b"") for file in entry.iterdir()],
+        lambda entry: shutil.rmtree(entry) or entry.write_text("a file"),
+        lambda entry: shutil.rmtree(entry) or entry.symlink_to("nowhere"),
+        swap_with_another,
+    ],
+)
+def test_a_damaged_entry_is_built_again_once(tmp_path, mock, damage):
+    load(tmp_path / "first", mock)
+    (name,) = (entry.name for entry in (tmp_path / "first").iterdir())
+    load(tmp_path / "first", mock, source=SOURCE.replace("42", "7"))
+    shutil.copytree(
+        tmp_path / "first", tmp_path / "copy"
+    )  # This process has the first ones mapped.
+    damage(tmp_path / "copy" / name)
+    assert [load(tmp_path / "copy", mock).call("answer") for _ in range(2)] == [42, 42]
+    assert mock.calls == 3
+
+
+def test_folders_may_have_spaces_apostrophes_and_accents(tmp_path, mock):
+    cache, temporary, working = folders = [
+        tmp_path / f"Zoë's {n}" for n in ("cache", "tmp", "work")
+    ]
+    for folder in folders:
+        folder.mkdir()
+    settings = {"CC": mock.path, "PYCASP_CACHE_DIR": cache, "TMPDIR": temporary, "cwd": working}
+    for _ in ("built", "loaded"):
+        result = python("-c", SCORE, **settings)
+        assert (result.stdout, result.stderr, mock.calls) == (SCORED, "", 2)
+
+
+@pytest.mark.parametrize("home", ["unknown", "unwritable"])
+def test_without_a_usable_home_a_private_folder_serves_with_one_warning(tmp_path, home):
+    (tmp_path / "file").touch()  # Not even root can write beneath a file.
+    no_account = "import pwd; pwd.getpwuid = lambda uid: {}[uid]; "
+    result = python(
+        "-c", no_account + SCORE,
+        HOME=tmp_path / "file" if home == "unwritable" else None, TMPDIR=tmp_path, cwd=tmp_path,
+        PYCASP_CACHE_DIR=None, XDG_CACHE_HOME=None, XDG_CONFIG_HOME=None,
+    )  # fmt: skip
+    assert result.stdout == SCORED, result.stderr
+    assert result.stderr.count("Warning") == result.stderr.count("PYCASP_CACHE_DIR") == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_the_cache_can_be_listed_and_cleared_and_other_files_are_left(tmp_path, mock):
+    folder = tmp_path / "cache"
+    assert command("cache", "list", PYCASP_CACHE_DIR=folder).stdout == ""
+    library = load(folder, mock)
+    with pytest.raises(CompilerError):
+        load(folder, mock, source="#error oops\n")
+    abandoned, in_use = (folder / f".building-{digit * 32}" for digit in "01")
+    for path in (abandoned, in_use, folder / "thesis-draft"):
+        path.mkdir()
+    os.utime(abandoned, (0, 0))
+
+    listed = command("cache", "list", PYCASP_CACHE_DIR=folder).stdout
+    assert [name.split("-")[0] for name in re.findall(r"kB .*/(.*)", listed)] == [
+        ".building", "answer", "answer"
+    ]  # fmt: skip
+    assert command("cache", "clear", PYCASP_CACHE_DIR=folder).returncode == 0
+    assert sorted(folder.iterdir()) == [in_use, folder / "thesis-draft"]
+    assert library.call("answer") == 42
 
 
 def test_processes_racing_on_an_empty_cache_leave_one_entry_for_each_kernel(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda _: python("-c", SCORE, PYCASP_CACHE_DIR=tmp_path), range(8)))
     assert {(result.stdout, result.stderr) for result in results} == {(SCORED, "")}
-    assert sorted(entry.name.split("-")[0] for entry in tmp_path.iterdir()) == ["gmm_diag", "probe"]
+    assert sorted(entry.name.split("-")[0] for entry in tmp_path.iterdir()) == ["gmm", "probe"]
 
 
 def test_a_process_killed_while_compiling_blocks_nobody(tmp_path):
@@ -133,6 +204,7 @@ def test_a_folder_that_forbids_running_code_is_named(tmp_path, mock, monkeypatch
     monkeypatch.setattr(cache, "Library", refuse)
     with pytest.raises(CompilerError, match=r"cache: failed to map.*noexec.*PYCASP_CACHE_DIR"):
         load(tmp_path / "cache", mock)
+    assert mock.calls == 1
 
 
 def test_a_kernel_is_never_given_an_array_of_the_wrong_type_or_layout(tmp_path, mock):
@@ -151,9 +223,9 @@ def test_templates_in_template_path_take_the_place_of_ours(tmp_path):
     with pytest.raises(ConfigurationError, match="mine, which is not a folder"):
         model.score([[0]])
 
-    name = "openmp/gmm_diag_densities.h.mako"
+    name = "openmp/gmm/posteriors.h.mako"
     text = (ROOT / "pycasp/templates" / name).read_text()
-    (tmp_path / "mine/openmp").mkdir(parents=True)
+    (tmp_path / "mine/openmp/gmm").mkdir(parents=True)
     (tmp_path / "mine" / name).write_text("${no_such_variable}")
     with pytest.raises(CompilerError, match="no_such_variable"):
         model.score([[0]])

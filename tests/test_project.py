@@ -28,7 +28,7 @@ def test_imports_run_one_way():
         layer = LAYERS.index(path.relative_to(ROOT / "pycasp").parts[0].removesuffix(".py"))
         for name in imported_names(path):
             assert not name.startswith("pycasp_apps"), path
-            if name.startswith("pycasp."):
+            if name.startswith("pycasp.") and name != "pycasp.__version__":
                 assert LAYERS.index(name.split(".")[1]) <= layer, f"{path} imports {name}"
 
 

@@ -34,6 +34,13 @@ def test_format_version_1_opens():
     assert model.covars.tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
+def test_format_version_1_opens_with_full_covariances():
+    model = GMM.load(ROOT / "tests" / "stored" / "gmm-1-full.npz")
+    assert model.cvtype == "full"
+    assert model.means.tolist() == [[0, 1], [2, 3]]
+    assert model.covars.tolist() == [[[2, 1], [1, 2]], [[3, -1], [-1, 4]]]
+
+
 def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     def full_disk(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -6,13 +6,14 @@ code runs whether the device shares the host's memory or has its own.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from types import ModuleType
-from typing import Any, ClassVar, NewType, Protocol, cast
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, NewType, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from pycasp.errors import BackendError
 
 Buffer = NewType("Buffer", object)
 """An array in a device's memory. Only the back end that made it can read it."""
@@ -34,17 +35,44 @@ class Spec(Hashable, Protocol):
         """The name of the template, without its folder or endings."""
 
     @property
-    def twins(self) -> ModuleType:
-        """The module with a NumPy function of the same name and arguments for each kernel."""
+    def twins(self) -> object:
+        """What holds a NumPy function of the same name and arguments for each kernel."""
 
     def variables(self, target: Target) -> Mapping[str, object]:
         """What the template is rendered with."""
+
+
+SpecT = TypeVar("SpecT", bound=Spec)
+
+
+@dataclass(frozen=True)
+class Choice(Generic[SpecT]):
+    spec: SpecT
+    reason: str
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """Each candidate's time, if they were timed."""
+
+
+class Problem(Hashable, Protocol[SpecT]):
+    """A shape for which several specs would do. It and they are known by their `str`."""
+
+    def rule(self, target: Target) -> Choice[SpecT]:
+        """The candidate to use without timing any."""
+
+    def candidates(self, target: Target) -> Sequence[SpecT]: ...
 
 
 class Backend(ABC):
     """Holds arrays and runs kernels."""
 
     name: ClassVar[str]
+    target: Target
+    threads: int = 1
+    """How many slices of rows it works on at once."""
+    work_per_launch: int = 1 << 30
+    """Float32 multiply-adds: what it does in a tenth of a second or so."""
+    autotune: bool = False
+    """Whether to tune a problem that has not been tuned."""
 
     @abstractmethod
     def upload(self, array: NDArray[Any]) -> Buffer:
@@ -53,6 +81,10 @@ class Backend(ABC):
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
         """Make room for a result. A kernel must write every element."""
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...]) -> Buffer:
+        """Make room for float64 sums, to which any number of launches add."""
 
     @abstractmethod
     def download(self, buffer: Buffer) -> NDArray[Any]:
@@ -66,6 +98,20 @@ class Backend(ABC):
     def describe(self) -> dict[str, str]:
         """Facts about the device, for people to read."""
 
+    def choose(self, problem: Problem[SpecT]) -> Choice[SpecT]:
+        """The spec to use: the winner of any earlier tuning, or else the rule's."""
+        return problem.rule(self.target)
+
+    def tune(
+        self, problem: Problem[SpecT], trial: Callable[[SpecT], Callable[[], object]]
+    ) -> Choice[SpecT]:
+        """Time what `trial` makes of each candidate, and keep the winner."""
+        raise BackendError(f"The {self.name} back end compiles nothing, so it has nothing to tune.")
+
+    def tuned(self) -> Mapping[str, str]:
+        """The winner and why, for each problem that has been tuned on this device."""
+        return {}
+
 
 class HostBackend(Backend):
     """A back end that computes in the host's memory, and so copies nothing."""
@@ -75,6 +121,9 @@ class HostBackend(Backend):
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
         return Buffer(np.empty(shape, dtype))
+
+    def zeros(self, shape: tuple[int, ...]) -> Buffer:
+        return Buffer(np.zeros(shape))
 
     def download(self, buffer: Buffer) -> NDArray[Any]:
         return cast("NDArray[Any]", buffer)

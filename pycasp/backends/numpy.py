@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from pycasp.backends.base import Buffer, HostBackend, Spec
+from pycasp.backends.base import Buffer, HostBackend, Spec, Target
 from pycasp.backends.threads import available_cores, blas_threads
 from pycasp.config import Settings
 
 
 class NumPyBackend(HostBackend):
     name = "numpy"
+    target = Target(128, 16)  # Any would do, as twins have no tiles.
 
     def __init__(self, settings: Settings) -> None:
         self._threads = settings.threads or available_cores()

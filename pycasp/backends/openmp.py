@@ -1,10 +1,14 @@
 """The CPU back end: vectorised OpenMP C, built for this processor."""
 
-import os
 import platform
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-from pycasp.backends.base import Buffer, HostBackend, Spec, Target
+from pycasp import __version__
+from pycasp.backends import forks
+from pycasp.backends.base import Buffer, Choice, HostBackend, Problem, Spec, SpecT, Target
 from pycasp.backends.threads import available_cores, brief_spinning
+from pycasp.backends.tuner import Tuner
 from pycasp.config import Settings
 from pycasp.errors import CompilerError
 from pycasp.jit.cache import Cache
@@ -12,9 +16,12 @@ from pycasp.jit.compiler import Compiler
 from pycasp.jit.library import Library
 from pycasp.jit.processor import this_processor
 from pycasp.jit.render import render
+from pycasp.jit.tuning import Records
 
 # Never -ffast-math: linking with it changes floating point for the whole process.
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fPIC", "-shared")
+
+_WORK_PER_CORE = 1 << 32
 
 
 class OpenMPBackend(HostBackend):
@@ -27,25 +34,42 @@ class OpenMPBackend(HostBackend):
         self._compiler = Compiler.find(settings.compiler)
         self._cache = Cache(settings.cache_dir)
         self._libraries: dict[Spec, Library] = {}
+        forks.look_for_inherited_threads()
         with brief_spinning():
             self._flags, self._probe = self._find_flags()
             self._probe.call("start_openmp")
-        self._threads = settings.threads or available_cores()
-        if "-fopenmp" not in self._flags:
-            self._threads = 1
         self.target = Target(self._probe.call("vector_bits"), self._probe.call("vector_registers"))
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self._before_fork, after_in_child=self._in_forked_child)
+        self.autotune = settings.autotune
+        if "-fopenmp" in self._flags:
+            self.threads = settings.threads or available_cores()
+            forks.guard(lambda: bool(self._probe.call("stop_threads")))
+        self._cores = min(self.threads, available_cores())
+        self.work_per_launch = _WORK_PER_CORE * self._cores
+
+        machine = this_processor(), self.threads, self._compiler.identity, self._flags
+        records = Records(self._cache, (*machine, self._template_path, __version__))
+        self._tuner = Tuner(records, self.target)
 
     def launch(self, spec: Spec, kernel: str, *arguments: Buffer | int | float) -> None:
         library = self._libraries.get(spec) or self._build(spec)
-        if library.call(kernel, self._threads, *arguments):
+        if library.call(kernel, 1 if forks.threads_would_hang else self.threads, *arguments):
             raise MemoryError(f"No memory for the work space of {kernel}. Try fewer threads.")
+
+    def choose(self, problem: Problem[SpecT]) -> Choice[SpecT]:
+        return self._tuner.choose(problem)
+
+    def tune(
+        self, problem: Problem[SpecT], trial: Callable[[SpecT], Callable[[], object]]
+    ) -> Choice[SpecT]:
+        return self._tuner.tune(problem, trial, self._build_together)
+
+    def tuned(self) -> Mapping[str, str]:
+        return {r.problem: f"{r.winner} ({r.reason})" for r in self._tuner.records.every()}
 
     def describe(self) -> dict[str, str]:
         threaded = "-fopenmp" in self._flags
         return {
-            "threads": str(self._threads) if threaded else "1 (the compiler lacks OpenMP)",
+            "threads": str(self.threads) if threaded else "1 (the compiler lacks OpenMP)",
             "processor": this_processor().name,
             "vectors": f"{self.target.vector_registers} of {self.target.vector_bits} bits",
             "compiler": f"{' '.join(self._compiler.command)} ({self._probe.call('compiler')})",
@@ -58,6 +82,13 @@ class OpenMPBackend(HostBackend):
         source = render(template, spec.variables(self.target), self._template_path)
         self._libraries[spec] = self._cache.load(spec.template, source, self._compiler, self._flags)
         return self._libraries[spec]
+
+    def _build_together(self, specs: Sequence[Spec]) -> None:
+        pool = ThreadPoolExecutor(self._cores)
+        try:
+            list(pool.map(self._build, [spec for spec in specs if spec not in self._libraries]))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for the rest.
 
     def _find_flags(self) -> tuple[tuple[str, ...], Library]:
         """The best flags that this compiler takes, and the probe library built with them."""
@@ -75,13 +106,3 @@ class OpenMPBackend(HostBackend):
             except CompilerError:
                 continue
         return choices[-1], self._cache.load("probe", source, self._compiler, choices[-1])
-
-    # A forked child has OpenMP's record of its threads but not the threads, and would wait for
-    # them for ever. So the parent stops them first; failing that, the child goes without.
-
-    def _before_fork(self) -> None:
-        self._threads_stopped = bool(self._probe.call("stop_threads"))
-
-    def _in_forked_child(self) -> None:
-        if not self._threads_stopped:
-            self._threads = 1

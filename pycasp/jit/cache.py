@@ -2,22 +2,27 @@
 
 An entry is a folder, `<name>-<key>`, with the source, the library, its checksum and the build log.
 It is made under another name and renamed into place, so there are no locks, and a process that
-is killed or loses a race leaves nothing that could block or mislead the next one.
+is killed or loses a race leaves nothing that could block or mislead the next one. A note
+is one small file, `<name>-<key>.json`, and is made in the same way.
 """
 
 import atexit
 import contextlib
+import errno
 import functools
 import hashlib
 import os
+import re
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 import platformdirs
 
+from pycasp.config import user_folder
 from pycasp.errors import CompilerError, warn
 from pycasp.jit import processor
 from pycasp.jit.compiler import Compiler
@@ -25,23 +30,66 @@ from pycasp.jit.library import Library
 
 _SOURCE, _LIBRARY, _CHECKSUM, _LOG = "kernel.c", "kernel.so", "kernel.sha256", "build.log"
 
+# The folder may hold other people's files too, and only what has these names is ours to remove.
+_OURS = re.compile(r"[a-z_]+-[0-9a-f]{24}(\.failed|\.json)?")
+_SCRATCH = re.compile(r"\.building-[0-9a-f]{32}")
+_ABANDONED_SECONDS = 3600
+
 
 class Cache:
     def __init__(self, folder: Path | None) -> None:
-        self.folder = folder or platformdirs.user_cache_path("pycasp", appauthor=False)
+        self.folder = folder or user_folder(platformdirs.user_cache_path)
 
     def entries(self) -> list[Path]:
         """The folders of the libraries that have been built."""
         return sorted(path.parent for path in self.folder.glob(f"[!.]*/{_CHECKSUM}"))
 
+    def contents(self) -> list[Path]:
+        """Libraries, failed builds, notes, and what killed processes left long ago."""
+        found = []
+        for path in sorted(self.folder.glob("*")) if self.folder.is_absolute() else []:
+            with contextlib.suppress(FileNotFoundError):
+                if _OURS.fullmatch(path.name) or (
+                    _SCRATCH.fullmatch(path.name)
+                    and time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS
+                ):
+                    found.append(path)
+        return found
+
+    def clear(self) -> int:
+        """Remove the contents, and say how many there were. Running programs are not disturbed."""
+        contents = self.contents()
+        for path in contents:
+            _remove(path)
+            if os.path.lexists(path):
+                raise PermissionError(errno.EACCES, "Could not be removed", str(path))
+        return len(contents)
+
+    def read_note(self, name: str) -> str:
+        """Its text, which is empty if it cannot be read."""
+        return _text(self.folder / f"{name}.json") if self.folder.is_absolute() else ""
+
+    def notes(self, kind: str) -> list[str]:
+        return [_text(path) for path in self.contents() if path.match(f"{kind}-*.json")]
+
+    def write_note(self, name: str, text: str) -> None:
+        """Notes only save time, so one that cannot be written is given up."""
+        scratch = self._scratch_folder()
+        with contextlib.suppress(OSError):
+            (scratch / name).write_text(text, encoding="utf-8")
+            _publish(scratch / name, scratch.with_name(f"{name}.json"))
+        _remove(scratch)
+
     def find(
         self, name: str, source: str, compiler: Compiler, flags: Sequence[str]
     ) -> Library | None:
         """Load the library if it has been built and is undamaged."""
+        if not self.folder.is_absolute():  # No code is ever loaded from the working folder.
+            return None
         entry = self.folder / _entry_name(name, source, compiler, flags)
         try:
             # The loader would crash on a library that was cut short, so it must not see one.
-            if _checksum(entry) == (entry / _CHECKSUM).read_bytes():
+            if _checksum(entry, source) == (entry / _CHECKSUM).read_bytes():
                 return Library(entry / _LIBRARY, source)
         except OSError:
             pass
@@ -63,7 +111,7 @@ class Cache:
             if not built:
                 _publish(scratch, entry)
                 raise CompilerError(f"Could not compile {entry / _SOURCE}:\n{log.rstrip()}")
-            (scratch / _CHECKSUM).write_bytes(_checksum(scratch))
+            (scratch / _CHECKSUM).write_bytes(_checksum(scratch, source))
             # Loading before the rename means that no other process can take this copy away.
             library = Library(scratch / _LIBRARY, source)
             if not self.find(name, source, compiler, flags):
@@ -75,7 +123,7 @@ class Cache:
                 "full, or may forbid running code (noexec). Set PYCASP_CACHE_DIR to another folder."
             ) from error
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            _remove(scratch)
 
     def _scratch_folder(self) -> Path:
         name = f".building-{uuid.uuid4().hex}"
@@ -96,8 +144,22 @@ def _entry_name(name: str, source: str, compiler: Compiler, flags: Sequence[str]
     return f"{name}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:24]}"
 
 
-def _checksum(entry: Path) -> bytes:
-    return hashlib.sha256((entry / _LIBRARY).read_bytes()).hexdigest().encode()
+def _checksum(entry: Path, source: str) -> bytes:
+    """It covers the source too, so that a sound library under the wrong name does not pass."""
+    return hashlib.sha256((entry / _LIBRARY).read_bytes() + source.encode()).hexdigest().encode()
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def _publish(scratch: Path, entry: Path) -> None:
@@ -105,7 +167,7 @@ def _publish(scratch: Path, entry: Path) -> None:
     try:
         scratch.rename(entry)
     except OSError:
-        shutil.rmtree(entry, ignore_errors=True)
+        _remove(entry)
         with contextlib.suppress(OSError):  # Another process has just published the same thing.
             scratch.rename(entry)
 

@@ -8,10 +8,11 @@ cffi refuses an array of the wrong element type.
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cffi
 import numpy as np
+from numpy.typing import NDArray
 
 _ARRAY_TYPE = re.compile(r"^typedef struct \{[^}]*\} \w+_array;", re.MULTILINE)
 _EXPORT = re.compile(r"^EXPORT ([^{;]+)", re.MULTILINE)
@@ -32,20 +33,21 @@ class Library:
         self._ffi = cffi.FFI()
         prototypes = [f"{prototype};" for prototype in _EXPORT.findall(source)]
         self._ffi.cdef("\n".join([*_ARRAY_TYPE.findall(source), *prototypes]))
+        self._elements = {dtype: self._ffi.typeof(name) for dtype, name in _ELEMENTS.items()}
         self._handle = self._ffi.dlopen(str(path), getattr(self._ffi, "RTLD_NODELETE", 0))
         _NEVER_UNLOADED.append(self._handle)
 
     def call(self, function: str, *arguments: object) -> Any:
         """Call a function, without the GIL. A returned C string comes back as text."""
-        result = getattr(self._handle, function)(*map(self._convert, arguments))
+        converted = [self._array(a) if isinstance(a, np.ndarray) else a for a in arguments]
+        result = getattr(self._handle, function)(*converted)
         if isinstance(result, self._ffi.CData):
             return os.fsdecode(self._ffi.string(result))
         return result
 
-    def _convert(self, argument: object) -> object:
-        if not isinstance(argument, np.ndarray):
-            return argument
-        if not (argument.flags.c_contiguous and argument.flags.aligned and 0 < argument.ndim < 3):
+    def _array(self, array: NDArray[Any]) -> tuple[object, int, int]:
+        flags, shape = array.flags, array.shape
+        if not (flags.c_contiguous and flags.aligned and 0 < len(shape) < 3):
             raise TypeError("A kernel takes only aligned, row-major vectors and matrices.")
-        data = self._ffi.from_buffer(_ELEMENTS[argument.dtype], argument.data)
-        return data, len(argument), argument.shape[1] if argument.ndim == 2 else 1
+        data = self._ffi.from_buffer(self._elements[array.dtype], cast("bytes", array))
+        return data, shape[0], shape[1] if len(shape) == 2 else 1

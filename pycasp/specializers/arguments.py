@@ -34,3 +34,22 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 def is_number(value: object) -> bool:
     return isinstance(value, Real)
+
+
+def check_tolerance(tolerance: float) -> None:
+    if not (is_number(tolerance) and tolerance >= 0):
+        raise ValueError(f"tolerance must be a number, 0 or more, not {tolerance!r}.")
+
+
+def finite_doubles(name: str, value: ArrayLike) -> NDArray[np.float64]:
+    """A model's own copy of some parameters."""
+    array = real_array(name, value).astype(np.float64, order="C")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite, but holds NaN or infinity.")
+    return array
+
+
+def read_only(array: NDArray[np.float64]) -> NDArray[np.float64]:
+    view = array.view()
+    view.flags.writeable = False
+    return view

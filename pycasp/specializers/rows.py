@@ -1,122 +1,149 @@
-"""Checking a user's data, and cutting it into pieces that a kernel can take."""
+"""The one type that checks a user's data, and cuts it into pieces that a kernel can take."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from types import EllipsisType
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from pycasp.specializers import intervals as spans
 from pycasp.specializers.arguments import real_array
-
-Matrix = NDArray[np.floating[Any]]
-Intervals = NDArray[np.int64]
-"""(K, 2): the rows [start, stop) of each interval, in the order that they are visited."""
+from pycasp.specializers.intervals import Intervals
+from pycasp.specializers.sources import Data, Matrix, OneArray, Source, open_source
 
 _CHECKED_AT_ONCE = 1 << 17  # Elements; few enough to stay in the cache.
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Some rows of an array, known to be finite and safe to hand to a kernel."""
+class Piece(NamedTuple):
+    """The rows at the positions `place`, which are those in the `intervals` of `x`."""
 
+    place: slice
     x: Matrix
     intervals: Intervals
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of a source, and their weights.
+
+    Values are checked as each piece is handed out, so work on a huge file starts at once.
+    """
+
+    source: Source
+    intervals: Intervals
     count: int
+    weights: Matrix | None = None
+    """By position, and scaled to a mean of 1, which any precision can hold. None is all 1."""
+    mean_weight: float = 1.0
 
     @classmethod
     def check(
-        cls, data: ArrayLike, n_features: int, intervals: ArrayLike | EllipsisType = ...
+        cls,
+        data: Data,
+        n_features: int | None,
+        intervals: ArrayLike | EllipsisType = ...,
+        sample_weight: ArrayLike | None = None,
     ) -> "Rows":
         """All the rows of `data`, or those in `intervals`. Raises ValueError for bad input."""
-        x = _as_matrix(data, n_features)
-        spans = np.array([[0, len(x)]], np.int64)
+        source = open_source(data, n_features)
+        rows = cls(source, spans.first_rows(source.n_rows), source.n_rows)
         if intervals is not ...:
-            spans = _as_intervals(intervals, len(x))
-        rows = cls(x, spans, count_rows(spans))
-        for _, piece in split(spans, _CHECKED_AT_ONCE // n_features + 1):
-            finite = np.isfinite(gather(x, piece))
-            if not finite.all():
-                position, column = np.argwhere(~finite)[0]
-                row = row_numbers(piece)[position]
-                value = "NaN" if np.isnan(x[row, column]) else "infinity"
-                raise ValueError(
-                    f"X has {value} in row {row}, column {column}. Remove or replace the rows "
-                    "that are not finite, as in X[np.isfinite(X).all(axis=1)]."
-                )
-        return rows
+            rows = rows.within(spans.as_intervals(intervals, source.n_rows))
+        return rows if sample_weight is None else rows._weighted(sample_weight)
 
-    def sample(self, most: int, rng: np.random.Generator) -> Matrix:
-        """Up to `most` of the rows, drawn without replacement."""
-        if self.count <= most:
-            return gather(self.x, self.intervals)
-        positions = np.sort(rng.choice(self.count, most, replace=False))
-        ends = np.cumsum(np.diff(self.intervals))
-        which = np.searchsorted(ends, positions, side="right")
-        chosen: NDArray[np.int64] = self.intervals[which, 1] - (ends[which] - positions)
-        return self.x[chosen]
+    def within(self, intervals: Intervals) -> "Rows":
+        """Other rows of the same source, without weights."""
+        if not isinstance(self.source, OneArray):
+            raise ValueError("Intervals need X as one array. Join its parts, or leave some out.")
+        return Rows(self.source, intervals, spans.count_rows(intervals))
 
+    def pieces(self, edges: Sequence[int]) -> Iterator[Piece]:
+        """The rows between each two edges, from 0 to the count. Raises ValueError unless finite."""
+        parts = [(slice(0, self.count), self.intervals)]
+        if len(edges) != 2:
+            parts = list(spans.cut(self.intervals, edges))
+        if (whole := self.source.whole) is not None:
+            for place, intervals in parts:
+                self._check_in_place(whole, intervals, place.stop - place.start)
+                yield Piece(place, whole, intervals)
+            return
+        copies = self.source.read(intervals for _, intervals in parts)
+        for (place, intervals), x in zip(parts, copies, strict=True):
+            self._check(x, intervals)
+            yield Piece(place, x, spans.first_rows(len(x)))
 
-def count_rows(intervals: Intervals) -> int:
-    return int((intervals[:, 1] - intervals[:, 0]).sum())
+    def check_any(self) -> None:
+        if self.count == 0:
+            raise ValueError("There are no rows to train on. Pass at least one.")
 
+    def check_result(self, finite: object) -> None:
+        """Raise, unless something that was computed from these rows is finite."""
+        if not finite:
+            dtype = self.source.dtype
+            advice = ", or pass it as float64" if dtype == np.float32 else ""
+            raise ValueError(
+                f"X lies so far from the model that its squared distances overflow {dtype}. "
+                f"Look for huge values in X, scale it down{advice}."
+            )
 
-def row_numbers(intervals: Intervals) -> NDArray[np.int64]:
-    lengths = intervals[:, 1] - intervals[:, 0]
-    offsets = np.repeat(intervals[:, 1] - np.cumsum(lengths), lengths)
-    return np.asarray(offsets + np.arange(len(offsets)))
+    def sample(self, most: int, rng: np.random.Generator) -> tuple[Matrix, Matrix]:
+        """Up to `most` of the rows that have any weight, in order, and their weights."""
+        source = self.source
+        n = self.count if self.weights is None else int(np.count_nonzero(self.weights))
+        positions = np.arange(n) if n <= most else np.sort(rng.choice(n, most, replace=False))
+        weights = np.ones(len(positions), source.dtype)
+        if self.weights is not None:
+            positions = np.flatnonzero(self.weights)[positions]
+            weights = self.weights[positions]
+        chosen = spans.rows_at(self.intervals, positions)
+        x = next(source.read([chosen])) if source.whole is None else source.whole[chosen[:, 0]]
+        self._check(x, chosen)
+        return x, weights
 
-
-def gather(x: Matrix, intervals: Intervals) -> Matrix:
-    """The rows themselves: a view for one interval, and otherwise a copy."""
-    if len(intervals) == 1:
-        return x[intervals[0, 0] : intervals[0, 1]]
-    return x.take(row_numbers(intervals), axis=0)
-
-
-def split(intervals: Intervals, most: int) -> Iterator[tuple[slice, Intervals]]:
-    """Pieces of at most `most` rows, each with its place among all the rows visited."""
-    ends = np.cumsum(intervals[:, 1] - intervals[:, 0])
-    total = int(ends[-1]) if len(ends) else 0
-    for start in range(0, total, most):
-        stop = min(start + most, total)
-        first, last = ends.searchsorted((start + 1, stop))
-        piece = intervals[first : last + 1].copy()
-        piece[0, 0] = intervals[first, 1] - (ends[first] - start)
-        piece[-1, 1] -= ends[last] - stop
-        yield slice(start, stop), piece
-
-
-def _as_matrix(data: ArrayLike, n_features: int) -> Matrix:
-    x = real_array("X", data)
-    if x.ndim != 2:
-        advice = " Use X.reshape(-1, 1) for one feature, or X.reshape(1, -1) for one row."
-        raise ValueError(
-            f"X must have the shape (rows, {n_features}), not {x.shape}.{advice * (x.ndim == 1)}"
+    def _weighted(self, sample_weight: ArrayLike) -> "Rows":
+        given = real_array("sample_weight", sample_weight)
+        if given.shape != (self.source.n_rows,):
+            raise ValueError(
+                f"sample_weight must have one weight for each of the {self.source.n_rows} rows of "
+                f"X, not the shape {given.shape}."
+            )
+        if self.count == 0:
+            return self
+        weights = spans.gather(given, self.intervals).astype(np.float64)
+        least, most = weights.min(), weights.max()
+        if not (least >= 0 and most < np.inf):
+            bad = most if least >= 0 else least
+            raise ValueError(f"sample_weight must be finite and 0 or more, but holds {bad:g}.")
+        if most == 0:
+            raise ValueError("sample_weight is 0 for every row. Give some of them a weight.")
+        weights /= most
+        mean = weights.mean()
+        weights /= mean
+        return replace(
+            self, weights=weights.astype(self.source.dtype), mean_weight=float(mean * most)
         )
-    if x.shape[1] != n_features:
-        advice = "Pass X.T." if len(x) == n_features else "Use the features that it was made for."
-        raise ValueError(f"X has {x.shape[1]} columns, but the model has {n_features}. {advice}")
-    single = x.dtype.kind == "f" and x.dtype.itemsize <= 4
-    return np.require(x, np.float32 if single else np.float64, ["C", "ALIGNED"])
+
+    def _check_in_place(self, x: Matrix, intervals: Intervals, count: int) -> None:
+        # Looking at some rows between the intervals is quicker than gathering them.
+        span = x[intervals[:, 0].min() : intervals[:, 1].max()]
+        if len(span) > 4 * count or not _is_finite(span):
+            for _, part in spans.split(intervals, _CHECKED_AT_ONCE // x.shape[1] + 1):
+                self._check(spans.gather(x, part), part)
+
+    def _check(self, x: Matrix, intervals: Intervals) -> None:
+        """`x` holds the rows of these intervals, and no others."""
+        if not _is_finite(x):
+            position, column = np.argwhere(~np.isfinite(x))[0]
+            name, row = self.source.locate(spans.row_numbers(intervals)[position])
+            value = "NaN" if np.isnan(x[position, column]) else "infinity"
+            raise ValueError(
+                f"{name} has {value} in row {row}, column {column}. Remove or replace the rows "
+                "that are not finite, as in X[np.isfinite(X).all(axis=1)]."
+            )
 
 
-def _as_intervals(value: ArrayLike, n_rows: int) -> Intervals:
-    spans = real_array("intervals", list(value) if isinstance(value, Iterator) else value)
-    if spans.size == 0:
-        return np.empty((0, 2), np.int64)
-    if spans.ndim != 2 or spans.shape[1] != 2 or spans.dtype.kind not in "iu":
-        raise ValueError(
-            "intervals must be (start, stop) pairs of whole row numbers, such as "
-            f"[(0, 100), (250, 300)], not {spans.dtype} values of shape {spans.shape}."
-        )
-    spans = spans.astype(np.int64, order="C")  # A copy, which cannot change once it is checked.
-    bad = (spans[:, 0] < 0) | (spans[:, 0] > spans[:, 1]) | (spans[:, 1] > n_rows)
-    if bad.any():
-        start, stop = spans[bad.argmax()]
-        raise ValueError(
-            f"The interval ({start}, {stop}) does not fit X. Each needs "
-            f"0 <= start <= stop <= {n_rows}."
-        )
-    return spans
+def _is_finite(x: Matrix) -> bool:
+    step = _CHECKED_AT_ONCE // x.shape[1] + 1
+    return all(np.isfinite(x[start : start + step]).all() for start in range(0, len(x), step))

@@ -3,23 +3,15 @@
 import click
 
 import pycasp
-from pycasp_apps.cli.common import Command, configuration_options
+from pycasp_apps.cli.common import configuration_options
 from pycasp_apps.cli.der import der
 from pycasp_apps.cli.diarize import diarize
-
-
-@click.command(cls=Command)
-def info() -> None:
-    """Show the back end, processor, compiler and cache in use."""
-    from pycasp.experimental import describe
-
-    for name, value in describe().items():
-        click.echo(f"{name:<15}{value}")
+from pycasp_apps.cli.machine import cache, info, tune
 
 
 @click.group(
     "pycasp",
-    commands=[diarize, der, info],
+    commands=[diarize, der, info, tune, cache],
     params=configuration_options(),
     context_settings={"help_option_names": ["-h", "--help"]},
 )

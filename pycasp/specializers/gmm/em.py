@@ -2,9 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
-from pycasp.specializers.arguments import is_number, whole_number
-from pycasp.specializers.gmm.records import Parameters, Statistics
+import numpy as np
+from numpy.typing import NDArray
+
+from pycasp.specializers.arguments import check_tolerance, whole_number
+from pycasp.specializers.gmm.covariance import Doubles
+from pycasp.specializers.gmm.mixtures import Mixtures
+
+Going = NDArray[np.bool_] | None
+"""The mixtures that are still being trained, or None for all. Results for others mean nothing."""
 
 
 @dataclass(frozen=True)
@@ -21,22 +29,48 @@ class StoppingRule:
                 f"min_em_iters is {least}, but max_em_iters is {most}. Make them equal for "
                 "exactly that many steps."
             )
-        if not (is_number(self.tolerance) and self.tolerance >= 0):
-            raise ValueError(f"tolerance must be a number, 0 or more, not {self.tolerance!r}.")
+        check_tolerance(self.tolerance)
+
+
+class Evidence(Protocol):
+    """Some rows for each of K mixtures."""
+
+    def improve(self, mixtures: Mixtures, going: Going) -> tuple[Doubles, Mixtures]:
+        """The mixtures' (K,) mean log-likelihoods, and what one EM step makes of them."""
+
+    def assess(self, mixtures: Mixtures, going: Going) -> Doubles:
+        """The same likelihoods alone, which is quicker."""
 
 
 def run_em(
-    params: Parameters,
-    expect: Callable[[Parameters], Statistics],
-    maximise: Callable[[Statistics, Parameters], Parameters],
+    mixtures: Mixtures,
+    evidence: Evidence,
     rule: StoppingRule,
-) -> tuple[Parameters, float]:
-    """Improve on `params`. Returns the last parameters, and their own log-likelihood."""
-    stats = expect(params)
+    wants_more: Callable[[int, Mixtures, Doubles], bool] | None = None,
+) -> tuple[Mixtures, Doubles]:
+    """Improve each mixture until it settles. Returns them, and their own mean log-likelihoods.
+
+    `wants_more` is given the number and the results of each step.
+    """
+    if rule.max_em_iters == 0:
+        return mixtures, evidence.assess(mixtures, None)
+    going: Going = None
+    likelihoods, proposal = evidence.improve(mixtures, going)
     for step in range(1, rule.max_em_iters + 1):
-        params = maximise(stats, params)
-        before, stats = stats, expect(params)
-        change = abs(stats.log_likelihood - before.log_likelihood) / stats.n_rows
-        if step >= rule.min_em_iters and change < rule.tolerance:
+        mixtures = proposal if going is None else mixtures.replaced(proposal, going)
+        before = likelihoods
+        if step == rule.max_em_iters:
+            likelihoods = evidence.assess(mixtures, going)
+        else:
+            likelihoods, proposal = evidence.improve(mixtures, going)
+        if going is not None:
+            likelihoods = np.where(going, likelihoods, before)
+        if wants_more and not wants_more(step, mixtures, likelihoods):
             break
-    return params, stats.log_likelihood
+        if step >= rule.min_em_iters:
+            moving = np.abs(likelihoods - before) >= rule.tolerance
+            n_moving = np.count_nonzero(moving)
+            if n_moving == 0:
+                break
+            going = moving if n_moving < len(moving) else None
+    return mixtures, likelihoods

@@ -1,35 +1,56 @@
 """The public class."""
 
-import functools
+import copy
 import math
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
+from pycasp.backends.base import Backend
 from pycasp.io import saved
-from pycasp.specializers.arguments import is_number, real_array, whole_number
-from pycasp.specializers.gmm import diagonal
+from pycasp.specializers.arguments import finite_doubles, is_number, read_only, whole_number
+from pycasp.specializers.gmm import covariance
+from pycasp.specializers.gmm.choice import choose
+from pycasp.specializers.gmm.covariance import Doubles
 from pycasp.specializers.gmm.em import StoppingRule, run_em
-from pycasp.specializers.gmm.passes import Passes
-from pycasp.specializers.gmm.records import Doubles, Parameters, Statistics
+from pycasp.specializers.gmm.mixtures import Mixtures
+from pycasp.specializers.gmm.passes import Evaluation, Passes
+from pycasp.specializers.gmm.records import Parameters, Statistics
+from pycasp.specializers.gmm.spec import VARIANTS, GMMSpec
 from pycasp.specializers.gmm.start import start
-from pycasp.specializers.rows import Matrix, Rows
+from pycasp.specializers.progress import Advance, progress_bar, unwatched
+from pycasp.specializers.rows import Rows
+from pycasp.specializers.sources import Data, Matrix
 
 _FORMAT_VERSION = 1
 _WEIGHT_SUM_TOLERANCE = 1e-3  # Room for weights that were printed to a few places.
 
 
+@dataclass(frozen=True)
+class Step:
+    """What a callback is told after each EM step."""
+
+    number: int
+    log_likelihood: float
+    model: "GMM"
+    """A copy, as the step left it."""
+
+
 class GMM:
     """A mixture of `n_components` Gaussians over `n_features` features.
 
-    Give its parameters as `params`, or as any of `weights` (M,), `means` (M, D) and `covars`
-    (M, D); training estimates a start for those that are missing. Training leaves no variance
-    below `variance_floor`. `backend` is "openmp", "numpy" or "auto", and by default the
-    configured one.
+    Give its parameters as `params`, or as any of `weights` (M,), `means` (M, D) and `covars`,
+    which are (M, D) for the `cvtype` "diag" and (M, D, D) for "full". Training estimates a start
+    for those that are missing, and leaves no variance below `variance_floor`. `backend` and
+    `variant` say what runs it, and None leaves that to the configuration and to PyCASP.
 
-    Data, `X`, is (N, D). float32 and float64 are each computed in their own precision.
+    Data, `X`, is an (N, D) array, a memory map or a collection of arrays. float32 and float64 are
+    each computed in their own precision.
     """
 
     def __init__(
@@ -47,14 +68,15 @@ class GMM:
         backend: str | None = None,
         variant: str | None = None,
     ) -> None:
-        if cvtype != "diag":
-            raise ValueError(f"cvtype must be 'diag' in this release, not {cvtype!r}.")
-        if variant not in (None, "fused"):
-            raise ValueError(f"variant must be 'fused' or None in this release, not {variant!r}.")
+        if cvtype not in tuple(covariance.TYPES):
+            raise ValueError(f"cvtype must be 'diag' or 'full', not {cvtype!r}.")
+        if variant not in (None, *VARIANTS):
+            raise ValueError(f"variant must be None or one of {VARIANTS}, not {variant!r}.")
         if not (is_number(variance_floor) and 0 < variance_floor < math.inf):
             raise ValueError(f"variance_floor must be a number above 0, not {variance_floor!r}.")
         self._n_components = whole_number("n_components", n_components, 1)
         self._n_features = whole_number("n_features", n_features, 1)
+        self._cvtype, self._variant = cvtype, variant
         self._variance_floor = float(variance_floor)
         self._seed = None if seed is None else whole_number("seed", seed, 0)
         self._backend = None if backend is None else config.backend_name(backend)
@@ -63,16 +85,21 @@ class GMM:
         if params is not None:
             if any(value is not None for value in given.values()):
                 raise ValueError("Give either params or weights, means and covars, not both.")
-            if not isinstance(params, tuple | list) or len(params) != 3:
-                raise ValueError("params must be (weights, means, covars), as in another's params.")
-            given = dict(zip(given, params, strict=True))
+            given = _named(params)
         self._values: dict[str, Doubles] = {}
-        for name, value in given.items():
-            if value is not None:
-                self._assign(name, value)
+        self._stack: Mixtures | None = None  # The same values, with what was derived from them.
+        self._assign({name: value for name, value in given.items() if value is not None})
 
     def __repr__(self) -> str:
-        return f"GMM(n_components={self.n_components}, n_features={self.n_features})"
+        cvtype = "" if self.cvtype == "diag" else f", cvtype={self.cvtype!r}"
+        return f"GMM(n_components={self.n_components}, n_features={self.n_features}{cvtype})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stack": None}
+
+    @property
+    def cvtype(self) -> str:
+        return self._cvtype
 
     @property
     def n_components(self) -> int:
@@ -89,7 +116,7 @@ class GMM:
 
     @weights.setter
     def weights(self, value: ArrayLike) -> None:
-        self._assign("weights", value)
+        self._assign({"weights": value})
 
     @property
     def means(self) -> Doubles | None:
@@ -98,16 +125,16 @@ class GMM:
 
     @means.setter
     def means(self, value: ArrayLike) -> None:
-        self._assign("means", value)
+        self._assign({"means": value})
 
     @property
     def covars(self) -> Doubles | None:
-        """(M, D): the variances."""
+        """(M, D) variances, or (M, D, D) covariances."""
         return self._view("covars")
 
     @covars.setter
     def covars(self, value: ArrayLike) -> None:
-        self._assign("covars", value)
+        self._assign({"covars": value})
 
     @property
     def params(self) -> Parameters | None:
@@ -116,30 +143,35 @@ class GMM:
 
     @params.setter
     def params(self, value: tuple[ArrayLike, ArrayLike, ArrayLike]) -> None:
-        self._values = GMM(self.n_components, self.n_features, value)._values
+        self._assign(_named(value))
 
     def get_parameters(self) -> Parameters:
         """(weights, means, covars). Raises ValueError unless the model has all three."""
         if missing := self._missing():
             raise ValueError(f"The model has no {', '.join(missing)}. Train it, or assign them.")
-        return Parameters(*(_read_only(self._values[name]) for name in Parameters._fields))
+        return Parameters(*(read_only(self._values[name]) for name in Parameters._fields))
 
     def train(
         self,
-        X: ArrayLike,
+        X: Data,
         *,
         min_em_iters: int = 1,
         max_em_iters: int = 10,
         tolerance: float = 1e-4,
+        sample_weight: ArrayLike | None = None,
+        callback: Callable[[Step], object] | None = None,
+        progress: bool = False,
     ) -> float:
         """Fit by EM, and return the total log-likelihood of X under the result.
 
         It starts from the model's parameters, or else from seeded k-means++. After
         `min_em_iters` steps, it stops once the mean log-likelihood changes by less than
-        `tolerance`. If it fails or is interrupted, the model is left as it was.
+        `tolerance`, or when `callback` raises StopIteration. If it fails or is interrupted, the
+        model is left as it was.
         """
         rule = StoppingRule(min_em_iters, max_em_iters, tolerance)
-        return self._train(Rows.check(X, self.n_features), rule)
+        rows = Rows.check(X, self.n_features, ..., sample_weight)
+        return self._train(rows, rule, callback, progress)
 
     def train_on_subset(
         self,
@@ -149,40 +181,72 @@ class GMM:
         min_em_iters: int = 1,
         max_em_iters: int = 10,
         tolerance: float = 1e-4,
+        sample_weight: ArrayLike | None = None,
+        callback: Callable[[Step], object] | None = None,
+        progress: bool = False,
     ) -> float:
         """`train` on the rows [start, stop) of each interval, without copying them."""
         rule = StoppingRule(min_em_iters, max_em_iters, tolerance)
-        return self._train(Rows.check(X, self.n_features, intervals), rule)
+        rows = Rows.check(X, self.n_features, intervals, sample_weight)
+        return self._train(rows, rule, callback, progress)
 
-    def score(self, X: ArrayLike) -> Matrix:
+    def score(self, X: Data) -> Matrix:
         """(N,): the log-likelihood of each row."""
-        return self._passes(X).score(self.get_parameters())
+        return self._evaluation(X).score().reshape(-1)
 
-    def aposteriori(self, X: ArrayLike) -> Matrix:
+    def aposteriori(self, X: Data) -> Matrix:
         """(N, M): the probability that each row came from each component."""
-        return self._passes(X).posteriors(self.get_parameters())
+        return self._evaluation(X).posteriors()
 
-    def predict(self, X: ArrayLike) -> NDArray[np.int64]:
+    def predict(self, X: Data) -> NDArray[np.int64]:
         """(N,): the likeliest component of each row."""
-        return self._passes(X).predict(self.get_parameters())
+        return self._evaluation(X).predict()
 
-    def statistics(self, X: ArrayLike) -> Statistics:
+    def bic(self, X: Data) -> float:
+        """The Bayesian information criterion: -2 ln L + parameters ln N. Lower is better."""
+        rows, mixtures, D = Rows.check(X, self.n_features), self._mixtures(), self.n_features
+        if rows.count == 0:
+            raise ValueError("The BIC of no rows is undefined. Pass at least one.")
+        n_free = self.n_components * (1 + D + mixtures.form.n_products(D)) - 1
+        (mean,) = self._passes(mixtures, rows).assess(mixtures, None)
+        return -2 * float(mean) * rows.count + n_free * math.log(rows.count)
+
+    def sample(self, n: int, *, seed: int | None = None) -> Doubles:
+        """(n, D): rows drawn from the model, with this seed or else with its own."""
+        rng = np.random.default_rng(self._seed if seed is None else whole_number("seed", seed, 0))
+        return self._mixtures().draw(whole_number("n", n, 0), rng)
+
+    def statistics(self, X: Data, *, sample_weight: ArrayLike | None = None) -> Statistics:
         """The E-step: sums over the rows, which add to those of other rows."""
-        return self._passes(X).statistics(self.get_parameters(), self._variance_floor)
+        rows, mixtures = Rows.check(X, self.n_features, ..., sample_weight), self._mixtures()
+        return self._passes(mixtures, rows).step(mixtures)[1]._scaled(rows.mean_weight)
 
     def update(self, stats: Statistics) -> None:
         """The M-step: take the parameters that best explain `stats`."""
-        shape = (self.n_components, self.n_features)
-        if not isinstance(stats, Statistics) or stats.origin.shape != shape:
+        if not isinstance(stats, Statistics) or stats.second.shape != self._shape("covars"):
             raise ValueError(f"update needs what statistics() gives for a model like {self!r}.")
         if stats.n_rows == 0:
             raise ValueError("These statistics cover no rows, so there is nothing to update from.")
-        self.params = diagonal.maximise(stats, self.get_parameters(), self._variance_floor)
+        self.params = self._mixtures().maximised(stats, stats.counts.sum() / stats.n_rows).params
+
+    def adapt(self, X: Data, *, relevance: float = 16.0, iterations: int = 1) -> "GMM":
+        """A new model, whose means are moved towards X by MAP adaptation (Reynolds et al., 2000).
+
+        Each mean counts for `relevance` rows. Every iteration adapts this model's means, with the
+        posteriors of the last result.
+        """
+        if not (is_number(relevance) and 0 <= relevance < math.inf):
+            raise ValueError(f"relevance must be a number, 0 or more, not {relevance!r}.")
+        prior = mixtures = self._mixtures()
+        passes = self._passes(prior, Rows.check(X, self.n_features))
+        for _ in range(whole_number("iterations", iterations, 1)):
+            mixtures = prior.adapted(passes.first_moments(mixtures), float(relevance))
+        return copy.copy(self)._take(mixtures)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to exactly this path. The file is complete or, on failure, unchanged."""
         arrays = self.get_parameters()._asdict()
-        facts = {"cvtype": "diag", "variance_floor": self._variance_floor, "seed": self._seed}
+        facts = {"cvtype": self.cvtype, "variance_floor": self._variance_floor, "seed": self._seed}
         saved.write(path, "GMM", _FORMAT_VERSION, facts, arrays)
 
     @classmethod
@@ -203,52 +267,102 @@ class GMM:
         except (KeyError, ValueError) as error:
             raise saved.damaged(path, "GMM", error) from error
 
-    def _train(self, rows: Rows, rule: StoppingRule) -> float:
-        if rows.count == 0:
-            raise ValueError("There are no rows to train on. Pass at least one.")
-        backend, floor = backends.select("GMM", self._backend), self._variance_floor
-        params = self.params
-        if params is None:
-            params = start(backend, rows, self.n_components, floor, self._seed, self.means)
-            params = params._replace(**self._values)
-        passes = Passes(backend, rows, self.n_components)
-        params, log_likelihood = run_em(
-            params,
-            functools.partial(passes.statistics, variance_floor=floor),
-            functools.partial(diagonal.maximise, variance_floor=floor),
-            rule,
-        )
-        self._values = params._asdict()
-        return log_likelihood
+    def _train(
+        self,
+        rows: Rows,
+        rule: StoppingRule,
+        callback: Callable[[Step], object] | None,
+        progress: bool,
+    ) -> float:
+        if not (callback is None or callable(callback)):
+            raise ValueError(f"callback must be a function of one Step, not {callback!r}.")
+        rows.check_any()
+        weight = rows.count * rows.mean_weight
 
-    def _passes(self, X: ArrayLike) -> Passes:
-        rows = Rows.check(X, self.n_features)
-        return Passes(backends.select("GMM", self._backend), rows, self.n_components)
+        def wants_more(number: int, mixtures: Mixtures, likelihoods: Doubles) -> bool:
+            try:
+                if callback is not None:
+                    snapshot = copy.copy(self._take(mixtures))
+                    callback(Step(number, float(likelihoods[0]) * weight, snapshot))
+            except StopIteration:
+                return False
+            return True
+
+        before = self._values, self._stack
+        try:
+            with progress_bar(progress, "EM", (rule.max_em_iters + 1) * rows.count) as advance:
+                mixtures = self._start(rows)
+                passes = self._passes(mixtures, rows, advance)
+                mixtures, likelihoods = run_em(mixtures, passes, rule, wants_more)
+        finally:
+            self._values, self._stack = before
+        self._take(mixtures)
+        return float(likelihoods[0]) * weight
+
+    def _start(self, rows: Rows) -> Mixtures:
+        if not self._missing():
+            return self._mixtures()
+        backend, form = backends.select("GMM", self._backend), covariance.TYPES[self.cvtype]
+        floor = self._variance_floor
+        params = start(backend, rows, self.n_components, form, floor, self._seed, self.means)
+        return Mixtures.of(params._replace(**self._values), floor)
+
+    def _kernels(
+        self, mixtures: Mixtures, rows: Rows, *, may_tune: bool
+    ) -> tuple[Backend, GMMSpec]:
+        backend = backends.select("GMM", self._backend)
+        return backend, choose(backend, mixtures, rows, self._variant, may_tune=may_tune)
+
+    def _passes(self, mixtures: Mixtures, rows: Rows, advance: Advance = unwatched) -> Passes:
+        kernels = self._kernels(mixtures, rows, may_tune=True)
+        return Passes(*kernels, rows, mixtures.sizes, [rows.count], advance)
+
+    def _evaluation(self, X: Data) -> Evaluation:
+        rows, mixtures = Rows.check(X, self.n_features), self._mixtures()
+        return Evaluation(*self._kernels(mixtures, rows, may_tune=False), rows, mixtures)
+
+    def _mixtures(self) -> Mixtures:
+        if self._stack is None:
+            self._stack = Mixtures.of(self.get_parameters(), self._variance_floor)
+        return self._stack
+
+    def _take(self, mixtures: Mixtures) -> "GMM":
+        self._values, self._stack = mixtures.params._asdict(), mixtures
+        return self
 
     def _missing(self) -> list[str]:
         return [name for name in Parameters._fields if name not in self._values]
 
     def _view(self, name: str) -> Doubles | None:
-        return _read_only(self._values[name]) if name in self._values else None
+        return read_only(self._values[name]) if name in self._values else None
 
-    def _assign(self, name: str, value: ArrayLike) -> None:
-        array = real_array(name, value).astype(np.float64, order="C")
-        shape = (self.n_components,) if name == "weights" else (self.n_components, self.n_features)
-        if array.shape != shape:
-            raise ValueError(f"{name} must have the shape {shape} for {self!r}, not {array.shape}.")
-        if not np.isfinite(array).all():
-            raise ValueError(f"{name} must be finite, but holds NaN or infinity.")
-        if name == "covars" and array.min() <= 0:
-            raise ValueError(f"covars must be variances above 0, but one is {array.min():g}.")
-        if name == "weights" and (array.min() < 0 or abs(array.sum() - 1) > _WEIGHT_SUM_TOLERANCE):
-            raise ValueError(
-                f"weights must be 0 or more and add up to 1, but the least is {array.min():g} "
-                f"and the sum is {array.sum():g}."
-            )
-        self._values = self._values | {name: array}  # A new dictionary, as a copy may share it.
+    def _shape(self, name: str) -> tuple[int, ...]:
+        covars = covariance.TYPES[self.cvtype].shape(self.n_features)
+        return self.n_components, *{"weights": (), "means": (self.n_features,), "covars": covars}[
+            name
+        ]
+
+    def _assign(self, given: dict[str, Any]) -> None:
+        values = dict(self._values)  # A new dictionary, as a copy may share the old one.
+        for name, value in given.items():
+            values[name] = array = finite_doubles(name, value)
+            if array.shape != (shape := self._shape(name)):
+                raise ValueError(
+                    f"{name} must have the shape {shape} for {self!r}, not {array.shape}."
+                )
+            if name == "covars":
+                values[name] = covariance.TYPES[self.cvtype].checked(array)
+            if name == "weights" and (
+                array.min() < 0 or abs(array.sum() - 1) > _WEIGHT_SUM_TOLERANCE
+            ):
+                raise ValueError(
+                    f"weights must be 0 or more and add up to 1, but the least is {array.min():g} "
+                    f"and the sum is {array.sum():g}."
+                )
+        self._values, self._stack = values, None
 
 
-def _read_only(array: Doubles) -> Doubles:
-    view = array.view()
-    view.flags.writeable = False
-    return view
+def _named(params: object) -> dict[str, Any]:
+    if not isinstance(params, tuple | list) or len(params) != 3:
+        raise ValueError("params must be (weights, means, covars), as in another's params.")
+    return dict(zip(Parameters._fields, params, strict=True))

@@ -1,110 +1,140 @@
-"""Passes over the data: the only place where the GMM talks to a back end."""
+"""Passes over the data: the only place where the GMM launches a kernel."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pycasp.backends.base import Backend, Buffer
-from pycasp.specializers.gmm import diagonal
-from pycasp.specializers.gmm.records import Parameters, Statistics
-from pycasp.specializers.gmm.spec import DiagonalSpec
-from pycasp.specializers.rows import Matrix, Rows, split
+from pycasp.backends.base import Backend
+from pycasp.specializers.feed import Feed, Job
+from pycasp.specializers.gmm.covariance import Doubles
+from pycasp.specializers.gmm.em import Going
+from pycasp.specializers.gmm.mixtures import Mixtures
+from pycasp.specializers.gmm.records import Statistics
+from pycasp.specializers.gmm.spec import GMMSpec
+from pycasp.specializers.gmm.terms import Terms, second_try, terms_of
+from pycasp.specializers.progress import Advance, unwatched
+from pycasp.specializers.rows import Rows
+from pycasp.specializers.sources import MOST_BYTES_COPIED, Matrix
 
-# Rows x components x features in one launch. Python handles Ctrl-C only between launches.
-_WORK_PER_LAUNCH = 1 << 31
-_FEWEST_ROWS_PER_LAUNCH = 1 << 14
+# Overflow is reported once, from the results, and a weight of 0 has a logarithm that works.
+_QUIETLY: dict[str, Any] = {"all": "ignore"}
+
+
+class Evaluation:
+    """A result for each row, from mixtures that all take the same rows."""
+
+    def __init__(self, backend: Backend, spec: GMMSpec, rows: Rows, mixtures: Mixtures) -> None:
+        self._backend, self._spec, self._rows, self._mixtures = backend, spec, rows, mixtures
+
+    def score(self) -> Matrix:
+        """(K, N)"""
+        scores = self._run("gmm_score", (len(self._mixtures.sizes), -1), self._rows.source.dtype)
+        self._rows.check_result(np.isfinite(scores).all())
+        return scores
+
+    def posteriors(self) -> Matrix:
+        table = self._run("gmm_posteriors", (-1, *self._mixtures.sizes), self._rows.source.dtype)
+        self._rows.check_result(np.isfinite(table[:, 0]).all())  # Overflow spoils the whole row.
+        return table
+
+    def predict(self) -> NDArray[np.int64]:
+        labels = self._run("gmm_predict", (-1,), np.int64)
+        self._rows.check_result(labels.min(initial=0) >= 0)
+        return labels
+
+    def _run(self, kernel: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        backend, rows, sizes = self._backend, self._rows, self._mixtures.sizes
+        # A launch's results are copied into place, so they too are held to a bounded size.
+        result_bytes = max(*shape, 1) * np.dtype(dtype).itemsize
+        work = max(
+            self._spec.work(sum(sizes), rows.source.n_features),
+            backend.work_per_launch * result_bytes // MOST_BYTES_COPIED,
+        )
+        feed = Feed(backend, rows, [Job.sliced(sum(sizes), rows.count, work)])
+        jobs = feed.jobs.repeat(len(sizes), axis=0)
+        jobs[:, 0] = sizes
+        with np.errstate(**_QUIETLY):
+            terms = terms_of(self._mixtures, rows.source.dtype)
+        model = backend.upload(jobs), backend.upload(terms.table)
+        return feed.for_each_row(self._spec, kernel, model, shape, dtype)
 
 
 class Passes:
-    """Rows on a device, which are uploaded once for any number of passes."""
+    """Sums over rows, of which mixtures of the given sizes each take so many, in turn.
 
-    def __init__(self, backend: Backend, rows: Rows, n_components: int) -> None:
-        self._backend, self._rows, self._dtype = backend, rows, rows.x.dtype
-        n_features = rows.x.shape[1]
-        self._spec = DiagonalSpec.of(n_features, self._dtype.itemsize)
-        self._x = backend.upload(rows.x)
-        most = max(_WORK_PER_LAUNCH // (n_components * (n_features + 8)), _FEWEST_ROWS_PER_LAUNCH)
-        self._pieces = [
-            (place, backend.upload(piece)) for place, piece in split(rows.intervals, most)
-        ]
+    Everything is in units of the mean sample weight.
+    """
 
-    def score(self, params: Parameters) -> Matrix:
-        scores = self._for_each_row("gmm_score", self._terms(params), (), self._dtype)
-        self.check(np.isfinite(scores).all())
-        return scores
+    def __init__(
+        self,
+        backend: Backend,
+        spec: GMMSpec,
+        rows: Rows,
+        sizes: Sequence[int],
+        counts: Sequence[int],
+        advance: Advance = unwatched,
+    ) -> None:
+        self._backend, self._spec, self._rows, self._advance = backend, spec, rows, advance
+        D, self._counts = rows.source.n_features, np.array(counts, np.float64)
+        jobs = [spec.job(M, D, n_rows) for M, n_rows in zip(sizes, counts, strict=True)]
+        self._feed = Feed(backend, rows, jobs)
+        self._jobs = backend.upload(self._feed.jobs)
 
-    def posteriors(self, params: Parameters) -> Matrix:
-        terms = self._terms(params)
-        table = self._for_each_row("gmm_posteriors", terms, terms.bias.shape, self._dtype)
-        self.check(np.isfinite(table[:, 0]).all())  # Overflow spoils the whole row.
-        return table
+    def improve(self, mixtures: Mixtures, going: Going) -> tuple[Doubles, Mixtures]:
+        totals, _, estimate = self.step(mixtures, going)
+        return totals / self._counts, estimate
 
-    def predict(self, params: Parameters) -> NDArray[np.int64]:
-        terms = self._terms(params)
-        labels = self._for_each_row("gmm_predict", terms, (), np.int64)
-        self.check(labels.min(initial=0) >= 0)
-        return labels if terms.order is None else terms.order[labels]
+    def assess(self, mixtures: Mixtures, going: Going) -> Doubles:
+        with np.errstate(**_QUIETLY):
+            terms = terms_of(mixtures, self._rows.source.dtype)
+        return self._accumulate(terms, (0, 0), going, self._advance)[0] / self._counts
 
-    def statistics(self, params: Parameters, variance_floor: float) -> Statistics:
-        """The E-step.
+    def step(self, mixtures: Mixtures, going: Going = None) -> tuple[Doubles, Statistics, Mixtures]:
+        """The total log-likelihoods, the E-step, and the M-step that shows if it lost digits."""
+        with np.errstate(**_QUIETLY):
+            terms = terms_of(mixtures, self._rows.source.dtype)
+            totals, stats = self._expect(mixtures, terms, going, self._advance)
+            estimate = mixtures.maximised(stats)
+            if careful := second_try(mixtures, terms, stats.counts, estimate):
+                stats = self._expect(mixtures, careful, going, unwatched, totals)[1]
+                estimate = mixtures.maximised(stats)
+        return totals, stats, estimate
 
-        Origins come from the model, which may be a poor guide to where a component's rows lie,
-        as in a first step or a collapse. Then the sums are taken again, about what they found.
-        """
-        stats = self._accumulate(self._terms(params))
-        estimate = diagonal.maximise(stats, params, variance_floor)
-        if diagonal.lost_digits(stats, estimate, self._dtype):
-            # Variances that lost their digits cannot say who is near, so none is trusted.
-            narrow = estimate._replace(covars=np.zeros_like(estimate.covars))
-            stats = self._accumulate(self._terms(params, around=narrow))
-        return stats
+    def first_moments(self, mixtures: Mixtures) -> Statistics:
+        """The E-step alone, for those who do not need every digit of the second moments."""
+        with np.errstate(**_QUIETLY):
+            terms = terms_of(mixtures, self._rows.source.dtype)
+        return self._expect(mixtures, terms, None, self._advance)[1]
 
-    def _terms(self, params: Parameters, around: Parameters | None = None) -> diagonal.Terms:
-        # Overflow is reported once, from the results, and a weight of 0 has a logarithm that works.
-        with np.errstate(all="ignore"):
-            return diagonal.terms(params, self._dtype, around)
+    def _expect(
+        self,
+        mixtures: Mixtures,
+        terms: Terms,
+        going: Going,
+        advance: Advance,
+        known: Doubles | None = None,
+    ) -> tuple[Doubles, Statistics]:
+        form, (M, D) = mixtures.form, terms.origin.shape
+        totals, sums = self._accumulate(terms, (M, D + form.n_products(D) + 1), going, advance)
+        total = sum((totals if known is None else known).tolist())
+        first, second = sums[:, :D], form.unpack(sums[:, D:-1], D)
+        return totals, Statistics(self._rows.count, total, sums[:, -1], terms.origin, first, second)
 
-    def _upload(self, terms: diagonal.Terms) -> tuple[Buffer | int, ...]:
-        return (*map(self._backend.upload, terms[:4]), terms.n_near)
-
-    def _accumulate(self, terms: diagonal.Terms) -> Statistics:
-        backend, model, (M, D) = self._backend, self._upload(terms), terms.origin.shape
-        sums, total = np.zeros((M, 2 * D + 1)), 0.0
-        for _, piece in self._pieces:
-            results = backend.empty(sums.shape, np.float64), backend.empty((1,), np.float64)
-            backend.launch(self._spec, "gmm_accumulate", self._x, piece, *model, *results)
-            part, part_total = backend.download(results[0]), float(backend.download(results[1])[0])
-            self.check(np.isfinite(part_total) and np.isfinite(part).all())
-            sums += part
-            total += part_total
-        sums, origin = terms.restore(sums), terms.restore(terms.origin).astype(np.float64)
-        return Statistics(self._rows.count, total, sums[:, -1], origin, sums[:, :D], sums[:, D:-1])
-
-    def _for_each_row(
-        self, kernel: str, terms: diagonal.Terms, shape: tuple[int, ...], dtype: DTypeLike
-    ) -> NDArray[Any]:
-        """`shape` is that of one row's result: (), or (M,) with the model's order restored."""
-        model = self._upload(terms)
-
-        def run(place: slice, piece: Buffer) -> NDArray[Any]:
-            result = self._backend.empty((place.stop - place.start, *shape), dtype)
-            self._backend.launch(self._spec, kernel, self._x, piece, *model, result)
-            values = self._backend.download(result)
-            return terms.restore(values, axis=1) if shape else values
-
-        if len(self._pieces) == 1:
-            return run(*self._pieces[0])
-        whole = np.empty((self._rows.count, *shape), dtype)
-        for place, piece in self._pieces:
-            whole[place] = run(place, piece)
-        return whole
-
-    def check(self, finite: object) -> None:
-        """Raise, unless a result that was computed from these rows is finite."""
-        if not finite:
-            advice = ", or pass it as float64" if self._dtype == np.float32 else ""
-            raise ValueError(
-                f"X lies so far from the model that its squared distances overflow {self._dtype}. "
-                f"Look for huge values in X, scale it down{advice}."
-            )
+    def _accumulate(
+        self, terms: Terms, shape: tuple[int, int], going: Going, advance: Advance
+    ) -> tuple[Doubles, Doubles]:
+        backend, jobs = self._backend, self._jobs
+        if going is not None:
+            fewer = self._feed.jobs.copy()
+            fewer[~going, 2] = fewer[~going, 1]  # They stop where they start.
+            jobs = backend.upload(fewer)
+        table = backend.upload(terms.table)
+        results = backend.zeros(shape), backend.zeros(self._counts.shape)
+        for place, rows, weights in self._feed:
+            backend.launch(self._spec, "gmm_accumulate", *rows, jobs, table, weights, *results)
+            advance(place.stop - place.start)
+        sums, totals = map(backend.download, results)
+        self._rows.check_result(np.isfinite(sum(totals.tolist(), sums.sum())))
+        return totals, sums

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Doubles = NDArray[np.float64]
+from pycasp.specializers.gmm.covariance import Doubles, type_of
 
 
 class Parameters(NamedTuple):
@@ -17,7 +16,7 @@ class Parameters(NamedTuple):
     means: Doubles
     """(M, D)"""
     covars: Doubles
-    """(M, D): the variances."""
+    """(M, D) variances, or (M, D, D) covariances."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,15 +36,15 @@ class Statistics:
     first: Doubles
     """(M, D): the sum of posterior * (x - origin)."""
     second: Doubles
-    """(M, D): the sum of posterior * (x - origin)^2."""
+    """The sum of posterior * (x - origin)^2, or of its outer product, in the covariances' shape."""
 
     def __add__(self, other: "Statistics") -> "Statistics":
         if not isinstance(other, Statistics):
             return NotImplemented
-        if other.origin.shape != self.origin.shape:
+        if other.second.shape != self.second.shape:
             raise ValueError(
-                f"Cannot add the statistics of models with (components, features) = "
-                f"{self.origin.shape} and {other.origin.shape}. Take both from one model."
+                f"Cannot add the statistics of models whose covars have the shapes "
+                f"{self.second.shape} and {other.second.shape}. Take both from one model."
             )
         # The origin of the side with more data is the one that is known to suit them.
         origin = np.where((self.counts >= other.counts)[:, None], self.origin, other.origin)
@@ -64,6 +63,13 @@ class Statistics:
         return self if other == 0 else NotImplemented
 
     def _about(self, origin: Doubles) -> tuple[Doubles, Doubles]:
-        step = self.origin - origin
+        outer, step = type_of(self.second).outer, self.origin - origin
         first = self.first + self.counts[:, None] * step
-        return first, self.second + (self.first + first) * step
+        midway = (self.first + first) / 2
+        return first, self.second + (outer(midway, step) + outer(step, midway))
+
+    def _scaled(self, weight: float) -> "Statistics":
+        counts, first, second = self.counts * weight, self.first * weight, self.second * weight
+        return Statistics(
+            self.n_rows, self.log_likelihood * weight, counts, self.origin, first, second
+        )

@@ -2,65 +2,98 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import ModuleType
-from typing import NamedTuple
 
 from pycasp.backends.base import Target
-from pycasp.specializers.gmm import twins
+from pycasp.specializers.feed import Job, whole_tiles
+from pycasp.specializers.gmm.covariance import TYPES
+from pycasp.specializers.gmm.twins import TWINS
+from pycasp.specializers.shapes import Block, lanes, row_variables
 
-_MOST_FIXED_FEATURES = 128  # Wider models share one library, which takes the count at run time.
-_TILE_ROWS = 64
+VARIANTS = ("fused", "V1", "V2", "V3", "V4")
 
-
-class Block(NamedTuple):
-    """The accumulators that a loop keeps in registers."""
-
-    components: int
-    vectors: int
+_EXP_WORK = 32  # The log-sum-exp of one cost, in multiply-adds.
+_CHUNK_ELEMENTS, _LONGEST_CHUNK = 1 << 20, 8192  # What V1 to V4 hold at once.
+_UNFUSED_SLOWDOWN = 4
+_WIDE = 1000  # Stands for the feature count of a library that serves any.
 
 
 @dataclass(frozen=True)
-class DiagonalSpec:
+class GMMSpec:
     """Counts of rows and components are arguments, so they never call for a new build."""
 
+    covariance: str
     n_features: int | None
     itemsize: int
+    variant: str
+    tile_rows: int
+    costs: Block
+    row_parts: int = 32
+    """What V4 cuts a chunk into."""
 
-    @classmethod
-    def of(cls, n_features: int, itemsize: int) -> "DiagonalSpec":
-        return cls(n_features if n_features <= _MOST_FIXED_FEATURES else None, itemsize)
+    def __str__(self) -> str:
+        name = f"V4-B{self.row_parts}" if self.variant == "V4" else self.variant
+        return f"{name}, {self.tile_rows}-row tiles, {self.costs} blocks"
 
     @property
     def template(self) -> str:
-        return "gmm_diag"
+        return "gmm"
 
     @property
-    def twins(self) -> ModuleType:
-        return twins
+    def twins(self) -> object:
+        return TWINS[self.covariance]
+
+    def work(self, n_components: int, n_features: int) -> int:
+        """What one row of an EM step costs, in float32 multiply-adds."""
+        return n_components * (2 * self._n_cells(n_features) + _EXP_WORK) * self.itemsize // 4
+
+    def job(self, n_components: int, n_features: int, n_rows: int) -> Job:
+        work = self.work(n_components, n_features)
+        if self.variant == "fused":
+            return Job.sliced(n_components, n_rows, work)
+        work *= _UNFUSED_SLOWDOWN
+        wanted = min(_CHUNK_ELEMENTS // (n_components + 4 * n_features), (1 << 32) // work)
+        return Job(n_components, n_rows, work, whole_tiles(wanted, _LONGEST_CHUNK))
 
     def variables(self, target: Target) -> Mapping[str, object]:
-        lanes = target.vector_bits // (8 * self.itemsize)
-        return {
-            "real": "float" if self.itemsize == 4 else "double",
-            "n_features": self.n_features,
-            "unroll": "UNROLL " if self.n_features else "",
-            "lanes": lanes,
-            "tile_rows": _TILE_ROWS,
-            # Besides its accumulators, it needs a register for each vector and three more.
-            "costs": Block(6, 4) if target.vector_registers >= 32 else Block(5, 2),
-            "sums": self._sum_block(lanes, target.vector_registers),
+        needed = -(-(self._n_cells(self.n_features or _WIDE) - 1) // lanes(target, self.itemsize))
+        sums, panel_vectors = _panel(needed, target)
+        # In cycles for one posterior. Picking rows is bound by loads or by one addition's latency.
+        dense, sparse = panel_vectors / 2, max((panel_vectors + 2) / 2, 4) + 1
+        overhead = (30 + panel_vectors) / self.tile_rows
+        return row_variables(target, self.itemsize, self.n_features, self.tile_rows) | {
+            "covariance": self.covariance,
+            "variant": self.variant,
+            "costs": self.costs,
+            "row_parts": self.row_parts,
+            "sums": sums,
+            "panel_vectors": panel_vectors,
+            "sparse_percent": max(int(100 * (dense - overhead) / sparse), 0),
         }
 
-    def _sum_block(self, lanes: int, registers: int) -> Block:
-        """The block that spends the least time on a row of [z, z^2, 1] and its padding."""
-        needed = -(-(2 * (self.n_features or 1000) + 1) // lanes)
+    def _n_cells(self, n_features: int) -> int:
+        return n_features + TYPES[self.covariance].n_products(n_features) + 1
 
-        def time(block: Block) -> float:
-            products, loads = block.components * block.vectors, sum(block)
-            # Eight products must be in flight to hide their latency. A load costs a little.
-            step = max(products, loads, 8) + loads / 4
-            return -(-needed // block.vectors) * step / block.components
 
-        # A register for each accumulator, for each vector of moments, and for one posterior.
-        blocks = [Block(min((registers - 1) // v - 1, 10), v) for v in range(1, 6)]
-        return min(blocks, key=time)
+def _panel(needed: int, target: Target) -> tuple[Block, int]:
+    """The block of sums, and the vectors in a panel, that spend least on `needed` vectors."""
+    # A panel stays in the first-level cache, and one line of it fits in the registers.
+    widest = 6 if target.vector_bits > 256 else 10
+
+    def time(choice: tuple[Block, int]) -> float:
+        block, panel_vectors = choice
+        products, loads = block.height * block.vectors, sum(block)
+        # Eight products must be in flight to hide their latency. Loads and panels cost a little.
+        step = max(products, loads, 8) + loads / 4
+        return -(-needed // panel_vectors) * (panel_vectors / products * step + 0.5)
+
+    # A register for each accumulator, for each line of the shorter side, and for one of the other.
+    blocks = [
+        Block(height, vectors)
+        for height in range(1, 11)
+        for vectors in range(1, 7)
+        if height * vectors + min(height, vectors) + 1 <= target.vector_registers
+    ]
+    return min(
+        ((block, n) for block in blocks for n in range(block.vectors, widest + 1, block.vectors)),
+        key=time,
+    )

@@ -1,89 +1,143 @@
-"""The NumPy twins of `gmm_diag.c.mako`, whose header gives the maths and the shapes."""
+"""The NumPy twins of `gmm.c.mako`, whose header gives the maths and the shapes.
 
+They serve every variant, and leave no row out of a sum.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.specializers.rows import Intervals, Matrix, gather, split
+from pycasp.specializers.gmm.terms import BIAS, FAR, ORIGIN
+from pycasp.specializers.intervals import Intervals, count_rows, cut, gather
+from pycasp.specializers.sources import Matrix
+
+Jobs = NDArray[np.int64]
 
 _TABLE_SIZE = 1 << 17  # Elements held at once: few enough to stay in the cache.
 _LONGEST_SUM = 4096  # Rows that are added in the data's own precision.
 _NEGLIGIBLE = {4: -50.0, 8: -500.0}  # By item size. Smaller powers of e give subnormal products.
 
 
-def gmm_score(
-    x: Matrix, intervals: Intervals,
-    origin: Matrix, scale: Matrix, shift: Matrix, bias: Matrix, n_near: int,
-    scores: Matrix,
-) -> None:  # fmt: skip
-    for place, _, _, costs in _costs(x, intervals, origin, scale, shift, bias, n_near):
-        scores[place] = _posteriors(costs)[1]
+class Mixture(NamedTuple):
+    """One job's terms."""
+
+    bias: Matrix
+    far: NDArray[np.bool_]
+    origin: Matrix
+    shift: Matrix
+    scale: Matrix
 
 
-def gmm_posteriors(
-    x: Matrix, intervals: Intervals,
-    origin: Matrix, scale: Matrix, shift: Matrix, bias: Matrix, n_near: int,
-    posteriors: Matrix,
-) -> None:  # fmt: skip
-    for place, _, _, costs in _costs(x, intervals, origin, scale, shift, bias, n_near):
-        posteriors[place] = _posteriors(costs)[0].T
+class Twins(ABC):
+    def gmm_score(
+        self, x: Matrix, intervals: Intervals, offset: int, jobs: Jobs, terms: Matrix,
+        scores: Matrix,
+    ) -> None:  # fmt: skip
+        for job, _, g, place, rows in _blocks(x, intervals, offset, jobs, terms):
+            scores[job, place] = _posteriors(self.costs(g, rows))[1]
+
+    def gmm_posteriors(
+        self, x: Matrix, intervals: Intervals, offset: int, jobs: Jobs, terms: Matrix,
+        posteriors: Matrix,
+    ) -> None:  # fmt: skip
+        for _, _, g, place, rows in _blocks(x, intervals, offset, jobs, terms):
+            posteriors[place] = _posteriors(self.costs(g, rows))[0].T
+
+    def gmm_predict(
+        self, x: Matrix, intervals: Intervals, offset: int, jobs: Jobs, terms: Matrix,
+        labels: NDArray[np.int64],
+    ) -> None:  # fmt: skip
+        for _, _, g, place, rows in _blocks(x, intervals, offset, jobs, terms):
+            costs = self.costs(g, rows)
+            labels[place] = np.where(np.isfinite(costs.min(axis=0)), costs.argmin(axis=0), -1)
+
+    def gmm_accumulate(
+        self, x: Matrix, intervals: Intervals, offset: int, jobs: Jobs, terms: Matrix,
+        weights: Matrix, sums: Matrix, totals: Matrix,
+    ) -> None:  # fmt: skip
+        for job, components, g, place, rows in _blocks(x, intervals, offset, jobs, terms):
+            weight = weights[place] if len(weights) else 1
+            posteriors, scores = _posteriors(self.costs(g, rows), weight)
+            totals[job] += (scores * weight).sum(dtype=np.float64)
+            if len(sums) == 0:
+                continue
+            part = self.sums(posteriors, rows - g.origin[g.far.argmin()]).astype(np.float64)
+            for m in np.flatnonzero(g.far):
+                own = np.flatnonzero(posteriors[m])
+                z = rows[own].astype(np.float64) - g.origin[m]
+                part[m] = self.sums(posteriors[m, own][None].astype(np.float64), z)
+            sums[components] += part
+
+    @abstractmethod
+    def costs(self, g: Mixture, rows: Matrix) -> Matrix:
+        """(M, n)"""
+
+    @abstractmethod
+    def sums(self, posteriors: Matrix, z: Matrix) -> Matrix:
+        """(M, cells), from (M, n) posteriors and (n, D) rows."""
 
 
-def gmm_predict(
-    x: Matrix, intervals: Intervals,
-    origin: Matrix, scale: Matrix, shift: Matrix, bias: Matrix, n_near: int,
-    labels: NDArray[np.int64],
-) -> None:  # fmt: skip
-    for place, _, _, costs in _costs(x, intervals, origin, scale, shift, bias, n_near):
-        labels[place] = np.where(np.isfinite(costs.min(axis=0)), costs.argmin(axis=0), -1)
+class DiagonalTwins(Twins):
+    def costs(self, g: Mixture, rows: Matrix) -> Matrix:
+        # Expanding the square makes the near components' costs one product with the cells.
+        constant = g.bias + (g.shift * g.shift).sum(axis=1)
+        coefficients = np.column_stack([2 * g.scale * g.shift, g.scale * g.scale, constant])
+        costs: Matrix = coefficients @ self._cells(rows - g.origin[g.far.argmin()]).T
+        for m in np.flatnonzero(g.far):
+            t = (rows - g.origin[m]) * g.scale[m] + g.shift[m]
+            costs[m] = g.bias[m] + np.einsum("id,id->i", t, t)
+        return costs
+
+    def sums(self, posteriors: Matrix, z: Matrix) -> Matrix:
+        return posteriors @ self._cells(z)
+
+    def _cells(self, z: Matrix) -> Matrix:
+        return np.hstack([z, z * z, np.ones_like(z[:, :1])])
 
 
-def gmm_accumulate(
-    x: Matrix, intervals: Intervals,
-    origin: Matrix, scale: Matrix, shift: Matrix, bias: Matrix, n_near: int,
-    sums: Matrix, total: Matrix,
-) -> None:  # fmt: skip
-    sums[:], total[:] = 0, 0
-    for _, rows, moments, costs in _costs(x, intervals, origin, scale, shift, bias, n_near):
-        posteriors, scores = _posteriors(costs)
-        sums[:n_near] += posteriors[:n_near] @ moments
-        for m in range(n_near, len(bias)):
-            sums[m] += posteriors[m] @ _moments(rows - origin[m])
-        total += scores.sum(dtype=np.float64)
+class FullTwins(Twins):
+    def costs(self, g: Mixture, rows: Matrix) -> Matrix:
+        columns, costs = rows.T.copy(), np.empty((len(g.bias), len(rows)), rows.dtype)
+        for m, scale in enumerate(g.scale.reshape(len(costs), len(columns), len(columns))):
+            t = scale @ (columns - g.origin[m, :, None]) + g.shift[m, :, None]
+            costs[m] = g.bias[m] + np.einsum("di,di->i", t, t)
+        return costs
+
+    def sums(self, posteriors: Matrix, z: Matrix) -> Matrix:
+        columns, triangle = z.T.copy(), np.tril_indices(z.shape[1])
+        products = [((columns * posterior) @ z)[triangle] for posterior in posteriors]
+        return np.column_stack([posteriors @ z, products, posteriors.sum(axis=1)])
 
 
-def _moments(z: Matrix) -> Matrix:
-    return np.hstack([z, z * z, np.ones_like(z[:, :1])])
+TWINS = {"diag": DiagonalTwins(), "full": FullTwins()}
 
 
-def _costs(
-    x: Matrix, intervals: Intervals,
-    origin: Matrix, scale: Matrix, shift: Matrix, bias: Matrix, n_near: int,
-) -> Iterator[tuple[slice, Matrix, Matrix, Matrix]]:  # fmt: skip
-    """For each block of n rows: its place, its rows, their moments, and the (M, n) costs."""
-    # Expanding the square makes the near components' costs one product with the moments.
-    constant = bias + (shift * shift).sum(axis=1)
-    coefficients = np.column_stack([2 * scale * shift, scale * scale, constant])[:n_near]
-    block_rows = min(max(_TABLE_SIZE // max(len(bias), coefficients.shape[1]), 256), _LONGEST_SUM)
-    for place, piece in split(intervals, block_rows):
-        rows = gather(x, piece)
-        moments = _moments(rows - origin[0])
-        costs = np.empty((len(bias), len(rows)), x.dtype)
-        np.matmul(coefficients, moments.T, out=costs[:n_near])
-        for m in range(n_near, len(bias)):
-            t = (rows - origin[m]) * scale[m] + shift[m]
-            costs[m] = bias[m] + np.einsum("id,id->i", t, t)
-        yield place, rows, moments, costs
+def _blocks(
+    x: Matrix, intervals: Intervals, offset: int, jobs: Jobs, terms: Matrix
+) -> Iterator[tuple[int, slice, Mixture, slice, Matrix]]:
+    """For each block of each job: the job, its components, its terms, the positions and rows."""
+    D, n_rows, first = x.shape[1], count_rows(intervals), 0
+    for job, (M, start, stop, _) in enumerate(jobs.tolist()):
+        components = slice(first, first := first + M)
+        own = terms[components]
+        g = Mixture(own[:, BIAS], own[:, FAR] != 0, *np.split(own[:, ORIGIN:], [D, 2 * D], axis=1))
+        start, stop = max(start - offset, 0), min(stop - offset, n_rows)
+        length = min(max(_TABLE_SIZE // max(M, 2 * D), 256), _LONGEST_SUM)
+        if start < stop:
+            for place, piece in cut(intervals, [*range(start, stop, length), stop]):
+                yield job, components, g, place, gather(x, piece)
 
 
-def _posteriors(costs: Matrix) -> tuple[Matrix, Matrix]:
-    """The (M, n) posteriors, written over the costs, and the (n,) scores."""
+def _posteriors(costs: Matrix, weights: Matrix | int = 1) -> tuple[Matrix, Matrix]:
+    """The (M, n) weighted posteriors, written over the costs, and the (n,) scores."""
     least, negligible = costs.min(axis=0), _NEGLIGIBLE[costs.itemsize]
     table = np.subtract(least, costs, out=costs)
     matters = table > negligible
     np.exp(np.maximum(table, negligible, out=table), out=table)
     table *= matters
     total = table.sum(axis=0)
-    table /= total
+    table *= weights / total
     return table, np.log(total) - least

@@ -21,6 +21,7 @@ static int omp_get_thread_num(void) { return 0; }
 #endif
 
 enum { DONE, NO_MEMORY };
+enum { CACHE_LINE = 64 };
 
 typedef struct { float *data; int64_t rows, columns; } float_array;
 typedef struct { double *data; int64_t rows, columns; } double_array;
@@ -29,3 +30,15 @@ typedef struct { int64_t *data; int64_t rows, columns; } index_array;
 INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
+
+static void *allocate(int64_t bytes)
+{
+    return aligned_alloc(CACHE_LINE, round_up(larger(bytes, 1), CACHE_LINE));
+}
+
+/* The next block of a loop with `left` to go. Near the end, blocks shrink so that none is tiny. */
+INLINE int next_block(int64_t left, int most)
+{
+    return left <= most ? left : left <= 2 * most ? (left + 1) / 2
+         : left <= 3 * most ? (left + 2) / 3 : left <= 4 * most ? (left + 3) / 4 : most;
+}

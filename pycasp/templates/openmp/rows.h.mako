@@ -1,22 +1,32 @@
 /* ---- Rows, tiles and slices -------------------------------------------------------------------
- * A kernel visits the rows [start, stop) of each interval in turn, TILE rows at a time. A thread
- * takes one slice of tiles at a time. Slices depend on the number of rows alone, so sums that are
- * folded slice by slice have the same bits at any thread count. */
+ * A pass visits the rows [start, stop) of each interval in turn, and a row's position is the
+ * number visited before it. A job gives one model a run of positions. A long pass is cut into
+ * launches: each has its own intervals, and `offset` is the position of its first row.
+ *
+ * A thread takes one slice of a job at a time, and goes through it TILE rows at a time. */
 
 enum { TILE = ${tile_rows}, TILE_VECTORS = TILE / LANES };
 
-/* Enough slices to balance the threads; none so long that its own sums lose digits. */
-enum { WANTED_SLICES = 32, SHORTEST_SLICE = 256, LONGEST_SLICE = 4096 };
+typedef vec TileRow[TILE_VECTORS];  /* one number for each row of a tile */
 
 typedef struct { int64_t start, stop; } Interval;
+typedef struct { int64_t n_components, start, stop, slice_rows; } Job;
 
 typedef struct {
     const Interval *interval;  /* where the next row is */
     int64_t row;
-    int64_t position, end;     /* what is left, counted in rows visited */
+    int64_t position, end;     /* what is left, counted from the launch's first row */
+    int64_t job;
 } Slice;
 
-typedef struct { Slice *each; int64_t count, n_rows; } Slices;
+typedef struct { Slice *each; int64_t count; int threads; } Slices;
+
+/* D is a constant, unless the library serves every feature count. */
+% if n_features:
+#define FEATURES(at_run_time) ((void)(at_run_time), ${n_features})
+% else:
+#define FEATURES(at_run_time) ((int)(at_run_time))
+% endif
 
 /* Moves past the next run of adjacent rows, `most` at the longest, and returns its length. */
 INLINE int64_t advance(Slice *slice, int64_t most)
@@ -29,29 +39,55 @@ INLINE int64_t advance(Slice *slice, int64_t most)
     return n;
 }
 
-/* The caller frees `each`, which is NULL if there was no memory for it. */
-static Slices cut_into_slices(index_array intervals)
+/* Below about this many multiply-adds, waking threads costs more than it saves. */
+enum { WORTH_THREADS = 400000 };
+
+/* This launch's part of each job, in slices of `longest` rows at most, and the threads that they
+ * are worth at `work` multiply-adds for each row and component. The caller frees `each`, which is
+ * NULL if there was no memory for it. */
+static Slices cut_into_slices(int threads, index_array intervals, int64_t offset, const Job *jobs,
+                              int64_t n_jobs, int64_t longest, int64_t work)
 {
     const Interval *first = (const Interval *)intervals.data;
-    int64_t n = 0;
+    int64_t n_rows = 0, most_slices = 1, all_work = 0;
     for (int64_t i = 0; i < intervals.rows; i++)
-        n += first[i].stop - first[i].start;
-    const int64_t length =
-        smaller(larger(round_up(n / WANTED_SLICES, TILE), SHORTEST_SLICE), LONGEST_SLICE);
-    Slices slices = {malloc((n / length + 1) * sizeof(Slice)), 0, n};
-    for (Slice at = {first, n ? first->start : 0, 0, 0}; slices.each && at.position < n;) {
-        at.end = smaller(at.position + length, n);
-        slices.each[slices.count++] = at;
-        while (at.position < at.end)
-            advance(&at, at.end - at.position);
+        n_rows += first[i].stop - first[i].start;
+    for (const Job *job = jobs; job < jobs + n_jobs; job++) {
+        const int64_t length = smaller(job->slice_rows, longest);
+        most_slices += smaller(job->stop - job->start, n_rows) / length + 1;
     }
+
+    Slices slices = {malloc(most_slices * sizeof(Slice)), 0, 1};
+    Slice at = {first, n_rows ? first->start : 0, 0, 0, 0};
+    for (const Job *job = jobs; slices.each && job < jobs + n_jobs; job++, at.job++) {
+        const int64_t stop = smaller(job->stop - offset, n_rows);
+        for (int64_t start = larger(job->start - offset, 0); start < stop; start = at.end) {
+            while (at.position < start)
+                advance(&at, start - at.position);
+            at.end = smaller(start + smaller(job->slice_rows, longest), stop);
+            slices.each[slices.count++] = at;
+            all_work += (at.end - start) * job->n_components * work;
+        }
+    }
+    if (slices.count > 1 && all_work >= WORTH_THREADS)
+        slices.threads = threads;
     return slices;
+}
+
+/* weight[i] = that of row i of the slice's next tile: 1 without `weights`, and 0 past its end. */
+INLINE void next_weights(const Slice *slice, real_array weights, TileRow weight)
+{
+    const int n = smaller(TILE, slice->end - slice->position);
+    for (int v = 0; v < TILE_VECTORS; v++)
+        weight[v] = keep(lane_numbers() < n - v * LANES, splat(1));
+    if (weights.rows)
+        memcpy(weight, weights.data + slice->position, n * sizeof(real));
 }
 
 /* The next tile, as (TILE, D), followed by at least one vector that is safe to read. It is in x
  * itself if it lies well inside one interval, and is otherwise gathered into `spare`, where
  * copies of its first row fill it up. */
-INLINE const real *next_tile(Slice *slice, const real *x, int D, real *spare)
+static const real *next_tile(Slice *slice, const real *x, int D, real *spare)
 {
     const int n = smaller(TILE, slice->end - slice->position);
     if (n == TILE && (slice->interval->stop - slice->row - TILE) * D >= LANES) {
@@ -68,7 +104,16 @@ INLINE const real *next_tile(Slice *slice, const real *x, int D, real *spare)
     return spare;
 }
 
-INLINE void transpose_columns(const real *tile, int D, int n, vec columns[][TILE_VECTORS])
+/* Starts to fetch one of the `parts` parts of the next tile, while this one is being worked on. */
+INLINE void prefetch(const Slice *slice, const real *x, int64_t D, int part, int parts)
+{
+    const int64_t bytes = smaller(TILE, slice->interval->stop - slice->row) * D * sizeof(real);
+    const char *next = (const char *)(x + slice->row * D);
+    for (int64_t at = bytes * part / parts; at < bytes * (part + 1) / parts; at += CACHE_LINE)
+        __builtin_prefetch(next + at, 0, 2);
+}
+
+INLINE void transpose_columns(const real *tile, int D, int n, TileRow *columns)
 {
     for (int v = 0; v < TILE_VECTORS; v++) {
         vec square[LANES];
@@ -82,7 +127,7 @@ INLINE void transpose_columns(const real *tile, int D, int n, vec columns[][TILE
 }
 
 /* columns[d] = column d of the tile, with one row in each lane. */
-INLINE void transpose_tile(const real *tile, int D, vec columns[][TILE_VECTORS])
+INLINE void transpose_tile(const real *tile, int D, TileRow *columns)
 {
     const int whole = D - D % LANES;
     for (int d = 0; d < whole; d += LANES)

@@ -18,22 +18,29 @@ INLINE void store(real *p, vec v) { *(unaligned_vec *)p = v; }
 INLINE vec splat(real x) { return x - (vec){0}; }
 INLINE vec keep(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
 
-INLINE vec vmin(vec a, vec b)
+INLINE ivec choose(ivec mask, ivec a, ivec b) { return (mask & a) | (~mask & b); }
+INLINE vec vmin(vec a, vec b) { return (vec)choose(a < b, (ivec)a, (ivec)b); }
+INLINE ivec lane_numbers(void) { return (ivec){${", ".join(map(str, range(lanes)))}}; }
+
+/* These load once, where a compiler would load again for each use and run out of load ports. */
+INLINE vec load_once(const vec *p) { return *(const volatile vec *)p; }
+
+INLINE void load_each(const vec *p, int n, vec *loaded)
 {
-    const ivec less = a < b;
-    return (vec)((less & (ivec)a) | (~less & (ivec)b));
+    UNROLL for (int v = 0; v < n; v++)
+        loaded[v] = load_once(p + v);
+}
+
+INLINE double sum_of_lanes(vec v)
+{
+    double sum = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        sum += v[lane];
+    return sum;
 }
 
 enum { MANTISSA_BITS = ${23 if single else 52} };
 
-/* e^x for x <= 0, to about one unit in the last place, as 2^n 2^f with n whole and |f| <= 1/2.
- * Below NEGLIGIBLE it is 0, since products with smaller numbers would be subnormal and slow. */
-INLINE vec vexp(vec x)
-{
-    const real NEGLIGIBLE = ${-50 if single else -500}, LOG2_E = 1.4426950408889634;
-    const real ROUNDER = 3LL << (MANTISSA_BITS - 1);  /* Adding it leaves n in the low bits. */
-    const vec n = x * LOG2_E + ROUNDER;
-    const vec f = x * LOG2_E - (n - ROUNDER);
 <%
     from math import factorial, log
     if single:
@@ -41,11 +48,23 @@ INLINE vec vexp(vec x)
     else:
         series = [f"{log(2) ** k / factorial(k):.17g}" for k in range(13)]
 %>\
-    vec power = splat(${series[-1]});  /* ${"A minimax fit" if single else "The Taylor series"} of 2^f. */
+/* Replaces each x <= 0 by e^x, to about one unit in the last place, as 2^n 2^f with n whole and
+ * |f| <= 1/2. Below NEGLIGIBLE it is 0, since products with smaller numbers would be subnormal and
+ * slow. The vectors go in step, because each alone is one long chain of latencies. */
+enum { EXP_VECTORS = ${4 if registers >= 32 else 2} };
+#define EACH UNROLL for (int v = 0; v < EXP_VECTORS; v++)
+INLINE void vexp(vec x[EXP_VECTORS])
+{
+    const real NEGLIGIBLE = ${-50 if single else -500}, LOG2_E = 1.4426950408889634;
+    const real ROUNDER = 3LL << (MANTISSA_BITS - 1);  /* Adding it leaves n in the low bits. */
+    vec n[EXP_VECTORS], f[EXP_VECTORS], power[EXP_VECTORS];
+    EACH n[v] = x[v] * LOG2_E + ROUNDER;
+    EACH f[v] = x[v] * LOG2_E - (n[v] - ROUNDER);
+    EACH power[v] = splat(${series[-1]});  /* ${"A minimax fit" if single else "The Taylor series"} of 2^f. */
 % for coefficient in reversed(series[:-1]):
-    power = power * f + (real)${coefficient};
+    EACH power[v] = power[v] * f[v] + (real)${coefficient};
 % endfor
-    return keep(x > NEGLIGIBLE, (vec)((bits)power + ((bits)n << MANTISSA_BITS)));
+    EACH x[v] = keep(x[v] > NEGLIGIBLE, (vec)((bits)power[v] + ((bits)n[v] << MANTISSA_BITS)));
 }
 
 /* ln x for x >= 1, as n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is near 1. */

@@ -1,0 +1,131 @@
+"""Feeding rows to a device: cutting a pass into slices and launches, and uploading them.
+
+`rows.h.mako` is the other side of this. Slices fix the order of every sum, so they depend on the
+problem alone. Launches end where slices do, so their length can suit the machine.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from pycasp.backends.base import Backend, Buffer, Spec
+from pycasp.specializers.rows import Rows
+from pycasp.specializers.sources import MOST_BYTES_COPIED
+
+_WHOLE_TILES = 128  # Rows: a multiple of every tile size.
+
+# Enough slices to balance the threads; none so long that its own sums lose digits.
+_WANTED_SLICES, _SHORTEST_SLICE, _LONGEST_SLICE = 32, 256, 4096
+_MOST_WORK_IN_A_SLICE = 1 << 29
+
+
+class Job(NamedTuple):
+    """One model's share of a pass."""
+
+    n_components: int
+    n_rows: int
+    work: int
+    """The cost of one row, in float32 multiply-adds."""
+    slice_rows: int
+
+    @classmethod
+    def sliced(cls, n_components: int, n_rows: int, work: int) -> "Job":
+        wanted = min(n_rows // _WANTED_SLICES + _WHOLE_TILES - 1, _MOST_WORK_IN_A_SLICE // work)
+        return cls(n_components, n_rows, work, whole_tiles(wanted, _LONGEST_SLICE))
+
+
+def whole_tiles(wanted: int, most: int) -> int:
+    """A length that a slice may have."""
+    return min(max(wanted - wanted % _WHOLE_TILES, _SHORTEST_SLICE), most)
+
+
+class Launch(NamedTuple):
+    place: slice
+    rows: tuple[Buffer, Buffer, int]
+    """The arguments that every kernel starts with: x, intervals and offset."""
+    weights: Buffer
+
+
+class Feed:
+    """The launches of a pass, in which the jobs take the rows in turn.
+
+    Rows that a kernel can read where they are, are checked and uploaded once for any number of
+    passes. Others are read again, a bounded piece at a time.
+    """
+
+    def __init__(self, backend: Backend, rows: Rows, jobs: Sequence[Job]) -> None:
+        self.backend, self.rows = backend, rows
+        self._edges = self._launch_edges(jobs)
+        self._kept: list[Launch] | None = None
+        table, position = [], 0
+        for job in jobs:
+            table.append(
+                (job.n_components, position, position := position + job.n_rows, job.slice_rows)
+            )
+        self.jobs: NDArray[np.int64] = np.array(table, np.int64)
+        """As the kernels take them."""
+
+    def __iter__(self) -> Iterator[Launch]:
+        return self._upload() if self._kept is None else iter(self._kept)
+
+    def for_each_row(
+        self,
+        spec: Spec,
+        kernel: str,
+        model: Sequence[Buffer],
+        shape: Sequence[int],
+        dtype: DTypeLike,
+    ) -> NDArray[Any]:
+        """The results of a kernel that has one for each row. In `shape`, -1 stands for the rows."""
+
+        def sized(n_rows: int) -> tuple[int, ...]:
+            return tuple(n_rows if size == -1 else size for size in shape)
+
+        def run(launch: Launch) -> NDArray[Any]:
+            part = self.backend.empty(sized(launch.place.stop - launch.place.start), dtype)
+            self.backend.launch(spec, kernel, *launch.rows, *model, part)
+            return self.backend.download(part)
+
+        if len(self._edges) == 2:
+            return run(next(iter(self)))
+        results = np.empty(sized(self.rows.count), dtype)
+        for launch in self:
+            results[tuple(launch.place if size == -1 else ... for size in shape)] = run(launch)
+        return results
+
+    def _upload(self) -> Iterator[Launch]:
+        upload, rows = self.backend.upload, self.rows
+        whole = None if rows.source.whole is None else upload(rows.source.whole)
+        weights = np.empty(0, rows.source.dtype) if rows.weights is None else rows.weights
+        launches = []
+        for place, x, intervals in rows.pieces(self._edges):
+            arguments = upload(x) if whole is None else whole, upload(intervals), place.start
+            launch = Launch(place, arguments, upload(weights[place]))
+            if whole is not None:
+                launches.append(launch)
+            yield launch
+        self._kept = launches or None
+
+    def _launch_edges(self, jobs: Sequence[Job]) -> list[int]:
+        """Python handles Ctrl-C only between launches, so each has a bounded amount of work."""
+        source, budget, threads = (
+            self.rows.source,
+            self.backend.work_per_launch,
+            self.backend.threads,
+        )
+        least_work = 1
+        if source.whole is None:
+            least_work = budget * source.n_features * source.dtype.itemsize // MOST_BYTES_COPIED
+        edges, position, room = [0], 0, budget
+        for job in jobs:
+            end, work = position + job.n_rows, max(job.work, least_work)
+            while (end - position) * work > room:
+                slices = max(room // (work * job.slice_rows), position == edges[-1])
+                if slices > threads:
+                    slices -= slices % threads
+                position, room = min(position + slices * job.slice_rows, end), budget
+                edges.append(position)
+            position, room = end, room - (end - position) * work
+        return edges if position == edges[-1] else [*edges, position]

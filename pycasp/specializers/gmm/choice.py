@@ -1,0 +1,118 @@
+"""Which kernels a GMM runs on: the rule, the candidates that tuning times, and its trial."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pycasp.backends.base import Backend, Choice, Target
+from pycasp.specializers.gmm.covariance import TYPES
+from pycasp.specializers.gmm.mixtures import Mixtures
+from pycasp.specializers.gmm.passes import Passes
+from pycasp.specializers.gmm.records import Parameters
+from pycasp.specializers.gmm.spec import GMMSpec
+from pycasp.specializers.rows import Rows
+from pycasp.specializers.shapes import Block, fixed_features, lanes
+
+# A trial is about this many multiply-adds, within these bounds on its rows.
+_TRIAL_WORK, _FEWEST_TRIAL_ROWS, _MOST_TRIAL_ROWS = 1 << 31, 1024, 1 << 16
+
+_FEWEST_TILE_VECTORS = 4  # The widest block.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a choice is made for. Component counts are bucketed, and row counts play no part."""
+
+    covariance: str
+    itemsize: int
+    n_features: int
+    most_components: int
+
+    @classmethod
+    def of(cls, covariance: str, itemsize: int, n_features: int, n_components: int) -> "Shape":
+        return cls(covariance, itemsize, n_features, 1 << (n_components - 1).bit_length())
+
+    def __str__(self) -> str:
+        least, most = self.most_components // 2 + 1, self.most_components
+        components = f"{least} to {most}" if least < most else most
+        precision = f"float{8 * self.itemsize}"
+        return f"GMM, {self.covariance}, {precision}, D = {self.n_features}, M = {components}"
+
+    def rule(self, target: Target) -> Choice[GMMSpec]:
+        """Drawn from timings like those of `benchmarks/variants.py`."""
+        if self.covariance == "full" and self.most_components <= 2 and self.n_features >= 16:
+            reason = "by rule: too few components to repay forming the products once for all"
+            return Choice(self.spec("V4", target), reason)
+        reason = "by rule: it stores no posteriors, and its components share their products"
+        return Choice(self.spec("fused", target), reason)
+
+    def candidates(self, target: Target) -> list[GMMSpec]:
+        fused = self.spec("fused", target)
+        tiles = [
+            n for n in (32, 64, 128) if n >= _FEWEST_TILE_VECTORS * lanes(target, self.itemsize)
+        ]
+        return [
+            *(replace(fused, tile_rows=n) for n in tiles),
+            replace(fused, costs=self._blocks(target)[1]),
+            *(self.spec(variant, target) for variant in ("V1", "V2", "V3", "V4")),
+            replace(self.spec("V4", target), row_parts=128),
+        ]
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (a Shape is four numbers)
+    def spec(self, variant: str, target: Target) -> GMMSpec:
+        """One variant, with the rule's tile sizes."""
+        n_features, costs = fixed_features(self.n_features), self._blocks(target)[0]
+        return GMMSpec(self.covariance, n_features, self.itemsize, variant, 64, costs)
+
+    def _blocks(self, target: Target) -> tuple[Block, Block]:
+        """The rule's block of costs, and a rival. Each leaves registers for what it multiplies."""
+        if target.vector_registers >= 32:
+            return Block(6, 4), Block(4, 4)
+        return (
+            (Block(2, 4), Block(5, 2)) if self.covariance == "diag" else (Block(6, 2), Block(4, 2))
+        )
+
+
+def choose(
+    backend: Backend, mixtures: Mixtures, rows: Rows, variant: str | None, *, may_tune: bool
+) -> GMMSpec:
+    """The kernels for one mixture on these rows."""
+    shape = shape_of(mixtures, rows)
+    if variant is not None:
+        return shape.spec(variant, backend.target)
+    choice = backend.choose(shape)
+    if may_tune and backend.autotune and not choice.seconds and rows.count:
+        choice = tune(backend, mixtures, rows)
+    return choice.spec
+
+
+def tune(backend: Backend, mixtures: Mixtures, rows: Rows) -> Choice[GMMSpec]:
+    """Time an E-step of each candidate on a sample of the rows, repeated if they are few."""
+    shape = shape_of(mixtures, rows)
+    work = shape.spec("fused", backend.target).work(mixtures.sizes[0], shape.n_features)
+    n_rows = min(max(_TRIAL_WORK // work, _FEWEST_TRIAL_ROWS), _MOST_TRIAL_ROWS)
+    x, _ = rows.sample(n_rows, np.random.default_rng(0))
+    sample = Rows.check(np.resize(x, (n_rows, shape.n_features)), shape.n_features)
+
+    def trial(spec: GMMSpec) -> Callable[[], object]:
+        passes = Passes(backend, spec, sample, mixtures.sizes, [n_rows])
+        return lambda: passes.first_moments(mixtures)
+
+    return backend.tune(shape, trial)
+
+
+def made_up(shape: Shape) -> tuple[Mixtures, Rows]:
+    """Overlapping clusters and their rows, for tuning a shape before there is any real data."""
+    rng, M, D = np.random.default_rng(0), shape.most_components, shape.n_features
+    covar = TYPES[shape.covariance].uncorrelated(np.ones(D))
+    params = Parameters(np.full(M, 1 / M), rng.normal(0, 4 / D**0.5, (M, D)), np.array([covar] * M))
+    mixtures = Mixtures.of(params, 1e-6)
+    x = mixtures.draw(_FEWEST_TRIAL_ROWS * 8, rng).astype(f"f{shape.itemsize}")
+    return mixtures, Rows.check(x, D)
+
+
+def shape_of(mixtures: Mixtures, rows: Rows) -> Shape:
+    source = rows.source
+    return Shape.of(mixtures.form.name, source.dtype.itemsize, source.n_features, *mixtures.sizes)

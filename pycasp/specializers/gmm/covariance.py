@@ -1,0 +1,243 @@
+"""The covariance types. Whatever differs between them on the host is here, one class to each."""
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pycasp.backends.threads import blas_threads
+
+Doubles = NDArray[np.float64]
+
+# No direction of a full covariance is thinner than this share of its features' variances. Much
+# below it, rounding alone could leave a matrix that has no Cholesky factor.
+_RELATIVE_FLOOR = 1e-10
+_MOST_ASYMMETRY = 1e-4  # In correlation. Room for matrices that were computed in float32.
+_FEWEST_THREADED_FEATURES = 64  # Below this, LAPACK uses one thread unasked.
+
+
+class Factors(NamedTuple):
+    """What the kernels' terms need of M covariances."""
+
+    scale: Doubles
+    """In the covariances' shape: |scale z|^2 is half of z's squared Mahalanobis length."""
+    diagonal: Doubles
+    """(M, D): that of the scale."""
+    precisions: Doubles
+    """(M, D): 1 over each feature's variance given the others."""
+    inflation: Doubles | float
+    """Each feature's variance over its variance given the others."""
+
+
+class Covariance(ABC):
+    """Arrays have a first axis of M components. A vector is then (M, D)."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def shape(self, n_features: int) -> tuple[int, ...]:
+        """That of one component's covariance."""
+
+    @abstractmethod
+    def n_products(self, n_features: int) -> int:
+        """How many distinct numbers one covariance holds."""
+
+    @abstractmethod
+    def checked(self, covars: Doubles) -> Doubles:
+        """A user's finite covariances, as they are kept. Raises ValueError if one is invalid."""
+
+    @abstractmethod
+    def outer(self, a: Doubles, b: Doubles) -> Doubles:
+        """The products of two vectors' elements, in the covariances' shape."""
+
+    @abstractmethod
+    def unpack(self, products: Doubles, n_features: int) -> Doubles:
+        """The kernels' (M, n_products) sums, in the covariances' shape."""
+
+    @abstractmethod
+    def covariances(self, second: Doubles, counts: Doubles, offsets: Doubles) -> Doubles:
+        """From second moments about points that the means lie `offsets` from. counts is (M, 1)."""
+
+    @abstractmethod
+    def floored(self, covars: Doubles, floors: Doubles) -> Doubles:
+        """The likeliest covariances with no variance below the (M, 1) floors, in any direction."""
+
+    @abstractmethod
+    def factors(self, covars: Doubles) -> Factors: ...
+
+    @abstractmethod
+    def apply(self, scale: Doubles, vectors: Doubles) -> Doubles:
+        """Each component's scale times its vector."""
+
+    @abstractmethod
+    def scatter(self, z: Doubles, weights: Doubles) -> Doubles:
+        """The weighted sum of the products of the (n, D) rows, as one covariance."""
+
+    @abstractmethod
+    def colour(self, noise: Doubles, covar: Doubles) -> Doubles:
+        """Rows with one covariance, from (n, D) rows of standard normal noise."""
+
+    @abstractmethod
+    def uncorrelated(self, variances: Doubles) -> Doubles:
+        """One covariance, with these (D,) variances."""
+
+
+class Diagonal(Covariance):
+    name = "diag"
+
+    def shape(self, n_features: int) -> tuple[int, ...]:
+        return (n_features,)
+
+    def n_products(self, n_features: int) -> int:
+        return n_features
+
+    def checked(self, covars: Doubles) -> Doubles:
+        if covars.min() <= 0:
+            raise ValueError(f"covars must be variances above 0, but one is {covars.min():g}.")
+        return covars
+
+    def outer(self, a: Doubles, b: Doubles) -> Doubles:
+        return a * b
+
+    def unpack(self, products: Doubles, n_features: int) -> Doubles:
+        return products
+
+    def covariances(self, second: Doubles, counts: Doubles, offsets: Doubles) -> Doubles:
+        return second / counts - offsets * offsets
+
+    def floored(self, covars: Doubles, floors: Doubles) -> Doubles:
+        return np.maximum(covars, floors)
+
+    def factors(self, covars: Doubles) -> Factors:
+        precisions = 1 / covars
+        scale = np.sqrt(0.5 * precisions)
+        return Factors(scale, scale, precisions, 1.0)
+
+    def apply(self, scale: Doubles, vectors: Doubles) -> Doubles:
+        return scale * vectors
+
+    def scatter(self, z: Doubles, weights: Doubles) -> Doubles:
+        return np.asarray(np.einsum("i,id,id->d", weights, z, z))
+
+    def colour(self, noise: Doubles, covar: Doubles) -> Doubles:
+        return np.asarray(noise * np.sqrt(covar))
+
+    def uncorrelated(self, variances: Doubles) -> Doubles:
+        return variances
+
+
+class Full(Covariance):
+    name = "full"
+
+    def shape(self, n_features: int) -> tuple[int, ...]:
+        return (n_features, n_features)
+
+    def n_products(self, n_features: int) -> int:
+        return n_features * (n_features + 1) // 2
+
+    def checked(self, covars: Doubles) -> Doubles:
+        deviations = np.sqrt(DIAGONAL.checked(_diagonals(covars)))
+        gaps = np.abs(covars - _transposed(covars)) / self.outer(deviations, deviations)
+        if gaps.max() > _MOST_ASYMMETRY:
+            m = gaps.max(axis=(1, 2)).argmax()
+            raise ValueError(f"covars[{m}] is not symmetric. Give the whole covariance matrix.")
+        covars = np.where(gaps == 0, covars, (covars + _transposed(covars)) / 2)
+        if m := next((m + 1 for m in _indefinite(covars)), None):
+            raise ValueError(
+                f"covars[{m - 1}] is not positive definite. Add a little to its diagonal, or use "
+                "cvtype='diag'."
+            )
+        return covars
+
+    def outer(self, a: Doubles, b: Doubles) -> Doubles:
+        return a[:, :, None] * b[:, None, :]
+
+    def unpack(self, products: Doubles, n_features: int) -> Doubles:
+        return products.take(_places_in_triangle(n_features), axis=1)
+
+    def covariances(self, second: Doubles, counts: Doubles, offsets: Doubles) -> Doubles:
+        return second / counts[:, None] - self.outer(offsets, offsets)
+
+    def floored(self, covars: Doubles, floors: Doubles) -> Doubles:
+        """In units of the floor, eigenvalues under 1 are raised to it."""
+        units = np.sqrt(np.maximum(floors, _RELATIVE_FLOOR * _diagonals(covars)))
+        squares = self.outer(units, units)
+        excess = covars / squares - np.eye(covars.shape[1])
+        if thin := _indefinite(excess):
+            with _repeatable(covars):
+                values, vectors = np.linalg.eigh(excess[thin])
+                lack = (vectors * np.maximum(-values, 0)[:, None]) @ _transposed(vectors)
+            covars = covars.copy()
+            covars[thin] += (lack + _transposed(lack)) / 2 * squares[thin]
+        return covars
+
+    def factors(self, covars: Doubles) -> Factors:
+        with _repeatable(covars):
+            # An upper triangle needs no pivoting, so its inverse is one too, exactly.
+            inverse = _transposed(np.linalg.inv(_transposed(np.linalg.cholesky(covars))))
+        precisions = np.einsum("mjd,mjd->md", inverse, inverse)
+        scale = inverse * 0.5**0.5
+        return Factors(scale, _diagonals(scale), precisions, precisions * _diagonals(covars))
+
+    def apply(self, scale: Doubles, vectors: Doubles) -> Doubles:
+        return np.asarray(np.einsum("mjd,md->mj", scale, vectors))
+
+    def scatter(self, z: Doubles, weights: Doubles) -> Doubles:
+        z = z * np.sqrt(weights)[:, None]
+        with blas_threads(1):
+            return z.T @ z
+
+    def colour(self, noise: Doubles, covar: Doubles) -> Doubles:
+        with blas_threads(1):
+            return np.asarray(noise @ np.linalg.cholesky(covar).T)
+
+    def uncorrelated(self, variances: Doubles) -> Doubles:
+        return np.diag(variances)
+
+
+DIAGONAL, FULL = Diagonal(), Full()
+TYPES = {form.name: form for form in (DIAGONAL, FULL)}
+
+
+def type_of(covars: Doubles) -> Covariance:
+    return FULL if covars.ndim == 3 else DIAGONAL
+
+
+def _diagonals(matrices: Doubles) -> Doubles:
+    return matrices.diagonal(axis1=1, axis2=2)
+
+
+def _transposed(matrices: NDArray[np.floating]) -> Doubles:
+    return np.asarray(matrices.swapaxes(1, 2))
+
+
+def _repeatable(matrices: Doubles) -> contextlib.AbstractContextManager[None]:
+    """Keeps LAPACK's results from depending on the thread count."""
+    small = matrices.shape[1] < _FEWEST_THREADED_FEATURES
+    return contextlib.nullcontext() if small else blas_threads(1)
+
+
+def _indefinite(matrices: Doubles) -> list[int]:
+    """The numbers of those that are not positive definite. Usually one call shows that none is."""
+
+    def factorable(some: Doubles) -> bool:
+        try:
+            return bool(np.linalg.cholesky(some).size)
+        except np.linalg.LinAlgError:
+            return False
+
+    with _repeatable(matrices):
+        if factorable(matrices):
+            return []
+        return [m for m, matrix in enumerate(matrices) if not factorable(matrix)]
+
+
+@functools.lru_cache(maxsize=8)
+def _places_in_triangle(n_features: int) -> NDArray[np.intp]:
+    """(D, D): where each element of a symmetric matrix is, in its lower triangle row by row."""
+    numbers = np.arange(n_features)
+    j, k = np.maximum.outer(numbers, numbers), np.minimum.outer(numbers, numbers)
+    return np.asarray(j * (j + 1) // 2 + k)

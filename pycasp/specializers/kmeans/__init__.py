@@ -1,0 +1,1 @@
+"""k-means: a component of its own, and where GMMs start."""

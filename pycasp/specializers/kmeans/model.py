@@ -1,0 +1,98 @@
+"""The public class."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pycasp import backends, config
+from pycasp.specializers.arguments import check_tolerance, finite_doubles, read_only, whole_number
+from pycasp.specializers.kmeans.lloyd import Doubles, Lloyd
+from pycasp.specializers.kmeans.seeds import Sample
+from pycasp.specializers.progress import progress_bar
+from pycasp.specializers.rows import Rows
+from pycasp.specializers.sources import Data
+
+
+class KMeans:
+    """`n_clusters` centres, placed to lessen the rows' squared distances to the nearest of them.
+
+    Data, `X`, is an (N, D) array, a memory map or a collection of arrays. `backend` is "openmp",
+    "numpy" or "auto", and by default the configured one.
+    """
+
+    def __init__(
+        self,
+        n_clusters: int,
+        seed: int | None = 0,
+        *,
+        centers: ArrayLike | None = None,
+        backend: str | None = None,
+    ) -> None:
+        self._n_clusters = whole_number("n_clusters", n_clusters, 1)
+        self._seed = None if seed is None else whole_number("seed", seed, 0)
+        self._backend = None if backend is None else config.backend_name(backend)
+        self.centers = centers
+
+    def __repr__(self) -> str:
+        return f"KMeans(n_clusters={self.n_clusters})"
+
+    @property
+    def n_clusters(self) -> int:
+        return self._n_clusters
+
+    @property
+    def centers(self) -> Doubles | None:
+        """(M, D), or None until set or trained. Assign, do not edit."""
+        return None if self._centers is None else read_only(self._centers)
+
+    @centers.setter
+    def centers(self, value: ArrayLike | None) -> None:
+        centers = None if value is None else finite_doubles("centers", value)
+        if centers is not None and not (
+            centers.ndim == 2 and centers.size and len(centers) == self.n_clusters
+        ):
+            raise ValueError(
+                f"centers must have the shape ({self.n_clusters}, features), not {centers.shape}."
+            )
+        self._centers = centers
+
+    def train(
+        self,
+        X: Data,
+        *,
+        max_iters: int = 300,
+        tolerance: float = 1e-4,
+        sample_weight: ArrayLike | None = None,
+        progress: bool = False,
+    ) -> float:
+        """Fit by Lloyd's algorithm, and return the inertia: the sum of the squared distances.
+
+        It starts from the model's centres, or else from seeded k-means++, and stops once a step
+        lowers the inertia by no more than the share `tolerance`. If it fails or is interrupted,
+        the model is left as it was.
+        """
+        max_iters = whole_number("max_iters", max_iters, 0)
+        check_tolerance(tolerance)
+        centers = self._centers
+        rows = Rows.check(X, None if centers is None else centers.shape[1], ..., sample_weight)
+        rows.check_any()
+        backend = backends.select("KMeans", self._backend)
+        with progress_bar(progress, "k-means", (max_iters + 1) * rows.count) as advance:
+            if centers is None:
+                centers = Sample(rows, self.n_clusters, self._seed).seeds(backend, "clusters")
+            lloyd = Lloyd(backend, rows, self.n_clusters, advance)
+            inertia, means = lloyd.step(centers)
+            for _ in range(max_iters):
+                centers, before = means, inertia
+                inertia, means = lloyd.step(centers)
+                if before - inertia <= tolerance * before:
+                    break
+        self._centers = centers
+        return inertia
+
+    def predict(self, X: Data) -> NDArray[np.int64]:
+        """(N,): the nearest centre of each row."""
+        if self._centers is None:
+            raise ValueError("The model has no centers. Train it, or assign them.")
+        rows = Rows.check(X, self._centers.shape[1])
+        backend = backends.select("KMeans", self._backend)
+        return Lloyd(backend, rows, self.n_clusters).predict(self._centers)

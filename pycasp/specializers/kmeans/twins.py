@@ -1,0 +1,81 @@
+"""The NumPy twins of `kmeans.c.mako`, whose header gives the maths and the shapes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pycasp.specializers.intervals import Intervals, gather, split
+from pycasp.specializers.sources import Matrix
+
+Integers = NDArray[np.int64]
+
+_TABLE_SIZE = 1 << 17  # Elements held at once: few enough to stay in the cache.
+_TRUSTED_RATIO = {4: 1e3, 8: 1e6}  # By item size, as in the template.
+
+
+def kmeans_predict(
+    x: Matrix, intervals: Intervals, offset: int, jobs: Integers, centres: Matrix, origin: Matrix,
+    labels: Integers,
+) -> None:  # fmt: skip
+    for place, _, nearest in _labelled(x, intervals, centres, origin):
+        labels[place] = nearest
+
+
+def kmeans_accumulate(
+    x: Matrix, intervals: Intervals, offset: int, jobs: Integers, centres: Matrix, origin: Matrix,
+    weights: Matrix, sums: Matrix, total: Matrix,
+) -> None:  # fmt: skip
+    for place, rows, labels in _labelled(x, intervals, centres, origin):
+        z, weight = rows - centres[labels], weights[place] if len(weights) else np.ones(len(rows))
+        total += np.einsum("id,id->i", z, z) @ weight.astype(np.float64)
+        cells = np.column_stack([z * weight[:, None], weight])
+        places = labels.clip(0)[:, None] * sums.shape[1] + np.arange(sums.shape[1])
+        sums += np.bincount(places.ravel(), cells.ravel(), sums.size).reshape(sums.shape)
+
+
+def kmeans_seed(
+    x: Matrix, weights: Matrix, uniforms: Matrix, first: int, stop: int, masses: Matrix,
+    chosen: Integers,
+) -> None:  # fmt: skip
+    if first == 0:
+        masses[:] = weights
+    for m in range(first, stop):
+        running = masses.cumsum(dtype=np.float64)
+        if not running[-1] > 0:
+            chosen[m] = -1
+            continue
+        draws = running.searchsorted(uniforms[m, : None if m else 1] * running[-1], side="right")
+        draws = draws.clip(0, running.argmax())
+        trials = np.array([_distances(x, x[row]) for row in draws]) * weights
+        if m:
+            np.minimum(trials, masses, out=trials)
+        best = trials.sum(axis=1, dtype=np.float64).argmin()
+        masses[:], chosen[m] = trials[best], draws[best]
+
+
+def _distances(points: Matrix, point: Matrix) -> Matrix:
+    steps = points - point
+    return np.asarray(np.einsum("id,id->i", steps, steps))
+
+
+def _labelled(
+    x: Matrix, intervals: Intervals, centres: Matrix, origin: Matrix
+) -> Iterator[tuple[slice, Matrix, Integers]]:
+    """For each block of rows: its positions, its rows, and their labels."""
+    c = centres - origin
+    for place, piece in split(intervals, min(max(_TABLE_SIZE // len(c), 256), 4096)):
+        rows = gather(x, piece)
+        z = rows - origin
+        parts = z @ (-2 * c.T) + np.einsum("md,md->m", c, c)
+        labels, norms = parts.argmin(axis=1), np.einsum("id,id->i", z, z)
+        least = norms + parts[np.arange(len(z)), labels]
+        trusted = (least * _TRUSTED_RATIO[x.itemsize] >= norms) & np.isfinite(least)
+        if not trusted.all():
+            doubtful = rows[~trusted]
+            if len(doubtful) < len(centres):
+                exact = np.array([_distances(centres, row) for row in doubtful])
+            else:
+                exact = np.column_stack([_distances(doubtful, centre) for centre in centres])
+            labels[~trusted] = np.where(np.isfinite(exact.min(axis=1)), exact.argmin(axis=1), -1)
+        yield place, rows, labels

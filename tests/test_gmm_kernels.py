@@ -1,0 +1,139 @@
+"""The compiled GMM kernels against their NumPy twins, and both against the formula."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import logsumexp
+from scipy.stats import multivariate_normal
+
+from pycasp import GMM, backends
+from pycasp.specializers.gmm.choice import Shape
+from pycasp.specializers.gmm.mixtures import Mixtures
+from pycasp.specializers.gmm.passes import Evaluation, Passes
+from pycasp.specializers.gmm.spec import VARIANTS
+from pycasp.specializers.rows import Rows
+from support import TARGETS, at_the_edge, built_for, gmm_of, mixture
+
+# Each term of a cost rounds to the data's precision, and posteriors inherit the summed error.
+TOLERANCE = {np.float32: 1e-4, np.float64: 1e-11}
+SIZES = [(1, 1), (1, 7), (63, 1), (64, 2), (65, 3), (257, 13), (4099, 5), (700, 131)]
+
+
+def assert_matches_twin(x, params, intervals=..., weights=None, *, target=None, **changes):
+    backend = built_for(target) if target else backends.select("GMM", "openmp")
+    rows, mixtures = Rows.check(x, x.shape[1], intervals, weights), Mixtures.of(params, 1e-6)
+    shape = Shape.of(mixtures.form.name, x.itemsize, x.shape[1], len(params.weights))
+    spec = replace(shape.spec("fused", backend.target), **changes)
+    both, tolerance = (backend, backends.select("GMM", "numpy")), TOLERANCE[x.dtype.type]
+
+    ours, twin = (Evaluation(each, spec, rows, mixtures) for each in both)
+    assert_allclose(ours.score(), twin.score(), rtol=tolerance / 10, atol=tolerance)
+    posteriors = twin.posteriors()
+    assert_allclose(ours.posteriors(), posteriors, atol=tolerance)
+    chosen = posteriors[np.arange(rows.count), ours.predict()]
+    assert_allclose(chosen, posteriors.max(axis=1), atol=tolerance)  # A near tie may go either way.
+
+    passes = [Passes(each, spec, rows, mixtures.sizes, [rows.count]) for each in both]
+    a, b = (each.first_moments(mixtures) for each in passes)
+    assert a.log_likelihood == pytest.approx(b.log_likelihood, rel=tolerance / 10)
+    assert passes[0].assess(mixtures, None) == a.log_likelihood / rows.count
+    for name in ("counts", "first", "second"):
+        theirs = getattr(b, name)
+        assert_allclose(getattr(a, name), theirs, atol=tolerance * max(np.abs(theirs).max(), 1))
+
+
+def assert_every_path_matches_twin(n_features, dtype, cvtype, /, **options):
+    """Dense and sparse tiles, far components, weights, ragged intervals, and several chunks."""
+    rng = np.random.default_rng(0)
+    for n_rows, n_components in [(1, 1), (333, 7), (9000 if n_features < 99 else 1500, 23)]:
+        x, params = mixture(n_rows, n_features, n_components, dtype, cvtype=cvtype)
+        assert_matches_twin(at_the_edge(x), params, **options)
+
+    starts = rng.integers(0, len(x) - 200, 40)
+    ragged = np.column_stack([starts, starts + rng.choice([0, 1, 2, 63, 64, 65, 200], 40)])
+    intervals, weights = [(7, 7), *ragged, (len(x) - 64, len(x))], rng.integers(0, 4, len(x))
+    assert_matches_twin(x, params, intervals, weights, **options)
+
+    params.means[:] += rng.normal(0, 5 / np.sqrt(n_features), params.means.shape)
+    x = gmm_of(params).sample(1000).astype(dtype)
+    assert_matches_twin(x, params, ..., weights[:1000], **options)
+
+    x[::3] += 5000
+    params.means[::3] += 5000
+    assert_matches_twin(x, params, **options)
+
+
+@pytest.mark.parametrize(
+    ("n_features", "dtype"),
+    [(D, np.float32) for D in (1, 3, 16, 19, 39, 129, 150)] + [(3, np.float64), (19, np.float64)],
+)
+def test_kernels_match_their_twins_at_awkward_sizes(n_features, dtype, cvtype):
+    for n_rows, n_components in SIZES + [(130, m) for m in range(4, 13)]:
+        x, params = mixture(n_rows, n_features, n_components, dtype, cvtype=cvtype)
+        assert_matches_twin(at_the_edge(x), params)
+    assert_every_path_matches_twin(n_features, dtype, cvtype)
+
+
+@pytest.mark.parametrize("variant", VARIANTS[1:])
+@pytest.mark.parametrize(("n_features", "dtype"), [(3, np.float64), (130, np.float32)])
+def test_each_variant_matches_the_twins(variant, n_features, dtype, cvtype):
+    assert_every_path_matches_twin(n_features, dtype, cvtype, variant=variant)
+
+
+def test_whatever_tuning_may_choose_matches_the_twins(cvtype):
+    for spec in Shape.of(cvtype, 4, 19, 8).candidates(backends.select("GMM", "openmp").target):
+        assert_every_path_matches_twin(19, np.float32, cvtype, **vars(spec))
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize(
+    ("cvtype", "dtype", "variant"),
+    [("diag", np.float32, "fused"), ("full", np.float64, "fused"), ("full", np.float32, "V4")],
+)
+def test_the_templates_serve_every_vector_width(target, cvtype, dtype, variant):
+    assert_every_path_matches_twin(19, dtype, cvtype, target=target, variant=variant)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-12)])
+def test_a_model_with_given_parameters_scores_as_scipy_does(backend, dtype, tolerance, cvtype):
+    x, params = mixture(500, 3, 9, dtype, cvtype=cvtype)
+    x[:100] *= 4  # Into the tails, for the whole range of exp.
+    gaussians = [multivariate_normal(*pair) for pair in zip(*params[1:], strict=True)]
+    joint = np.log(params.weights) + np.column_stack([each.logpdf(x) for each in gaussians])
+    scores, model = logsumexp(joint, axis=1), gmm_of(params)
+
+    assert_allclose(model.score(x), scores, rtol=tolerance / 10)
+    expected = np.exp(joint - scores[:, None])
+    assert_allclose(model.aposteriori(x), expected, rtol=10 * tolerance, atol=1e-20)
+    assert_array_equal(model.predict(x), joint.argmax(axis=1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "cvtype", "variant"),
+    [
+        ((30_000, 19, 5), "diag", None),
+        ((9000, 19, 1500), "diag", None),
+        ((6000, 129, 3), "full", None),
+        *[((20_000, 19, 5), "full", variant) for variant in VARIANTS],
+    ],
+)
+def test_one_seed_gives_the_same_bits_at_any_thread_count(monkeypatch, shape, cvtype, variant):
+    x, _ = mixture(*shape)
+    results = set()
+    for threads, work_per_launch in [(1, 1 << 32), (2, 1 << 32), (4, 1 << 26), (5, 1)]:
+        monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+        monkeypatch.setattr(backends.select("GMM", "openmp"), "work_per_launch", work_per_launch)
+        model = GMM(shape[2], shape[1], cvtype=cvtype, backend="openmp", variant=variant)
+        likelihood = model.train(x, max_em_iters=2)
+        results.add((likelihood, *(array.tobytes() for array in (*model.params, model.score(x)))))
+    assert len(results) == 1
+
+
+def test_the_variants_add_in_different_orders_and_agree(cvtype):
+    x, start = mixture(5000, 19, 5, cvtype=cvtype)
+    sums = [gmm_of(start, backend="openmp", variant=v).statistics(x).second for v in VARIANTS]
+    assert len({each.tobytes() for each in sums}) == len(VARIANTS)
+    for each in sums[1:]:
+        assert_allclose(each, sums[0], rtol=1e-4, atol=1e-2)

@@ -1,0 +1,79 @@
+"""The compiled k-means kernels against their NumPy twins, and both against exact distances."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
+
+from pycasp import KMeans, backends
+from pycasp.specializers.kmeans.lloyd import Lloyd
+from pycasp.specializers.kmeans.seeds import Sample
+from pycasp.specializers.rows import Rows
+from support import TARGETS, at_the_edge, built_for, mixture
+
+TOLERANCE = {np.float32: 1e-4, np.float64: 1e-10}
+
+
+def assert_exact(backend, x, centres, weights=None):
+    tolerance, centres = TOLERANCE[x.dtype.type], centres.astype(x.dtype).astype(np.float64)
+    lloyd = Lloyd(backend, Rows.check(at_the_edge(x), None, ..., weights), len(centres))
+    distances, labels = cdist(x, centres, "sqeuclidean"), lloyd.predict(centres)
+    nearest = distances[np.arange(len(x)), labels]
+    assert_allclose(nearest, distances.min(axis=1), rtol=tolerance)  # A near tie may go either way.
+
+    shares = np.eye(len(centres))[labels].T * (1 if weights is None else weights)
+    inertia, means = lloyd.step(centres)
+    assert inertia == pytest.approx(shares.sum(axis=0) @ nearest, rel=tolerance)
+    won = shares.any(axis=1)
+    assert_allclose(means[won], shares[won] @ x / shares[won].sum(axis=1)[:, None], atol=tolerance)
+
+
+def assert_every_path_is_exact(backend, n_features, dtype):
+    for n_rows, n_centres in [
+        (1, 1),
+        (63, 2),
+        (65, 3),
+        *((130, m) for m in range(4, 14)),
+        (4099, 90),
+    ]:
+        x, params = mixture(n_rows, n_features, n_centres, dtype)
+        assert_exact(backend, x, params.means)
+    assert_exact(backend, x, x[:90], np.arange(len(x)) % 3)
+
+    # Here the expanded square has no digits left in float32.
+    x[2000:] += 20_000
+    params.means[:30] += 20_000
+    assert_exact(backend, x, params.means)
+
+    # Rounding could make the two draw differently, but for so few rows only once in thousands.
+    rows = Rows.check(x[:300], None, ..., np.arange(300) % 3)
+    seeds = [
+        Sample(rows, 9, 0).seeds(each, "") for each in (backend, backends.select("GMM", "numpy"))
+    ]
+    assert_array_equal(*seeds)
+
+
+@pytest.mark.parametrize(
+    ("n_features", "dtype"),
+    [(D, np.float32) for D in (1, 3, 16, 19, 129, 150)] + [(3, np.float64), (19, np.float64)],
+)
+def test_labels_and_sums_are_exact_at_awkward_sizes(backend, n_features, dtype):
+    assert_every_path_is_exact(backend, n_features, dtype)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_the_template_serves_every_vector_width(target):
+    assert_every_path_is_exact(built_for(target), 19, np.float32)
+
+
+def test_one_seed_gives_the_same_bits_at_any_thread_count(monkeypatch):
+    x, _ = mixture(30_000, 19, 200)
+    results = set()
+    for threads, work_per_launch in [(1, 1 << 32), (2, 1 << 32), (4, 1 << 26), (5, 1)]:
+        monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+        monkeypatch.setattr(backends.select("KMeans", "openmp"), "work_per_launch", work_per_launch)
+        model = KMeans(200, backend="openmp")
+        results.add(
+            (model.train(x, max_iters=3), model.centers.tobytes(), model.predict(x).tobytes())
+        )
+    assert len(results) == 1

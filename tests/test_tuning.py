@@ -1,0 +1,182 @@
+"""Choosing kernels by rule and by timing. The timings here are made up, so no test is timed."""
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import pycasp
+from pycasp import GMM, config
+from pycasp.backends import openmp, tuner
+from pycasp.backends.openmp import OpenMPBackend
+from pycasp.jit import processor, tuning
+from pycasp.specializers.gmm.choice import Shape
+from support import TARGETS, MockCompiler, assert_same_parameters, command, gmm_of, mixture
+
+X, START = mixture(3000, 19, 5)
+SHAPE = Shape.of("diag", 4, 19, 5)
+
+
+@pytest.fixture(autouse=True)
+def cache():
+    """The session's cache, whose libraries are worth keeping, with no records before or after."""
+    folder = Path(os.environ["PYCASP_CACHE_DIR"])
+    yield folder
+    for record in folder.glob("tuning-*"):
+        shutil.rmtree(record) if record.is_dir() else record.unlink()
+
+
+@pytest.fixture
+def races(monkeypatch):
+    """Runs each trial once, and says that V3 was the fastest. Lists the races."""
+    held = []
+
+    def race(trials):
+        held.append([trial() for trial in trials.values()])
+        return {name: 1.0 if name.startswith("V3") else 2.0 for name in trials}
+
+    monkeypatch.setattr(tuner, "race", race)
+    return held
+
+
+@pytest.fixture
+def restart(use):
+    """Stands for a new process with these settings, and returns the variants that it launches."""
+
+    def fresh(**settings):
+        backend, launched = OpenMPBackend(replace(config.settings(), **settings)), []
+        launch = backend.launch
+        backend.launch = lambda spec, *call: launched.append(spec.variant) or launch(spec, *call)
+        use(backend)
+        return launched
+
+    return fresh
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_the_rule_picks_a_candidate_and_the_candidates_cover_variants_and_tiles(target, cvtype):
+    for shape in (Shape.of(cvtype, size, D, M) for size in (4, 8) for D, M in [(39, 1), (200, 64)]):
+        candidates = shape.candidates(target)
+        assert shape.rule(target).spec in candidates
+        assert len({str(spec) for spec in candidates}) == len(candidates)
+        assert {spec.variant for spec in candidates} == {"fused", "V1", "V2", "V3", "V4"}
+        assert len({spec.tile_rows for spec in candidates}) > 1
+
+
+def test_nothing_is_timed_unless_asked_for_or_when_a_variant_is_named(races, restart):
+    launched = restart()
+    gmm_of(START).train(X)
+    assert set(launched) == {"fused"}
+    launched = restart(autotune=True)
+    gmm_of(START).score(X)
+    gmm_of(START, variant="V2").train(X)
+    assert (set(launched), races) == ({"fused", "V2"}, [])
+
+
+def test_a_shape_is_tuned_once_and_its_winner_is_used_from_then_on(races, restart):
+    restart(autotune=True)
+    tuned = gmm_of(START)
+    tuned.train(X)
+    gmm_of(mixture(1, 19, 8)[1]).train(X[:50])
+    for autotune in (True, False):
+        launched, again = restart(autotune=autotune), gmm_of(START)
+        again.train(X)
+        assert set(launched) == {"V3"}
+        assert_same_parameters(again.params, tuned.params)
+    assert len(races) == 1
+    for stats in races[0]:  # Every candidate was given the same real work.
+        assert stats.log_likelihood == pytest.approx(races[0][0].log_likelihood)
+
+    restart(autotune=True)
+    gmm_of(mixture(1, 19, 9)[1]).train(X)
+    assert len(races) == 2
+
+
+def test_a_gain_within_the_noise_does_not_displace_the_rule(monkeypatch):
+    monkeypatch.setattr(tuner, "race", lambda names: {n: 1 - 0.02 * ("V3" in n) for n in names})
+    backend = OpenMPBackend(config.settings())
+    assert backend.tune(SHAPE, lambda spec: None).spec == SHAPE.rule(backend.target).spec
+
+
+def test_each_processor_compiler_and_thread_count_has_its_own_record(races, tmp_path, monkeypatch):
+    def is_tuned(**changes):
+        return bool(OpenMPBackend(replace(config.settings(), **changes)).choose(SHAPE).seconds)
+
+    OpenMPBackend(config.settings()).tune(SHAPE, lambda spec: list)
+    assert is_tuned()
+    assert not is_tuned(threads=77)
+    assert not is_tuned(compiler=str(MockCompiler(tmp_path).path))
+    monkeypatch.setattr(openmp, "this_processor", lambda: processor.Processor("other", "sse2"))
+    assert not is_tuned()
+    assert OpenMPBackend(config.settings()).tuned() == {}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda file: file.write_text(file.read_text()[:40]),
+        lambda file: file.write_bytes(b"\xff\0"),
+        lambda file: file.write_text("[1, 2]"),
+        lambda file: file.write_text(file.read_text().replace("V3", "V9")),
+        lambda file: file.write_text(file.read_text().replace("1.0", '"fast"')),
+        lambda file: file.unlink() or file.mkdir(),
+    ],
+)
+def test_a_damaged_record_is_ignored_and_made_again(races, restart, cache, damage):
+    for _ in range(2):
+        restart(autotune=True)
+        gmm_of(START).statistics(X)
+        if len(races) == 1:
+            damage(*cache.glob("tuning-*"))
+    launched = restart()
+    gmm_of(START).statistics(X)
+    assert (len(races), launched) == (2, ["V3"])
+
+
+def test_a_race_keeps_each_trial_s_best_time_and_drops_the_hopeless(monkeypatch):
+    clock, calls = [0.0], []
+
+    def trial(name, seconds):
+        def run():
+            calls.append(name)
+            clock[0] += seconds * (10 if len(calls) == 1 else 1)  # The first run is disturbed.
+
+        return run
+
+    monkeypatch.setattr(tuning.time, "perf_counter", lambda: clock[0])
+    times = {"quick": 0.01, "close": 0.012, "hopeless": 0.1}
+    assert tuning.race({name: trial(name, s) for name, s in times.items()}) == pytest.approx(times)
+    assert calls.count("hopeless") == 3 < calls.count("close")
+
+
+def test_autotune_in_the_configuration_gives_the_same_model(cache):
+    expected, model = GMM(5, 19), GMM(5, 19)
+    expected.train(X, max_em_iters=2)
+    pycasp.configure({"GMM": {"autotune": True}})
+    model.train(X, max_em_iters=2)
+    assert len(list(cache.glob("tuning-*"))) == 1
+    assert_same_parameters(model.params, expected.params, 1e-4)
+
+
+def test_the_command_tunes_a_shape_and_info_says_what_was_chosen_and_why():
+    shape = ["--cvtype", "full", "--components", "2"]
+    assert "M = 2\n  V4-B32, 64-row tiles" in (before := command("info", *shape).stdout)
+    assert "(by rule: too few components" in before
+
+    table = command("tune", *shape).stdout
+    assert table.count(" ms\n") >= 8
+    (winner,) = (line[2:42].strip() for line in table.splitlines() if line.startswith("*"))
+    for arguments in (shape, []):
+        assert (
+            f"GMM, full, float32, D = 19, M = 2\n  {winner} (tuned: "
+            in command("info", *arguments).stdout
+        )
+
+
+def test_the_numpy_back_end_has_nothing_to_tune():
+    result = command("tune", "--backend", "numpy")
+    assert (result.returncode, "nothing to tune" in result.stderr) == (1, True)
+    pycasp.configure({"autotune": True, "name_of_backend_to_use": "numpy"})
+    assert gmm_of(START).train(X) < 0
