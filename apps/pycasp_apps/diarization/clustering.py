@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp import GMM
+from pycasp import GMM, gmm
 from pycasp_apps.diarization.masks import Intervals, runs
 
 Frames = NDArray[np.float32]
@@ -46,10 +46,9 @@ def agglomerate(frames: Frames, n_first: int, n_components: int, n_last: int | N
     frames = (frames - frames.mean(axis=0)) / np.maximum(frames.std(axis=0), 1e-6)
     fewest = n_last or 1
 
-    clusters = []
-    for mask in _masks(np.arange(len(frames)) * n_first // len(frames)):
-        model = GMM(n_components, frames.shape[1], variance_floor=VARIANCE_FLOOR)
-        clusters.append(_train(frames, model, runs(mask)))
+    masks = _masks(np.arange(len(frames)) * n_first // len(frames))
+    models = [GMM(n_components, frames.shape[1], variance_floor=VARIANCE_FLOOR) for _ in masks]
+    clusters = _train(frames, models, [runs(mask) for mask in masks])
     for _ in range(FIRST_RESEGMENTATIONS):
         clusters = _resegment(frames, clusters, fewest)
 
@@ -66,9 +65,9 @@ def agglomerate(frames: Frames, n_first: int, n_components: int, n_last: int | N
     return labels
 
 
-def _train(frames: Frames, model: GMM, intervals: Intervals) -> Cluster:
-    log_likelihood = model.train_on_subset(frames, intervals, max_em_iters=EM_STEPS)
-    return Cluster(model, intervals, log_likelihood)
+def _train(frames: Frames, models: list[GMM], intervals: list[Intervals]) -> list[Cluster]:
+    log_likelihoods = gmm.train_many(models, frames, intervals, max_em_iters=EM_STEPS)
+    return list(map(Cluster, models, intervals, log_likelihoods))
 
 
 def _masks(labels: Labels) -> list[NDArray[np.bool_]]:
@@ -80,16 +79,16 @@ def _resegment(frames: Frames, clusters: list[Cluster], fewest: int) -> list[Clu
 
     A cluster that wins no frames is dropped, unless that would leave fewer than `fewest`.
     """
-    preferred = np.argmax([cluster.model.score(frames) for cluster in clusters], axis=0)
+    preferred = gmm.score_many([cluster.model for cluster in clusters], frames).argmax(axis=0)
     # Each model's votes in a sliding window are a difference of its running total.
     half = VOTE_FRAMES // 2
     totals = np.pad(_masks(preferred), [(0, 0), (half + 1, half)]).cumsum(axis=1, dtype=np.int32)
     winners = (totals[:, 2 * half + 1 :] - totals[:, : len(frames)]).argmax(axis=0)
 
-    shares = [(clusters[k].model, runs(m)) for k, m in enumerate(_masks(winners)) if m.any()]
+    shares = {clusters[k].model: runs(m) for k, m in enumerate(_masks(winners)) if m.any()}
     if len(shares) < fewest:
         return clusters
-    return [_train(frames, model, intervals) for model, intervals in shares]
+    return _train(frames, list(shares), list(shares.values()))
 
 
 def _best_merge(frames: Frames, clusters: list[Cluster]) -> Merge:
@@ -97,23 +96,30 @@ def _best_merge(frames: Frames, clusters: list[Cluster]) -> Merge:
     pairs = _pairs_by_divergence([cluster.model for cluster in clusters])
     tried: list[Merge] = []
     for first in range(0, len(pairs), PAIRS_AT_ONCE):
-        tried += (_merge(frames, clusters, pair) for pair in pairs[first : first + PAIRS_AT_ONCE])
+        tried += _merges(frames, clusters, pairs[first : first + PAIRS_AT_ONCE])
         best = max(tried, key=lambda merge: merge.gain)
         if best.gain > 0:
             break
     return best
 
 
-def _merge(frames: Frames, clusters: list[Cluster], pair: tuple[int, int]) -> Merge:
-    a, b = clusters[pair[0]], clusters[pair[1]]
+def _merges(frames: Frames, clusters: list[Cluster], pairs: list[tuple[int, int]]) -> list[Merge]:
+    parts = [(clusters[j], clusters[k]) for j, k in pairs]
+    intervals = [np.vstack([a.intervals, b.intervals]) for a, b in parts]
+    merged = _train(frames, [_union(a, b) for a, b in parts], intervals)
+    return [
+        Merge(both.log_likelihood - a.log_likelihood - b.log_likelihood, pair, both)
+        for pair, (a, b), both in zip(pairs, parts, merged, strict=True)
+    ]
+
+
+def _union(a: Cluster, b: Cluster) -> GMM:
     p, q = a.model.get_parameters(), b.model.get_parameters()
     counts = np.append(
         p.weights * np.diff(a.intervals).sum(), q.weights * np.diff(b.intervals).sum()
     )
     params = counts / counts.sum(), np.vstack([p.means, q.means]), np.vstack([p.covars, q.covars])
-    model = GMM(len(counts), frames.shape[1], params, variance_floor=VARIANCE_FLOOR)
-    merged = _train(frames, model, np.vstack([a.intervals, b.intervals]))
-    return Merge(merged.log_likelihood - a.log_likelihood - b.log_likelihood, pair, merged)
+    return GMM(len(counts), a.model.n_features, params, variance_floor=VARIANCE_FLOOR)
 
 
 def _pairs_by_divergence(models: list[GMM]) -> list[tuple[int, int]]:
@@ -128,7 +134,7 @@ def _pairs_by_divergence(models: list[GMM]) -> list[tuple[int, int]]:
     D = means.shape[1]
     steps = np.sqrt(D * covars)[:, None] * np.vstack([np.eye(D), -np.eye(D)])
     points = (means[:, None] + steps).reshape(-1, D).astype(np.float32)
-    by_gaussian = np.array([m.score(points).reshape(-1, 2 * D).mean(axis=1) for m in models])
+    by_gaussian = gmm.score_many(models, points).reshape(len(models), -1, 2 * D).mean(axis=2)
 
     # expected[q, p] is the expectation of ln q under p.
     starts = np.cumsum([0, *(model.n_components for model in models[:-1])])
