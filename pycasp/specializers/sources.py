@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp.specializers.arguments import real_array
-from pycasp.specializers.intervals import Intervals, first_rows, gather, row_numbers
+from pycasp.specializers.intervals import Intervals, count_rows, first_rows, gather
 
 Matrix = NDArray[np.floating[Any]]
 Data = ArrayLike | Iterable[ArrayLike]
 
-MOST_BYTES_COPIED = 1 << 25
+MOST_BYTES_COPIED = 1 << 24
 """What has to be converted or joined is copied whole up to this size, and otherwise in pieces."""
 
 
@@ -91,17 +91,20 @@ class Collection(Source):
         self._copy_if_small()
 
     def read(self, pieces: Iterable[Intervals]) -> Iterator[Matrix]:
-        arrays, start, x = self._again(), 0, np.empty((0, 0))
-        for rows in map(row_numbers, pieces):
-            result, done = np.empty((len(rows), self.n_features), self.dtype), 0
-            while done < len(rows):
-                here = rows[done : rows.searchsorted(start + len(x))] - start
-                if len(here) == 0:
-                    start, x = start + len(x), next(arrays)
-                    continue
-                is_run = here[-1] - here[0] == len(here) - 1
-                result[done : done + len(here)] = x[here[0] : here[-1] + 1] if is_run else x[here]
-                done += len(here)
+        arrays, first, x = (
+            self._again(),
+            0,
+            np.empty((0, 0)),
+        )  # `first` is the row that x starts at.
+        for piece in pieces:
+            result, done = np.empty((count_rows(piece), self.n_features), self.dtype), 0
+            for start, stop in piece.tolist():
+                while start < stop:
+                    while start >= first + len(x):
+                        first, x = first + len(x), next(arrays)
+                    run = x[start - first : stop - first]
+                    result[done : done + len(run)] = run
+                    start, done = start + len(run), done + len(run)
             yield result
 
     def locate(self, row: int) -> tuple[str, int]:

@@ -60,7 +60,7 @@ class KMeans:
         X: Data,
         *,
         max_iters: int = 300,
-        tolerance: float = 1e-4,
+        tolerance: float = 1e-5,
         sample_weight: ArrayLike | None = None,
         progress: bool = False,
     ) -> float:

@@ -40,6 +40,8 @@ def kmeans_seed(
 ) -> None:  # fmt: skip
     if first == 0:
         masses[:] = weights
+    z = x - x.mean(axis=0, dtype=np.float64)
+    norms = np.einsum("id,id->i", z, z)
     for m in range(first, stop):
         running = masses.cumsum(dtype=np.float64)
         if not running[-1] > 0:
@@ -47,10 +49,14 @@ def kmeans_seed(
             continue
         draws = running.searchsorted(uniforms[m, : None if m else 1] * running[-1], side="right")
         draws = draws.clip(0, running.argmax())
-        trials = np.array([_distances(x, x[row]) for row in draws]) * weights
+        trials = (-2 * z[draws]) @ z.T + norms
+        trials += norms[draws, None]
+        k, i = np.divmod(np.flatnonzero(trials * _TRUSTED_RATIO[8] < norms), len(x))
+        trials[k, i] = _distances(x[i], x[draws[k]])
+        trials *= weights
         if m:
             np.minimum(trials, masses, out=trials)
-        best = trials.sum(axis=1, dtype=np.float64).argmin()
+        best = trials.sum(axis=1).argmin()
         masses[:], chosen[m] = trials[best], draws[best]
 
 

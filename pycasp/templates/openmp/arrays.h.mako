@@ -14,7 +14,9 @@ static int omp_get_thread_num(void) { return 0; }
 
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
-#ifdef __clang__
+#if defined(__SANITIZE_ADDRESS__)
+#define UNROLL  /* With a check on every access, unrolled loops take minutes to compile. */
+#elif defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 32")
