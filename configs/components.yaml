@@ -6,5 +6,8 @@ cache_dir: null                # null: the user's cache folder
 GMM:
   name_of_backend_to_use: auto
   template_path: null          # a folder whose templates take the place of PyCASP's
-  autotune: false
+  autotune: false              # true: time the kernels for each new shape
   cuda_device_id: 0
+
+KMeans:
+  name_of_backend_to_use: auto

@@ -53,6 +53,19 @@ def test_float32_keeps_the_thin_direction_of_columns_that_nearly_depend(n_steps)
     assert_allclose(np.linalg.eigvalsh(model.covars[0]), exact, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_wide_start_survives_sums_that_have_no_digits_left(dtype, cvtype):
+    rng = np.random.default_rng(0)
+    centres = rng.normal(0, 1e11, (4, 19))
+    x = (centres.repeat(300, axis=0) + rng.normal(size=(1200, 19)) * (np.arange(19) % 2)).astype(
+        dtype
+    )
+    covar = np.eye(19) if cvtype == "full" else np.ones(19)
+    model = gmm_of((np.full(4, 0.25), centres, [covar * 1e20] * 4))
+    assert np.isfinite(model.train(x, **steps(3)))
+    assert_usable(model, x)
+
+
 def test_a_starved_component_keeps_its_place_with_next_to_no_weight(cvtype):
     x, start = mixture(600, 3, 256, cvtype=cvtype)
     start.means[9] = 1e4

@@ -39,6 +39,7 @@ def holding(value):
         ([X, holding(np.nan)], r"X\[1\] has NaN in row 41, column 2"),
         ([X, np.zeros((10, 20))], r"X\[1\] has 20 columns"),
         ([X, X[0]], r"X\[1\] must have the shape"),
+        ([], "empty"),
         (iter([X]), "only once"),
         ({"a": X}, "values"),
     ],

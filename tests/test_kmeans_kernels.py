@@ -40,10 +40,10 @@ def assert_every_path_is_exact(backend, n_features, dtype):
         assert_exact(backend, x, params.means)
     assert_exact(backend, x, x[:90], np.arange(len(x)) % 3)
 
-    # Here the expanded square has no digits left in float32.
-    x[2000:] += 20_000
-    params.means[:30] += 20_000
-    assert_exact(backend, x, params.means)
+    for distance in (300, 20_000):  # The expanded square has few digits in float32, and then none.
+        x[2000:] += distance
+        params.means[:30] += distance
+        assert_exact(backend, x, params.means)
 
     # Rounding could make the two draw differently, but for so few rows only once in thousands.
     rows = Rows.check(x[:300], None, ..., np.arange(300) % 3)
@@ -61,6 +61,7 @@ def test_labels_and_sums_are_exact_at_awkward_sizes(backend, n_features, dtype):
     assert_every_path_is_exact(backend, n_features, dtype)
 
 
+@pytest.mark.widths
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_the_template_serves_every_vector_width(target):
     assert_every_path_is_exact(built_for(target), 19, np.float32)

@@ -130,7 +130,9 @@ def _changed() -> ValueError:
 def _holds_matrices(data: Iterable[Any]) -> bool:
     if hasattr(data, "shape") or hasattr(data, "__array__"):
         return False
-    first = next(iter(data), ())
+    first = next(iter(data), None)
+    if first is None:
+        raise ValueError("X is empty. Pass an array of rows, or a collection of one or more.")
     try:
         return np.ndim(first) >= 2
     except ValueError:  # It is ragged, which the check of one array explains.

@@ -164,14 +164,17 @@ class Full(Covariance):
     def floored(self, covars: Doubles, floors: Doubles) -> Doubles:
         """In units of the floor, eigenvalues under 1 are raised to it."""
         units = np.sqrt(np.maximum(floors, _RELATIVE_FLOOR * _diagonals(covars)))
-        squares = self.outer(units, units)
-        excess = covars / squares - np.eye(covars.shape[1])
-        if thin := _indefinite(excess):
+        squares, identity = self.outer(units, units), np.eye(covars.shape[1])
+        if thin := _indefinite(covars / squares - identity):
+            # Sums that lost their digits can give variances under 0 and correlations over 1.
+            deviations = np.sqrt(np.maximum(_diagonals(covars[thin]), 0))
+            bounds = self.outer(deviations, deviations)
+            possible = covars[thin].clip(-bounds, bounds)
             with _repeatable(covars):
-                values, vectors = np.linalg.eigh(excess[thin])
-                lack = (vectors * np.maximum(-values, 0)[:, None]) @ _transposed(vectors)
+                values, vectors = np.linalg.eigh(possible / squares[thin])
+                lack = (vectors * np.maximum(1 - values, 0)[:, None]) @ _transposed(vectors)
             covars = covars.copy()
-            covars[thin] += (lack + _transposed(lack)) / 2 * squares[thin]
+            covars[thin] = possible + (lack + _transposed(lack)) / 2 * squares[thin]
         return covars
 
     def factors(self, covars: Doubles) -> Factors:

@@ -1,4 +1,5 @@
-/* Gaussian mixtures: ${covariance} covariances, ${variant} sums, in ${real}, for D = ${n_features or "any number of"} features.
+/* Gaussian mixtures: ${covariance} covariances, ${variant} sums,
+ * in ${real}, for D = ${n_features or "any number of"} features.
  *
  *   cost[i,m]      = bias[m] + |scale[m] (x[i] - origin[m]) + shift[m]|^2
  *                  = -ln(weight[m] N(x[i]; mean[m], covariance[m]))
@@ -7,7 +8,7 @@
  *   sums[m]        = sum_i weights[i] posterior[i,m] cells(x[i] - origin[m])
  *
  * x is (N, D). Each row of `terms` is one component, and holds each job's components in turn.
- * A scale is ${"a lower triangle, stored as (D, D)" if covariance == "full" else "a diagonal, stored as (D)"}.
+ * A scale is a diagonal, stored as (D), or for full covariances a lower triangle, as (D, D).
  *
  * A mixture's near components share one origin, which is subtracted once. Those marked far would
  * lose digits that way, so each has its own origin, and its products are summed in double. */
@@ -18,8 +19,10 @@
 <%include file="gmm/pass.h.mako"/>
 <%include file="gmm/costs_${covariance}.h.mako"/>
 <%include file="gmm/posteriors.h.mako"/>
+<%include file="gmm/chosen.h.mako"/>
 <%include file="gmm/far.h.mako"/>
 % if variant == "fused":
+<%include file="gmm/panels.h.mako"/>
 <%include file="gmm/fused.h.mako"/>
 % else:
 <%include file="gmm/chunks.h.mako"/>

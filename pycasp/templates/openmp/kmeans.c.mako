@@ -138,7 +138,8 @@ EXPORT int kmeans_accumulate(
     ${real}_array centres, ${real}_array origin, ${real}_array weights, double_array sums,
     double_array total)
 {
-    Pass pass = {.x = x.data, .jobs = (const Job *)jobs.data, .weights = weights, .sums = sums.data};
+    Pass pass = {.x = x.data, .jobs = (const Job *)jobs.data, .weights = weights};
+    pass.sums = sums.data;
     return finish(&pass, start(&pass, threads, intervals, offset, centres, origin.data)
                          && sum_in_rounds(&pass, total.data));
 }

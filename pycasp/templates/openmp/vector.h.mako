@@ -43,7 +43,7 @@ enum { MANTISSA_BITS = ${23 if single else 52} };
 
 <%
     from math import factorial, log
-    if single:
+    if single:  # A minimax fit of 2^f, and for double its Taylor series.
         series = [1, 0.693146978, 0.240222421, 0.0555073374, 0.00967151277, 0.00132647273]
     else:
         series = [f"{log(2) ** k / factorial(k):.17g}" for k in range(13)]
@@ -60,7 +60,7 @@ INLINE void vexp(vec x[EXP_VECTORS])
     vec n[EXP_VECTORS], f[EXP_VECTORS], power[EXP_VECTORS];
     EACH n[v] = x[v] * LOG2_E + ROUNDER;
     EACH f[v] = x[v] * LOG2_E - (n[v] - ROUNDER);
-    EACH power[v] = splat(${series[-1]});  /* ${"A minimax fit" if single else "The Taylor series"} of 2^f. */
+    EACH power[v] = splat(${series[-1]});  /* a polynomial for 2^f */
 % for coefficient in reversed(series[:-1]):
     EACH power[v] = power[v] * f[v] + (real)${coefficient};
 % endfor

@@ -1,6 +1,7 @@
 /* In V3 and V4 a lane is a cell, and a task takes its rows in order. A tile keeps its rows as
  * [z, 1], padded with 1s to whole vectors. A task sums into a matrix with rows of that width:
- * ${"the lower triangle of [z, 1] [z, 1]'" if covariance == "full" else "the squares of [z, 1], and under them [z, 1] itself"}. */
+ * for full covariances the lower triangle of [z, 1] [z, 1]', and for diagonal ones the squares of
+ * [z, 1] above [z, 1] itself. */
 
 INLINE int64_t row_vectors(int64_t D) { return D / LANES + 1; }
 INLINE int64_t matrix_vectors(int64_t D) { return (FULL ? D + 1 : 2) * row_vectors(D); }
@@ -92,7 +93,8 @@ static void sum_rows(const Chunk *chunk, int64_t m, int64_t start, int64_t stop,
         const Work *w = chunk->tiles + start / TILE;
         const int i = start % TILE;
         n = smaller(TILE - i, stop - start);
-        add_rows(D, (const vec *)w->more + i * row_vectors(D), (const real *)w->table[m] + i, n, matrix);
+        const vec *z = (const vec *)w->more + i * row_vectors(D);
+        add_rows(D, z, (const real *)w->table[m] + i, n, matrix);
     }
 }
 
@@ -107,14 +109,21 @@ static void add_matrix(const Chunk *chunk, int64_t m, const vec *matrix)
 }
 
 % if variant == "V3":
-/* A matrix for each thread, each on its own cache lines. */
-INLINE int64_t matrix_bytes(int64_t D) { return round_up(matrix_vectors(D) * sizeof(vec), CACHE_LINE); }
-INLINE int64_t scratch_bytes(const Pass *pass) { return pass->slices.threads * matrix_bytes(pass->n_features); }
+/* A matrix for each thread, on cache lines of its own. */
+INLINE int64_t own_vectors(int64_t D)
+{
+    return round_up(matrix_vectors(D), CACHE_LINE / sizeof(vec));
+}
+
+INLINE int64_t scratch_bytes(const Pass *pass)
+{
+    return pass->slices.threads * own_vectors(pass->n_features) * sizeof(vec);
+}
 
 /* V3: a task for each component. */
 static void sum_chunk(const Chunk *chunk)
 {
-    vec *matrix = (vec *)((char *)chunk->scratch + omp_get_thread_num() * matrix_bytes(chunk->g->n_features));
+    vec *matrix = (vec *)chunk->scratch + omp_get_thread_num() * own_vectors(chunk->g->n_features);
 
     #pragma omp for schedule(dynamic)
     for (int64_t m = 0; m < chunk->g->n_components; m++)

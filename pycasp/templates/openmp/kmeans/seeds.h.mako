@@ -40,7 +40,7 @@ INLINE double tile_mass(const TileRow masses)
 }
 
 /* Fills in one tile's trials and totals. Before the first seed, the masses are only the weights. */
-static void try_draws(const Seeding *s, int D, int64_t tile, const real *const *points, bool is_first)
+static void try_draws(const Seeding *s, int D, int64_t tile, const real **points, bool is_first)
 {
     TileRow *trials = s->trials + tile * s->n_draws;
     for (int64_t c = 0; c < s->n_draws; c += DIRECT_CENTRES)
@@ -50,7 +50,8 @@ static void try_draws(const Seeding *s, int D, int64_t tile, const real *const *
             UNROLL for (int k = 0; k < DIRECT_CENTRES; k++)
                 UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
                     const vec mass = distances[k][v] * s->weights[tile][first + v];
-                    trials[c + k][first + v] = is_first ? mass : vmin(mass, s->masses[tile][first + v]);
+                    const vec before = s->masses[tile][first + v];
+                    trials[c + k][first + v] = is_first ? mass : vmin(mass, before);
                 }
         }
     for (int64_t c = 0; c < s->n_draws; c++)
@@ -106,8 +107,9 @@ EXPORT int kmeans_seed(
         int64_t m = first;
         for (; m < stop && s.running[n_tiles - 1] > 0; m++) {
             const int64_t n_tried = m ? uniforms.columns : 1;
-            for (int64_t c = 0; c < n_draws; c++)
-                points[c] = x.data + D * draw(&s, uniforms.data[m * uniforms.columns + c % n_tried]);
+            const double *own = uniforms.data + m * uniforms.columns;
+            for (int64_t c = 0; c < n_draws; c++)  /* Repeats fill up the last block. */
+                points[c] = x.data + D * draw(&s, own[c % n_tried]);
 
             #pragma omp parallel for num_threads(N * D * n_draws < WORTH_THREADS ? 1 : threads)
             for (int64_t tile = 0; tile < n_tiles; tile++)
