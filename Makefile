@@ -8,7 +8,7 @@ DEV := .venv/dev/bin
 export RECORDING := $(or $(value FILE),demo/conversation.opus)
 unexport FILE
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-toolchains lint bench clean
 
 # Standard output holds only the RTTM.
 demo: .venv/demo/ready
@@ -17,6 +17,10 @@ demo: .venv/demo/ready
 test: .venv/dev/ready
 	$(DEV)/pytest
 
+# Needs gcc with its sanitizers, and clang with its OpenMP.
+test-toolchains: .venv/dev/ready
+	$(DEV)/pytest -m "toolchains or widths"
+
 lint: .venv/dev/ready
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
@@ -24,6 +28,9 @@ lint: .venv/dev/ready
 
 bench: .venv/dev/ready
 	$(DEV)/python benchmarks/em.py
+	$(DEV)/python benchmarks/kmeans.py
+	$(DEV)/python benchmarks/variants.py
+	$(DEV)/python benchmarks/scaling.py
 	$(DEV)/python benchmarks/diarization.py demo
 
 clean:

@@ -87,6 +87,7 @@ def test_whatever_tuning_may_choose_matches_the_twins(cvtype):
         assert_every_path_matches_twin(19, np.float32, cvtype, **vars(spec))
 
 
+@pytest.mark.widths
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 @pytest.mark.parametrize(
     ("cvtype", "dtype", "variant"),

@@ -1,0 +1,62 @@
+"""The kernels' tests again, under clang and under the sanitizers. A missing tool is a failure."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support import ROOT, python
+
+pytestmark = pytest.mark.toolchains
+
+KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "gmm_hard_data", "kmeans"]
+
+
+def assert_tests_pass(names, **variables):
+    """In two processes, each with a cache of its own. The first module is by far the longest."""
+
+    def run(some):
+        files = [f"tests/test_{name}.py" for name in some]
+        options = ["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-m", ""]
+        return python("-m", "pytest", *options, *files, cwd=ROOT, timeout=1200, **variables)
+
+    with ThreadPoolExecutor(2) as pool:
+        for result in pool.map(run, [names[:1], names[1:]]):
+            assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.fixture(scope="module")
+def sanitized():
+    """The environment in which a bad access or undefined behaviour in a kernel ends the process."""
+    where = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so.6")  # It must find C++'s exceptions at start-up.
+    ]
+    return {
+        "CC": "gcc -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "LD_PRELOAD": " ".join(where),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python leaves its own memory to the system.
+        "PYCASP_BACKEND": "openmp",
+    }
+
+
+def test_the_kernels_build_without_a_warning_and_pass_under_clang():
+    warnings = "-Wall -Werror -Wno-unused-function -Wno-psabi -Wno-pass-failed"
+    assert_tests_pass([*KERNELS, "processes"], CC=f"clang {warnings}")
+
+
+def test_the_kernels_run_clean_under_the_sanitizers(sanitized):
+    assert_tests_pass(KERNELS, **sanitized)
+
+
+def test_the_sanitizers_would_catch_a_work_space_that_is_too_small(sanitized, tmp_path):
+    name = "openmp/gmm/pass.h.mako"
+    text = (ROOT / "pycasp/templates" / name).read_text()
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).write_text(text.replace("TILE * (3 * D + 1 + M)", "TILE * (3 * D + M)"))
+    script = f"""
+import pycasp
+pycasp.configure({{"template_path": {str(tmp_path)!r}}})
+pycasp.GMM(1, 1, ([1], [[0]], [[1]])).score([[0]])
+"""
+    assert "heap-buffer-overflow" in python("-c", script, **sanitized).stderr
