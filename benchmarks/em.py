@@ -1,102 +1,113 @@
-"""EM against scikit-learn's GaussianMixture: float32, diagonal, both on all cores.
+"""EM against scikit-learn's GaussianMixture, and against the machine's limit. float32, all cores.
 
 Each side takes ten steps from one start on the same overlapping clusters, through its public
 training call. The run fails unless they reach the same likelihood.
 """
 
-import statistics
-import time
+import math
 import warnings
-from collections.abc import Callable
+from statistics import geometric_mean
 
 import numpy as np
 import sklearn
+from common import (
+    SHAPES,
+    STEPS,
+    Shape,
+    Table,
+    best_times,
+    fit,
+    milliseconds,
+    print_machine,
+    problem,
+)
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
-from pycasp import GMM
-from pycasp.experimental import describe
 from pycasp.gmm import Parameters
 
-SHAPES = [(10_000, 19, 5), (100_000, 19, 16), (100_000, 12, 64), (100_000, 19, 256)]
-STEPS = 10
-REPEATS = 5
-SETTLE_SECONDS = 0.3  # Idle BLAS and OpenMP threads spin for a while, on the next side's cores.
-
-
-def problem(n_rows: int, n_features: int, n_components: int) -> tuple[np.ndarray, Parameters]:
-    """Rows from Gaussians whose means are about a deviation apart, and a start among them."""
-    rng = np.random.default_rng(0)
-    means = rng.normal(0, 0.7, (n_components, n_features))
-    deviations = rng.uniform(0.7, 1.3, means.shape)
-    source = rng.integers(n_components, size=n_rows)
-    x = rng.normal(means[source], deviations[source]).astype(np.float32)
-    start = Parameters(
-        np.full(n_components, 1 / n_components),
-        x[rng.choice(n_rows, n_components, replace=False)].astype(np.float64),
-        np.ones(means.shape),
-    )
-    return x, start
-
-
-def ours(x: np.ndarray, start: Parameters, backend: str) -> GMM:
-    model = GMM(*start.means.shape, start, backend=backend)
-    model.train(x, min_em_iters=STEPS, max_em_iters=STEPS)
-    return model
+SQUARE = np.ones((2048, 2048), np.float32)
+PRODUCT = np.empty_like(SQUARE)
+SAME_LIKELIHOOD = 1e-5
 
 
 def theirs(x: np.ndarray, start: Parameters) -> GaussianMixture:
+    full = start.covars.ndim == 3
     return GaussianMixture(
         len(start.weights),
-        covariance_type="diag",
+        covariance_type="full" if full else "diag",
         max_iter=STEPS,
         tol=0,
         init_params="random_from_data",  # The cheapest; the three arrays below replace it.
-        weights_init=start.weights.astype(np.float32),
-        means_init=start.means.astype(np.float32),
-        precisions_init=(1 / start.covars).astype(np.float32),
+        weights_init=start.weights.astype(x.dtype),
+        means_init=start.means.astype(x.dtype),
+        precisions_init=(np.linalg.inv(start.covars) if full else 1 / start.covars).astype(x.dtype),
     ).fit(x)
 
 
-def best_time(fit: Callable[[], GMM | GaussianMixture], x: np.ndarray) -> tuple[float, float]:
-    """The shortest of several runs after a first, and the mean log-likelihood that it reaches."""
-    time.sleep(SETTLE_SECONDS)
-    likelihood = float(np.mean(fit().score(x), dtype=np.float64))
-    times = []
-    for _ in range(REPEATS):
-        began = time.perf_counter()
-        fit()
-        times.append(time.perf_counter() - began)
-    return min(times), likelihood
+def multiply() -> None:
+    np.matmul(SQUARE, SQUARE, out=PRODUCT)
 
 
-def compare(shape: tuple[int, int, int]) -> tuple[float, float]:
-    """Print one row of the table, and return each back end's ratio to scikit-learn."""
-    x, start = problem(*shape)
-    peer, expected = best_time(lambda: theirs(x, start), x)
-    compiled, reached = best_time(lambda: ours(x, start, "openmp"), x)
-    twin, twin_reached = best_time(lambda: ours(x, start, "numpy"), x)
-    if not np.allclose([reached, twin_reached], expected, rtol=1e-5, atol=0):
-        raise SystemExit(f"{shape}: likelihoods differ: {expected}, {reached}, {twin_reached}")
-    print(
-        f"| {shape!s:<20} | {peer * 1e3:9.1f} ms | {compiled * 1e3:7.1f} ms "
-        f"| {peer / compiled:5.1f} | {twin * 1e3:7.1f} ms | {peer / twin:5.1f} |",
-        flush=True,
+def against_the_limit(
+    shape: Shape, cvtype: str, seconds: float, product_seconds: float
+) -> list[str]:
+    """The rate of a matrix product in GFLOP/s, and the share of it that the fit reached."""
+    n_rows, D, M = shape
+    operations = STEPS * n_rows * M * (8 * D if cvtype == "diag" else 2 * D * (D + 3))
+    limit = 2 * len(SQUARE) ** 3 / product_seconds
+    return [f"{limit / 1e9:.0f}", f"{operations / seconds / limit:.0%}"]
+
+
+def compare(table: Table, shape: Shape, cvtype: str) -> tuple[float, float]:
+    """Print one row, and return each back end's ratio to scikit-learn."""
+    x, start = problem(shape, cvtype)
+    sides = [lambda: theirs(x, start), lambda: fit(x, start), lambda: fit(x, start, "numpy")]
+    expected, *reached = (np.mean(side().score(x), dtype=np.float64) for side in sides)
+    if not np.allclose(reached, expected, rtol=SAME_LIKELIHOOD, atol=0):
+        # In float32, scikit-learn's variances are rounding noise for a component of one row.
+        expected = theirs(x.astype(np.float64), start).score(x)
+    if not np.allclose(reached, expected, rtol=SAME_LIKELIHOOD, atol=0):
+        raise SystemExit(f"{shape}: likelihoods differ: {expected}, {reached}")
+    peer, compiled, twin, product = best_times(*sides, multiply, peers=True)
+    limit = against_the_limit(shape, cvtype, compiled, product)
+    table.row(
+        shape, milliseconds(peer), milliseconds(compiled), peer / compiled, peer / twin, *limit
     )
     return peer / compiled, peer / twin
 
 
+def dense(table: Table, shape: Shape) -> None:
+    """With the means this close, every posterior matters, and no row is left out of any sum."""
+    x, start = problem(shape, spread=1 / math.sqrt(shape[1]))
+    start = start._replace(means=start.means / math.sqrt(shape[1]))
+    model = fit(x, start)
+    share = np.mean(model.aposteriori(x[:1000]) > 2.0**-20 * model.weights)
+    seconds, product = best_times(lambda: fit(x, start), multiply, peers=True)
+    limit = against_the_limit(shape, "diag", seconds, product)
+    table.row(shape, f"{share:.0%}", milliseconds(seconds), *limit)
+
+
 def main() -> None:
     warnings.simplefilter("ignore", ConvergenceWarning)
-    facts = describe()
-    print(f"{facts.get('processor')}, {facts['threads']} threads, {facts.get('vectors')}")
-    print(f"Ten EM steps, best of {REPEATS}, against scikit-learn {sklearn.__version__}\n")
-    print("| rows, features, M    | scikit-learn |     openmp | ratio |      numpy | ratio |")
-    print("| -------------------- | -----------: | ---------: | ----: | ---------: | ----: |")
-    compiled, twin = map(statistics.geometric_mean, zip(*map(compare, SHAPES), strict=True))
-    print(
-        f"| {'geometric mean':<20} | {'':12} | {'':10} | {compiled:5.1f} | {'':10} | {twin:5.1f} |"
+    print_machine()
+    limit = "GFLOP/s limit", "of limit"
+    for cvtype, shapes in SHAPES.items():
+        title = f"Ten EM steps, {cvtype}, against scikit-learn {sklearn.__version__}"
+        table = Table(
+            title, "rows, D, M", "scikit-learn", "openmp    ", "ratio", "numpy ratio", *limit
+        )
+        ratios = [compare(table, shape, cvtype) for shape in shapes]
+        table.row("geometric mean", "", "", *map(geometric_mean, zip(*ratios, strict=True)))
+    table = Table(
+        "Ten EM steps, diag, all but coincident clusters",
+        "rows, D, M",
+        "posteriors used",
+        "openmp    ",
+        *limit,
     )
+    for shape in SHAPES["diag"][-2:]:
+        dense(table, shape)
 
 
 if __name__ == "__main__":
