@@ -33,6 +33,9 @@ def compare(table: Table, shape: Shape, cvtype: str, folder: Path) -> None:
     )
     kind = experimental.gmm_shape(cvtype, "float32", *shape[1:])
     winner = experimental.choices([kind])[str(kind)].partition(" (")[0]
+    pycasp.configure({"cache_dir": folder / "untuned"})
+    if experimental.choices([kind])[str(kind)].startswith(winner):
+        winner = "the rule's choice"  # So the ratio shows only the noise.
     against_v1 = (variants[0] / seconds for seconds in variants[1:])
     table.row(f"{cvtype} {shape}", *against_v1, one / two, ruled / tuned, winner)
 

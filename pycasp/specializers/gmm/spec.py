@@ -14,6 +14,7 @@ VARIANTS = ("fused", "V1", "V2", "V3", "V4")
 _EXP_WORK = 32  # The log-sum-exp of one cost, in multiply-adds.
 _CHUNK_ELEMENTS, _LONGEST_CHUNK = 1 << 20, 8192  # What V1 to V4 hold at once.
 _UNFUSED_SLOWDOWN = 4
+_PANEL_BYTES = 1 << 15
 _WIDE = 1000  # Stands for the feature count of a library that serves any.
 
 
@@ -76,21 +77,22 @@ class GMMSpec:
 
 def _panel(needed: int, target: Target) -> tuple[Block, int]:
     """The block of sums, and the vectors in a panel, that spend least on `needed` vectors."""
-    # A panel stays in the first-level cache, and one line of it fits in the registers.
-    widest = 6 if target.vector_bits > 256 else 10
+    # A panel of 64 rows fits in a first-level cache, and one row of it in the registers.
+    widest = min(_PANEL_BYTES // (64 * target.vector_bits // 8), 15)
 
     def time(choice: tuple[Block, int]) -> float:
         block, panel_vectors = choice
         products, loads = block.height * block.vectors, sum(block)
-        # Eight products must be in flight to hide their latency. Loads and panels cost a little.
+        # Eight products must be in flight to hide their latency. Loads cost a little, and so
+        # does each further panel, most of all when rows are picked.
         step = max(products, loads, 8) + loads / 4
-        return -(-needed // panel_vectors) * (panel_vectors / products * step + 0.5)
+        return -(-needed // panel_vectors) * (panel_vectors / products * step + 2)
 
     # A register for each accumulator, for each line of the shorter side, and for one of the other.
     blocks = [
         Block(height, vectors)
         for height in range(1, 11)
-        for vectors in range(1, 7)
+        for vectors in range(1, 8)
         if height * vectors + min(height, vectors) + 1 <= target.vector_registers
     ]
     return min(
