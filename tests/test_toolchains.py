@@ -12,12 +12,12 @@ pytestmark = pytest.mark.toolchains
 KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "gmm_hard_data", "kmeans"]
 
 
-def assert_tests_pass(names, **variables):
+def assert_tests_pass(names, markers, **variables):
     """In two processes, each with a cache of its own. The first module is by far the longest."""
 
     def run(some):
         files = [f"tests/test_{name}.py" for name in some]
-        options = ["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-m", ""]
+        options = ["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-m", markers]
         return python("-m", "pytest", *options, *files, cwd=ROOT, timeout=1200, **variables)
 
     with ThreadPoolExecutor(2) as pool:
@@ -42,11 +42,11 @@ def sanitized():
 
 def test_the_kernels_build_without_a_warning_and_pass_under_clang():
     warnings = "-Wall -Werror -Wno-unused-function -Wno-psabi -Wno-pass-failed"
-    assert_tests_pass([*KERNELS, "processes"], CC=f"clang {warnings}")
+    assert_tests_pass([*KERNELS, "processes"], "", CC=f"clang {warnings}")
 
 
 def test_the_kernels_run_clean_under_the_sanitizers(sanitized):
-    assert_tests_pass(KERNELS, **sanitized)
+    assert_tests_pass(KERNELS, "not widths", **sanitized)  # Split vectors take minutes to build.
 
 
 def test_the_sanitizers_would_catch_a_work_space_that_is_too_small(sanitized, tmp_path):

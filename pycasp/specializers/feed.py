@@ -59,13 +59,12 @@ class Feed:
         self.backend, self.rows = backend, rows
         self._edges = self._launch_edges(jobs)
         self._kept: list[Launch] | None = None
-        table, position = [], 0
+        table, start = [], 0
         for job in jobs:
-            table.append(
-                (job.n_components, position, position := position + job.n_rows, job.slice_rows)
-            )
+            table.append((job.n_components, start, start + job.n_rows, job.slice_rows))
+            start += job.n_rows
         self.jobs: NDArray[np.int64] = np.array(table, np.int64)
-        """As the kernels take them."""
+        """(K, 4), as the kernels take them: components, start, stop and slice_rows."""
 
     def __iter__(self) -> Iterator[Launch]:
         return self._upload() if self._kept is None else iter(self._kept)
@@ -110,19 +109,16 @@ class Feed:
 
     def _launch_edges(self, jobs: Sequence[Job]) -> list[int]:
         """Python handles Ctrl-C only between launches, so each has a bounded amount of work."""
-        source, budget, threads = (
-            self.rows.source,
-            self.backend.work_per_launch,
-            self.backend.threads,
-        )
-        least_work = 1
-        if source.whole is None:
+        budget, threads = self.backend.work_per_launch, self.backend.threads
+        source, least_work = self.rows.source, 1
+        if source.whole is None:  # Then a launch's rows are a copy, whose size is bounded too.
             least_work = budget * source.n_features * source.dtype.itemsize // MOST_BYTES_COPIED
         edges, position, room = [0], 0, budget
         for job in jobs:
             end, work = position + job.n_rows, max(job.work, least_work)
             while (end - position) * work > room:
-                slices = max(room // (work * job.slice_rows), position == edges[-1])
+                fewest = 1 if position == edges[-1] else 0  # No launch is empty.
+                slices = max(room // (work * job.slice_rows), fewest)
                 if slices > threads:
                     slices -= slices % threads
                 position, room = min(position + slices * job.slice_rows, end), budget

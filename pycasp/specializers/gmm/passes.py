@@ -1,6 +1,7 @@
 """Passes over the data: the only place where the GMM launches a kernel."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,8 @@ class Passes:
             totals, stats = self._expect(mixtures, terms, going, self._advance)
             estimate = mixtures.maximised(stats)
             if careful := second_try(mixtures, terms, stats.counts, estimate):
-                stats = self._expect(mixtures, careful, going, unwatched, totals)[1]
+                again = self._expect(mixtures, careful, going, unwatched)[1]
+                stats = replace(again, log_likelihood=stats.log_likelihood)
                 estimate = mixtures.maximised(stats)
         return totals, stats, estimate
 
@@ -109,16 +111,11 @@ class Passes:
         return self._expect(mixtures, terms, None, self._advance)[1]
 
     def _expect(
-        self,
-        mixtures: Mixtures,
-        terms: Terms,
-        going: Going,
-        advance: Advance,
-        known: Doubles | None = None,
+        self, mixtures: Mixtures, terms: Terms, going: Going, advance: Advance
     ) -> tuple[Doubles, Statistics]:
         form, (M, D) = mixtures.form, terms.origin.shape
         totals, sums = self._accumulate(terms, (M, D + form.n_products(D) + 1), going, advance)
-        total = sum((totals if known is None else known).tolist())
+        total = sum(totals.tolist())
         first, second = sums[:, :D], form.unpack(sums[:, D:-1], D)
         return totals, Statistics(self._rows.count, total, sums[:, -1], terms.origin, first, second)
 
