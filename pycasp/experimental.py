@@ -4,7 +4,7 @@ Nothing here is stable: any name may change in any release.
 """
 
 import platform
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from pycasp import backends
 from pycasp.backends.base import Choice
 from pycasp.config import backend_name, settings
 from pycasp.jit.cache import Cache
-from pycasp.specializers.gmm import choice
-from pycasp.specializers.gmm.choice import Shape
+
+if TYPE_CHECKING:  # Every command imports this module, and most have no use for the GMM.
+    from pycasp.specializers.gmm.choice import Shape
 
 __all__ = ["backend_name", "cache", "choices", "describe", "gmm_shape", "settings", "tune"]
 
@@ -37,11 +38,13 @@ def cache() -> Cache:
     return Cache(settings().cache_dir)
 
 
-def gmm_shape(cvtype: str, dtype: str, n_features: int, n_components: int) -> Shape:
+def gmm_shape(cvtype: str, dtype: str, n_features: int, n_components: int) -> "Shape":
+    from pycasp.specializers.gmm.choice import Shape
+
     return Shape.of(cvtype, np.dtype(dtype).itemsize, n_features, n_components)
 
 
-def choices(shapes: list[Shape]) -> dict[str, str]:
+def choices(shapes: list["Shape"]) -> dict[str, str]:
     """The kernels that these shapes and all the tuned ones would run on, and why."""
     backend = backends.select("GMM")
     if backend.name == "numpy":
@@ -50,6 +53,8 @@ def choices(shapes: list[Shape]) -> dict[str, str]:
     return {**backend.tuned()} | {name: f"{c.spec} ({c.reason})" for name, c in chosen.items()}
 
 
-def tune(shape: Shape) -> Choice[Any]:
+def tune(shape: "Shape") -> Choice[Any]:
     """Time the candidates on made-up data, and keep the winner in place of any earlier one."""
+    from pycasp.specializers.gmm import choice
+
     return choice.tune(backends.select("GMM"), *choice.made_up(shape))

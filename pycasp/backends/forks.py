@@ -19,7 +19,7 @@ _stopped = True
 
 
 def guard(stop_threads: Callable[[], bool]) -> None:
-    """Call this before every fork. It says whether the threads of one OpenMP were stopped."""
+    """Have `stop_threads` called before every fork. It returns whether the threads stopped."""
     if not _stoppers and hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_before_fork, after_in_child=_in_child)
     _stoppers.append(stop_threads)

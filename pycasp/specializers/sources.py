@@ -91,11 +91,8 @@ class Collection(Source):
         self._copy_if_small()
 
     def read(self, pieces: Iterable[Intervals]) -> Iterator[Matrix]:
-        arrays, first, x = (
-            self._again(),
-            0,
-            np.empty((0, 0)),
-        )  # `first` is the row that x starts at.
+        arrays = self._again()
+        first, x = 0, np.empty((0, 0))  # `first` is the row that x starts at.
         for piece in pieces:
             result, done = np.empty((count_rows(piece), self.n_features), self.dtype), 0
             for start, stop in piece.tolist():

@@ -45,6 +45,10 @@ class Covariance(ABC):
     def n_products(self, n_features: int) -> int:
         """How many distinct numbers one covariance holds."""
 
+    def n_cells(self, n_features: int) -> int:
+        """How many sums one component has: its first moments, its products and its count."""
+        return n_features + self.n_products(n_features) + 1
+
     @abstractmethod
     def checked(self, covars: Doubles) -> Doubles:
         """A user's finite covariances, as they are kept. Raises ValueError if one is invalid."""

@@ -207,7 +207,7 @@ class GMM:
         rows, mixtures, D = Rows.check(X, self.n_features), self._mixtures(), self.n_features
         if rows.count == 0:
             raise ValueError("The BIC of no rows is undefined. Pass at least one.")
-        n_free = self.n_components * (1 + D + mixtures.form.n_products(D)) - 1
+        n_free = self.n_components * mixtures.form.n_cells(D) - 1
         (mean,) = self._passes(mixtures, rows).assess(mixtures, None)
         return -2 * float(mean) * rows.count + n_free * math.log(rows.count)
 
@@ -338,9 +338,8 @@ class GMM:
 
     def _shape(self, name: str) -> tuple[int, ...]:
         covars = covariance.TYPES[self.cvtype].shape(self.n_features)
-        return self.n_components, *{"weights": (), "means": (self.n_features,), "covars": covars}[
-            name
-        ]
+        of_one = {"weights": (), "means": (self.n_features,), "covars": covars}
+        return self.n_components, *of_one[name]
 
     def _assign(self, given: dict[str, Any]) -> None:
         values = dict(self._values)  # A new dictionary, as a copy may share the old one.

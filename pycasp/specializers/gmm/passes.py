@@ -114,7 +114,7 @@ class Passes:
         self, mixtures: Mixtures, terms: Terms, going: Going, advance: Advance
     ) -> tuple[Doubles, Statistics]:
         form, (M, D) = mixtures.form, terms.origin.shape
-        totals, sums = self._accumulate(terms, (M, D + form.n_products(D) + 1), going, advance)
+        totals, sums = self._accumulate(terms, (M, form.n_cells(D)), going, advance)
         total = sum(totals.tolist())
         first, second = sums[:, :D], form.unpack(sums[:, D:-1], D)
         return totals, Statistics(self._rows.count, total, sums[:, -1], terms.origin, first, second)

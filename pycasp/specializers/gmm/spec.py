@@ -72,7 +72,7 @@ class GMMSpec:
         }
 
     def _n_cells(self, n_features: int) -> int:
-        return n_features + TYPES[self.covariance].n_products(n_features) + 1
+        return TYPES[self.covariance].n_cells(n_features)
 
 
 def _panel(needed: int, target: Target) -> tuple[Block, int]:
