@@ -152,14 +152,15 @@ class SeparateMemory(Backend):
     def empty(self, shape, dtype):
         return _Opaque(np.full(shape, np.nan if np.dtype(dtype).kind == "f" else -99, dtype))
 
-    def zeros(self, shape):
-        return _Opaque(np.zeros(shape))
+    def zeros(self, shape, dtype=np.float64):
+        return _Opaque(np.zeros(shape, dtype))
 
     def download(self, buffer):
         return buffer.private.copy()
 
     def launch(self, spec, kernel, *arguments):
-        self._inner.launch(spec, kernel, *(a if type(a) is int else a.private for a in arguments))
+        unwrapped = (a if type(a) in (int, float) else a.private for a in arguments)
+        self._inner.launch(spec, kernel, *unwrapped)
 
     def describe(self):
         return {}

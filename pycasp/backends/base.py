@@ -71,6 +71,8 @@ class Backend(ABC):
     """How many slices of rows it works on at once."""
     work_per_launch: int = 1 << 30
     """Float32 multiply-adds: what it does in a tenth of a second or so."""
+    steps_per_second: int = 2_000_000
+    """About how many short steps a kernel takes in a second, when each must wait for the last."""
     autotune: bool = False
     """Whether to tune a problem that has not been tuned."""
 
@@ -83,8 +85,8 @@ class Backend(ABC):
         """Make room for a result. A kernel must write every element."""
 
     @abstractmethod
-    def zeros(self, shape: tuple[int, ...]) -> Buffer:
-        """Make room for float64 sums, to which any number of launches add."""
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer:
+        """Make room for sums or counts, to which any number of launches add."""
 
     @abstractmethod
     def download(self, buffer: Buffer) -> NDArray[Any]:
@@ -122,8 +124,8 @@ class HostBackend(Backend):
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
         return Buffer(np.empty(shape, dtype))
 
-    def zeros(self, shape: tuple[int, ...]) -> Buffer:
-        return Buffer(np.zeros(shape))
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer:
+        return Buffer(np.zeros(shape, dtype))
 
     def download(self, buffer: Buffer) -> NDArray[Any]:
         return cast("NDArray[Any]", buffer)

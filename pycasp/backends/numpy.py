@@ -10,6 +10,7 @@ from pycasp.config import Settings
 class NumPyBackend(HostBackend):
     name = "numpy"
     target = Target(128, 16)  # Any would do, as twins have no tiles.
+    steps_per_second = 40_000
 
     def __init__(self, settings: Settings) -> None:
         self._threads = settings.threads or available_cores()

@@ -1,11 +1,18 @@
 """Checks on the arguments that components take."""
 
+import math
 import operator
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+Doubles = NDArray[np.float64]
+Indices = NDArray[np.int64]
+
+_Element = TypeVar("_Element", bound=np.generic)
 
 
 def real_array(name: str, value: ArrayLike) -> NDArray[Any]:
@@ -36,6 +43,27 @@ def is_number(value: object) -> bool:
     return isinstance(value, Real)
 
 
+def finite_number(
+    name: str,
+    value: Any,
+    *,
+    above: float = -math.inf,
+    least: float = -math.inf,
+    below: float = math.inf,
+) -> float:
+    if is_number(value) and above < value < min(below, 1e308) and value >= max(least, -1e308):
+        return float(value)
+    limits = {f"above {above:g}": above, f"{least:g} or more": least, f"below {below:g}": below}
+    wanted = "".join(f", {words}" for words, limit in limits.items() if math.isfinite(limit))
+    raise ValueError(f"{name} must be a finite number{wanted}, not {value!r}.")
+
+
+def one_of(name: str, value: object, choices: Sequence[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
 def check_tolerance(tolerance: float) -> None:
     if not (is_number(tolerance) and tolerance >= 0):
         raise ValueError(f"tolerance must be a number, 0 or more, not {tolerance!r}.")
@@ -49,7 +77,35 @@ def finite_doubles(name: str, value: ArrayLike) -> NDArray[np.float64]:
     return array
 
 
-def read_only(array: NDArray[np.float64]) -> NDArray[np.float64]:
+def not_finite(name: str, row: int, column: int, value: float) -> ValueError:
+    return ValueError(
+        f"{name} has {'NaN' if np.isnan(value) else 'infinity'} in row {row}, column {column}. "
+        "Remove or replace the rows that are not finite, as in X[np.isfinite(X).all(axis=1)]."
+    )
+
+
+def one_weight_each(sample_weight: ArrayLike, n_rows: int) -> NDArray[Any]:
+    weights = real_array("sample_weight", sample_weight)
+    if weights.shape != (n_rows,):
+        raise ValueError(
+            f"sample_weight must have one weight for each of the {n_rows} rows of X, not the shape "
+            f"{weights.shape}."
+        )
+    return weights
+
+
+def greatest_weight(weights: NDArray[np.float64]) -> float:
+    """Raises ValueError unless the weights are finite, none is negative and some are positive."""
+    least, most = weights.min(), weights.max()
+    if not (least >= 0 and most < np.inf):
+        bad = most if least >= 0 else least
+        raise ValueError(f"sample_weight must be finite and 0 or more, but holds {bad:g}.")
+    if most == 0:
+        raise ValueError("sample_weight is 0 for every row. Give some of them a weight.")
+    return float(most)
+
+
+def read_only(array: NDArray[_Element]) -> NDArray[_Element]:
     view = array.view()
     view.flags.writeable = False
     return view

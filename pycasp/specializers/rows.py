@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pycasp.specializers import intervals as spans
-from pycasp.specializers.arguments import real_array
+from pycasp.specializers.arguments import greatest_weight, not_finite, one_weight_each
 from pycasp.specializers.intervals import Intervals
 from pycasp.specializers.sources import Data, Matrix, OneArray, Source, open_source
 
@@ -103,21 +103,11 @@ class Rows:
         return x, weights
 
     def _weighted(self, sample_weight: ArrayLike) -> "Rows":
-        given = real_array("sample_weight", sample_weight)
-        if given.shape != (self.source.n_rows,):
-            raise ValueError(
-                f"sample_weight must have one weight for each of the {self.source.n_rows} rows of "
-                f"X, not the shape {given.shape}."
-            )
+        given = one_weight_each(sample_weight, self.source.n_rows)
         if self.count == 0:
             return self
         weights = spans.gather(given, self.intervals).astype(np.float64)
-        least, most = weights.min(), weights.max()
-        if not (least >= 0 and most < np.inf):
-            bad = most if least >= 0 else least
-            raise ValueError(f"sample_weight must be finite and 0 or more, but holds {bad:g}.")
-        if most == 0:
-            raise ValueError("sample_weight is 0 for every row. Give some of them a weight.")
+        most = greatest_weight(weights)
         weights /= most
         mean = weights.mean()
         weights /= mean
@@ -137,11 +127,7 @@ class Rows:
         if not _is_finite(x):
             position, column = np.argwhere(~np.isfinite(x))[0]
             name, row = self.source.locate(spans.row_numbers(intervals)[position])
-            value = "NaN" if np.isnan(x[position, column]) else "infinity"
-            raise ValueError(
-                f"{name} has {value} in row {row}, column {column}. Remove or replace the rows "
-                "that are not finite, as in X[np.isfinite(X).all(axis=1)]."
-            )
+            raise not_finite(name, row, column, x[position, column])
 
 
 def _is_finite(x: Matrix) -> bool:

@@ -57,7 +57,7 @@ def open_source(data: Data, n_features: int | None) -> Source:
 class OneArray(Source):
     def __init__(self, data: Any, n_features: int | None) -> None:
         self._x = x = _as_matrix("X", data, n_features)
-        (self.n_rows, self.n_features), self.dtype = x.shape, _precision(x)
+        (self.n_rows, self.n_features), self.dtype = x.shape, precision(x)
         if x.dtype == self.dtype and x.flags.c_contiguous and x.flags.aligned:
             self.whole = x
         else:
@@ -83,7 +83,7 @@ class Collection(Source):
         for number, array in enumerate(arrays):
             x = _as_matrix(f"X[{number}]", array, n_features)
             n_features = self.n_features = x.shape[1]
-            self.dtype = np.promote_types(self.dtype, _precision(x))
+            self.dtype = np.promote_types(self.dtype, precision(x))
             self._lengths.append(len(x))
         if not self._lengths:
             raise _changed()
@@ -136,7 +136,7 @@ def _holds_matrices(data: Iterable[Any]) -> bool:
         return False
 
 
-def _precision(x: NDArray[Any]) -> np.dtype[Any]:
+def precision(x: NDArray[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32 if x.dtype.kind == "f" and x.dtype.itemsize <= 4 else np.float64)
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.backends.threads import blas_threads
-
-Doubles = NDArray[np.float64]
+from pycasp.specializers.arguments import Doubles
 
 # No direction of a full covariance is thinner than this share of its features' variances. Much
 # below it, rounding alone could leave a matrix that has no Cholesky factor.

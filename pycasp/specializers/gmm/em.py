@@ -7,8 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.specializers.arguments import check_tolerance, whole_number
-from pycasp.specializers.gmm.covariance import Doubles
+from pycasp.specializers.arguments import Doubles, check_tolerance, whole_number
 from pycasp.specializers.gmm.mixtures import Mixtures
 
 Going = NDArray[np.bool_] | None

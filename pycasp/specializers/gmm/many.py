@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pycasp.backends.base import Backend
-from pycasp.specializers.gmm.covariance import Doubles
+from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.gmm.em import StoppingRule, run_em
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.model import GMM

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.specializers.gmm.covariance import Doubles, Factors, type_of
+from pycasp.specializers.arguments import Doubles
+from pycasp.specializers.gmm.covariance import Factors, type_of
 from pycasp.specializers.gmm.records import Parameters, Statistics
 
 # With less than this share of one row, a component has nothing to estimate from.

@@ -13,10 +13,15 @@ from numpy.typing import ArrayLike, NDArray
 from pycasp import backends, config
 from pycasp.backends.base import Backend
 from pycasp.io import saved
-from pycasp.specializers.arguments import finite_doubles, is_number, read_only, whole_number
+from pycasp.specializers.arguments import (
+    Doubles,
+    finite_doubles,
+    is_number,
+    read_only,
+    whole_number,
+)
 from pycasp.specializers.gmm import covariance
 from pycasp.specializers.gmm.choice import choose
-from pycasp.specializers.gmm.covariance import Doubles
 from pycasp.specializers.gmm.em import StoppingRule, run_em
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.passes import Evaluation, Passes

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pycasp.backends.base import Backend
+from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.feed import Feed, Job
-from pycasp.specializers.gmm.covariance import Doubles
 from pycasp.specializers.gmm.em import Going
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.records import Statistics

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pycasp.specializers.gmm.covariance import Doubles, type_of
+from pycasp.specializers.arguments import Doubles
+from pycasp.specializers.gmm.covariance import type_of
 
 
 class Parameters(NamedTuple):

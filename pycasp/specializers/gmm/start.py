@@ -3,7 +3,8 @@
 import numpy as np
 
 from pycasp.backends.base import Backend
-from pycasp.specializers.gmm.covariance import Covariance, Doubles
+from pycasp.specializers.arguments import Doubles
+from pycasp.specializers.gmm.covariance import Covariance
 from pycasp.specializers.gmm.mixtures import members
 from pycasp.specializers.gmm.records import Parameters
 from pycasp.specializers.kmeans.lloyd import Lloyd

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.specializers.gmm.covariance import Doubles
+from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.sources import Matrix
 

@@ -4,12 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.backends.base import Backend, Buffer
+from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.feed import Feed, Job
 from pycasp.specializers.kmeans.spec import KMeansSpec
 from pycasp.specializers.progress import Advance, unwatched
 from pycasp.specializers.rows import Rows
-
-Doubles = NDArray[np.float64]
 
 
 class Lloyd:

@@ -4,8 +4,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
-from pycasp.specializers.arguments import check_tolerance, finite_doubles, read_only, whole_number
-from pycasp.specializers.kmeans.lloyd import Doubles, Lloyd
+from pycasp.specializers.arguments import (
+    Doubles,
+    check_tolerance,
+    finite_doubles,
+    read_only,
+    whole_number,
+)
+from pycasp.specializers.kmeans.lloyd import Lloyd
 from pycasp.specializers.kmeans.seeds import Sample
 from pycasp.specializers.progress import progress_bar
 from pycasp.specializers.rows import Rows
