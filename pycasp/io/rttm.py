@@ -1,6 +1,5 @@
 """NIST's text formats for who spoke when (RTTM), and for which parts to score (UEM)."""
 
-import codecs
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pycasp.io.files import replacing
+from pycasp.io.text import excerpt, numbered_lines
 
 # The other kinds of line that NIST's specification defines. They say nothing about turns.
 _OTHER_TYPES = {
@@ -82,20 +82,11 @@ def write_rttm(path: str | os.PathLike[str], recordings: Mapping[str, Iterable[T
 
 def _lines(path: str | os.PathLike[str]) -> Iterator[tuple[str, list[str]]]:
     """The place and the fields of each line that is not blank or a comment."""
-    data = Path(path).read_bytes()
-    try:
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8")
-    except UnicodeDecodeError as error:
-        number = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"{os.fspath(path)}, line {number}: this is not UTF-8 text. Save the file as UTF-8."
-        ) from None
-    # Files that were joined together can have byte-order marks on any line.
-    for number, line in enumerate(text.replace("\ufeff", "").splitlines(), 1):
-        fields = line.partition(";;")[0].split()
-        if fields and not fields[0].startswith(("#", ";")):
-            yield f"{os.fspath(path)}, line {number}", fields
+    with Path(path).open("rb") as file:
+        for number, line in numbered_lines(file, os.fspath(path)):
+            fields = line.partition(";;")[0].split()
+            if fields and not fields[0].startswith(("#", ";")):
+                yield f"{os.fspath(path)}, line {number}", fields
 
 
 def _seconds(where: str, field: str) -> float:
@@ -112,5 +103,4 @@ def _is_number_or_blank(field: str) -> bool:
 
 
 def _excerpt(fields: list[str]) -> str:
-    line = " ".join(fields)
-    return repr(line if len(line) <= 100 else f"{line[:100]}...")
+    return excerpt(" ".join(fields))
