@@ -12,18 +12,21 @@ from pycasp.errors import (
 )
 
 if TYPE_CHECKING:
-    from pycasp import gmm
+    from pycasp import gmm, svm
     from pycasp.config import configure
     from pycasp.gmm import GMM
     from pycasp.io.audio import load_audio
+    from pycasp.io.libsvm import read_libsvm
     from pycasp.io.rttm import Turn, format_rttm, read_rttm, read_uem, write_rttm
     from pycasp.specializers.features.cepstra import mfcc
     from pycasp.specializers.kmeans.model import KMeans
+    from pycasp.svm import SVM
 
 __version__ = "0.1.0"
 
 __all__ = [
     "GMM",
+    "SVM",
     "BackendError",
     "CompilerError",
     "ConfigurationError",
@@ -36,8 +39,10 @@ __all__ = [
     "gmm",
     "load_audio",
     "mfcc",
+    "read_libsvm",
     "read_rttm",
     "read_uem",
+    "svm",
     "write_rttm",
 ]
 
@@ -45,11 +50,13 @@ __all__ = [
 _HOMES = {
     "GMM": "gmm",
     "KMeans": "specializers.kmeans.model",
+    "SVM": "svm",
     "Turn": "io.rttm",
     "configure": "config",
     "format_rttm": "io.rttm",
     "load_audio": "io.audio",
     "mfcc": "specializers.features.cepstra",
+    "read_libsvm": "io.libsvm",
     "read_rttm": "io.rttm",
     "read_uem": "io.rttm",
     "write_rttm": "io.rttm",
@@ -58,8 +65,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for valid.
 
     def __getattr__(name: str) -> Any:
-        if name == "gmm":
-            value = import_module("pycasp.gmm")
+        if name in ("gmm", "svm"):
+            value = import_module(f"pycasp.{name}")
         elif name in _HOMES:
             value = getattr(import_module(f"pycasp.{_HOMES[name]}"), name)
         else:

@@ -11,8 +11,8 @@ import pytest
 from support import ROOT, python
 
 # A module may import from its own layer or a lower one.
-LAYERS = ["errors", "config", "jit", "backends", "io", "specializers", "gmm", "experimental"]
-PUBLIC_MODULES = ["pycasp", "pycasp.gmm", "pycasp_apps.diarization"]
+LAYERS = ["errors", "config", "jit", "backends", "io", "specializers", "gmm", "svm", "experimental"]
+PUBLIC_MODULES = ["pycasp", "pycasp.gmm", "pycasp.svm", "pycasp_apps.diarization"]
 
 
 def imported_names(path):

@@ -13,7 +13,7 @@ Seconds = Mapping[str, float]
 """Each candidate's shortest time, by its name."""
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 40
-_ENOUGH_SECONDS = 1.0
+_ENOUGH_SECONDS, _PLENTY_SECONDS = 1.0, 20.0
 _HOPELESS = 1.5  # Times the best so far.
 
 
@@ -30,7 +30,8 @@ def race(trials: Mapping[str, Callable[[], object]]) -> Seconds:
             running = [
                 name for name in running if seconds[name] < _HOPELESS * min(seconds.values())
             ]
-        if rounds >= _LEAST_ROUNDS and time.perf_counter() - began > _ENOUGH_SECONDS:
+        enough = _ENOUGH_SECONDS if rounds >= _LEAST_ROUNDS else _PLENTY_SECONDS
+        if rounds > 1 and time.perf_counter() - began > enough:
             break
     return seconds
 

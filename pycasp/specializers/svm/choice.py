@@ -1,0 +1,79 @@
+"""Plain SMO or working sets: the rule, the candidates that tuning times, and its trial."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pycasp.backends.base import Choice, Target
+from pycasp.specializers.arguments import Indices
+from pycasp.specializers.svm.pairs import Classes, solve_pairs
+from pycasp.specializers.svm.smo import Task
+from pycasp.specializers.svm.spec import SVMSpec
+
+_SIZES = (256, 512, 1024, 2048, 4096)
+_MOST_TRIAL_ROWS, _MOST_TRIAL_STEPS = 1 << 14, 1 << 20
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a choice is made for. The rows of a pair of classes are bucketed."""
+
+    spec: SVMSpec
+    n_features: int
+    most_rows: int
+    several: bool
+    """Whether there are other pairs to solve at the same time."""
+    ruled: int | None
+    """The rule's size of working set."""
+
+    def __str__(self) -> str:
+        spec, classes = self.spec, "several classes" if self.several else "two classes"
+        rows = f"{self.most_rows // 2 + 1} to {self.most_rows} rows in a pair"
+        return (
+            f"SVM, {spec.kernel}, float{8 * spec.itemsize}, {spec.product}, D = {self.n_features}, "
+            f"{classes}, {rows}{', beyond the cache' * bool(self.ruled)}"
+        )
+
+    def rule(self, target: Target) -> Choice[SVMSpec]:
+        reason = "its kernel rows would not fit" if self.ruled else "its kernel rows all fit"
+        return Choice(replace(self.spec, working_set=self.ruled), f"by rule: {reason} in the cache")
+
+    def candidates(self, target: Target) -> list[SVMSpec]:
+        sizes: list[int | None] = [size for size in _SIZES if 4 * size <= self.most_rows]
+        sizes += [None] * (self.most_rows <= _MOST_TRIAL_ROWS)  # A sample would flatter it.
+        return [replace(self.spec, working_set=n) for n in dict.fromkeys([self.ruled, *sizes])]
+
+
+def working_sets(task: Task, classes: Classes, pairs: Indices) -> Indices:
+    """The size of working set for each pair, or 0 for plain SMO."""
+    # Three quarters of the cache hold whole rows. The last rounds take twice the set's size.
+    fits = math.isqrt(task.cache_bytes * 3 // 4 // task.layout.spec.itemsize)
+    ruled = max(size for size in _SIZES[:-1] if 2 * size <= max(fits, 2 * _SIZES[0]))
+    sizes = classes.sizes(pairs)
+    kinds = 2 * np.frexp(sizes - 1)[1] + (sizes > max(fits, 2 * ruled))
+    chosen, layout = np.empty(len(pairs), np.int64), task.layout
+    for kind in set(kinds.tolist()):
+        bits, is_large = divmod(kind, 2)
+        size = ruled if is_large else None
+        shape = Shape(layout.spec, layout.n_features, 1 << bits, len(pairs) > 1, size)
+        choice = task.backend.choose(shape)
+        untuned = task.backend.autotune and not choice.seconds
+        if untuned and len(shape.candidates(task.backend.target)) > 1:
+            choice = _tune(task, shape, classes, pairs[kinds == kind])
+        chosen[kinds == kind] = choice.spec.working_set or 0
+    return chosen
+
+
+def _tune(task: Task, shape: Shape, classes: Classes, pairs: Indices) -> Choice[SVMSpec]:
+    """Time whole fits of a few of the pairs, on an even sample of their rows if they are many."""
+    pairs = pairs[: 2 * task.backend.threads]
+    sample = classes.thinned(-(-shape.most_rows // _MOST_TRIAL_ROWS))
+    most_steps = np.full(len(pairs), _MOST_TRIAL_STEPS)
+
+    def trial(spec: SVMSpec) -> Callable[[], object]:
+        sizes = np.full(len(pairs), spec.working_set or 0)
+        return lambda: list(solve_pairs(task, sample, pairs, sizes, most_steps))
+
+    return task.backend.tune(shape, trial)

@@ -1,0 +1,143 @@
+"""Plain SMO, on any number of problems at once. `solver.h.mako` sets the problem out."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from pycasp.backends.base import Backend, Buffer
+from pycasp.specializers.arguments import Doubles, Indices
+from pycasp.specializers.svm.kernel import Kernel
+from pycasp.specializers.svm.layout import Layout, Points
+from pycasp.specializers.svm.table import Table
+
+HEURISTICS = ("first", "second", "adaptive")
+
+_SECONDS_FOR_A_LAUNCH = 0.1  # Python sees Ctrl-C between launches.
+# A worker that could not cache one row in so many would do more harm than good.
+_ROWS_FOR_EACH_CACHED = 6
+_VECTORS_OF_A_WORKER, _FEWEST_CACHED_ROWS, _PADDING = 11, 8, 64
+
+
+class State(NamedTuple):
+    """The variables of one problem, or of several end to end."""
+
+    beta: Doubles
+    gradient: Doubles
+    lower: Doubles
+    upper: Doubles
+    diagonal: Doubles
+
+    def take(self, positions: Indices) -> "State":
+        return State(*(array[positions] for array in self))
+
+
+class WorkSpace:
+    """The workers' memory, kept from one problem to the next, since fresh pages are slow."""
+
+    def __init__(self) -> None:
+        self._shape: tuple[int, int] = 0, 0
+        self._buffer: Buffer | None = None
+
+    def get(self, backend: Backend, workers: int, words: int) -> Buffer:
+        if self._buffer is None or workers != self._shape[0] or words > self._shape[1]:
+            self._shape, self._buffer = (workers, words), None
+            self._buffer = backend.empty(self._shape, np.int64)
+        return self._buffer
+
+
+@dataclass(frozen=True)
+class Task:
+    """What every problem of a fit has in common."""
+
+    backend: Backend
+    layout: Layout
+    kernel: Kernel
+    table: Table
+    points: Points
+    heuristic: str
+    tolerance: float
+    epsilon: float
+    margin: float
+    """A variable is at a bound when within this of it, and within `epsilon` of its range."""
+    cache_bytes: int
+    space: WorkSpace = field(default_factory=WorkSpace)
+
+    def extremes(self, state: State) -> tuple[Doubles, Doubles]:
+        """The gradients of those that may rise, and of those that may fall. Others never win."""
+        margin = np.minimum(self.epsilon * (state.upper - state.lower), self.margin)
+        return (
+            np.where(state.upper - state.beta > margin, state.gradient, -np.inf),
+            np.where(state.beta - state.lower > margin, state.gradient, np.inf),
+        )
+
+
+class Solver:
+    """Solves problems that each join two of these groups of rows.
+
+    Group g is members[groups[g] : groups[g + 1]]. With `shares`, the kernel values within a group
+    are kept for the later problems that it is in.
+    """
+
+    def __init__(self, task: Task, members: Indices, groups: Indices, *, shares: bool) -> None:
+        backend, spec = task.backend, task.layout.spec
+        self._task, self._sizes, dtype = task, np.diff(groups), np.dtype(f"f{spec.itemsize}")
+        self._groups = backend.upload(members), backend.upload(groups)
+
+        tile = spec.tile_rows(backend.target)
+        packed = 0 if spec.csr else len(members) + len(groups) * tile
+        shared = (
+            min(int(self._sizes @ self._sizes), task.cache_bytes // 3 // spec.itemsize) * shares
+        )
+        self._own_bytes = task.cache_bytes - shared * spec.itemsize
+        self._room = (
+            backend.empty((packed * (task.layout.n_features + 1) + _PADDING,), dtype),
+            backend.empty((shared,), dtype),
+            backend.zeros((1 + len(members) * shares,), np.int64),
+        )
+
+    def solve(
+        self, pairs: Indices, start: State, tolerance: float, most_steps: Indices
+    ) -> tuple[State, Indices]:
+        """The variables at the end, and each problem's steps. `pairs` is (problems, 2) groups."""
+        task, backend = self._task, self._task.backend
+        sizes = self._sizes[pairs].sum(axis=1)
+        problems = np.column_stack([pairs, np.cumsum(sizes) - sizes, most_steps])
+        order = np.argsort(-sizes, kind="stable")  # The smallest even out the threads' shares.
+        n = int(sizes.max())
+        wanted = n * n * task.layout.spec.itemsize // _ROWS_FOR_EACH_CACHED
+        workers = min(backend.threads, len(pairs), max(self._own_bytes // max(wanted, 1), 1))
+        given = backend.upload(problems[order]), backend.upload(np.array(start))
+        settings = HEURISTICS.index(task.heuristic), tolerance, task.margin, task.epsilon
+        works = task.space.get(backend, workers, self._words(n, workers))
+        progress = backend.zeros((3,), np.int64)
+        result = backend.empty((2, len(start.beta)), np.float64)
+        steps = backend.empty((len(pairs),), np.int64)
+        while True:
+            backend.launch(
+                task.layout.spec,
+                "svm_solve",
+                *(*task.kernel.arguments, *task.points, *self._groups, *given, *settings),
+                *(_batch(task.layout), _SECONDS_FOR_A_LAUNCH, *self._room, works),
+                *(progress, result, steps),
+            )
+            if backend.download(progress)[0] == len(pairs):
+                break
+        (beta, gradient), taken = backend.download(result), backend.download(steps)
+        return start._replace(beta=beta, gradient=gradient), taken[order.argsort()]
+
+    def _words(self, n: int, workers: int) -> int:
+        """One worker's space. A quarter of its rows are packed, so a third more holds all."""
+        n += -n % _PADDING
+        row_bytes = n * self._task.layout.spec.itemsize
+        rows = min(self._own_bytes // workers // row_bytes, n + n // 3 + 2)
+        cache_words = max(rows, _FEWEST_CACHED_ROWS) * row_bytes // 8
+        return _VECTORS_OF_A_WORKER * n + cache_words + _PADDING
+
+
+def _batch(layout: Layout) -> int:
+    """How many rows to work out together. Reading the points costs more as they get wider."""
+    if layout.spec.csr:
+        return 24
+    width = layout.n_features * layout.spec.itemsize
+    return 1 if width <= 128 else 6 if width <= 1024 else 12 if width <= 4096 else 24

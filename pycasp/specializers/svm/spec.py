@@ -1,0 +1,43 @@
+"""Which SVM kernels are wanted, and how to tile them for a processor."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pycasp.backends.base import Target
+from pycasp.specializers.shapes import Block, lanes, row_variables
+from pycasp.specializers.svm.twins import Twins
+
+_TILE_VECTORS = 8
+
+
+@dataclass(frozen=True)
+class SVMSpec:
+    kernel: str
+    n_features: int | None
+    itemsize: int
+    product: str
+    """ "dense"; "sparse", which skips a pivot's zeros; or "direct", which subtracts first."""
+    csr: bool
+    """Whether tiles are made from CSR rows."""
+    working_set: int | None = field(default=None, compare=False)
+    """How many rows SMO works on at a time, or None for all. One library serves any."""
+
+    def __str__(self) -> str:
+        return f"working sets of {self.working_set}" if self.working_set else "plain SMO"
+
+    @property
+    def template(self) -> str:
+        return "svm"
+
+    @property
+    def twins(self) -> object:
+        return Twins(self.kernel, self.product == "direct")
+
+    def tile_rows(self, target: Target) -> int:
+        return _TILE_VECTORS * lanes(target, self.itemsize)
+
+    def variables(self, target: Target) -> Mapping[str, object]:
+        block = Block(6, 4) if target.vector_registers >= 32 else Block(6, 2)
+        shared = row_variables(target, self.itemsize, self.n_features, self.tile_rows(target))
+        own = {"kernel": self.kernel, "product": self.product, "csr": self.csr, "block": block}
+        return shared | own

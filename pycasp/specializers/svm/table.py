@@ -1,0 +1,132 @@
+"""A user's rows, dense or sparse, once they have been checked."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from pycasp.specializers.arguments import Doubles, not_finite, real_array
+from pycasp.specializers.sources import MOST_BYTES_COPIED, open_source, precision
+
+_SAMPLED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Table:
+    """Finite rows of float32 or float64."""
+
+    x: Any
+    """A row-major array, or a SciPy CSR array whose columns are in order and appear once."""
+    norms: Doubles
+    """The squared length of each row, which is infinite if it overflows."""
+
+    @classmethod
+    def of(cls, x: Any) -> "Table":
+        with np.errstate(over="ignore"):
+            if not isinstance(x, np.ndarray):
+                rows = np.repeat(np.arange(x.shape[0]), np.diff(x.indptr))
+                squares = np.square(x.data, dtype=np.float64)
+                return cls(x, np.bincount(rows, squares, x.shape[0]).astype(np.float64))
+            norms = np.einsum("ij,ij->i", x, x).astype(np.float64)
+            if not (norms.max(initial=0) < np.inf or x.dtype == np.float64):
+                norms = np.einsum("ij,ij->i", x, x, dtype=np.float64)
+            return cls(x, norms)
+
+    def __len__(self) -> int:
+        return len(self.norms)
+
+    @property
+    def n_features(self) -> int:
+        return int(self.x.shape[1])
+
+    @property
+    def is_sparse(self) -> bool:
+        return not isinstance(self.x, np.ndarray)
+
+    def density(self) -> float:
+        """The share of its values that are not 0. For a dense table it is an estimate."""
+        if self.is_sparse:
+            return int(self.x.nnz) / max(len(self) * self.n_features, 1)
+        sample = self.x[:: len(self) // _SAMPLED_ROWS + 1]
+        return int(np.count_nonzero(sample != 0)) / max(int(sample.size), 1)
+
+    def take(self, rows: NDArray[np.int64] | slice) -> "Table":
+        return Table(self.x[rows], self.norms[rows])
+
+    def astype(self, dtype: DTypeLike) -> "Table":
+        return self if self.x.dtype == dtype else Table.of(self.x.astype(dtype))
+
+
+class Tables:
+    """Whatever a user passes as X, to be read whole or in parts, and checked as it comes."""
+
+    def __init__(self, data: Any, n_features: int | None = None) -> None:
+        self._csr = _as_csr(data, n_features) if is_sparse(data) else None
+        self.is_sparse = self._csr is not None
+        if self._csr is None:
+            self._source = source = open_source(data, n_features)
+            self.n_rows, self.dtype = source.n_rows, source.dtype
+            self._most_rows = MOST_BYTES_COPIED // (source.n_features * self.dtype.itemsize) + 1
+        else:
+            self.n_rows, self.dtype = self._csr.shape[0], self._csr.dtype
+            self._most_rows = (
+                MOST_BYTES_COPIED // (self._csr.nnz // (self.n_rows + 1) * 16 + 16) + 1
+            )
+
+    def whole(self) -> Table:
+        return next(self._read([(0, self.n_rows)]))
+
+    def parts(self, most_rows: int) -> Iterator[tuple[slice, Table]]:
+        step = min(most_rows, self._most_rows)
+        spans = [(start, min(start + step, self.n_rows)) for start in range(0, self.n_rows, step)]
+        return zip((slice(*span) for span in spans), self._read(spans), strict=True)
+
+    def _read(self, spans: list[tuple[int, int]]) -> Iterator[Table]:
+        if self._csr is not None:
+            arrays: Any = (self._csr[a:b] if b - a < self.n_rows else self._csr for a, b in spans)
+        elif (whole := self._source.whole) is not None:
+            arrays = (whole[a:b] for a, b in spans)
+        else:
+            arrays = self._source.read(np.array([span]) for span in spans)
+        for (start, _), x in zip(spans, arrays, strict=True):
+            table = Table.of(x)
+            if not table.is_sparse:
+                self._check_finite(table, start)
+            yield table
+
+    def _check_finite(self, table: Table, start: int) -> None:
+        for row in np.flatnonzero(~np.isfinite(table.norms)).tolist():  # Some only overflowed.
+            for column in np.flatnonzero(~np.isfinite(table.x[row])).tolist():
+                raise not_finite(*self._source.locate(start + row), column, table.x[row, column])
+
+
+def is_sparse(data: object) -> bool:
+    sparse = sys.modules.get("scipy.sparse")  # Without it there can be no sparse matrix.
+    return sparse is not None and bool(sparse.issparse(data))
+
+
+def _as_csr(data: Any, n_features: int | None) -> Any:
+    from scipy.sparse import csr_array
+
+    if data.ndim != 2 or not data.shape[1]:
+        raise ValueError(f"X must have the shape (rows, features), not {data.shape}.")
+    if n_features not in (None, data.shape[1]):
+        raise ValueError(
+            f"X has {data.shape[1]} columns, but the model has {n_features}. Use the features that "
+            f"it was made for, and give read_libsvm n_features={n_features}."
+        )
+    try:
+        x = data.copy()
+        if hasattr(x, "check_format"):  # SciPy trusts the indices that a matrix was made with.
+            x.check_format(full_check=True)
+        x = csr_array(x)
+    except ValueError as error:
+        raise ValueError(f"X is not a valid sparse matrix: {error}") from None
+    x = x.astype(precision(real_array("X", x.data)), copy=False)
+    x.sum_duplicates()
+    for k in np.flatnonzero(~np.isfinite(x.data))[:1]:
+        raise not_finite("X", x.indptr.searchsorted(k, "right") - 1, x.indices[k], x.data[k])
+    return x
