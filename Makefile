@@ -3,6 +3,7 @@
 PYTHON ?= python3
 DEMO := .venv/demo/bin
 DEV := .venv/dev/bin
+BENCH := .venv/bench/bin
 
 # Through the environment, so that neither make nor the shell reads anything into a file's name.
 export RECORDING := $(or $(value FILE),demo/conversation.opus)
@@ -26,17 +27,20 @@ lint: .venv/dev/ready
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy
 
-bench: .venv/dev/ready
-	$(DEV)/python benchmarks/em.py
-	$(DEV)/python benchmarks/kmeans.py
-	$(DEV)/python benchmarks/variants.py
-	$(DEV)/python benchmarks/scaling.py
-	$(DEV)/python benchmarks/diarization.py demo
+bench: .venv/bench/ready
+	$(BENCH)/python benchmarks/em.py
+	$(BENCH)/python benchmarks/kmeans.py
+	$(BENCH)/python benchmarks/variants.py
+	$(BENCH)/python benchmarks/scaling.py
+	$(BENCH)/python benchmarks/diarization.py demo
+	$(BENCH)/python benchmarks/svm.py
+	$(BENCH)/python benchmarks/svm_answers.py
 
 clean:
 	rm -rf .venv build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 .venv/dev/ready: EXTRAS := [dev]
+.venv/bench/ready: EXTRAS := [dev,bench]
 .venv/%/ready: setup.cfg pyproject.toml
 	@echo "Setting up $(@D) ..." >&2
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("PyCASP needs Python 3.10 or later. Name one, as in: make PYTHON=python3.12")'

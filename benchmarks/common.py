@@ -26,7 +26,7 @@ SHAPES = {
 }
 STEPS = 10
 
-_FEWEST_ROUNDS, _SECONDS_FOR_EACH_SIDE = 3, 3.0
+_SECONDS_FOR_EACH_SIDE = 3.0
 _SETTLE_SECONDS = 0.15  # Idle BLAS and OpenMP threads spin for a while, on the next side's cores.
 
 
@@ -61,14 +61,16 @@ def fit(
     return model
 
 
-def best_times(*sides: Callable[[], object], peers: bool = False) -> list[float]:
+def best_times(
+    *sides: Callable[[], object], peers: bool = False, fewest_rounds: int = 3
+) -> list[float]:
     """Each side's shortest time. They take short turns, so that a busy spell falls on all alike.
 
     With `peers`, whose threads are not ours, a turn starts with a pause and lasts as long again.
     """
     best, pause = [math.inf] * len(sides), _SETTLE_SECONDS if peers else 0
     rounds, end = 0, time.perf_counter() + _SECONDS_FOR_EACH_SIDE * len(sides)
-    while (rounds := rounds + 1) <= _FEWEST_ROUNDS or time.perf_counter() < end:
+    while (rounds := rounds + 1) <= fewest_rounds or time.perf_counter() < end:
         for k, side in enumerate(sides):
             time.sleep(pause)
             until = time.perf_counter() + max(pause, 0.02)
