@@ -18,7 +18,7 @@ demo: .venv/demo/ready
 test: .venv/dev/ready
 	$(DEV)/pytest
 
-# Needs gcc with its sanitizers, and clang with its OpenMP.
+# Needs gcc with its sanitizers, clang with its OpenMP, and LIBSVM's svm-predict.
 test-toolchains: .venv/dev/ready
 	$(DEV)/pytest -m "toolchains or widths"
 

@@ -35,7 +35,7 @@ def compare(table: Table, problem: Problem, kernel: str) -> bool:
 def main() -> None:
     columns = "kernel    ", "objective", "equal", "float32 objective", "float32 equal"
     table = Table("SVM answers, relative to LIBSVM's", "table", *columns)
-    # With a9a's second setting LIBSVM takes hours for the other kernels, and they repeat its first.
+    # a9a's second setting was chosen for the Gaussian kernel, and the first covers the others.
     cases = [
         (problem, kernel)
         for problem in wanted(tables())

@@ -9,5 +9,8 @@ GMM:
   autotune: false              # true: time the kernels for each new shape
   cuda_device_id: 0
 
+SVM:
+  name_of_backend_to_use: auto
+
 KMeans:
   name_of_backend_to_use: auto

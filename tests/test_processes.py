@@ -64,6 +64,9 @@ def test_python_threads_can_fit_at_once():
 @pytest.mark.parametrize(
     ("model", "call"),
     [
+        ("SVM()", "train(x[:200_000], x[:200_000, 0] % 0.01 > 0.005)"),
+        ("SVM()", "train(x[:4000, :2], x[:4000, 2] > 0, cost=M**2)"),
+        ("SVM(backend='numpy')", "train(x[:200_000], x[:200_000, 0] % 0.01 > 0.005)"),
         ("GMM(M, 19, means=x[:M])", "train(x, tolerance=0)"),
         ("GMM(M, 19, means=x[:M], cvtype='full', variant='V1')", "train(x, tolerance=0)"),
         ("GMM(M, 19, means=x[:M], backend='numpy')", "train(x, tolerance=0)"),
@@ -73,7 +76,7 @@ def test_python_threads_can_fit_at_once():
 def test_ctrl_c_ends_a_long_fit_and_the_next_one_works(model, call):
     script = f"""
 import numpy as np, signal
-from pycasp import GMM, KMeans
+from pycasp import GMM, SVM, KMeans
 signal.signal(signal.SIGINT, signal.default_int_handler)
 x = np.random.default_rng(0).standard_normal((3_000_000, 19), np.float32)
 def fit(x, M):

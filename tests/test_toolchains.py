@@ -10,6 +10,7 @@ from support import ROOT, python
 pytestmark = pytest.mark.toolchains
 
 KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "gmm_hard_data", "kmeans"]
+KERNELS += ["svm_kernels"]
 
 
 def assert_tests_pass(names, markers, **variables):

@@ -13,7 +13,9 @@ from pycasp.backends import openmp, tuner
 from pycasp.backends.openmp import OpenMPBackend
 from pycasp.jit import processor, tuning
 from pycasp.specializers.gmm.choice import Shape
+from pycasp.specializers.svm import pairs
 from support import TARGETS, MockCompiler, assert_same_parameters, command, gmm_of, mixture
+from svm_support import clusters
 
 X, START = mixture(3000, 19, 5)
 SHAPE = Shape.of("diag", 4, 19, 5)
@@ -180,3 +182,28 @@ def test_the_numpy_back_end_has_nothing_to_tune():
     assert (result.returncode, "nothing to tune" in result.stderr) == (1, True)
     pycasp.configure({"autotune": True, "name_of_backend_to_use": "numpy"})
     assert gmm_of(START).train(X) < 0
+
+
+def test_the_svms_choice_is_checked_once_and_the_winner_is_used(monkeypatch, use):
+    (x, y), raced, sizes = clusters(2000), [], []
+
+    def race(trials):
+        raced.append({name: trial()[0].biases[0] for name, trial in trials.items()})
+        return {name: 1.0 if name.endswith(" 256") else 2.0 for name in trials}
+
+    def fit(**settings):
+        use(OpenMPBackend(replace(config.settings(), **settings)))
+        sizes.clear()
+        return pycasp.SVM().train(x, y)
+
+    working_sets = pairs.WorkingSets
+    monkeypatch.setattr(pairs, "WorkingSets", lambda *a: sizes.append(a[-1]) or working_sets(*a))
+    monkeypatch.setattr(tuner, "race", race)
+    plain = fit()
+    assert not raced + sizes
+    fit(autotune=True)
+    assert fit(autotune=True) == pytest.approx(plain, rel=1e-5)
+    assert sizes == [256]
+    (biases,) = raced
+    assert list(biases) == ["plain SMO", "working sets of 256", "working sets of 512"]
+    assert max(biases.values()) - min(biases.values()) < 0.01

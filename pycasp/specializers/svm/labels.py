@@ -26,11 +26,7 @@ def as_labels(y: Any, n_rows: int) -> NDArray[Any]:
             raise ValueError("y has masked labels. Remove those rows first.")
         labels = np.asarray(y)
     elif isinstance(y, Iterable) and not isinstance(y, str | bytes | Mapping | Set):
-        items = list(y)
-        kinds = set(map(type, items))
-        plain = kinds <= {int, float} or kinds in ({str}, {bytes}, {bool}, {list})
-        uniform = plain or (len(kinds) == 1 and isinstance(items[0], np.generic))
-        labels = np.array(items) if uniform else np.fromiter(items, object, len(items))
+        labels = _as_array(list(y))
     else:
         raise ValueError(f"y must be a sequence of labels, not a {type(y).__name__}.")
     if labels.shape not in ((n_rows,), (n_rows, 1)):
@@ -102,6 +98,18 @@ def accuracy(found: NDArray[Any], truth: NDArray[Any], classes: NDArray[Any]) ->
             f"{classes[:1].tolist()[0]!r}. Convert y to the type that it was trained with."
         )
     return float(np.mean(found == truth))
+
+
+def _as_array(items: list[Any]) -> NDArray[Any]:
+    """In one of NumPy's own types, unless that would change a label."""
+    kinds = set(map(type, items))
+    if len(kinds) == 1 and isinstance(items[0], np.generic):
+        return np.array(items)
+    if kinds <= {int, float} or kinds in ({str}, {bytes}, {bool}, {list}):
+        labels = np.array(items)
+        if labels.tolist() == items:
+            return labels
+    return np.fromiter(items, object, len(items))
 
 
 def _class_factors(classes: NDArray[Any], class_weight: Mapping[Any, float]) -> Doubles:

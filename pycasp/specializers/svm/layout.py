@@ -115,8 +115,8 @@ def check_size(table: Table, kernel: Kernel, total_cost: float) -> float:
     if not max(norm, kernel.gamma, bound, total_cost, bound * total_cost) < _LARGEST[8]:
         raise ValueError(
             f"The {kernel.name} kernel would overflow: X has a row of length {norm**0.5:.3g}, and "
-            f"the costs add up to {total_cost:.3g}. Scale the columns of X to about -1 to 1, or "
-            "lower cost, gamma or degree."
+            f"the costs may add up to {total_cost:.3g}. Scale the columns of X to about -1 to 1, "
+            "or lower cost, gamma or degree."
         )
     return bound
 

@@ -43,7 +43,7 @@ class Training:
         costs: Doubles,
         options: Options,
     ) -> None:
-        bound = check_size(table, kernel, float(costs.sum()))
+        bound = check_size(table, kernel, float(costs.max()) * len(costs))
         self._classes = classes = Classes.of(codes, costs)
         self._pairs = all_pairs(len(classes.starts) - 1)
         sizes = classes.sizes(self._pairs)

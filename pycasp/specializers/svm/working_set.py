@@ -44,7 +44,7 @@ class WorkingSets:
         while True:
             up, down = self._task.extremes(self._state)
             most, least = up.max(), down.min()
-            gap = most - least
+            gap = float(most - least)
             finished = not (gap >= tolerance and most_steps > 0)
             if finished and not self._aside:
                 return self._all
