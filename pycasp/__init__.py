@@ -13,12 +13,15 @@ from pycasp.errors import (
 
 if TYPE_CHECKING:
     from pycasp import gmm, svm
+    from pycasp.backends.device import Transfers
+    from pycasp.composition.iterator import resident, transfers
+    from pycasp.composition.pipeline import Pipeline
     from pycasp.config import configure
     from pycasp.gmm import GMM
     from pycasp.io.audio import load_audio
     from pycasp.io.libsvm import read_libsvm
     from pycasp.io.rttm import Turn, format_rttm, read_rttm, read_uem, write_rttm
-    from pycasp.specializers.features.cepstra import mfcc
+    from pycasp.specializers.features.cepstra import lfcc, mfcc
     from pycasp.specializers.kmeans.model import KMeans
     from pycasp.svm import SVM
 
@@ -31,18 +34,23 @@ __all__ = [
     "CompilerError",
     "ConfigurationError",
     "KMeans",
+    "Pipeline",
     "PyCASPError",
     "PyCASPWarning",
+    "Transfers",
     "Turn",
     "configure",
     "format_rttm",
     "gmm",
+    "lfcc",
     "load_audio",
     "mfcc",
     "read_libsvm",
     "read_rttm",
     "read_uem",
+    "resident",
     "svm",
+    "transfers",
     "write_rttm",
 ]
 
@@ -50,15 +58,20 @@ __all__ = [
 _HOMES = {
     "GMM": "gmm",
     "KMeans": "specializers.kmeans.model",
+    "Pipeline": "composition.pipeline",
     "SVM": "svm",
+    "Transfers": "backends.device",
     "Turn": "io.rttm",
     "configure": "config",
     "format_rttm": "io.rttm",
+    "lfcc": "specializers.features.cepstra",
     "load_audio": "io.audio",
     "mfcc": "specializers.features.cepstra",
     "read_libsvm": "io.libsvm",
     "read_rttm": "io.rttm",
     "read_uem": "io.rttm",
+    "resident": "composition.iterator",
+    "transfers": "composition.iterator",
     "write_rttm": "io.rttm",
 }
 

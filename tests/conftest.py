@@ -5,7 +5,7 @@ import pytest
 
 import pycasp
 from pycasp import backends
-from support import DEMO, SeparateMemory
+from support import DEMO, DEVICES, SeparateMemory
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,7 +26,19 @@ def _no_configuration():
     pycasp.configure(None)
 
 
-@pytest.fixture(params=["openmp", "numpy", "separate-memory"])
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    items[:] = [i for i in items if not all(map(i.get_closest_marker, ["simulated", "large"]))]
+
+
+@pytest.fixture(params=DEVICES)
+def gpu(request, monkeypatch):
+    """Runs a test with the simulator as the configured back end, and then with a card."""
+    monkeypatch.setenv("PYCASP_BACKEND", request.param)
+    return backends.select("GMM")
+
+
+@pytest.fixture(params=["openmp", "numpy", "separate-memory", *DEVICES])
 def backend(request, monkeypatch):
     """Runs a test with each back end as the configured one."""
     if request.param == "separate-memory":

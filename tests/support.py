@@ -11,6 +11,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 from pycasp import config
@@ -21,6 +22,11 @@ from pycasp.jit.compiler import Compiler
 
 ROOT = Path(__file__).parent.parent
 DEMO = ROOT / "demo" / "conversation.opus"
+
+DEVICES = [
+    pytest.param("cuda-sim", marks=pytest.mark.simulated),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
 
 
 def mixture(n_rows, n_features, n_components, dtype=np.float32, seed=0, cvtype="diag"):

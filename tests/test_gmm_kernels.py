@@ -21,8 +21,8 @@ TOLERANCE = {np.float32: 1e-4, np.float64: 1e-11}
 SIZES = [(1, 1), (1, 7), (63, 1), (64, 2), (65, 3), (257, 13), (4099, 5), (700, 131)]
 
 
-def assert_matches_twin(x, params, intervals=..., weights=None, *, target=None, **changes):
-    backend = built_for(target) if target else backends.select("GMM", "openmp")
+def assert_matches_twin(x, params, intervals=..., weights=None, *, backend=None, **changes):
+    backend = backend or backends.select("GMM", "openmp")
     rows, mixtures = Rows.check(x, x.shape[1], intervals, weights), Mixtures.of(params, 1e-6)
     shape = Shape.of(mixtures.form.name, x.itemsize, x.shape[1], len(params.weights))
     spec = replace(shape.spec("fused", backend.target), **changes)
@@ -31,7 +31,8 @@ def assert_matches_twin(x, params, intervals=..., weights=None, *, target=None, 
     ours, twin = (Evaluation(each, spec, rows, mixtures) for each in both)
     assert_allclose(ours.score(), twin.score(), rtol=tolerance / 10, atol=tolerance)
     posteriors = twin.posteriors()
-    assert_allclose(ours.posteriors(), posteriors, atol=tolerance)
+    found = ours.posteriors()
+    assert_allclose(found.read() if backend.device else found, posteriors, atol=tolerance)
     chosen = posteriors[np.arange(rows.count), ours.predict()]
     assert_allclose(chosen, posteriors.max(axis=1), atol=tolerance)  # A near tie may go either way.
 
@@ -44,10 +45,14 @@ def assert_matches_twin(x, params, intervals=..., weights=None, *, target=None, 
         assert_allclose(getattr(a, name), theirs, atol=tolerance * max(np.abs(theirs).max(), 1))
 
 
-def assert_every_path_matches_twin(n_features, dtype, cvtype, /, **options):
+def assert_every_path_matches_twin(n_features, dtype, cvtype, /, most_rows=9000, **options):
     """Dense and sparse tiles, far components, weights, ragged intervals, and several chunks."""
     rng = np.random.default_rng(0)
-    for n_rows, n_components in [(1, 1), (333, 7), (9000 if n_features < 99 else 1500, 23)]:
+    for n_rows, n_components in [
+        (1, 1),
+        (333, 7),
+        (most_rows if n_features < 99 else min(most_rows, 1500), 23),
+    ]:
         x, params = mixture(n_rows, n_features, n_components, dtype, cvtype=cvtype)
         assert_matches_twin(at_the_edge(x), params, **options)
 
@@ -57,8 +62,8 @@ def assert_every_path_matches_twin(n_features, dtype, cvtype, /, **options):
     assert_matches_twin(x, params, intervals, weights, **options)
 
     params.means[:] += rng.normal(0, 5 / np.sqrt(n_features), params.means.shape)
-    x = gmm_of(params).sample(1000).astype(dtype)
-    assert_matches_twin(x, params, ..., weights[:1000], **options)
+    x = gmm_of(params).sample(min(most_rows, 1000)).astype(dtype)
+    assert_matches_twin(x, params, ..., weights[: len(x)], **options)
 
     x[::3] += 5000
     params.means[::3] += 5000
@@ -94,7 +99,23 @@ def test_whatever_tuning_may_choose_matches_the_twins(cvtype):
     [("diag", np.float32, "fused"), ("full", np.float64, "fused"), ("full", np.float32, "V4")],
 )
 def test_the_templates_serve_every_vector_width(target, cvtype, dtype, variant):
-    assert_every_path_matches_twin(19, dtype, cvtype, target=target, variant=variant)
+    assert_every_path_matches_twin(19, dtype, cvtype, backend=built_for(target), variant=variant)
+
+
+@pytest.mark.parametrize(
+    ("n_features", "dtype"),
+    [(3, np.float64), (19, np.float32), (39, np.float32), (130, np.float32)],
+)
+def test_a_gpus_kernels_match_their_twins(gpu, n_features, dtype, cvtype):
+    for n_rows, n_components in [(128, 4), (129, 33), (4500, 2)][: 1 if n_features > 99 else 3]:
+        x, params = mixture(n_rows, n_features, n_components, dtype, cvtype=cvtype)
+        assert_matches_twin(x, params, backend=gpu)
+    assert_every_path_matches_twin(n_features, dtype, cvtype, most_rows=260, backend=gpu)
+
+
+def test_whatever_tuning_may_choose_for_a_gpu_matches_the_twins(gpu, cvtype):
+    for spec in Shape.of(cvtype, 4, 3, 8).candidates(gpu.target)[1:]:
+        assert_every_path_matches_twin(3, np.float32, cvtype, 600, backend=gpu, **vars(spec))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-12)])

@@ -48,7 +48,7 @@ def assert_every_path_is_exact(backend, n_features, dtype):
     # Rounding could make the two draw differently, but for so few rows only once in thousands.
     rows = Rows.check(x[:300], None, ..., np.arange(300) % 3)
     seeds = [
-        Sample(rows, 9, 0).seeds(each, "") for each in (backend, backends.select("GMM", "numpy"))
+        Sample(each, rows, 9, 0).seeds("") for each in (backend, backends.select("GMM", "numpy"))
     ]
     assert_array_equal(*seeds)
 

@@ -11,7 +11,18 @@ import pytest
 from support import ROOT, python
 
 # A module may import from its own layer or a lower one.
-LAYERS = ["errors", "config", "jit", "backends", "io", "specializers", "gmm", "svm", "experimental"]
+LAYERS = [
+    "errors",
+    "config",
+    "jit",
+    "backends",
+    "io",
+    "composition",
+    "specializers",
+    "gmm",
+    "svm",
+    "experimental",
+]
 PUBLIC_MODULES = ["pycasp", "pycasp.gmm", "pycasp.svm", "pycasp_apps.diarization"]
 
 

@@ -15,7 +15,7 @@ from pycasp.specializers.svm.layout import Layout
 from pycasp.specializers.svm.spec import SVMSpec
 from pycasp.specializers.svm.sums import Sums, Weights
 from pycasp.specializers.svm.table import Table
-from support import TARGETS, at_the_edge, built_for
+from support import DEVICES, TARGETS, at_the_edge, built_for
 from svm_support import clusters, kernel_values, trained
 
 # Each kernel function, product and precision is in one at least.
@@ -60,6 +60,8 @@ def assert_sums_follow_the_formula(backend, name, dtype, n_features, product, cs
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_sums_follow_the_formula(backend, form):
+    if backend.device and form[3:] == ("sparse", False):
+        form = *form[:3], "dense", False  # A GPU skips zeros only in CSR rows.
     assert_sums_follow_the_formula(backend, *form)
 
 
@@ -69,7 +71,7 @@ def test_tanh_keeps_its_digits_near_zero(dtype):
     z = np.zeros((800, 40 if dtype == np.float32 else 5), dtype)
     z[:, 0], pivot = np.append(t, -t), np.eye(1, z.shape[1], dtype=dtype)
     kernel = Kernel("sigmoid", 1.0, 0.0, 1)
-    layout = Layout.choose(Table.of(pivot), kernel, 1, z.dtype)
+    layout = Layout.choose(backend, Table.of(pivot), kernel, 1, z.dtype)
     x, points = (layout.upload(backend, Table.of(a), pivots=True, tiles=True) for a in (pivot, z))
     weights = Weights.one_row(np.ones(1))
     sums = Sums.over(backend, layout, kernel, x, np.arange(1), weights, np.zeros(1))
@@ -87,16 +89,17 @@ def test_every_vector_width_trains_and_sums_alike(target, use):
     assert_sums_follow_the_formula(backend, *FORMS[1])
 
 
+@pytest.mark.parametrize("backend", ["openmp", *DEVICES], indirect=True)
 @pytest.mark.parametrize("n_rows", [2, 3, 15, 16, 17, 64, 65, 129, 515])
 @pytest.mark.parametrize("csr", [False, True], ids=["dense", "csr"])
-def test_the_solver_agrees_with_its_twin_at_every_length(n_rows, csr):
+def test_the_solver_agrees_with_its_twin_at_every_length(backend, n_rows, csr):
     x, y = clusters(n_rows, 3 if n_rows > 6 else 2, 40 if csr else 5, density=0.5)
     y[:2] = 0, 1
     if csr:
         x = csr_array(x)
         x.resize(n_rows, 10**6)
     options = {"cost": 20, "gamma": 0.2, "tolerance": 1e-8, "epsilon": 0}
-    ours, twin = (trained(x, y, backend=name, **options) for name in ("openmp", "numpy"))
+    ours, twin = (trained(x, y, backend=name, **options) for name in (None, "numpy"))
     assert_allclose(ours.decision_function(x), twin.decision_function(x), atol=1e-6)
 
 

@@ -196,8 +196,8 @@ def test_the_svms_choice_is_checked_once_and_the_winner_is_used(monkeypatch, use
         sizes.clear()
         return pycasp.SVM().train(x, y)
 
-    working_sets = pairs.WorkingSets
-    monkeypatch.setattr(pairs, "WorkingSets", lambda *a: sizes.append(a[-1]) or working_sets(*a))
+    solve = pairs.solve_in_sets
+    monkeypatch.setattr(pairs, "solve_in_sets", lambda *a: sizes.append(a[3]) or solve(*a))
     monkeypatch.setattr(tuner, "race", race)
     plain = fit()
     assert not raced + sizes

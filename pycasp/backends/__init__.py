@@ -1,11 +1,13 @@
 """Back ends hold arrays and launch kernels. Nothing here knows a model."""
 
 import functools
+from dataclasses import replace
 
 from pycasp import config
 from pycasp.backends.base import Backend
+from pycasp.backends.device import Device
 from pycasp.backends.numpy import NumPyBackend
-from pycasp.errors import BackendError, CompilerError, warn
+from pycasp.errors import CompilerError, warn
 
 _fallbacks_announced: set[str | None] = set()
 
@@ -16,6 +18,14 @@ def select(component: str, name: str | None = None) -> Backend:
     return _open(name or settings.backend, settings)
 
 
+def select_near(device: Device | None, component: str, name: str | None = None) -> Backend:
+    """The same, for data that lies on a device or else on the host. There, `auto` follows it."""
+    if device is None or (name or config.settings(component).backend) != "auto":
+        return select(component, name)
+    settings = replace(config.settings(component), cuda_device_id=device.number)
+    return _open(device.backend_name, settings)
+
+
 @functools.cache
 def _open(name: str, settings: config.Settings) -> Backend:
     if name == "numpy":
@@ -24,8 +34,10 @@ def _open(name: str, settings: config.Settings) -> Backend:
         from pycasp.backends.openmp import OpenMPBackend  # Brings in Mako and cffi.
 
         return OpenMPBackend(settings)
-    if name == "cuda":
-        raise BackendError("This release has no CUDA back end. Choose auto, openmp or numpy.")
+    if name in ("cuda", "cuda-sim"):
+        from pycasp.backends.cuda import CUDABackend, SimulatedBackend
+
+        return CUDABackend(settings) if name == "cuda" else SimulatedBackend(settings)
     try:
         return _open("openmp", settings)
     except CompilerError as error:

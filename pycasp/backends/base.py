@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Generic, NewType, Protocol, TypeVar, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from pycasp.backends.device import GPU, Device
 from pycasp.errors import BackendError
 
 Buffer = NewType("Buffer", object)
@@ -27,6 +28,9 @@ class Target:
     vector_registers: int
 
 
+Hardware = Target | GPU
+
+
 class Spec(Hashable, Protocol):
     """A frozen description of one family of kernels, specialized for one problem."""
 
@@ -38,7 +42,7 @@ class Spec(Hashable, Protocol):
     def twins(self) -> object:
         """What holds a NumPy function of the same name and arguments for each kernel."""
 
-    def variables(self, target: Target) -> Mapping[str, object]:
+    def variables(self, target: Hardware) -> Mapping[str, object]:
         """What the template is rendered with."""
 
 
@@ -56,17 +60,19 @@ class Choice(Generic[SpecT]):
 class Problem(Hashable, Protocol[SpecT]):
     """A shape for which several specs would do. It and they are known by their `str`."""
 
-    def rule(self, target: Target) -> Choice[SpecT]:
+    def rule(self, target: Hardware) -> Choice[SpecT]:
         """The candidate to use without timing any."""
 
-    def candidates(self, target: Target) -> Sequence[SpecT]: ...
+    def candidates(self, target: Hardware) -> Sequence[SpecT]: ...
 
 
 class Backend(ABC):
     """Holds arrays and runs kernels."""
 
     name: ClassVar[str]
-    target: Target
+    target: Hardware
+    device: Device | None = None
+    """Where its buffers are, if not in the host's memory. They are then DeviceArrays."""
     threads: int = 1
     """How many slices of rows it works on at once."""
     work_per_launch: int = 1 << 30

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pycasp.backends.base import Choice, Problem, SpecT, Target
+from pycasp.backends.base import Choice, Hardware, Problem, SpecT
 from pycasp.jit.tuning import Record, Records, race
 
 _NOISE = 1.03  # The rule's choice stands unless another beats it by more than this.
 
 
 class Tuner:
-    def __init__(self, records: Records, target: Target) -> None:
+    def __init__(self, records: Records, target: Hardware) -> None:
         self.records, self._target = records, target
         self._choices: dict[Problem[Any], Choice[Any]] = {}
 

@@ -51,23 +51,30 @@ def load_audio(path: str | os.PathLike[str], rate: int = 16000) -> Samples:
     A file that is cut short or partly damaged gives what can be read, with a warning. Raises
     OSError if there is nothing to read.
     """
+    samples = bytearray()  # Grown in place, so a long recording is never in memory twice.
+    for block in stream_audio(path, rate):
+        samples += block.data
+    return np.frombuffer(samples, np.float32)
+
+
+def stream_audio(path: str | os.PathLike[str], rate: int) -> Iterator[Samples]:
+    """The same, a block at a time. Any warning comes after the last."""
     if rate not in _RATES:
         raise ValueError(
             f"rate must be a whole number of Hz from {_RATES[0]} to {_RATES[-1]}, not {rate!r}."
         )
     name = os.fspath(path)
     faults: dict[str, None] = {}  # An ordered set.
+    n_samples = 0
     with _open(name) as file:
-        # Grown in place, so a long recording is never in memory twice.
-        samples = bytearray()
         for block in _resampled(_repaired(_decoded(file, name, faults), name, faults), int(rate)):
-            samples += block.data
-    if faults and not samples:
+            n_samples += len(block)
+            yield block
+    if faults and not n_samples:
         raise OSError(f"{name} holds no sound that can be read: {'; '.join(faults)}.")
     if faults:
-        seconds = len(samples) / 4 / rate
+        seconds = n_samples / rate
         warn(f"{name} is damaged: {'; '.join(faults)}. Using the {seconds:.2f} s that remain.")
-    return np.frombuffer(samples, np.float32)
 
 
 def _open(name: str) -> BinaryIO:

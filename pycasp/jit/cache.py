@@ -28,7 +28,7 @@ from pycasp.jit import processor
 from pycasp.jit.compiler import Compiler
 from pycasp.jit.library import Library
 
-_SOURCE, _LIBRARY, _CHECKSUM, _LOG = "kernel.c", "kernel.so", "kernel.sha256", "build.log"
+_LIBRARY, _CHECKSUM, _LOG = "kernel.so", "kernel.sha256", "build.log"
 
 # The folder may hold other people's files too, and only what has these names is ours to remove.
 _OURS = re.compile(r"[a-z_]+-[0-9a-f]{24}(\.failed|\.json)?")
@@ -102,15 +102,17 @@ class Cache:
         scratch = self._scratch_folder()
         entry = scratch.with_name(_entry_name(name, source, compiler, flags))
         try:
-            (scratch / _SOURCE).write_text(source, encoding="utf-8")
-            built, log = compiler.build(scratch / _SOURCE, scratch / _LIBRARY, flags)
+            (scratch / compiler.source_name).write_text(source, encoding="utf-8")
+            built, log = compiler.build(scratch / compiler.source_name, scratch / _LIBRARY, flags)
             if not built:
                 entry = entry.with_name(f"{entry.name}.failed")
             log = log.replace(str(scratch), str(entry))
             (scratch / _LOG).write_text(log, encoding="utf-8", errors="replace")
             if not built:
                 _publish(scratch, entry)
-                raise CompilerError(f"Could not compile {entry / _SOURCE}:\n{log.rstrip()}")
+                raise CompilerError(
+                    f"Could not compile {entry / compiler.source_name}:\n{log.rstrip()}"
+                )
             (scratch / _CHECKSUM).write_bytes(_checksum(scratch, source))
             # Loading before the rename means that no other process can take this copy away.
             library = Library(scratch / _LIBRARY, source)

@@ -1,4 +1,4 @@
-"""Finding and running the C compiler."""
+"""Finding and running a compiler."""
 
 import shlex
 import shutil
@@ -17,6 +17,7 @@ class Compiler:
     command: tuple[str, ...]
     identity: str
     """Changes when the compiler does. It is read from its files, so a warm start runs nothing."""
+    source_name: str
 
     @classmethod
     def find(cls, setting: str | None) -> "Compiler":
@@ -32,11 +33,15 @@ class Compiler:
             raise CompilerError(
                 f"CC names the compiler {words[0]!r}, which was not found. Correct CC or unset it."
             )
-        command = (str(Path(program).absolute()), *words[1:])
+        return cls.of([program, *words[1:]], "kernel.c")
+
+    @classmethod
+    def of(cls, words: Sequence[str], source_name: str) -> "Compiler":
+        command = (str(Path(words[0]).absolute()), *words[1:])
         # In "ccache gcc", each word is a program.
         programs = [Path(found).resolve() for word in command if (found := shutil.which(word))]
         stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in programs]
-        return cls(command, repr((command, stamps)))
+        return cls(command, repr((command, stamps)), source_name)
 
     def build(self, source: Path, library: Path, flags: Sequence[str]) -> tuple[bool, str]:
         """Compile `source`. Returns whether that worked, and the command with what it printed."""

@@ -8,7 +8,7 @@ cffi refuses an array of the wrong element type.
 import os
 import re
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import cffi
 import numpy as np
@@ -26,6 +26,15 @@ _ELEMENTS = {
 _NEVER_UNLOADED: list[Any] = []
 
 
+class Remote(Protocol):
+    """An array in a device's memory."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    host: NDArray[np.int64] | None
+
+
 class Library:
     """A loaded shared library. Raises OSError if the system will not load it."""
 
@@ -37,13 +46,23 @@ class Library:
         self._handle = self._ffi.dlopen(str(path), getattr(self._ffi, "RTLD_NODELETE", 0))
         _NEVER_UNLOADED.append(self._handle)
 
-    def call(self, function: str, *arguments: object) -> Any:
+    def call(self, function: str, *arguments: Any) -> Any:
         """Call a function, without the GIL. A returned C string comes back as text."""
-        converted = [self._array(a) if isinstance(a, np.ndarray) else a for a in arguments]
-        result = getattr(self._handle, function)(*converted)
+        result = getattr(self._handle, function)(*map(self._convert, arguments))
         if isinstance(result, self._ffi.CData):
             return os.fsdecode(self._ffi.string(result))
         return result
+
+    def _convert(self, argument: Any) -> object:
+        if isinstance(argument, np.ndarray):
+            return self._array(argument)
+        return self._remote(argument) if hasattr(argument, "address") else argument
+
+    def _remote(self, array: Remote) -> tuple[object, int, int, object]:
+        rows, columns = array.shape if len(array.shape) != 1 else (*array.shape, 1)
+        data = self._ffi.cast(_ELEMENTS[array.dtype].replace("[]", " *"), array.address)
+        host = self._ffi.NULL if array.host is None else self._array(array.host)[0]
+        return data, rows, columns, host
 
     def _array(self, array: NDArray[Any]) -> tuple[object, int, int]:
         flags, shape = array.flags, array.shape

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pycasp.backends.base import Backend, Buffer, Spec
+from pycasp.backends.device import DeviceArray
 from pycasp.specializers.rows import Rows
-from pycasp.specializers.sources import MOST_BYTES_COPIED
+from pycasp.specializers.sources import most_bytes_copied
 
 _WHOLE_TILES = 128  # Rows: a multiple of every tile size.
 
@@ -57,6 +58,7 @@ class Feed:
 
     def __init__(self, backend: Backend, rows: Rows, jobs: Sequence[Job]) -> None:
         self.backend, self.rows = backend, rows
+        self._stay_whole = rows.stay_whole(backend)
         self._edges = self._launch_edges(jobs)
         self._kept: list[Launch] | None = None
         table, start = [], 0
@@ -94,15 +96,22 @@ class Feed:
             results[tuple(launch.place if size == -1 else ... for size in shape)] = run(launch)
         return results
 
+    def fill(self, spec: Spec, kernel: str, model: Sequence[Buffer], table: DeviceArray) -> None:
+        """The same, into a table that stays on the device, with a row for each."""
+        for launch in self:
+            self.backend.launch(spec, kernel, *launch.rows, *model, Buffer(table[launch.place]))
+
     def _upload(self) -> Iterator[Launch]:
         upload, rows = self.backend.upload, self.rows
-        whole = None if rows.source.whole is None else upload(rows.source.whole)
         weights = np.empty(0, rows.source.dtype) if rows.weights is None else rows.weights
-        launches = []
-        for place, x, intervals in rows.pieces(self._edges):
-            arguments = upload(x) if whole is None else whole, upload(intervals), place.start
-            launch = Launch(place, arguments, upload(weights[place]))
-            if whole is not None:
+        launches: list[Launch] = []
+        for place, x, intervals in rows.pieces(self.backend, self._edges):
+            if launches:
+                data = launches[0].rows[0]
+            else:
+                data = Buffer(x) if isinstance(x, DeviceArray) else upload(x)
+            launch = Launch(place, (data, upload(intervals), place.start), upload(weights[place]))
+            if self._stay_whole:
                 launches.append(launch)
             yield launch
         self._kept = launches or None
@@ -111,8 +120,9 @@ class Feed:
         """Python handles Ctrl-C only between launches, so each has a bounded amount of work."""
         budget, threads = self.backend.work_per_launch, self.backend.threads
         source, least_work = self.rows.source, 1
-        if source.whole is None:  # Then a launch's rows are a copy, whose size is bounded too.
-            least_work = budget * source.n_features * source.dtype.itemsize // MOST_BYTES_COPIED
+        if not self._stay_whole:  # Then a launch's rows are a copy, whose size is bounded too.
+            row_bytes = source.n_features * source.dtype.itemsize
+            least_work = budget * row_bytes // most_bytes_copied(self.backend)
         edges, position, room = [0], 0, budget
         for job in jobs:
             end, work = position + job.n_rows, max(job.work, least_work)

@@ -8,10 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pycasp.backends.base import Backend
+from pycasp.backends.device import DeviceArray
+from pycasp.composition import arrays, memory
 from pycasp.specializers import intervals as spans
 from pycasp.specializers.arguments import greatest_weight, not_finite, one_weight_each
 from pycasp.specializers.intervals import Intervals
-from pycasp.specializers.sources import Data, Matrix, OneArray, Source, open_source
+from pycasp.specializers.sources import Collection, Data, Matrix, Source, open_source
 
 _CHECKED_AT_ONCE = 1 << 17  # Elements; few enough to stay in the cache.
 
@@ -20,7 +23,7 @@ class Piece(NamedTuple):
     """The rows at the positions `place`, which are those in the `intervals` of `x`."""
 
     place: slice
-    x: Matrix
+    x: Matrix | DeviceArray
     intervals: Intervals
 
 
@@ -55,16 +58,25 @@ class Rows:
 
     def within(self, intervals: Intervals) -> "Rows":
         """Other rows of the same source, without weights."""
-        if not isinstance(self.source, OneArray):
+        if isinstance(self.source, Collection):
             raise ValueError("Intervals need X as one array. Join its parts, or leave some out.")
         return Rows(self.source, intervals, spans.count_rows(intervals))
 
-    def pieces(self, edges: Sequence[int]) -> Iterator[Piece]:
+    def stay_whole(self, backend: Backend) -> bool:
+        """Whether kernels can read them all from one array, and not from a copy of each piece."""
+        return (self.source.on(backend) if backend.device else self.source.whole) is not None
+
+    def pieces(self, backend: Backend, edges: Sequence[int]) -> Iterator[Piece]:
         """The rows between each two edges, from 0 to the count. Raises ValueError unless finite."""
         parts = [(slice(0, self.count), self.intervals)]
         if len(edges) != 2:
             parts = list(spans.cut(self.intervals, edges))
-        if (whole := self.source.whole) is not None:
+        if (placed := self.source.on(backend)) is not None:
+            if not arrays.is_finite(backend, placed):  # It may be a row that is left out.
+                self._check_on_host()
+            yield from (Piece(place, placed, intervals) for place, intervals in parts)
+            return
+        if backend.device is None and (whole := self.source.whole) is not None:
             for place, intervals in parts:
                 self._check_in_place(whole, intervals, place.stop - place.start)
                 yield Piece(place, whole, intervals)
@@ -88,8 +100,13 @@ class Rows:
                 f"Look for huge values in X, scale it down{advice}."
             )
 
-    def sample(self, most: int, rng: np.random.Generator) -> tuple[Matrix, Matrix]:
-        """Up to `most` of the rows that have any weight, in order, and their weights."""
+    def sample(
+        self, backend: Backend, most: int, rng: np.random.Generator
+    ) -> tuple[Matrix, Matrix]:
+        """Up to `most` of the rows that have any weight, in order, and their weights.
+
+        If the rows are on the back end's device, then so is the sample, without an upload.
+        """
         source = self.source
         n = self.count if self.weights is None else int(np.count_nonzero(self.weights))
         positions = np.arange(n) if n <= most else np.sort(rng.choice(n, most, replace=False))
@@ -98,8 +115,16 @@ class Rows:
             positions = np.flatnonzero(self.weights)[positions]
             weights = self.weights[positions]
         chosen = spans.rows_at(self.intervals, positions)
-        x = next(source.read([chosen])) if source.whole is None else source.whole[chosen[:, 0]]
+        placed = source.on(backend)
+        copy = None if placed is None else arrays.take(backend, placed, chosen[:, 0])
+        if copy is not None and source.device is not None:
+            x = copy.read()
+        else:
+            x = next(source.read([chosen])) if source.whole is None else source.whole[chosen[:, 0]]
         self._check(x, chosen)
+        if copy is not None:
+            copy.is_finite = True
+            memory.remember(x, copy)
         return x, weights
 
     def _weighted(self, sample_weight: ArrayLike) -> "Rows":
@@ -114,6 +139,12 @@ class Rows:
         return replace(
             self, weights=weights.astype(self.source.dtype), mean_weight=float(mean * most)
         )
+
+    def _check_on_host(self) -> None:
+        most = _CHECKED_AT_ONCE // self.source.n_features + 1
+        parts = [part for _, part in spans.split(self.intervals, most)]
+        for part, x in zip(parts, self.source.read(parts), strict=True):
+            self._check(x, part)
 
     def _check_in_place(self, x: Matrix, intervals: Intervals, count: int) -> None:
         # Looking at some rows between the intervals is quicker than gathering them.

@@ -2,9 +2,14 @@
 
 from typing import NamedTuple
 
-from pycasp.backends.base import Target
+from pycasp.backends.base import Hardware, Target
+from pycasp.backends.device import GPU
 
 _MOST_FIXED_FEATURES = 128  # Wider models share one library, which takes the count at run time.
+
+
+WARP, WARPS = 32, 8
+"""The threads in a GPU's warp, and the warps in our blocks."""
 
 
 class Block(NamedTuple):
@@ -26,14 +31,41 @@ def lanes(target: Target, itemsize: int) -> int:
     return target.vector_bits // (8 * itemsize)
 
 
+def number_variables(target: Hardware, itemsize: int) -> dict[str, object]:
+    """What `vector.h.mako` or `launch.h.mako` is rendered with."""
+    real = "float" if itemsize == 4 else "double"
+    if isinstance(target, GPU):
+        return {"real": real}
+    return {"real": real, "lanes": lanes(target, itemsize), "registers": target.vector_registers}
+
+
 def row_variables(
     target: Target, itemsize: int, n_features: int | None, tile_rows: int
 ) -> dict[str, object]:
     """What `vector.h.mako` and `rows.h.mako` are rendered with."""
-    return {
-        "real": "float" if itemsize == 4 else "double",
-        "lanes": lanes(target, itemsize),
-        "registers": target.vector_registers,
-        "n_features": n_features,
-        "tile_rows": tile_rows,
-    }
+    return number_variables(target, itemsize) | {"n_features": n_features, "tile_rows": tile_rows}
+
+
+def shared_budget(gpu: GPU) -> int:
+    """The shared memory for one block. Where a card has much, several blocks should fit."""
+    return max(gpu.shared_bytes // 3, 48 << 10)
+
+
+def warp_rows(itemsize: int) -> int:
+    """The rows of a GPU's tile, when each lane loads 16 bytes of a column at once."""
+    return WARP * 16 // itemsize
+
+
+def tile_variables(
+    gpu: GPU, itemsize: int, n_features: int | None, tile_rows: int, height: int, staged: int
+) -> dict[str, object]:
+    """What `tiles.h.mako` is rendered with, for warps that stage so many numbers for a column.
+
+    Kernels keep at most one result for each row and each of a warp's `height`, or three.
+    """
+    column = (tile_rows + tile_rows // WARP + WARPS * staged) * itemsize
+    besides = tile_rows * (8 + WARPS * max(height, 3) * itemsize) + 256
+    widest = (shared_budget(gpu) - besides) // column
+    slab = n_features if n_features and n_features <= widest else min(widest - widest % 8, WARP)
+    tiling = {"n_features": n_features, "tile_rows": tile_rows, "height": height, "slab": slab}
+    return number_variables(gpu, itemsize) | tiling

@@ -1,20 +1,32 @@
-"""Where rows come from: one array, which may be a memory map, or a collection of arrays."""
+"""Where rows come from: one array, on the host or on a device, or a collection of arrays."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pycasp.backends.base import Backend
+from pycasp.backends.device import Device, DeviceArray, DeviceFullError
+from pycasp.composition import arrays as device_arrays
+from pycasp.composition import memory
 from pycasp.specializers.arguments import real_array
-from pycasp.specializers.intervals import Intervals, count_rows, first_rows, gather
+from pycasp.specializers.intervals import Intervals, count_rows, first_rows, gather, split
 
 Matrix = NDArray[np.floating[Any]]
-Data = ArrayLike | Iterable[ArrayLike]
+Data = ArrayLike | Iterable[ArrayLike] | DeviceArray
 
 MOST_BYTES_COPIED = 1 << 24
 """What has to be converted or joined is copied whole up to this size, and otherwise in pieces."""
+
+
+def most_bytes_copied(backend: Backend) -> int:
+    """The same limit, for a piece that goes to this back end. Its device may be small."""
+    device = backend.device
+    return MOST_BYTES_COPIED if device is None else min(MOST_BYTES_COPIED, device.capacity // 16)
 
 
 class Source(ABC):
@@ -26,6 +38,19 @@ class Source(ABC):
     """float32 or float64: the precision that they are computed in."""
     whole: Matrix | None = None
     """All of them as a kernel takes them, unless that would need a large copy."""
+    device: Device | None = None
+    """Where the user's array is, unless on the host."""
+    _placed: tuple[Device, DeviceArray | None] | None = None
+
+    def on(self, backend: Backend) -> DeviceArray | None:
+        """All of them on the back end's device, or None if it has none or they do not fit."""
+        if (device := backend.device) is None:
+            return None
+        if self._placed is None or self._placed[0] is not device:
+            self._placed = device, None
+            with contextlib.suppress(DeviceFullError):
+                self._placed = device, self._place(device)
+        return self._placed[1]
 
     @abstractmethod
     def read(self, pieces: Iterable[Intervals]) -> Iterator[Matrix]:
@@ -35,6 +60,21 @@ class Source(ABC):
     def locate(self, row: int) -> tuple[str, int]:
         """What the user calls the array that holds a row, and the row's number there."""
 
+    def _place(self, device: Device) -> DeviceArray:
+        row_bytes = self.n_features * self.dtype.itemsize
+        if not device.might_hold(size := self.n_rows * row_bytes):
+            raise DeviceFullError
+        copy = device.empty((self.n_rows, self.n_features), self.dtype)
+        device.empty((min(size, device.capacity // 8),), np.uint8)  # Others may hold the rest.
+        if self.whole is not None:
+            copy.write(self.whole)
+        else:
+            parts = list(split(first_rows(self.n_rows), MOST_BYTES_COPIED // row_bytes + 1))
+            for (place, _), x in zip(parts, self.read(piece for _, piece in parts), strict=True):
+                copy[place].write(x)
+        copy.read_only = True
+        return copy
+
     def _copy_if_small(self) -> None:
         if self.n_rows * self.n_features * self.dtype.itemsize <= MOST_BYTES_COPIED:
             (self.whole,) = self.read([first_rows(self.n_rows)])
@@ -42,6 +82,9 @@ class Source(ABC):
 
 def open_source(data: Data, n_features: int | None) -> Source:
     """Raises ValueError unless the data has `n_features` columns, or any one number if None."""
+    if device_arrays.is_on_device(data):
+        x = device_arrays.adopt(data)
+        return OnDevice(x, n_features) if isinstance(x, DeviceArray) else OneArray(x, n_features)
     if isinstance(data, Iterator):
         raise ValueError(
             "X is an iterator, which can be read only once. Pass list(X), or an object whose "
@@ -57,7 +100,8 @@ def open_source(data: Data, n_features: int | None) -> Source:
 class OneArray(Source):
     def __init__(self, data: Any, n_features: int | None) -> None:
         self._x = x = _as_matrix("X", data, n_features)
-        (self.n_rows, self.n_features), self.dtype = x.shape, precision(x)
+        self._own = data if isinstance(data, np.ndarray) else None  # A memory map is not x.
+        (self.n_rows, self.n_features), self.dtype = x.shape, precision(x.dtype)
         if x.dtype == self.dtype and x.flags.c_contiguous and x.flags.aligned:
             self.whole = x
         else:
@@ -69,6 +113,34 @@ class OneArray(Source):
 
     def locate(self, row: int) -> tuple[str, int]:
         return "X", row
+
+    def _place(self, device: Device) -> DeviceArray:
+        place = super()._place
+        if self._own is None or not device.might_hold(self._own.size * self.dtype.itemsize):
+            return place(device)
+        return memory.copy_of(device, self._own, self.dtype, lambda: place(device))
+
+
+class OnDevice(Source):
+    """It is downloaded only for a back end that is elsewhere, or to explain a bad value."""
+
+    def __init__(self, x: DeviceArray, n_features: int | None) -> None:
+        _check_shape("X", x.shape, n_features)
+        self._x, self.device, self.dtype = x, x.device, x.dtype
+        self.n_rows, self.n_features = x.shape
+
+    @cached_property
+    def whole(self) -> Matrix:  # type: ignore[override]
+        return self._x.read()
+
+    def read(self, pieces: Iterable[Intervals]) -> Iterator[Matrix]:
+        return (gather(self.whole, piece) for piece in pieces)
+
+    def locate(self, row: int) -> tuple[str, int]:
+        return "X", row
+
+    def _place(self, device: Device) -> DeviceArray:
+        return self._x if device is self.device else super()._place(device)
 
 
 class Collection(Source):
@@ -83,7 +155,7 @@ class Collection(Source):
         for number, array in enumerate(arrays):
             x = _as_matrix(f"X[{number}]", array, n_features)
             n_features = self.n_features = x.shape[1]
-            self.dtype = np.promote_types(self.dtype, precision(x))
+            self.dtype = np.promote_types(self.dtype, precision(x.dtype))
             self._lengths.append(len(x))
         if not self._lengths:
             raise _changed()
@@ -136,21 +208,24 @@ def _holds_matrices(data: Iterable[Any]) -> bool:
         return False
 
 
-def precision(x: NDArray[Any]) -> np.dtype[Any]:
-    return np.dtype(np.float32 if x.dtype.kind == "f" and x.dtype.itemsize <= 4 else np.float64)
+def precision(given: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float32 if given.kind == "f" and given.itemsize <= 4 else np.float64)
 
 
 def _as_matrix(name: str, data: ArrayLike, n_features: int | None) -> NDArray[Any]:
     x = real_array(name, data)
-    if x.ndim != 2 or not (x.shape[1] or n_features):
+    _check_shape(name, x.shape, n_features)
+    return x
+
+
+def _check_shape(name: str, shape: tuple[int, ...], n_features: int | None) -> None:
+    if len(shape) != 2 or not (shape[1] or n_features):
         advice = f" Use {name}.reshape(-1, 1) for one feature, or .reshape(1, -1) for one row."
         raise ValueError(
-            f"{name} must have the shape (rows, {n_features or 'features'}), not {x.shape}."
-            + advice * (x.ndim == 1)
+            f"{name} must have the shape (rows, {n_features or 'features'}), not {shape}."
+            + advice * (len(shape) == 1)
         )
-    if n_features not in (None, x.shape[1]):
-        fix = (
-            f"Pass {name}.T." if len(x) == n_features else "Use the features that it was made for."
-        )
-        raise ValueError(f"{name} has {x.shape[1]} columns, but the model has {n_features}. {fix}")
-    return x
+    if n_features not in (None, shape[1]):
+        is_transposed = shape[0] == n_features
+        fix = f"Pass {name}.T." if is_transposed else "Use the features that it was made for."
+        raise ValueError(f"{name} has {shape[1]} columns, but the model has {n_features}. {fix}")

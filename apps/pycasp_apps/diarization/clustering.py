@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp import GMM, gmm
+from pycasp import GMM, gmm, resident
 from pycasp_apps.diarization.masks import Intervals, runs
 
 Frames = NDArray[np.float32]
@@ -44,8 +44,17 @@ class Merge(NamedTuple):
 def agglomerate(frames: Frames, n_first: int, n_components: int, n_last: int | None) -> Labels:
     """Label the frames, going from `n_first` clusters to `n_last`, or as far as the BIC says."""
     frames = (frames - frames.mean(axis=0)) / np.maximum(frames.std(axis=0), 1e-6)
-    fewest = n_last or 1
+    with resident(frames):  # On a GPU, only intervals and models are sent after this.
+        clusters = _clusters(frames, n_first, n_components, n_last)
+    labels = np.empty(len(frames), np.int64)
+    for k, cluster in enumerate(clusters):
+        for start, stop in cluster.intervals:
+            labels[start:stop] = k
+    return labels
 
+
+def _clusters(frames: Frames, n_first: int, n_components: int, n_last: int | None) -> list[Cluster]:
+    fewest = n_last or 1
     masks = _masks(np.arange(len(frames)) * n_first // len(frames))
     models = [GMM(n_components, frames.shape[1], variance_floor=VARIANCE_FLOOR) for _ in masks]
     clusters = _train(frames, models, [runs(mask) for mask in masks])
@@ -57,12 +66,7 @@ def agglomerate(frames: Frames, n_first: int, n_components: int, n_last: int | N
         if merge.gain <= 0 and n_last is None:
             break
         clusters = [merge.merged, *(c for k, c in enumerate(clusters) if k not in merge.pair)]
-
-    labels = np.empty(len(frames), np.int64)
-    for k, cluster in enumerate(clusters):
-        for start, stop in cluster.intervals:
-            labels[start:stop] = k
-    return labels
+    return clusters
 
 
 def _train(frames: Frames, models: list[GMM], intervals: list[Intervals]) -> list[Cluster]:

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pycasp.backends.base import Backend, Choice, Target
+from pycasp.backends.base import Backend, Choice, Hardware, Target
+from pycasp.backends.device import GPU
 from pycasp.specializers.gmm.covariance import TYPES
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.passes import Passes
 from pycasp.specializers.gmm.records import Parameters
 from pycasp.specializers.gmm.spec import GMMSpec
 from pycasp.specializers.rows import Rows
-from pycasp.specializers.shapes import Block, fixed_features, lanes
+from pycasp.specializers.shapes import WARP, Block, fixed_features, lanes, warp_rows
 
 # A trial is about this many multiply-adds, within these bounds on its rows.
 _TRIAL_WORK, _FEWEST_TRIAL_ROWS, _MOST_TRIAL_ROWS = 1 << 31, 1024, 1 << 16
@@ -40,7 +41,7 @@ class Shape:
         precision = f"float{8 * self.itemsize}"
         return f"GMM, {self.covariance}, {precision}, D = {self.n_features}, M = {components}"
 
-    def rule(self, target: Target) -> Choice[GMMSpec]:
+    def rule(self, target: Hardware) -> Choice[GMMSpec]:
         """Drawn from timings like those of `benchmarks/variants.py`."""
         if self.covariance == "full" and self.most_components <= 2 and self.n_features >= 16:
             reason = "by rule: too few components to repay forming the products once for all"
@@ -48,23 +49,31 @@ class Shape:
         reason = "by rule: it stores no posteriors, and its components share their products"
         return Choice(self.spec("fused", target), reason)
 
-    def candidates(self, target: Target) -> list[GMMSpec]:
+    def candidates(self, target: Hardware) -> list[GMMSpec]:
         fused = self.spec("fused", target)
-        tiles = [
-            n for n in (32, 64, 128) if n >= _FEWEST_TILE_VECTORS * lanes(target, self.itemsize)
-        ]
+        if isinstance(target, GPU):
+            half = Block(fused.costs.height, fused.costs.vectors // 2)
+            tilings = [fused, replace(fused, tile_rows=fused.tile_rows // 2, costs=half)]
+        else:
+            least = _FEWEST_TILE_VECTORS * lanes(target, self.itemsize)
+            tilings = [replace(fused, tile_rows=n) for n in (32, 64, 128) if n >= least]
+            tilings.append(replace(fused, costs=self._blocks(target)[1]))
         return [
-            *(replace(fused, tile_rows=n) for n in tiles),
-            replace(fused, costs=self._blocks(target)[1]),
+            *tilings,
             *(self.spec(variant, target) for variant in ("V1", "V2", "V3", "V4")),
             replace(self.spec("V4", target), row_parts=128),
         ]
 
     @functools.lru_cache(maxsize=256)  # noqa: B019 (a Shape is four numbers)
-    def spec(self, variant: str, target: Target) -> GMMSpec:
+    def spec(self, variant: str, target: Hardware) -> GMMSpec:
         """One variant, with the rule's tile sizes."""
-        n_features, costs = fixed_features(self.n_features), self._blocks(target)[0]
-        return GMMSpec(self.covariance, n_features, self.itemsize, variant, 64, costs)
+        if isinstance(target, GPU):  # A thread's block is so many components by so many rows.
+            tile_rows = warp_rows(self.itemsize)
+            costs = Block(4 if self.covariance == "diag" else 1, tile_rows // WARP)
+        else:
+            tile_rows, costs = 64, self._blocks(target)[0]
+        n_features = fixed_features(self.n_features)
+        return GMMSpec(self.covariance, n_features, self.itemsize, variant, tile_rows, costs)
 
     def _blocks(self, target: Target) -> tuple[Block, Block]:
         """The rule's block of costs, and a rival. Each leaves registers for what it multiplies."""
@@ -93,7 +102,7 @@ def tune(backend: Backend, mixtures: Mixtures, rows: Rows) -> Choice[GMMSpec]:
     shape = shape_of(mixtures, rows)
     work = shape.spec("fused", backend.target).work(mixtures.sizes[0], shape.n_features)
     n_rows = min(max(_TRIAL_WORK // work, _FEWEST_TRIAL_ROWS), _MOST_TRIAL_ROWS)
-    x, _ = rows.sample(n_rows, np.random.default_rng(0))
+    x, _ = rows.sample(backend, n_rows, np.random.default_rng(0))
     sample = Rows.check(np.resize(x, (n_rows, shape.n_features)), shape.n_features)
 
     def trial(spec: GMMSpec) -> Callable[[], object]:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pycasp.backends.base import Backend
+from pycasp.composition.pipeline import consumer
 from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.gmm.em import StoppingRule, run_em
 from pycasp.specializers.gmm.mixtures import Mixtures
@@ -18,6 +19,7 @@ from pycasp.specializers.rows import Rows
 from pycasp.specializers.sources import Data, Matrix
 
 
+@consumer
 def score_many(models: Iterable[GMM], X: Data) -> Matrix:
     """(K, N): each model's `score` of X."""
     models = _checked(models)

@@ -13,7 +13,7 @@ from pycasp.specializers.gmm.covariance import Factors, type_of
 from pycasp.specializers.gmm.records import Parameters, Statistics
 
 # With less than this share of one row, a component has nothing to estimate from.
-_STARVED = 1e-10
+STARVED = 1e-10
 
 
 class Mixtures:
@@ -57,7 +57,7 @@ class Mixtures:
 
     def maximised(self, stats: Statistics, mean_weight: float = 1.0) -> "Mixtures":
         """The M-step. A starved component keeps its mean and covariance, with next to no weight."""
-        counts = np.maximum(stats.counts, _STARVED * mean_weight)
+        counts = np.maximum(stats.counts, STARVED * mean_weight)
         offsets = stats.first / counts[:, None]
         means = stats.origin + offsets
         covars = self.form.covariances(stats.second, counts[:, None], offsets)
@@ -75,7 +75,7 @@ class Mixtures:
         """The M-step for the means alone, with each of these counting for `relevance` rows."""
         prior, counts = self.params.means, stats.counts[:, None]
         pull = stats.first + counts * (stats.origin - prior)
-        means = prior + pull / np.maximum(counts + relevance, _STARVED)
+        means = prior + pull / np.maximum(counts + relevance, STARVED)
         adapted = Mixtures(self.params._replace(means=means), self.floors, self.sizes)
         adapted.factors = self.factors
         return adapted

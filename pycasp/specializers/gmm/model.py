@@ -5,13 +5,15 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
 from pycasp.backends.base import Backend
+from pycasp.backends.device import DeviceArray
+from pycasp.composition.pipeline import consumer, producer, trainer
 from pycasp.io import saved
 from pycasp.specializers.arguments import (
     Doubles,
@@ -54,8 +56,8 @@ class GMM:
     for those that are missing, and leaves no variance below `variance_floor`. `backend` and
     `variant` say what runs it, and None leaves that to the configuration and to PyCASP.
 
-    Data, `X`, is an (N, D) array, a memory map or a collection of arrays. float32 and float64 are
-    each computed in their own precision.
+    Data, `X`, is an (N, D) array on the host or a GPU, a memory map or a collection of arrays.
+    float32 and float64 are each computed in their own precision.
     """
 
     def __init__(
@@ -156,6 +158,7 @@ class GMM:
             raise ValueError(f"The model has no {', '.join(missing)}. Train it, or assign them.")
         return Parameters(*(read_only(self._values[name]) for name in Parameters._fields))
 
+    @trainer
     def train(
         self,
         X: Data,
@@ -178,6 +181,7 @@ class GMM:
         rows = Rows.check(X, self.n_features, ..., sample_weight)
         return self._train(rows, rule, callback, progress)
 
+    @trainer
     def train_on_subset(
         self,
         X: ArrayLike,
@@ -195,18 +199,22 @@ class GMM:
         rows = Rows.check(X, self.n_features, intervals, sample_weight)
         return self._train(rows, rule, callback, progress)
 
+    @consumer
     def score(self, X: Data) -> Matrix:
         """(N,): the log-likelihood of each row."""
         return self._evaluation(X).score().reshape(-1)
 
-    def aposteriori(self, X: Data) -> Matrix:
+    @producer
+    def aposteriori(self, X: Data) -> Matrix | DeviceArray:
         """(N, M): the probability that each row came from each component."""
         return self._evaluation(X).posteriors()
 
+    @consumer
     def predict(self, X: Data) -> NDArray[np.int64]:
         """(N,): the likeliest component of each row."""
         return self._evaluation(X).predict()
 
+    @consumer
     def bic(self, X: Data) -> float:
         """The Bayesian information criterion: -2 ln L + parameters ln N. Lower is better."""
         rows, mixtures, D = Rows.check(X, self.n_features), self._mixtures(), self.n_features
@@ -221,6 +229,7 @@ class GMM:
         rng = np.random.default_rng(self._seed if seed is None else whole_number("seed", seed, 0))
         return self._mixtures().draw(whole_number("n", n, 0), rng)
 
+    @consumer
     def statistics(self, X: Data, *, sample_weight: ArrayLike | None = None) -> Statistics:
         """The E-step: sums over the rows, which add to those of other rows."""
         rows, mixtures = Rows.check(X, self.n_features, ..., sample_weight), self._mixtures()
@@ -234,19 +243,27 @@ class GMM:
             raise ValueError("These statistics cover no rows, so there is nothing to update from.")
         self.params = self._mixtures().maximised(stats, stats.counts.sum() / stats.n_rows).params
 
+    @consumer
     def adapt(self, X: Data, *, relevance: float = 16.0, iterations: int = 1) -> "GMM":
         """A new model, whose means are moved towards X by MAP adaptation (Reynolds et al., 2000).
 
         Each mean counts for `relevance` rows. Every iteration adapts this model's means, with the
         posteriors of the last result.
         """
-        if not (is_number(relevance) and 0 <= relevance < math.inf):
-            raise ValueError(f"relevance must be a number, 0 or more, not {relevance!r}.")
-        prior = mixtures = self._mixtures()
-        passes = self._passes(prior, Rows.check(X, self.n_features))
-        for _ in range(whole_number("iterations", iterations, 1)):
-            mixtures = prior.adapted(passes.first_moments(mixtures), float(relevance))
-        return copy.copy(self)._take(mixtures)
+        passes, mixtures = self._before_last_adaptation(X, relevance, iterations)
+        adapted = self._mixtures().adapted(passes.first_moments(mixtures), float(relevance))
+        return copy.copy(self)._take(adapted)
+
+    @producer
+    def supervector(
+        self, X: Data, *, relevance: float = 16.0, iterations: int = 1
+    ) -> Doubles | DeviceArray:
+        """(1, M x D): the means that `adapt` would give, as one row for an SVM."""
+        passes, mixtures = self._before_last_adaptation(X, relevance, iterations)
+        prior, relevance = self._mixtures(), float(relevance)
+        if passes.backend.device is not None:
+            return cast("DeviceArray", passes.adapted_means(mixtures, prior, relevance))
+        return prior.adapted(passes.first_moments(mixtures), relevance).params.means.reshape(1, -1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to exactly this path. The file is complete or, on failure, unchanged."""
@@ -304,10 +321,24 @@ class GMM:
         self._take(mixtures)
         return float(likelihoods[0]) * weight
 
+    def _before_last_adaptation(
+        self, X: Data, relevance: float, iterations: int
+    ) -> tuple[Passes, Mixtures]:
+        if not (is_number(relevance) and 0 <= relevance < math.inf):
+            raise ValueError(f"relevance must be a number, 0 or more, not {relevance!r}.")
+        prior = mixtures = self._mixtures()
+        passes = self._passes(prior, Rows.check(X, self.n_features))
+        for _ in range(whole_number("iterations", iterations, 1) - 1):
+            mixtures = prior.adapted(passes.first_moments(mixtures), float(relevance))
+        return passes, mixtures
+
+    def _select(self, rows: Rows) -> Backend:
+        return backends.select_near(rows.source.device, "GMM", self._backend)
+
     def _start(self, rows: Rows) -> Mixtures:
         if not self._missing():
             return self._mixtures()
-        backend, form = backends.select("GMM", self._backend), covariance.TYPES[self.cvtype]
+        backend, form = self._select(rows), covariance.TYPES[self.cvtype]
         floor = self._variance_floor
         params = start(backend, rows, self.n_components, form, floor, self._seed, self.means)
         return Mixtures.of(params._replace(**self._values), floor)
@@ -315,7 +346,7 @@ class GMM:
     def _kernels(
         self, mixtures: Mixtures, rows: Rows, *, may_tune: bool
     ) -> tuple[Backend, GMMSpec]:
-        backend = backends.select("GMM", self._backend)
+        backend = self._select(rows)
         return backend, choose(backend, mixtures, rows, self._variant, may_tune=may_tune)
 
     def _passes(self, mixtures: Mixtures, rows: Rows, advance: Advance = unwatched) -> Passes:

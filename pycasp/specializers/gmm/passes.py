@@ -1,5 +1,6 @@
 """Passes over the data: the only place where the GMM launches a kernel."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,17 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pycasp.backends.base import Backend
+from pycasp.backends.base import Backend, Buffer
+from pycasp.backends.device import DeviceArray, DeviceFullError
+from pycasp.composition.arrays import is_finite
+from pycasp.composition.memory import share_constant
 from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.feed import Feed, Job
 from pycasp.specializers.gmm.em import Going
-from pycasp.specializers.gmm.mixtures import Mixtures
+from pycasp.specializers.gmm.mixtures import STARVED, Mixtures
 from pycasp.specializers.gmm.records import Statistics
 from pycasp.specializers.gmm.spec import GMMSpec
 from pycasp.specializers.gmm.terms import Terms, second_try, terms_of
 from pycasp.specializers.progress import Advance, unwatched
 from pycasp.specializers.rows import Rows
-from pycasp.specializers.sources import MOST_BYTES_COPIED, Matrix
+from pycasp.specializers.sources import Matrix, most_bytes_copied
 
 # Overflow is reported once, from the results, and a weight of 0 has a logarithm that works.
 _QUIETLY: dict[str, Any] = {"all": "ignore"}
@@ -35,8 +39,17 @@ class Evaluation:
         self._rows.check_result(np.isfinite(scores).all())
         return scores
 
-    def posteriors(self) -> Matrix:
-        table = self._run("gmm_posteriors", (-1, *self._mixtures.sizes), self._rows.source.dtype)
+    def posteriors(self) -> Matrix | DeviceArray:
+        """They stay on a device that has room to spare."""
+        (M,), N, dtype = self._mixtures.sizes, self._rows.count, self._rows.source.dtype
+        device = self._backend.device
+        if device is not None and device.might_hold(8 * N * M * dtype.itemsize):
+            with contextlib.suppress(DeviceFullError):
+                feed, model = self._prepare(1)
+                feed.fill(self._spec, "gmm_posteriors", model, kept := device.empty((N, M), dtype))
+                self._rows.check_result(is_finite(self._backend, kept))
+                return kept
+        table = self._run("gmm_posteriors", (-1, M), dtype)
         self._rows.check_result(np.isfinite(table[:, 0]).all())  # Overflow spoils the whole row.
         return table
 
@@ -46,20 +59,22 @@ class Evaluation:
         return labels
 
     def _run(self, kernel: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        feed, model = self._prepare(max(*shape, 1) * np.dtype(dtype).itemsize)
+        return feed.for_each_row(self._spec, kernel, model, shape, dtype)
+
+    def _prepare(self, result_bytes: int) -> tuple[Feed, tuple[Buffer, Buffer]]:
+        """A launch's results are copied into place, so they too are held to a bounded size."""
         backend, rows, sizes = self._backend, self._rows, self._mixtures.sizes
-        # A launch's results are copied into place, so they too are held to a bounded size.
-        result_bytes = max(*shape, 1) * np.dtype(dtype).itemsize
         work = max(
             self._spec.work(sum(sizes), rows.source.n_features),
-            backend.work_per_launch * result_bytes // MOST_BYTES_COPIED,
+            backend.work_per_launch * result_bytes // most_bytes_copied(backend),
         )
         feed = Feed(backend, rows, [Job.sliced(sum(sizes), rows.count, work)])
         jobs = feed.jobs.repeat(len(sizes), axis=0)
         jobs[:, 0] = sizes
         with np.errstate(**_QUIETLY):
             terms = terms_of(self._mixtures, rows.source.dtype)
-        model = backend.upload(jobs), backend.upload(terms.table)
-        return feed.for_each_row(self._spec, kernel, model, shape, dtype)
+        return feed, (backend.upload(jobs), share_constant(backend, terms.table))
 
 
 class Passes:
@@ -77,7 +92,7 @@ class Passes:
         counts: Sequence[int],
         advance: Advance = unwatched,
     ) -> None:
-        self._backend, self._spec, self._rows, self._advance = backend, spec, rows, advance
+        self.backend, self._spec, self._rows, self._advance = backend, spec, rows, advance
         D, self._counts = rows.source.n_features, np.array(counts, np.float64)
         jobs = [spec.job(M, D, n_rows) for M, n_rows in zip(sizes, counts, strict=True)]
         self._feed = Feed(backend, rows, jobs)
@@ -110,6 +125,18 @@ class Passes:
             terms = terms_of(mixtures, self._rows.source.dtype)
         return self._expect(mixtures, terms, None, self._advance)[1]
 
+    def adapted_means(self, mixtures: Mixtures, prior: Mixtures, relevance: float) -> Buffer:
+        """`prior.adapted` with the first moments of `mixtures`, as a row on the device."""
+        backend, (M, D) = self.backend, prior.params.means.shape
+        with np.errstate(**_QUIETLY):
+            terms = terms_of(mixtures, self._rows.source.dtype)
+        sums, totals = self._launch(terms, (M, prior.form.n_cells(D)), None, self._advance)
+        self._rows.check_result(np.isfinite(backend.download(totals)).all())
+        table, before = (share_constant(backend, a) for a in (terms.table, prior.params.means))
+        means = backend.empty((1, M * D), np.float64)
+        backend.launch(self._spec, "gmm_adapt", table, sums, before, relevance, STARVED, means)
+        return means
+
     def _expect(
         self, mixtures: Mixtures, terms: Terms, going: Going, advance: Advance
     ) -> tuple[Doubles, Statistics]:
@@ -122,16 +149,21 @@ class Passes:
     def _accumulate(
         self, terms: Terms, shape: tuple[int, int], going: Going, advance: Advance
     ) -> tuple[Doubles, Doubles]:
-        backend, jobs = self._backend, self._jobs
+        sums, totals = map(self.backend.download, self._launch(terms, shape, going, advance))
+        self._rows.check_result(np.isfinite(sum(totals.tolist(), sums.sum())))
+        return totals, sums
+
+    def _launch(
+        self, terms: Terms, shape: tuple[int, int], going: Going, advance: Advance
+    ) -> tuple[Buffer, Buffer]:
+        backend, jobs = self.backend, self._jobs
         if going is not None:
             fewer = self._feed.jobs.copy()
             fewer[~going, 2] = fewer[~going, 1]  # They stop where they start.
             jobs = backend.upload(fewer)
-        table = backend.upload(terms.table)
+        table = share_constant(backend, terms.table)
         results = backend.zeros(shape), backend.zeros(self._counts.shape)
         for place, rows, weights in self._feed:
             backend.launch(self._spec, "gmm_accumulate", *rows, jobs, table, weights, *results)
             advance(place.stop - place.start)
-        sums, totals = map(backend.download, results)
-        self._rows.check_result(np.isfinite(sum(totals.tolist(), sums.sum())))
-        return totals, sums
+        return results

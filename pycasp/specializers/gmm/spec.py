@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pycasp.backends.base import Target
+from pycasp.backends.base import Hardware, Target
+from pycasp.backends.device import GPU
 from pycasp.specializers.feed import Job, whole_tiles
 from pycasp.specializers.gmm.covariance import TYPES
 from pycasp.specializers.gmm.twins import TWINS
-from pycasp.specializers.shapes import Block, lanes, row_variables
+from pycasp.specializers.shapes import Block, lanes, row_variables, tile_variables
 
 VARIANTS = ("fused", "V1", "V2", "V3", "V4")
 
@@ -55,17 +56,22 @@ class GMMSpec:
         wanted = min(_CHUNK_ELEMENTS // (n_components + 4 * n_features), (1 << 32) // work)
         return Job(n_components, n_rows, work, whole_tiles(wanted, _LONGEST_CHUNK))
 
-    def variables(self, target: Target) -> Mapping[str, object]:
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        own = {"covariance": self.covariance, "variant": self.variant, "row_parts": self.row_parts}
+        if isinstance(target, GPU):
+            height = self.costs.height
+            staged = 3 * height if self.covariance == "diag" else 9  # As in `Costs`.
+            shape = self.itemsize, self.n_features, self.tile_rows
+            return own | tile_variables(target, *shape, height, staged)
         needed = -(-(self._n_cells(self.n_features or _WIDE) - 1) // lanes(target, self.itemsize))
         sums, panel_vectors = _panel(needed, target)
         # In cycles for one posterior. Picking rows is bound by loads or by one addition's latency.
         dense, sparse = panel_vectors / 2, max((panel_vectors + 2) / 2, 4) + 1
         overhead = (30 + panel_vectors) / self.tile_rows
-        return row_variables(target, self.itemsize, self.n_features, self.tile_rows) | {
-            "covariance": self.covariance,
-            "variant": self.variant,
+        return {
+            **own,
+            **row_variables(target, self.itemsize, self.n_features, self.tile_rows),
             "costs": self.costs,
-            "row_parts": self.row_parts,
             "sums": sums,
             "panel_vectors": panel_vectors,
             "sparse_percent": max(int(100 * (dense - overhead) / sparse), 0),

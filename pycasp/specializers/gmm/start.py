@@ -24,10 +24,10 @@ def start(
     means: Doubles | None,
 ) -> Parameters:
     """The weights, means and covariances of k-means clusters, or of the rows nearest to `means`."""
-    sample = Sample(rows, n_components, seed)
+    sample = Sample(backend, rows, n_components, seed)
     lloyd = Lloyd(backend, sample.rows, n_components)
     if means is None:
-        means = sample.seeds(backend, "components")
+        means = sample.seeds("components")
         for _ in range(_LLOYD_STEPS - 1):
             means = lloyd.step(means)[1]
     labels = lloyd.predict(means)

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
+from pycasp.composition.pipeline import consumer, trainer
 from pycasp.specializers.arguments import (
     Doubles,
     check_tolerance,
@@ -21,8 +22,8 @@ from pycasp.specializers.sources import Data
 class KMeans:
     """`n_clusters` centres, placed to lessen the rows' squared distances to the nearest of them.
 
-    Data, `X`, is an (N, D) array, a memory map or a collection of arrays. `backend` is "openmp",
-    "numpy" or "auto", and by default the configured one.
+    Data, `X`, is an (N, D) array, a memory map or a collection of arrays. `backend` names what
+    runs it, and is by default the configured one.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class KMeans:
             )
         self._centers = centers
 
+    @trainer
     def train(
         self,
         X: Data,
@@ -81,10 +83,10 @@ class KMeans:
         centers = self._centers
         rows = Rows.check(X, None if centers is None else centers.shape[1], ..., sample_weight)
         rows.check_any()
-        backend = backends.select("KMeans", self._backend)
+        backend = backends.select_near(rows.source.device, "KMeans", self._backend)
         with progress_bar(progress, "k-means", (max_iters + 1) * rows.count) as advance:
             if centers is None:
-                centers = Sample(rows, self.n_clusters, self._seed).seeds(backend, "clusters")
+                centers = Sample(backend, rows, self.n_clusters, self._seed).seeds("clusters")
             lloyd = Lloyd(backend, rows, self.n_clusters, advance)
             inertia, means = lloyd.step(centers)
             for _ in range(max_iters):
@@ -95,10 +97,11 @@ class KMeans:
         self._centers = centers
         return inertia
 
+    @consumer
     def predict(self, X: Data) -> NDArray[np.int64]:
         """(N,): the nearest centre of each row."""
         if self._centers is None:
             raise ValueError("The model has no centers. Train it, or assign them.")
         rows = Rows.check(X, self._centers.shape[1])
-        backend = backends.select("KMeans", self._backend)
+        backend = backends.select_near(rows.source.device, "KMeans", self._backend)
         return Lloyd(backend, rows, self.n_clusters).predict(self._centers)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.backends.base import Backend
+from pycasp.composition.memory import share
 from pycasp.errors import warn
 from pycasp.specializers.kmeans.spec import KMeansSpec
 from pycasp.specializers.rows import Rows
@@ -17,20 +18,21 @@ _SMALLEST_SAMPLE = 4096
 class Sample:
     """Some of the rows that have any weight: enough to place `n_centres` centres."""
 
-    def __init__(self, rows: Rows, n_centres: int, seed: int | None) -> None:
+    def __init__(self, backend: Backend, rows: Rows, n_centres: int, seed: int | None) -> None:
+        self._backend = backend
         self._n_centres, self._rng = n_centres, np.random.default_rng(seed)
         self._weighted = rows.weights is not None
         most = max(_SAMPLE_PER_CENTRE * n_centres, _SMALLEST_SAMPLE)
-        self.x, weights = rows.sample(most, self._rng)
+        self.x, weights = rows.sample(backend, most, self._rng)
         self.weights = weights / weights.max()
         self.rows = Rows.check(self.x, None, sample_weight=weights if self._weighted else None)
         # A tile's squared distances must add up without overflow.
         widest = float(self.x.max()) - float(self.x.min())
         rows.check_result(widest * widest * self.x.size < float(np.finfo(self.x.dtype).max))
 
-    def seeds(self, backend: Backend, noun: str) -> NDArray[np.float64]:
+    def seeds(self, noun: str) -> NDArray[np.float64]:
         """(n_centres, D). `noun` is what the user calls the centres."""
-        x, M = self.x, self._n_centres
+        backend, x, M = self._backend, self.x, self._n_centres
         if len(x) < M:
             rows = "rows that have any weight" if self._weighted else "rows"
             raise ValueError(
@@ -38,7 +40,10 @@ class Sample:
                 f"{len(x)} or fewer."
             )
         spec, n_draws = KMeansSpec.of(self.rows.source), 2 + int(math.log(M))
-        given = [*map(backend.upload, (x, self.weights, self._rng.random((M, n_draws))))]
+        given = [
+            share(backend, x),
+            *map(backend.upload, (self.weights, self._rng.random((M, n_draws)))),
+        ]
         masses, chosen = backend.empty((len(x),), x.dtype), backend.empty((M,), np.int64)
         at_once = backend.work_per_launch // (len(x) * spec.work(n_draws, x.shape[1])) + 1
         for first in range(0, M, at_once):

@@ -3,9 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pycasp.backends.base import Target
+from pycasp.backends.base import Hardware
+from pycasp.backends.device import GPU
 from pycasp.specializers.kmeans import twins
-from pycasp.specializers.shapes import Block, fixed_features, row_variables
+from pycasp.specializers.shapes import (
+    Block,
+    fixed_features,
+    row_variables,
+    tile_variables,
+    warp_rows,
+)
 from pycasp.specializers.sources import Source
 
 _TILE_ROWS = 64
@@ -32,6 +39,9 @@ class KMeansSpec:
         """The most that one row costs, in float32 multiply-adds."""
         return n_centres * (2 * n_features + 8) * self.itemsize // 4
 
-    def variables(self, target: Target) -> Mapping[str, object]:
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        if isinstance(target, GPU):
+            shape = self.itemsize, self.n_features, warp_rows(self.itemsize)
+            return tile_variables(target, *shape, height=4, staged=4) | {"direct": True}
         block = Block(6, 4) if target.vector_registers >= 32 else Block(6, 2)
         return row_variables(target, self.itemsize, self.n_features, _TILE_ROWS) | {"block": block}

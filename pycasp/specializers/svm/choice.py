@@ -1,12 +1,12 @@
 """Plain SMO or working sets: the rule, the candidates that tuning times, and its trial."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pycasp.backends.base import Choice, Target
+from pycasp.backends.base import Choice, Hardware
+from pycasp.backends.device import GPU
 from pycasp.specializers.arguments import Indices
 from pycasp.specializers.svm.pairs import Classes, solve_pairs
 from pycasp.specializers.svm.smo import Task
@@ -36,20 +36,22 @@ class Shape:
             f"{classes}, {rows}{', beyond the cache' * bool(self.ruled)}"
         )
 
-    def rule(self, target: Target) -> Choice[SVMSpec]:
+    def rule(self, target: Hardware) -> Choice[SVMSpec]:
         reason = "its kernel rows would not fit" if self.ruled else "its kernel rows all fit"
         return Choice(replace(self.spec, working_set=self.ruled), f"by rule: {reason} in the cache")
 
-    def candidates(self, target: Target) -> list[SVMSpec]:
+    def candidates(self, target: Hardware) -> list[SVMSpec]:
         sizes: list[int | None] = [size for size in _SIZES if 4 * size <= self.most_rows]
-        sizes += [None] * (self.most_rows <= _MOST_TRIAL_ROWS)  # A sample would flatter it.
+        if isinstance(target, GPU):  # It holds a set's whole matrix, so the rule's size is a limit.
+            sizes = [size for size in sizes if size and size <= (self.ruled or size)]
+        elif self.most_rows <= _MOST_TRIAL_ROWS:  # A sample would flatter plain SMO.
+            sizes.append(None)
         return [replace(self.spec, working_set=n) for n in dict.fromkeys([self.ruled, *sizes])]
 
 
 def working_sets(task: Task, classes: Classes, pairs: Indices) -> Indices:
     """The size of working set for each pair, or 0 for plain SMO."""
-    # Three quarters of the cache hold whole rows. The last rounds take twice the set's size.
-    fits = math.isqrt(task.cache_bytes * 3 // 4 // task.layout.spec.itemsize)
+    fits = task.longest  # The last rounds take twice the set's size.
     ruled = max(size for size in _SIZES[:-1] if 2 * size <= max(fits, 2 * _SIZES[0]))
     sizes = classes.sizes(pairs)
     kinds = 2 * np.frexp(sizes - 1)[1] + (sizes > max(fits, 2 * ruled))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycasp.backends.base import Backend, Buffer
+from pycasp.backends.device import DeviceArray
+from pycasp.composition.memory import share
 from pycasp.specializers.arguments import Indices
 from pycasp.specializers.shapes import fixed_features
 from pycasp.specializers.svm.kernel import Kernel
@@ -43,15 +45,18 @@ class Layout:
     """For rows with more columns than values: the columns to keep. All others become one more."""
 
     @classmethod
-    def choose(cls, table: Table, kernel: Kernel, scale: float, dtype: Any) -> "Layout":
+    def choose(
+        cls, backend: Backend, table: Table, kernel: Kernel, scale: float, dtype: Any
+    ) -> "Layout":
         """The cheapest that is exact enough, for coefficients whose 2-norm is at most `scale`.
 
-        It goes by the values, and not by whether they came in a sparse matrix.
+        It goes by the values, and not by whether they came in a sparse matrix. A GPU skips zeros
+        only in rows that are too large to make dense.
         """
         D, density = table.n_features, table.density()
         few_values = density <= _MOST_SPARSE_DENSITY and D >= _FEWEST_SPARSE_FEATURES
         csr = table.is_sparse and few_values and len(table) * D * 8 > _ALWAYS_AFFORDABLE_BYTES
-        products = ["sparse" if few_values else "dense"]
+        products = ["sparse" if csr or (few_values and backend.device is None) else "dense"]
         if kernel.name == "gaussian" and not csr:
             products.append("direct")
         options = [(size, p) for size in (4, 8) for p in products if size >= dtype.itemsize]
@@ -81,7 +86,7 @@ class Layout:
         """The forms of the rows that they need for these roles."""
         dtype, sparse = np.dtype(f"f{self.spec.itemsize}"), self.spec.product == "sparse"
         table = table.astype(dtype)
-        dense = np.empty((0, self.n_features), dtype)
+        dense: Any = np.empty((0, self.n_features), dtype)
         starts, columns, values = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, dtype)
         if not self.spec.csr and (tiles or not sparse):
             dense = table.x.toarray() if table.is_sparse else table.x
@@ -90,7 +95,8 @@ class Layout:
             columns = self.narrow(columns)
         with np.errstate(over="ignore"):
             norms = table.norms.astype(dtype, copy=False)
-        return Points(*map(backend.upload, (dense, starts, columns, values, norms)))
+        rows = Buffer(dense) if isinstance(dense, DeviceArray) else share(backend, dense)
+        return Points(rows, *map(backend.upload, (starts, columns, values, norms)))
 
     def narrow(self, columns: Indices) -> Indices:
         if (used := self.used_columns) is None:

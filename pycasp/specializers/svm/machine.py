@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pycasp.backends.base import Backend
 from pycasp.specializers.arguments import Doubles, Indices
-from pycasp.specializers.sources import MOST_BYTES_COPIED
+from pycasp.specializers.sources import most_bytes_copied
 from pycasp.specializers.svm.kernel import Kernel
 from pycasp.specializers.svm.layout import Layout
 from pycasp.specializers.svm.sums import Sums, Weights, can_collapse, collapse
@@ -42,7 +42,8 @@ class Decider:
         kernel, vectors, weights = machine.kernel, machine.vectors, machine.weights
         with np.errstate(over="ignore"):
             scale = np.bincount(weights.row_numbers(), weights.values**2, 1).max() ** 0.5
-        layout = Layout.choose(vectors, kernel, scale, np.promote_types(dtype, vectors.x.dtype))
+        precision = np.promote_types(dtype, vectors.x.dtype)
+        layout = Layout.choose(backend, vectors, kernel, scale, precision)
         if can_collapse(layout, weights.n_rows, len(vectors)):
             planes = collapse(vectors, weights, layout)
             layout = layout.for_planes(dtype, sparse)
@@ -57,8 +58,10 @@ class Decider:
         """The (rows, pairs) decision values of each part of the rows."""
         layout, most_rows = self._layout, self._sums.rows_per_launch
         if not layout.spec.csr:
-            most_rows = min(most_rows, MOST_BYTES_COPIED // (8 * layout.n_features) + 1)
-        for place, table in tables.parts(most_rows):
+            most_rows = min(
+                most_rows, most_bytes_copied(self._backend) // (8 * layout.n_features) + 1
+            )
+        for place, table in tables.parts(self._backend, most_rows, on_host=layout.spec.csr):
             z = layout.upload(self._backend, table, pivots=False, tiles=True)
             values = self._sums.at(z, np.arange(len(table)))
             if not np.isfinite(values).all():

@@ -9,6 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
+from pycasp.backends.device import DeviceArray
+from pycasp.composition.arrays import adopt, is_on_device
+from pycasp.composition.memory import map_of
+from pycasp.composition.pipeline import consumer, trainer
 from pycasp.specializers.arguments import (
     Doubles,
     Indices,
@@ -32,13 +36,12 @@ class SVM:
     """A support vector classifier. With more than two classes, each pair of them has a vote.
 
     Data, `X`, is an (N, D) array, a SciPy sparse matrix, a memory map or a collection of arrays.
-    `backend` is "openmp", "numpy" or "auto", and by default the configured one.
+    `backend` names what runs it, and is by default the configured one.
     """
 
     def __init__(self, *, backend: str | None = None) -> None:
         self._backend = None if backend is None else config.backend_name(backend)
         self._machine: Machine | None = None
-        self._deciders: dict[object, Decider] = {}
 
     def __repr__(self) -> str:
         if (machine := self._machine) is None:
@@ -46,6 +49,7 @@ class SVM:
         sizes = f"{len(machine.classes)} classes, {len(machine.vectors)} support vectors"
         return f"<SVM, {machine.kernel.name}, {sizes} of {self.n_features} features>"
 
+    @trainer
     def train(
         self,
         X: Any,
@@ -86,22 +90,23 @@ class SVM:
         tables = Tables(X)
         classes, codes = labels.encode(labels.as_labels(y, tables.n_rows))
         own, costs = labels.row_costs(classes, codes, cost, class_weight, sample_weight)
-        table = tables.whole()
+        backend = backends.select_near(tables.device, "SVM", self._backend)
+        table = tables.whole(backend)
         function = Kernel.check(
             kernel, 1 / table.n_features if gamma is None else gamma, coef0, degree
         )
-        backend = backends.select("SVM", self._backend)
         training = Training(backend, table, function, codes, costs, options)
         machine, objective = training.fit(classes)
         if probability:
             machine = replace(machine, sigmoids=training.calibrate(own, seed))
-        self._machine, self._deciders = machine, {}
+        self._machine = machine
         return objective
 
     @overload
     def classify(self, X: Any, y: None = None) -> NDArray[Any]: ...
     @overload
     def classify(self, X: Any, y: Iterable[Any]) -> float: ...
+    @consumer
     def classify(self, X: Any, y: Iterable[Any] | None = None) -> NDArray[Any] | float:
         """(N,) labels or, given the true ones, the share that are right.
 
@@ -112,6 +117,7 @@ class SVM:
         found = classes[self._for_each_row(tables, lambda values: vote(values, len(classes)))]
         return found if truth is None else labels.accuracy(found, truth, classes)
 
+    @consumer
     def decision_function(self, X: Any) -> Doubles:
         """For two classes, (N,) values that are positive for `classes[1]`.
 
@@ -121,6 +127,7 @@ class SVM:
         values = self._for_each_row(self._open(X), lambda values: values)
         return -values[:, 0] if values.shape[1] == 1 else values
 
+    @consumer
     def probabilities(self, X: Any) -> Doubles:
         """(N, classes), whose rows sum to 1."""
         sigmoids, n_classes = self._trained().sigmoids, len(self.classes)
@@ -190,7 +197,7 @@ class SVM:
         return {"backend": self._backend, "machine": machine}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._backend, self._deciders = state["backend"], {}
+        self._backend = state["backend"]
         self._machine = state["machine"] and stored.put_together(*state["machine"])
 
     def _trained(self) -> Machine:
@@ -203,15 +210,21 @@ class SVM:
 
     def _open(self, X: Any) -> Tables:
         D = self.n_features
-        if isinstance(X, np.ndarray) and X.ndim == 2 and X.size == D:
-            X = X.reshape(1, D)
+        X = adopt(X) if is_on_device(X) else X
+        if (
+            isinstance(X, np.ndarray | DeviceArray)
+            and len(X.shape) == 2
+            and X.shape[0] * X.shape[1] == D
+        ):
+            X = X.reshape(1, D) if isinstance(X, np.ndarray) else X.view(0, (1, D))
         return Tables(X, D)
 
     def _for_each_row(self, tables: Tables, finish: Callable[[Doubles], Any]) -> NDArray[Any]:
-        machine, backend = self._trained(), backends.select("SVM", self._backend)
-        key = backend, tables.dtype, tables.is_sparse
-        if (decider := self._deciders.get(key)) is None:
-            decider = self._deciders[key] = Decider(backend, machine, *key[1:])
+        machine, form = self._trained(), (tables.dtype, tables.is_sparse)
+        backend = backends.select_near(tables.device, "SVM", self._backend)
+        decider = map_of(backend.device).get(
+            machine, (backend, form), lambda: Decider(backend, machine, *form)
+        )
         none = finish(np.empty((0, len(machine.biases))))
         results = np.empty((tables.n_rows, *none.shape[1:]), none.dtype)
         for place, values in decider.decide(tables):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.intervals import row_numbers
 from pycasp.specializers.svm.smo import Solver, State, Task
-from pycasp.specializers.svm.working_set import WorkingSets
+from pycasp.specializers.svm.working_set import solve_in_sets
 
 _POSITIONS_AT_ONCE = 1 << 17  # Every pair at once would need as many copies of a row as classes.
 
@@ -88,8 +88,8 @@ def solve_pairs(
         state = State(np.zeros(len(y)), y, *box, diagonal[members])
         if size := int(working_sets[numbers[0]]):
             solver = None  # Its cache would count against the same bound.
-            problem = WorkingSets(task, classes.members[members], state, size)
-            state = problem.solve(int(most_steps[numbers[0]]))
+            limit = int(most_steps[numbers[0]])
+            state = solve_in_sets(task, classes.members[members], state, size, limit)
         else:
             solver = solver or Solver(task, classes.members, classes.starts, shares=len(pairs) > 1)
             state, _ = solver.solve(pairs[numbers], state, task.tolerance, most_steps[numbers])

@@ -1,14 +1,17 @@
 """Plain SMO, on any number of problems at once. `solver.h.mako` sets the problem out."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from pycasp.backends.base import Backend, Buffer
+from pycasp.backends.device import GPU
 from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.svm.kernel import Kernel
 from pycasp.specializers.svm.layout import Layout, Points
+from pycasp.specializers.svm.spec import LONGEST_ON_A_GPU
 from pycasp.specializers.svm.table import Table
 
 HEURISTICS = ("first", "second", "adaptive")
@@ -62,6 +65,14 @@ class Task:
     """A variable is at a bound when within this of it, and within `epsilon` of its range."""
     cache_bytes: int
     space: WorkSpace = field(default_factory=WorkSpace)
+    rough: "Task | None" = None
+    """The same in float32, if that is a quicker way to come near the answer."""
+
+    @property
+    def longest(self) -> int:
+        """The most variables whose kernel rows all fit in the three quarters of the cache they get."""
+        most = math.isqrt(self.cache_bytes * 3 // 4 // self.layout.spec.itemsize)
+        return min(most, LONGEST_ON_A_GPU) if self.backend.device else most
 
     def extremes(self, state: State) -> tuple[Doubles, Doubles]:
         """The gradients of those that may rise, and of those that may fall. Others never win."""
@@ -84,11 +95,11 @@ class Solver:
         self._task, self._sizes, dtype = task, np.diff(groups), np.dtype(f"f{spec.itemsize}")
         self._groups = backend.upload(members), backend.upload(groups)
 
-        tile = spec.tile_rows(backend.target)
-        packed = 0 if spec.csr else len(members) + len(groups) * tile
-        shared = (
-            min(int(self._sizes @ self._sizes), task.cache_bytes // 3 // spec.itemsize) * shares
-        )
+        packed = shared = 0
+        if not isinstance(backend.target, GPU):
+            packed = 0 if spec.csr else len(members) + len(groups) * spec.tile_rows(backend.target)
+            shared = min(int(self._sizes @ self._sizes), task.cache_bytes // 3 // spec.itemsize)
+            shared *= shares
         self._own_bytes = task.cache_bytes - shared * spec.itemsize
         self._room = (
             backend.empty((packed * (task.layout.n_features + 1) + _PADDING,), dtype),
@@ -104,12 +115,9 @@ class Solver:
         sizes = self._sizes[pairs].sum(axis=1)
         problems = np.column_stack([pairs, np.cumsum(sizes) - sizes, most_steps])
         order = np.argsort(-sizes, kind="stable")  # The smallest even out the threads' shares.
-        n = int(sizes.max())
-        wanted = n * n * task.layout.spec.itemsize // _ROWS_FOR_EACH_CACHED
-        workers = min(backend.threads, len(pairs), max(self._own_bytes // max(wanted, 1), 1))
         given = backend.upload(problems[order]), backend.upload(np.array(start))
         settings = HEURISTICS.index(task.heuristic), tolerance, task.margin, task.epsilon
-        works = task.space.get(backend, workers, self._words(n, workers))
+        works = task.space.get(backend, *self._works(int(sizes.max()), len(pairs)))
         progress = backend.zeros((3,), np.int64)
         result = backend.empty((2, len(start.beta)), np.float64)
         steps = backend.empty((len(pairs),), np.int64)
@@ -126,18 +134,25 @@ class Solver:
         (beta, gradient), taken = backend.download(result), backend.download(steps)
         return start._replace(beta=beta, gradient=gradient), taken[order.argsort()]
 
-    def _words(self, n: int, workers: int) -> int:
-        """One worker's space. A quarter of its rows are packed, so a third more holds all."""
+    def _works(self, n: int, n_problems: int) -> tuple[int, int]:
+        """How many workers there are for problems of up to n variables, and the words of each."""
+        backend, itemsize = self._task.backend, self._task.layout.spec.itemsize
+        if isinstance(backend.target, GPU):  # Each holds a whole matrix.
+            words = n * n * itemsize // 8 + _PADDING
+            most = min(4 * backend.target.multiprocessors, self._own_bytes // (8 * words))
+            return max(min(most, n_problems), 1), words
+
+        least = n * n * itemsize // _ROWS_FOR_EACH_CACHED + 1
+        workers = max(min(backend.threads, n_problems, self._own_bytes // least), 1)
         n += -n % _PADDING
-        row_bytes = n * self._task.layout.spec.itemsize
+        row_bytes = n * itemsize
+        # A quarter of its rows are packed, so a third more holds them all.
         rows = min(self._own_bytes // workers // row_bytes, n + n // 3 + 2)
         cache_words = max(rows, _FEWEST_CACHED_ROWS) * row_bytes // 8
-        return _VECTORS_OF_A_WORKER * n + cache_words + _PADDING
+        return workers, _VECTORS_OF_A_WORKER * n + cache_words + _PADDING
 
 
 def _batch(layout: Layout) -> int:
     """How many rows to work out together. Reading the points costs more as they get wider."""
-    if layout.spec.csr:
-        return 24
     width = layout.n_features * layout.spec.itemsize
-    return 1 if width <= 128 else 6 if width <= 1024 else 12 if width <= 4096 else 24
+    return 24 if layout.spec.csr or width > 1024 else 6 if width > 128 else 1

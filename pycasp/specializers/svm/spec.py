@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pycasp.backends.base import Target
-from pycasp.specializers.shapes import Block, lanes, row_variables
+from pycasp.backends.base import Hardware, Target
+from pycasp.backends.device import GPU
+from pycasp.specializers.shapes import Block, lanes, row_variables, tile_variables, warp_rows
 from pycasp.specializers.svm.twins import Twins
 
 _TILE_VECTORS = 8
+
+LONGEST_ON_A_GPU = 2048
+"""The most variables that one block keeps in its registers."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,15 @@ class SVMSpec:
     def tile_rows(self, target: Target) -> int:
         return _TILE_VECTORS * lanes(target, self.itemsize)
 
-    def variables(self, target: Target) -> Mapping[str, object]:
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        if isinstance(target, GPU):
+            height, rows = 32 // self.itemsize, warp_rows(self.itemsize)
+            return tile_variables(target, self.itemsize, self.n_features, rows, height, height) | {
+                "kernel": self.kernel,
+                "direct": self.product == "direct",
+                "csr": self.csr,
+                "longest_problem": LONGEST_ON_A_GPU,
+            }
         block = Block(6, 4) if target.vector_registers >= 32 else Block(6, 2)
         shared = row_variables(target, self.itemsize, self.n_features, self.tile_rows(target))
         own = {"kernel": self.kernel, "product": self.product, "csr": self.csr, "block": block}

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from pycasp.backends.base import Backend
+from pycasp.composition import arrays, memory
 from pycasp.specializers.arguments import Doubles, not_finite, real_array
-from pycasp.specializers.sources import MOST_BYTES_COPIED, open_source, precision
+from pycasp.specializers.sources import most_bytes_copied, open_source, precision
 
 _SAMPLED_ROWS = 64
 
@@ -19,9 +21,11 @@ class Table:
     """Finite rows of float32 or float64."""
 
     x: Any
-    """A row-major array, or a SciPy CSR array whose columns are in order and appear once."""
+    """A row-major array, a DeviceArray, or a CSR array whose columns are in order and unique."""
     norms: Doubles
     """The squared length of each row, which is infinite if it overflows."""
+    backend: Backend | None = None
+    """If x is a DeviceArray."""
 
     @classmethod
     def of(cls, x: Any) -> "Table":
@@ -44,55 +48,74 @@ class Table:
 
     @property
     def is_sparse(self) -> bool:
-        return not isinstance(self.x, np.ndarray)
+        return is_sparse(self.x)
 
     def density(self) -> float:
         """The share of its values that are not 0. For a dense table it is an estimate."""
+        if self.backend:
+            return 1.0
         if self.is_sparse:
             return int(self.x.nnz) / max(len(self) * self.n_features, 1)
         sample = self.x[:: len(self) // _SAMPLED_ROWS + 1]
         return int(np.count_nonzero(sample != 0)) / max(int(sample.size), 1)
 
-    def take(self, rows: NDArray[np.int64] | slice) -> "Table":
+    def take(self, rows: NDArray[np.int64]) -> "Table":
+        """A copy, on the host."""
+        if self.backend:
+            return Table(memory.fetch(arrays.take(self.backend, self.x, rows)), self.norms[rows])
         return Table(self.x[rows], self.norms[rows])
 
     def astype(self, dtype: DTypeLike) -> "Table":
-        return self if self.x.dtype == dtype else Table.of(self.x.astype(dtype))
+        if self.x.dtype == dtype:
+            return self
+        if self.backend:
+            return Table(arrays.take(self.backend, self.x, None, dtype), self.norms, self.backend)
+        return Table.of(self.x.astype(dtype))
 
 
 class Tables:
-    """Whatever a user passes as X, to be read whole or in parts, and checked as it comes."""
+    """Whatever a user passes as X, to be read whole or in parts, and checked as it comes.
+
+    Rows that are on a device stay there, if the back end that they are read for is there too.
+    """
 
     def __init__(self, data: Any, n_features: int | None = None) -> None:
         self._csr = _as_csr(data, n_features) if is_sparse(data) else None
-        self.is_sparse = self._csr is not None
+        self.is_sparse, self.device = self._csr is not None, None
         if self._csr is None:
             self._source = source = open_source(data, n_features)
-            self.n_rows, self.dtype = source.n_rows, source.dtype
-            self._most_rows = MOST_BYTES_COPIED // (source.n_features * self.dtype.itemsize) + 1
+            self.n_rows, self.dtype, self.device = source.n_rows, source.dtype, source.device
+            self._row_bytes = source.n_features * self.dtype.itemsize
         else:
             self.n_rows, self.dtype = self._csr.shape[0], self._csr.dtype
-            self._most_rows = (
-                MOST_BYTES_COPIED // (self._csr.nnz // (self.n_rows + 1) * 16 + 16) + 1
-            )
+            self._row_bytes = self._csr.nnz // (self.n_rows + 1) * 16 + 16
 
-    def whole(self) -> Table:
-        return next(self._read([(0, self.n_rows)]))
+    def whole(self, backend: Backend | None = None) -> Table:
+        return next(self._read([(0, self.n_rows)], backend))
 
-    def parts(self, most_rows: int) -> Iterator[tuple[slice, Table]]:
-        step = min(most_rows, self._most_rows)
+    def parts(
+        self, backend: Backend, most_rows: int, *, on_host: bool
+    ) -> Iterator[tuple[slice, Table]]:
+        step = min(most_rows, most_bytes_copied(backend) // self._row_bytes + 1)
         spans = [(start, min(start + step, self.n_rows)) for start in range(0, self.n_rows, step)]
-        return zip((slice(*span) for span in spans), self._read(spans), strict=True)
+        tables = self._read(spans, None if on_host else backend)
+        return zip((slice(*span) for span in spans), tables, strict=True)
 
-    def _read(self, spans: list[tuple[int, int]]) -> Iterator[Table]:
-        if self._csr is not None:
-            arrays: Any = (self._csr[a:b] if b - a < self.n_rows else self._csr for a, b in spans)
-        elif (whole := self._source.whole) is not None:
-            arrays = (whole[a:b] for a, b in spans)
+    def _read(self, spans: list[tuple[int, int]], backend: Backend | None) -> Iterator[Table]:
+        if backend and self.device and (placed := self._source.on(backend)) is not None:
+            for start, stop in spans:
+                x = placed[start:stop]
+                table = Table(x, arrays.squared_norms(backend, x), backend)
+                if not np.isfinite(table.norms).all():
+                    self._check_finite(Table(x.read(), table.norms), start)
+                yield table
+            return
+        if (whole := self._csr if self.is_sparse else self._source.whole) is not None:
+            parts: Any = (whole[a:b] if b - a < self.n_rows else whole for a, b in spans)
         else:
-            arrays = self._source.read(np.array([span]) for span in spans)
-        for (start, _), x in zip(spans, arrays, strict=True):
-            table = Table.of(x)
+            parts = self._source.read(np.array([span]) for span in spans)
+        for (start, _), part in zip(spans, parts, strict=True):
+            table = Table.of(part)
             if not table.is_sparse:
                 self._check_finite(table, start)
             yield table
@@ -125,7 +148,7 @@ def _as_csr(data: Any, n_features: int | None) -> Any:
         x = csr_array(x)
     except ValueError as error:
         raise ValueError(f"X is not a valid sparse matrix: {error}") from None
-    x = x.astype(precision(real_array("X", x.data)), copy=False)
+    x = x.astype(precision(real_array("X", x.data).dtype), copy=False)
     x.sum_duplicates()
     for k in np.flatnonzero(~np.isfinite(x.data))[:1]:
         raise not_finite("X", x.indptr.searchsorted(k, "right") - 1, x.indices[k], x.data[k])

@@ -1,12 +1,15 @@
 """From checked data to a machine."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.backends.base import Backend
+from pycasp.backends.device import DeviceArray
+from pycasp.composition import arrays, memory
 from pycasp.errors import warn
 from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.svm import choice, platt
@@ -21,6 +24,9 @@ from pycasp.specializers.svm.table import Table
 # The default limit on a pair's steps, as the seconds that short steps would take for each row: so
 # many for the first rows, and so many for the rest.
 _FIRST_ROWS, _SECONDS_FOR_FIRST, _SECONDS_FOR_REST = 1000, 1e-2, 5e-4
+
+# With fewer terms in a product, float32 saves less than it costs to work out the gradients again.
+_FEWEST_ROUGH_TERMS = 64
 
 
 class Options(NamedTuple):
@@ -47,13 +53,22 @@ class Training:
         self._classes = classes = Classes.of(codes, costs)
         self._pairs = all_pairs(len(classes.starts) - 1)
         sizes = classes.sizes(self._pairs)
-        layout = Layout.choose(table, kernel, costs.max() * sizes.max() ** 0.5, table.x.dtype)
+        scale = costs.max() * sizes.max() ** 0.5
+        layout = Layout.choose(backend, table, kernel, scale, table.x.dtype)
         points = layout.upload(backend, table, pivots=True, tiles=True)
         heuristic, tolerance, epsilon, cache_bytes, max_steps = options
         margins = epsilon, epsilon / max(bound, 1)
         self._task = Task(
             backend, layout, kernel, table, points, heuristic, tolerance, *margins, cache_bytes
         )
+        is_large = sizes.max() > self._task.longest and layout.terms >= _FEWEST_ROUGH_TERMS
+        if is_large and layout.spec.itemsize == 8:
+            rough = Layout.choose(backend, table, kernel, scale, np.dtype(np.float32))
+            if rough.spec == replace(layout.spec, itemsize=4):
+                points = rough.upload(backend, table, pivots=True, tiles=True)
+                self._task = replace(
+                    self._task, rough=replace(self._task, layout=rough, points=points)
+                )
         first = np.minimum(sizes, _FIRST_ROWS)
         seconds = first * _SECONDS_FOR_FIRST + (sizes - first) * _SECONDS_FOR_REST
         default = (seconds * backend.steps_per_second).astype(np.int64)
@@ -75,7 +90,7 @@ class Training:
         is_support[members] = True
         support, before = classes.members[is_support], np.append(0, is_support.cumsum())
         weights = Weights(np.append(0, counts.cumsum()), before[members], values)
-        vectors, by_class = task.table.take(support), np.diff(before[classes.starts])
+        vectors, by_class = self._take(support), np.diff(before[classes.starts])
         return Machine(task.kernel, labels, vectors, by_class, support, weights, biases), objective
 
     def calibrate(self, sample_weight: Doubles, seed: int | None) -> Doubles:
@@ -99,6 +114,14 @@ class Training:
                 if number % platt.FOLDS == platt.FOLDS - 1:
                     sigmoids.append(platt.fit_sigmoid(values[members], y, weights[members]))
         return np.array(sigmoids)
+
+    def _take(self, support: Indices) -> Table:
+        """The support vectors. A device keeps its own copy of them, for classifying."""
+        task, vectors = self._task, self._task.table.take(support)
+        if task.backend.device and not (task.table.backend or vectors.is_sparse):
+            rows = cast("DeviceArray", task.points.dense)
+            memory.remember(vectors.x, arrays.take(task.backend, rows, support, vectors.x.dtype))
+        return vectors
 
     def _warn_unless_solved(self, gaps: Doubles, labels: NDArray[Any]) -> None:
         if not (unsolved := np.count_nonzero(gaps >= self._task.tolerance)):

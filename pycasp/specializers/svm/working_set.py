@@ -29,23 +29,40 @@ class _Aside(NamedTuple):
     beta: Doubles
 
 
+def solve_in_sets(task: Task, members: Indices, start: State, size: int, most_steps: int) -> State:
+    """Where there is a rough task, that does most of the work, and this one puts it right."""
+    problem = WorkingSets(task, members, start, size, most_steps)
+    if rough := task.rough:
+        size = max(size, (len(members) + 1) // 2) if len(members) <= rough.longest else size
+        problem.take_over(WorkingSets(rough, members, start, size, most_steps))
+    return problem.solve()
+
+
 class WorkingSets:
     """One problem, whose variables in `state` belong to the rows `members`."""
 
-    def __init__(self, task: Task, members: Indices, state: State, size: int) -> None:
-        self._task, self._members, self._size = task, members, size
+    def __init__(
+        self, task: Task, members: Indices, state: State, size: int, most_steps: int
+    ) -> None:
+        self._task, self._members, self._size, self._steps_left = task, members, size, most_steps
         self._active = np.arange(len(members))
         self._all = self._state = state.take(self._active)
         self._aside: list[_Aside] = []
         self._rng = np.random.default_rng(0)
 
-    def solve(self, most_steps: int) -> State:
+    def take_over(self, other: "WorkingSets") -> None:
+        """Start from its solution, with gradients from our own kernel values."""
+        beta, members = other.solve().beta, self._members
+        self._all.gradient[:] -= self._effect(members, beta - self._all.beta, members)
+        self._all.beta[:], self._steps_left = beta, other._steps_left
+
+    def solve(self) -> State:
         tolerance, last_checked = self._task.tolerance, np.inf
         while True:
             up, down = self._task.extremes(self._state)
             most, least = up.max(), down.min()
             gap = float(most - least)
-            finished = not (gap >= tolerance and most_steps > 0)
+            finished = not (gap >= tolerance and self._steps_left > 0)
             if finished and not self._aside:
                 return self._all
             if finished or (self._aside and gap < last_checked * _CHECK_GAP):
@@ -57,10 +74,10 @@ class WorkingSets:
                 last_checked = last_checked if self._aside else gap
                 self._set_aside(kept)
                 up, down = up[kept], down[kept]
-            steps = self._round(
-                self._choose(up, down), max(tolerance, gap * _ROUND_GAP), most_steps
-            )
-            most_steps = most_steps - steps if steps else 0  # Else rounding has stopped it.
+            working = self._choose(up, down)
+            is_whole = len(working) == len(self._members)
+            steps = self._round(working, max(tolerance, 0 if is_whole else gap * _ROUND_GAP))
+            self._steps_left = self._steps_left - steps if steps else 0  # Rounding has stopped it.
 
     def _choose(self, up: Doubles, down: Doubles) -> Indices:
         """On each side, the worst offenders and a random draw from the rest.
@@ -78,10 +95,10 @@ class WorkingSets:
             chosen.append(self._rng.choice(rest, min(n_drawn, len(rest)), replace=False))
         return np.unique(np.concatenate(chosen))
 
-    def _round(self, working: Indices, tolerance: float, most_steps: int) -> int:
+    def _round(self, working: Indices, tolerance: float) -> int:
         """Returns the number of steps."""
         state, members, n = self._state, self._members[self._active[working]], len(working)
-        before, limit = state.take(working), np.array([min(most_steps, _ROUND_STEPS * n)])
+        before, limit = state.take(working), np.array([min(self._steps_left, _ROUND_STEPS * n)])
         solver = Solver(self._task, members, np.array([0, n, n]), shares=False)
         after, steps = solver.solve(_ONE_PROBLEM, before, tolerance, limit)
         others = np.ones(len(self._active), bool)
@@ -96,7 +113,7 @@ class WorkingSets:
         """What these changes to the members' betas add to the decision values of some rows."""
         task, moved = self._task, np.flatnonzero(changes)
         pivots, weights = members[moved], Weights.one_row(changes[moved])
-        if can_collapse(task.layout, 1, len(pivots)):
+        if task.backend.device is None and can_collapse(task.layout, 1, len(pivots)):
             planes = collapse(task.table.take(pivots), weights, task.layout)
             sums = Sums.linear(task.backend, task.layout, planes, _NO_OFFSET)
         else:

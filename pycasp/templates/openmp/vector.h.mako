@@ -67,16 +67,16 @@ INLINE void vexp(vec x[EXP_VECTORS])
     EACH x[v] = keep(x[v] > NEGLIGIBLE, (vec)((bits)power[v] + ((bits)n[v] << MANTISSA_BITS)));
 }
 
-/* ln x for x >= 1, as n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is near 1. */
+/* ln x for a normal x > 0, as n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is near 1. */
 INLINE vec vlog(vec x)
 {
-    const bits n = ((bits)x - (bits)splat(0.7071067811865476)) >> MANTISSA_BITS;
-    const vec m = (vec)((bits)x - (n << MANTISSA_BITS));
+    const ivec n = (ivec)((bits)x - (bits)splat(0.7071067811865476)) >> MANTISSA_BITS;
+    const vec m = (vec)((bits)x - ((bits)n << MANTISSA_BITS));
     const vec s = (m - 1) / (m + 1);
     vec series = splat(0);
     UNROLL for (int k = ${9 if single else 19}; k > 0; k -= 2)
         series = series * (s * s) + (real)2 / k;
-    return __builtin_convertvector((ivec)n, vec) * (real)0.6931471805599453 + series * s;
+    return __builtin_convertvector(n, vec) * (real)0.6931471805599453 + series * s;
 }
 
 #if defined(__clang__) || __GNUC__ >= 12

@@ -1,0 +1,120 @@
+"""A real GPU. CuPy holds its memory and its streams, and does no arithmetic."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pycasp.backends.device import FORKED, GPU, Device, DeviceArray
+from pycasp.errors import BackendError
+
+INSTALL = "pip install 'pycasp[cuda]'"
+
+# CUDA's error codes.
+_NO_MEMORY, _NOT_INITIALISED, _OLD_DRIVER, _NO_DEVICE = 2, 3, 35, 100
+
+
+class Card(Device):
+    """Raises BackendError, naming what is missing, unless CuPy can reach the card."""
+
+    backend_name = "cuda"
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self._cuda = cuda = _cupy().cuda
+        with _explained():
+            count = cuda.runtime.getDeviceCount()
+            if number >= count:
+                raise BackendError(
+                    f"cuda_device_id is {number}, but CUDA sees {count} GPUs here, numbered from "
+                    "0. Correct it, or CUDA_VISIBLE_DEVICES."
+                )
+            facts = cuda.runtime.getDeviceProperties(number)
+        self.name, self.capacity = facts["name"].decode(), facts["totalGlobalMem"]
+        architecture = 10 * facts["major"] + facts["minor"]
+        self.target = GPU(
+            architecture, facts["multiProcessorCount"], facts["sharedMemPerBlockOptin"]
+        )
+
+    def _allocate(self, size: int) -> tuple[int, object] | None:
+        with self.stream():
+            try:
+                memory = self._cuda.alloc(
+                    size
+                )  # Its pool gives back what it holds before it fails.
+            except MemoryError:
+                return None
+            except self._cuda.runtime.CUDARuntimeError as error:  # As without a pool.
+                if error.status == _NO_MEMORY:
+                    return None
+                raise
+        return memory.ptr, memory
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        runtime = self._cuda.runtime
+        with self.stream() as stream:
+            runtime.memcpyAsync(to, source, size, runtime.memcpyDefault, stream)
+            runtime.streamSynchronize(stream)
+
+    def zero(self, address: int, size: int) -> None:
+        with self.stream() as stream:
+            self._cuda.runtime.memsetAsync(address, 0, size, stream)
+            self._cuda.runtime.streamSynchronize(stream)
+
+    @contextlib.contextmanager
+    def stream(self, arrays: Sequence[DeviceArray] = ()) -> Iterator[int]:
+        """CuPy's current one, so that our work follows the user's. Their device is put back."""
+        with _explained(), self._cuda.Device(self.number):
+            yield self._cuda.get_current_stream().ptr
+
+    def wait_for(self, stream: int) -> None:
+        with self.stream():
+            self._cuda.runtime.streamSynchronize(stream)
+
+
+card = functools.cache(Card)
+
+
+def card_that_holds(address: int) -> Card:
+    cuda = _cupy().cuda
+    with _explained():
+        number = cuda.runtime.pointerGetAttributes(address).device
+    if number < 0:
+        raise ValueError("The array claims to be on a GPU, but CUDA does not know its address.")
+    return card(number)
+
+
+def _cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        cause = "is not installed" if absent else f"failed to load ({' '.join(str(error).split())})"
+        raise BackendError(
+            f"The CUDA back end needs CuPy, which {cause}. Run: {INSTALL}"
+        ) from error
+    return cupy
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    runtime = _cupy().cuda.runtime
+    try:
+        yield
+    except runtime.CUDARuntimeError as error:
+        message = f"CUDA failed: {error}. If it goes on failing, restart the program."
+        if error.status == _NO_DEVICE:
+            message = "CUDA finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        elif error.status == _NOT_INITIALISED:
+            message = f"CUDA cannot start ({error}). Most likely, {FORKED}"
+        elif error.status == _OLD_DRIVER and (version := runtime.driverGetVersion()):
+            message = (
+                f"NVIDIA's driver is for CUDA {version // 1000}, and too old for this CuPy. Update "
+                f"it, or install cupy-cuda{version // 1000}x and an nvcc of that version."
+            )
+        elif error.status == _OLD_DRIVER:
+            message = (
+                "The CUDA back end needs NVIDIA's driver, which was not found. Install it, or in "
+                "a container pass the GPU in."
+            )
+        raise BackendError(message) from error

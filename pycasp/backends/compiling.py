@@ -1,0 +1,65 @@
+"""What the back ends that compile have in common: libraries built on first use, and tuning."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from pycasp import __version__
+from pycasp.backends.base import Backend, Choice, Problem, Spec, SpecT
+from pycasp.backends.threads import available_cores
+from pycasp.backends.tuner import Tuner
+from pycasp.config import Settings
+from pycasp.jit.cache import Cache
+from pycasp.jit.compiler import Compiler
+from pycasp.jit.library import Library
+from pycasp.jit.tuning import Records
+
+
+class CompilingBackend(Backend):
+    """A subclass sets its `target` first. `hardware` tells its timings from other machines'."""
+
+    def __init__(
+        self, settings: Settings, compiler: Compiler, flags: Sequence[str], hardware: object
+    ) -> None:
+        self._compiler, self._flags, self._cache = compiler, flags, Cache(settings.cache_dir)
+        self._template_path, self.autotune = settings.template_path, settings.autotune
+        self._builders = min(settings.threads or available_cores(), available_cores())
+        self._libraries: dict[Spec, Library] = {}
+        machine = hardware, compiler.identity, flags, self._template_path, __version__
+        self._tuner = Tuner(Records(self._cache, machine), self.target)
+
+    @abstractmethod
+    def source(self, spec: Spec) -> str: ...
+
+    def choose(self, problem: Problem[SpecT]) -> Choice[SpecT]:
+        return self._tuner.choose(problem)
+
+    def tune(
+        self, problem: Problem[SpecT], trial: Callable[[SpecT], Callable[[], object]]
+    ) -> Choice[SpecT]:
+        return self._tuner.tune(problem, trial, self._build_together)
+
+    def tuned(self) -> Mapping[str, str]:
+        return {r.problem: f"{r.winner} ({r.reason})" for r in self._tuner.records.every()}
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "compiler": " ".join(self._compiler.command),
+            "flags": " ".join(self._flags),
+            "cache": f"{self._cache.folder} (libraries: {len(self._cache.entries())})",
+        }
+
+    def _library(self, spec: Spec) -> Library:
+        if (library := self._libraries.get(spec)) is None:
+            library = self._cache.load(
+                spec.template, self.source(spec), self._compiler, self._flags
+            )
+            self._libraries[spec] = library
+        return library
+
+    def _build_together(self, specs: Sequence[Spec]) -> None:
+        pool = ThreadPoolExecutor(self._builders)
+        try:
+            list(pool.map(self._library, set(specs)))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for the rest.

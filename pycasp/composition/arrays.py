@@ -1,0 +1,85 @@
+"""Arrays that are on a device: taking in other libraries', and a few things to do to them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from pycasp.backends.base import Backend, Buffer, Hardware
+from pycasp.backends.card import card_that_holds
+from pycasp.backends.device import DeviceArray
+from pycasp.backends.simulator import simulator_that_holds
+
+_C_TYPES = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
+
+
+@dataclass(frozen=True)
+class ArraysSpec:
+    """On the host, NumPy itself does these things, so they have no twins."""
+
+    template: str = "arrays"
+    twins: object = None
+
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        return {"real": "float"}
+
+
+def is_on_device(data: object) -> bool:
+    return isinstance(data, DeviceArray) or hasattr(data, "__cuda_array_interface__")
+
+
+def adopt(data: Any) -> DeviceArray | NDArray[Any]:
+    """An array with the CUDA array interface, such as CuPy's, where it is.
+
+    One that kernels cannot read as it is, for its type or its strides, is downloaded instead.
+    """
+    if isinstance(data, DeviceArray):
+        return data
+    facts = data.__cuda_array_interface__
+    shape, dtype, address = tuple(facts["shape"]), np.dtype(facts["typestr"]), facts["data"][0]
+    if facts.get("mask") is not None:
+        raise ValueError("The array has masked values. Remove or fill them first.")
+    if math.prod(shape) == 0:
+        return np.empty(shape, dtype)
+    device = simulator_that_holds(address) or card_that_holds(address)
+    if facts.get("stream") is not None:
+        device.wait_for(facts["stream"])
+
+    packed = tuple(math.prod(shape[k + 1 :]) * dtype.itemsize for k in range(len(shape)))
+    strides = tuple(facts.get("strides") or packed)
+    is_packed = all(a == b or n == 1 for a, b, n in zip(strides, packed, shape, strict=True))
+    if is_packed and dtype in _C_TYPES and address % dtype.itemsize == 0:
+        return DeviceArray(device, address, data, shape, dtype, read_only=True)
+    reaches = [stride * (n - 1) for stride, n in zip(strides, shape, strict=True)]
+    back, size = sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + dtype.itemsize
+    span = DeviceArray(device, address + back, data, (size,), np.dtype(np.uint8)).read()
+    return np.ndarray(shape, dtype, span.data, -back, strides)
+
+
+def is_finite(backend: Backend, x: DeviceArray) -> bool:
+    if x.is_finite is None:
+        count = backend.zeros((1,), np.int64)
+        backend.launch(ArraysSpec(), f"count_not_finite_{_C_TYPES[x.dtype]}", Buffer(x), count)
+        x.is_finite = not backend.download(count)[0]
+    return x.is_finite
+
+
+def squared_norms(backend: Backend, x: DeviceArray) -> NDArray[np.float64]:
+    norms = backend.empty((len(x),), np.float64)
+    backend.launch(ArraysSpec(), f"norms_{_C_TYPES[x.dtype]}", Buffer(x), norms)
+    return backend.download(norms)
+
+
+def take(
+    backend: Backend, x: DeviceArray, rows: NDArray[np.int64] | None, dtype: DTypeLike | None = None
+) -> DeviceArray:
+    """A copy of these rows, or of all, in x's precision or in another."""
+    dtype = x.dtype if dtype is None else np.dtype(dtype)
+    out = backend.empty((len(x if rows is None else rows), *x.shape[1:]), dtype)
+    which = backend.upload(np.empty(0, np.int64) if rows is None else rows)
+    kernel = f"take_{_C_TYPES[x.dtype]}_as_{_C_TYPES[dtype]}"
+    backend.launch(ArraysSpec(), kernel, Buffer(x), which, out)
+    return cast("DeviceArray", out)

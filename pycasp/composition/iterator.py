@@ -1,0 +1,71 @@
+"""The Iterator pattern: data that stays on the device across a loop, and a count of copies."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pycasp.backends import device
+from pycasp.backends.device import Transfers
+from pycasp.composition.arrays import is_on_device
+from pycasp.composition.memory import Resident, checksum, residents
+
+
+@contextlib.contextmanager
+def resident(*arrays: Any) -> Iterator[None]:
+    """Inside the block these arrays are read-only, and each goes to a device once at most.
+
+    They are checked on entry and on exit, so that the calls in between need not check them. If one
+    was changed all the same, through an earlier view, leaving the block raises ValueError.
+    """
+    for array in arrays:
+        if not (
+            is_on_device(array) or (isinstance(array, np.ndarray) and array.dtype.kind in "biuf")
+        ):
+            raise ValueError(
+                f"resident takes arrays of numbers, and was given a {type(array).__name__}. "
+                "Convert it with np.asarray, and use the result inside the block."
+            )
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(_held(a)) for a in arrays if isinstance(a, np.ndarray)]
+        yield
+        if any(checksum(array) != before for array, before in held):
+            raise ValueError(
+                "A resident array was changed inside its block, so the results may come from its "
+                "old values. Change it outside the block."
+            )
+
+
+@contextlib.contextmanager
+def transfers() -> Iterator[Transfers]:
+    """Count the copies to and from devices that any thread makes inside the block."""
+    device.counters.append(counter := Transfers())
+    try:
+        yield counter
+    finally:
+        device.counters.remove(counter)
+
+
+@contextlib.contextmanager
+def _held(array: np.ndarray[Any, Any]) -> Iterator[Resident]:
+    token, was_writeable = object(), array.flags.writeable
+    residents[token] = Resident(array, checksum(array))
+    # NumPy would not let a view be made writeable again while its base is not.
+    may_lock = was_writeable and _can_unlock(array)
+    if may_lock:
+        array.flags.writeable = False
+    try:
+        yield residents[token]
+    finally:
+        del residents[token]
+        if may_lock:
+            array.flags.writeable = True
+
+
+def _can_unlock(array: np.ndarray[Any, Any]) -> bool:
+    try:
+        array.flags.writeable = True
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,137 @@
+"""The memory map: which of the host's arrays and models have copies on a device.
+
+A copy is reused only if what it came from cannot have changed, or if a checksum of every byte still
+matches. A read-only flag is no proof, since an earlier view can still write. The map refers to its
+owners weakly, so a copy is freed when its owner dies, and the oldest go when the device is full.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from pycasp.backends.base import Backend, Buffer
+from pycasp.backends.device import Device, DeviceArray, DeviceFullError
+
+_Value = TypeVar("_Value")
+
+_HASHED_AT_ONCE = 1 << 16  # Elements, where they have to be gathered.
+
+
+class Resident(NamedTuple):
+    array: NDArray[Any]
+    checksum: Hashable
+
+
+residents: dict[object, Resident] = {}
+"""The arrays that `resident` vouches for now."""
+
+
+class _Entry(NamedTuple):
+    owner: weakref.ref[Any]
+    stamp: Hashable
+    value: Any
+
+
+class MemoryMap:
+    """One device's, least recently used first. Each use of its dictionary is one atomic step."""
+
+    def __init__(self, device: Device | None) -> None:
+        self._entries: OrderedDict[tuple[int, Hashable], _Entry] = OrderedDict()
+        if device is not None:
+            device.evict = self._evict
+
+    def get(
+        self, owner: object, key: Hashable, make: Callable[[], _Value], stamp: Hashable = None
+    ) -> _Value:
+        """What was made for this owner and key, unless its stamp was another or it is gone."""
+        entry = self._entries.pop((id(owner), key), None)
+        if entry is not None and entry.owner() is owner and entry.stamp == stamp:
+            self._entries[id(owner), key] = entry
+            return cast("_Value", entry.value)
+        del entry  # Its memory may be needed.
+        self.put(owner, key, value := make(), stamp)
+        return value
+
+    def put(self, owner: object, key: Hashable, value: object, stamp: Hashable = None) -> None:
+        """`value` must not refer to `owner`, or neither would ever be freed."""
+        place, entries = (id(owner), key), self._entries
+        entries[place] = _Entry(
+            weakref.ref(owner, lambda _: entries.pop(place, None)), stamp, value
+        )
+
+    def _evict(self) -> bool:
+        with contextlib.suppress(KeyError):
+            return bool(self._entries.popitem(last=False))
+        return False
+
+
+map_of = functools.cache(MemoryMap)
+
+
+def checksum(array: NDArray[Any]) -> Hashable:
+    """128 bits of XXH3 over every byte, and the shape and type that give them their meaning."""
+    digest = xxhash.xxh3_128()
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    whole = array.flags.c_contiguous
+    for part in (
+        [array] if whole else np.nditer(array, flags, order="C", buffersize=_HASHED_AT_ONCE)
+    ):
+        digest.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+    return digest.digest(), array.shape, array.dtype
+
+
+def copy_of(
+    device: Device, array: NDArray[Any], dtype: np.dtype[Any], make: Callable[[], DeviceArray]
+) -> DeviceArray:
+    """A user's array on the device, as `dtype`. `make` is called unless a true copy is there."""
+    copies = map_of(device)
+    for whole, stamp in list(residents.values()):
+        if whole is array:
+            return copies.get(array, dtype, make, stamp)
+        first = _place_in(whole, array) if dtype == array.dtype else None
+        if first is not None and device.might_hold(whole.nbytes):
+            upload = functools.partial(device.upload, whole)
+            with contextlib.suppress(DeviceFullError):
+                return copies.get(whole, dtype, upload, stamp).view(first, array.shape)
+    return copies.get(array, dtype, make, checksum(array))
+
+
+def share(backend: Backend, array: NDArray[Any]) -> Buffer:
+    """`backend.upload`, unless the device already has a true copy."""
+    if (device := backend.device) is None:
+        return backend.upload(array)
+    return Buffer(copy_of(device, array, array.dtype, lambda: device.upload(array)))
+
+
+def share_constant(backend: Backend, array: NDArray[Any]) -> Buffer:
+    """The same, for an array of floats that is a model's own and never changes."""
+    if backend.device is None:
+        return backend.upload(array)
+    return map_of(backend.device).get(array, None, lambda: backend.upload(array))
+
+
+def remember(array: NDArray[Any], copy: DeviceArray) -> None:
+    """Note that the device already has this array, as when it was computed there."""
+    copy.read_only = True
+    map_of(copy.device).put(array, array.dtype, copy, checksum(array))
+
+
+def fetch(copy: DeviceArray) -> NDArray[Any]:
+    """Download a result, in such a way that the next component need not upload it again."""
+    remember(array := copy.read(), copy)
+    return array
+
+
+def _place_in(whole: NDArray[Any], part: NDArray[Any]) -> int | None:
+    """The element at which `part` starts, if it is an unbroken run of the whole."""
+    if not (whole.flags.c_contiguous and part.flags.c_contiguous and whole.dtype == part.dtype):
+        return None
+    first, rest = divmod(part.ctypes.data - whole.ctypes.data, part.itemsize)
+    return first if rest == 0 and 0 <= first <= whole.size - part.size else None

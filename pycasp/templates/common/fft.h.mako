@@ -1,0 +1,81 @@
+/* ---- Power spectra ----------------------------------------------------------------------------
+ * A frame of N real samples is taken as N / 2 complex ones, and transformed in place, by decimation
+ * in frequency with radix 4. That leaves bin k at order[k], which is k with its bits reversed.
+ *
+ * The includer says what a `value` is, and that a frame's values are APART apart.
+ * turns[k] = exp(-2 pi i k / N). */
+
+enum { N = ${n_fft}, HALF = N / 2 };
+
+typedef struct { value re, im; } Complex;
+typedef struct { real re, im; } Turn;
+
+INLINE Complex complex_of(value re, value im) { const Complex z = {re, im}; return z; }
+INLINE Complex get(const value *x, int k) { return complex_of(x[2 * k * APART], x[(2 * k + 1) * APART]); }
+INLINE void put(value *x, int k, Complex z) { x[2 * k * APART] = z.re, x[(2 * k + 1) * APART] = z.im; }
+INLINE Complex plus(Complex a, Complex b) { return complex_of(a.re + b.re, a.im + b.im); }
+INLINE Complex minus(Complex a, Complex b) { return complex_of(a.re - b.re, a.im - b.im); }
+INLINE value power_of(Complex z) { return z.re * z.re + z.im * z.im; }
+
+INLINE Complex turned(Complex z, Turn w)
+{
+    return complex_of(z.re * w.re - z.im * w.im, z.re * w.im + z.im * w.re);
+}
+
+/* Butterfly t, of HALF / 4, in the stage whose transforms have this `span`. */
+INLINE void butterfly_of_4(value *x, const Turn *turns, unsigned span, unsigned t)
+{
+    const unsigned q = span / 4, j = t & (q - 1), k = 4 * (t - j) + j, angle = j * (N / span);
+    const Complex a = get(x, k), b = get(x, k + q), c = get(x, k + 2 * q), d = get(x, k + 3 * q);
+    const Complex even = plus(a, c), odd = plus(b, d), across = minus(a, c);
+    const Complex rotated = complex_of(b.im - d.im, d.re - b.re);  /* -i (b - d) */
+    put(x, k, plus(even, odd));
+    put(x, k + q, turned(minus(even, odd), turns[2 * angle]));
+    put(x, k + 2 * q, turned(plus(across, rotated), turns[angle]));
+    put(x, k + 3 * q, turned(minus(across, rotated), turns[3 * angle]));
+}
+
+/* Butterfly t, of HALF / 2, in a last stage that is due if HALF is not a power of 4. */
+enum { ENDS_IN_PAIRS = ${n_fft.bit_length() % 2} };
+
+INLINE void butterfly_of_2(value *x, int t)
+{
+    const Complex a = get(x, 2 * t), b = get(x, 2 * t + 1);
+    put(x, 2 * t, plus(a, b));
+    put(x, 2 * t + 1, minus(a, b));
+}
+
+/* Puts the real frame's power in the bins k and HALF - k over their real parts. 0 < k <= HALF / 2. */
+INLINE void find_powers(value *x, const Turn *turns, const int64_t *order, int k)
+{
+    const int low = order[k], high = order[HALF - k];
+    const Complex a = get(x, low), b = get(x, high), even = complex_of(a.re + b.re, a.im - b.im);
+    const Complex odd = turned(complex_of(a.im + b.im, b.re - a.re), turns[k]);
+    x[2 * low * APART] = power_of(plus(even, odd)) / 4;
+    x[2 * high * APART] = power_of(minus(even, odd)) / 4;
+}
+
+/* ---- Filters ------------------------------------------------------------------------------- */
+
+/* Filter f weighs the bins[k] by the gains[k], for starts[f] <= k < starts[f + 1]. */
+typedef struct {
+    int64_t hop, window, n_filters, n_coefficients;
+    const real *taper;  /* (window) */
+    const Turn *turns;
+    const int64_t *order, *starts, *bins;
+    const real *gains;
+    const real *dct;    /* (filters, coefficients) */
+} Recipe;
+
+#define RECIPE {hop, taper.rows, dct.rows, dct.columns, taper.data, (const Turn *)turns.data, \
+                order.data, starts.data, bins.data, gains.data, dct.data}
+#define PRE_EMPHASIS (real)${pre_emphasis}
+#define ENERGY_FLOOR (real)${energy_floor}
+
+INLINE value energy_in(const Recipe *recipe, const value *x, int f)
+{
+    value sum = {0};
+    for (int64_t k = recipe->starts[f]; k < recipe->starts[f + 1]; k++)
+        sum += x[2 * recipe->order[recipe->bins[k]] * APART] * recipe->gains[k];
+    return sum;
+}

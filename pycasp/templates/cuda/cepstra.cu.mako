@@ -1,0 +1,84 @@
+/* Cepstra, in ${real}, with transforms of ${n_fft} samples. `openmp/cepstra.c.mako` gives the maths.
+ *
+ * A block takes FRAMES frames at a time, side by side, in ${"shared memory" if in_shared else "its own work space"}.
+ * A warp loads a frame. From then on, a thread owns one butterfly, filter or coefficient of one. */
+
+<%include file="launch.h.mako"/>
+
+#define INLINE DEVICE
+typedef real value;
+enum { FRAMES = ${frames}, APART = FRAMES | 1 };  /* An odd stride spreads a frame over the banks. */
+
+<%include file="/common/fft.h.mako"/>
+
+struct Frames { real x[N * APART]; };
+
+/* Calls work(x, t) for every t up to `count`, and for each frame x. Then the block waits. */
+template <typename Work> DEVICE void for_each(real *frames, int n_frames, int count, Work work)
+{
+    for (int k = threadIdx.x; k < count * FRAMES; k += THREADS)
+        if (k % FRAMES < n_frames)
+            work(frames + k % FRAMES, k / FRAMES);
+    __syncthreads();
+}
+
+DEVICE void take_frame(const Recipe &recipe, const real *__restrict__ samples, real *x)
+{
+    real sum = 0;
+    for (int n = lane(); n < recipe.window; n += WARP)
+        sum += samples[n];
+    const real mean = warp_sum(sum) / recipe.window;
+    for (int n = lane(); n < N; n += WARP)
+        x[n * APART] = n >= recipe.window ? 0
+            : (samples[n] - mean - PRE_EMPHASIS * (samples[n ? n - 1 : 0] - mean)) * recipe.taper[n];
+}
+
+static __global__ __launch_bounds__(THREADS)
+void find_cepstra(Recipe recipe, const real *samples, Frames *spaces, float_array out)
+{
+% if in_shared:
+    SHARED(Frames, space);
+% else:
+    Frames &space = spaces[blockIdx.x];
+% endif
+    for (int64_t first = (int64_t)blockIdx.x * FRAMES; first < out.rows; first += gridDim.x * FRAMES) {
+        const int count = smaller(FRAMES, out.rows - first);
+        for (int i = warp(); i < count; i += WARPS)
+            take_frame(recipe, samples + (first + i) * recipe.hop, space.x + i);
+        __syncthreads();
+
+% for span in spans:
+        for_each(space.x, count, HALF / 4, [&](real *x, int t) { butterfly_of_4(x, recipe.turns, ${span}, t); });
+% endfor
+        if (ENDS_IN_PAIRS)
+            for_each(space.x, count, HALF / 2, [&](real *x, int t) { butterfly_of_2(x, t); });
+        for_each(space.x, count, HALF / 2, [&](real *x, int t) { find_powers(x, recipe.turns, recipe.order, t + 1); });
+
+        /* The logarithms go over the imaginary parts, of which there are more than filters. */
+        for_each(space.x, count, recipe.n_filters, [&](real *x, int f) {
+            const real energy = energy_in(&recipe, x, f);
+            x[(2 * f + 1) * APART] = log(energy < ENERGY_FLOOR ? ENERGY_FLOOR : energy);
+        });
+        for (int k = threadIdx.x; k < count * out.columns; k += THREADS) {
+            const int i = k / (int)out.columns, c = k % (int)out.columns;
+            real sum = 0;
+            for (int f = 0; f < recipe.n_filters; f++)
+                sum += space.x[(2 * f + 1) * APART + i] * recipe.dct[f * out.columns + c];
+            out.data[first * out.columns + k] = sum;
+        }
+        __syncthreads();
+    }
+}
+
+EXPORT const char *cepstra(
+    host_array context, ${real}_array samples, int64_t hop, ${real}_array taper, ${real}_array turns,
+    index_array order, index_array starts, index_array bins, ${real}_array gains,
+    ${real}_array dct, float_array out)
+{
+    Call call(context);
+    const int64_t blocks = smaller(parts_of(out.rows, FRAMES), ${"8 * FULL_GRID" if in_shared else "smaller(FULL_GRID, 1 + (1 << 26) / sizeof(Frames))"});
+    Frames *spaces = ${"nullptr" if in_shared else "call.take<Frames>(blocks)"};
+    if (call.is_room())
+        call.launch${"<Frames>" if in_shared else ""}(find_cepstra, blocks, THREADS, Recipe RECIPE, samples.data, spaces, out);
+    return call.finish();
+}

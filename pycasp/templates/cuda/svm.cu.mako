@@ -1,0 +1,11 @@
+/* Support vector machines, in ${real}, for D = ${n_features or "any number of"} features, with the
+ * ${kernel} kernel, of ${"CSR" if csr else "dense"} rows.
+ *
+ * The headers of `openmp/svm` give the maths and the arguments. */
+
+<%include file="launch.h.mako"/>
+<%include file="tiles.h.mako"/>
+<%include file="products.h.mako"/>
+<%include file="svm/values.h.mako"/>
+<%include file="svm/sums.h.mako"/>
+<%include file="svm/solver.h.mako"/>

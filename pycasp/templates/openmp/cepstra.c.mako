@@ -1,0 +1,103 @@
+/* Cepstra, in ${real}, with transforms of ${n_fft} samples.
+ *
+ *   x      = the `window` samples from i hop on, less their mean
+ *   x[n]   = taper[n] (x[n] - 0.97 x[n - 1]), with x[-1] = x[0]
+ *   out[i] = ln max(filters . |FFT(x)|^2, floor) . dct
+ *
+ * A lane is a frame, so that once the samples are transposed, nothing crosses lanes. A frame with a
+ * value that is not finite gives NaN. */
+
+<%include file="arrays.h.mako"/>
+<%include file="vector.h.mako"/>
+
+typedef vec value;
+enum { APART = 1 };
+
+<%include file="/common/fft.h.mako"/>
+
+/* x (N), from `count` frames. A window is longer than a vector. */
+static void take_frames(const Recipe *recipe, const real *samples, int count, vec *x)
+{
+    const int64_t window = recipe->window;
+    const real *frames[LANES];
+    for (int i = 0; i < LANES; i++)
+        frames[i] = samples + smaller(i, count - 1) * recipe->hop;
+    for (int64_t next = 0; next < window; next += LANES) {
+        const int64_t n = smaller(next, window - LANES);  /* The last square overlaps. */
+        vec square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++)
+            square[i] = load(frames[i] + n);
+        transpose(square);
+        UNROLL for (int i = 0; i < LANES; i++)
+            x[n + i] = square[i];
+    }
+    memset(x + window, 0, (N - window) * sizeof(vec));
+
+    vec sums[4] = {0};
+    for (int64_t n = 0; n < window; n += 4)
+        UNROLL for (int k = 0; k < 4; k++)
+            sums[k] += x[n + k];
+    const vec mean = (sums[0] + sums[1] + sums[2] + sums[3]) / (real)window;
+    vec before = x[0] - mean;
+    for (int64_t n = 0; n < window; n++) {
+        const vec centred = x[n] - mean;
+        x[n] = (centred - PRE_EMPHASIS * before) * recipe->taper[n];
+        before = centred;
+    }
+}
+
+static void transform(const Recipe *recipe, vec *x)
+{
+% for span in spans:
+    for (int t = 0; t < HALF / 4; t++)
+        butterfly_of_4(x, recipe->turns, ${span}, t);
+% endfor
+    for (int t = 0; ENDS_IN_PAIRS && t < HALF / 2; t++)
+        butterfly_of_2(x, t);
+    for (int k = 1; k <= HALF / 2; k++)
+        find_powers(x, recipe->turns, recipe->order, k);
+}
+
+/* logs (filters) is work space. */
+static void write_cepstra(const Recipe *recipe, const vec *x, vec *logs, int count, float *out)
+{
+    const int64_t n = recipe->n_coefficients;
+    for (int f = 0; f < recipe->n_filters; f++) {
+        const vec energy = energy_in(recipe, x, f);
+        logs[f] = vlog(-vmin(-energy, splat(-ENERGY_FLOOR))) + (energy - energy);
+    }
+    for (int c = 0; c < n; c++) {
+        vec sum = splat(0);
+        for (int f = 0; f < recipe->n_filters; f++)
+            sum += logs[f] * recipe->dct[f * n + c];
+        for (int i = 0; i < count; i++)
+            out[i * n + c] = sum[i];
+    }
+}
+
+enum { SHARE = 16 * LANES };  /* Frames that a thread takes at a time. */
+
+EXPORT int cepstra(
+    int threads, ${real}_array samples, int64_t hop, ${real}_array taper, ${real}_array turns,
+    index_array order, index_array starts, index_array bins, ${real}_array gains,
+    ${real}_array dct, float_array out)
+{
+    const Recipe recipe = RECIPE;
+    bool failed = false;
+
+    #pragma omp parallel num_threads(out.rows > SHARE ? threads : 1) reduction(|| : failed)
+    {
+        vec *x = allocate((N + dct.rows) * sizeof(vec));
+        failed = !x;
+        #pragma omp for schedule(dynamic, SHARE / LANES) nowait
+        for (int64_t first = 0; first < out.rows; first += LANES)
+            if (!failed) {
+                const int count = smaller(LANES, out.rows - first);
+                take_frames(&recipe, samples.data + first * hop, count, x);
+                transform(&recipe, x);
+                write_cepstra(&recipe, x, x + N, count, out.data + first * out.columns);
+            }
+        free(x);
+    }
+    return failed ? NO_MEMORY : DONE;
+}
