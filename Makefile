@@ -4,23 +4,37 @@ PYTHON ?= python3
 DEMO := .venv/demo/bin
 DEV := .venv/dev/bin
 BENCH := .venv/bench/bin
+CUDA := .venv/cuda/bin
+# Each worker has a cache of its own, so a module's tests stay together.
+IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile
 
 # Through the environment, so that neither make nor the shell reads anything into a file's name.
 export RECORDING := $(or $(value FILE),demo/conversation.opus)
 unexport FILE
 
-.PHONY: demo test test-toolchains lint bench clean
+.PHONY: demo test test-toolchains test-cuda gpu lint bench clean
 
 # Standard output holds only the RTTM.
 demo: .venv/demo/ready
 	@$(DEMO)/pycasp diarize -- "$$RECORDING"
 
 test: .venv/dev/ready
-	$(DEV)/pytest
+	$(DEV)/pytest $(IN_PARALLEL)
 
 # Needs gcc with its sanitizers, clang with its OpenMP, and LIBSVM's svm-predict.
 test-toolchains: .venv/dev/ready
 	$(DEV)/pytest -m "toolchains or widths"
+
+# Needs g++, and no card.
+test-cuda: .venv/cuda/ready
+	$(CUDA)/pytest $(IN_PARALLEL) -m "simulated or nvcc"
+
+# Needs a card and its driver.
+gpu: .venv/cuda/ready
+	$(CUDA)/pycasp info --backend cuda
+	$(CUDA)/pytest $(IN_PARALLEL) -m gpu
+	$(CUDA)/python benchmarks/gpu.py
+	$(CUDA)/python benchmarks/composition.py cuda
 
 lint: .venv/dev/ready
 	$(DEV)/ruff check .
@@ -33,6 +47,8 @@ bench: .venv/bench/ready
 	$(BENCH)/python benchmarks/variants.py
 	$(BENCH)/python benchmarks/scaling.py
 	$(BENCH)/python benchmarks/diarization.py demo
+	$(BENCH)/python benchmarks/features.py
+	$(BENCH)/python benchmarks/composition.py
 	$(BENCH)/python benchmarks/svm.py
 	$(BENCH)/python benchmarks/svm_answers.py
 
@@ -41,6 +57,7 @@ clean:
 
 .venv/dev/ready: EXTRAS := [dev]
 .venv/bench/ready: EXTRAS := [dev,bench]
+.venv/cuda/ready: EXTRAS := [dev,cuda]
 .venv/%/ready: setup.cfg pyproject.toml
 	@echo "Setting up $(@D) ..." >&2
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("PyCASP needs Python 3.10 or later. Name one, as in: make PYTHON=python3.12")'

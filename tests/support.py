@@ -29,6 +29,11 @@ DEVICES = [
 ]
 
 
+def large(*values):
+    """A case that is too much work for the simulator."""
+    return pytest.param(*values, marks=pytest.mark.large)
+
+
 def mixture(n_rows, n_features, n_components, dtype=np.float32, seed=0, cvtype="diag"):
     """Rows from overlapping Gaussians, and parameters that are near theirs."""
     rng = np.random.default_rng(seed)

@@ -22,6 +22,7 @@ def voices(conversation, *names):
     return np.concatenate([samples[int(start * RATE) : int(end * RATE)] for start, end in spans])
 
 
+@pytest.mark.large
 def test_the_demo_s_three_voices_are_found_on_every_back_end(backend, conversation):
     samples, reference = conversation
     turns = diarize(samples, rate=RATE)

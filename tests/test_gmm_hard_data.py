@@ -77,6 +77,7 @@ def test_a_starved_component_keeps_its_place_with_next_to_no_weight(cvtype):
     assert_usable(model, x)
 
 
+@pytest.mark.large
 def test_a_component_at_the_edge_of_the_data_moves_as_in_exact_em(cvtype):
     """All of its posteriors are below the cutoff that its weight gives it."""
     x, start = mixture(20_000, 19, 32, cvtype=cvtype)

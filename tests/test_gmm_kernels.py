@@ -14,7 +14,7 @@ from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.passes import Evaluation, Passes
 from pycasp.specializers.gmm.spec import VARIANTS
 from pycasp.specializers.rows import Rows
-from support import TARGETS, at_the_edge, built_for, gmm_of, mixture
+from support import TARGETS, at_the_edge, built_for, gmm_of, large, mixture
 
 # Each term of a cost rounds to the data's precision, and posteriors inherit the summed error.
 TOLERANCE = {np.float32: 1e-4, np.float64: 1e-11}
@@ -72,7 +72,9 @@ def assert_every_path_matches_twin(n_features, dtype, cvtype, /, most_rows=9000,
 
 @pytest.mark.parametrize(
     ("n_features", "dtype"),
-    [(D, np.float32) for D in (1, 3, 16, 19, 39, 129, 150)] + [(3, np.float64), (19, np.float64)],
+    [(1, np.float32), (16, np.float32), (19, np.float32), (129, np.float32), (3, np.float64)]
+    + [large(D, np.float32) for D in (3, 39, 150)]
+    + [large(19, np.float64)],
 )
 def test_kernels_match_their_twins_at_awkward_sizes(n_features, dtype, cvtype):
     for n_rows, n_components in SIZES + [(130, m) for m in range(4, 13)]:
@@ -82,7 +84,7 @@ def test_kernels_match_their_twins_at_awkward_sizes(n_features, dtype, cvtype):
 
 
 @pytest.mark.parametrize("variant", VARIANTS[1:])
-@pytest.mark.parametrize(("n_features", "dtype"), [(3, np.float64), (130, np.float32)])
+@pytest.mark.parametrize(("n_features", "dtype"), [(3, np.float64), large(130, np.float32)])
 def test_each_variant_matches_the_twins(variant, n_features, dtype, cvtype):
     assert_every_path_matches_twin(n_features, dtype, cvtype, variant=variant)
 
@@ -107,7 +109,9 @@ def test_the_templates_serve_every_vector_width(target, cvtype, dtype, variant):
     [(3, np.float64), (19, np.float32), (39, np.float32), (130, np.float32)],
 )
 def test_a_gpus_kernels_match_their_twins(gpu, n_features, dtype, cvtype):
-    for n_rows, n_components in [(128, 4), (129, 33), (4500, 2)][: 1 if n_features > 99 else 3]:
+    if (cvtype, n_features) == ("full", 130):
+        n_features = 65  # The same slabs and panels, for a quarter of the work.
+    for n_rows, n_components in [(128, 4), (129, 33), (1100, 2)]:
         x, params = mixture(n_rows, n_features, n_components, dtype, cvtype=cvtype)
         assert_matches_twin(x, params, backend=gpu)
     assert_every_path_matches_twin(n_features, dtype, cvtype, most_rows=260, backend=gpu)

@@ -7,9 +7,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pycasp.specializers.gmm.spec import VARIANTS
-from support import assert_same_parameters, gmm_of, mixture, steps
+from support import assert_same_parameters, gmm_of, large, mixture, steps
 
-pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.parametrize("seed", range(20))]
+SEEDS = [seed if seed in (0, 3, 4, 11, 12) else large(seed) for seed in range(20)]
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.parametrize("seed", SEEDS)]
 
 
 @pytest.fixture

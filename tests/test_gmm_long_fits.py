@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pycasp import GMM, KMeans
-from pycasp.specializers import feed, sources
+from pycasp.specializers import sources
 from pycasp.specializers.rows import Rows
-from support import SeparateMemory, assert_same_parameters, gmm_of, mixture, steps
+from support import SeparateMemory, assert_same_parameters, gmm_of, large, mixture, steps
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -28,8 +28,7 @@ class Lazy:
 @pytest.fixture
 def little_memory(monkeypatch):
     """Makes small data take the path of data that is too large to copy."""
-    for module in (sources, feed):
-        monkeypatch.setattr(module, "MOST_BYTES_COPIED", 30_000)
+    monkeypatch.setattr(sources, "MOST_BYTES_COPIED", 30_000)
 
 
 def peak_bytes(call):
@@ -79,7 +78,9 @@ def test_the_weights_of_a_subset_go_with_the_rows_of_x():
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.parametrize("form", ["list", "lazy", "values", "map", "maps", "columns"])
+@pytest.mark.parametrize(
+    "form", ["lazy", "columns", *map(large, ["list", "values", "map", "maps"])]
+)
 def test_data_in_any_form_gives_the_results_of_one_array(
     backend, form, streamed, cvtype, tmp_path, request
 ):
@@ -116,19 +117,22 @@ def test_data_in_any_form_gives_the_results_of_one_array(
     assert_array_equal(clusters.predict(data), centres.predict(x))
 
 
-def test_a_collection_is_never_held_whole_and_is_read_once_for_each_step(monkeypatch):
-    for module in (sources, feed):
-        monkeypatch.setattr(module, "MOST_BYTES_COPIED", 1 << 20)
+@pytest.mark.large
+def test_a_collection_is_never_held_whole_and_is_read_once_for_each_step(backend, monkeypatch):
+    monkeypatch.setattr(sources, "MOST_BYTES_COPIED", 1 << 20)
     x, start = mixture(10_000, 19, 4)
     model, data = gmm_of(start), Lazy(lambda k: x + np.float32(k / 100), 80)
     model.score(x[:1])  # Builds the library.
     assert peak_bytes(lambda: model.train(data, **steps(2))) < 80 * x.nbytes / 6
-    assert data.readings == 5  # A look at the first array, a count, two steps and the likelihood.
+    # A look at the first array and a count. Then two steps and the likelihood, or one upload.
+    assert data.readings == (3 if backend.device else 5)
 
 
 @pytest.mark.usefixtures("little_memory")
 @pytest.mark.parametrize("change", ["fewer arrays", "fewer rows", "NaN"])
-def test_a_collection_that_changes_between_readings_is_refused(change):
+def test_a_collection_that_changes_between_readings_is_refused(backend, change, monkeypatch):
+    if backend.device:  # Or it would be read only once.
+        monkeypatch.setattr(backend.device, "might_hold", lambda size: False)
     x, start = mixture(1000, 3, 4)
     data = Lazy(lambda k: x, 5)
 
@@ -146,6 +150,7 @@ def test_a_collection_that_changes_between_readings_is_refused(change):
     assert_same_parameters(model.params, start)
 
 
+@pytest.mark.large
 def test_the_rows_are_uploaded_once_and_never_copied_on_the_host(backend):
     x, start = mixture(400_000, 19, 64)
     model = gmm_of(start)

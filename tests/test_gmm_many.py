@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from pycasp import GMM
 from pycasp.gmm import score_many, train_many
-from support import assert_same_parameters, gmm_of, mixture, steps
+from support import assert_same_parameters, gmm_of, large, mixture, steps
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -28,15 +28,15 @@ def assert_trains_as_one_by_one(backend, models, **rule):
     expected = [
         g.train_on_subset(X, rows, **rule) for g, rows in zip(singly, INTERVALS, strict=True)
     ]
-    tolerance = 1e-3 if backend.name == "numpy" else 0  # Its blocks follow the launches.
+    tolerance = 1e-3 if backend.name == "numpy" or backend.device else 0  # Sums follow launches.
     assert_allclose(train_many(models, X, INTERVALS, **rule), expected, tolerance)
     for together, alone in zip(models, singly, strict=True):
         assert_same_parameters(together.params, alone.params, tolerance)
     assert_allclose(score_many(models, X), [model.score(X) for model in models], tolerance)
 
 
-@pytest.mark.parametrize("variant", [None, "V2", "V4"])
-@pytest.mark.parametrize("work_per_launch", [1 << 32, 1 << 20])
+@pytest.mark.parametrize("variant", [None, large("V2"), "V4"])
+@pytest.mark.parametrize("work_per_launch", [large(1 << 32), 1 << 20])
 def test_each_model_is_trained_as_if_alone(backend, cvtype, variant, work_per_launch, monkeypatch):
     monkeypatch.setattr(backend, "work_per_launch", work_per_launch)
     assert_trains_as_one_by_one(backend, assorted(cvtype, variant), **steps(3))

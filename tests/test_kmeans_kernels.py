@@ -9,7 +9,7 @@ from pycasp import KMeans, backends
 from pycasp.specializers.kmeans.lloyd import Lloyd
 from pycasp.specializers.kmeans.seeds import Sample
 from pycasp.specializers.rows import Rows
-from support import TARGETS, at_the_edge, built_for, mixture
+from support import TARGETS, at_the_edge, built_for, large, mixture
 
 TOLERANCE = {np.float32: 1e-4, np.float64: 1e-10}
 
@@ -55,7 +55,8 @@ def assert_every_path_is_exact(backend, n_features, dtype):
 
 @pytest.mark.parametrize(
     ("n_features", "dtype"),
-    [(D, np.float32) for D in (1, 3, 16, 19, 129, 150)] + [(3, np.float64), (19, np.float64)],
+    [(D, np.float32) for D in (1, 16, 19, 129)]
+    + [(3, np.float64), large(3, np.float32), large(150, np.float32), large(19, np.float64)],
 )
 def test_labels_and_sums_are_exact_at_awkward_sizes(backend, n_features, dtype):
     assert_every_path_is_exact(backend, n_features, dtype)

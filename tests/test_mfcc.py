@@ -1,9 +1,18 @@
+import tracemalloc
+
 import kaldi_native_fbank as kaldi
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.fft import dct
+from scipy.stats import norm, rankdata
 
-from pycasp import mfcc
+import pycasp
+from pycasp import lfcc, mfcc
+from pycasp.specializers.features import sound
+from support import DEMO, TARGETS, at_the_edge, built_for, encode
+
+NOISE = np.random.default_rng(0).normal(size=70_000).astype(np.float32)
 
 
 def kaldi_mfcc(samples, rate, n_cepstra, n_filters, window_ms, hop_ms):
@@ -25,7 +34,7 @@ def kaldi_mfcc(samples, rate, n_cepstra, n_filters, window_ms, hop_ms):
     ("rate", "n", "n_filters", "window_ms", "hop_ms"),
     [(16000, 19, 24, 30, 10), (8000, 12, 24, 25, 10), (48000, 39, 40, 20, 5)],
 )
-def test_cepstra_agree_with_kaldi(conversation, rate, n, n_filters, window_ms, hop_ms):
+def test_cepstra_agree_with_kaldi(backend, conversation, rate, n, n_filters, window_ms, hop_ms):
     samples = np.concatenate([np.zeros(2000, np.float32), conversation[0][:80_000]])
     expected = kaldi_mfcc(samples, rate, n + 1, n_filters, window_ms, hop_ms)
     timing = {"window_seconds": window_ms / 1000, "hop_seconds": hop_ms / 1000}
@@ -36,7 +45,7 @@ def test_cepstra_agree_with_kaldi(conversation, rate, n, n_filters, window_ms, h
 
 
 @pytest.mark.parametrize(("n_samples", "n_frames"), [(0, 0), (479, 0), (480, 1), (16000, 98)])
-def test_only_whole_frames_are_made_and_constant_sound_is_finite(n_samples, n_frames):
+def test_only_whole_frames_are_made_and_constant_sound_is_finite(backend, n_samples, n_frames):
     cepstra = mfcc(np.ones(n_samples), 16000)
     assert (cepstra.shape, cepstra.dtype) == ((n_frames, 19), np.float32)
     assert np.isfinite(cepstra).all()
@@ -54,7 +63,12 @@ def test_the_scale_of_the_samples_makes_no_difference(dtype):
         ({"samples": np.zeros((999, 2))}, "mono"),
         ({"samples": [0, 0, np.nan]}, "Sample 2 is NaN"),
         ({"samples": np.arange(999) * 1e200}, "overflows"),
-        ({"samples": "a.wav"}, "real numbers"),
+        ({"samples": np.append(np.zeros(700), [np.inf] * 99)}, "Sample 700 is NaN or infinite"),
+        ({"samples": np.append(np.zeros(990), np.nan)}, "Sample 990 is NaN"),
+        ({"samples": ["a.wav"]}, "real numbers"),
+        ({"rate": None}, "need their rate"),
+        ({"deltas": 4}, "deltas"),
+        ({"warp_seconds": 300}, "warp_seconds.*3 is usual"),
         ({"rate": 16}, "rate"),
         ({"window_seconds": 30}, "window_seconds"),
         ({"hop_seconds": 0}, "hop_seconds"),
@@ -62,6 +76,100 @@ def test_the_scale_of_the_samples_makes_no_difference(dtype):
         ({"n_coefficients": 300}, "too short to fill 301 mel filters"),
     ],
 )
-def test_bad_input_is_refused(arguments, message):
+def test_bad_input_is_refused(backend, arguments, message):
     with pytest.raises(ValueError, match=message):
         mfcc(**{"samples": np.zeros(999), "rate": 16000, **arguments})
+
+
+def plain_lfcc(samples, window, hop):
+    """c1 to c19 at 16 kHz, from the definition."""
+    frames = np.lib.stride_tricks.sliding_window_view(samples.astype(np.float64), window)[::hop]
+    frames = frames - frames.mean(axis=1, keepdims=True)
+    frames = frames - 0.97 * np.hstack([frames[:, :1], frames[:, :-1]])
+    n_fft, edges = 2 ** int(np.ceil(np.log2(window))), np.linspace(20, 8000, 26)
+    hertz = np.fft.rfftfreq(n_fft, 1 / 16000)
+    filters = np.array([np.interp(hertz, edges[f : f + 3], [0, 1, 0]) for f in range(24)])
+    power = abs(np.fft.rfft(frames * np.hamming(window), n_fft)) ** 2
+    return dct(np.log(power @ filters.T), norm="ortho")[:, 1:20]
+
+
+@pytest.mark.parametrize(
+    ("window", "hop", "dtype"),
+    [
+        (33, 900, np.float64),
+        (256, 777, np.float32),
+        (480, 999, np.float32),
+        (2000, 3001, np.float64),
+        (20_000, 9000, np.float32),
+    ],
+)
+def test_linear_cepstra_follow_their_definition(backend, window, hop, dtype):
+    samples = at_the_edge(NOISE[: window + (len(NOISE) - window) // hop * hop].astype(dtype))
+    found = lfcc(samples, 16000, window_seconds=window / 16000, hop_seconds=hop / 16000)
+    assert_allclose(
+        found, plain_lfcc(samples, window, hop), atol=1e-6 if dtype is np.float64 else 1e-4
+    )
+
+
+@pytest.mark.widths
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_the_templates_serve_every_vector_width(target, use):
+    expected = mfcc(NOISE, 16000, deltas=1, warp_seconds=1, backend="numpy")
+    use(built_for(target))
+    assert_allclose(lfcc(NOISE, 16000), plain_lfcc(NOISE, 480, 160), atol=1e-4)
+    found = mfcc(NOISE, 16000, deltas=1, warp_seconds=1)
+    assert np.isclose(found, expected, atol=1e-5).mean() > 0.99  # Rounding may swap two ranks.
+
+
+@pytest.mark.parametrize("n_frames", [0, 1, 2, 50, 101, 2100])
+def test_warping_gives_the_normal_quantile_of_each_rank(backend, n_frames):
+    samples = np.append(NOISE, np.zeros(999, np.float32))[-(479 + 16 * n_frames) :]  # Zeros tie.
+    x = mfcc(samples, 16000, hop_seconds=0.001)
+    W, expected = min(101, n_frames), np.empty((n_frames, 19))
+    for i in range(n_frames):
+        first = np.clip(i - W // 2, 0, n_frames - W)
+        expected[i] = norm.ppf((rankdata(x[first : first + W], axis=0)[i - first] - 0.5) / W)
+    assert_allclose(mfcc(samples, 16000, hop_seconds=0.001, warp_seconds=0.1), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("warp_seconds", [None, 0.5])
+def test_deltas_are_slopes_over_five_frames_with_the_ends_repeated(backend, warp_seconds):
+    x = mfcc(NOISE[:9000], 16000, warp_seconds=warp_seconds)
+    orders = [np.pad(x, [(4, 4), (0, 0)], "edge")]
+    for _ in range(2):
+        y = orders[-1]
+        orders.append((y[3:-1] - y[1:-3] + 2 * (y[4:] - y[:-4])) / 10)
+    found = mfcc(NOISE[:9000], 16000, warp_seconds=warp_seconds, deltas=2)
+    assert_allclose(found, np.hstack([x, orders[1][2:-2], orders[2]]), atol=1e-5)
+    assert mfcc([], 16000, deltas=2).shape == (0, 57)
+
+
+@pytest.mark.parametrize(("rate", "hop_seconds"), [(None, 0.25), (8000, 0.02), (8000, 9.5)])
+def test_a_file_gives_the_features_of_its_samples(backend, monkeypatch, rate, hop_seconds):
+    monkeypatch.setattr(sound, "_DECODED_AT_ONCE", 9999)
+    options = {"hop_seconds": hop_seconds, "deltas": 1}
+    expected = mfcc(pycasp.load_audio(DEMO, rate or 16000), rate or 16000, **options)
+    tolerance = 1e-4 if backend.name == "numpy" else 0  # BLAS's bits follow the blocks' lengths.
+    assert_allclose(mfcc(DEMO, rate, **options), expected, rtol=0, atol=tolerance)
+
+
+def test_a_files_samples_are_never_all_in_memory(tmp_path):
+    samples = np.tile(NOISE / 9, 200)
+    path = encode(tmp_path / "long.wav", samples, 16000, "pcm_s16le")
+    mfcc(DEMO)
+    tracemalloc.start()
+    try:
+        n_frames, peak = len(mfcc(path)), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert n_frames == len(samples) // 160 - 2
+    assert peak < samples.nbytes / 2
+    with pytest.raises(OSError, match="absent"):
+        mfcc(tmp_path / "absent.wav")
+
+
+def test_the_thread_count_and_the_pieces_change_no_bit(monkeypatch):
+    expected = mfcc(NOISE, 16000, hop_seconds=0.001, warp_seconds=0.2, deltas=1)
+    pycasp.configure({"threads": 5})
+    monkeypatch.setattr(pycasp.backends.select("Features"), "work_per_launch", 1 << 24)
+    assert_array_equal(mfcc(NOISE, 16000, hop_seconds=0.001, warp_seconds=0.2, deltas=1), expected)

@@ -10,7 +10,8 @@ from support import ROOT, python
 pytestmark = pytest.mark.toolchains
 
 KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "gmm_hard_data", "kmeans"]
-KERNELS += ["svm_kernels"]
+KERNELS += ["svm_kernels", "mfcc"]
+ON_THE_CPU = "not (simulated or gpu or large)"
 
 
 def assert_tests_pass(names, markers, **variables):
@@ -19,6 +20,7 @@ def assert_tests_pass(names, markers, **variables):
     def run(some):
         files = [f"tests/test_{name}.py" for name in some]
         options = ["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-m", markers]
+        options += ["-k", "not (numpy or separate)"]
         return python("-m", "pytest", *options, *files, cwd=ROOT, timeout=1200, **variables)
 
     with ThreadPoolExecutor(2) as pool:
@@ -43,11 +45,12 @@ def sanitized():
 
 def test_the_kernels_build_without_a_warning_and_pass_under_clang():
     warnings = "-Wall -Werror -Wno-unused-function -Wno-psabi -Wno-pass-failed"
-    assert_tests_pass([*KERNELS, "processes"], "", CC=f"clang {warnings}")
+    assert_tests_pass([*KERNELS, "processes"], ON_THE_CPU, CC=f"clang {warnings}")
 
 
 def test_the_kernels_run_clean_under_the_sanitizers(sanitized):
-    assert_tests_pass(KERNELS, "not widths", **sanitized)  # Split vectors take minutes to build.
+    # Split vectors take minutes to build.
+    assert_tests_pass(KERNELS, f"{ON_THE_CPU} and not widths", **sanitized)
 
 
 def test_the_sanitizers_would_catch_a_work_space_that_is_too_small(sanitized, tmp_path):

@@ -27,7 +27,7 @@ STEPS_PER_SECOND = 250_000  # Each waits for two barriers and two loads from far
 _SIMULATOR_FLAGS = (
     *("-x", "c++", "-std=c++17", "-O2", "-march=native", "-fPIC", "-shared", "-fno-exceptions"),
     *("-fvisibility=hidden", "-fno-strict-aliasing", "-fno-tree-loop-distribute-patterns"),
-    *("-fsanitize=thread,bounds,alignment", "--param=tsan-instrument-func-entry-exit=0"),
+    *("-fsanitize=thread,bounds-strict,alignment", "--param=tsan-instrument-func-entry-exit=0"),
     *("-nodefaultlibs", "-Wl,--no-as-needed,-z,defs,-Bsymbolic", "-lm", "-lc", "-lgcc"),
 )
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pycasp.backends import device
 from pycasp.backends.device import Transfers
@@ -48,24 +49,30 @@ def transfers() -> Iterator[Transfers]:
 
 
 @contextlib.contextmanager
-def _held(array: np.ndarray[Any, Any]) -> Iterator[Resident]:
-    token, was_writeable = object(), array.flags.writeable
+def _held(array: NDArray[Any]) -> Iterator[Resident]:
+    token = object()
     residents[token] = Resident(array, checksum(array))
-    # NumPy would not let a view be made writeable again while its base is not.
-    may_lock = was_writeable and _can_unlock(array)
-    if may_lock:
+    is_ours_to_lock = array.flags.writeable and _unlock(array)
+    if is_ours_to_lock:
         array.flags.writeable = False
     try:
         yield residents[token]
     finally:
         del residents[token]
-        if may_lock:
-            array.flags.writeable = True
+        if is_ours_to_lock:
+            _unlock(array)
 
 
-def _can_unlock(array: np.ndarray[Any, Any]) -> bool:
+def _unlock(array: NDArray[Any]) -> bool:
+    """Make it writeable, if NumPy lets us. For a view, its base must be so for that moment."""
+    base = array.base
+    locked = [base] if isinstance(base, np.ndarray) and not base.flags.writeable else []
     try:
-        array.flags.writeable = True
+        for each in (*locked, array):
+            each.flags.writeable = True
     except ValueError:
         return False
+    finally:
+        for each in locked:
+            each.flags.writeable = False
     return True

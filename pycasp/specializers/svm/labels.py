@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pycasp.composition.arrays import is_on_device
 from pycasp.specializers.arguments import (
     Doubles,
     Indices,
     finite_number,
     greatest_weight,
     one_weight_each,
+    real_array,
 )
 
 MOST_CLASSES = 1024  # Half a million pairs.
@@ -21,7 +23,9 @@ ClassWeight = Mapping[Any, float] | str | None
 
 def as_labels(y: Any, n_rows: int) -> NDArray[Any]:
     """One label for each row. Labels of mixed types keep their types."""
-    if hasattr(y, "__array__"):
+    if is_on_device(y):
+        labels = real_array("y", y)
+    elif hasattr(y, "__array__"):
         if isinstance(y, np.ma.MaskedArray) and np.any(y.mask):
             raise ValueError("y has masked labels. Remove those rows first.")
         labels = np.asarray(y)

@@ -70,7 +70,7 @@ class Task:
 
     @property
     def longest(self) -> int:
-        """The most variables whose kernel rows all fit in the three quarters of the cache they get."""
+        """The most variables whose kernel rows all fit. A quarter of the cache is for packing."""
         most = math.isqrt(self.cache_bytes * 3 // 4 // self.layout.spec.itemsize)
         return min(most, LONGEST_ON_A_GPU) if self.backend.device else most
 

@@ -33,7 +33,7 @@ DEVICE void take_frame(const Recipe &recipe, const real *__restrict__ samples, r
             : (samples[n] - mean - PRE_EMPHASIS * (samples[n ? n - 1 : 0] - mean)) * recipe.taper[n];
 }
 
-static __global__ __launch_bounds__(THREADS)
+static __global__ __launch_bounds__(THREADS, 2)
 void find_cepstra(Recipe recipe, const real *samples, Frames *spaces, float_array out)
 {
 % if in_shared:

@@ -11,7 +11,7 @@
 struct Labelling { Products products; Best best[WARPS][TILE]; WarpSums sums; };
 
 /* A block owns a tile. labels start at the part's first row. weights and tile_totals may be null. */
-static __global__ __launch_bounds__(THREADS)
+static __global__ __launch_bounds__(THREADS, 2)
 void label_rows(Walk walk, Part part, const real *centres, const real *weights, int64_t *labels,
                 double *tile_totals)
 {

@@ -8,6 +8,8 @@
 #ifdef __CUDACC__  /* The simulator has its own. */
 #pragma nv_diag_suppress 177  /* No library uses all of this. */
 #define UNROLL _Pragma("unroll")
+#define UNROLL_TWICE _Pragma("unroll 2")
+#define ROLLED _Pragma("unroll 1")
 #define SHARED(Type, name) extern __shared__ __align__(16) char memory[]; Type &name = *(Type *)memory
 #define LAUNCH(kernel, grid, threads, bytes, stream, ...) \
     kernel<<<grid, threads, bytes, stream>>>(__VA_ARGS__)

@@ -35,6 +35,8 @@ enum { MOST_THREADS = 1024, WARP = 32, SHARED_BYTES = ${gpu.shared_bytes}, UNASK
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define UNROLL
+#define UNROLL_TWICE
+#define ROLLED
 
 #define threadIdx sim::place(sim::THREAD)
 #define blockIdx sim::place(sim::BLOCK)

@@ -6,7 +6,7 @@ struct Costs { Tile tile; Pack<HEIGHT> origin[WARPS][SLAB], shift[WARPS][SLAB], 
 template <bool ANY_FAR>
 DEVICE void add_squares(const Costs &shared, int width, real (&cost)[HEIGHT][ROWS])
 {
-    for (int d = 0; d < width; d++) {
+    UNROLL_TWICE for (int d = 0; d < width; d++) {
         const Pack<ROWS> x = shared.tile.columns[d][lane()];
         const Pack<HEIGHT> origin = shared.origin[warp()][d], shift = shared.shift[warp()][d];
         const Pack<HEIGHT> scale = shared.scale[warp()][d];

@@ -4,7 +4,7 @@
  * that are not negligible for its own components. The rows are still in the first-level cache. */
 
 constexpr bool HAS_SLOTS = true;
-constexpr int TILES_IN_A_SUM = 2048 / TILE;  /* before it goes into double */
+constexpr int LONGEST_SUM = 512;  /* Rows, before it goes into double. */
 
 static Cut cut_of(int64_t M, int) { return {MOST_ROWS, parts_of(FULL_GRID, parts_of(M, GROUP))}; }
 static int64_t spare_reals(const Batch &, int) { return 0; }
@@ -22,15 +22,29 @@ struct Chosen {
     template <typename Visit>
     __device__ void for_each(const Posteriors &shared, const real *x, int D, Visit visit) const
     {
-        EACH_ROW for (unsigned left = lanes[r]; left; left &= left - 1) {
+        EACH_ROW ROLLED for (unsigned left = lanes[r]; left; left &= left - 1) {
             const int owner = __ffs(left) - 1;
-            const Pack<HEIGHT> p = shared.of[warp()][r][owner];
-            visit(x + shared.costs.tile.row[owner * ROWS + r] * D, p);
+            visit(x + shared.costs.tile.row[owner * ROWS + r] * D, shared.of[warp()][r][owner]);
         }
     }
 };
 
-static __global__ __launch_bounds__(THREADS)
+/* A far component, the warp's h, has its own origin and is summed in double. A lane owns a cell. */
+DEVICE void sum_far(const Posteriors &shared, const real *x, int D, const real *terms, int h, double *cells)
+{
+    const Chosen rows([&](int r) { return shared.of[warp()][r][lane()].at[h] > terms[CUTOFF]; });
+    ROLLED for (int place = lane(); place < n_cells(D); place += WARP) {
+        const Cell cell = cell_at(place, D);
+        double sum = 0;
+        rows.for_each(shared, x, D, [&](const real *row, const Pack<HEIGHT> &p) {
+            sum += p.at[h] * value_of<double>(cell, row, 1, terms + ORIGIN, D);
+        });
+        cells[place] += sum;
+    }
+}
+
+/* With few sums in its registers, two blocks fit on a multiprocessor. */
+static __global__ __launch_bounds__(THREADS, sizeof(Sums) > 96 ? 1 : 2)
 void sum_fused(Pass pass, const __grid_constant__ Batch batch, const Norm *norms, double *slots)
 {
     SHARED(Posteriors, shared);
@@ -39,55 +53,40 @@ void sum_fused(Pass pass, const __grid_constant__ Batch batch, const Norm *norms
     if (blockIdx.z >= n_slices(part) || blockIdx.x * GROUP >= g.M)
         return;
     const real *x = pass.walk.x;
-    const int D = g.D, m = blockIdx.x * GROUP + warp() * HEIGHT;
-    const int64_t start = blockIdx.z * part.slice_rows, stop = smaller(start + part.slice_rows, part.n_rows);
+    const int D = g.D, m = blockIdx.x * GROUP + warp() * HEIGHT, height = lesser(HEIGHT, g.M - m);
+    const int start = blockIdx.z * part.slice_rows, stop = smaller(start + part.slice_rows, part.n_rows);
     double *slot = slots + part.slots + ((int64_t)blockIdx.z * g.M + m) * n_cells(D);
-    for (int64_t k = lane(); k < lesser(HEIGHT, g.M - m) * n_cells(D); k += WARP)
+    for (int64_t k = lane(); k < height * n_cells(D); k += WARP)
         slot[k] = 0;
 
-    bool near[HEIGHT];
-    real cutoff[HEIGHT];
-    const real *centre = g[m] + ORIGIN;
-    EACH_HEIGHT {
-        near[h] = m + h < g.M && !g[m + h][FAR], cutoff[h] = g[m + h][CUTOFF];
-        centre = near[h] ? g[m + h] + ORIGIN : centre;
-    }
+    unsigned near = 0;  /* A bit for each. Any one of them has the origin that they share. */
+    EACH_HEIGHT near |= (h < height && !g[m + h][FAR]) << h;
+    const auto centre = [&] { return g[m + (near ? __ffs(near) - 1 : 0)] + ORIGIN; };
 
     Sums sums;
-    sums.begin(centre, D, 0);
-    for (int64_t first = start, tiles = 1; first < stop; first += TILE, tiles++) {
+    sums.begin(centre(), D, 0);
+    for (int first = start; first < stop; first += TILE) {
         const int count = take_tile(shared.costs.tile, pass.walk, part, first);
         Pack<HEIGHT> p[ROWS];
         find_posteriors(shared, x, g, m, norms + part.at + first, count, p);
-        if (m >= g.M)
+        if (height <= 0)
             continue;
-
-        /* A far component has its own origin, and is summed in double. A lane owns a cell. */
-        EACH_HEIGHT if (m + h < g.M && !near[h]) {
-            const Chosen rows([&](int r) { return p[r].at[h] > cutoff[h]; });
-            for (int place = lane(); place < n_cells(D); place += WARP) {
-                const Cell cell = cell_at(place, D);
-                double sum = 0;
-                rows.for_each(shared, x, D, [&](const real *row, Pack<HEIGHT> its) {
-                    sum += its.at[h] * value_of<double>(cell, row, 1, g[m + h] + ORIGIN, D);
-                });
-                slot[h * n_cells(D) + place] += sum;
-            }
-        }
-
         const Chosen rows([&](int r) {
             bool matters = false;
-            EACH_HEIGHT matters |= near[h] && p[r].at[h] > cutoff[h];
+            EACH_HEIGHT matters |= (near >> h & 1) && p[r].at[h] > g[m + h][CUTOFF];
             return matters;
         });
         for (int panel = 0; panel < n_panels(D); panel++) {
             rows.for_each(shared, x, D, [&](const real *row, Pack<HEIGHT> its) { sums.add(row, D, its); });
-            if (n_panels(D) > 1 || tiles % TILES_IN_A_SUM == 0 || first + TILE >= stop) {
-                EACH_HEIGHT if (near[h])
+            if (n_panels(D) > 1 || (first + TILE - start) % LONGEST_SUM == 0 || first + TILE >= stop) {
+                EACH_HEIGHT if (near >> h & 1)
                     sums.flush(h, D, slot + h * n_cells(D));
-                sums.begin(centre, D, (panel + 1) % n_panels(D));
+                sums.begin(centre(), D, (panel + 1) % n_panels(D));
             }
         }
+        ROLLED for (int h = 0; h < height; h++)
+            if (!(near >> h & 1))
+                sum_far(shared, x, D, g[m + h], h, slot + h * n_cells(D));
     }
 }
 

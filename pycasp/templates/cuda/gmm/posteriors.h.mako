@@ -9,7 +9,7 @@ struct Results { real *scores; int64_t *labels; Norm *norms; double *tile_totals
 struct Scoring { Costs costs; Best best[WARPS][TILE]; real total[WARPS][TILE]; WarpSums sums; };
 
 /* A block owns a tile. Each warp keeps a log-sum-exp over its own components, and they are joined. */
-static __global__ __launch_bounds__(THREADS)
+static __global__ __launch_bounds__(THREADS, 2)
 void score_rows(Pass pass, const __grid_constant__ Batch batch, Results results)
 {
     SHARED(Scoring, shared);
@@ -83,7 +83,7 @@ DEVICE void find_posteriors(Posteriors &shared, const real *x, const Mixture &g,
 }
 
 /* The part's table, as (rows, M) if `by_row` and otherwise as (M, rows). A block owns a tile. */
-static __global__ __launch_bounds__(THREADS)
+static __global__ __launch_bounds__(THREADS, 2)
 void write_posteriors(Pass pass, Part part, const Norm *norms, real *table, bool by_row)
 {
     SHARED(Posteriors, shared);

@@ -70,7 +70,7 @@ DEVICE double sum_rows(const Chunk &chunk, const Mixture &g, int m, int place, i
                      : sum_cell<real>(chunk, g, m, cell, start, stop, step);
 }
 
-static __global__ __launch_bounds__(THREADS) void sum_chunk(Pass pass, Part part, Chunk chunk, double *sums)
+static __global__ __launch_bounds__(THREADS, 2) void sum_chunk(Pass pass, Part part, Chunk chunk, double *sums)
 {
     const Mixture g(pass, part);
     const int64_t cells = n_cells(g.D);

@@ -48,7 +48,7 @@ static __global__ void draw_rows(Seeding s, const double *uniforms)
 }
 
 /* A block owns a tile. Before the first seed, the masses are only the weights. */
-static __global__ __launch_bounds__(THREADS) void try_draws(Seeding s, int n_draws, bool is_first)
+static __global__ __launch_bounds__(THREADS, 2) void try_draws(Seeding s, int n_draws, bool is_first)
 {
     SHARED(Products, shared);
     const int64_t first = blockIdx.x * TILE;

@@ -45,7 +45,7 @@ static __global__ void claim(Task task, int64_t n_problems, Progress *progress)
 }
 
 /* A block owns a tile of the columns, a group of the rows, and a worker. */
-static __global__ __launch_bounds__(THREADS) void fill_matrices(Task task, Kernel kernel, Points x)
+static __global__ __launch_bounds__(THREADS, 2) void fill_matrices(Task task, Kernel kernel, Points x)
 {
     SHARED(Products, shared);
     const Worker worker = task.worker(blockIdx.z);
@@ -104,7 +104,7 @@ struct Settings { int heuristic; double tolerance, margin, epsilon; int64_t step
 
 #define EACH_ITEM UNROLL for (int item = 0, p = threadIdx.x; item < ITEMS; item++, p += blockDim.x) if (p < n)
 
-static __global__ __launch_bounds__(LONGEST / ITEMS)
+static __global__ __launch_bounds__(LONGEST / ITEMS, 1)
 void solve(Task task, Settings settings, double_array start, double_array result, int64_t *steps, Progress *progress)
 {
     SHARED(Searches, searches);
@@ -116,21 +116,27 @@ void solve(Task task, Settings settings, double_array start, double_array result
     const real *K = task.matrix(blockIdx.x);
     const double_array from = worker.is_new ? start : result;
 
-    double beta[ITEMS], gradient[ITEMS], lower[ITEMS], upper[ITEMS], margin[ITEMS];
+    double beta[ITEMS], gradient[ITEMS], lower[ITEMS], upper[ITEMS];
     real diagonal[ITEMS], Ki[ITEMS];
+    unsigned may_rise = 0, may_fall = 0;  /* A bit for each item. */
+    const auto mark = [&](int item) {
+        const double margin = lesser(settings.epsilon * (upper[item] - lower[item]), settings.margin);
+        may_rise = (may_rise & ~(1 << item)) | (upper[item] - beta[item] > margin) << item;
+        may_fall = (may_fall & ~(1 << item)) | (beta[item] - lower[item] > margin) << item;
+    };
     EACH_ITEM {
         const int64_t at = problem.offset + p;
         beta[item] = from.data[BETA * from.columns + at], gradient[item] = from.data[GRADIENT * from.columns + at];
         lower[item] = start.data[LOWER * start.columns + at], upper[item] = start.data[UPPER * start.columns + at];
-        margin[item] = lesser(settings.epsilon * (upper[item] - lower[item]), settings.margin);
         diagonal[item] = K[p * n + p];
+        mark(item);
     }
 
     int64_t taken = worker.is_new ? 0 : steps[worker.problem];
     const int64_t pause = taken + settings.steps_in_a_launch;
     for (; taken < smaller(pause, problem.most_steps); taken++) {
         Candidate own = {-infinity()};
-        EACH_ITEM if (const double key = key_of(gradient[item], p); upper[item] - beta[item] > margin[item] && key > own.key)
+        EACH_ITEM if (const double key = key_of(gradient[item], p); (may_rise >> item & 1) && key > own.key)
             own = {key, gradient[item], beta[item], upper[item], diagonal[item]};
         offer(searches.rising, own);
         __syncthreads();
@@ -143,7 +149,7 @@ void solve(Task task, Settings settings, double_array start, double_array result
         EACH_ITEM {
             Ki[item] = K[position_of(i) * n + p];
             const double slope = i.gradient - gradient[item];
-            if (slope > 0 && beta[item] - lower[item] > margin[item]) {
+            if (slope > 0 && (may_fall >> item & 1)) {
                 is_unsolved |= slope >= settings.tolerance;
                 const double curvature = ((double)i.diagonal - Ki[item]) + ((double)diagonal[item] - Ki[item]);
                 const double gain = slope * slope / (curvature > LEAST_CURVATURE ? curvature : LEAST_CURVATURE);
@@ -168,6 +174,8 @@ void solve(Task task, Settings settings, double_array start, double_array result
                 beta[item] = step == headroom ? i.bound : i.beta + step;
             if (p == position_of(j))
                 beta[item] = step == footroom ? j.bound : j.beta - step;
+            if (p == position_of(i) || p == position_of(j))
+                mark(item);
         }
     }
 

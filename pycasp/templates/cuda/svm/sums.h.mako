@@ -23,7 +23,7 @@ DEVICE int64_t first_weight(const Weights &w, int64_t s, int64_t first)
 }
 
 /* shares (grid y, sums, members) */
-static __global__ __launch_bounds__(THREADS)
+static __global__ __launch_bounds__(THREADS, 2)
 void sum_values(Kernel kernel, Points x, index_array pivots, Weights w, Points z, index_array members,
                 double *shares)
 {
