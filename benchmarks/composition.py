@@ -50,7 +50,8 @@ def forgetful_diarizer(device: Device) -> Iterator[None]:
 def cases(device: Device) -> Iterator[tuple[str, list[Callable[[], object] | None]]]:
     """Each one's name, and how to run it apart, by plain calls, and composed."""
     samples, features = pycasp.load_audio(DEMO), partial(pycasp.mfcc, rate=RATE)
-    (background := GMM(64, 19, backend="openmp")).train(features(samples, backend="openmp"))
+    (trained := GMM(64, 19, backend="openmp")).train(features(samples, backend="openmp"))
+    background = GMM(64, 19, trained.params)
     rows = background.means.ravel() + np.random.default_rng(0).normal(size=(100, 64 * 19))
     (svm := SVM()).train(rows, np.arange(100) % 2)
 

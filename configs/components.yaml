@@ -1,5 +1,5 @@
 # Every key, at its default. A component's section overrides the top level.
-name_of_backend_to_use: auto   # auto, openmp (also "cilk") or numpy
+name_of_backend_to_use: auto   # auto, openmp (also "cilk"), cuda, cuda-sim or numpy
 threads: null                  # null: every core that the process may use
 cache_dir: null                # null: the user's cache folder
 
@@ -10,6 +10,9 @@ GMM:
   cuda_device_id: 0
 
 SVM:
+  name_of_backend_to_use: auto
+
+Features:
   name_of_backend_to_use: auto
 
 KMeans:

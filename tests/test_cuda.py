@@ -28,7 +28,8 @@ CARDS = [GPU(75, 40, 64 << 10), GPU(90, 132, 227 << 10), GPU(120, 170, 99 << 10)
 
 
 def usual(gpu):
-    fused = [("diag", 4, 19), ("diag", 4, 60), ("diag", 8, 39), ("full", 4, 19), ("full", 4, 39)]
+    fused = [("diag", 4, D) for D in (19, 39, 60)]
+    fused += [("diag", 8, 39), ("full", 4, 19), ("full", 4, 39)]
     return [
         *(Shape.of(*shape, 64).spec("fused", gpu) for shape in fused),
         *(Shape.of("full", 4, 19, 64).spec(name, gpu) for name in ("V1", "V2", "V3", "V4")),

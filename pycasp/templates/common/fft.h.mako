@@ -7,12 +7,15 @@
 
 enum { N = ${n_fft}, HALF = N / 2 };
 
+#define RE(k) (2 * (k) * APART)
+#define IM(k) (RE(k) + APART)
+
 typedef struct { value re, im; } Complex;
 typedef struct { real re, im; } Turn;
 
 INLINE Complex complex_of(value re, value im) { const Complex z = {re, im}; return z; }
-INLINE Complex get(const value *x, int k) { return complex_of(x[2 * k * APART], x[(2 * k + 1) * APART]); }
-INLINE void put(value *x, int k, Complex z) { x[2 * k * APART] = z.re, x[(2 * k + 1) * APART] = z.im; }
+INLINE Complex get(const value *x, int k) { return complex_of(x[RE(k)], x[IM(k)]); }
+INLINE void put(value *x, int k, Complex z) { x[RE(k)] = z.re, x[IM(k)] = z.im; }
 INLINE Complex plus(Complex a, Complex b) { return complex_of(a.re + b.re, a.im + b.im); }
 INLINE Complex minus(Complex a, Complex b) { return complex_of(a.re - b.re, a.im - b.im); }
 INLINE value power_of(Complex z) { return z.re * z.re + z.im * z.im; }
@@ -51,8 +54,8 @@ INLINE void find_powers(value *x, const Turn *turns, const int64_t *order, int k
     const int low = order[k], high = order[HALF - k];
     const Complex a = get(x, low), b = get(x, high), even = complex_of(a.re + b.re, a.im - b.im);
     const Complex odd = turned(complex_of(a.im + b.im, b.re - a.re), turns[k]);
-    x[2 * low * APART] = power_of(plus(even, odd)) / 4;
-    x[2 * high * APART] = power_of(minus(even, odd)) / 4;
+    x[RE(low)] = power_of(plus(even, odd)) / 4;
+    x[RE(high)] = power_of(minus(even, odd)) / 4;
 }
 
 /* ---- Filters ------------------------------------------------------------------------------- */
@@ -76,6 +79,6 @@ INLINE value energy_in(const Recipe *recipe, const value *x, int f)
 {
     value sum = {0};
     for (int64_t k = recipe->starts[f]; k < recipe->starts[f + 1]; k++)
-        sum += x[2 * recipe->order[recipe->bins[k]] * APART] * recipe->gains[k];
+        sum += x[RE(recipe->order[recipe->bins[k]])] * recipe->gains[k];
     return sum;
 }

@@ -16,7 +16,8 @@ static __global__ void count_not_finite(const T *__restrict__ x, int64_t size, i
 
 /* A thread owns a number. Without `rows`, it takes them all. */
 template <typename T, typename U>
-static __global__ void take_rows(const T *__restrict__ x, const int64_t *rows, int64_t N, int64_t D, U *out)
+static __global__ void take_rows(const T *__restrict__ x, const int64_t *rows, int64_t N, int64_t D,
+                                 U *out)
 {
     if (const int64_t k = grid_thread(); k < N * D)
         out[k] = x[rows ? rows[k / D] * D + k % D : k];
@@ -41,19 +42,22 @@ EXPORT const char *count_not_finite_${T}(host_array context, ${T}_array x, index
 {
     Call call(context);
     const int64_t size = x.rows * x.columns;
-    call.launch(count_not_finite<${T}>, smaller(parts_of(size, THREADS), 2 * FULL_GRID), THREADS, x.data, size, count.data);
+    const int64_t blocks = smaller(parts_of(size, THREADS), 2 * FULL_GRID);
+    call.launch(count_not_finite<${T}>, blocks, THREADS, x.data, size, count.data);
     return call.finish();
 }
 
 EXPORT const char *norms_${T}(host_array context, ${T}_array x, double_array norms)
 {
     Call call(context);
-    call.launch(square_rows<${T}>, parts_of(x.rows, WARPS), THREADS, x.data, x.rows, x.columns, norms.data);
+    call.launch(square_rows<${T}>, parts_of(x.rows, WARPS), THREADS, x.data, x.rows, x.columns,
+                norms.data);
     return call.finish();
 }
 
 % for U in ("float", "double"):
-EXPORT const char *take_${T}_as_${U}(host_array context, ${T}_array x, index_array rows, ${U}_array out)
+EXPORT const char *take_${T}_as_${U}(
+    host_array context, ${T}_array x, index_array rows, ${U}_array out)
 {
     Call call(context);
     call.launch(take_rows<${T}, ${U}>, parts_of(out.rows * out.columns, THREADS), THREADS, x.data,

@@ -1,6 +1,6 @@
 /* Cepstra, in ${real}, with transforms of ${n_fft} samples. `openmp/cepstra.c.mako` gives the maths.
  *
- * A block takes FRAMES frames at a time, side by side, in ${"shared memory" if in_shared else "its own work space"}.
+ * A block takes FRAMES frames at a time, side by side, in shared memory if they fit there.
  * A warp loads a frame. From then on, a thread owns one butterfly, filter or coefficient of one. */
 
 <%include file="launch.h.mako"/>
@@ -28,9 +28,12 @@ DEVICE void take_frame(const Recipe &recipe, const real *__restrict__ samples, r
     for (int n = lane(); n < recipe.window; n += WARP)
         sum += samples[n];
     const real mean = warp_sum(sum) / recipe.window;
-    for (int n = lane(); n < N; n += WARP)
-        x[n * APART] = n >= recipe.window ? 0
-            : (samples[n] - mean - PRE_EMPHASIS * (samples[n ? n - 1 : 0] - mean)) * recipe.taper[n];
+    for (int n = lane(); n < recipe.window; n += WARP) {
+        const real before = samples[n ? n - 1 : 0] - mean;
+        x[n * APART] = (samples[n] - mean - PRE_EMPHASIS * before) * recipe.taper[n];
+    }
+    for (int n = recipe.window + lane(); n < N; n += WARP)
+        x[n * APART] = 0;
 }
 
 static __global__ __launch_bounds__(THREADS, 2)
@@ -41,29 +44,32 @@ void find_cepstra(Recipe recipe, const real *samples, Frames *spaces, float_arra
 % else:
     Frames &space = spaces[blockIdx.x];
 % endif
-    for (int64_t first = (int64_t)blockIdx.x * FRAMES; first < out.rows; first += gridDim.x * FRAMES) {
+    for (int64_t first = (int64_t)blockIdx.x * FRAMES; first < out.rows;
+         first += gridDim.x * FRAMES) {
         const int count = smaller(FRAMES, out.rows - first);
         for (int i = warp(); i < count; i += WARPS)
             take_frame(recipe, samples + (first + i) * recipe.hop, space.x + i);
         __syncthreads();
 
 % for span in spans:
-        for_each(space.x, count, HALF / 4, [&](real *x, int t) { butterfly_of_4(x, recipe.turns, ${span}, t); });
+        for_each(space.x, count, HALF / 4,
+                 [&](real *x, int t) { butterfly_of_4(x, recipe.turns, ${span}, t); });
 % endfor
         if (ENDS_IN_PAIRS)
             for_each(space.x, count, HALF / 2, [&](real *x, int t) { butterfly_of_2(x, t); });
-        for_each(space.x, count, HALF / 2, [&](real *x, int t) { find_powers(x, recipe.turns, recipe.order, t + 1); });
+        for_each(space.x, count, HALF / 2,
+                 [&](real *x, int t) { find_powers(x, recipe.turns, recipe.order, t + 1); });
 
         /* The logarithms go over the imaginary parts, of which there are more than filters. */
         for_each(space.x, count, recipe.n_filters, [&](real *x, int f) {
             const real energy = energy_in(&recipe, x, f);
-            x[(2 * f + 1) * APART] = log(energy < ENERGY_FLOOR ? ENERGY_FLOOR : energy);
+            x[IM(f)] = log(energy < ENERGY_FLOOR ? ENERGY_FLOOR : energy);
         });
         for (int k = threadIdx.x; k < count * out.columns; k += THREADS) {
             const int i = k / (int)out.columns, c = k % (int)out.columns;
             real sum = 0;
             for (int f = 0; f < recipe.n_filters; f++)
-                sum += space.x[(2 * f + 1) * APART + i] * recipe.dct[f * out.columns + c];
+                sum += space.x[IM(f) + i] * recipe.dct[f * out.columns + c];
             out.data[first * out.columns + k] = sum;
         }
         __syncthreads();
@@ -76,9 +82,15 @@ EXPORT const char *cepstra(
     ${real}_array dct, float_array out)
 {
     Call call(context);
-    const int64_t blocks = smaller(parts_of(out.rows, FRAMES), ${"8 * FULL_GRID" if in_shared else "smaller(FULL_GRID, 1 + (1 << 26) / sizeof(Frames))"});
-    Frames *spaces = ${"nullptr" if in_shared else "call.take<Frames>(blocks)"};
+    const Recipe recipe = RECIPE;
+% if in_shared:
+    const int64_t blocks = smaller(parts_of(out.rows, FRAMES), 8 * FULL_GRID);
+    call.launch<Frames>(find_cepstra, blocks, THREADS, recipe, samples.data, nullptr, out);
+% else:
+    const int64_t blocks = smaller(smaller(out.rows, FULL_GRID), 1 + (1 << 26) / sizeof(Frames));
+    Frames *spaces = call.take<Frames>(blocks);
     if (call.is_room())
-        call.launch${"<Frames>" if in_shared else ""}(find_cepstra, blocks, THREADS, Recipe RECIPE, samples.data, spaces, out);
+        call.launch(find_cepstra, blocks, THREADS, recipe, samples.data, spaces, out);
+% endif
     return call.finish();
 }

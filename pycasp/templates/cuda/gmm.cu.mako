@@ -35,7 +35,8 @@ static const char *evaluate(host_array context, real_array x, index_array interv
         const dim3 grid(batch.most_tiles, batch.count);
         call.launch<Scoring>(score_rows, grid, THREADS, pass, batch, results);
         if (posteriors)
-            call.launch<Posteriors>(write_posteriors, grid, THREADS, pass, batch.parts[0], results.norms,
+            call.launch<Posteriors>(write_posteriors, grid, THREADS, pass, batch.parts[0],
+                                    results.norms,
                                     posteriors + batch.parts[0].start * terms.rows, true);
     });
     return call.finish();
@@ -64,7 +65,8 @@ ${launcher("gmm_predict", "index_array labels")}
 ${launcher("gmm_accumulate", f"{real}_array weights, double_array sums, double_array totals")}
 {
     Call call(context);
-    const Pass pass = {plan_walk(call, x, intervals), terms.data, weights.rows ? weights.data : nullptr};
+    const Pass pass = {plan_walk(call, x, intervals), terms.data,
+                       weights.rows ? weights.data : nullptr};
     const int64_t slot_cells = sums.rows && HAS_SLOTS ? sums.columns : 0;
     const auto cut = [&](int64_t M) { return cut_of(M, x.columns); };
 

@@ -25,7 +25,8 @@ void label_rows(Walk walk, Part part, const real *centres, const real *weights, 
     for (int group = 0; group < M; group += GROUP) {
         const int m = group + warp() * HEIGHT;
         real distance[HEIGHT][ROWS];
-        multiply(shared.products, walk.x, D, m, M, [&](int64_t k) { return centres + k * D; }, distance);
+        multiply(shared.products, walk.x, D, m, M, [&](int64_t k) { return centres + k * D; },
+                 distance);
         EACH_HEIGHT EACH_ROW if (m + h < M && distance[h][r] < best[r].cost)
             best[r] = {distance[h][r], m + h};
     }
@@ -51,14 +52,16 @@ static __global__ void sum_clusters(Walk walk, Part part, const real *centres, c
                                     const int64_t *__restrict__ labels, double *slots)
 {
     const int64_t D = features(walk.n_features), M = part.n_components, m = grid_thread() / WARP;
-    const int64_t start = blockIdx.y * part.slice_rows, stop = smaller(start + part.slice_rows, part.n_rows);
+    const int64_t start = blockIdx.y * part.slice_rows;
+    const int64_t stop = smaller(start + part.slice_rows, part.n_rows);
     for (int d = lane(); m < M && d - lane() <= D; d += WARP) {
         double sum = 0;
         for (int64_t first = start; first < stop; first += WARP) {
             const bool is_own = first + lane() < stop && labels[first + lane()] == m;
             for (unsigned left = __ballot_sync(~0u, is_own); left && d <= D; left &= left - 1) {
                 const int64_t position = part.start + first + __ffs(left) - 1;
-                const real z = d < D ? walk.x[row_at(walk, position) * D + d] - centres[m * D + d] : 1;
+                const real *row = walk.x + row_at(walk, position) * D;
+                const real z = d < D ? row[d] - centres[m * D + d] : 1;
                 sum += weights ? z * weights[position] : z;
             }
         }
@@ -81,8 +84,8 @@ EXPORT const char *kmeans_predict(
         return call.finish();
     begin_walk(call, walk);
     for_each_batch(walk, offset, jobs, 0, cut_of, [&](const Batch &batch) {
-        call.launch<Labelling>(label_rows, batch.most_tiles, THREADS, walk, batch.parts[0], centres.data,
-                               nullptr, labels.data + batch.parts[0].start, nullptr);
+        call.launch<Labelling>(label_rows, batch.most_tiles, THREADS, walk, batch.parts[0],
+                               centres.data, nullptr, labels.data + batch.parts[0].start, nullptr);
     });
     return call.finish();
 }
@@ -94,7 +97,8 @@ EXPORT const char *kmeans_accumulate(
 {
     Call call(context);
     const Walk walk = plan_walk(call, x, intervals);
-    const int64_t M = centres.rows, n_rows = smaller(walk.n_rows, MOST_ROWS), n_tiles = parts_of(n_rows, TILE);
+    const int64_t M = centres.rows, n_rows = smaller(walk.n_rows, MOST_ROWS);
+    const int64_t n_tiles = parts_of(n_rows, TILE);
     int64_t *labels = call.take<int64_t>(n_rows);
     double *tile_totals = call.take<double>(n_tiles);
     double *slots = call.take<double>(smaller(cut_of(M).slices, n_tiles) * M * sums.columns);
@@ -104,8 +108,8 @@ EXPORT const char *kmeans_accumulate(
     const real *weight = weights.rows ? weights.data : nullptr;
     for_each_batch(walk, offset, jobs, sums.columns, cut_of, [&](const Batch &batch) {
         const Part &part = batch.parts[0];
-        call.launch<Labelling>(label_rows, batch.most_tiles, THREADS, walk, part, centres.data, weight,
-                               labels, tile_totals);
+        call.launch<Labelling>(label_rows, batch.most_tiles, THREADS, walk, part, centres.data,
+                               weight, labels, tile_totals);
         call.launch(sum_clusters, dim3(parts_of(M, WARPS), n_slices(part)), THREADS, walk, part,
                     centres.data, weight, labels, slots);
         fold_batch(call, batch, sums.columns, slots, tile_totals, sums.data, total.data);

@@ -33,6 +33,7 @@ constexpr int MOST_SHARED_BYTES = ${gpu.shared_bytes};
 constexpr int FULL_GRID = ${4 * gpu.multiprocessors};  /* Enough blocks to keep the card busy. */
 
 template <typename T> BOTH T lesser(T a, T b) { return b < a ? b : a; }
+template <typename T> BOTH T greater(T a, T b) { return b > a ? b : a; }
 BOTH int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 BOTH int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 BOTH int64_t parts_of(int64_t n, int64_t size) { return (n + size - 1) / size; }
@@ -70,7 +71,8 @@ public:
     }
 
     template <typename Shared = NoShared, typename... Parameters, typename... Arguments>
-    void launch(void (*kernel)(Parameters...), dim3 grid, int threads, const Arguments &...arguments)
+    void launch(void (*kernel)(Parameters...), dim3 grid, int threads,
+                const Arguments &...arguments)
     {
         static_assert(sizeof(Shared) <= MOST_SHARED_BYTES, "too much shared memory for this card");
         const int bytes = sizeof(Shared);

@@ -60,7 +60,8 @@ static Walk plan_walk(Call &call, real_array x, index_array intervals)
 static void begin_walk(Call &call, const Walk &walk)
 {
     if (walk.ends)
-        call.launch<Lengths>(find_ends, 1, THREADS, walk.intervals, walk.n_intervals, (int64_t *)walk.ends);
+        call.launch<Lengths>(find_ends, 1, THREADS, walk.intervals, walk.n_intervals,
+                             (int64_t *)walk.ends);
 }
 
 constexpr int MOST_PARTS = 32;
@@ -97,8 +98,9 @@ static void for_each_batch(const Walk &walk, int64_t offset, index_array jobs, i
             const int64_t n = smaller(stop - start, cut.part_rows), tiles = parts_of(n, TILE);
             Part part = {job, first, M, start, n, TILE * parts_of(tiles, cut.slices)};
             const int64_t slots = n_slices(part) * M * n_cells;
-            if (batch.count && (batch.count == MOST_PARTS || batch.parts[batch.count - 1].job == job
-                                || batch.n_rows + n > MOST_ROWS || batch.n_slots + slots > MOST_SLOTS))
+            const bool fits = batch.count < MOST_PARTS && batch.n_rows + n <= MOST_ROWS
+                              && batch.n_slots + slots <= MOST_SLOTS;
+            if (batch.count && (!fits || batch.parts[batch.count - 1].job == job))
                 run(batch), batch = {};
             part.at = batch.n_rows, part.slots = batch.n_slots;
             batch.parts[batch.count++] = part;
@@ -123,7 +125,7 @@ DEVICE int take_tile(Tile &tile, const Walk &walk, const Part &part, int64_t fir
 
 /* sums += the slots, with a thread for each sum, and totals += the tiles' totals. */
 static __global__ void fold(const __grid_constant__ Batch batch, int64_t n_cells,
-                            const double *__restrict__ slots, const double *__restrict__ tile_totals,
+                            const double *__restrict__ slots, const double *tile_totals,
                             double *sums, double *totals)
 {
     SHARED(WarpSums, shared);
@@ -163,7 +165,8 @@ DEVICE Best best_of_warps(const Best (&each)[WARPS][TILE], int i)
 {
     Best best = each[0][i];
     UNROLL for (int w = 1; w < WARPS; w++)
-        if (const Best other = each[w][i]; other.cost < best.cost || (other.cost == best.cost && other.label < best.label))
+        if (const Best other = each[w][i];
+            other.cost < best.cost || (other.cost == best.cost && other.label < best.label))
             best = other;
     return best;
 }

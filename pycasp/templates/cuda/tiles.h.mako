@@ -18,10 +18,12 @@ struct Tile {
 DEVICE void load_slab(Tile &tile, const real *__restrict__ x, int D, int first)
 {
     const int width = lesser(SLAB, D - first);
-    UNROLL for (int i = threadIdx.x / 8; i < TILE; i += THREADS / 8) {
+    UNROLL for (int above = 0; above < TILE; above += THREADS / 8) {
+        const int i = above + threadIdx.x / 8;
         const real *row = x + tile.row[i] * D + first;
-        for (int d = threadIdx.x % 8; d < width; d += 8)
-            tile.columns[d][i / ROWS].at[i % ROWS] = row[d];
+        UNROLL for (int left = 0; left < SLAB; left += 8)
+            if (const int d = left + threadIdx.x % 8; d < width)
+                tile.columns[d][i / ROWS].at[i % ROWS] = row[d];
     }
 }
 
@@ -40,14 +42,15 @@ DEVICE void take_rows(Tile &tile, const real *x, int D, int64_t count, RowOf row
 /* Goes through the columns before `end`. For each slab, a warp that is `busy` has its lanes call
  * stage(d, column), to put its own numbers in shared memory, and then all call use(width). */
 template <typename Stage, typename Use>
-DEVICE void for_each_slab(Tile &tile, const real *x, int D, int end, bool busy, Stage stage, Use use)
+DEVICE void for_each_slab(Tile &tile, const real *x, int D, int end, bool busy, Stage stage,
+                          Use use)
 {
-    for (int first = 0; first < end; first += SLAB) {
+    ROLLED for (int first = 0; first < end; first += SLAB) {
         const int width = lesser(SLAB, end - first);
         __syncthreads();
         if (!ONE_SLAB)
             load_slab(tile, x, D, first);
-        for (int d = lane(); busy && d < width; d += WARP)
+        ROLLED for (int d = lane(); busy && d < width; d += WARP)
             stage(d, first + d);
         __syncthreads();
         if (busy)

@@ -11,7 +11,8 @@ static __global__ void warp_values(float_array x, float_array quantiles, float *
     if (k >= N * D)
         return;
     const int W = quantiles.rows / 2;
-    const float *window = x.data + larger(smaller(k / D - W / 2, N - W), 0) * D + k % D, value = x.data[k];
+    const float *window = x.data + larger(smaller(k / D - W / 2, N - W), 0) * D + k % D;
+    const float value = x.data[k];
     int balance = 0;
     for (int i = 0; i < W; i++)
         balance += (window[i * D] < value) - (window[i * D] > value);
@@ -25,15 +26,19 @@ static __global__ void filter_values(float_array x, float_array taps, float_arra
         return;
     const float *own = taps.data + column / D * taps.columns;
     float sum = 0;
-    for (int t = 0; t < taps.columns; t++)
-        sum += own[t] * x.data[larger(smaller(i + t - taps.columns / 2, x.rows - 1), 0) * D + column % D];
+    for (int t = 0; t < taps.columns; t++) {
+        const int64_t frame = larger(smaller(i + t - taps.columns / 2, x.rows - 1), 0);
+        sum += own[t] * x.data[frame * D + column % D];
+    }
     out.data[k] = sum;
 }
 
-EXPORT const char *warp_features(host_array context, float_array x, float_array quantiles, float_array out)
+EXPORT const char *warp_features(host_array context, float_array x, float_array quantiles,
+                                 float_array out)
 {
     Call call(context);
-    call.launch(warp_values, parts_of(out.rows * out.columns, THREADS), THREADS, x, quantiles, out.data);
+    call.launch(warp_values, parts_of(out.rows * out.columns, THREADS), THREADS, x, quantiles,
+                out.data);
     return call.finish();
 }
 

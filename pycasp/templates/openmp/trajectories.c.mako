@@ -14,7 +14,10 @@
 
 enum { STRETCH = 2048 };  /* Frames of one column that a thread takes at a time. */
 
-INLINE int64_t window_start(int64_t i, int64_t W, int64_t N) { return larger(smaller(i - W / 2, N - W), 0); }
+INLINE int64_t window_start(int64_t i, int64_t W, int64_t N)
+{
+    return larger(smaller(i - W / 2, N - W), 0);
+}
 
 /* A lane is a frame of the window. The vector after the window must be safe to read. */
 INLINE int balance(const float *window, int64_t W, float value)
@@ -23,7 +26,8 @@ INLINE int balance(const float *window, int64_t W, float value)
     int64_t k = 0;
     for (; k + LANES <= W; k += LANES)
         count += (load(window + k) > value) - (load(window + k) < value);
-    count += ((load(window + k) > value) - (load(window + k) < value)) & (lane_numbers() < (lane_int)(W - k));
+    const ivec is_inside = lane_numbers() < (lane_int)(W - k);
+    count += ((load(window + k) > value) - (load(window + k) < value)) & is_inside;
     int total = 0;
     UNROLL for (int lane = 0; lane < LANES; lane++)
         total += count[lane];

@@ -67,7 +67,7 @@ INLINE void vexp(vec x[EXP_VECTORS])
     EACH x[v] = keep(x[v] > NEGLIGIBLE, (vec)((bits)power[v] + ((bits)n[v] << MANTISSA_BITS)));
 }
 
-/* ln x for a normal x > 0, as n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is near 1. */
+/* ln x for a normal x > 0, as n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n m with m near 1. */
 INLINE vec vlog(vec x)
 {
     const ivec n = (ivec)((bits)x - (bits)splat(0.7071067811865476)) >> MANTISSA_BITS;

@@ -69,7 +69,8 @@ UNCHECKED __attribute__((noipa)) static void begin(ucontext_t *context)
 
 UNCHECKED static void *zeroed_pages(size_t bytes)
 {
-    void *pages = mmap(0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void *pages = mmap(0, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (pages == MAP_FAILED)
         fault("the simulator has run out of memory");
     return pages == MAP_FAILED ? nullptr : pages;

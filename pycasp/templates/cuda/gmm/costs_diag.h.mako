@@ -1,7 +1,10 @@
 /* ---- Costs with diagonal covariances ----------------------------------------------------------
  * A warp owns HEIGHT components. Unless one is far, they share an origin and its subtraction. */
 
-struct Costs { Tile tile; Pack<HEIGHT> origin[WARPS][SLAB], shift[WARPS][SLAB], scale[WARPS][SLAB]; };
+struct Costs {
+    Tile tile;
+    Pack<HEIGHT> origin[WARPS][SLAB], shift[WARPS][SLAB], scale[WARPS][SLAB];
+};
 
 template <bool ANY_FAR>
 DEVICE void add_squares(const Costs &shared, int width, real (&cost)[HEIGHT][ROWS])
@@ -18,17 +21,20 @@ DEVICE void add_squares(const Costs &shared, int width, real (&cost)[HEIGHT][ROW
 }
 
 /* cost[h][r], for the components m + h. Past the last, it means nothing. */
-DEVICE void find_costs(Costs &shared, const real *x, const Mixture &g, int m, real (&cost)[HEIGHT][ROWS])
+DEVICE void find_costs(Costs &shared, const real *x, const Mixture &g, int m,
+                       real (&cost)[HEIGHT][ROWS])
 {
     bool any_far = false;
+    const real *first = g[m];  /* Offsets from it take half the registers that pointers would. */
+    const auto offset = [&](int h) { return m + h < g.M ? h * (ORIGIN + 3 * g.D) : 0; };
     EACH_HEIGHT {
-        any_far |= g[m + h][FAR] != 0;
-        EACH_ROW cost[h][r] = g[m + h][BIAS];
+        any_far |= first[offset(h) + FAR] != 0;
+        EACH_ROW cost[h][r] = first[offset(h) + BIAS];
     }
     const auto stage = [&](int d, int column) {
         Pack<HEIGHT> origin, shift, scale;
         EACH_HEIGHT {
-            const real *own = g[m + h] + ORIGIN + column;
+            const real *own = first + (offset(h) + ORIGIN + column);
             origin.at[h] = own[0], shift.at[h] = own[g.D], scale.at[h] = own[2 * g.D];
         }
         shared.origin[warp()][d] = origin, shared.shift[warp()][d] = shift;

@@ -8,7 +8,8 @@ struct Costs { Tile tile; Pack<LINES> scale[WARPS][SLAB]; real origin[WARPS][SLA
 #define EACH_LINE UNROLL for (int k = 0; k < LINES; k++)
 
 /* cost[0][r], for the component m. Past the last, it means nothing. */
-DEVICE void find_costs(Costs &shared, const real *x, const Mixture &g, int m, real (&cost)[HEIGHT][ROWS])
+DEVICE void find_costs(Costs &shared, const real *x, const Mixture &g, int m,
+                       real (&cost)[HEIGHT][ROWS])
 {
     const int D = g.D;
     const real *origin = g[m] + ORIGIN, *shift = origin + D, *scale = shift + D;

@@ -30,7 +30,8 @@ struct Chosen {
 };
 
 /* A far component, the warp's h, has its own origin and is summed in double. A lane owns a cell. */
-DEVICE void sum_far(const Posteriors &shared, const real *x, int D, const real *terms, int h, double *cells)
+DEVICE void sum_far(const Posteriors &shared, const real *x, int D, const real *terms, int h,
+                    double *cells)
 {
     const Chosen rows([&](int r) { return shared.of[warp()][r][lane()].at[h] > terms[CUTOFF]; });
     ROLLED for (int place = lane(); place < n_cells(D); place += WARP) {
@@ -44,7 +45,7 @@ DEVICE void sum_far(const Posteriors &shared, const real *x, int D, const real *
 }
 
 /* With few sums in its registers, two blocks fit on a multiprocessor. */
-static __global__ __launch_bounds__(THREADS, sizeof(Sums) > 96 ? 1 : 2)
+static __global__ __launch_bounds__(THREADS, sizeof(Sums) > (ONE_SLAB ? 96 : 64) ? 1 : 2)
 void sum_fused(Pass pass, const __grid_constant__ Batch batch, const Norm *norms, double *slots)
 {
     SHARED(Posteriors, shared);
@@ -54,7 +55,8 @@ void sum_fused(Pass pass, const __grid_constant__ Batch batch, const Norm *norms
         return;
     const real *x = pass.walk.x;
     const int D = g.D, m = blockIdx.x * GROUP + warp() * HEIGHT, height = lesser(HEIGHT, g.M - m);
-    const int start = blockIdx.z * part.slice_rows, stop = smaller(start + part.slice_rows, part.n_rows);
+    const int start = blockIdx.z * part.slice_rows;
+    const int stop = smaller(start + part.slice_rows, part.n_rows);
     double *slot = slots + part.slots + ((int64_t)blockIdx.z * g.M + m) * n_cells(D);
     for (int64_t k = lane(); k < height * n_cells(D); k += WARP)
         slot[k] = 0;
@@ -77,8 +79,10 @@ void sum_fused(Pass pass, const __grid_constant__ Batch batch, const Norm *norms
             return matters;
         });
         for (int panel = 0; panel < n_panels(D); panel++) {
-            rows.for_each(shared, x, D, [&](const real *row, Pack<HEIGHT> its) { sums.add(row, D, its); });
-            if (n_panels(D) > 1 || (first + TILE - start) % LONGEST_SUM == 0 || first + TILE >= stop) {
+            rows.for_each(shared, x, D,
+                          [&](const real *row, Pack<HEIGHT> its) { sums.add(row, D, its); });
+            if (n_panels(D) > 1 || (first + TILE - start) % LONGEST_SUM == 0
+                || first + TILE >= stop) {
                 EACH_HEIGHT if (near >> h & 1)
                     sums.flush(h, D, slot + h * n_cells(D));
                 sums.begin(centre(), D, (panel + 1) % n_panels(D));

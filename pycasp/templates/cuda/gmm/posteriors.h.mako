@@ -76,7 +76,8 @@ DEVICE void find_posteriors(Posteriors &shared, const real *x, const Mixture &g,
     EACH_ROW {
         const int i = lane() * ROWS + r;
         const Norm norm = norms[lesser(i, count - 1)];
-        EACH_HEIGHT p[r].at[h] = i < count && m + h < g.M ? exp(norm.least - cost[h][r]) * norm.factor : 0;
+        EACH_HEIGHT
+            p[r].at[h] = i < count && m + h < g.M ? exp(norm.least - cost[h][r]) * norm.factor : 0;
         shared.of[warp()][r][lane()] = p[r];
     }
     __syncthreads();
@@ -92,8 +93,9 @@ void write_posteriors(Pass pass, Part part, const Norm *norms, real *table, bool
     const int count = take_tile(shared.costs.tile, pass.walk, part, first);
     for (int group = 0; group < g.M; group += GROUP) {
         Pack<HEIGHT> p[ROWS];
-        find_posteriors(shared, pass.walk.x, g, group + warp() * HEIGHT, norms + part.at + first, count, p);
-        for (int k = threadIdx.x; k < TILE * GROUP; k += THREADS) {
+        find_posteriors(shared, pass.walk.x, g, group + warp() * HEIGHT, norms + part.at + first,
+                        count, p);
+        ROLLED for (int k = threadIdx.x; k < TILE * GROUP; k += THREADS) {
             const int i = by_row ? k / GROUP : k % TILE, own = by_row ? k % GROUP : k / TILE;
             const int64_t m = group + own;
             if (i < count && m < g.M)

@@ -4,13 +4,17 @@
 
 constexpr int SIDE = 4, SPAN = ${2 if real == "float" and (n_features or 1000) > 28 else 1};
 
-BOTH int n_panels(int D) { return parts_of(parts_of(D, SIDE) * (parts_of(D, SIDE) + 1) / 2, WARP * SPAN); }
+BOTH int n_panels(int D)
+{
+    return parts_of(parts_of(D, SIDE) * (parts_of(D, SIDE) + 1) / 2, WARP * SPAN);
+}
 
 #define EACH_SPAN UNROLL for (int s = 0; s < SPAN; s++)
 #define EACH_SIDE(a) UNROLL for (int a = 0; a < SIDE; a++)
 
 struct Sums {
-    real first[SPAN][SIDE], second[SPAN][SIDE][SIDE], count, origin_j[SPAN][SIDE], origin_k[SPAN][SIDE];
+    real first[SPAN][SIDE], second[SPAN][SIDE][SIDE], count;
+    real origin_j[SPAN][SIDE], origin_k[SPAN][SIDE];
     Cell corner[SPAN];
 
     __device__ void begin(const real *centre, int D, int panel)

@@ -48,7 +48,8 @@ DEVICE Cell cell_at(int place, int D)
 
 /* Its value for a row whose numbers are `stride` apart. */
 template <typename T>
-DEVICE T value_of(Cell cell, const real *__restrict__ row, int64_t stride, const real *origin, int D)
+DEVICE T value_of(Cell cell, const real *__restrict__ row, int64_t stride, const real *origin,
+                  int D)
 {
     const T a = cell.j < D ? (T)row[cell.j * stride] - origin[cell.j] : 1;
     return cell.k < D ? a * ((T)row[cell.k * stride] - origin[cell.k]) : a;

@@ -1,5 +1,5 @@
 <% by_cell = variant in ("V1", "V2") %>\
-/* ---- The sums of variant ${variant} (Gonina's thesis, section 5.3) -------------------------------------
+/* ---- The sums of variant ${variant} (Gonina's thesis, section 5.3) -----------------------------
 % if variant == "V1":
  * A block owns one cell of one component, and its threads share out the rows.
 % elif variant == "V2":
@@ -70,7 +70,8 @@ DEVICE double sum_rows(const Chunk &chunk, const Mixture &g, int m, int place, i
                      : sum_cell<real>(chunk, g, m, cell, start, stop, step);
 }
 
-static __global__ __launch_bounds__(THREADS, 2) void sum_chunk(Pass pass, Part part, Chunk chunk, double *sums)
+static __global__ __launch_bounds__(THREADS, 2)
+void sum_chunk(Pass pass, Part part, Chunk chunk, double *sums)
 {
     const Mixture g(pass, part);
     const int64_t cells = n_cells(g.D);
@@ -78,32 +79,36 @@ static __global__ __launch_bounds__(THREADS, 2) void sum_chunk(Pass pass, Part p
     SHARED(WarpSums, shared);
     const int place = blockIdx.x % cells;
     for (int m = blockIdx.x / cells; m < g.M; m += gridDim.x / cells) {
-        const double sum = block_sum(shared, sum_rows(chunk, g, m, place, threadIdx.x, part.n_rows, THREADS));
+        const double own = sum_rows(chunk, g, m, place, threadIdx.x, part.n_rows, THREADS);
+        const double sum = block_sum(shared, own);
         if (threadIdx.x == 0)
             sums[(part.first + m) * cells + place] += sum;
         __syncthreads();
     }
 % else:
     const int m = blockIdx.x;
-    const int64_t start = blockIdx.y * part.slice_rows, stop = smaller(start + part.slice_rows, part.n_rows);
+    const int64_t start = blockIdx.y * part.slice_rows;
+    const int64_t stop = smaller(start + part.slice_rows, part.n_rows);
     for (int place = threadIdx.x; place < cells; place += blockDim.x)
 % if variant == "V3":
         sums[(part.first + m) * cells + place] += sum_rows(chunk, g, m, place, start, stop, 1);
 % else:
-        sums[part.slots + (blockIdx.y * g.M + m) * cells + place] = sum_rows(chunk, g, m, place, start, stop, 1);
+        sums[part.slots + (blockIdx.y * g.M + m) * cells + place] =
+            sum_rows(chunk, g, m, place, start, stop, 1);
 % endif
 % endif
 }
 
-static void sum_batch(Call &call, const Pass &pass, const Batch &batch, const Norm *norms, real *spare,
-                      double *sums)
+static void sum_batch(Call &call, const Pass &pass, const Batch &batch, const Norm *norms,
+                      real *spare, double *sums)
 {
     const int64_t D = pass.walk.n_features;
     for (const Part *part = batch.parts; part < batch.parts + batch.count; part++) {
         real *table = spare + part->n_rows * D;
-        call.launch(gather_rows, parts_of(part->n_rows * D, THREADS), THREADS, pass.walk, *part, spare);
-        call.launch<Posteriors>(write_posteriors, parts_of(part->n_rows, TILE), THREADS, pass, *part,
-                                norms, table, false);
+        call.launch(gather_rows, parts_of(part->n_rows * D, THREADS), THREADS, pass.walk, *part,
+                    spare);
+        call.launch<Posteriors>(write_posteriors, parts_of(part->n_rows, TILE), THREADS, pass,
+                                *part, norms, table, false);
 % if by_cell:
         const dim3 grid(n_cells(D)${" * part->n_components" if variant == "V1" else ""});
         const int threads = THREADS;
@@ -111,6 +116,7 @@ static void sum_batch(Call &call, const Pass &pass, const Batch &batch, const No
         const dim3 grid(part->n_components, n_slices(*part));
         const int threads = smaller(parts_of(n_cells(D), WARP) * WARP, THREADS);
 % endif
-        call.launch<WarpSums>(sum_chunk, grid, threads, pass, *part, Chunk{spare, table, part->n_rows}, sums);
+        call.launch<WarpSums>(sum_chunk, grid, threads, pass, *part,
+                              Chunk{spare, table, part->n_rows}, sums);
     }
 }

@@ -44,18 +44,21 @@ static __global__ void draw_rows(Seeding s, const double *uniforms)
         left += s.tile_masses[tile];
     left *= uniforms[threadIdx.x];
     const int64_t first = pass_mass(s.tile_masses, s.n_tiles, left) * TILE;
-    s.draws[threadIdx.x] = first < 0 ? -1 : first + pass_mass(s.masses + first, smaller(TILE, s.n_rows - first), left);
+    s.draws[threadIdx.x] = first < 0 ? -1
+        : first + pass_mass(s.masses + first, smaller(TILE, s.n_rows - first), left);
 }
 
 /* A block owns a tile. Before the first seed, the masses are only the weights. */
-static __global__ __launch_bounds__(THREADS, 2) void try_draws(Seeding s, int n_draws, bool is_first)
+static __global__ __launch_bounds__(THREADS, 2)
+void try_draws(Seeding s, int n_draws, bool is_first)
 {
     SHARED(Products, shared);
     const int64_t first = blockIdx.x * TILE;
     const int D = features(s.n_features), c = warp() * HEIGHT;
     take_rows(shared.tile, s.x, D, s.n_rows - first, [&](int64_t i) { return first + i; });
     real distance[HEIGHT][ROWS];
-    multiply(shared, s.x, D, c, n_draws, [&](int64_t k) { return s.x + larger(s.draws[k], 0) * D; }, distance);
+    multiply(shared, s.x, D, c, n_draws, [&](int64_t k) { return s.x + larger(s.draws[k], 0) * D; },
+             distance);
     EACH_HEIGHT if (c + h < n_draws) {
         double total = 0;
         EACH_ROW if (const int64_t i = first + lane() * ROWS + r; i < s.n_rows) {
@@ -100,7 +103,8 @@ EXPORT const char *kmeans_seed(
     int64_t stop, ${real}_array masses, index_array chosen)
 {
     Call call(context);
-    const int64_t N = x.rows, n_tiles = parts_of(N, TILE), most_draws = smaller(uniforms.columns, GROUP);
+    const int64_t N = x.rows, n_tiles = parts_of(N, TILE);
+    const int64_t most_draws = smaller(uniforms.columns, GROUP);
     const Seeding s = {x.data, weights.data, masses.data, N, n_tiles, (int)x.columns,
                        call.take<int64_t>(GROUP), call.take<real>(most_draws * N),
                        call.take<double>(most_draws * n_tiles), call.take<double>(n_tiles)};

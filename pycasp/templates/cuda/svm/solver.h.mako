@@ -45,7 +45,8 @@ static __global__ void claim(Task task, int64_t n_problems, Progress *progress)
 }
 
 /* A block owns a tile of the columns, a group of the rows, and a worker. */
-static __global__ __launch_bounds__(THREADS, 2) void fill_matrices(Task task, Kernel kernel, Points x)
+static __global__ __launch_bounds__(THREADS, 2)
+void fill_matrices(Task task, Kernel kernel, Points x)
 {
     SHARED(Products, shared);
     const Worker worker = task.worker(blockIdx.z);
@@ -57,9 +58,11 @@ static __global__ __launch_bounds__(THREADS, 2) void fill_matrices(Task task, Ke
     if (start >= n || first >= n)
         return;
     const auto member = [&](int64_t p) {
-        return task.members[p < n_first ? task.groups[problem.group[0]] + p : task.groups[problem.group[1]] + p - n_first];
+        const int64_t group = p < n_first ? problem.group[0] : problem.group[1];
+        return task.members[task.groups[group] + (p < n_first ? p : p - n_first)];
     };
-    take_rows(shared.tile, x.dense, features(x.n_features), n - start, [&](int64_t i) { return member(start + i); });
+    take_rows(shared.tile, x.dense, features(x.n_features), n - start,
+              [&](int64_t i) { return member(start + i); });
     real values[HEIGHT][ROWS];
     const int row = first + warp() * HEIGHT, column = start + lane() * ROWS;
     kernel_values(shared, kernel, x, x, row, n, member, values);
@@ -102,10 +105,12 @@ DEVICE Candidate winner(const Candidate *of_warps)
 
 struct Settings { int heuristic; double tolerance, margin, epsilon; int64_t steps_in_a_launch; };
 
-#define EACH_ITEM UNROLL for (int item = 0, p = threadIdx.x; item < ITEMS; item++, p += blockDim.x) if (p < n)
+#define EACH_ITEM \
+    UNROLL for (int item = 0, p = threadIdx.x; item < ITEMS; item++, p += blockDim.x) if (p < n)
 
 static __global__ __launch_bounds__(LONGEST / ITEMS, 1)
-void solve(Task task, Settings settings, double_array start, double_array result, int64_t *steps, Progress *progress)
+void solve(Task task, Settings settings, double_array start, double_array result, int64_t *steps,
+           Progress *progress)
 {
     SHARED(Searches, searches);
     const Worker worker = task.worker(blockIdx.x);
@@ -120,14 +125,17 @@ void solve(Task task, Settings settings, double_array start, double_array result
     real diagonal[ITEMS], Ki[ITEMS];
     unsigned may_rise = 0, may_fall = 0;  /* A bit for each item. */
     const auto mark = [&](int item) {
-        const double margin = lesser(settings.epsilon * (upper[item] - lower[item]), settings.margin);
+        const double margin = lesser(settings.epsilon * (upper[item] - lower[item]),
+                                     settings.margin);
         may_rise = (may_rise & ~(1 << item)) | (upper[item] - beta[item] > margin) << item;
         may_fall = (may_fall & ~(1 << item)) | (beta[item] - lower[item] > margin) << item;
     };
     EACH_ITEM {
         const int64_t at = problem.offset + p;
-        beta[item] = from.data[BETA * from.columns + at], gradient[item] = from.data[GRADIENT * from.columns + at];
-        lower[item] = start.data[LOWER * start.columns + at], upper[item] = start.data[UPPER * start.columns + at];
+        beta[item] = from.data[BETA * from.columns + at];
+        gradient[item] = from.data[GRADIENT * from.columns + at];
+        lower[item] = start.data[LOWER * start.columns + at];
+        upper[item] = start.data[UPPER * start.columns + at];
         diagonal[item] = K[p * n + p];
         mark(item);
     }
@@ -136,7 +144,8 @@ void solve(Task task, Settings settings, double_array start, double_array result
     const int64_t pause = taken + settings.steps_in_a_launch;
     for (; taken < smaller(pause, problem.most_steps); taken++) {
         Candidate own = {-infinity()};
-        EACH_ITEM if (const double key = key_of(gradient[item], p); (may_rise >> item & 1) && key > own.key)
+        EACH_ITEM if (const double key = key_of(gradient[item], p);
+                      (may_rise >> item & 1) && key > own.key)
             own = {key, gradient[item], beta[item], upper[item], diagonal[item]};
         offer(searches.rising, own);
         __syncthreads();
@@ -151,9 +160,11 @@ void solve(Task task, Settings settings, double_array start, double_array result
             const double slope = i.gradient - gradient[item];
             if (slope > 0 && (may_fall >> item & 1)) {
                 is_unsolved |= slope >= settings.tolerance;
-                const double curvature = ((double)i.diagonal - Ki[item]) + ((double)diagonal[item] - Ki[item]);
-                const double gain = slope * slope / (curvature > LEAST_CURVATURE ? curvature : LEAST_CURVATURE);
-                if (const double key = key_of(settings.heuristic == FIRST_ORDER ? slope : gain, p); key > own.key)
+                const double curvature =
+                    ((double)i.diagonal - Ki[item]) + ((double)diagonal[item] - Ki[item]);
+                const double gain = slope * slope / greater(curvature, LEAST_CURVATURE);
+                if (const double key = key_of(settings.heuristic == FIRST_ORDER ? slope : gain, p);
+                    key > own.key)
                     own = {key, gradient[item], beta[item], lower[item], diagonal[item], Ki[item]};
             }
         }
@@ -164,8 +175,8 @@ void solve(Task task, Settings settings, double_array start, double_array result
 
         const double curvature = ((double)i.diagonal - j.with_i) + ((double)j.diagonal - j.with_i);
         const double headroom = i.bound - i.beta, footroom = j.beta - j.bound;
-        const double step = lesser((i.gradient - j.gradient) / (curvature > 0 ? curvature : LEAST_CURVATURE),
-                                   lesser(headroom, footroom));
+        const double best = (i.gradient - j.gradient) / (curvature > 0 ? curvature : LEAST_CURVATURE);
+        const double step = lesser(best, lesser(headroom, footroom));
         if (i.beta + step == i.beta && j.beta - step == j.beta)
             break;
         EACH_ITEM {
@@ -210,11 +221,12 @@ EXPORT const char *svm_solve(
 
     Call call(context);
     const Task task = {members.data, groups.data, (const Problem *)problems.data, works};
-    const Settings settings = {heuristic, tolerance, margin, epsilon, larger(seconds * ${steps_per_second}, 16)};
+    const Settings settings = {heuristic, tolerance, margin, epsilon,
+                               larger(seconds * ${steps_per_second}, 16)};
     call.launch(claim, 1, 1, task, problems.rows, (Progress *)progress.data);
-    call.launch<Products>(fill_matrices, dim3(parts_of(n, TILE), parts_of(n, GROUP), works.rows), THREADS,
-                          task, Kernel{(real)gamma, (real)coef0, (int)degree}, POINTS(x));
-    call.launch<Searches>(solve, works.rows, parts_of(n, ITEMS * WARP) * WARP, task, settings, start, result,
-                          steps.data, (Progress *)progress.data);
+    call.launch<Products>(fill_matrices, dim3(parts_of(n, TILE), parts_of(n, GROUP), works.rows),
+                          THREADS, task, Kernel{(real)gamma, (real)coef0, (int)degree}, POINTS(x));
+    call.launch<Searches>(solve, works.rows, parts_of(n, ITEMS * WARP) * WARP, task, settings,
+                          start, result, steps.data, (Progress *)progress.data);
     return call.finish();
 }

@@ -24,8 +24,8 @@ DEVICE int64_t first_weight(const Weights &w, int64_t s, int64_t first)
 
 /* shares (grid y, sums, members) */
 static __global__ __launch_bounds__(THREADS, 2)
-void sum_values(Kernel kernel, Points x, index_array pivots, Weights w, Points z, index_array members,
-                double *shares)
+void sum_values(Kernel kernel, Points x, index_array pivots, Weights w, Points z,
+                index_array members, double *shares)
 {
     SHARED(Summing, shared);
     const int64_t start = (int64_t)blockIdx.x * TILE, count = members.rows - start;
@@ -49,7 +49,8 @@ void sum_values(Kernel kernel, Points x, index_array pivots, Weights w, Points z
         __syncthreads();
         for (int64_t s = threadIdx.x / TILE; i < count && s < w.rows; s += THREADS / TILE) {
             double sum = 0;
-            for (int64_t k = first_weight(w, s, first); k < w.starts[s + 1] && w.columns[k] < first + GROUP; k++)
+            for (int64_t k = first_weight(w, s, first);
+                 k < w.starts[s + 1] && w.columns[k] < first + GROUP; k++)
                 sum += w.values[k] * shared.values[w.columns[k] - first][i / ROWS].at[i % ROWS];
             if (sum != 0)
                 own[s * members.rows] += sum;
@@ -58,7 +59,8 @@ void sum_values(Kernel kernel, Points x, index_array pivots, Weights w, Points z
 }
 
 /* A thread owns a result. */
-static __global__ void add_shares(const double *shares, int n_shares, const double *offsets, double_array out)
+static __global__ void add_shares(const double *shares, int n_shares, const double *offsets,
+                                  double_array out)
 {
     const int64_t k = grid_thread(), size = out.rows * out.columns, s = k / out.rows;
     if (k >= size)
@@ -82,18 +84,20 @@ EXPORT const char *svm_sum(
     double *shares = call.take<double>(n_shares * size);
     if (!call.is_room())
         return call.finish();
-    call.launch<Summing>(sum_values, dim3(n_tiles, n_shares), THREADS, Kernel{(real)gamma, (real)coef0, (int)degree},
-                         POINTS(x), pivots, Weights{starts.data, columns.data, weights.data, offsets.rows},
+    const Kernel kernel = {(real)gamma, (real)coef0, (int)degree};
+    const Weights w = {starts.data, columns.data, weights.data, offsets.rows};
+    call.launch<Summing>(sum_values, dim3(n_tiles, n_shares), THREADS, kernel, POINTS(x), pivots, w,
                          POINTS(z), members, shares);
-    call.launch(add_shares, parts_of(out.rows * out.columns, THREADS), THREADS, shares, n_shares, offsets.data, out);
+    call.launch(add_shares, parts_of(out.rows * out.columns, THREADS), THREADS, shares, n_shares,
+                offsets.data, out);
     return call.finish();
 }
 % if kernel == "linear":
 
 /* ---- Linear sums. A warp owns a result, and a lane a column. -------------------------------- */
 
-static __global__ void sum_planes(double_array planes, const double *offsets, Points z, index_array members,
-                                  double *out)
+static __global__ void sum_planes(double_array planes, const double *offsets, Points z,
+                                  index_array members, double *out)
 {
     const int64_t k = grid_thread() / WARP, s = k % planes.rows;
     if (k >= members.rows * planes.rows)
@@ -118,8 +122,8 @@ EXPORT const char *svm_planes(
     ${points("z")}, index_array members, double_array out)
 {
     Call call(context);
-    call.launch(sum_planes, parts_of(members.rows * planes.rows, WARPS), THREADS, planes, offsets.data,
-                POINTS(z), members, out.data);
+    call.launch(sum_planes, parts_of(members.rows * planes.rows, WARPS), THREADS, planes,
+                offsets.data, POINTS(z), members, out.data);
     return call.finish();
 }
 % endif

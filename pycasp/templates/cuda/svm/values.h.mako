@@ -7,7 +7,8 @@ struct Points {
     int64_t n_features;
 };
 
-#define POINTS(x) Points{x.data, x##_starts.data, x##_columns.data, x##_values.data, x##_norms.data, x.columns}
+#define POINTS(x) \
+    Points{x.data, x##_starts.data, x##_columns.data, x##_values.data, x##_norms.data, x.columns}
 
 struct Kernel { real gamma, coef0; int degree; };
 
@@ -48,18 +49,22 @@ static __device__ real sparse_product(const Points &x, int64_t i, const Points &
 % endif
 /* out[h][r] = K(x[pivot(first + h)], the tile's row of z), for those of `count` pivots. */
 template <typename Pivot>
-DEVICE void kernel_values(Products &shared, Kernel kernel, const Points &x, const Points &z, int64_t first,
-                          int64_t count, Pivot pivot, real (&out)[HEIGHT][ROWS])
+DEVICE void kernel_values(Products &shared, Kernel kernel, const Points &x, const Points &z,
+                          int64_t first, int64_t count, Pivot pivot, real (&out)[HEIGHT][ROWS])
 {
 % if not csr:
     const int D = features(x.n_features);
-    multiply(shared, z.dense, D, first, count, [&](int64_t p) { return x.dense + pivot(p) * D; }, out);
+    multiply(shared, z.dense, D, first, count, [&](int64_t p) { return x.dense + pivot(p) * D; },
+             out);
 % endif
     EACH_HEIGHT if (first + h < count) {
         const int64_t i = pivot(first + h);
         EACH_ROW {
             const int64_t j = shared.tile.row[lane() * ROWS + r];
-            out[h][r] = apply(kernel, ${"sparse_product(x, i, z, j)" if csr else "out[h][r]"}, x.norms[i] + z.norms[j]);
+% if csr:
+            out[h][r] = sparse_product(x, i, z, j);
+% endif
+            out[h][r] = apply(kernel, out[h][r], x.norms[i] + z.norms[j]);
         }
     }
 }

@@ -68,7 +68,8 @@ static void compute_share(const Source *source, int64_t group, const int64_t *pi
     const int64_t share = round_up((size + threads - 1) / threads, TILE);
     Line values[CHUNK];
     memset(values, 0, count * sizeof(Line));
-    for (int64_t first = thread * share; first < smaller((thread + 1) * share, size); first += TILE) {
+    for (int64_t first = thread * share; first < smaller((thread + 1) * share, size);
+         first += TILE) {
 % if csr:
         Tile *tile = source->tiles + thread;
         fill_tile(tile, &source->x, source->members + start + first, smaller(TILE, size - first));
@@ -147,7 +148,8 @@ static void bring_in(const Source *source, Cache *cache, const int64_t *position
         for (int p = 0; p < count; p++) {
             const int64_t member = member_at(source, cache, positions[p]);
             const bool shares = source->shared_room && side == (positions[p] >= cache->size[0]);
-            const int64_t end = shares ? __atomic_load_n(source->shared_end + member, __ATOMIC_ACQUIRE) : 0;
+            const int64_t end = shares
+                ? __atomic_load_n(source->shared_end + member, __ATOMIC_ACQUIRE) : 0;
             parts[missing] = rows[p] + side * cache->size[0];
             if (end)
                 memcpy(parts[missing], source->shared + end - size, size * sizeof(real));

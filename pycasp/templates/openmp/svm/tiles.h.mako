@@ -81,7 +81,10 @@ static void fill_tile(Tile *tile, const Points *x, const int64_t *members, int c
 INLINE const vec *line_of(const Tile *tile, int64_t d) { return tile->lines[tile->line_of[d]]; }
 % else:
 /* A dense tile is D + 1 lines. */
-INLINE Tile tile_at(Line *lines, int count) { return (Tile){lines, lines ? lines + 1 : NULL, count}; }
+INLINE Tile tile_at(Line *lines, int count)
+{
+    return (Tile){lines, lines ? lines + 1 : NULL, count};
+}
 
 static bool allocate_tile(Tile *tile, const Points *x, index_array members)
 {

@@ -17,8 +17,8 @@ INLINE void *carve(char **space, int64_t words)
 }
 
 /* Lays a problem out in the space up to `end`. Returns false if there is too little. */
-static bool begin(const Task *task, Solver *s, char *end, const Problem *problem, double_array start,
-                  double_array result)
+static bool begin(const Task *task, Solver *s, char *end, const Problem *problem,
+                  double_array start, double_array result)
 {
     const int64_t *groups = task->source.groups, a = problem->group[0], b = problem->group[1];
     const int64_t n_a = groups[a + 1] - groups[a], n = n_a + groups[b + 1] - groups[b];
