@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pycasp
 from pycasp import GMM, SVM, KMeans, Pipeline, resident, transfers
 from pycasp.backends.device import DeviceArray
+from pycasp.composition import memory
 from pycasp_apps.diarization import clustering, der, diarize
 from support import gmm_of, mixture, steps
 from svm_support import clusters, trained
@@ -162,15 +163,28 @@ def test_support_vectors_stay_from_training_to_classifying(gpu):
     assert second.bytes_uploaded == 3 * 16  # The rows' numbers and norms.
 
 
-def test_inside_resident_no_call_takes_a_checksum_and_rows_of_it_need_no_upload(gpu, monkeypatch):
+def test_inside_resident_only_the_upload_takes_a_checksum_and_it_serves_any_rows(gpu, monkeypatch):
     x, model = X.copy(), gmm_of(START)
     expected = model.score(X)
     with resident(x), transfers() as moved, monkeypatch.context() as patch:
-        patch.setattr("pycasp.composition.memory.checksum", None)
+        checksum, checked = memory.checksum, []
+        patch.setattr(memory, "checksum", lambda a: checked.append(a.shape) or checksum(a))
         parts = [model.score(x[start : start + 500]) for start in range(0, 2000, 500)]
         model.train_on_subset(x, [(5, 900)], **steps(1))
     assert_array_equal(np.concatenate(parts), expected)
     assert x.nbytes <= moved.bytes_uploaded < 1.05 * x.nbytes
+    assert checked == [x.shape]
+
+
+def test_a_change_that_is_undone_inside_the_block_leaves_no_stale_copy(gpu):
+    x, model = X.copy(), gmm_of(START)
+    view = x[0]
+    with resident(x):
+        view += 1
+        with pytest.raises(ValueError, match="changed inside its block"):
+            model.score(x)
+        view[:] = X[0]
+    assert_array_equal(model.score(x), model.score(X))
 
 
 def test_a_diarization_is_as_on_the_cpu_and_its_features_go_up_once(gpu, conversation, monkeypatch):

@@ -2,7 +2,7 @@ import pytest
 
 import pycasp
 from pycasp import ConfigurationError, backends
-from pycasp.config import settings
+from pycasp.config import COMPONENTS, settings
 from support import ROOT
 
 EXAMPLES = {"components.yaml": "openmp", "numpy.yaml": "numpy", "openmp.yaml": "openmp"}
@@ -11,7 +11,10 @@ EXAMPLES = {"components.yaml": "openmp", "numpy.yaml": "numpy", "openmp.yaml": "
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
 def test_each_example_selects_its_back_end(path):
     pycasp.configure(path)
-    assert backends.select("GMM").name == EXAMPLES[path.name]
+    if path.name == "cuda.yaml":  # There may be no card to open.
+        assert {settings(component).backend for component in COMPONENTS} == {"cuda"}
+    else:
+        assert backends.select("GMM").name == EXAMPLES[path.name]
 
 
 def test_the_thesis_s_keys_and_values_are_accepted(tmp_path):

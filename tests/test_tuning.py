@@ -207,3 +207,17 @@ def test_the_svms_choice_is_checked_once_and_the_winner_is_used(monkeypatch, use
     (biases,) = raced
     assert list(biases) == ["plain SMO", "working sets of 256", "working sets of 512"]
     assert max(biases.values()) - min(biases.values()) < 0.01
+
+
+def test_a_gpu_is_tuned_in_the_same_way_and_has_its_own_records(gpu):
+    shape = ["--features", 3, "--components", 2]
+    shape_of_it = Shape.of("diag", 4, 3, 2)
+    x, start = mixture(300, 3, 2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuner, "race", lambda trials: {n: 2.0 - n.startswith("V3") for n in trials})
+        tuned = type(gpu)(replace(config.settings(), autotune=True))
+        patch.setattr("pycasp.backends.select", lambda *_: tuned)
+        gmm_of(start).train(x)
+    assert tuned.choose(shape_of_it).spec.variant == "V3"
+    assert "V3" in command("info", *shape).stdout
+    assert "V3" not in command("info", "--backend", "openmp", *shape).stdout

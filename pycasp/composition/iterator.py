@@ -17,8 +17,8 @@ from pycasp.composition.memory import Resident, checksum, residents
 def resident(*arrays: Any) -> Iterator[None]:
     """Inside the block these arrays are read-only, and each goes to a device once at most.
 
-    They are checked on entry and on exit, so that the calls in between need not check them. If one
-    was changed all the same, through an earlier view, leaving the block raises ValueError.
+    They are checked on entry, on upload and on exit, so that other calls need not check them. If
+    one was changed all the same, through an earlier view, that raises ValueError.
     """
     for array in arrays:
         if not (
@@ -31,11 +31,8 @@ def resident(*arrays: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         held = [stack.enter_context(_held(a)) for a in arrays if isinstance(a, np.ndarray)]
         yield
-        if any(checksum(array) != before for array, before in held):
-            raise ValueError(
-                "A resident array was changed inside its block, so the results may come from its "
-                "old values. Change it outside the block."
-            )
+        for each in held:
+            each.check()
 
 
 @contextlib.contextmanager

@@ -28,6 +28,22 @@ class Resident(NamedTuple):
     array: NDArray[Any]
     checksum: Hashable
 
+    def check(self) -> None:
+        if checksum(self.array) != self.checksum:
+            raise ValueError(
+                "A resident array was changed inside its block, so the results may come from its "
+                "old values. Change it outside the block."
+            )
+
+    def copy(
+        self, device: Device, dtype: np.dtype[Any], make: Callable[[], DeviceArray]
+    ) -> DeviceArray:
+        def check_and_make() -> DeviceArray:  # Or the copy would outlive the block, mislabelled.
+            self.check()
+            return make()
+
+        return map_of(device).get(self.array, dtype, check_and_make, self.checksum)
+
 
 residents: dict[object, Resident] = {}
 """The arrays that `resident` vouches for now."""
@@ -91,16 +107,15 @@ def copy_of(
     device: Device, array: NDArray[Any], dtype: np.dtype[Any], make: Callable[[], DeviceArray]
 ) -> DeviceArray:
     """A user's array on the device, as `dtype`. `make` is called unless a true copy is there."""
-    copies = map_of(device)
-    for whole, stamp in list(residents.values()):
-        if whole is array:
-            return copies.get(array, dtype, make, stamp)
+    for resident in list(residents.values()):
+        if (whole := resident.array) is array:
+            return resident.copy(device, dtype, make)
         first = _place_in(whole, array) if dtype == array.dtype else None
         if first is not None and device.might_hold(whole.nbytes):
             upload = functools.partial(device.upload, whole)
             with contextlib.suppress(DeviceFullError):
-                return copies.get(whole, dtype, upload, stamp).view(first, array.shape)
-    return copies.get(array, dtype, make, checksum(array))
+                return resident.copy(device, dtype, upload).view(first, array.shape)
+    return map_of(device).get(array, dtype, make, checksum(array))
 
 
 def share(backend: Backend, array: NDArray[Any]) -> Buffer:

@@ -4,6 +4,7 @@ Each round solves for a working set with the other variables held still, and the
 gradients by one fused product. The design follows ThunderSVM (Wen et al., 2018).
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ _ONE_PROBLEM, _NO_OFFSET = np.array([[0, 1]]), np.zeros(1)
 # A round ends once its gap is this share of the whole problem's, or after so many steps for each
 # row. Going further would polish an answer that the next round spoils.
 _ROUND_GAP, _ROUND_STEPS = 0.1, 100
+_FINEST_ROUGH_GAP = 1e-4
 _SHRINK_TO = 0.8  # Of the active variables, or fewer.
 _CHECK_GAP = 0.03  # Those set aside are looked at again each time that the gap falls to this share.
 
@@ -34,6 +36,7 @@ def solve_in_sets(task: Task, members: Indices, start: State, size: int, most_st
     problem = WorkingSets(task, members, start, size, most_steps)
     if rough := task.rough:
         size = max(size, (len(members) + 1) // 2) if len(members) <= rough.longest else size
+        rough = replace(rough, tolerance=max(rough.tolerance, _FINEST_ROUGH_GAP))
         problem.take_over(WorkingSets(rough, members, start, size, most_steps))
     return problem.solve()
 
