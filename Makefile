@@ -5,8 +5,11 @@ DEMO := .venv/demo/bin
 DEV := .venv/dev/bin
 BENCH := .venv/bench/bin
 CUDA := .venv/cuda/bin
-# Each worker has a cache of its own, so a module's tests stay together.
+
+# Each worker has a cache of its own, so a module's tests stay together. Idle BLAS threads must not
+# spin on the other workers' cores.
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile
+test test-toolchains test-cuda: export OPENBLAS_THREAD_TIMEOUT := 4
 
 # Through the environment, so that neither make nor the shell reads anything into a file's name.
 export RECORDING := $(or $(value FILE),demo/conversation.opus)

@@ -1,6 +1,8 @@
 """Mako templates to source text."""
 
+import os
 import re
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,6 +11,18 @@ from mako.lookup import TemplateLookup
 from pycasp.errors import CompilerError, ConfigurationError
 
 _TEMPLATES = Path(__file__).parent.parent / "templates"
+
+# Mako parses with `ast`, which in Python 3.11 fails now and then if two threads use it at once.
+_one_at_a_time = threading.Lock()
+
+
+def _unlock_in_child() -> None:
+    global _one_at_a_time
+    _one_at_a_time = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def render(template: str, variables: Mapping[str, object], overrides: Path | None = None) -> str:
@@ -25,7 +39,8 @@ def render(template: str, variables: Mapping[str, object], overrides: Path | Non
     folders = [str(folder) for folder in (overrides, _TEMPLATES) if folder is not None]
     lookup = TemplateLookup(folders, strict_undefined=True, input_encoding="utf-8")
     try:
-        source: str = lookup.get_template(template).render(**variables)
+        with _one_at_a_time:
+            source: str = lookup.get_template(template).render(**variables)
     except Exception as error:  # A template can hold any Python.
         raise CompilerError(
             f"Cannot render the template {template} from {' or '.join(folders)}: "

@@ -73,8 +73,12 @@ void fill_matrices(Task task, Kernel kernel, Points x)
 /* ---- Searches ---------------------------------------------------------------------------------
  * A key is a value with its position written over its lowest bits, so a search is a plain maximum. */
 
-struct Candidate { double key, gradient, beta, bound; real diagonal, with_i; };
-struct Searches { Candidate rising[LONGEST / ITEMS / WARP], falling[LONGEST / ITEMS / WARP]; };
+struct Candidate { double key, gradient, beta; real diagonal, with_i; };
+
+struct Solving {
+    Candidate rising[LONGEST / ITEMS / WARP], falling[LONGEST / ITEMS / WARP];  /* Each warp's best. */
+    double lower[LONGEST], upper[LONGEST];
+};
 
 DEVICE double key_of(double value, int position)
 {
@@ -112,7 +116,7 @@ static __global__ __launch_bounds__(LONGEST / ITEMS, 1)
 void solve(Task task, Settings settings, double_array start, double_array result, int64_t *steps,
            Progress *progress)
 {
-    SHARED(Searches, searches);
+    SHARED(Solving, shared);
     const Worker worker = task.worker(blockIdx.x);
     if (worker.problem < 0)
         return;
@@ -121,23 +125,23 @@ void solve(Task task, Settings settings, double_array start, double_array result
     const real *K = task.matrix(blockIdx.x);
     const double_array from = worker.is_new ? start : result;
 
-    double beta[ITEMS], gradient[ITEMS], lower[ITEMS], upper[ITEMS];
+    double beta[ITEMS] = {}, gradient[ITEMS] = {};
     real diagonal[ITEMS], Ki[ITEMS];
     unsigned may_rise = 0, may_fall = 0;  /* A bit for each item. */
-    const auto mark = [&](int item) {
-        const double margin = lesser(settings.epsilon * (upper[item] - lower[item]),
-                                     settings.margin);
-        may_rise = (may_rise & ~(1 << item)) | (upper[item] - beta[item] > margin) << item;
-        may_fall = (may_fall & ~(1 << item)) | (beta[item] - lower[item] > margin) << item;
+    const auto mark = [&](int item, int p) {
+        const double lower = shared.lower[p], upper = shared.upper[p];
+        const double margin = lesser(settings.epsilon * (upper - lower), settings.margin);
+        may_rise = (may_rise & ~(1 << item)) | (upper - beta[item] > margin) << item;
+        may_fall = (may_fall & ~(1 << item)) | (beta[item] - lower > margin) << item;
     };
     EACH_ITEM {
         const int64_t at = problem.offset + p;
         beta[item] = from.data[BETA * from.columns + at];
         gradient[item] = from.data[GRADIENT * from.columns + at];
-        lower[item] = start.data[LOWER * start.columns + at];
-        upper[item] = start.data[UPPER * start.columns + at];
+        shared.lower[p] = start.data[LOWER * start.columns + at];
+        shared.upper[p] = start.data[UPPER * start.columns + at];
         diagonal[item] = K[p * n + p];
-        mark(item);
+        mark(item, p);
     }
 
     int64_t taken = worker.is_new ? 0 : steps[worker.problem];
@@ -146,10 +150,10 @@ void solve(Task task, Settings settings, double_array start, double_array result
         Candidate own = {-infinity()};
         EACH_ITEM if (const double key = key_of(gradient[item], p);
                       (may_rise >> item & 1) && key > own.key)
-            own = {key, gradient[item], beta[item], upper[item], diagonal[item]};
-        offer(searches.rising, own);
+            own = {key, gradient[item], beta[item], diagonal[item]};
+        offer(shared.rising, own);
         __syncthreads();
-        const Candidate i = winner(searches.rising);
+        const Candidate i = winner(shared.rising);
         if (i.key == -infinity())
             break;
 
@@ -165,16 +169,17 @@ void solve(Task task, Settings settings, double_array start, double_array result
                 const double gain = slope * slope / greater(curvature, LEAST_CURVATURE);
                 if (const double key = key_of(settings.heuristic == FIRST_ORDER ? slope : gain, p);
                     key > own.key)
-                    own = {key, gradient[item], beta[item], lower[item], diagonal[item], Ki[item]};
+                    own = {key, gradient[item], beta[item], diagonal[item], Ki[item]};
             }
         }
-        offer(searches.falling, own);
+        offer(shared.falling, own);
         if (!__syncthreads_or(is_unsolved))
             break;
-        const Candidate j = winner(searches.falling);
+        const Candidate j = winner(shared.falling);
 
         const double curvature = ((double)i.diagonal - j.with_i) + ((double)j.diagonal - j.with_i);
-        const double headroom = i.bound - i.beta, footroom = j.beta - j.bound;
+        const double ceiling = shared.upper[position_of(i)], bottom = shared.lower[position_of(j)];
+        const double headroom = ceiling - i.beta, footroom = j.beta - bottom;
         const double best = (i.gradient - j.gradient) / (curvature > 0 ? curvature : LEAST_CURVATURE);
         const double step = lesser(best, lesser(headroom, footroom));
         if (i.beta + step == i.beta && j.beta - step == j.beta)
@@ -182,11 +187,11 @@ void solve(Task task, Settings settings, double_array start, double_array result
         EACH_ITEM {
             gradient[item] -= step * ((double)Ki[item] - K[position_of(j) * n + p]);
             if (p == position_of(i))
-                beta[item] = step == headroom ? i.bound : i.beta + step;
+                beta[item] = step == headroom ? ceiling : i.beta + step;
             if (p == position_of(j))
-                beta[item] = step == footroom ? j.bound : j.beta - step;
+                beta[item] = step == footroom ? bottom : j.beta - step;
             if (p == position_of(i) || p == position_of(j))
-                mark(item);
+                mark(item, p);
         }
     }
 
@@ -226,7 +231,7 @@ EXPORT const char *svm_solve(
     call.launch(claim, 1, 1, task, problems.rows, (Progress *)progress.data);
     call.launch<Products>(fill_matrices, dim3(parts_of(n, TILE), parts_of(n, GROUP), works.rows),
                           THREADS, task, Kernel{(real)gamma, (real)coef0, (int)degree}, POINTS(x));
-    call.launch<Searches>(solve, works.rows, parts_of(n, ITEMS * WARP) * WARP, task, settings,
+    call.launch<Solving>(solve, works.rows, parts_of(n, ITEMS * WARP) * WARP, task, settings,
                           start, result, steps.data, (Progress *)progress.data);
     return call.finish();
 }
