@@ -73,6 +73,12 @@ def test_a_read_only_array_can_still_change_through_a_view_or_its_file(gpu, tmp_
         assert_scores_are_true(array)
 
 
+@pytest.mark.parametrize("form", [np.ndarray.tolist, np.ma.array, lambda x: x.astype(object)])
+def test_data_in_other_forms_gets_there_too(gpu, form):
+    x = X[:200].astype(np.float64)
+    assert_array_equal(gmm_of(START).score(form(x)), gmm_of(START).score(x))
+
+
 def test_views_that_start_at_one_address_are_told_apart(gpu):
     square = X[:19].copy()
     for view in (X, X[:100], X[::2], X[:100], square, square.T):

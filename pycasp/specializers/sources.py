@@ -100,7 +100,8 @@ def open_source(data: Data, n_features: int | None) -> Source:
 class OneArray(Source):
     def __init__(self, data: Any, n_features: int | None) -> None:
         self._x = x = _as_matrix("X", data, n_features)
-        self._own = data if isinstance(data, np.ndarray) else None  # A memory map is not x.
+        # The memory map follows the user's own object, of which x may be only a passing view.
+        self._own = data if isinstance(data, np.ndarray) and data.dtype == x.dtype else None
         (self.n_rows, self.n_features), self.dtype = x.shape, precision(x.dtype)
         if x.dtype == self.dtype and x.flags.c_contiguous and x.flags.aligned:
             self.whole = x
