@@ -124,7 +124,7 @@ def test_the_templates_serve_every_vector_width(target, use):
 @pytest.mark.parametrize("n_frames", [0, 1, 2, 50, 101, 2100])
 def test_warping_gives_the_normal_quantile_of_each_rank(backend, n_frames):
     samples = np.append(NOISE, np.zeros(999, np.float32))[-(479 + 16 * n_frames) :]  # Zeros tie.
-    x = mfcc(samples, 16000, hop_seconds=0.001)
+    x = mfcc(samples, 16000, hop_seconds=0.001).astype(np.float64)  # Or SciPy ranks in float32.
     W, expected = min(101, n_frames), np.empty((n_frames, 19))
     for i in range(n_frames):
         first = np.clip(i - W // 2, 0, n_frames - W)

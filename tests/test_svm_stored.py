@@ -86,14 +86,13 @@ def test_a_pickled_pipeline_works_in_a_new_process_with_an_empty_cache(tmp_path)
     answers = pipeline.predict(X), pipeline.decision_function(X)
     (tmp_path / "all").write_bytes(pickle.dumps((pipeline, X, answers, SVM())))
     script = """
-import pickle
+import pickle, sys
+sys.path.append(sys.argv[1])
 pipeline, x, (labels, values), untrained = pickle.load(open("all", "rb"))
 print((pipeline.predict(x) == labels).all(), (pipeline.decision_function(x) == values).all())
 print(untrained)
 """
-    result = python(
-        "-c", script, cwd=tmp_path, PYCASP_CACHE_DIR=tmp_path / "cache", PYTHONPATH=ROOT / "tests"
-    )
+    result = python("-c", script, ROOT / "tests", cwd=tmp_path, PYCASP_CACHE_DIR=tmp_path / "cache")
     assert result.stdout == "True True\n<SVM, untrained>\n", result.stderr
 
 
