@@ -39,9 +39,8 @@ class Card(Device):
     def _allocate(self, size: int) -> tuple[int, object] | None:
         with self.stream():
             try:
-                memory = self._cuda.alloc(
-                    size
-                )  # Its pool gives back what it holds before it fails.
+                # Its pool gives back what it holds before it fails.
+                memory = self._cuda.alloc(size)
             except MemoryError:
                 return None
             except self._cuda.runtime.CUDARuntimeError as error:  # As without a pool.

@@ -31,14 +31,14 @@ def is_on_device(data: object) -> bool:
     return isinstance(data, DeviceArray) or hasattr(data, "__cuda_array_interface__")
 
 
-def adopt(data: Any) -> DeviceArray | NDArray[Any]:
-    """An array with the CUDA array interface, such as CuPy's, where it is.
+def adopt(data: Any) -> Any:
+    """An array with the CUDA array interface, such as CuPy's, as a DeviceArray in place.
 
     One that kernels cannot read as it is, for its type or its strides, is downloaded instead.
+    Anything without that interface comes back as it is.
     """
-    if isinstance(data, DeviceArray):
+    if (facts := getattr(data, "__cuda_array_interface__", None)) is None:
         return data
-    facts = data.__cuda_array_interface__
     shape, dtype, address = tuple(facts["shape"]), np.dtype(facts["typestr"]), facts["data"][0]
     if facts.get("mask") is not None:
         raise ValueError("The array has masked values. Remove or fill them first.")

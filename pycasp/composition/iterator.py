@@ -15,7 +15,7 @@ from pycasp.composition.memory import Resident, checksum, residents
 
 @contextlib.contextmanager
 def resident(*arrays: Any) -> Iterator[None]:
-    """Inside the block these arrays are read-only, and each goes to a device once at most.
+    """Inside the block these arrays are read-only, and stay on a device that has room.
 
     They are checked on entry, on upload and on exit, so that other calls need not check them. If
     one was changed all the same, through an earlier view, that raises ValueError.

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pycasp.composition.arrays import adopt, is_on_device
+from pycasp.backends.device import DeviceArray
+from pycasp.composition.arrays import adopt
 
 Doubles = NDArray[np.float64]
 Indices = NDArray[np.int64]
@@ -21,9 +22,8 @@ def real_array(name: str, value: ArrayLike) -> NDArray[Any]:
     """`value` as an array of real numbers, of whatever type they have."""
     if isinstance(value, np.ma.MaskedArray) and np.any(value.mask):
         raise ValueError(f"{name} has masked values. Remove or fill them first.")
-    if is_on_device(value):
-        adopted = adopt(value)
-        value = adopted if isinstance(adopted, np.ndarray) else adopted.read()
+    adopted = adopt(value)
+    value = adopted.read() if isinstance(adopted, DeviceArray) else adopted
     try:
         array = np.asarray(value)
         if array.dtype == object:

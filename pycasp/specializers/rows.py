@@ -73,7 +73,7 @@ class Rows:
             parts = list(spans.cut(self.intervals, edges))
         if (placed := self.source.on(backend)) is not None:
             if not arrays.is_finite(backend, placed):  # It may be a row that is left out.
-                self._check_on_host()
+                self._check_in_parts(self.intervals)
             yield from (Piece(place, placed, intervals) for place, intervals in parts)
             return
         if backend.device is None and (whole := self.source.whole) is not None:
@@ -140,9 +140,9 @@ class Rows:
             self, weights=weights.astype(self.source.dtype), mean_weight=float(mean * most)
         )
 
-    def _check_on_host(self) -> None:
+    def _check_in_parts(self, intervals: Intervals) -> None:
         most = _CHECKED_AT_ONCE // self.source.n_features + 1
-        parts = [part for _, part in spans.split(self.intervals, most)]
+        parts = [part for _, part in spans.split(intervals, most)]
         for part, x in zip(parts, self.source.read(parts), strict=True):
             self._check(x, part)
 
@@ -150,8 +150,7 @@ class Rows:
         # Looking at some rows between the intervals is quicker than gathering them.
         span = x[intervals[:, 0].min() : intervals[:, 1].max()]
         if len(span) > 4 * count or not _is_finite(span):
-            for _, part in spans.split(intervals, _CHECKED_AT_ONCE // x.shape[1] + 1):
-                self._check(spans.gather(x, part), part)
+            self._check_in_parts(intervals)
 
     def _check(self, x: Matrix, intervals: Intervals) -> None:
         """`x` holds the rows of these intervals, and no others."""

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from pycasp.backends.base import Backend
 from pycasp.backends.device import Device, DeviceArray, DeviceFullError
-from pycasp.composition import arrays as device_arrays
 from pycasp.composition import memory
+from pycasp.composition.arrays import adopt
 from pycasp.specializers.arguments import real_array
 from pycasp.specializers.intervals import Intervals, count_rows, first_rows, gather, split
 
@@ -82,9 +82,9 @@ class Source(ABC):
 
 def open_source(data: Data, n_features: int | None) -> Source:
     """Raises ValueError unless the data has `n_features` columns, or any one number if None."""
-    if device_arrays.is_on_device(data):
-        x = device_arrays.adopt(data)
-        return OnDevice(x, n_features) if isinstance(x, DeviceArray) else OneArray(x, n_features)
+    data = adopt(data)
+    if isinstance(data, DeviceArray):
+        return OnDevice(data, n_features)
     if isinstance(data, Iterator):
         raise ValueError(
             "X is an iterator, which can be read only once. Pass list(X), or an object whose "

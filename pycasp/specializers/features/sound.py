@@ -77,7 +77,7 @@ class Sound:
 
 
 def _as_samples(given: Any) -> NDArray[Any] | DeviceArray:
-    samples = arrays.adopt(given) if arrays.is_on_device(given) else given
+    samples: NDArray[Any] | DeviceArray = arrays.adopt(given)
     if not isinstance(samples, DeviceArray):
         samples = real_array("samples", samples)
     if len(samples.shape) != 1:

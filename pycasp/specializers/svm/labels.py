@@ -45,7 +45,10 @@ def as_labels(y: Any, n_rows: int) -> NDArray[Any]:
 def encode(labels: NDArray[Any]) -> tuple[NDArray[Any], Indices]:
     """The classes in order, and the class of each row."""
     try:
-        classes, codes = _unique_objects(labels) if labels.dtype == object else _unique(labels)
+        if labels.dtype == object:
+            classes, codes = _unique_objects(labels)
+        else:
+            classes, codes = np.unique(labels, return_inverse=True)
         missing = np.flatnonzero(classes != classes)
     except TypeError as error:
         raise ValueError(f"y has a label that cannot be compared with others: {error}.") from None
@@ -127,10 +130,6 @@ def _class_factors(classes: NDArray[Any], class_weight: Mapping[Any, float]) -> 
             )
         factors[places[label]] = finite_number(f"class_weight[{label!r}]", weight, least=0)
     return factors
-
-
-def _unique(labels: NDArray[Any]) -> tuple[NDArray[Any], Indices]:
-    return np.unique(labels, return_inverse=True)
 
 
 def _unique_objects(labels: NDArray[Any]) -> tuple[NDArray[Any], Indices]:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
 from pycasp.backends.device import DeviceArray
-from pycasp.composition.arrays import adopt, is_on_device
+from pycasp.composition.arrays import adopt
 from pycasp.composition.memory import map_of
 from pycasp.composition.pipeline import consumer, trainer
 from pycasp.specializers.arguments import (
@@ -209,8 +209,7 @@ class SVM:
         return read_only(-values if len(values) == 1 else values)
 
     def _open(self, X: Any) -> Tables:
-        D = self.n_features
-        X = adopt(X) if is_on_device(X) else X
+        X, D = adopt(X), self.n_features
         if (
             isinstance(X, np.ndarray | DeviceArray)
             and len(X.shape) == 2
