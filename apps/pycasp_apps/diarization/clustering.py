@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import GMM, gmm, resident
-from pycasp_apps.diarization.masks import Intervals, runs
+from pycasp_apps.speech.masks import Intervals, runs
 
 Frames = NDArray[np.float32]
 Labels = NDArray[np.int64]

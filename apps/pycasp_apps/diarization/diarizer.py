@@ -5,13 +5,13 @@ import warnings
 from numbers import Integral
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 import pycasp
 from pycasp import Turn
 from pycasp_apps.diarization.clustering import Labels, agglomerate
-from pycasp_apps.diarization.masks import runs
-from pycasp_apps.diarization.speech import Speech, detect_speech
+from pycasp_apps.speech import Speech, cepstra, detect_speech, frames_in
+from pycasp_apps.speech.masks import runs
 
 # From the thesis: 19 MFCCs from 30 ms every 10 ms, and 16 clusters of 5 Gaussians.
 RATE, WINDOW, HOP = 16000, 480, 160
@@ -31,9 +31,14 @@ def diarize(
     *,
     rate: int | None = None,
     speakers: int | None = None,
+    min_speakers: int | None = None,
+    max_speakers: int | None = None,
+    speech: list[tuple[float, float]] | None = None,
+    method: str | None = None,
     components: int | None = None,
     dim: int | None = None,
     clusters: int | None = None,
+    progress: bool = False,
 ) -> list[Turn]:
     """Who spoke when in an audio or video file, or in mono samples at `rate` Hz.
 
@@ -44,17 +49,12 @@ def diarize(
     _check_counts(rate=rate, speakers=speakers, components=components, dim=dim, clusters=clusters)
     if speakers and clusters and clusters < speakers:
         raise ValueError(f"Merging {clusters} clusters cannot give {speakers} speakers. Add more.")
-    samples = _samples(source, rate)
-    features = pycasp.mfcc(
-        samples,
-        RATE,
-        n_coefficients=dim or DIM,
-        window_seconds=WINDOW / RATE,
-        hop_seconds=HOP / RATE,
-    )
-    speech = detect_speech(samples, RATE, WINDOW, HOP)
-    frames = features[speech.audible]
-    del samples, features  # Most of the memory in use.
+    features = cepstra(source, rate)
+    if speech is None:
+        found = detect_speech(features)
+    else:
+        found = Speech(*[frames_in(speech, len(features))] * 2)
+    frames = features[found.audible, 1 : 1 + (dim or DIM)]
     if len(frames) == 0:
         return []
 
@@ -75,9 +75,9 @@ def diarize(
     else:
         labels = agglomerate(frames, clusters, components, speakers)
 
-    turns = _turns(speech, labels, SHORTEST_TURN_FRAMES)
+    turns = _turns(found, labels, SHORTEST_TURN_FRAMES)
     if speakers and len({turn.speaker for turn in turns}) < speakers:
-        return _turns(speech, labels, 1)  # One of those asked for has only short turns.
+        return _turns(found, labels, 1)  # One of those asked for has only short turns.
     return turns
 
 
@@ -85,26 +85,6 @@ def _check_counts(**counts: object) -> None:
     for name, count in counts.items():
         if count is not None and not (isinstance(count, Integral) and int(count) >= 1):
             raise ValueError(f"{name} must be a whole number, 1 or more, or None, not {count!r}.")
-
-
-def _samples(source: str | os.PathLike[str] | ArrayLike, rate: int | None) -> NDArray[np.float32]:
-    if isinstance(source, str | os.PathLike):
-        if rate is not None:
-            raise ValueError("rate goes with samples. A file gives its own, so leave it out.")
-        return pycasp.load_audio(source, RATE)
-    samples = np.asarray(source)
-    if samples.ndim != 1 or samples.dtype.kind not in "iuf":
-        raise ValueError(
-            "source must be a path, or mono samples in one dimension, not values of type "
-            f"{samples.dtype} and shape {samples.shape}. Average the channels of a recording first."
-        )
-    if rate is None or not 1000 <= rate <= 768_000:
-        raise ValueError(f"Samples need their rate in Hz, as in rate=16000, not rate={rate}.")
-    if rate == RATE or not np.isfinite(samples).all():  # mfcc says which sample is not.
-        return samples.astype(np.float32, copy=False)
-    from scipy.signal import resample_poly  # Slow to import, and needed only here.
-
-    return np.asarray(resample_poly(samples.astype(np.float32), RATE, rate), np.float32)
 
 
 def _turns(speech: Speech, labels: Labels, shortest: int) -> list[Turn]:
