@@ -1,6 +1,7 @@
 """What every subcommand shares: the configuration options, and how faults are told."""
 
 import os
+import sys
 import warnings
 from typing import Any
 
@@ -49,12 +50,20 @@ class Command(click.Command):
 
 
 def warn(message: str) -> None:
-    click.echo(f"Warning: {message}", err=True)
+    tell(f"Warning: {message}")
+
+
+def tell(message: str) -> None:
+    """Print a line on standard error, above any progress bars."""
+    from tqdm import tqdm
+
+    with tqdm.external_write_mode(sys.stderr):
+        click.echo(message, err=True)
 
 
 def explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename is not None:
-        return f"{click.format_filename(error.filename)}: {error.strerror}."
+        return f"{error.filename}: {error.strerror}."
     return str(error) or "Out of memory."
 
 

@@ -1,0 +1,76 @@
+"""Files, for all the applications: finding recordings, reading text, and writing safely."""
+
+import os
+from collections.abc import Iterable, Iterator
+from io import BufferedReader
+from pathlib import Path
+
+from pycasp.io.files import replacing
+from pycasp.io.text import numbered_lines
+
+__all__ = ["media_files", "replacing", "stream_lines", "text_lines"]
+
+# What lies beside recordings. Sound comes under too many endings to list those instead, and a
+# recording that is skipped in silence is worse than a stray file that is named in an error.
+_NOT_MEDIA = frozenset(
+    ending
+    for kind in (
+        "rttm uem stm ctm mdtm lab seg textgrid eaf trs cha phn wrd",  # Annotations.
+        "srt vtt ass ssa sub sbv lrc ttml",  # Subtitles.
+        "txt text md rst log nfo html htm xml pdf rtf doc docx odt ppt pptx",  # Documents.
+        "csv tsv xls xlsx ods json jsonl yaml yml toml ini cfg conf db sqlite npz",  # Data.
+        "lst list scp m3u m3u8 pls cue md5 sha1 sha256 sfv",  # Lists of files.
+        "png jpg jpeg gif bmp tif tiff webp heic svg ico",  # Pictures.
+        "zip gz tgz bz2 xz zst tar 7z rar",  # Archives.
+        "py pyc ipynb sh bat exe lnk url",  # Programs.
+        "aup aup3 rpp reapeaks pkf sfk asd bak tmp part lock",  # What editors and downloads leave.
+        "readme license licence copying notice makefile",  # Whole names.
+    )
+    for ending in kind.split()
+)
+
+
+def text_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, str]]:
+    """(number, line) of a text file that people type or save, from 1 and without line ends.
+
+    It may be UTF-8, or UTF-16 with a byte-order mark. Otherwise ValueError names the line.
+    """
+    with Path(path).open("rb") as file:
+        yield from stream_lines(file, os.fspath(path))
+
+
+def stream_lines(file: BufferedReader, name: str) -> Iterator[tuple[int, str]]:
+    """The same, of an open file such as standard input. Errors call it `name`."""
+    for number, line in numbered_lines(file, name):
+        yield number, line.removesuffix("\n")
+
+
+def media_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """The paths in order, each once, with a folder replaced by the recordings below it, sorted.
+
+    Hidden files, and those that are plainly not audio, video or features, are left out of a
+    folder. A path that is not a folder is always taken, even if there is no such file.
+    """
+    files: list[Path] = []
+    for path in map(Path, paths):
+        found = list(_below(path, frozenset())) if path.is_dir() else [path]
+        if not found:
+            raise ValueError(
+                f"There are no audio, video or feature files in the folder {path}. "
+                "To use one that is hidden or oddly named, name the file itself."
+            )
+        files += found
+    return list(dict.fromkeys(files))
+
+
+def _below(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in ancestors:  # A link that leads back up.
+        return
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.is_dir():
+            yield from _below(path, ancestors | {real})
+        elif path.name.rpartition(".")[2].lower() not in _NOT_MEDIA:
+            yield path
