@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pycasp.io.libsvm import read_libsvm
     from pycasp.io.rttm import Turn, format_rttm, read_rttm, read_uem, write_rttm
     from pycasp.specializers.features.cepstra import lfcc, mfcc
+    from pycasp.specializers.hmm.model import HMM
     from pycasp.specializers.kmeans.model import KMeans
     from pycasp.svm import SVM
 
@@ -29,6 +30,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GMM",
+    "HMM",
     "SVM",
     "BackendError",
     "CompilerError",
@@ -57,6 +59,7 @@ __all__ = [
 # Imported on first use, so that a program pays only for the parts that it calls.
 _HOMES = {
     "GMM": "gmm",
+    "HMM": "specializers.hmm.model",
     "KMeans": "specializers.kmeans.model",
     "Pipeline": "composition.pipeline",
     "SVM": "svm",

@@ -17,7 +17,7 @@ import yaml
 
 from pycasp.errors import ConfigurationError
 
-COMPONENTS = ("GMM", "KMeans", "SVM", "Features")
+COMPONENTS = ("GMM", "KMeans", "SVM", "HMM", "Features")
 _BACKENDS = ("auto", "openmp", "cuda", "cuda-sim", "numpy")
 _VARIABLES = ("PYCASP_BACKEND", "PYCASP_CACHE_DIR", "PYCASP_CONFIG", "OMP_NUM_THREADS", "CC")
 _MOST_THREADS = 1024  # OpenMP ends the process when it cannot start the threads asked for.

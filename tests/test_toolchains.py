@@ -10,7 +10,7 @@ from support import ROOT, python
 pytestmark = pytest.mark.toolchains
 
 KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "gmm_hard_data", "kmeans"]
-KERNELS += ["svm_kernels", "mfcc"]
+KERNELS += ["svm_kernels", "mfcc", "hmm"]
 ON_THE_CPU = "not (simulated or gpu or large)"
 
 

@@ -26,6 +26,12 @@ def select_near(device: Device | None, component: str, name: str | None = None) 
     return _open(device.backend_name, settings)
 
 
+def select_host(component: str, name: str | None = None) -> Backend:
+    """The same, for work that stays on the host. A GPU's name then stands for `auto`."""
+    name = name or config.settings(component).backend
+    return select(component, "auto" if name in ("cuda", "cuda-sim") else name)
+
+
 @functools.cache
 def _open(name: str, settings: config.Settings) -> Backend:
     if name == "numpy":

@@ -20,6 +20,7 @@ _ELEMENTS = {
     np.dtype(np.float32): "float[]",
     np.dtype(np.float64): "double[]",
     np.dtype(np.int64): "int64_t[]",
+    np.dtype(np.int16): "int16_t[]",
 }
 
 # Unloading the last library that uses OpenMP would unmap the code that its idle threads run.

@@ -1,0 +1,1 @@
+"""Hidden Markov models: Viterbi decoding with minimum durations."""
