@@ -1,13 +1,14 @@
 import os
 import threading
 
+import av
 import numpy as np
 import pytest
 import soundfile
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.io import wavfile
 
-from pycasp import PyCASPWarning, load_audio
+from pycasp import PyCASPWarning, load_audio, mfcc
 from support import DEMO, encode
 
 
@@ -158,6 +159,33 @@ def test_a_name_is_never_a_protocol_and_a_playlist_opens_nothing(tmp_path, monke
     (tmp_path / "list").write_text("ffconcat version 1.0\nfile a.flac\n")
     with pytest.raises(OSError, match="list is not audio"):
         load_audio("list")
+
+
+@pytest.mark.parametrize("kind", ["WAV", "FLAC"])
+@pytest.mark.parametrize("name", ["-i", "-", "two\nlines", "%03d é", os.fsdecode(b"caf\xe9")])
+def test_any_name_can_be_read(tmp_path, monkeypatch, name, kind):
+    monkeypatch.chdir(tmp_path)
+    soundfile.write("plain", beep(16000), 16000, format=kind)
+    (tmp_path / "plain").rename(name)
+    assert_is_beep(load_audio(name))
+    assert_array_equal(mfcc(name), mfcc(load_audio(name), 16000))
+
+
+@pytest.mark.parametrize(("defaults", "used"), [((), 0), ((1,), 1), ((0, 1, 2), 0)])
+def test_of_several_sound_tracks_the_main_one_is_used_with_a_warning(tmp_path, defaults, used):
+    with av.open(str(tmp_path / "film.mkv"), "w") as container:
+        video = container.add_stream("mpeg4", 5, width=32, height=32)
+        tracks = [container.add_stream("flac", 16000, layout="mono") for _ in range(3)]
+        for number in defaults:
+            tracks[number].disposition = av.stream.Disposition.default
+        container.mux(video.encode(av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))))
+        for number, track in enumerate(tracks):
+            samples = np.float32([beep(16000) * (number == used)])
+            frame = av.AudioFrame.from_ndarray(samples, "flt", "mono")
+            frame.sample_rate, frame.pts = 16000, 0
+            container.mux(track.encode(frame) + track.encode(None))
+    with pytest.warns(PyCASPWarning, match=f"3 sound tracks, and only track {used + 1} is used"):
+        assert_is_beep(load_audio(tmp_path / "film.mkv"))
 
 
 def test_tags_in_another_encoding_are_no_obstacle(tmp_path):

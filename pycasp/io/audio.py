@@ -17,19 +17,13 @@ from typing import Any, BinaryIO
 import av
 import numpy as np
 import soundfile
-from numpy.typing import NDArray
 
 from pycasp.errors import warn
-
-Samples = NDArray[np.float32]
-Block = tuple[Samples, int]
-"""Mono samples and their rate, which can change within a file."""
+from pycasp.io.channels import Block, Samples, mixed_down, window_length
 
 _RATES = range(1000, 768_001)
 _UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"NIST", b".snd", b"caff")
 _LONGEST_BARE_HEADER = 8192
-_BLOCK_SAMPLES = 1 << 16
-_FRAMES_JOINED = 64
 
 # Containers round their timestamps and codecs pad their ends, but by less than this.
 _SLACK_SECONDS = 0.2
@@ -47,9 +41,9 @@ if int(av.__version__.split(".")[0]) < 19:  # These fail on tags that are not UT
 def load_audio(path: str | os.PathLike[str], rate: int = 16000) -> Samples:
     """The sound of an audio or video file, as mono float32 samples at `rate` Hz.
 
-    Channels are averaged, and full scale is 1. Sample i sounds i / rate seconds into the file.
-    A file that is cut short or partly damaged gives what can be read, with a warning. Raises
-    OSError if there is nothing to read.
+    Channels are averaged, after any in opposite phase is turned over. Full scale is 1, and sample
+    i sounds i / rate seconds into the file. A file that is cut short or partly damaged gives what
+    can be read, with a warning. Raises OSError if there is nothing to read.
     """
     samples = bytearray()  # Grown in place, so a long recording is never in memory twice.
     for block in stream_audio(path, rate):
@@ -58,7 +52,7 @@ def load_audio(path: str | os.PathLike[str], rate: int = 16000) -> Samples:
 
 
 def stream_audio(path: str | os.PathLike[str], rate: int) -> Iterator[Samples]:
-    """The same, a block at a time. Any warning comes after the last."""
+    """The same, a block at a time. A warning of damage comes after the last."""
     if rate not in _RATES:
         raise ValueError(
             f"rate must be a whole number of Hz from {_RATES[0]} to {_RATES[-1]}, not {rate!r}."
@@ -67,7 +61,8 @@ def stream_audio(path: str | os.PathLike[str], rate: int) -> Iterator[Samples]:
     faults: dict[str, None] = {}  # An ordered set.
     n_samples = 0
     with _open(name) as file:
-        for block in _resampled(_repaired(_decoded(file, name, faults), name, faults), int(rate)):
+        mono = mixed_down(_decoded(file, name, faults))
+        for block in _resampled(_repaired(mono, name, faults), int(rate)):
             n_samples += len(block)
             yield block
     if faults and not n_samples:
@@ -90,6 +85,7 @@ def _open(name: str) -> BinaryIO:
 
 
 def _decoded(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator[Block]:
+    """Blocks of (samples, channels)."""
     magic = file.read(4)
     if not magic:
         raise OSError(f"{name} is empty. Check that it was copied or recorded in full.")
@@ -105,7 +101,7 @@ def _decoded(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator[Blo
                 return _from_libsndfile(sound, faults)
             sound.close()
         file.seek(0)
-    return _joined(_from_ffmpeg(file, name, faults))
+    return _from_ffmpeg(file, name, faults)
 
 
 class _Nameless:
@@ -128,9 +124,10 @@ def _from_libsndfile(sound: soundfile.SoundFile, faults: dict[str, None]) -> Ite
         claim = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info)
         if claim and int(claim[2]) < int(claim[1]) < 0x7F000000:
             faults["it is shorter than its header says"] = None
+        length = window_length(sound.samplerate, sound.channels)
         try:
-            while len(block := sound.read(_BLOCK_SAMPLES, "float32", always_2d=True)):
-                yield _mono(block), sound.samplerate
+            while len(block := sound.read(length, "float32", always_2d=True)):
+                yield block, sound.samplerate
         except soundfile.LibsndfileError as error:
             faults[error.error_string.rstrip(".")] = None
 
@@ -144,11 +141,7 @@ def _from_ffmpeg(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator
             f"({error.strerror})."
         ) from error
     with container:
-        if not container.streams.audio:
-            raise OSError(f"{name} has no sound track.")
-        stream = container.streams.best("audio")
-        if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
-            raise OSError(f"There is no decoder for the sound in {name}. Convert it to WAV.")
+        stream = _main_track(container, name)
 
         # A video's sound may start after its picture, and a broadcast's may have gaps.
         zero = (container.start_time or 0) / av.time_base
@@ -158,9 +151,9 @@ def _from_ffmpeg(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator
             if not -_SLACK_SECONDS < gap < _LONGEST_GAP_SECONDS:
                 zero += gap
             elif gap > _SLACK_SECONDS:
-                yield from _silence(round(gap * frame.sample_rate), frame.sample_rate)
+                yield from _silence(gap, frame.sample_rate, frame.layout.nb_channels)
                 seconds += gap
-            yield _mono(_channels(frame)), frame.sample_rate
+            yield _channels(frame), frame.sample_rate
             seconds += frame.samples / max(frame.sample_rate, 1)
 
         if stream.duration and stream.time_base:
@@ -169,6 +162,22 @@ def _from_ffmpeg(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator
                 faults["it is shorter than its header says"] = None
         if not seconds:
             faults["it ends before any sound"] = None
+
+
+def _main_track(container: av.container.InputContainer, name: str) -> av.AudioStream:
+    tracks = [track.index for track in container.streams.audio]
+    if not tracks:
+        raise OSError(f"{name} has no sound track.")
+    stream = container.streams.best("audio")
+    if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
+        raise OSError(f"There is no decoder for the sound in {name}. Convert it to WAV.")
+    if len(tracks) > 1:
+        warn(
+            f"{name} has {len(tracks)} sound tracks, and only track "
+            f"{tracks.index(stream.index) + 1} is used. To use another, or all, export it or "
+            "their mix to a file of its own."
+        )
+    return stream
 
 
 def _frames(
@@ -195,27 +204,10 @@ def _channels(frame: av.AudioFrame) -> Samples:
     return planes[0][: frame.samples * frame.layout.nb_channels].reshape(frame.samples, -1)
 
 
-def _mono(channels: Samples) -> Samples:
-    mono = channels[:, 0].copy()
-    if channels.shape[1] == 1:
-        return mono
-    with np.errstate(all="ignore"):  # What is not finite is repaired later.
-        for channel in channels.T[1:]:
-            mono += channel
-        mono /= channels.shape[1]
-    return mono
-
-
-def _silence(n_samples: int, rate: int) -> Iterator[Block]:
-    for start in range(0, n_samples, _BLOCK_SAMPLES):
-        yield np.zeros(min(_BLOCK_SAMPLES, n_samples - start), np.float32), rate
-
-
-def _joined(blocks: Iterable[Block]) -> Iterator[Block]:
-    """Fewer, longer blocks: a codec's frames are too short to pay for the steps that follow."""
-    for rate, run in itertools.groupby(blocks, key=lambda block: block[1]):
-        while batch := [samples for samples, _ in itertools.islice(run, _FRAMES_JOINED)]:
-            yield np.concatenate(batch), rate
+def _silence(seconds: float, rate: int, n_channels: int) -> Iterator[Block]:
+    n_samples, length = round(seconds * rate), window_length(rate, n_channels)
+    for start in range(0, n_samples, length):
+        yield np.zeros((min(length, n_samples - start), n_channels), np.float32), rate
 
 
 def _repaired(blocks: Iterable[Block], name: str, faults: dict[str, None]) -> Iterator[Block]:
@@ -225,8 +217,7 @@ def _repaired(blocks: Iterable[Block], name: str, faults: dict[str, None]) -> It
         if not np.isfinite(samples).all():
             faults["samples that are NaN or infinite were set to 0"] = None
             samples = np.nan_to_num(samples, nan=0, posinf=0, neginf=0)
-        if len(samples):
-            yield samples, rate
+        yield samples, rate
 
 
 def _resampled(blocks: Iterable[Block], rate: int) -> Iterator[Samples]:
