@@ -7,6 +7,7 @@ from pycasp.errors import (
     BackendError,
     CompilerError,
     ConfigurationError,
+    FormatError,
     PyCASPError,
     PyCASPWarning,
 )
@@ -19,8 +20,10 @@ if TYPE_CHECKING:
     from pycasp.config import configure
     from pycasp.gmm import GMM
     from pycasp.io.audio import load_audio
+    from pycasp.io.features import read_features
     from pycasp.io.libsvm import read_libsvm
     from pycasp.io.rttm import Turn, format_rttm, read_rttm, read_uem, write_rttm
+    from pycasp.io.utterances import Utterances
     from pycasp.specializers.features.cepstra import lfcc, mfcc
     from pycasp.specializers.hmm.model import HMM
     from pycasp.specializers.kmeans.model import KMeans
@@ -35,18 +38,21 @@ __all__ = [
     "BackendError",
     "CompilerError",
     "ConfigurationError",
+    "FormatError",
     "KMeans",
     "Pipeline",
     "PyCASPError",
     "PyCASPWarning",
     "Transfers",
     "Turn",
+    "Utterances",
     "configure",
     "format_rttm",
     "gmm",
     "lfcc",
     "load_audio",
     "mfcc",
+    "read_features",
     "read_libsvm",
     "read_rttm",
     "read_uem",
@@ -65,11 +71,13 @@ _HOMES = {
     "SVM": "svm",
     "Transfers": "backends.device",
     "Turn": "io.rttm",
+    "Utterances": "io.utterances",
     "configure": "config",
     "format_rttm": "io.rttm",
     "lfcc": "specializers.features.cepstra",
     "load_audio": "io.audio",
     "mfcc": "specializers.features.cepstra",
+    "read_features": "io.features",
     "read_libsvm": "io.libsvm",
     "read_rttm": "io.rttm",
     "read_uem": "io.rttm",

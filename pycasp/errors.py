@@ -21,6 +21,10 @@ class CompilerError(BackendError):
     """There is no compiler, or a kernel failed to build or to load."""
 
 
+class FormatError(ValueError):
+    """A file is in none of the formats that were looked for, as against in one and damaged."""
+
+
 class PyCASPWarning(UserWarning):
     """The work goes on, but not quite as asked: on a slower back end, say."""
 
