@@ -1,0 +1,62 @@
+"""The lines of an SRT or VTT file, as blocks. Lenient about layout, but no line is dropped."""
+
+import re
+from dataclasses import dataclass, field
+
+from pycasp_apps.transcripts.markup import TIME, seconds
+
+_TIMING = re.compile(rf"\s*({TIME})\s*-->\s*({TIME})(\s.*)?")
+_MEANT_AS_TIMING = re.compile(
+    r"\s*(-?\d+:\d\S*\s*[-\u2013\u2014]+ ?>|\S*\s*-->\s*\d+:\d|\d+:\d+:\d+[,.]\d)"
+)
+_NOT_A_CUE = re.compile(r"\s*((?i:WEBVTT)|NOTE|STYLE|REGION)(\s|$)")
+
+
+@dataclass
+class Block:
+    """One subtitle, as it stands in the file."""
+
+    start: float
+    end: float
+    identifier: str | None
+    settings: str
+    shows_hours: bool
+    preamble: list[str]
+    """The header, notes and styles that come before it."""
+    lines: list[str] = field(default_factory=list)
+
+
+def parse(text: str, format: str, name: str) -> tuple[list[Block], list[str]]:
+    """The subtitles, and the notes that follow the last."""
+    lines = re.split(r"\r*\n|\r", text)
+    blocks: list[Block] = []
+    notes: list[str] = []
+    identifier = None
+    for n, line in enumerate(lines):
+        if not line.strip():
+            continue
+        is_first = n == 0 or not lines[n - 1].strip()
+        is_before_timing = n + 1 < len(lines) and _TIMING.fullmatch(lines[n + 1])
+        is_number = line.strip().isdecimal()
+        if timing := _TIMING.fullmatch(line):
+            start, end, settings = seconds(timing[1]), seconds(timing[2]), timing[3] or ""
+            if end < start:
+                raise ValueError(f"{name}, line {n + 1}: the cue ends before it starts. Mend it.")
+            shows_hours = format == "srt" or timing[1].count(":") == 2
+            blocks.append(Block(start, end, identifier, settings.rstrip(), shows_hours, notes))
+            notes, identifier = [], None
+        elif format == "vtt" and is_first and _NOT_A_CUE.match(line):
+            notes.append(line.lstrip())
+        elif is_before_timing and (is_number or (is_first and format == "vtt")):
+            identifier = line
+        elif notes and not _MEANT_AS_TIMING.match(line):
+            notes[-1] += f"\n{line}"
+        elif blocks and not _MEANT_AS_TIMING.match(line):
+            blocks[-1].lines.append(line.rstrip())
+        elif not is_number:
+            example = "00:00:01{0}000 --> 00:00:04{0}500".format("," if format == "srt" else ".")
+            raise ValueError(
+                f"{name}, line {n + 1}: expected times such as `{example}`, but found "
+                f"{line[:60]!r}. A transcript must be SRT, VTT or Whisper's JSON."
+            )
+    return blocks, notes

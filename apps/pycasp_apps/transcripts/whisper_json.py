@@ -1,0 +1,175 @@
+"""The JSON of Whisper and its ports, which differ in the names of their fields.
+
+openai-whisper, faster-whisper, WhisperX   segments: [{start, end, text, words: [{word, ...}]}]
+OpenAI's API                               the same or no segments, and the words beside them
+whisper.cpp                                transcription: [{offsets, text, tokens: [...]}]
+Hugging Face                               chunks: [{timestamp: [start, end], text}]
+"""
+
+import itertools
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pycasp_apps.transcripts import json_fields as fields
+from pycasp_apps.transcripts.cues import Cue, Part, Token
+from pycasp_apps.transcripts.json_fields import Item
+from pycasp_apps.transcripts.words import find_words, locate
+
+_LISTS_OF_SEGMENTS = ("segments", "transcription", "chunks")
+# Lists of all the words, beside the segments: the API's, and WhisperX's copy.
+_LISTS_OF_WORDS = ("words", "word_segments")
+# whisper.cpp's tokens that are not text, such as [_BEG_], and the halves of characters.
+_NOT_TEXT = re.compile(r"\[_\w+\]|<\|\w+\|>|\ufffd")
+# Ordinary speech, for guessing the end that Hugging Face leaves out of a last chunk.
+_CHARACTERS_PER_SECOND = 15
+
+
+class WhisperJSON:
+    format = "json"
+
+    def __init__(self, document: Any, name: str) -> None:
+        self._is_list = isinstance(document, list)
+        self._root = root = {"segments": document} if self._is_list else document
+        keys = [
+            key
+            for key in (*_LISTS_OF_SEGMENTS, *_LISTS_OF_WORDS)
+            if isinstance(root, dict) and isinstance(root.get(key), list)
+        ]
+        filled = [key for key in keys if root[key]]
+        if not keys or (not filled and str(root.get("text") or "").strip()):
+            raise ValueError(
+                f"{name} has no list of segments, chunks or words with times. Transcribe with "
+                "timestamps: response_format=verbose_json for OpenAI's API, or "
+                "return_timestamps=True for Hugging Face."
+            )
+        self._key = (filled or keys)[0]
+        self._segments: list[Item] = root[self._key]
+        try:
+            self.cues = self._read()
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+
+    def _read(self) -> list[Cue]:
+        texts = [fields.text(segment) for segment in self._segments]
+        if self._key in _LISTS_OF_WORDS and isinstance(self._root.get("text"), str):
+            texts = _punctuated(self._root["text"], self._segments) or texts
+        self._shares = {
+            key: _share_out(self._root[key], texts)
+            for key in _LISTS_OF_WORDS
+            if key != self._key and isinstance(self._root.get(key), list) and self._root[key]
+        }
+        cues = []
+        for n, (segment, (start, end)) in enumerate(
+            zip(self._segments, _spans(self._segments, texts), strict=True)
+        ):
+            tokens = _tokens(self._words(n))
+            words = find_words(texts[n], tokens, locate(texts[n], tokens))
+            speaker = segment.get("speaker")
+            cues.append(Cue(start, end, texts[n], words, None if speaker is None else str(speaker)))
+        return cues
+
+    def _words(self, n: int) -> list[Item]:
+        """Those of segment n: its own, or else its share of a list beside the segments."""
+        if key := fields.words_key(self._segments[n]):
+            return list(self._segments[n][key])
+        return next((shares[n] for shares in self._shares.values()), [])
+
+    def write(self, parts: Sequence[Sequence[Part]]) -> str:
+        segments = [
+            new
+            for segment, of_cue in zip(self._segments, parts, strict=True)
+            for new in _split(segment, of_cue)
+        ]
+        if len(segments) > len(self._segments) and all(type(s.get("id")) is int for s in segments):
+            for number, segment in enumerate(segments, segments[0]["id"]):
+                segment["id"] = number
+        root = self._root | {self._key: segments}
+        for key, shares in self._shares.items():
+            root[key] = [
+                word
+                for share, cue, of_cue in zip(shares, self.cues, parts, strict=True)
+                for word in _with_speakers(share, cue, of_cue)
+            ]
+        return dumps(segments if self._is_list else root)
+
+
+def dumps(document: Any) -> str:
+    """Readable JSON. A result that is still in memory may hold NumPy's numbers."""
+
+    def plain(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            raise ValueError(f"JSON cannot hold the transcript's {type(value).__name__} object.")
+        return value.tolist()
+
+    return json.dumps(document, ensure_ascii=False, indent=2, default=plain) + "\n"
+
+
+def _tokens(items: Sequence[Item]) -> list[Token]:
+    tokens = []
+    for item in items:
+        text = _NOT_TEXT.sub("", fields.text(item))
+        start, end = fields.times(item)
+        tokens.append(Token(text, None if start is None else (start, max(start, end or 0))))
+    return tokens
+
+
+def _spans(segments: Sequence[Item], texts: Sequence[str]) -> Iterator[tuple[float, float]]:
+    """Each segment's times, with any that is missing taken from its neighbours."""
+    times = [fields.times(segment) for segment in segments]
+    if times and all(start is None for start, _ in times):
+        raise ValueError("its segments have no start times. Transcribe with timestamps.")
+    reached = 0.0
+    for n, (start, end) in enumerate(times):
+        start = reached if start is None else start
+        if end is None:
+            following = times[n + 1][0] if n + 1 < len(times) else None
+            end = start + len(texts[n]) / _CHARACTERS_PER_SECOND
+            end = end if following is None else min(end, following)
+        reached = max(start, end)
+        yield start, reached
+
+
+def _offsets(text: str, items: Sequence[Item]) -> list[int]:
+    """Where each word begins in the text. One that is not there stays with the one before."""
+    return list(itertools.accumulate((i or 0 for i in locate(text, _tokens(items))), max))
+
+
+def _share_out(items: list[Item], texts: Sequence[str]) -> list[list[Item]]:
+    """The words of each text, from one list of them all."""
+    offsets = _offsets(" ".join(texts), items)
+    starts = itertools.accumulate((len(text) + 1 for text in texts[:-1]), initial=0)
+    edges = [*(bisect_left(offsets, start) for start in starts), len(items)]
+    return [items[first:stop] for first, stop in itertools.pairwise(edges)]
+
+
+def _punctuated(text: str, items: Sequence[Item]) -> list[str]:
+    """The whole text, cut into a piece for each of the words, which lack its punctuation."""
+    tokens = _tokens(items)
+    words = find_words(text, tokens, locate(text, tokens))
+    pieces = [""] * len(items) if words else []
+    for word, stop in zip(words, [*(word.offset for word in words[1:]), None], strict=False):
+        pieces[word.token] = text[word.offset : stop]
+    return pieces
+
+
+def _with_speakers(items: Sequence[Item], cue: Cue, parts: Sequence[Part]) -> Iterator[Item]:
+    starts = [part.offset for part in parts[1:]]
+    for item, offset in zip(items, _offsets(cue.text, items), strict=True):
+        yield item | {"speaker": parts[bisect_left(starts, offset + 1)].speaker}
+
+
+def _split(segment: Item, parts: Sequence[Part]) -> Iterator[Item]:
+    key = fields.words_key(segment)
+    stops = [*(part.token for part in parts[1:]), None]
+    for n, (part, stop) in enumerate(zip(parts, stops, strict=True)):
+        new = segment | {"speaker": part.speaker}
+        if len(parts) > 1:
+            new |= fields.for_part(segment, part)
+        if n:  # Token ids and WhisperX's characters cannot be cut, so the first part keeps them.
+            new |= {k: [] for k in ("tokens", "chars") if isinstance(segment.get(k), list)}
+        if key:
+            new[key] = [w | {"speaker": part.speaker} for w in segment[key][part.token : stop]]
+        yield new
