@@ -1,4 +1,10 @@
+import fcntl
+import json
 import os
+import struct
+import subprocess
+import sys
+import termios
 
 import numpy as np
 import pytest
@@ -62,11 +68,34 @@ def test_ids_are_single_words_and_never_shared(tmp_path, clip):
     assert ids(result.stdout) == ["a_x.wav", "b_x.wav", "y_z.wav", "y_z.wav_", "Zoë___", "_"]
 
 
-def test_outputs_that_would_collide_are_refused_before_any_work(tmp_path, clip):
-    result = command("diarize", clip("a/x.wav"), clip("b/x.wav"), "-o", "out", cwd=tmp_path)
-    assert result.returncode == 2
-    assert "both be written to" in result.stderr
-    assert not (tmp_path / "out").exists()
+def test_a_transcript_gets_the_speakers_of_its_recording(tmp_path, conversation):
+    script = [line.split(": ", 1) for line in DEMO.with_suffix(".txt").read_text().splitlines()]
+    segments = [
+        {"start": turn.start, "end": turn.end, "text": text}
+        for turn, (_, text) in zip(conversation[1], script, strict=True)
+    ]
+    (tmp_path / "conversation.json").write_text(json.dumps({"segments": segments}))
+    result = command("diarize", DEMO, "--transcript", tmp_path, "--format", "txt")
+
+    labels = {"ljspeech": "speaker_1", "john": "speaker_2", "cori": "speaker_3"}
+    paragraphs = [text.partition("] ")[2] for text in result.stdout.strip().split("\n\n")]
+    assert paragraphs == [f"{labels[name]}: {text}" for name, text in script]
+
+
+def test_a_terminal_shows_progress_for_a_list_from_standard_input(tmp_path, clip):
+    screen, terminal = os.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    with os.fdopen(screen, "rb", buffering=0) as shown:
+        result = subprocess.run(
+            [sys.executable, "-m", "pycasp_apps", "diarize", "--files-from", "-"],
+            input=f"{clip('a.wav')}\r\n{clip('-b.wav')}\r\n".encode("utf-16"),
+            stdout=subprocess.PIPE,
+            stderr=terminal,
+            cwd=tmp_path,
+        )
+        os.close(terminal)
+        assert b"0/2" in shown.read(4096)
+    assert (result.returncode, ids(result.stdout.decode())) == (0, ["a", "-b"])
 
 
 @pytest.mark.parametrize(
@@ -75,7 +104,7 @@ def test_outputs_that_would_collide_are_refused_before_any_work(tmp_path, clip):
         (["diarize"], 2, "Missing argument"),
         (["diarize", DEMO, "--speakers", 0], 2, "--speakers"),
         (["diarize", DEMO, "-o", "typo.yaml"], 2, "is a file"),
-        (["diarize", "."], 1, "Is a directory"),
+        (["diarize", "."], 1, "no audio, video or feature files in the folder"),
         (["diarize", DEMO, "--backend", "opnmp"], 2, "Did you mean 'openmp'"),
         (["diarize", DEMO, "--backend", "cuda"], 1, "CUDA"),
         (["diarize", DEMO, "--config", "typo.yaml"], 1, "Did you mean 'threads'"),

@@ -1,10 +1,12 @@
 """Files, for all the applications: finding recordings, reading text, and writing safely."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from io import BufferedReader
 from pathlib import Path
 
+from pycasp import PyCASPWarning
 from pycasp.io.files import replacing
 from pycasp.io.text import numbered_lines
 
@@ -70,7 +72,10 @@ def _below(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             continue
-        if path.is_dir():
+        if path.is_dir() and not os.access(path, os.R_OK | os.X_OK):
+            message = f"Skipping the folder {path}, which you have no permission to read."
+            warnings.warn(message, PyCASPWarning, stacklevel=2)
+        elif path.is_dir():
             yield from _below(path, ancestors | {real})
         elif path.name.rpartition(".")[2].lower() not in _NOT_MEDIA:
             yield path

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -67,11 +68,7 @@ def _listed(name: str) -> list[Path]:
 class Batch:
     """Work on many files, in which one that fails is named and the rest are still done.
 
-    batch = Batch()
-    for path in batch.progress(paths):
-        with batch.attempt(path):
-            ...
-    batch.finish()
+    Loop over `progress(files)`, do each inside `with attempt(path)`, and then call `finish()`.
     """
 
     def __init__(self) -> None:
@@ -89,7 +86,8 @@ class Batch:
         """Tell the block's warnings, and any error that the input caused, naming the file."""
 
         def named(message: str) -> str:
-            return message if str(path) in message else f"{path}: {message}"
+            is_named = re.search(rf"(?<!\S){re.escape(str(path))}[:,.]?(?!\S)", message)
+            return message if is_named else f"{path}: {message}"
 
         show: Callable[..., Any] = warnings.showwarning
         warnings.showwarning = lambda message, *_, **__: warn(named(str(message)))

@@ -1,87 +1,118 @@
-"""pycasp diarize"""
+"""pycasp diarize: its options, and which of them go together."""
 
-import os
-from collections import defaultdict
-from collections.abc import Sequence
+import importlib.util
 from pathlib import Path
+from typing import Any
 
 import click
 
-import pycasp
-from pycasp_apps.cli.common import INPUT_ERRORS, Command, explain, warn
+from pycasp_apps.cli.batch import files_from_option, find_inputs
+from pycasp_apps.cli.common import Command
+
+_COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
 
 
 @click.command(cls=Command)
-@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=Path)
+@click.argument("files", metavar="FILE...", nargs=-1, type=Path)
+@files_from_option
 @click.option(
-    "-o", "--output", metavar="DIR", type=Path, help="Write DIR/<name>.rttm for each file."
+    "-o", "--output", metavar="DIR", type=Path, help="Write DIR/<name>.<format> for each file."
+)
+@click.option("--speakers", **_COUNT, help="How many people speak, if known.")
+@click.option("--min-speakers", **_COUNT, help="At least this many speak.")
+@click.option("--max-speakers", **_COUNT, help="At most this many speak.")
+@click.option("--known", metavar="STORE", type=Path, help="Name the speakers enrolled in STORE.")
+@click.option(
+    "--transcript",
+    metavar="FILE|DIR",
+    type=Path,
+    help="Add the speakers to Whisper's SRT, VTT or JSON. A folder's are matched by name.",
 )
 @click.option(
-    "--speakers", metavar="N", type=click.IntRange(min=1), help="How many people speak, if known."
+    "--format",
+    type=click.Choice(["rttm", "json", "srt", "vtt", "txt"]),
+    help="Turns are rttm (default) or json. A transcript keeps its format, or takes any but rttm.",
 )
-def diarize(files: tuple[Path, ...], output: Path | None, speakers: int | None) -> None:
-    """Print who spoke when in audio or video files, as RTTM."""
-    from pycasp_apps import diarization
+@click.option(
+    "--plot",
+    metavar="FILE.png|DIR",
+    type=Path,
+    help="Also draw a timeline, or DIR/<name>.png for each file.",
+)
+@click.option(
+    "--speech",
+    metavar="FILE",
+    type=Path,
+    help="Take the regions of an RTTM or UEM file as the speech, instead of detecting it.",
+)
+@click.option(
+    "--method",
+    type=click.Choice(["hmm", "thesis"]),
+    help="hmm (default), or the algorithm of Gonina's thesis.",
+)
+def diarize(
+    files: tuple[Path, ...],
+    files_from: str | None,
+    output: Path | None,
+    known: Path | None,
+    transcript: Path | None,
+    format: str | None,
+    plot: Path | None,
+    speech: Path | None,
+    **options: Any,
+) -> None:
+    """Print who spoke when in audio, video or feature files, or in folders of them.
 
-    if output is not None:
-        _refuse_collisions(files, output)
-        if output.exists() and not output.is_dir():
-            raise click.UsageError(f"-o takes a folder, but {output} is a file.")
-        output.mkdir(parents=True, exist_ok=True)
+    \b
+      pycasp diarize meeting.opus
+      pycasp diarize talk.mp3 --transcript talk.json --format txt
+      pycasp diarize recordings -o results
+    """
+    _check_counts(options["speakers"], options["min_speakers"], options["max_speakers"])
+    _check_format(format, transcript)
+    inputs = find_inputs(files, files_from)
+    if transcript is not None and output is None and len(inputs) > 1:
+        raise click.UsageError("Several transcripts cannot share standard output. Add -o DIR.")
+    if plot is not None:
+        _check_plot(plot, len(inputs))
 
-    n_failed = 0
-    for file, recording in zip(files, _recording_ids(files), strict=True):
-        try:
-            turns = diarization.diarize(file, speakers=speakers)
-            if output is not None:
-                pycasp.write_rttm(_destination(file, output), {recording: turns})
-        except INPUT_ERRORS as error:
-            message = explain(error)
-            named = message if isinstance(error, OSError) else f"{file}: {message}"
-            click.ClickException(named).show()
-            n_failed += 1
-            continue
-        if not turns:
-            warn(f"Found no speech in {file}.")
-        if output is None:  # As bytes: RTTM is UTF-8 whatever the terminal's encoding.
-            click.echo(pycasp.format_rttm({recording: turns}).encode(), nl=False)
-    if n_failed:
-        raise click.exceptions.Exit(1)
+    from pycasp_apps.cli.diarize_run import Run
+
+    run = Run(inputs, output, format, plot, speech, transcript, known)
+    run.prepare(also_read=[] if files_from in (None, "-") else [Path(str(files_from))])
+    run.execute(options)
 
 
-def _destination(file: Path, output: Path) -> Path:
-    return output / f"{file.stem}.rttm"
+def _check_counts(exact: int | None, least: int | None, most: int | None) -> None:
+    if exact and (least or most):
+        raise click.UsageError(
+            "--speakers gives the exact number, so leave out --min-speakers and --max-speakers."
+        )
+    if least and most and least > most:
+        raise click.UsageError(f"--min-speakers, {least}, is more than --max-speakers, {most}.")
 
 
-def _refuse_collisions(files: Sequence[Path], output: Path) -> None:
-    sources: dict[Path, Path] = {}
-    for file in files:
-        destination = _destination(file, output)
-        if destination in sources:
+def _check_format(format: str | None, transcript: Path | None) -> None:
+    if transcript is None and format in ("srt", "vtt", "txt"):
+        raise click.UsageError(
+            f"--format {format} needs words, and PyCASP does not recognize them. Transcribe with "
+            "Whisper, and add --transcript FILE."
+        )
+    if transcript is not None and format == "rttm":
+        raise click.UsageError(
+            "RTTM cannot hold a transcript. Leave out --transcript, or choose another --format."
+        )
+
+
+def _check_plot(plot: Path, n_inputs: int) -> None:
+    if plot.suffix and not plot.is_dir():
+        if plot.suffix.lower() != ".png":
+            raise click.UsageError(f"--plot takes FILE.png or a folder, not {plot}.")
+        if n_inputs > 1:
             raise click.UsageError(
-                f"{sources[destination]} and {file} would both be written to {destination}. "
-                "Rename one, or give them different output folders."
+                f"{n_inputs} recordings cannot share one picture. Give --plot a folder instead."
             )
-        sources[destination] = file
-
-
-def _recording_ids(files: Sequence[Path]) -> list[str]:
-    """A file's stem as one word or, if stems are equal, the part of its path that differs."""
-    namesakes = defaultdict(list)
-    for file in files:
-        namesakes[_one_word(file.stem)].append(file.absolute().parent)
-    ids: dict[str, None] = {}  # An ordered set.
-    for file in files:
-        name = _one_word(file.stem)
-        if len(folders := namesakes[name]) > 1:
-            name = _one_word(
-                "_".join(file.absolute().relative_to(os.path.commonpath(folders)).parts)
-            )
-        while name in ids:
-            name += "_"
-        ids[name] = None
-    return list(ids)
-
-
-def _one_word(name: str) -> str:
-    return "".join(c if c.isprintable() and c not in " ;" else "_" for c in name) or "_"
+    if importlib.util.find_spec("matplotlib") is None:
+        raise click.ClickException(
+            '--plot needs matplotlib. In your clone of PyCASP, run: pip install ".[plot]"'
+        )

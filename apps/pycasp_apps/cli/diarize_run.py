@@ -1,0 +1,131 @@
+"""One run of `pycasp diarize`: what each recording reads and writes, and the loop over them."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pycasp import Turn, format_rttm
+from pycasp_apps.cli import outputs
+from pycasp_apps.cli.batch import Batch, Input
+from pycasp_apps.cli.common import warn
+from pycasp_apps.cli.companions import SpeechFile, TranscriptFinder
+from pycasp_apps.cli.ids import recording_ids, speaker_ids
+from pycasp_apps.cli.job import diarize_file
+from pycasp_apps.transcripts.transcript import file_format
+
+
+class Run:
+    """Takes the command's options. What the recordings share is read, and may fail, at once."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Input],
+        output: Path | None,
+        format: str | None,
+        plot: Path | None,
+        speech: Path | None,
+        transcript: Path | None,
+        known: Path | None,
+    ) -> None:
+        self._ids = dict(zip(inputs, recording_ids([file.path for file in inputs]), strict=True))
+        self._output, self._format, self._plot, self._known = output, format, plot, known
+        self._speech = None if speech is None else SpeechFile(speech, len(inputs))
+        self._transcripts = None if transcript is None else TranscriptFinder(transcript, inputs)
+        self._enrolled = [] if known is None else _enrolled(known)
+        self._read = [path for path in (speech, known) if path is not None]
+        self._rows: list[dict[str, Any]] = []  # JSON for standard output, which is one array.
+
+    def prepare(self, also_read: Sequence[Path]) -> None:
+        """Refuse results that would overwrite an input or each other, and make their folders."""
+        read, written = [*self._read, *also_read], []
+        for file in self._ids:
+            matches = self._transcripts.matches(file) if self._transcripts else []
+            read += [file.path, *matches]
+            destinations = [self._picture(file)]
+            if matches or not self._transcripts:
+                with contextlib.suppress(OSError):  # An unreadable transcript fails in its turn.
+                    destinations.append(self._destination(file, matches[0] if matches else None))
+            written += [(file.path, path) for path in destinations if path is not None]
+        outputs.prepare(written, read)
+
+    def execute(self, options: dict[str, Any]) -> None:
+        """Diarize each recording with these options of `diarize`, and write its results."""
+        batch = Batch()
+        for file in batch.progress(list(self._ids)):
+            with batch.attempt(file.path):
+                transcript = self._transcripts.best(file) if self._transcripts else None
+                speech = self._speech.regions(self._ids[file], file.path) if self._speech else None
+                turns, text = diarize_file(
+                    file.path,
+                    known=self._known,
+                    transcript=transcript,
+                    format=self._format,
+                    speech=speech,
+                    progress=sys.stderr.isatty(),
+                    **options,
+                )
+                self._write(file, turns, text, self._destination(file, transcript))
+        if self._format == "json" and not (self._output or self._transcripts):
+            outputs.emit(_json(self._rows), None)
+        batch.finish()
+
+    def _write(
+        self, file: Input, turns: list[Turn], transcript: str | None, destination: Path | None
+    ) -> None:
+        if not turns:
+            warn(f"Found no speech in {file.path}.")
+        recording = self._ids[file]
+        if transcript is not None:
+            outputs.emit(transcript, destination)
+        elif self._format != "json":
+            # With everyone enrolled, so that a name becomes the same word in every recording.
+            ids = speaker_ids([*self._enrolled, *(turn.speaker for turn in turns)])
+            renamed = [turn._replace(speaker=ids[turn.speaker]) for turn in turns]
+            outputs.emit(format_rttm({recording: renamed}), destination)
+        elif destination is None:
+            self._rows += _rows(file.path, recording, turns)
+        else:
+            outputs.emit(_json(_rows(file.path, recording, turns)), destination)
+        if picture := self._picture(file):
+            from pycasp_apps.diarization.plot import save_timeline
+
+            save_timeline(turns, picture, title=file.path.name)
+
+    def _destination(self, file: Input, transcript: Path | None) -> Path | None:
+        if self._output is None:
+            return None
+        format = self._format or (file_format(transcript) if transcript else "rttm")
+        return outputs.mirrored(file, self._output, format)
+
+    def _picture(self, file: Input) -> Path | None:
+        if self._plot is None or (self._plot.suffix and not self._plot.is_dir()):
+            return self._plot
+        return outputs.mirrored(file, self._plot, "png")
+
+
+def _enrolled(store: Path) -> list[str]:
+    from pycasp_apps.verification import Speakers
+
+    return list(Speakers(store).names())
+
+
+def _rows(path: Path, recording: str, turns: Sequence[Turn]) -> list[dict[str, Any]]:
+    return [
+        {
+            "path": str(path),
+            "id": recording,
+            "start": round(start, 3),
+            "end": round(end, 3),
+            "speaker": speaker,
+        }
+        for start, end, speaker in turns
+    ]
+
+
+def _json(rows: Sequence[dict[str, Any]]) -> str:
+    """An array with a row on each line."""
+    lines = ",\n".join(f"  {json.dumps(row, ensure_ascii=False)}" for row in rows)
+    return f"[\n{lines}\n]\n" if rows else "[]\n"

@@ -1,0 +1,65 @@
+"""Where a command's results go, and making sure beforehand that writing them loses nothing."""
+
+import os
+import sys
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+
+from pycasp_apps.cli.batch import Input
+
+
+def mirrored(file: Input, folder: Path, ending: str) -> Path:
+    return folder / file.relative.parent / f"{file.relative.stem}.{ending}"
+
+
+def prepare(outputs: Iterable[tuple[Path, Path]], inputs: Iterable[Path]) -> None:
+    """Make the folders for (source, destination) pairs, unless a destination is taken."""
+    protected = {_identity(path): path for path in inputs}
+    sources: dict[str, Path] = {}
+    folders = set()
+    for source, destination in outputs:
+        identity = _identity(destination)
+        if identity in protected:
+            raise click.UsageError(
+                f"The result for {source} would overwrite the input {protected[identity]}. "
+                "Write it somewhere else."
+            )
+        if identity in sources:
+            raise click.UsageError(
+                f"{sources[identity]} and {source} would both be written to {destination}. "
+                "Rename one, or give the folder that holds both, whose subfolders are mirrored."
+            )
+        nearest = next(folder for folder in destination.parents if folder.exists())
+        if not nearest.is_dir():
+            raise click.UsageError(f"Results need a folder, but {nearest} is a file.")
+        sources[identity] = source
+        folders.add(destination.parent)
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def emit(text: str, destination: Path | None) -> None:
+    """Write UTF-8, whatever the terminal's encoding, to a file or else to standard output."""
+    from tqdm import tqdm
+
+    from pycasp_apps.files import replacing
+
+    # A file name's bytes that are not UTF-8 become \udcXX, which in JSON reads back as they were.
+    data = text.encode(errors="backslashreplace")
+    if destination is None:
+        with tqdm.external_write_mode(sys.stdout):
+            click.echo(data, nl=False)
+    else:
+        with replacing(destination) as file:
+            file.write(data)
+
+
+def _identity(path: Path) -> str:
+    """The same for two names of one file, even if it does not exist yet."""
+    real = os.path.realpath(path)
+    if sys.platform in ("darwin", "win32"):  # Their disks usually ignore case.
+        real = unicodedata.normalize("NFC", real).casefold()
+    return real
