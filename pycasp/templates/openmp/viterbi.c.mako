@@ -20,7 +20,8 @@ typedef struct { int16_t *data; int64_t rows, columns; } trail_array;
 
 enum { VECTORS = 2, BLOCK = VECTORS * LANES };
 
-EXPORT int viterbi_start(int threads, double_array initial, double_array ready, double_array entries)
+EXPORT int viterbi_start(int threads, double_array initial, double_array ready,
+                         double_array entries)
 {
     const int64_t K = ready.rows, R = entries.rows;
     for (int64_t k = 0; k < K; k++) {
@@ -63,13 +64,15 @@ INLINE void best_switches(const double *ready, double_array switches, int64_t fi
 {
     UNROLL for (int v = 0; v < VECTORS; v++)
         best[v] = splat(-__builtin_inf()), source[v] = (ivec){0};
-    for (int64_t j = 0; j < switches.rows; j++)
+    for (int64_t j = 0; j < switches.rows; j++) {
+        const double *from_j = switches.data + j * switches.columns + first;
         UNROLL for (int v = 0; v < VECTORS; v++) {
-            const vec score = ready[j] + load(switches.data + j * switches.columns + first + v * LANES);
+            const vec score = ready[j] + load(from_j + v * LANES);
             const ivec wins = score > best[v];
             best[v] = (vec)choose(wins, (ivec)score, (ivec)best[v]);
             source[v] = choose(wins, j - (ivec){0}, source[v]);
         }
+    }
 }
 
 EXPORT int viterbi_advance(int threads, double_array x, double_array windows, int64_t first,
@@ -82,7 +85,8 @@ EXPORT int viterbi_advance(int threads, double_array x, double_array windows, in
         for (int64_t k = 0; k < K; k++) {
             const int64_t d = durations.data[k], then = now - d + (now < d ? R : 0);
             const double fresh = entries.data[then * K + k] + windows.data[k * n + i];
-            const double stayed = ready.data[k] + (x.data[(k + 1) * x.columns - n + i] + stays.data[k]);
+            const double gain = x.data[(k + 1) * x.columns - n + i] + stays.data[k];
+            const double stayed = ready.data[k] + gain;
             ready.data[k] = fresh > stayed ? fresh : stayed;
             marks[k] = fresh > stayed;
         }
