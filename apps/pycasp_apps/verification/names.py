@@ -1,0 +1,34 @@
+"""What a speaker may be called, and what those who are not enrolled are called."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Collection
+
+NOBODY = "nobody"
+
+
+def unknown(number: int) -> str:
+    return f"unknown_{number}"
+
+
+def checked(name: str) -> str:
+    """The name as it is stored, in which an accent is the same however it was typed."""
+    is_line = isinstance(name, str) and all(
+        unicodedata.category(character) not in ("Cc", "Cs", "Zl", "Zp") for character in name
+    )
+    if not is_line or not name.strip():
+        raise ValueError(f"A speaker's name must be one line of text, not {name!r}.")
+    if re.fullmatch(rf"{NOBODY}|unknown[_\s]\d+", name.strip()):
+        raise ValueError(f"{name!r} is kept for voices that are not enrolled. Choose another name.")
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def among(name: str, enrolled: Collection[str]) -> str:
+    """The same, of someone who must be enrolled."""
+    name = checked(name)
+    if name in enrolled:
+        return name
+    nearest = difflib.get_close_matches(name, enrolled, n=1)
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else "`pycasp verify list` shows who is."
+    raise ValueError(f"{name!r} is not enrolled. {advice}")

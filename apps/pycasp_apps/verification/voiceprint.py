@@ -1,0 +1,90 @@
+"""A speaker's model, the score that it gives a recording, and the threshold for that score.
+
+Both of the classic back ends are linear in a piece's supervector x. An SVM gives w . x. The
+log-likelihood ratio of the speaker's adapted model to the background model is, on average over
+frames like the piece's, m . x less a constant, where m is the speaker's own supervector. So the
+two fuse into one direction. Scores along it are then normalised by those of strangers (Z-norm).
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from pycasp import SVM
+from pycasp_apps.verification.background import Background
+from pycasp_apps.verification.pieces import Piece
+from pycasp_apps.verification.supervectors import Vectors, unit
+
+# A few voices say little about how widely strangers' scores spread, so their estimate is drawn
+# towards the spread among 100 LibriSpeech readers, which counts for this many voices.
+USUAL_DEVIATION, USUAL_DEVIATION_VOICES = 0.045, 10
+# Some strangers do sound like the speaker, so the tail is heavier than a Gaussian's.
+TAIL_DEGREES_OF_FREEDOM = 20
+
+
+class Voiceprint(NamedTuple):
+    direction: Vectors
+    mean: float
+    deviation: float
+    """These two are of the scores that strangers' pieces get along `direction`."""
+
+    @classmethod
+    def train(cls, pieces: Sequence[Piece], background: Background) -> "Voiceprint":
+        own = background.space.supervectors(pieces)
+        rows, *rows_in_folds = background.supervectors
+        others = background.other_than(own)  # The speaker may well be in the background.
+
+        # A voice that the models were trained on scores lower than a stranger would. So enrol the
+        # speaker in each fold as well, and try the voices that it has never heard.
+        scores = np.empty(len(rows))
+        for number, (fold, seen) in enumerate(zip(background.folds, rows_in_folds, strict=True)):
+            unheard = background.unheard_by(number)
+            direction = _direction(fold.supervectors(pieces), seen[others & ~unheard])
+            scores[unheard] = seen[unheard] @ direction
+
+        n_voices = len(set(background.owners[others]))
+        return cls(_direction(own, rows[others]), *_normalisation(scores[others], n_voices))
+
+    def score(self, supervectors: Vectors) -> float:
+        """How many deviations above a stranger's the pieces score, on average.
+
+        An average spreads no more widely than its terms do. So a threshold that is set on single
+        pieces holds for a recording of any length.
+        """
+        return (float((supervectors @ self.direction).mean()) - self.mean) / self.deviation
+
+
+def threshold(false_accept: float, n_speakers: int = 1) -> float:
+    """The score that a stranger reaches at this rate, with any one of so many voiceprints."""
+    if not 0 < false_accept <= 0.5:
+        raise ValueError(
+            f"The false-accept rate must be over 0 and at most 0.5, not {false_accept}. "
+            "It is a fraction: 0.01 lets in one stranger in 100."
+        )
+    return -float(stdtrit(TAIL_DEGREES_OF_FREEDOM, false_accept / n_speakers))
+
+
+def _direction(own: Vectors, impostors: Vectors) -> Vectors:
+    likelihood_ratio = unit(own.mean(axis=0))
+    if len(impostors) == 0:  # A fold that has heard only the speaker.
+        return likelihood_ratio
+    is_own = np.arange(len(own) + len(impostors)) < len(own)
+    svm = SVM()
+    svm.train(np.vstack([own, impostors]), is_own, "linear", class_weight="balanced")
+    return unit(likelihood_ratio + unit(svm.weights[0]))
+
+
+def _normalisation(scores: NDArray[np.float64], n_voices: int) -> tuple[float, float]:
+    """The mean and the deviation of strangers' scores, from those of `n_voices` of them."""
+    mean = float(scores.mean())
+    # Above 0, strangers resemble the speaker just by being unlike a thin background, and some do
+    # so much more than others.
+    expected = math.hypot(USUAL_DEVIATION, mean / 2)
+    variance = np.average(
+        [expected**2, scores.var()], weights=[USUAL_DEVIATION_VOICES, n_voices - 1]
+    )
+    return mean, math.sqrt(variance)
