@@ -182,6 +182,11 @@ def test_a_word_without_a_time_stays_in_its_sentence():
     assert said([cue]) == [("Ann", "Is it, really?"), ("Bo", " 2014 too.")]
 
 
+def test_a_segment_without_times_takes_those_of_its_words():
+    cue = segment(WORDS, start=None, end=float("nan"))
+    assert Transcript([cue]).label(TURNS, format="txt") == SAID
+
+
 def test_text_that_was_corrected_wins_over_its_words():
     cue = segment(WORDS, text=" Was that so, Bo, really? Yes: $5 or more.")
     assert said([cue]) == [("Ann", " Was that so, Bo, really?"), ("Bo", " Yes: $5 or more.")]

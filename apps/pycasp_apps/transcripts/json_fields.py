@@ -7,6 +7,7 @@ from typing import Any
 from pycasp_apps.transcripts.cues import Part, timestamp
 
 Item = dict[str, Any]
+Times = tuple[float | None, float | None]
 
 
 def text(item: Any) -> str:
@@ -19,7 +20,7 @@ def text(item: Any) -> str:
     return value
 
 
-def times(item: Item) -> tuple[float | None, float | None]:
+def times(item: Item) -> Times:
     """The start and the end in seconds. Either may be missing."""
     if isinstance(offsets := item.get("offsets"), dict):
         return _seconds(offsets.get("from"), 1000), _seconds(offsets.get("to"), 1000)

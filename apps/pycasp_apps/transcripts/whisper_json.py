@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pycasp_apps.transcripts import json_fields as fields
-from pycasp_apps.transcripts.cues import Cue, Part, Token
+from pycasp_apps.transcripts.cues import Cue, Part, Token, Word
 from pycasp_apps.transcripts.json_fields import Item
 from pycasp_apps.transcripts.words import find_words, locate
 
@@ -61,15 +61,14 @@ class WhisperJSON:
             for key in _LISTS_OF_WORDS
             if key != self._key and isinstance(self._root.get(key), list) and self._root[key]
         }
-        cues = []
-        for n, (segment, (start, end)) in enumerate(
-            zip(self._segments, _spans(self._segments, texts), strict=True)
-        ):
-            tokens = _tokens(self._words(n))
-            words = find_words(texts[n], tokens, locate(texts[n], tokens))
-            speaker = segment.get("speaker")
-            cues.append(Cue(start, end, texts[n], words, None if speaker is None else str(speaker)))
-        return cues
+        tokens = [_tokens(self._words(n)) for n in range(len(texts))]
+        words = [find_words(t, own, locate(t, own)) for t, own in zip(texts, tokens, strict=True)]
+        times = list(map(_times, self._segments, words))
+        speakers = [segment.get("speaker") for segment in self._segments]
+        return [
+            Cue(start, end, texts[n], words[n], None if speakers[n] is None else str(speakers[n]))
+            for n, (start, end) in enumerate(_spans(times, texts))
+        ]
 
     def _words(self, n: int) -> list[Item]:
         """Those of segment n: its own, or else its share of a list beside the segments."""
@@ -116,9 +115,15 @@ def _tokens(items: Sequence[Item]) -> list[Token]:
     return tokens
 
 
-def _spans(segments: Sequence[Item], texts: Sequence[str]) -> Iterator[tuple[float, float]]:
-    """Each segment's times, with any that is missing taken from its neighbours."""
-    times = [fields.times(segment) for segment in segments]
+def _times(segment: Item, words: Sequence[Word]) -> fields.Times:
+    start, end = fields.times(segment)
+    if not words:
+        return start, end
+    return words[0].start if start is None else start, words[-1].end if end is None else end
+
+
+def _spans(times: Sequence[fields.Times], texts: Sequence[str]) -> Iterator[tuple[float, float]]:
+    """Each segment's times, with any that is still missing taken from its neighbours."""
     if times and all(start is None for start, _ in times):
         raise ValueError("its segments have no start times. Transcribe with timestamps.")
     reached = 0.0
