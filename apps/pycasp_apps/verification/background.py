@@ -1,6 +1,7 @@
 """From unlabelled recordings to the voices that enrolled speakers are told apart from."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,10 +20,12 @@ from pycasp_apps.verification.pieces import (
     seconds_in,
     spread,
 )
-from pycasp_apps.verification.supervectors import Space, Vectors, unit
+from pycasp_apps.verification.supervectors import MOST_COMPONENTS, Space, Vectors, unit
 
 N_FOLDS = 4
 FEWEST_SECONDS = 30
+# With less, a model learns its few voices by heart, and adapting it to one of them moves nothing.
+SECONDS_PER_COMPONENT = 10
 MOST_PIECES_IN_ALL = 1200  # An hour. It bounds the store's size and the time that enrolling takes.
 ONE_VOICE_SECONDS = 20  # A recording with less speech than this is taken to be of one person.
 # Between the mean supervectors of two stretches of speech. Among LibriSpeech readers, with 2 to 100
@@ -55,12 +58,12 @@ class Background:
                 "The background seems to be all one voice, so there is nobody to tell a speaker "
                 "from. Add recordings of other people."
             )
-        n_folds = min(N_FOLDS, len(voices))
+        n_folds, size = min(N_FOLDS, len(voices)), _n_components(voices)
         folds = [
-            _space([voice for k, voice in enumerate(voices) if k % n_folds != fold])
+            _space([voice for k, voice in enumerate(voices) if k % n_folds != fold], size)
             for fold in range(n_folds)
         ]
-        return cls(voices, _space(voices), folds)
+        return cls(voices, _space(voices, size), folds)
 
     @functools.cached_property
     def owners(self) -> NDArray[np.int64]:
@@ -107,7 +110,7 @@ def _linked(voices: Sequence[Voice]) -> list[Voice]:
     """Joins the voices that are one person's, by average linkage."""
     if len(voices) < 2:
         return list(voices)
-    space = _space(voices)
+    space = _space(voices, _n_components(voices))
     centres = np.array([space.supervectors(voice).mean(axis=0) for voice in voices])
     distances = 1 - unit(centres) @ unit(centres).T
     tree = linkage(distances[np.triu_indices(len(voices), 1)].clip(0), "average")
@@ -127,5 +130,9 @@ def _thinned(voices: Sequence[Voice]) -> list[Voice]:
     return [spread(voice, most) for voice in voices]
 
 
-def _space(voices: Sequence[Voice]) -> Space:
-    return Space.train([piece for voice in voices for piece in voice])
+def _n_components(voices: Sequence[Voice]) -> int:
+    return min(math.ceil(sum(map(seconds_in, voices)) / SECONDS_PER_COMPONENT), MOST_COMPONENTS)
+
+
+def _space(voices: Sequence[Voice], n_components: int) -> Space:
+    return Space.train([piece for voice in voices for piece in voice], n_components)

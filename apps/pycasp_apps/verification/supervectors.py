@@ -13,7 +13,7 @@ from scipy.fft import dct, idct
 from pycasp import GMM
 from pycasp_apps.verification.pieces import Piece
 
-N_COMPONENTS = 64  # A piece has 300 frames, which would leave most of a larger model unseen.
+MOST_COMPONENTS = 64  # A piece has 300 frames, which would leave most of a larger model unseen.
 EM_STEPS = 15
 VARIANCE_FLOOR = 1e-3  # About a tenth of the variance of the steadiest feature.
 TELEPHONE_FILTERS = slice(4, 28)  # The mel filters from about 300 to 3,400 Hz.
@@ -27,16 +27,18 @@ class Space(NamedTuple):
     models: tuple[GMM, ...]
 
     @classmethod
-    def train(cls, pieces: Sequence[Piece]) -> "Space":
+    def train(cls, pieces: Sequence[Piece], n_components: int) -> "Space":
         models = []
         for view in _VIEWS:
             frames = np.concatenate([view(piece) for piece in pieces])
-            model = GMM(
-                min(N_COMPONENTS, len(frames)), frames.shape[1], variance_floor=VARIANCE_FLOOR
-            )
+            model = GMM(n_components, frames.shape[1], variance_floor=VARIANCE_FLOOR)
             model.train(frames, max_em_iters=EM_STEPS)
             models.append(model)
         return cls(tuple(models))
+
+    @property
+    def n_components(self) -> int:
+        return self.models[0].n_components
 
     def supervectors(self, pieces: Sequence[Piece]) -> Vectors:
         """A row of length 1 for each piece, in which the views have equal shares.

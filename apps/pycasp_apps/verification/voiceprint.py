@@ -19,9 +19,11 @@ from pycasp_apps.verification.background import Background
 from pycasp_apps.verification.pieces import Piece
 from pycasp_apps.verification.supervectors import Vectors, unit
 
-# A few voices say little about how widely strangers' scores spread, so their estimate is drawn
-# towards the spread among 100 LibriSpeech readers, which counts for this many voices.
-USUAL_DEVIATION, USUAL_DEVIATION_VOICES = 0.045, 10
+# A few voices say little about strangers' scores, so what they show is drawn towards what is usual,
+# which counts for this many voices.
+USUAL_VOICES = 10
+# Measured on LibriSpeech for 4 to 64 components: this, over the cube root of their number.
+USUAL_DEVIATION = 0.18
 # Some strangers do sound like the speaker, so the tail is heavier than a Gaussian's.
 TAIL_DEGREES_OF_FREEDOM = 20
 
@@ -46,8 +48,7 @@ class Voiceprint(NamedTuple):
             direction = _direction(fold.supervectors(pieces), seen[others & ~unheard])
             scores[unheard] = seen[unheard] @ direction
 
-        n_voices = len(set(background.owners[others]))
-        return cls(_direction(own, rows[others]), *_normalisation(scores[others], n_voices))
+        return cls(_direction(own, rows[others]), *_normalisation(scores, others, background))
 
     def score(self, supervectors: Vectors) -> float:
         """How many deviations above a stranger's the pieces score, on average.
@@ -78,13 +79,18 @@ def _direction(own: Vectors, impostors: Vectors) -> Vectors:
     return unit(likelihood_ratio + unit(svm.weights[0]))
 
 
-def _normalisation(scores: NDArray[np.float64], n_voices: int) -> tuple[float, float]:
-    """The mean and the deviation of strangers' scores, from those of `n_voices` of them."""
-    mean = float(scores.mean())
-    # Above 0, strangers resemble the speaker just by being unlike a thin background, and some do
-    # so much more than others.
-    expected = math.hypot(USUAL_DEVIATION, mean / 2)
-    variance = np.average(
-        [expected**2, scores.var()], weights=[USUAL_DEVIATION_VOICES, n_voices - 1]
-    )
-    return mean, math.sqrt(variance)
+def _normalisation(
+    scores: NDArray[np.float64], others: NDArray[np.bool_], background: Background
+) -> tuple[float, float]:
+    """The mean and the deviation of strangers' scores, from those of the `others`."""
+    n_voices = len(set(background.owners[others]))
+    trust = n_voices / (n_voices + USUAL_VOICES)
+    mean = float(scores[others].mean())
+    usual = USUAL_DEVIATION / background.space.n_components ** (1 / 3)
+    if others.all():
+        # Strangers resemble a speaker who is not in the background just by not being in it either.
+        # That lifts their scores, some much more than others.
+        usual = math.hypot(usual, mean / 2)
+    else:
+        mean *= trust
+    return mean, math.sqrt(trust * scores[others].var() + (1 - trust) * usual**2)

@@ -1,0 +1,126 @@
+"""pycasp verify evaluate"""
+
+import importlib.util
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import click
+
+from pycasp_apps.cli.batch import Batch
+from pycasp_apps.cli.common import Command
+
+PICTURES = (".png", ".svg", ".pdf")
+
+false_accept_option = click.option(
+    "--false-accept",
+    metavar="RATE",
+    type=click.FloatRange(0, 0.5, min_open=True),
+    default=0.01,
+    show_default=True,
+    help="The share of strangers that may be accepted.",
+)
+
+
+@click.command(cls=Command)
+@click.option("--background", metavar="LIST", type=Path, required=True, help="Lines of: path.")
+@click.option("--enroll", metavar="LIST", type=Path, required=True, help="Lines of: speaker path.")
+@click.option(
+    "--trials",
+    metavar="LIST",
+    type=Path,
+    required=True,
+    help="Lines of: speaker path target|nontarget.",
+)
+@click.option("--scores", metavar="OUT", type=Path, help="Write: speaker path score, by trial.")
+@click.option("--plot", metavar="FILE.png", type=Path, help="Draw the DET curve.")
+@false_accept_option
+def evaluate(
+    background: Path,
+    enroll: Path,
+    trials: Path,
+    scores: Path | None,
+    plot: Path | None,
+    false_accept: float,
+) -> None:
+    """Measure EER and minDCF on a list of trials.
+
+    Paths are relative to their list. No store is kept.
+    """
+    _check_outputs(scores, plot, [background, enroll, trials])
+    import numpy as np
+
+    from pycasp_apps.files import replacing
+    from pycasp_apps.verification import detection, lists
+    from pycasp_apps.verification.voiceprint import threshold
+
+    bar = threshold(false_accept)
+    recordings, enrolments = lists.read_background(background), lists.read_enrolments(enroll)
+    listed = lists.read_trials(trials, enrolments)
+    batch = Batch()
+    by_file = _score(recordings, enrolments, [trial.path for trial in listed], batch)
+
+    # A file that cannot be scored is rejected, as it would be in use.
+    lowest = min((min(row.values()) for row in by_file.values()), default=0) - 1
+    values = np.array([by_file.get(t.path, {}).get(t.speaker, lowest) for t in listed])
+    is_target = np.array([trial.is_target for trial in listed])
+    tradeoff = detection.Tradeoff.of(values, is_target)
+    counts = f"{is_target.sum()} target and {(~is_target).sum()} nontarget trials"
+    click.echo(
+        f"{'EER':<14}{tradeoff.equal_error_rate:7.2%}  of {counts}\n"
+        f"{'minDCF':<14}{tradeoff.least_cost:7.4f}  normalised, with Cmiss {detection.MISS_COST}, "
+        f"Cfa {detection.FALSE_ACCEPT_COST} and Ptarget {detection.TARGET_PRIOR}\n"
+        f"{'false accepts':<14}{np.mean(values[~is_target] > bar):7.2%}  at the threshold "
+        f"{bar:.2f}, which is set for {false_accept * 100:g}%\n"
+        f"{'misses':<14}{np.mean(values[is_target] <= bar):7.2%}  at that threshold"
+    )
+    if scores is not None:
+        with replacing(scores) as file:
+            for trial, value in zip(listed, values, strict=True):
+                file.write(f"{trial.speaker} {trial.written} {value:.6f}\n".encode())
+    if plot is not None:
+        from pycasp_apps.verification.det_plot import plot_det
+
+        plot_det(plot, tradeoff, f"{trials.name}: {counts}")
+    batch.finish()
+
+
+def _check_outputs(scores: Path | None, plot: Path | None, inputs: Sequence[Path]) -> None:
+    if plot is not None and plot.suffix.lower() not in PICTURES:
+        raise click.BadParameter(
+            f"{plot} must end in {' or '.join(PICTURES)}.", param_hint="--plot"
+        )
+    if plot is not None and importlib.util.find_spec("matplotlib") is None:
+        raise click.ClickException(
+            '--plot needs matplotlib. In your clone of PyCASP, run: pip install ".[plot]"'
+        )
+    taken = [path.resolve() for path in inputs]
+    for output in filter(None, [scores, plot]):
+        if output.resolve() in taken or output.is_dir():
+            raise click.UsageError(f"{output} is a folder, or is in use. Choose another file name.")
+        if not output.absolute().parent.is_dir():
+            raise click.UsageError(
+                f"There is no folder {output.parent} for {output.name}. Make it."
+            )
+        taken.append(output.resolve())
+
+
+def _score(
+    background: Sequence[Path],
+    enrolments: Mapping[str, Sequence[Path]],
+    tests: Sequence[Path],
+    batch: Batch,
+) -> dict[Path, dict[str, float]]:
+    """Every speaker's score for each test file that can be used."""
+    from pycasp_apps.files import media_files
+    from pycasp_apps.verification import Speakers
+
+    with tempfile.TemporaryDirectory() as folder:
+        speakers = Speakers.create(Path(folder, "store"), *background)
+        for name in batch.progress(list(enrolments)):
+            speakers.enroll(name, *media_files(enrolments[name]))
+        scores = {}
+        for path in batch.progress(list(dict.fromkeys(tests))):
+            with batch.attempt(path):
+                scores[path] = speakers.scores(path)
+        return scores

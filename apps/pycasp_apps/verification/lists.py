@@ -1,0 +1,85 @@
+"""The lists of an evaluation. A path is relative to its list, and may hold spaces."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from pycasp_apps.files import text_lines
+from pycasp_apps.verification import names
+
+_ANSWERS = {"target": True, "nontarget": False, "non-target": False}
+# A name has spaces only if it is in quotes, or a tab follows it.
+_NAME_AND_PATH = r'("[^"]+"|[^\t]+(?=\t)|\S+)\s+(\S.*?)'
+
+
+class Trial(NamedTuple):
+    speaker: str
+    written: str
+    """The path as the list has it."""
+    path: Path
+    is_target: bool
+
+
+def read_background(file: Path) -> list[Path]:
+    """Lines of `path`, which may be a folder."""
+    return [_path(file, where, line) for where, line in _lines(file)]
+
+
+def read_enrolments(file: Path) -> dict[str, list[Path]]:
+    """Lines of `speaker path`."""
+    speakers: dict[str, list[Path]] = {}
+    for where, line in _lines(file):
+        if not (fields := re.fullmatch(_NAME_AND_PATH, line)):
+            raise ValueError(f"{where}: expected `speaker path`, but found {line[:100]!r}.")
+        speakers.setdefault(_name(where, fields[1]), []).append(_path(file, where, fields[2]))
+    return speakers
+
+
+def read_trials(file: Path, speakers: Collection[str]) -> list[Trial]:
+    """Lines of `speaker path target|nontarget`, of which there must be both kinds."""
+    trials = []
+    for where, line in _lines(file):
+        rest, answer = (line.rsplit(maxsplit=1) * 2)[:2]
+        fields, is_target = (
+            re.fullmatch(_NAME_AND_PATH, rest),
+            _ANSWERS.get(answer.strip('"').lower()),
+        )
+        if not fields or is_target is None:
+            raise ValueError(
+                f"{where}: expected `speaker path target` or `speaker path nontarget`, "
+                f"but found {line[:100]!r}."
+            )
+        if (speaker := _name(where, fields[1])) not in speakers:
+            raise ValueError(f"{where}: {speaker!r} is not in the enrolment list. Add them to it.")
+        trials.append(Trial(speaker, fields[2], _path(file, where, fields[2]), is_target))
+    if len({trial.is_target for trial in trials}) < 2:
+        raise ValueError(f"{file} needs both target and nontarget trials, to give an error rate.")
+    return trials
+
+
+def _lines(file: Path) -> Iterator[tuple[str, str]]:
+    """The place and the text of each line that is not blank or a comment."""
+    lines = [(number, line.strip()) for number, line in text_lines(file)]
+    lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
+    if not lines:
+        raise ValueError(f"{file} lists nothing. Put one recording on each line.")
+    return ((f"{file}, line {number}", line) for number, line in lines)
+
+
+def _name(where: str, field: str) -> str:
+    try:
+        return names.checked(field.strip('"'))
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
+def _path(file: Path, where: str, field: str) -> Path:
+    folder = file.parent if file.is_file() else Path()  # A pipe lies in no folder of the user's.
+    for spelling in (field, field.strip('"').replace("\\", "/")):  # The second is from Windows.
+        if os.path.lexists(folder / spelling):
+            return folder / spelling
+    raise FileNotFoundError(
+        f"{where}: there is no file {field[:200]!r}. A path is relative to the list's own folder."
+    )
