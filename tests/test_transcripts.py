@@ -170,9 +170,11 @@ def test_a_long_turn_is_found_behind_the_short_ones_that_overlap_it():
 
 
 def test_a_change_of_speaker_moves_to_the_end_of_a_sentence_only_if_that_is_near():
-    near = [(" Is", 0, 1), (" it?", 1, 1.7), (" I", 1.7, 2), (" think", 2, 3), (" so.", 3, 4)]
-    far = [(" Is", 0, 0.5), (" it?", 0.5, 1), (" I", 1, 2), (" think", 2, 3), (" so.", 3, 4)]
+    near = [(" Is", 0, 1), (" it?", 1, 1.4), (" I", 1.4, 2), (" think", 2, 3), (" so.", 3, 4)]
+    far = [(" Is", 0, 0.5), (" it?", 0.5, 0.8), (" I", 0.8, 2), (" think", 2, 3), (" so.", 3, 4)]
     assert said([segment(near)]) == [("Ann", " Is it?"), ("Bo", " I think so.")]
+    late = [(" Is", 0, 2), (" it?", 2, 2.4), (" I think so.", 2.4, 4)]
+    assert said([segment(late)]) == said([segment(near)])
     assert said([segment(far)]) == [("Ann", " Is it? I"), ("Bo", " think so.")]
 
 

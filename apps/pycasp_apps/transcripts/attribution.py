@@ -13,6 +13,7 @@ from pycasp_apps.transcripts.words import ends_sentence
 # The edges of a word and of a turn are each commonly off by a quarter of a second, which is the
 # collar that scoring allows. Within their sum, the end of a sentence is the better evidence.
 SLACK_SECONDS = 0.5
+MOST_WORDS_MOVED = 3
 
 
 class Timeline:
@@ -73,9 +74,9 @@ def _move_changes_to_sentence_ends(words: list[Part]) -> None:
         if ends_sentence(words[change - 1].text):
             continue
         moves = [
-            (words[max(edge, change) - 1].end - words[min(edge, change)].start, edge)
-            for edge in range(edges[n - 1] + 1, edges[n + 1])
-            if ends_sentence(words[edge - 1].text)
+            (_shift(words[min(edge, change) : max(edge, change)], is_back=edge < change), edge)
+            for edge in range(change - MOST_WORDS_MOVED, change + MOST_WORDS_MOVED + 1)
+            if edges[n - 1] < edge < edges[n + 1] and ends_sentence(words[edge - 1].text)
         ]
         seconds, edge = min(moves, default=(math.inf, change))
         if 0 <= seconds <= SLACK_SECONDS:
@@ -83,6 +84,14 @@ def _move_changes_to_sentence_ends(words: list[Part]) -> None:
             for i in range(min(edge, change), max(edge, change)):
                 words[i] = words[i]._replace(speaker=speaker)
             edges[n] = edge
+
+
+def _shift(moved: Sequence[Part], *, is_back: bool) -> float:
+    """How far a change of speaker must move to pass the middle of each of these words."""
+    if any(len(word.text.split()) > 1 for word in moved):  # A whole cue, whose words have no times.
+        return math.inf
+    farthest = moved[0] if is_back else moved[-1]
+    return moved[-1].end - moved[0].start - (farthest.end - farthest.start) / 2
 
 
 def _joined(cue: Cue, words: Iterable[Part]) -> list[Part]:
