@@ -7,13 +7,13 @@ import shlex
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from pycasp import PyCASPWarning, Turn, read_rttm
 from pycasp_apps.cli import job, main
-from pycasp_apps.cli.ids import speaker_ids
 from pycasp_apps.diarization.plot import save_timeline, timeline
 
 TURNS = [Turn(0, 2, "speaker_1"), Turn(2, 4.5, "speaker_2")]
@@ -122,6 +122,8 @@ def test_a_warning_in_a_batch_names_its_file():
         ("a.wav --speech a.srt", 1, "a.srt, line 1: expected"),
         ("a.wav --speech empty", 1, "no regions in empty"),
         ("a.wav --speech /dev/null", 1, "Save it to a file"),
+        ("a.wav --known absent -o out", 1, "absent"),
+        ("a.wav --known a.srt", 1, "a.srt"),
         ("--files-from empty", 1, "no paths in empty"),
         ("--files-from absent", 1, "absent: No such file"),
     ],
@@ -201,12 +203,33 @@ def test_a_transcript_keeps_the_format_of_its_content_even_without_speech():
     assert "no speech" in result.stderr
 
 
-def test_names_that_differ_stay_different_in_rttm():
-    assert speaker_ids(["A B", "A_B", "A\nB", "A B"]) == {
-        "A_B": "A_B",
-        "A\nB": "A_B_",
-        "A B": "A_B__",
-    }
+@pytest.fixture
+def store(monkeypatch):
+    """The names in a stand-in for a store, of which the first two are found in any recording."""
+    names = ["Ann Lee", "Zoë\n<B>"]
+
+    def name_turns(source, turns):
+        return [turn._replace(speaker=name) for turn, name in zip(turns, names, strict=False)]
+
+    speakers = SimpleNamespace(enrolled=lambda: names, name_turns=name_turns)
+    monkeypatch.setattr("pycasp_apps.verification.Speakers", lambda path: speakers)
+    return names
+
+
+def test_known_names_are_whole_except_in_rttm_where_they_stay_distinct(store):
+    store.append("Ann_Lee")
+    make("a.srt")
+    rttm = run("a.wav --known store").stdout
+    assert [line.split()[7] for line in rttm.splitlines()] == ["Ann_Lee_", "Zoë_<B>"]
+    rows = json.loads(run("a.wav --known store --format json").stdout)
+    assert [row["speaker"] for row in rows] == store[:2]
+    assert "[Ann Lee]: " in run("a.wav --known store --transcript a.srt").stdout
+
+
+def test_a_store_with_nobody_in_it_is_refused_before_any_work(store, calls):
+    store.clear()
+    result = run("a.wav b.wav --known store")
+    assert (result.exit_code, calls, result.stderr.count("Nobody is enrolled")) == (1, {}, 1)
 
 
 @pytest.mark.parametrize(("seconds", "n_panels"), [(30, 1), (4 * 3600, 8), (24 * 3600, 8)])

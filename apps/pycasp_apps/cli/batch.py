@@ -56,6 +56,7 @@ def _listed(name: str) -> list[Path]:
     for number, line in lines:
         if "\0" in line:
             raise ValueError(f"{name}, line {number}: expected UTF-8 text with one path a line.")
+        line = os.fsdecode(line.encode())  # As an argument would be, even in an ASCII locale.
         if line.strip() and os.path.lexists(folder / line):
             paths.append(folder / line)
         elif (typed := line.strip()) and not typed.startswith("#"):

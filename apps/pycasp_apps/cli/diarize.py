@@ -8,6 +8,7 @@ import click
 
 from pycasp_apps.cli.batch import files_from_option, find_inputs
 from pycasp_apps.cli.common import Command
+from pycasp_apps.cli.outputs import names_a_file
 
 _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
 
@@ -78,8 +79,16 @@ def diarize(
 
     from pycasp_apps.cli.diarize_run import Run
 
-    run = Run(inputs, output, format, plot, speech, transcript, known)
-    run.prepare(also_read=[] if files_from in (None, "-") else [Path(str(files_from))])
+    run = Run(
+        inputs,
+        output=output,
+        format=format,
+        plot=plot,
+        speech=speech,
+        transcript=transcript,
+        known=known,
+    )
+    run.prepare(also_read=[] if files_from is None else [Path(files_from)])
     run.execute(options)
 
 
@@ -105,7 +114,7 @@ def _check_format(format: str | None, transcript: Path | None) -> None:
 
 
 def _check_plot(plot: Path, n_inputs: int) -> None:
-    if plot.suffix and not plot.is_dir():
+    if names_a_file(plot):
         if plot.suffix.lower() != ".png":
             raise click.UsageError(f"--plot takes FILE.png or a folder, not {plot}.")
         if n_inputs > 1:

@@ -23,6 +23,7 @@ class Run:
     def __init__(
         self,
         inputs: Sequence[Input],
+        *,
         output: Path | None,
         format: str | None,
         plot: Path | None,
@@ -101,7 +102,7 @@ class Run:
         return outputs.mirrored(file, self._output, format)
 
     def _picture(self, file: Input) -> Path | None:
-        if self._plot is None or (self._plot.suffix and not self._plot.is_dir()):
+        if self._plot is None or outputs.names_a_file(self._plot):
             return self._plot
         return outputs.mirrored(file, self._plot, "png")
 
@@ -109,7 +110,9 @@ class Run:
 def _enrolled(store: Path) -> list[str]:
     from pycasp_apps.verification import Speakers
 
-    return list(Speakers(store).names())
+    if names := list(Speakers(store).enrolled()):
+        return names
+    raise ValueError(f"Nobody is enrolled in {store}. Use `pycasp verify enroll`, or omit --known.")
 
 
 def _rows(path: Path, recording: str, turns: Sequence[Turn]) -> list[dict[str, Any]]:

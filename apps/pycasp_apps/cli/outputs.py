@@ -11,6 +11,11 @@ import click
 from pycasp_apps.cli.batch import Input
 
 
+def names_a_file(path: Path) -> bool:
+    """For an option that takes a file or a folder, either of which may not exist yet."""
+    return bool(path.suffix) and not path.is_dir()
+
+
 def mirrored(file: Input, folder: Path, ending: str) -> Path:
     return folder / file.relative.parent / f"{file.relative.stem}.{ending}"
 
