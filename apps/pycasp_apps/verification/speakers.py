@@ -2,17 +2,19 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from pycasp import Turn
+from pycasp import PyCASPWarning, Turn
 from pycasp_apps.files import media_files
 from pycasp_apps.speech import Source
 from pycasp_apps.verification import names, store
 from pycasp_apps.verification.background import Background, voices_in
 from pycasp_apps.verification.pieces import Piece, analyse, seconds_in, speech_in
-from pycasp_apps.verification.voiceprint import Voiceprint, threshold
+from pycasp_apps.verification.supervectors import Vectors
+from pycasp_apps.verification.voiceprint import Voiceprint, score_all, threshold
 
 FALSE_ACCEPT = 0.01
 FEWEST_SECONDS_TO_ENROLL = 2
@@ -92,6 +94,7 @@ class Speakers:
         else:
             clips = [speech_in(source, rate) for source in sources]
         background = self._background
+        self._warn_of_doubles(name, [piece for clip in clips for piece in clip])
 
         def train(pieces: list[Piece]) -> Voiceprint:
             if seconds_in(pieces) < FEWEST_SECONDS_TO_ENROLL:
@@ -109,7 +112,7 @@ class Speakers:
 
     def scores(self, source: Source, *, rate: int | None = None) -> dict[str, float]:
         """Each enrolled speaker's score for a recording of one person."""
-        return self._scores(self._store.voiceprints(), speech_in(source, rate))
+        return score_all(self._store.voiceprints(), self._supervectors(source, rate))
 
     def test(
         self,
@@ -122,13 +125,14 @@ class Speakers:
         """Whether a recording of one person is of this one."""
         voiceprints = self._store.voiceprints()
         name = names.among(name, voiceprints)
-        return self._decide({name: voiceprints[name]}, speech_in(source, rate), false_accept)
+        scores = score_all(voiceprints, self._supervectors(source, rate))
+        return _decide({name: scores[name]}, false_accept)
 
     def identify(
         self, source: Source, *, rate: int | None = None, false_accept: float = FALSE_ACCEPT
     ) -> Decision:
         """Which enrolled speaker, if any, a recording of one person is of."""
-        return self._decide(self._everyone(), speech_in(source, rate), false_accept)
+        return _decide(score_all(self._everyone(), self._supervectors(source, rate)), false_accept)
 
     def name_turns(
         self,
@@ -144,8 +148,11 @@ class Speakers:
         found: dict[str, str] = {}
         n_unknown = 0
         for label in dict.fromkeys(turn.speaker for turn in sorted(turns)):
-            pieces = recording.pieces(recording.alone(turns, label))
-            name = self._decide(voiceprints, pieces, false_accept).speaker if pieces else None
+            name = None
+            if pieces := recording.pieces(recording.alone(turns, label)):
+                supervectors = self._store.space.supervectors(pieces)
+                best = _decide(score_all(voiceprints, supervectors), false_accept).speaker
+                name = best if best and voiceprints[best].is_borne_out(supervectors) else None
             n_unknown += name is None
             found[label] = name or names.unknown(n_unknown)
         return [turn._replace(speaker=found[turn.speaker]) for turn in turns]
@@ -159,15 +166,23 @@ class Speakers:
             return voiceprints
         raise ValueError(f"Nobody is enrolled in {self._store.path}. Use `pycasp verify enroll`.")
 
-    def _scores(
-        self, voiceprints: Mapping[str, Voiceprint], pieces: list[Piece]
-    ) -> dict[str, float]:
-        supervectors = self._store.space.supervectors(pieces)
-        return {name: voiceprint.score(supervectors) for name, voiceprint in voiceprints.items()}
+    def _supervectors(self, source: Source, rate: int | None) -> Vectors:
+        return self._store.space.supervectors(speech_in(source, rate))
 
-    def _decide(
-        self, voiceprints: Mapping[str, Voiceprint], pieces: list[Piece], false_accept: float
-    ) -> Decision:
-        bar = threshold(false_accept, len(voiceprints))
-        name, score = max(self._scores(voiceprints, pieces).items(), key=lambda item: item[1])
-        return Decision(name if score > bar else None, score, bar)
+    def _warn_of_doubles(self, name: str, pieces: list[Piece]) -> None:
+        supervectors = self._store.space.supervectors(pieces)
+        others = self._store.voiceprints()
+        scores = {other: others[other].score(supervectors) for other in others.keys() - {name}}
+        if scores and (double := _decide(scores, FALSE_ACCEPT).speaker):
+            warnings.warn(
+                f"This speech of {name} passes for {double}. Unless they are one person, strangers "
+                "may too. Make a store whose background has people in the same room, or on the "
+                "same kind of microphone.",
+                PyCASPWarning,
+                stacklevel=3,
+            )
+
+
+def _decide(scores: Mapping[str, float], false_accept: float) -> Decision:
+    best, bar = max(scores, key=scores.__getitem__), threshold(false_accept, len(scores))
+    return Decision(best if scores[best] > bar else None, scores[best], bar)

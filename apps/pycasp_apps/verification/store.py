@@ -7,6 +7,7 @@ beside the models, as cepstra, so a later release can train better ones without 
 import contextlib
 import hashlib
 import io
+import os
 import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -123,6 +124,8 @@ def check_vacant(path: Path) -> None:
         )
     if not path.absolute().parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent} to put the store in. Make it.")
+    if not os.access(path.absolute().parent, os.W_OK):
+        raise PermissionError(f"Cannot write in the folder {path.parent}. Choose another.")
 
 
 def create(path: Path, background: Background) -> None:
@@ -194,5 +197,5 @@ def _space(blob: bytes) -> Space:
 
 
 def _voiceprint(blob: bytes) -> Voiceprint:
-    direction, mean, deviation = _unpack(blob)
-    return Voiceprint(direction, float(mean), float(deviation))
+    direction, mean, deviation, centre, n_pieces = _unpack(blob)
+    return Voiceprint(direction, float(mean), float(deviation), centre, int(n_pieces))

@@ -7,7 +7,7 @@ two fuse into one direction. Scores along it are then normalised by those of str
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from pycasp import SVM
-from pycasp_apps.verification.background import Background
+from pycasp_apps.verification.background import SAME_VOICE_COSINE, Background
 from pycasp_apps.verification.pieces import Piece
 from pycasp_apps.verification.supervectors import Vectors, unit
 
@@ -26,6 +26,8 @@ USUAL_VOICES = 10
 USUAL_DEVIATION = 0.18
 # Some strangers do sound like the speaker, so the tail is heavier than a Gaussian's.
 TAIL_DEGREES_OF_FREEDOM = 20
+# In one piece's supervector, the variance due to what is said over that due to who says it.
+WORDS_TO_VOICE = 3
 
 
 class Voiceprint(NamedTuple):
@@ -33,6 +35,9 @@ class Voiceprint(NamedTuple):
     mean: float
     deviation: float
     """These two are of the scores that strangers' pieces get along `direction`."""
+    centre: Vectors
+    n_pieces: int
+    """The speaker's mean supervector at length 1, and how many it is the mean of."""
 
     @classmethod
     def train(cls, pieces: Sequence[Piece], background: Background) -> "Voiceprint":
@@ -48,7 +53,8 @@ class Voiceprint(NamedTuple):
             direction = _direction(fold.supervectors(pieces), seen[others & ~unheard])
             scores[unheard] = seen[unheard] @ direction
 
-        return cls(_direction(own, rows[others]), *_normalisation(scores, others, background))
+        mean, deviation = _normalisation(scores, others, background)
+        return cls(_direction(own, rows[others]), mean, deviation, unit(own.mean(axis=0)), len(own))
 
     def score(self, supervectors: Vectors) -> float:
         """How many deviations above a stranger's the pieces score, on average.
@@ -57,6 +63,33 @@ class Voiceprint(NamedTuple):
         pieces holds for a recording of any length.
         """
         return (float((supervectors @ self.direction).mean()) - self.mean) / self.deviation
+
+    def is_borne_out(self, supervectors: Vectors) -> bool:
+        """Whether the pieces, taken together, are as like the speaker as one voice is like itself.
+
+        Over much speech the words average out. That shows up a stranger who is only the nearest
+        thing to the speaker that the background has heard.
+        """
+        n_pieces = min(len(supervectors), self.n_pieces)
+        least = SAME_VOICE_COSINE * math.sqrt(n_pieces / (n_pieces + WORDS_TO_VOICE))
+        return bool(unit(supervectors.mean(axis=0)) @ self.centre >= least)
+
+
+def score_all(voiceprints: Mapping[str, Voiceprint], supervectors: Vectors) -> dict[str, float]:
+    """Each speaker's score, less what the other speakers get too (T-norm).
+
+    A room or a microphone that the background lacks makes everyone in it sound alike. This only
+    lowers scores, so thresholds still hold. It takes two others, as one may be the same person.
+    """
+    scores = {name: voiceprint.score(supervectors) for name, voiceprint in voiceprints.items()}
+    if len(scores) < 3:
+        return scores
+    ranked, middle = sorted(scores.values()), (len(scores) - 2) // 2
+    # The lower median of the others is one place higher for those who are in the lower half.
+    return {
+        name: score - max(0, ranked[middle + (score <= ranked[middle])])
+        for name, score in scores.items()
+    }
 
 
 def threshold(false_accept: float, n_speakers: int = 1) -> float:

@@ -1,0 +1,180 @@
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from click.testing import CliRunner
+from scipy.optimize import brentq
+from sklearn.metrics import roc_curve
+
+from pycasp import write_rttm
+from pycasp_apps.cli import main
+from pycasp_apps.verification import lists
+from pycasp_apps.verification.detection import Tradeoff
+from verification_support import STORED, TURNS, demo, stored_copy, turn
+
+EVALUATE = "evaluate --background lists/background --enroll lists/enroll --trials lists/trials"
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    """A store, the demo's turns as files, and lists of them."""
+    monkeypatch.chdir(tmp_path)
+    stored_copy(tmp_path)
+    Path("lists/my clips").mkdir(parents=True)
+    for k in range(9):
+        soundfile.write(f"lists/my clips/{k}.wav", turn(k), 16000)
+        Path(f"{k}.wav").symlink_to(f"lists/my clips/{k}.wav")
+    soundfile.write("silent.wav", np.zeros(48_000), 16000)
+    Path("lists/background").write_text("".join(f"my clips/{k}.wav\n" for k in range(6)))
+    Path("lists/enroll").write_text("john my clips/4.wav\ncori my clips/5.wav\n")
+    trials = [
+        f"{name} my clips/{k}.wav {'' if TURNS[k].speaker == name else 'non'}target\n"
+        for name in ("john", "cori")
+        for k in (8, 7, 6)
+    ]
+    Path("lists/trials").write_text("".join(trials))
+
+
+def verify(line):
+    return CliRunner().invoke(main, ["verify", *shlex.split(line)], catch_exceptions=False)
+
+
+def answer(line):
+    result = verify(line)
+    assert result.exit_code == 0, result.stderr
+    return [row.split("\t")[0] for row in result.stdout.splitlines()]
+
+
+def test_a_rejection_is_an_answer_and_not_a_failure():
+    assert answer("test store 'John Doe' 6.wav") == ["accept"]
+    assert answer("test store 'John Doe' 8.wav") == ["reject"]
+    assert answer("test store 'John Doe' 6.wav --false-accept 1e-30") == ["reject"]
+    assert answer("identify store 8.wav") == ["Zoë"]
+    assert answer("identify store 7.wav") == ["nobody"]
+
+
+def test_init_uses_its_good_files_and_says_how_little_few_voices_support():
+    result = verify("init new silent.wav --files-from lists/background")
+    assert (result.exit_code, result.stdout) == (1, "")
+    error, made, warning = result.stderr.splitlines()
+    assert error.startswith("Error: silent.wav has no speech")
+    assert "about 3 people" in made
+    assert "rough guide" in warning
+    assert answer("list new") == []
+
+
+def test_a_speaker_is_enrolled_from_an_rttm_listed_and_removed():
+    soundfile.write("episode 1.wav", demo()[: 35 * 16000], 16000)
+    write_rttm("all.rttm", {"other": TURNS[1:2], "episode_1": TURNS[:4]})
+    assert answer("enroll store Linda 'episode 1.wav' --rttm all.rttm --label ljspeech") == []
+    assert answer("identify store 7.wav") == ["Linda"]
+    assert answer("remove store Zoë") == []
+    assert answer("list store") == ["John Doe", "Linda"]
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("init store 0.wav", 1, "already exists"),
+        ("init absent/new 0.wav", 1, "no folder absent"),
+        ("init new", 2, "give files"),
+        ("list absent", 1, "pycasp verify init"),
+        ("list 0.wav", 1, "not a speaker store"),
+        ("test store Zoe 8.wav", 1, "Did you mean 'Zoë'"),
+        ("test store Zoë silent.wav", 1, "silent.wav has no speech"),
+        ("identify store 8.wav --false-accept 5", 2, "--false-accept"),
+        ("enroll store Ann 0.wav absent.wav", 1, "absent.wav"),
+        ("enroll store Ann 0.wav --label x", 2, "--rttm"),
+        ("enroll store Ann 0.wav 3.wav --rttm x", 2, "one recording"),
+        (f"{EVALUATE} --scores lists/trials", 2, "in use"),
+        (f"{EVALUATE} --scores absent/scores", 2, "no folder absent"),
+        (f"{EVALUATE} --plot det.txt", 2, ".png"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(line, status, words):
+    result = verify(line)
+    assert (result.exit_code, result.stdout) == (status, "")
+    assert words in result.stderr
+    assert Path("store").read_bytes() == STORED.read_bytes()
+
+
+def test_evaluate_prints_the_rates_and_writes_scores_in_the_order_of_the_trials():
+    result = verify(f"{EVALUATE} --scores scores --plot det.png")
+    assert (result.exit_code, result.stderr) == (0, "")
+    eer, cost, *_ = result.stdout.splitlines()
+    assert eer.split()[:2] == ["EER", "0.00%"]
+    assert "Cmiss 10, Cfa 1 and Ptarget 0.01" in cost
+    scores, trials = (
+        [line.rsplit(" ", 1) for line in Path(name).read_text().splitlines()]
+        for name in ("scores", "lists/trials")
+    )
+    assert [row[0] for row in scores] == [row[0] for row in trials]
+    assert Path("det.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_evaluate_names_a_file_that_it_cannot_score_and_rejects_it():
+    with Path("lists/trials").open("a") as file:
+        file.write("john ../silent.wav target\n")
+    result = verify(f"{EVALUATE} --scores scores")
+    assert result.exit_code == 1
+    assert "silent.wav has no speech" in result.stderr
+    *others, silent = (float(line.split()[-1]) for line in Path("scores").read_text().splitlines())
+    assert silent < min(others)
+
+
+def test_a_plot_without_matplotlib_is_refused_before_any_work(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    result = verify("evaluate --background no --enroll such --trials lists --plot det.png")
+    (line,) = result.stderr.splitlines()
+    assert (result.exit_code, 'pip install ".[plot]"' in line) == (1, True)
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 9])  # Rounding makes ties.
+def test_the_error_rates_are_those_of_scikit_learns_curve(decimals):
+    rng = np.random.default_rng(decimals)
+    is_target = rng.random(3000) < 0.1
+    scores = rng.normal(2.5 * is_target).round(decimals)
+    false_accepts, hits, _ = roc_curve(is_target, scores)
+    tradeoff = Tradeoff.of(scores, is_target)
+    eer = brentq(lambda rate: 1 - rate - np.interp(rate, false_accepts, hits), 0, 1)
+    assert tradeoff.equal_error_rate == pytest.approx(eer)
+    assert tradeoff.least_cost == pytest.approx(min(1 - hits + 9.9 * false_accepts))
+
+
+@pytest.mark.parametrize(
+    ("line", "speaker"),
+    [
+        ("ann   my clips/0.wav  TARGET ", "ann"),
+        ("Ann Lee\tmy clips/0.wav\ttarget", "Ann Lee"),
+        ('"Ann Lee" "my clips\\0.wav" target', "Ann Lee"),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_list_is_read_as_people_type_and_save_it(line, speaker, encoding):
+    file = Path("lists/trials")
+    file.write_bytes(f"# Mine\r\n{line}\r\n\r\nann ../1.wav nontarget".encode(encoding))
+    first, _ = lists.read_trials(file, {"ann", "Ann Lee"})
+    assert (first.speaker, first.path, first.is_target) == (
+        speaker,
+        Path("lists/my clips/0.wav"),
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "lists nothing"),
+        ("john my clips/0.wav", "line 1: expected `speaker path target`"),
+        ("\njohn absent.wav target", "line 2: there is no file 'absent.wav'"),
+        ("ann my clips/0.wav target", "line 1: 'ann' is not in the enrolment list"),
+        ("john my clips/0.wav target", "both target and nontarget"),
+    ],
+)
+def test_a_faulty_list_is_refused_with_its_line(text, words):
+    Path("lists/trials").write_text(text)
+    result = verify(EVALUATE)
+    assert (result.exit_code, words in result.stderr) == (1, True)
