@@ -82,9 +82,8 @@ class Plain:
         parts = [
             pycasp.mfcc(x, rate, deltas=1)[detect_speech(cepstra(x, rate)).audible] for x in clips
         ]
-        if not all(map(len, parts)):
-            raise ValueError("A clip has no speech.")
-        return np.concatenate([part - part.mean(axis=0) for part in parts], dtype=np.float32)
+        parts = [part - part.mean(axis=0) for part in parts if len(part)]
+        return np.concatenate(parts, dtype=np.float32)  # ValueError if there is no speech.
 
 
 def create(scratch: Path, recordings: Sequence[np.ndarray]) -> Speakers:
@@ -193,14 +192,18 @@ def name_voices(speakers: Speakers, known: Sequence[Path], others: Sequence[Path
     return counts
 
 
-def podcasts(episodes: Sequence[Path], large: Speakers, scratch: Path) -> None:
+def podcasts(episodes: Sequence[Path], large: Speakers, folder: Path, scratch: Path) -> None:
+    """FA is of `test` at 1%, on 4 s of each recording in background.txt, who are all strangers."""
+    strangers = [
+        load(path)[: 4 * RATE] for path in lists.read_background(folder / "background.txt")
+    ]
     outcomes = ["right", "missed", "wrong", "strangers unnamed"]
     table = Table(
         "Voices named in the other episodes, over each run of so many episodes.",
-        *("background".ljust(34), "voices", *outcomes),
+        *("background".ljust(34), "voices", *outcomes, "FA"),
     )
     for n_known in (1, 3):
-        own, given, sizes = Counter(), Counter(), []
+        own, given, sizes, scores = Counter(), Counter(), [], []
         for first in range(len(episodes)):
             order = [*episodes[first:], *episodes[:first]]
             known, others = order[:n_known], order[n_known:]
@@ -210,9 +213,11 @@ def podcasts(episodes: Sequence[Path], large: Speakers, scratch: Path) -> None:
                 continue
             own += name_voices(speakers, known, others)
             given += name_voices(large, known, others)
+            scores += [s for clip in strangers for s in speakers.scores(clip, rate=RATE).values()]
             sizes.append(speakers.background_voices)
         span = f"{min(sizes)} to {max(sizes)}"
-        table.row(f"{n_known} enrolled from: those episodes", span, *(own[o] for o in outcomes))
+        false_accepts = 100 * np.mean(np.array(scores) > threshold(0.01))
+        table.row(f"the {n_known} enrolled from", span, *(own[o] for o in outcomes), false_accepts)
         table.row("background.txt", large.background_voices, *(given[o] for o in outcomes))
 
 
@@ -222,8 +227,8 @@ if __name__ == "__main__":
     parser.add_argument("--episodes", type=Path, nargs="+", metavar="FILE")
     options = parser.parse_args()
     print_machine()
-    warnings.filterwarnings("ignore", "This speech of")
+    warnings.filterwarnings("ignore", "This speech of|The audio has little")
     with tempfile.TemporaryDirectory() as scratch:
         large = accuracy(options.folder, Path(scratch))
         if options.episodes:
-            podcasts(options.episodes, large, Path(scratch))
+            podcasts(options.episodes, large, options.folder, Path(scratch))

@@ -57,11 +57,12 @@ def test_a_rejection_is_an_answer_and_not_a_failure():
 
 
 def test_init_uses_its_good_files_and_says_how_little_few_voices_support():
-    result = verify("init new silent.wav --files-from lists/background")
+    result = verify("init new absent.wav silent.wav --files-from lists/background")
     assert (result.exit_code, result.stdout) == (1, "")
-    error, made, warning = result.stderr.splitlines()
-    assert error.startswith("Error: silent.wav has no speech")
-    assert "about 3 people" in made
+    error, silent, made, warning = result.stderr.splitlines()
+    assert error.startswith("Error: absent.wav")
+    assert silent.startswith("Warning: silent.wav has little or no speech")
+    assert "about 3 voices" in made
     assert "rough guide" in warning
     assert answer("list new") == []
 
@@ -162,6 +163,12 @@ def test_a_list_is_read_as_people_type_and_save_it(line, speaker, encoding):
         Path("lists/my clips/0.wav"),
         True,
     )
+
+
+def test_a_listed_path_is_found_however_its_accents_are_encoded():
+    Path("é.wav").touch()
+    Path("list").write_bytes("e\u0301.wav".encode())
+    assert lists.read_background(Path("list"))[0].samefile("é.wav")
 
 
 @pytest.mark.parametrize(

@@ -49,13 +49,13 @@ def init(store: Path, paths: tuple[Path, ...], files_from: str | None) -> None:
 
     n_voices, minutes = len(background.voices), sum(map(seconds_in, background.voices)) / 60
     tell(
-        f"Made {store} from {minutes:.1f} minutes of speech by about {n_voices} people. "
+        f"Made {store} from {minutes:.1f} minutes of speech, in about {n_voices} voices. "
         f"False-accept rates under 1 in {n_voices} are extrapolated from them."
     )
     if n_voices < FEW_VOICES:
         warn(
-            f"With under {FEW_VOICES} voices, the false-accept rate is a rough guide, and more "
-            "true speakers are missed. Recordings of other people would help."
+            f"With under {FEW_VOICES} voices, the false-accept rate is only a rough guide, and "
+            "can be several times the one set. Recordings of other people would help."
         )
     batch.finish()
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.cluster.hierarchy import fcluster, linkage
 
+from pycasp import PyCASPWarning
+from pycasp_apps.diarization import diarize
 from pycasp_apps.speech import Source
 from pycasp_apps.speech.frames import RATE
 from pycasp_apps.verification.pieces import (
@@ -28,8 +31,8 @@ FEWEST_SECONDS = 30
 SECONDS_PER_COMPONENT = 10
 MOST_PIECES_IN_ALL = 1200  # An hour. It bounds the store's size and the time that enrolling takes.
 ONE_VOICE_SECONDS = 20  # A recording with less speech than this is taken to be of one person.
-# Between the mean supervectors of two stretches of speech. Among LibriSpeech readers, with 2 to 100
-# in the background, one person's came to 0.48 or more, and two people's to 0.32 or less.
+# Between the mean supervectors of two long stretches of speech. Among LibriSpeech readers, with 2
+# to 100 in the background, one sitting's came to 0.48 or more, and two people's to 0.37 or less.
 SAME_VOICE_COSINE = 0.4
 
 Voice = list[Piece]
@@ -94,11 +97,12 @@ class Background:
 
 def voices_in(source: Source, rate: int | None) -> list[Voice]:
     """The speech of each person in a recording."""
-    from pycasp_apps.diarization import diarize
-
     samples = samples_of(source, rate)
     recording = analyse(samples, RATE)
-    whole = recording.enough(name_of(source))
+    if not (whole := recording.pieces()):
+        message = f"{name_of(source)} has little or no speech, so it is left out of the background."
+        warnings.warn(message, PyCASPWarning, stacklevel=2)
+        return []
     if seconds_in(whole) < ONE_VOICE_SECONDS:
         return [whole]
     turns = diarize(samples, rate=RATE)
@@ -114,10 +118,9 @@ def _linked(voices: Sequence[Voice]) -> list[Voice]:
     centres = np.array([space.supervectors(voice).mean(axis=0) for voice in voices])
     distances = 1 - unit(centres) @ unit(centres).T
     tree = linkage(distances[np.triu_indices(len(voices), 1)].clip(0), "average")
+    owners = fcluster(tree, 1 - SAME_VOICE_COSINE, "distance")
     people: dict[int, Voice] = {}
-    for person, voice in zip(
-        fcluster(tree, 1 - SAME_VOICE_COSINE, "distance"), voices, strict=True
-    ):
+    for person, voice in zip(owners, voices, strict=True):
         people.setdefault(person, []).extend(voice)
     return list(people.values())
 

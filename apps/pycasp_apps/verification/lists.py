@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -77,9 +78,11 @@ def _name(where: str, field: str) -> str:
 
 def _path(file: Path, where: str, field: str) -> Path:
     folder = file.parent if file.is_file() else Path()  # A pipe lies in no folder of the user's.
-    for spelling in (field, field.strip('"').replace("\\", "/")):  # The second is from Windows.
-        if os.path.lexists(folder / spelling):
-            return folder / spelling
+    plain = field.strip('"').replace("\\", "/")  # Windows adds quotes, and a Mac splits accents.
+    for spelling in (field, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))):
+        path = folder / os.fsdecode(spelling.encode())  # The list's own bytes, in any locale.
+        if os.path.lexists(path):
+            return path
     raise FileNotFoundError(
         f"{where}: there is no file {field[:200]!r}. A path is relative to the list's own folder."
     )

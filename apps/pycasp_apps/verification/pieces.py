@@ -38,18 +38,6 @@ class Recording(NamedTuple):
         parts = np.array_split(speech, max(1, round(len(speech) * HOP_SECONDS / PIECE_SECONDS)))
         return [self.frames[part] for part in spread(parts, MOST_PIECES)]
 
-    def enough(self, what: str, within: Mask | bool = True) -> list[Piece]:
-        """The same, but too little is an error, about `what`."""
-        if pieces := self.pieces(within):
-            return pieces
-        found = np.count_nonzero(self.audible & within) * HOP_SECONDS
-        if found or len(self.frames) * HOP_SECONDS < SHORTEST_SECONDS:
-            raise ValueError(
-                f"{what} is too short: it has {found:.2f} s of speech. "
-                f"Give at least {SHORTEST_SECONDS} s, and 3 s or more if you can."
-            )
-        raise ValueError(f"{what} has no speech. Check that it is the right audio, and is audible.")
-
     def alone(self, turns: Sequence[Turn], label: str) -> Mask:
         """The frames in which this speaker talks and nobody else does."""
         own = frames_in((turn[:2] for turn in turns if turn.speaker == label), len(self.frames))
@@ -74,14 +62,21 @@ def speech_in(
     source: Source, rate: int | None, turns: Sequence[Turn] | None = None, label: str = ""
 ) -> list[Piece]:
     """All the speech or, with turns, one speaker's. ValueError if it is too little to judge."""
-    if turns is None:
-        return analyse(source, rate).enough(name_of(source))
-    labels = sorted({turn.speaker for turn in turns})
-    if label not in labels:
+    if turns is not None and label not in (labels := sorted({turn.speaker for turn in turns})):
         raise ValueError(f"No turn is labelled {label!r}. Give one of the labels {labels}.")
     recording = analyse(source, rate)
-    what = f"{name_of(source)}, where {label} talks alone,"
-    return recording.enough(what, recording.alone(turns, label))
+    within = True if turns is None else recording.alone(turns, label)
+    if pieces := recording.pieces(within):
+        return pieces
+
+    what = name_of(source) + ("" if turns is None else f", where {label} talks alone,")
+    found = np.count_nonzero(recording.audible & within) * HOP_SECONDS
+    if found or len(recording.frames) * HOP_SECONDS <= SHORTEST_SECONDS:
+        raise ValueError(
+            f"{what} is too short: it has {found:.2f} s of speech. "
+            f"Give at least {SHORTEST_SECONDS} s, and 3 s or more if you can."
+        )
+    raise ValueError(f"{what} has no speech. Check that it is the right audio, and is audible.")
 
 
 def name_of(source: Source) -> str:

@@ -63,7 +63,7 @@ class Speakers:
 
     @property
     def background_voices(self) -> int:
-        """How many people the background seems to hold. Thresholds rest on them."""
+        """How many voices the background seems to hold. Thresholds rest on them."""
         return int(self._store.n_voices)
 
     def enrolled(self) -> dict[str, float]:
