@@ -49,7 +49,8 @@ bench: .venv/bench/ready
 	$(BENCH)/python benchmarks/kmeans.py
 	$(BENCH)/python benchmarks/variants.py
 	$(BENCH)/python benchmarks/scaling.py
-	$(BENCH)/python benchmarks/diarization.py demo
+	$(BENCH)/python benchmarks/diarization.py demo/conversation.opus
+	$(BENCH)/python benchmarks/hour.py demo/conversation.opus
 	$(BENCH)/python benchmarks/features.py
 	$(BENCH)/python benchmarks/composition.py
 	$(BENCH)/python benchmarks/svm.py

@@ -17,7 +17,7 @@ from common import Table, best_times, milliseconds
 import pycasp
 from pycasp import GMM, SVM, Pipeline, backends
 from pycasp.backends.device import Device
-from pycasp_apps.diarization import clustering, diarize
+from pycasp_apps.diarization import diarize, thesis
 
 DEMO = Path(__file__).parent.parent / "demo" / "conversation.opus"
 RATE = 16000
@@ -43,7 +43,7 @@ def forgetful_diarizer(device: Device) -> Iterator[None]:
     calls = {
         name: forgetting(device, getattr(pycasp.gmm, name)) for name in ("train_many", "score_many")
     }
-    with mock.patch.multiple(clustering.gmm, **calls):
+    with mock.patch.multiple(thesis.gmm, **calls):
         yield
 
 
@@ -70,14 +70,14 @@ def cases(device: Device) -> Iterator[tuple[str, list[Callable[[], object] | Non
 
     def apart() -> None:
         with forgetful_diarizer(device):
-            diarize(samples.copy(), rate=RATE)
+            diarize(samples.copy(), rate=RATE, method="thesis")
 
     yield "MFCC, EM, scores", three_ways(train_and_score)
     yield (
         "MFCC, supervector, SVM",
         three_ways(lambda: [features, background.supervector, svm.classify]),
     )
-    yield "diarization", [apart, None, lambda: diarize(samples.copy(), rate=RATE)]
+    yield "diarization", [apart, None, lambda: diarize(samples.copy(), rate=RATE, method="thesis")]
 
 
 def main() -> None:

@@ -1,73 +1,75 @@
-"""Accuracy and speed of the diarizer on a folder of recordings, each beside its RTTM file.
-
-Speed is the NumPy back end's time over the OpenMP one's, for the same samples with a warm cache.
-"""
+"""Accuracy of both diarizers on recordings that each lie beside their RTTM, and on variations."""
 
 import argparse
-import time
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from common import Table
+from degradations import RATE, clean, noisy, reverberant, telephone
 
 import pycasp
 from pycasp_apps.diarization import Errors, Turn, der, diarize
 
-
-def timed(samples: np.ndarray, backend: str) -> tuple[list[Turn], float]:
-    pycasp.configure({"name_of_backend_to_use": backend})
-    began = time.perf_counter()
-    return diarize(samples, rate=16000), time.perf_counter() - began
+Labelled = tuple[np.ndarray, list[Turn]]
 
 
-def row(name: str, errors: Errors, speakers: str, seconds: np.ndarray) -> list[str]:
-    audio, compiled, twin = seconds
-    parts = (errors.missed, errors.false_alarm, errors.confusion)
-    rates = [f"{rate:.1%}" for rate in (errors.rate, *(part / errors.speech for part in parts))]
-    return [name, *rates, speakers, f"{audio / compiled:.0f}", f"{twin / compiled:.1f}"]
+def degraded(degrade: Callable, samples: np.ndarray, turns: list[Turn]) -> Labelled:
+    return degrade(samples), turns
 
 
-def show(cells: list[str]) -> None:
-    print(f"{cells[0]:<18}" + "".join(f"{cell:>13}" for cell in cells[1:]), flush=True)
+def with_short_turns(samples: np.ndarray, turns: list[Turn]) -> Labelled:
+    """The same speech in pieces of about 1 to 3 s, shuffled, and joined without pauses."""
+    rng, pieces = np.random.default_rng(0), []
+    for start, end, speaker in turns:
+        cuts = start + rng.uniform(1, 3, int(end - start)).cumsum()
+        edges = (np.array([start, *cuts[cuts < end - 1], end]) * RATE).astype(int)
+        pieces += [(piece, speaker) for piece in np.split(samples, edges)[1:-1]]
+    pieces = [pieces[k] for k in rng.permutation(len(pieces))]
+    ends = np.cumsum([len(piece) for piece, _ in pieces]) / RATE
+    shuffled = [Turn(t - len(x) / RATE, t, name) for t, (x, name) in zip(ends, pieces, strict=True)]
+    return np.concatenate([piece for piece, _ in pieces]), shuffled
 
 
-def main(folder: str, pattern: str, snr: float | None) -> None:
-    files = sorted(Path(folder).glob(pattern))
-    if not files:
-        raise SystemExit(f"Nothing in {folder} matches {pattern}.")
-    timed(pycasp.load_audio(files[0]), "openmp")  # Fills the cache.
-    show(
-        [
-            "recording",
-            "DER",
-            "missed",
-            "false alarm",
-            "confusion",
-            "speakers",
-            "x real time",
-            "x NumPy",
-        ]
-    )
-    total, total_seconds, n_right = Errors(), np.zeros(3), 0
-    for file in files:
-        samples, uem = pycasp.load_audio(file), file.with_suffix(".uem")
-        if snr is not None:
-            noise = np.random.default_rng(0).standard_normal(len(samples), np.float32)
-            samples += noise * samples.std() * 10 ** (-snr / 20)
-        (reference,) = pycasp.read_rttm(file.with_suffix(".rttm")).values()
-        regions = pycasp.read_uem(uem)[file.stem] if uem.exists() else None
-        (turns, compiled), (_, twin) = timed(samples, "openmp"), timed(samples, "numpy")
-        errors = der(reference, turns, regions=regions)
-        found, true = (len({turn.speaker for turn in side}) for side in (turns, reference))
-        seconds = np.array([len(samples) / 16000, compiled, twin])
-        show(row(file.stem, errors, f"{found} of {true}", seconds))
-        total, total_seconds = total + errors, total_seconds + seconds
-        n_right += found == true
-    show(row("all", total, f"{n_right} right", total_seconds))
+VARIATIONS = {
+    "as they are": functools.partial(degraded, clean),
+    "white noise at 15 dB": functools.partial(degraded, noisy),
+    "reverberation": functools.partial(degraded, reverberant),
+    "telephone band": functools.partial(degraded, telephone),
+    "turns of 1 to 3 s": with_short_turns,
+}
+
+
+def scored(file: Path, vary: Callable) -> dict[str, tuple[Errors, bool]]:
+    """For each method, its errors, and whether it found as many speakers as there are."""
+    (turns,) = pycasp.read_rttm(file.with_suffix(".rttm")).values()
+    samples, reference = vary(pycasp.load_audio(file), turns)
+    uem = file.with_suffix(".uem")
+    regions = pycasp.read_uem(uem)[file.stem] if uem.exists() else None
+    results = {}
+    for method in ("hmm", "thesis"):
+        found = diarize(samples, rate=RATE, method=method)
+        n_found, n_true = (len({turn.speaker for turn in side}) for side in (found, reference))
+        results[method] = der(reference, found, regions=regions), n_found == n_true
+    return results
+
+
+def main(files: list[Path], as_they_are: bool) -> None:
+    columns = "method", "DER", "missed", "false alarm", "confusion", "worst file", "count right"
+    table = Table("Diarization", "recordings", *columns)
+    for name, vary in list(VARIATIONS.items())[: 1 if as_they_are else None]:
+        results = [scored(file, vary) for file in files]
+        for method in results[0]:
+            errors, rights = zip(*(result[method] for result in results), strict=True)
+            total, worst = sum(errors, Errors()), max(each.rate for each in errors)
+            parts = np.array([total.missed, total.false_alarm, total.confusion]) / total.speech
+            rates = (f"{rate:.1%}" for rate in (total.rate, *parts, worst))
+            table.row(name, method, *rates, f"{sum(rights)} of {len(files)}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder")
-    parser.add_argument("pattern", nargs="?", default="*.opus")
-    parser.add_argument("--snr", type=float, help="add white noise this many dB below the signal")
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--as-they-are", action="store_true", help="leave out the variations")
     main(**vars(parser.parse_args()))

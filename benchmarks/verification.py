@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from common import Table, print_machine
-from scipy import signal
+from degradations import RATE, clean, noisy, reverberant, telephone
 
 import pycasp
 from pycasp_apps.speech import cepstra, detect_speech
@@ -24,30 +24,7 @@ from pycasp_apps.verification import Speakers, lists
 from pycasp_apps.verification.detection import Tradeoff
 from pycasp_apps.verification.voiceprint import threshold
 
-RATE = 16000
 load = functools.cache(pycasp.load_audio)
-rng = np.random.default_rng(0)
-
-
-def clean(samples: np.ndarray) -> np.ndarray:
-    return samples
-
-
-def noisy(samples: np.ndarray) -> np.ndarray:
-    return samples + rng.standard_normal(len(samples)) * samples.std() * 10 ** (-15 / 20)
-
-
-def reverberant(samples: np.ndarray) -> np.ndarray:
-    """A new room each time, whose echoes are as strong as the voice and fall 60 dB in 0.5 s."""
-    response = rng.standard_normal(RATE // 2) * np.logspace(0, -3, RATE // 2)
-    response /= np.linalg.norm(response)
-    response[0] = 1
-    return signal.fftconvolve(samples, response)[: len(samples)]
-
-
-def telephone(samples: np.ndarray) -> np.ndarray:
-    band = signal.butter(4, [300, 3400], "bandpass", fs=RATE // 2, output="sos")
-    return signal.resample_poly(signal.sosfilt(band, signal.resample_poly(samples, 1, 2)), 2, 1)
 
 
 def shortened(samples: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import pycasp
 from pycasp import GMM, SVM, KMeans, Pipeline, resident, transfers
 from pycasp.backends.device import DeviceArray
 from pycasp.composition import memory
-from pycasp_apps.diarization import clustering, der, diarize
+from pycasp_apps.diarization import der, diarize, thesis
 from support import gmm_of, mixture, steps
 from svm_support import clusters, trained
 
@@ -187,8 +187,16 @@ def test_a_change_that_is_undone_inside_the_block_leaves_no_stale_copy(gpu):
     assert_array_equal(model.score(x), model.score(X))
 
 
-def test_a_diarization_is_as_on_the_cpu_and_its_features_go_up_once(gpu, conversation, monkeypatch):
-    samples, agglomerate, seen = conversation[0][: 30 * 16000], clustering.agglomerate, []
+def test_a_diarization_is_as_on_the_cpu(gpu, conversation, monkeypatch):
+    samples = conversation[0][: 30 * 16000]
+    turns = diarize(samples, rate=16000)
+    monkeypatch.setenv("PYCASP_BACKEND", "openmp")
+    assert der(diarize(samples, rate=16000), turns, collar=0).rate <= 0.01
+    assert len({turn.speaker for turn in turns}) == 3
+
+
+def test_the_thesis_s_method_sends_its_features_up_once(gpu, conversation, monkeypatch):
+    samples, agglomerate, seen = conversation[0][: 30 * 16000], thesis.agglomerate, []
 
     def counted(frames, *arguments):
         with monkeypatch.context() as patch:
@@ -198,10 +206,10 @@ def test_a_diarization_is_as_on_the_cpu_and_its_features_go_up_once(gpu, convers
         seen.append((frames, sent))
         return labels
 
-    monkeypatch.setattr("pycasp_apps.diarization.diarizer.agglomerate", counted)
-    turns = diarize(samples, rate=16000)
+    monkeypatch.setattr(thesis, "agglomerate", counted)
+    turns = diarize(samples, rate=16000, method="thesis")
     monkeypatch.setenv("PYCASP_BACKEND", "openmp")
-    assert der(diarize(samples, rate=16000), turns, collar=0).rate <= 0.01
+    assert der(diarize(samples, rate=16000, method="thesis"), turns, collar=0).rate <= 0.01
     assert len({turn.speaker for turn in turns}) == 3
 
     frames, sent = seen[0]

@@ -2,43 +2,81 @@ import itertools
 
 import numpy as np
 import pytest
-from scipy.signal import lfilter, resample_poly
+from scipy.signal import butter, fftconvolve, resample_poly, sosfilt
 
 import pycasp
 from pycasp import GMM, PyCASPWarning, Turn
-from pycasp_apps.diarization import Errors, clustering, der, diarize
+from pycasp_apps.diarization import Errors, der, diarize, resegmentation, thesis
+from speech_support import RATE, dialogue, speakers_of, voices
 
-RATE = 16000
-
-
-def speakers_of(turns):
-    return list(dict.fromkeys(turn.speaker for turn in turns))
-
-
-def voices(conversation, *names):
-    """The turns of some of the demo's speakers, each with a little of the pause on either side."""
-    samples, turns = conversation
-    spans = [(start - 0.15, end + 0.15) for start, end, speaker in turns if speaker in names]
-    return np.concatenate([samples[int(start * RATE) : int(end * RATE)] for start, end in spans])
+by_each_method = pytest.mark.parametrize("method", ["hmm", "thesis"])
 
 
 @pytest.mark.large
-def test_the_demo_s_three_voices_are_found_on_every_back_end(backend, conversation):
+@by_each_method
+def test_the_demo_s_three_voices_are_found_on_every_back_end(backend, conversation, method):
     samples, reference = conversation
-    turns = diarize(samples, rate=RATE)
+    turns = diarize(samples, rate=RATE, method=method)
     assert speakers_of(turns) == ["speaker_1", "speaker_2", "speaker_3"]
     assert der(reference, turns).rate < 0.01
     assert all(a.end <= b.start for a, b in itertools.pairwise(turns))
-    assert min(turn.end - turn.start for turn in turns) > 0.5
+    assert min(turn.end - turn.start for turn in turns) > 0.3
 
 
-def test_the_assembled_conversations_score_at_most_12_percent(data):
-    files = sorted((data / "speech/diarization").glob("assembled_*.opus"))
+@pytest.mark.parametrize(
+    ("prefix", "method", "most_der", "fewest_right"),
+    [("assembled", "hmm", 0.025, 7), ("ami", "hmm", 0.37, 0), ("assembled", "thesis", 0.12, 0)],
+)
+def test_real_recordings_meet_the_targets(data, prefix, method, most_der, fewest_right):
+    files = sorted((data / "speech/diarization").glob(f"{prefix}_*.opus"))
     assert len(files) == 8
-    total = Errors()
+    total, n_right = Errors(), 0
     for file in files:
-        total += der(pycasp.read_rttm(file.with_suffix(".rttm"))[file.stem], diarize(file))
-    assert total.rate <= 0.12
+        reference, uem = (
+            pycasp.read_rttm(file.with_suffix(".rttm"))[file.stem],
+            file.with_suffix(".uem"),
+        )
+        turns = diarize(file, method=method)
+        total += der(
+            reference, turns, regions=pycasp.read_uem(uem)[file.stem] if uem.exists() else None
+        )
+        n_right += len(speakers_of(turns)) == len(speakers_of(reference))
+    assert total.rate <= most_der
+    assert n_right >= fewest_right
+
+
+@pytest.mark.parametrize("fault", ["noise", "reverberation", "telephone"])
+def test_spoilt_sound_gives_the_same_speakers(conversation, fault):
+    samples, reference = conversation
+    noise = np.random.default_rng(0).standard_normal(len(samples))
+    spoilt = {
+        "noise": samples + noise * samples.std() * 10 ** (-15 / 20),
+        "reverberation": samples
+        + fftconvolve(samples, noise[:8000] * np.logspace(-1.5, -4.5, 8000))[: len(samples)],
+        "telephone": sosfilt(butter(6, [300, 3400], "bandpass", fs=RATE, output="sos"), samples),
+    }[fault]
+    turns = diarize(spoilt, rate=RATE)
+    assert len(speakers_of(turns)) == 3
+    assert der(reference, turns).rate < 0.02
+
+
+def test_short_turns_without_pauses_are_placed_closely(conversation):
+    samples, reference = dialogue(conversation, ["john", "cori"], turn_seconds=1.3, pause=0)
+    errors = der(reference, diarize(samples, rate=RATE), collar=0.1)
+    assert errors.confusion / errors.speech < 0.05
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_a_replay_brings_no_new_speakers(conversation, noise):
+    samples = np.tile(conversation[0][:-77], 4)  # So that no two copies have the same frames.
+    samples += np.random.default_rng(0).normal(0, noise * samples.std(), len(samples))
+    length = len(samples) / 4 / RATE
+    reference = [
+        Turn(a + k * length, b + k * length, who) for k in range(4) for a, b, who in conversation[1]
+    ]
+    turns = diarize(samples, rate=RATE)
+    assert len(speakers_of(turns)) == 3
+    assert der(reference, turns).rate < 0.01
 
 
 def test_back_ends_agree_to_one_percent_on_real_speech(data, monkeypatch):
@@ -72,9 +110,48 @@ def test_one_voice_gives_one_speaker_and_two_give_two(conversation, names):
     assert len(speakers_of(diarize(voices(conversation, *names), rate=RATE))) == len(names)
 
 
+@by_each_method
 @pytest.mark.parametrize("speakers", [1, 2, 3, 5, 20])
-def test_a_stated_count_is_obeyed(conversation, speakers):
-    assert len(speakers_of(diarize(conversation[0], rate=RATE, speakers=speakers))) == speakers
+def test_a_stated_count_is_obeyed(conversation, speakers, method):
+    turns = diarize(conversation[0], rate=RATE, speakers=speakers, method=method)
+    assert len(speakers_of(turns)) == speakers
+
+
+@by_each_method
+@pytest.mark.parametrize(("least", "most", "expected"), [(None, 2, 2), (2, 8, 3), (5, None, 5)])
+def test_bounds_hold_and_leave_the_count_free_between_them(
+    conversation, method, least, most, expected
+):
+    turns = diarize(
+        conversation[0], rate=RATE, min_speakers=least, max_speakers=most, method=method
+    )
+    assert len(speakers_of(turns)) == expected
+
+
+@pytest.mark.parametrize(("seconds", "speakers"), [(2.5, 2), (4, 4), (12, 12)])
+def test_a_count_is_obeyed_even_where_there_is_one_voice(conversation, seconds, speakers):
+    clip = voices(conversation, "john")[: int(seconds * RATE)]
+    assert len(speakers_of(diarize(clip, rate=RATE, speakers=speakers))) == speakers
+
+
+def test_given_speech_is_covered_exactly_and_nothing_else_is(conversation):
+    samples, reference = conversation
+    regions = [(0.0, 5.0), (5.2, 40.0), (30.0, 45.5), (100.0, 999.0)]
+    turns = diarize(samples, rate=RATE, speech=regions)
+    covered = [turn._replace(speaker="") for turn in turns]
+    wanted = [Turn(0, 5, ""), Turn(5.2, 45.5, ""), Turn(100, len(samples) / RATE, "")]
+    errors = der(wanted, covered, collar=0)
+    assert errors.missed + errors.false_alarm < 0.06  # A frame at each edge.
+    assert der(reference, turns).confusion < 0.5
+
+
+@by_each_method
+def test_given_speech_that_is_silent_or_empty_does_no_harm(method):
+    silence = np.zeros(30 * RATE)
+    assert diarize(silence, rate=RATE, speech=[(1, 20)], method=method) == [
+        Turn(1, 20, "speaker_1")
+    ]
+    assert diarize(silence, rate=RATE, speech=[], method=method) == []
 
 
 def test_too_little_speech_for_the_stated_count_is_a_warning(conversation):
@@ -84,34 +161,22 @@ def test_too_little_speech_for_the_stated_count_is_a_warning(conversation):
         )
 
 
-@pytest.mark.parametrize(
-    "sizes", [{"components": 2, "dim": 12, "clusters": 6}, {"components": 8, "dim": 60}], ids=str
-)
-def test_the_model_s_sizes_can_be_chosen(conversation, monkeypatch, sizes):
+@pytest.mark.parametrize(("method", "module"), [("hmm", resegmentation), ("thesis", thesis)])
+@pytest.mark.parametrize(("components", "dim"), [(2, 12), (8, 39)])
+def test_the_model_s_sizes_can_be_chosen(
+    conversation, monkeypatch, method, module, components, dim
+):
     shapes = []
-    monkeypatch.setattr(clustering, "GMM", lambda *a, **k: shapes.append(a) or GMM(*a, **k))
-    assert diarize(conversation[0], rate=RATE, **sizes)
-    assert shapes.count((sizes["components"], sizes["dim"])) == sizes.get("clusters", 16)
+    monkeypatch.setattr(module, "GMM", lambda *a, **k: shapes.append(a) or GMM(*a, **k))
+    options = {"components": components, "dim": dim, "clusters": 2, "speakers": 2, "method": method}
+    assert len(speakers_of(diarize(conversation[0], rate=RATE, **options))) == 2
+    assert shapes.count((components, dim)) == 2
 
 
 @pytest.mark.parametrize(("seconds", "n_speakers"), [(0, 0), (0.01, 0), (0.5, 1), (5, 1)])
 def test_a_short_clip_has_at_most_one_speaker(conversation, seconds, n_speakers):
     clip = voices(conversation, "john")[: int(seconds * RATE)]
     assert len(speakers_of(diarize(clip, rate=RATE))) == n_speakers
-
-
-@pytest.mark.parametrize("kind", ["zeros", "offset", "hiss", "rumble", "hum", "click"])
-def test_a_recording_without_speech_has_no_turns(kind):
-    noise, t = np.random.default_rng(0).normal(0, 1e-3, 20 * RATE), np.arange(20 * RATE) / RATE
-    samples = {
-        "zeros": 0 * t,
-        "offset": 0 * t + 0.5,
-        "hiss": noise * (t > 5),
-        "rumble": lfilter([1], [1, -0.995], noise),
-        "hum": noise + 0.1 * np.sin(2 * np.pi * 50 * t),
-        "click": noise + (t == 10),
-    }[kind]
-    assert diarize(samples, rate=RATE) == []
 
 
 def test_pairs_are_ranked_by_their_true_divergence():
@@ -126,7 +191,7 @@ def test_pairs_are_ranked_by_their_true_divergence():
 
     models = [GMM(1, 3, ([1], mean, covar)) for mean, covar in zip(means, covars, strict=True)]
     expected = sorted(itertools.combinations(range(6), 2), key=divergence)
-    assert clustering._pairs_by_divergence(models) == expected
+    assert thesis._pairs_by_divergence(models) == expected
 
 
 @pytest.mark.parametrize(
@@ -139,6 +204,13 @@ def test_pairs_are_ranked_by_their_true_divergence():
         ({"rate": None}, "need their rate"),
         ({"speakers": 0}, "speakers must be"),
         ({"dim": 1.5}, "dim must be"),
+        ({"dim": 40}, "at most 39"),
+        ({"method": "ivector"}, "'hmm' or 'thesis'"),
+        ({"speakers": 2, "max_speakers": 3}, "exact number"),
+        ({"min_speakers": 3, "max_speakers": 2}, "more than max_speakers"),
+        ({"speech": "talk.rttm"}, "read_rttm"),
+        ({"speech": [(2, 1)]}, "start <= end"),
+        ({"speech": [(0, np.nan)]}, "start <= end"),
         ({"speakers": 4, "clusters": 2}, "cannot give 4 speakers"),
     ],
 )

@@ -23,7 +23,14 @@ LAYERS = [
     "svm",
     "experimental",
 ]
-PUBLIC_MODULES = ["pycasp", "pycasp.gmm", "pycasp.svm", "pycasp_apps.diarization"]
+PUBLIC_MODULES = [
+    "pycasp",
+    "pycasp.gmm",
+    "pycasp.svm",
+    "pycasp_apps.diarization",
+    "pycasp_apps.transcripts",
+    "pycasp_apps.verification",
+]
 
 
 def imported_names(path):

@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -51,7 +51,9 @@ def load_audio(path: str | os.PathLike[str], rate: int = 16000) -> Samples:
     return np.frombuffer(samples, np.float32)
 
 
-def stream_audio(path: str | os.PathLike[str], rate: int) -> Iterator[Samples]:
+def stream_audio(
+    path: str | os.PathLike[str], rate: int, *, progress: bool = False
+) -> Iterator[Samples]:
     """The same, a block at a time. A warning of damage comes after the last."""
     if rate not in _RATES:
         raise ValueError(
@@ -60,10 +62,11 @@ def stream_audio(path: str | os.PathLike[str], rate: int) -> Iterator[Samples]:
     name = os.fspath(path)
     faults: dict[str, None] = {}  # An ordered set.
     n_samples = 0
-    with _open(name) as file:
+    with _open(name) as file, _watched(file, progress) as show:
         mono = mixed_down(_decoded(file, name, faults))
         for block in _resampled(_repaired(mono, name, faults), int(rate)):
             n_samples += len(block)
+            show()
             yield block
     if faults and not n_samples:
         raise OSError(f"{name} holds no sound that can be read: {'; '.join(faults)}.")
@@ -82,6 +85,19 @@ def _open(name: str) -> BinaryIO:
         shutil.copyfileobj(file, copy)
     copy.seek(0)
     return copy
+
+
+@contextlib.contextmanager
+def _watched(file: BinaryIO, wanted: bool) -> Iterator[Callable[[], object]]:
+    """Gives a function that moves a bar to the file's position, which suits every format."""
+    if not wanted:
+        yield lambda: None
+        return
+    from tqdm import tqdm
+
+    size = os.fstat(file.fileno()).st_size
+    with tqdm(desc="reading", total=size, unit="B", unit_scale=True, leave=False) as bar:
+        yield lambda: bar.update(file.tell() - bar.n)
 
 
 def _decoded(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator[Block]:

@@ -1,148 +1,110 @@
-"""Agglomerative clustering of frames with GMMs and the Bayesian information criterion (BIC).
+"""The default method: cut the speech into too many clusters, and merge those that sound alike.
 
-This is the algorithm of Gonina's thesis (sections 3.1 and 7.2). It starts from more clusters than
-there are speakers, and merges two at a time for as long as one model of both explains their
-frames better than a model of each. The merged model has as many Gaussians as the two together,
-so the BIC's penalty for parameters cancels, and there is no threshold to tune.
+Score each half-second of two clusters under one's model against the other's. They are one voice if
+their scores lie no farther apart than those of any one voice, cut in two, would. That distance, d',
+is in units of the scores' own spread, so one limit serves in a studio, in noise and by telephone.
 """
-
-import itertools
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp import GMM, gmm, resident
-from pycasp_apps.speech.masks import Intervals, runs
+from pycasp import KMeans
+from pycasp_apps.diarization.blocks import BLOCK_FRAMES, Blocks, Labels
+from pycasp_apps.diarization.resegmentation import likeliest_turns
+from pycasp_apps.speech.frames import HOP_SECONDS, Frames
 
-Frames = NDArray[np.float32]
-Labels = NDArray[np.int64]
+Matrix = NDArray[np.float64]
 
-PAIRS_AT_ONCE = 3  # From the thesis.
+CLUSTERS_PER_ROOT_SECOND, MOST_CLUSTERS = 2.0, 64
+PIECE_BLOCKS, MOST_PIECES = 6, 4000
+DIRECTIONS = 19  # As many as there are features, so that k-means needs no new kernel.
 
-# Chosen on other conversations than those that docs/benchmarks.md scores. Taking more EM
-# steps fits a model so closely to its own frames that it never gives up the wrong ones.
-VOTE_FRAMES = 200
-EM_STEPS = 3
-FIRST_RESEGMENTATIONS = 2
-VARIANCE_FLOOR = 0.01  # Of the variance of all the frames, which is scaled to 1.
+SHORTEST_TURN_BLOCKS = 3
+CHANGE_COST = 25.0
 
+# A Gaussian cut in half has a d' of 2.65, and more if a tail is cut off. The three figures were
+# chosen on other conversations than those that docs/benchmarks.md scores.
+SEPARATION = 3.3
+UNEVENNESS = 0.3  # Taken off d' for each factor of e between the clusters' sizes.
+DOUBT = 2.8  # Added to the variance, over the size: a few blocks may agree by chance.
 
-class Cluster(NamedTuple):
-    model: GMM
-    intervals: Intervals
-    log_likelihood: float
-
-
-class Merge(NamedTuple):
-    gain: float
-    """The change in BIC."""
-    pair: tuple[int, int]
-    merged: Cluster
+PLAINLY_ONE_VOICE = 2.7  # Pairs as close as this are merged together, which saves rounds.
 
 
-def agglomerate(frames: Frames, n_first: int, n_components: int, n_last: int | None) -> Labels:
-    """Label the frames, going from `n_first` clusters to `n_last`, or as far as the BIC says."""
-    frames = (frames - frames.mean(axis=0)) / np.maximum(frames.std(axis=0), 1e-6)
-    with resident(frames):  # On a GPU, only intervals and models are sent after this.
-        clusters = _clusters(frames, n_first, n_components, n_last)
-    labels = np.empty(len(frames), np.int64)
-    for k, cluster in enumerate(clusters):
-        for start, stop in cluster.intervals:
-            labels[start:stop] = k
-    return labels
+def usual_clusters(blocks: Blocks, least: int) -> int:
+    """With more speech there are more clusters, and each has more of it."""
+    seconds = len(blocks) * BLOCK_FRAMES * HOP_SECONDS
+    return max(min(round(CLUSTERS_PER_ROOT_SECOND * seconds**0.5), MOST_CLUSTERS), 2 * least)
 
 
-def _clusters(frames: Frames, n_first: int, n_components: int, n_last: int | None) -> list[Cluster]:
-    fewest = n_last or 1
-    masks = _masks(np.arange(len(frames)) * n_first // len(frames))
-    models = [GMM(n_components, frames.shape[1], variance_floor=VARIANCE_FLOOR) for _ in masks]
-    clusters = _train(frames, models, [runs(mask) for mask in masks])
-    for _ in range(FIRST_RESEGMENTATIONS):
-        clusters = _resegment(frames, clusters, fewest)
-
-    while len(clusters := _resegment(frames, clusters, fewest)) > fewest:
-        merge = _best_merge(frames, clusters)
-        if merge.gain <= 0 and n_last is None:
-            break
-        clusters = [merge.merged, *(c for k, c in enumerate(clusters) if k not in merge.pair)]
-    return clusters
+def cluster(blocks: Blocks, n_first: int, least: int, most: int) -> Labels:
+    """Label the blocks with `least` to `most` speakers, starting from `n_first` clusters."""
+    labels, _ = _purified(blocks, _first_clusters(blocks, n_first), least)
+    while True:
+        labels, scores = _purified(blocks, labels, least)
+        if not (pairs := _pairs_to_merge(separations(scores, labels), least, most)):
+            return labels
+        for kept, lost in pairs:
+            labels[labels == lost] = kept
+        labels = np.unique(labels, return_inverse=True)[1]
 
 
-def _train(frames: Frames, models: list[GMM], intervals: list[Intervals]) -> list[Cluster]:
-    log_likelihoods = gmm.train_many(models, frames, intervals, max_em_iters=EM_STEPS)
-    return list(map(Cluster, models, intervals, log_likelihoods))
+def separations(scores: Frames, labels: Labels) -> Matrix:
+    """(K, K): for each two clusters, d' of the difference between their models' scores."""
+    sizes = np.bincount(labels)
+    gaps, squares = np.empty((2, len(sizes), len(sizes)))
+    for k, size in enumerate(sizes):
+        own = scores[labels == k] / BLOCK_FRAMES
+        margins = own[:, [k]] - own
+        half_seconds = (margins[1:] + margins[:-1]) / 2 if size > 1 else margins
+        gaps[k] = margins.mean(axis=0)
+        squares[k] = ((half_seconds - gaps[k]) ** 2).mean(axis=0) * size
+    variances = (squares + squares.T) / (sizes + sizes[:, None])
+    variances += DOUBT * (1 / sizes + 1 / sizes[:, None])
+    unevenness = abs(np.log(sizes / sizes[:, None]))
+    return np.asarray((gaps + gaps.T) / np.sqrt(variances) - UNEVENNESS * unevenness)
 
 
-def _masks(labels: Labels) -> list[NDArray[np.bool_]]:
-    return [labels == k for k in range(labels.max() + 1)]
+def _first_clusters(blocks: Blocks, count: int) -> Labels:
+    """k-means of short pieces, along the directions in which their supervectors vary most."""
+    n = len(blocks)
+    length = max(min(PIECE_BLOCKS, n // count), 1)
+    step = max(length // 2, n // MOST_PIECES, 1)
+    rows = _unit(blocks.supervectors(np.arange(0, n - length + 1, step), length))
+    basis = np.random.default_rng(0).standard_normal((rows.shape[1], DIRECTIONS), np.float32)
+    for _ in range(4):  # Subspace iteration.
+        basis = np.linalg.qr(rows.T @ (rows @ basis))[0]
+    points = _unit(rows @ basis)
+    model = KMeans(min(count, len(np.unique(points, axis=0))))
+    model.train(points, max_iters=30)
+    nearest = ((np.arange(n) - (length - step) // 2) // step).clip(0, len(points) - 1)
+    return np.unique(model.predict(points)[nearest], return_inverse=True)[1]
 
 
-def _resegment(frames: Frames, clusters: list[Cluster], fewest: int) -> list[Cluster]:
-    """Give each frame to the model that most of its neighbours prefer, and train on the result.
+def _purified(blocks: Blocks, labels: Labels, least: int) -> tuple[Labels, Frames]:
+    """Move blocks to the models that suit them, unless that leaves fewer than `least` clusters.
 
-    A cluster that wins no frames is dropped, unless that would leave fewer than `fewest`.
+    Also gives the blocks' scores under the models that are left.
     """
-    preferred = gmm.score_many([cluster.model for cluster in clusters], frames).argmax(axis=0)
-    # Each model's votes in a sliding window are a difference of its running total.
-    half = VOTE_FRAMES // 2
-    totals = np.pad(_masks(preferred), [(0, 0), (half + 1, half)]).cumsum(axis=1, dtype=np.int32)
-    winners = (totals[:, 2 * half + 1 :] - totals[:, : len(frames)]).argmax(axis=0)
-
-    shares = {clusters[k].model: runs(m) for k, m in enumerate(_masks(winners)) if m.any()}
-    if len(shares) < fewest:
-        return clusters
-    return _train(frames, list(shares), list(shares.values()))
+    scores = blocks.held_out_scores(labels)
+    moved = likeliest_turns(scores, SHORTEST_TURN_BLOCKS, CHANGE_COST)
+    left, moved = np.unique(moved, return_inverse=True)
+    return (moved, scores[:, left]) if len(left) >= least else (labels, scores)
 
 
-def _best_merge(frames: Frames, clusters: list[Cluster]) -> Merge:
-    """The best of the three closest pairs or, if none of them gains, of the next three, ..."""
-    pairs = _pairs_by_divergence([cluster.model for cluster in clusters])
-    tried: list[Merge] = []
-    for first in range(0, len(pairs), PAIRS_AT_ONCE):
-        tried += _merges(frames, clusters, pairs[first : first + PAIRS_AT_ONCE])
-        best = max(tried, key=lambda merge: merge.gain)
-        if best.gain > 0:
-            break
-    return best
+def _pairs_to_merge(distances: Matrix, least: int, most: int) -> list[tuple[int, int]]:
+    """The closest pair if it should merge, and any others that plainly should."""
+    K = len(distances)
+    np.fill_diagonal(distances, np.inf)
+    nearest = distances.argmin(axis=1)
+    pairs: list[tuple[int, int]] = []
+    for j in distances.min(axis=1).argsort(kind="stable"):
+        limit = PLAINLY_ONE_VOICE if pairs else np.inf if most < K else SEPARATION
+        is_mutual = j < (k := nearest[j]) and nearest[k] == j
+        if is_mutual and distances[j, k] < limit and K - len(pairs) > least:
+            pairs.append((j, k))
+    return pairs
 
 
-def _merges(frames: Frames, clusters: list[Cluster], pairs: list[tuple[int, int]]) -> list[Merge]:
-    parts = [(clusters[j], clusters[k]) for j, k in pairs]
-    intervals = [np.vstack([a.intervals, b.intervals]) for a, b in parts]
-    merged = _train(frames, [_union(a, b) for a, b in parts], intervals)
-    return [
-        Merge(both.log_likelihood - a.log_likelihood - b.log_likelihood, pair, both)
-        for pair, (a, b), both in zip(pairs, parts, merged, strict=True)
-    ]
-
-
-def _union(a: Cluster, b: Cluster) -> GMM:
-    p, q = a.model.get_parameters(), b.model.get_parameters()
-    counts = np.append(
-        p.weights * np.diff(a.intervals).sum(), q.weights * np.diff(b.intervals).sum()
-    )
-    params = counts / counts.sum(), np.vstack([p.means, q.means]), np.vstack([p.covars, q.covars])
-    return GMM(len(counts), a.model.n_features, params, variance_floor=VARIANCE_FLOOR)
-
-
-def _pairs_by_divergence(models: list[GMM]) -> list[tuple[int, int]]:
-    """Every pair, closest first by symmetric Kullback-Leibler divergence.
-
-    The unscented transform stands 2 D points, with the same mean and variances, in for each
-    Gaussian, which makes the expectation of ln p - ln q under p a short weighted sum.
-    """
-    weights, means, covars = map(
-        np.concatenate, zip(*(m.get_parameters() for m in models), strict=True)
-    )
-    D = means.shape[1]
-    steps = np.sqrt(D * covars)[:, None] * np.vstack([np.eye(D), -np.eye(D)])
-    points = (means[:, None] + steps).reshape(-1, D).astype(np.float32)
-    by_gaussian = gmm.score_many(models, points).reshape(len(models), -1, 2 * D).mean(axis=2)
-
-    # expected[q, p] is the expectation of ln q under p.
-    starts = np.cumsum([0, *(model.n_components for model in models[:-1])])
-    expected = np.add.reduceat(by_gaussian * weights, starts, axis=1)
-    divergence = expected.diagonal() - expected
-    pairs = itertools.combinations(range(len(models)), 2)
-    return sorted(pairs, key=lambda pair: divergence[pair] + divergence.T[pair])
+def _unit(rows: Frames) -> Frames:
+    return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-9))

@@ -1,54 +1,59 @@
-"""Where the speech is, judged by loudness against the recording's own background."""
+"""Where the speech is: from the network's odds for each frame to stretches of speech."""
 
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pycasp_apps.speech.frames import HOP_SECONDS, N_FILTERS, Frames
-from pycasp_apps.speech.masks import Mask, runs
+from pycasp_apps.speech.frames import Frames
+from pycasp_apps.speech.masks import Mask, filled, in_runs, runs
+from pycasp_apps.speech.network import listen
 
-BAND = slice(3, 30)  # 200 to 4,000 Hz. Rumble and hum lie below it, and most hiss above.
-DIGITAL_SILENCE_DB = -100.0
-BACKGROUND_PERCENTILE = 5
-SPEECH_PERCENTILE = 90
-ABOVE_BACKGROUND_DB = 6.0  # Steady noise wavers by less than this from frame to frame.
-BELOW_SPEECH_DB = 35.0  # Roughly from a loud vowel down to a weak consonant.
-LONGEST_PAUSE_SECONDS = 0.5  # A shorter pause is part of the turn.
-SHORTEST_SPEECH_SECONDS = 0.15  # A shorter sound is a click or a knock.
+# Log-odds. A sound lasts as far as it might be speech, but counts only if it is likelier than not
+# somewhere. A stretch of such sounds must be nearly certain for a while, which music seldom is.
+POSSIBLE, LIKELY, CERTAIN = -2.0, 0.0, 3.0
+CERTAIN_FRAMES = 10
+LONGEST_PAUSE_FRAMES = 50
+
+# Talk in the next room is speech too, but nobody wants it. So beyond this far below the
+# recording's own speech, a sound loses log-odds for each dB. A clear voice can spare them.
+FAINT_DB, ODDS_PER_DB = 15.0, 0.3
+
+_LEAST_AUDIBLE_SHARE = 0.25
 
 
 class Speech(NamedTuple):
     turns: Mask
     """The frames in which someone has the floor, short pauses included."""
     audible: Mask
-    """Those of them that rise above the background. The rest tell nothing about a voice."""
+    """Those of them in which a voice can be heard. The rest tell nothing about it."""
 
 
 def detect_speech(cepstra: Frames) -> Speech:
-    decibels = _loudness(cepstra)
-    sounds = decibels[decibels > DIGITAL_SILENCE_DB]
-    audible = decibels > _percentile(sounds, BACKGROUND_PERCENTILE) + ABOVE_BACKGROUND_DB
-    # The level of speech comes from the audible frames alone, since they may be very few.
-    speech_level = _percentile(decibels[audible], SPEECH_PERCENTILE)
-    loud = audible & (decibels > speech_level - BELOW_SPEECH_DB)
+    odds, voice_odds, decibels = listen(cepstra)
+    sounds = runs(odds > POSSIBLE)
+    levels, lengths = in_runs(np.maximum, decibels, sounds), np.diff(sounds)[:, 0]
+    n_certain = in_runs(np.add, odds > CERTAIN, sounds)
+    if not n_certain.any():
+        return Speech(*np.zeros((2, len(cepstra)), bool))
+    faintness = (np.median(levels.repeat(n_certain)) - levels - FAINT_DB).clip(0)
+    odds[odds > POSSIBLE] -= (ODDS_PER_DB * faintness).repeat(lengths)
 
-    mask = loud.copy()
-    for start, stop in runs(~mask):
-        if stop - start < LONGEST_PAUSE_SECONDS / HOP_SECONDS and start > 0 and stop < len(mask):
-            mask[start:stop] = True
-    for start, stop in runs(mask):
-        if loud[start:stop].sum() < SHORTEST_SPEECH_SECONDS / HOP_SECONDS:
-            mask[start:stop] = False
-    return Speech(mask, mask & audible)
-
-
-def _loudness(cepstra: Frames) -> NDArray[np.float64]:
-    orders = np.arange(N_FILTERS)
-    angles = np.outer(orders, orders[BAND] + 0.5) * np.pi / N_FILTERS
-    inverse = np.cos(angles) * np.sqrt(np.where(orders, 2, 1) / N_FILTERS)[:, None]
-    return np.asarray(10 * np.log10(np.exp(cepstra @ inverse).sum(axis=1)))
+    speaking = filled(sounds[in_runs(np.maximum, odds, sounds) > LIKELY], len(odds))
+    pauses = runs(~speaking)
+    is_short = (np.diff(pauses)[:, 0] < LONGEST_PAUSE_FRAMES) & (pauses % len(odds)).all(axis=1)
+    stretches = runs(speaking | filled(pauses[is_short], len(odds)))
+    is_certain = in_runs(np.add, odds > CERTAIN, stretches) >= CERTAIN_FRAMES
+    turns = filled(stretches[is_certain], len(odds))
+    return Speech(turns, _audible(turns, speaking & (voice_odds > POSSIBLE)))
 
 
-def _percentile(decibels: NDArray[np.float64], percent: float) -> float:
-    return float(np.percentile(decibels, percent)) if len(decibels) else np.inf
+def given_speech(cepstra: Frames, turns: Mask) -> Speech:
+    """For speech whose place is known."""
+    return Speech(turns, _audible(turns, listen(cepstra).voice_odds > POSSIBLE))
+
+
+def _audible(turns: Mask, clear: Mask) -> Mask:
+    """The clear frames of each stretch, or all of them if it has few."""
+    stretches = runs(turns)
+    is_murky = in_runs(np.add, clear, stretches) < _LEAST_AUDIBLE_SHARE * np.diff(stretches)[:, 0]
+    return (turns & clear) | filled(stretches[is_murky], len(turns))

@@ -17,11 +17,20 @@ WINDOW_SECONDS, HOP_SECONDS = 0.03, 0.01
 N_FILTERS = 40
 
 
-def cepstra(source: Source, rate: int | None) -> Frames:
+def cepstra(source: Source, rate: int | None, *, progress: bool = False) -> Frames:
     """(N, 40): c0 onwards. With as many as there are filters, they hold the whole mel spectrum."""
+    sound = at_16_khz(source, rate)
     return np.asarray(
-        pycasp.mfcc(at_16_khz(source, rate), RATE, n_coefficients=N_FILTERS, include_c0=True)
+        pycasp.mfcc(sound, RATE, n_coefficients=N_FILTERS, include_c0=True, progress=progress)
     )
+
+
+def log_spectra(cepstra: Frames) -> Frames:
+    """(N, 40): the natural logarithm of the power in each mel filter."""
+    orders = np.arange(N_FILTERS)
+    cosines = np.cos(np.outer(orders, orders + 0.5) * (np.pi / N_FILTERS))
+    scales = np.sqrt(np.where(orders == 0, 1, 2) / N_FILTERS)
+    return cepstra @ (scales[:, None] * cosines).astype(np.float32)
 
 
 def at_16_khz(source: Source, rate: int | None) -> str | os.PathLike[str] | NDArray[np.float32]:

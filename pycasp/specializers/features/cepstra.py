@@ -30,6 +30,7 @@ def mfcc(
     deltas: int = 0,
     warp_seconds: float | None = None,
     backend: str | None = None,
+    progress: bool = False,
 ) -> Features:
     """(frames, coefficients) float32 mel cepstra of mono `samples` at `rate` Hz.
 
@@ -37,9 +38,10 @@ def mfcc(
     The columns are c1 onwards, which do not depend on loudness, or c0 onwards if `include_c0`.
     Frame i starts at sample i * round(hop_seconds * rate), and only whole frames are made.
     `warp_seconds` makes each column normal within a sliding window of that length. Then `deltas`
-    orders of differences are added, each as `n_coefficients` more columns.
+    orders of differences are added, each as `n_coefficients` more columns. `progress` shows
+    how much of a file has been read.
     """
-    sound = Sound(samples, rate)
+    sound = Sound(samples, rate, progress)
     recipe = Recipe.check(
         "mel", sound.rate, n_coefficients, window_seconds, hop_seconds, include_c0
     )
@@ -58,9 +60,10 @@ def lfcc(
     deltas: int = 0,
     warp_seconds: float | None = None,
     backend: str | None = None,
+    progress: bool = False,
 ) -> Features:
     """`mfcc`, with filters of equal width in hertz."""
-    sound, timing = Sound(samples, rate), (window_seconds, hop_seconds)
+    sound, timing = Sound(samples, rate, progress), (window_seconds, hop_seconds)
     recipe = Recipe.check("linear", sound.rate, n_coefficients, *timing, include_c0)
     return _extract(sound, recipe, Trajectories.check(recipe, deltas, warp_seconds), backend)
 

@@ -20,7 +20,8 @@ _DECODED_AT_ONCE = 1 << 19  # Samples: few enough to be still in the cache.
 
 
 class Sound:
-    def __init__(self, given: Any, rate: int | None) -> None:
+    def __init__(self, given: Any, rate: int | None, progress: bool) -> None:
+        self._progress = progress
         self._path = given if isinstance(given, str | os.PathLike) else None
         self._samples = samples = _as_samples(
             np.empty(0, np.float32) if self._path is not None else given
@@ -73,7 +74,7 @@ class Sound:
     def _blocks(self) -> Iterator[NDArray[np.float32]]:
         from pycasp.io.audio import stream_audio  # Its decoders are slow to import.
 
-        return stream_audio(self._path or "", self.rate)
+        return stream_audio(self._path or "", self.rate, progress=self._progress)
 
 
 def _as_samples(given: Any) -> NDArray[Any] | DeviceArray:

@@ -1,0 +1,97 @@
+"""Speech as quarter-second blocks of sums, from which MAP-adapted models are made and scored.
+
+A background GMM says which sound each frame is. It looks at the frame less the mean of those around
+it, so that its answer depends little on the voice or the microphone. The sums are of the frames as
+they are, and so they keep both. With the frames' Gaussians fixed in this way, adapting a model to
+some blocks and scoring another with it are sums and products, and never visit a frame again.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pycasp import GMM
+from pycasp_apps.diarization.background import less_local_mean
+from pycasp_apps.speech.frames import Frames
+
+Labels = NDArray[np.int64]
+"""A cluster's number, from 0, for each block or frame."""
+
+BLOCK_FRAMES = 25
+
+# What a background mean counts for, in frames, and likewise each of its weights.
+MEAN_RELEVANCE, WEIGHT_RELEVANCE = 8.0, 4.0
+
+# Blocks are dealt into folds two seconds at a time, since neighbours share their sounds.
+N_FOLDS, DEALT_AT_ONCE = 5, 8
+
+_BLOCKS_AT_ONCE = 200  # Few enough to stay in the cache.
+
+
+class Blocks:
+    """Each block is a row of (D + 1, M) sums, one column for each Gaussian.
+
+    The first D are of its posterior times the frame, in deviations from the recording's own mean
+    for that Gaussian. The last is of the posterior alone. The rows are kept fold by fold.
+    """
+
+    def __init__(self, frames: Frames, background: GMM) -> None:
+        n, M, D = -(-len(frames) // BLOCK_FRAMES), background.n_components, frames.shape[1]
+        folds = np.arange(n) // DEALT_AT_ONCE % N_FOLDS
+        self._blocks = folds.argsort(kind="stable")  # The block in each row,
+        self._rows = self._blocks.argsort()  # and the row of each block.
+        self._cuts = np.bincount(folds, minlength=N_FOLDS).cumsum()[:-1]
+        self._sums = sums = np.empty((n, D + 1, M), np.float32)
+
+        for first in range(0, n, _BLOCKS_AT_ONCE):
+            part = slice(first * BLOCK_FRAMES, (first + _BLOCKS_AT_ONCE) * BLOCK_FRAMES)
+            posteriors = np.asarray(background.aposteriori(less_local_mean(frames, part)))
+            terms = np.pad(frames[part], [(0, 0), (0, 1)], constant_values=1)
+            rows = self._rows[first : first + _BLOCKS_AT_ONCE]
+            sums[rows] = _by_block(terms).transpose(0, 2, 1) @ _by_block(posteriors)
+
+        totals = sums.sum(axis=0, dtype=float)
+        counts = totals[D] + 1e-3
+        self._weights = (counts / counts.sum()).astype(np.float32)
+        means = (totals[:D] / counts).astype(np.float32)
+        deviations = np.sqrt(background.get_parameters().covars.T).astype(np.float32)
+        for part_sums in np.array_split(sums, n // _BLOCKS_AT_ONCE + 1):
+            part_sums[:, :D] = (part_sums[:, :D] - part_sums[:, D:] * means) / deviations
+
+    def __len__(self) -> int:
+        return len(self._sums)
+
+    def held_out_scores(self, labels: Labels) -> Frames:
+        """(n, K): the log-likelihood ratio of each block, under each cluster's model.
+
+        A block is scored by models that were adapted without its fold. A model that had seen it
+        would hold on to it, right or wrong.
+        """
+        K, M = labels.max() + 1, len(self._weights)
+        folds = np.split(self._sums.reshape(len(self), -1), self._cuts)
+        members = np.split(np.eye(K, dtype=np.float32)[labels[self._blocks]], self._cuts)
+        own = np.array([chosen.T @ fold for chosen, fold in zip(members, folds, strict=True)])
+        others = (own.sum(axis=0) - own).reshape(N_FOLDS, K, -1, M)
+
+        counts = others[:, :, -1:].clip(0)
+        shifts = others[:, :, :-1] / (counts + MEAN_RELEVANCE)
+        weights = counts + self._weights * (WEIGHT_RELEVANCE * M)
+        weights /= weights.sum(axis=3, keepdims=True)
+        constants = np.log(weights / self._weights) - (shifts**2).sum(axis=2, keepdims=True) / 2
+        models = np.concatenate([shifts, constants], axis=2).reshape(N_FOLDS, K, -1)
+        scores = [fold @ model.T for fold, model in zip(folds, models, strict=True)]
+        return np.asarray(np.concatenate(scores)[self._rows])
+
+    def supervectors(self, starts: NDArray[np.int64], length: int) -> Frames:
+        """A row for the `length` blocks from each start, less the mean of all the rows."""
+        sums = self._sums[self._rows[starts]]
+        for k in range(1, length):
+            sums += self._sums[self._rows[starts + k]]
+        rows = (sums[:, :-1] / np.sqrt(sums[:, -1:] + 1)).reshape(len(starts), -1)
+        return np.asarray(rows - rows.mean(axis=0))
+
+
+def _by_block(rows: Frames) -> Frames:
+    """(blocks, frames, columns), with zeros to fill the last block."""
+    missing = -len(rows) % BLOCK_FRAMES
+    filled = np.pad(rows, [(0, missing), (0, 0)]) if missing else rows
+    return filled.reshape(-1, BLOCK_FRAMES, rows.shape[1])

@@ -1,0 +1,113 @@
+"""What is diarized: the frames of some audio or of a feature file, and where its speech is."""
+
+import contextlib
+import math
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import pycasp
+from pycasp_apps.speech import Source, Speech, cepstra, detect_speech, frames_in, given_speech
+from pycasp_apps.speech.frames import HOP_SECONDS, N_FILTERS, Frames
+from pycasp_apps.speech.masks import Mask
+
+Regions = Iterable[tuple[float, float] | pycasp.Turn]
+
+DIM = 19  # From the thesis.
+_MOST_COLUMNS = 1024
+_LONGEST_HOP_SECONDS = 0.25
+
+
+class Recording(NamedTuple):
+    frames: Frames
+    """Only the audible ones."""
+    speech: Speech
+    is_mfcc: bool
+    """Whether the frames are our own cepstra, from c1."""
+
+    @classmethod
+    def read(
+        cls, source: Source, rate: int | None, regions: Regions | None, dim: int | None, bar: bool
+    ) -> "Recording":
+        spans = None if regions is None else _checked(regions)
+        if rate is None and isinstance(source, str | os.PathLike) and Path(source).is_file():
+            with contextlib.suppress(pycasp.FormatError):
+                return cls._of_features(pycasp.read_features(source), spans, dim)
+        if dim and dim >= N_FILTERS:
+            raise ValueError(f"dim can be at most {N_FILTERS - 1} for audio, not {dim}.")
+        frames = cepstra(source, rate, progress=bar)
+        if spans is None:
+            speech = detect_speech(frames)
+        else:
+            turns, audible = given_speech(frames, frames_in(spans, len(frames)))
+            speech = Speech(turns, audible & _changes(frames))
+        return cls(frames[speech.audible, 1 : 1 + (dim or DIM)], speech, True)
+
+    @classmethod
+    def _of_features(
+        cls, file: pycasp.Utterances, spans: list[tuple[float, float]] | None, dim: int | None
+    ) -> "Recording":
+        frames, hop = _only_matrix(file, dim), file.hop_seconds or HOP_SECONDS
+        if hop > _LONGEST_HOP_SECONDS:
+            raise ValueError(
+                f"The frames are {hop:g} s apart, and diarization needs {_LONGEST_HOP_SECONDS} s "
+                "or less. Make features with a shorter hop, or give the audio."
+            )
+        # All that follows counts in hundredths of a second, so frames are repeated or left out.
+        step = HOP_SECONDS / hop
+        rows = np.arange(step / 2, len(frames) - step / 4, step).astype(np.int64)
+        if spans is None:
+            warnings.warn(
+                "Speech cannot be detected in features, so all the frames are taken to be speech. "
+                "Say where it is with --speech, or speech= in Python.",
+                pycasp.PyCASPWarning,
+                stacklevel=4,
+            )
+        turns = np.ones(len(rows), bool) if spans is None else frames_in(spans, len(rows))
+        audible = turns & _changes(frames)[rows]
+        return cls(frames[rows[audible]], Speech(turns, audible), False)
+
+
+def _only_matrix(file: pycasp.Utterances, dim: int | None) -> Frames:
+    if len(file) != 1:
+        raise ValueError(
+            f"The file holds {len(file)} utterances. Save the recording's frames as one matrix."
+        )
+    frames = file[0]
+    if dim and dim > frames.shape[1]:
+        raise ValueError(f"dim is {dim}, but the file has only {frames.shape[1]} features.")
+    if (dim or frames.shape[1]) > _MOST_COLUMNS:
+        raise ValueError(
+            f"The file has {len(frames)} frames of {frames.shape[1]} features, and at most "
+            f"{_MOST_COLUMNS} features can be used. If the frames are its columns, transpose it."
+        )
+    with np.errstate(over="ignore"):
+        frames = np.asarray(frames[:, :dim], np.float32)
+    if len(wrong := np.flatnonzero(~(abs(frames) < 1e15).all(axis=1))):
+        raise ValueError(
+            f"Frame {wrong[0]} has a value that is NaN, infinite or huge. Replace such values."
+        )
+    return frames
+
+
+def _changes(frames: Frames) -> Mask:
+    """The frames that differ from the one before, as those of digital silence do not."""
+    return np.append(False, (frames[1:] != frames[:-1]).any(axis=1))[: len(frames)]
+
+
+def _checked(regions: Regions) -> list[tuple[float, float]]:
+    try:
+        spans = [(float(start), float(end)) for start, end, *_ in regions]
+    except (TypeError, ValueError):
+        raise ValueError(
+            "speech must be a list of turns, or of (start, end) in seconds. For a file, use "
+            "pycasp.read_rttm or pycasp.read_uem."
+        ) from None
+    for start, end in spans:
+        if not (math.isfinite(start) and start <= end):
+            raise ValueError(f"A region of speech must have start <= end, not {start} and {end}.")
+    return spans

@@ -1,0 +1,158 @@
+"""Agglomerative clustering of frames with GMMs and the Bayesian information criterion (BIC).
+
+This is the algorithm of Gonina's thesis (sections 3.1 and 7.2). It starts from more clusters than
+there are speakers, and merges two at a time for as long as one model of both explains their
+frames better than a model of each. The merged model has as many Gaussians as the two together,
+so the BIC's penalty for parameters cancels, and there is no threshold to tune.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pycasp import GMM, gmm, resident
+from pycasp_apps.diarization.blocks import Labels
+from pycasp_apps.speech.frames import Frames
+from pycasp_apps.speech.masks import Intervals, runs
+
+CLUSTERS, COMPONENTS, PAIRS_AT_ONCE = 16, 5, 3  # From the thesis.
+
+# A short recording starts with fewer clusters, so that each describes a voice and not a few words.
+FRAMES_PER_CLUSTER = 500
+
+# Chosen on other conversations than those that docs/benchmarks.md scores. Taking more EM
+# steps fits a model so closely to its own frames that it never gives up the wrong ones.
+VOTE_FRAMES = 200
+EM_STEPS = 3
+FIRST_RESEGMENTATIONS = 2
+VARIANCE_FLOOR = 0.01  # Of the variance of all the frames, which is scaled to 1.
+
+
+class Cluster(NamedTuple):
+    model: GMM
+    intervals: Intervals
+    log_likelihood: float
+
+
+class Merge(NamedTuple):
+    gain: float
+    """The change in BIC."""
+    pair: tuple[int, int]
+    merged: Cluster
+
+
+def usual_clusters(n_frames: int, least: int) -> int:
+    return max(min(CLUSTERS, n_frames // FRAMES_PER_CLUSTER), 2 * least if least > 1 else 1)
+
+
+def agglomerate(
+    frames: Frames, n_first: int, n_components: int | None, least: int, most: int
+) -> Labels:
+    """Label the frames with `least` to `most` speakers, starting from `n_first` clusters."""
+    n_components = min(n_components or COMPONENTS, len(frames) // n_first)
+    frames = (frames - frames.mean(axis=0)) / np.maximum(frames.std(axis=0), 1e-6)
+    with resident(frames):  # On a GPU, only intervals and models are sent after this.
+        clusters = _clusters(frames, n_first, n_components, least, most)
+    labels = np.empty(len(frames), np.int64)
+    for k, cluster in enumerate(clusters):
+        for start, stop in cluster.intervals:
+            labels[start:stop] = k
+    return labels
+
+
+def _clusters(
+    frames: Frames, n_first: int, n_components: int, least: int, most: int
+) -> list[Cluster]:
+    masks = _masks(np.arange(len(frames)) * n_first // len(frames))
+    models = [GMM(n_components, frames.shape[1], variance_floor=VARIANCE_FLOOR) for _ in masks]
+    clusters = _train(frames, models, [runs(mask) for mask in masks])
+    for _ in range(FIRST_RESEGMENTATIONS):
+        clusters = _resegment(frames, clusters, least)
+
+    while len(clusters := _resegment(frames, clusters, least)) > least:
+        merge = _best_merge(frames, clusters)
+        if merge.gain <= 0 and len(clusters) <= most:
+            break
+        clusters = [merge.merged, *(c for k, c in enumerate(clusters) if k not in merge.pair)]
+    return clusters
+
+
+def _train(frames: Frames, models: list[GMM], intervals: list[Intervals]) -> list[Cluster]:
+    log_likelihoods = gmm.train_many(models, frames, intervals, max_em_iters=EM_STEPS)
+    return list(map(Cluster, models, intervals, log_likelihoods))
+
+
+def _masks(labels: Labels) -> list[NDArray[np.bool_]]:
+    return [labels == k for k in range(labels.max() + 1)]
+
+
+def _resegment(frames: Frames, clusters: list[Cluster], least: int) -> list[Cluster]:
+    """Give each frame to the model that most of its neighbours prefer, and train on the result.
+
+    A cluster that wins no frames is dropped, unless that would leave fewer than `least`.
+    """
+    preferred = gmm.score_many([cluster.model for cluster in clusters], frames).argmax(axis=0)
+    # Each model's votes in a sliding window are a difference of its running total.
+    half = VOTE_FRAMES // 2
+    totals = np.pad(_masks(preferred), [(0, 0), (half + 1, half)]).cumsum(axis=1, dtype=np.int32)
+    winners = (totals[:, 2 * half + 1 :] - totals[:, : len(frames)]).argmax(axis=0)
+
+    shares = {clusters[k].model: runs(m) for k, m in enumerate(_masks(winners)) if m.any()}
+    if len(shares) < least:
+        return clusters
+    return _train(frames, list(shares), list(shares.values()))
+
+
+def _best_merge(frames: Frames, clusters: list[Cluster]) -> Merge:
+    """The best of the three closest pairs or, if none of them gains, of the next three, ..."""
+    pairs = _pairs_by_divergence([cluster.model for cluster in clusters])
+    tried: list[Merge] = []
+    for first in range(0, len(pairs), PAIRS_AT_ONCE):
+        tried += _merges(frames, clusters, pairs[first : first + PAIRS_AT_ONCE])
+        best = max(tried, key=lambda merge: merge.gain)
+        if best.gain > 0:
+            break
+    return best
+
+
+def _merges(frames: Frames, clusters: list[Cluster], pairs: list[tuple[int, int]]) -> list[Merge]:
+    parts = [(clusters[j], clusters[k]) for j, k in pairs]
+    intervals = [np.vstack([a.intervals, b.intervals]) for a, b in parts]
+    merged = _train(frames, [_union(a, b) for a, b in parts], intervals)
+    return [
+        Merge(both.log_likelihood - a.log_likelihood - b.log_likelihood, pair, both)
+        for pair, (a, b), both in zip(pairs, parts, merged, strict=True)
+    ]
+
+
+def _union(a: Cluster, b: Cluster) -> GMM:
+    p, q = a.model.get_parameters(), b.model.get_parameters()
+    counts = np.append(
+        p.weights * np.diff(a.intervals).sum(), q.weights * np.diff(b.intervals).sum()
+    )
+    params = counts / counts.sum(), np.vstack([p.means, q.means]), np.vstack([p.covars, q.covars])
+    return GMM(len(counts), a.model.n_features, params, variance_floor=VARIANCE_FLOOR)
+
+
+def _pairs_by_divergence(models: list[GMM]) -> list[tuple[int, int]]:
+    """Every pair, closest first by symmetric Kullback-Leibler divergence.
+
+    The unscented transform stands 2 D points, with the same mean and variances, in for each
+    Gaussian, which makes the expectation of ln p - ln q under p a short weighted sum.
+    """
+    weights, means, covars = map(
+        np.concatenate, zip(*(m.get_parameters() for m in models), strict=True)
+    )
+    D = means.shape[1]
+    steps = np.sqrt(D * covars)[:, None] * np.vstack([np.eye(D), -np.eye(D)])
+    points = (means[:, None] + steps).reshape(-1, D).astype(np.float32)
+    by_gaussian = gmm.score_many(models, points).reshape(len(models), -1, 2 * D).mean(axis=2)
+
+    # expected[q, p] is the expectation of ln q under p.
+    starts = np.cumsum([0, *(model.n_components for model in models[:-1])])
+    expected = np.add.reduceat(by_gaussian * weights, starts, axis=1)
+    divergence = expected.diagonal() - expected
+    pairs = itertools.combinations(range(len(models)), 2)
+    return sorted(pairs, key=lambda pair: divergence[pair] + divergence.T[pair])

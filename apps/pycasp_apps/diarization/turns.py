@@ -1,0 +1,42 @@
+"""From a label for each audible frame to turns."""
+
+import numpy as np
+
+from pycasp import Turn
+from pycasp_apps.diarization.blocks import Labels
+from pycasp_apps.speech import Speech
+from pycasp_apps.speech.frames import seconds
+from pycasp_apps.speech.masks import runs
+
+
+def turns_of(speech: Speech, labels: Labels, shortest: int, longest_pause: int) -> list[Turn]:
+    """Lengths are in frames. A turn under `shortest` joins its neighbour in unbroken speech, and
+    one speaker's turns with no more than `longest_pause` between them are one."""
+    heard = np.flatnonzero(speech.audible)
+    changes = np.flatnonzero(np.diff(labels)) + 1
+    middles = (heard[changes - 1] + heard[changes] + 1) // 2
+    lengths = np.diff(middles, prepend=0, append=len(speech.turns))
+    by_frame = np.append(labels[0] if len(labels) else 0, labels[changes]).repeat(lengths)
+
+    spans: list[list[int]] = []
+    for offset, end in runs(speech.turns).tolist():
+        for start, stop, label in _without_slivers(by_frame[offset:end], shortest):
+            if spans and spans[-1][2] == label and offset + start - spans[-1][1] <= longest_pause:
+                spans[-1][1] = offset + stop
+            else:
+                spans.append([offset + start, offset + stop, label])
+    numbers = {label: n for n, label in enumerate(dict.fromkeys(span[2] for span in spans), 1)}
+    return [
+        Turn(seconds(start), seconds(stop), f"speaker_{numbers[label]}")
+        for start, stop, label in spans
+    ]
+
+
+def _without_slivers(labels: Labels, shortest: int) -> list[tuple[int, int, int]]:
+    """(start, stop, label) for each run in unbroken speech."""
+    starts = np.flatnonzero(np.diff(labels, prepend=-1))
+    lengths = np.diff(starts, append=len(labels))
+    starts = starts[lengths >= min(shortest, lengths.max())]
+    starts = starts[np.diff(labels[starts], prepend=-1) != 0]
+    edges = [0, *starts[1:].tolist(), len(labels)]
+    return list(zip(edges[:-1], edges[1:], labels[starts].tolist(), strict=True))

@@ -1,0 +1,77 @@
+"""A small convolutional network that tells speech from other sounds. `training/` makes its weights.
+
+It takes a step for every four frames of the mel spectrum, and sees 1.3 s to either side through
+dilated convolutions. For each frame it gives two log-odds: that someone is speaking, and that
+their voice is the loudest thing in it.
+"""
+
+import functools
+from collections.abc import Mapping
+from importlib import resources
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from pycasp_apps.speech.frames import N_FILTERS, Frames, log_spectra
+
+STEP = 4
+DILATIONS = (1, 2, 4, 8, 16, 1)
+CONTEXT = sum(DILATIONS)
+"""Steps on each side."""
+
+_LEVEL_STEPS = 50  # Levels are relative to the loudest frame within this many steps.
+_RANGE = 18.0  # In natural logarithms of power: 78 dB.
+_STEPS_AT_ONCE = 2048
+
+
+class Heard(NamedTuple):
+    """For each frame."""
+
+    odds: Frames
+    voice_odds: Frames
+    decibels: Frames
+    """In the loudest filter of its step."""
+
+
+def listen(cepstra: Frames) -> Heard:
+    """A stretch at a time, so that little memory is used."""
+    margin, stretch = (CONTEXT + _LEVEL_STEPS) * STEP, _STEPS_AT_ONCE * STEP
+    result = np.empty((3, len(cepstra)), np.float32)
+    for first in range(0, len(cepstra), stretch):
+        count = min(stretch, len(cepstra) - first)
+        rows = np.arange(first - margin, first + count + -count % STEP + margin)
+        steps, peaks = relative_steps(log_spectra(cepstra[_reflected(rows, len(cepstra))]))
+        outputs = forward(_weights(), steps[_LEVEL_STEPS:-_LEVEL_STEPS])
+        result[:2, first : first + count] = outputs.reshape(-1, 2)[:count].T
+        result[2, first : first + count] = peaks.repeat(STEP)[margin:][:count] * (10 / np.log(10))
+    return Heard(*result)
+
+
+def relative_steps(spectra: Frames) -> tuple[Frames, Frames]:
+    """The network's input, which does not depend on loudness, and each step's greatest value."""
+    steps = spectra.reshape(-1, STEP * N_FILTERS)
+    peaks = steps.max(axis=1)
+    around = sliding_window_view(np.pad(peaks, _LEVEL_STEPS, "edge"), 2 * _LEVEL_STEPS + 1)
+    return (steps - around.max(axis=1, keepdims=True)).clip(-_RANGE) * (4 / _RANGE) + 2, peaks
+
+
+def forward(weights: Mapping[str, Any], steps: Any) -> Any:
+    """(..., S, 160) -> (..., S - 2 CONTEXT, 4 x 2). Training calls it with JAX's arrays."""
+    x = (steps @ weights["first"] + weights["first_bias"]).clip(0)
+    for d, taps, bias in zip(DILATIONS, weights["taps"], weights["biases"], strict=True):
+        before, here, after = x[..., : -2 * d, :], x[..., d:-d, :], x[..., 2 * d :, :]
+        x = here + (before @ taps[0] + here @ taps[1] + after @ taps[2] + bias).clip(0)
+    return x @ weights["last"] + weights["last_bias"]
+
+
+def _reflected(rows: Any, n_rows: int) -> Any:
+    """Beyond its ends, a recording is taken to go on as its mirror image."""
+    rows = rows % (2 * n_rows)
+    return np.minimum(rows, 2 * n_rows - 1 - rows)
+
+
+@functools.cache
+def _weights() -> dict[str, Frames]:
+    with resources.files("pycasp_apps.speech").joinpath("network.npz").open("rb") as file:
+        return {name: array.astype(np.float32) for name, array in np.load(file).items()}

@@ -1,0 +1,28 @@
+"""How much of some recordings without speech is taken for speech."""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from common import Table
+
+from pycasp_apps.speech import cepstra, detect_speech
+
+
+def main(folders: list[Path]) -> None:
+    table = Table("Taken for speech", "recordings", "files", "with any speech", "time")
+    for folder in folders:
+        kinds = defaultdict(list)
+        for file in sorted(folder.glob("*/*.opus")):
+            kinds[file.parent.name].append(detect_speech(cepstra(file, None)).turns)
+        kinds[f"all of {folder.name}"] = [mask for masks in kinds.values() for mask in masks]
+        for kind, masks in kinds.items():
+            n_wrong = sum(mask.any() for mask in masks)
+            table.row(kind, str(len(masks)), str(n_wrong), f"{np.concatenate(masks).mean():.1%}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path, help="each holds KIND/*.opus")
+    main(**vars(parser.parse_args()))

@@ -1,0 +1,91 @@
+"""The speech detector."""
+
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+
+from pycasp import Turn, load_audio
+from pycasp_apps.diarization import der
+from pycasp_apps.speech import cepstra, detect_speech, network
+from pycasp_apps.speech.frames import seconds
+from pycasp_apps.speech.masks import filled, in_runs, runs
+from speech_support import RATE, voices
+
+
+def found_in(samples):
+    turns = detect_speech(cepstra(samples, RATE)).turns
+    return [Turn(seconds(start), seconds(stop), "") for start, stop in runs(turns).tolist()]
+
+
+def tune(n_samples):
+    """Plucked notes with harmonics, in the range of a voice."""
+    t = np.arange(n_samples) / RATE
+    hertz = 196 * 2 ** (np.array([0, 4, 7, 12, 9, 5, 2])[(t * 3).astype(int) % 7] / 12)
+    return sum(np.sin(2 * np.pi * k * hertz * t) / k for k in range(1, 9)) * np.exp(
+        -(t * 3 % 1) * 2
+    )
+
+
+@pytest.mark.parametrize(
+    "kind", ["zeros", "offset", "hiss", "rumble", "hum", "clicks", "gusts", "tune"]
+)
+def test_other_sounds_are_not_speech(kind):
+    noise, t = np.random.default_rng(0).normal(0, 1e-3, 20 * RATE), np.arange(20 * RATE) / RATE
+    samples = {
+        "zeros": 0 * t,
+        "offset": 0 * t + 0.5,
+        "hiss": noise * (t > 5),
+        "rumble": lfilter([1], [1, -0.995], noise),
+        "hum": noise + 0.1 * np.sin(2 * np.pi * 50 * t),
+        "clicks": noise + (t % 0.5 == 0),
+        "gusts": noise + 50 * lfilter([1], [1, -0.9], noise) * np.sin(2 * t) ** 8,
+        "tune": noise + 0.1 * tune(len(t)),
+    }[kind]
+    assert found_in(samples) == []
+
+
+def test_speech_is_found_over_music_that_goes_on_without_it(conversation):
+    samples = np.pad(conversation[0], 20 * RATE)
+    music = tune(len(samples))
+    reference = [Turn(start + 20, end + 20, "") for start, end, _ in conversation[1]]
+    assert der(reference, found_in(samples + music * samples.std() / music.std() / 3)).rate < 0.03
+
+
+def test_a_quiet_voice_is_kept_and_a_murmur_is_not(conversation):
+    loud, other = voices(conversation, "john"), voices(conversation, "cori")[: 10 * RATE]
+
+    def seconds_of_other(decibels):
+        samples = np.concatenate([loud, np.zeros(3 * RATE), other * 10 ** (decibels / 20)])
+        samples += np.random.default_rng(0).normal(0, loud.std() / 300, len(samples))
+        return sum(end - start for start, end, _ in found_in(samples) if start > len(loud) / RATE)
+
+    assert seconds_of_other(-25) > 9
+    assert seconds_of_other(-50) == 0
+
+
+@pytest.mark.parametrize(("kind", "most"), [("music", 0.05), ("events", 0.03)])
+def test_little_of_real_music_and_noise_is_taken_for_speech(data, kind, most):
+    files = sorted((data / kind).glob("*/*.opus"))
+    assert len(files) > 80
+    masks = [detect_speech(cepstra(load_audio(file), RATE)).turns for file in files]
+    assert np.concatenate(masks).mean() <= most
+
+
+def test_the_odds_depend_neither_on_loudness_nor_on_where_the_work_is_cut(
+    conversation, monkeypatch
+):
+    samples = conversation[0][: 20 * RATE + 333]
+    whole = network.listen(cepstra(samples, RATE))
+    monkeypatch.setattr(network, "_STEPS_AT_ONCE", 37)
+    parts = network.listen(cepstra(samples * 100, RATE))
+    np.testing.assert_allclose(parts.odds, whole.odds, atol=0.02)  # float32, through eight layers
+    np.testing.assert_allclose(parts.decibels, whole.decibels + 40, atol=0.01)
+
+
+@pytest.mark.parametrize("text", ["", "0", "1", "0110", "1001", "110101"])
+def test_masks_and_intervals_convert_both_ways(text):
+    mask = np.array([each == "1" for each in text], bool)
+    assert filled(runs(mask), len(mask)).tolist() == mask.tolist()
+    assert in_runs(np.add, mask, runs(mask)).tolist() == [
+        len(run) for run in text.split("0") if run
+    ]

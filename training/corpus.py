@@ -1,0 +1,101 @@
+"""The recordings that the speech detector learns from. README.md credits them."""
+
+import re
+import subprocess
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+import pycasp
+
+Samples = NDArray[np.float32]
+RATE = 16000
+_LONGEST_SECONDS = 150
+_SOUNDS = (".flac", ".g722", ".mp3", ".ogg", ".opus", ".wav")
+
+
+class Part(NamedTuple):
+    """The files of some Debian packages whose paths match one pattern and not the other."""
+
+    kind: str
+    weight: float
+    """How often it is drawn, among the parts of its kind."""
+    packages: tuple[str, ...]
+    wanted: str = ""
+    unwanted: str = "^$"
+
+
+_ASTERISK = tuple(f"asterisk-core-sounds-{code}-g722" for code in ("en", "es", "fr", "it", "ru"))
+_GAMES = ("colobot-common-sounds", "flare-game", "hedgewars-data", "widelands-data")
+_HAS_WORDS = "voices|merchant|tavern|inn|Market|Resid|School|Univ|Sports|Shanty|Health|Commune"
+_MORE_GAMES = ("btanks-data", "extremetuxracer-data", "naev-data")
+_MUSIC_ONLY = ("boswars-data", "fillets-ng-data", "freedroidrpg-data", "xmoto-data")
+_ALBUMS = ("asc-music", "asterisk-moh-opsound-g722", "planetblupi-music-ogg", "warzone2100-music")
+_IS_MUSIC = "(?i)music|theme|tunes"
+
+PARTS = (
+    Part("speech", 3, ("fillets-ng-data-cs", "fillets-ng-data-nl"), r"-(m|v|hs|c)-"),
+    Part("speech", 1, _ASTERISK, unwanted="silence|beep|tone|monkeys"),
+    Part("speech", 1, ("tuxpaint-stamps-default",), "_desc"),
+    Part("speech", 1, ("ktuberling-data",)),
+    Part("speech", 0.3, ("klettres-data",)),
+    Part("music", 6, (*_GAMES, *_MORE_GAMES, *_MUSIC_ONLY), _IS_MUSIC),
+    Part("music", 1.5, _ALBUMS),
+    Part("music", 0.5, ("freedink-data",), r"\.ogg"),
+    Part("music", 0.4, ("fretsonfire-songs-muldjord", "fretsonfire-songs-sectoid")),
+    Part("music", 0.4, ("scratch",), "Music|Instruments"),
+    Part("effect", 3, (*_GAMES, "lincity-ng-data"), "", f"{_IS_MUSIC}|{_HAS_WORDS}|Yoohoo|hell"),
+    Part("effect", 1, _MORE_GAMES, "", f"{_IS_MUSIC}|radio|menu"),
+    Part("effect", 1, ("sonic-pi-samples",)),
+    Part("effect", 0.5, ("bucklespring-data",)),
+    Part("effect", 1, ("megaglest-data",), "tilesets"),
+    Part("effect", 1.5, ("tuxpaint-stamps-default",), "", "_desc|symbols|seasonal|space"),
+    Part("effect", 1.5, ("scratch",), "Animal|Effects|Human|Percussion", "Party"),
+)
+LIBRISPEECH_WEIGHT = 5
+
+
+def load(folder: Path, librispeech: list[Path]) -> dict[str, list[tuple[float, list[Samples]]]]:
+    """For each kind, the weight and the clips of each part. Packages are unpacked in `folder`."""
+    corpus = {"speech": [(float(LIBRISPEECH_WEIGHT), _clips(librispeech))]}
+    for part in PARTS:
+        paths = [
+            path
+            for package in part.packages
+            for path in sorted(_unpacked(package, folder).rglob("*"))
+            if path.suffix in _SOUNDS and path.is_file()
+            if re.search(part.wanted, name := str(path.relative_to(folder / package)))
+            if not re.search(part.unwanted, name)
+        ]
+        corpus.setdefault(part.kind, []).append((part.weight, _clips(paths)))
+    return corpus
+
+
+def _unpacked(package: str, folder: Path) -> Path:
+    if not (folder / package).exists():
+        subprocess.run(["apt-get", "download", package], cwd=folder, check=True)
+        (archive,) = folder.glob(f"{package}_*.deb")
+        subprocess.run(["dpkg-deb", "--extract", archive, folder / package], check=True)
+    return folder / package
+
+
+def _clips(paths: list[Path]) -> list[Samples]:
+    clips = (_decoded(path)[: _LONGEST_SECONDS * RATE].copy() for path in paths)
+    return [clip for clip in clips if len(clip) > RATE // 20 and clip.std() > 1e-4]
+
+
+def _decoded(path: Path) -> Samples:
+    if path.suffix == ".g722":  # It has no header, so its format must be named.
+        with av.open(str(path), format="g722") as container:
+            frames = [frame.to_ndarray()[0] for frame in container.decode(audio=0)]
+        return np.concatenate([np.empty(0), *frames]).astype(np.float32) / 32768
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pycasp.PyCASPWarning)
+        try:
+            return pycasp.load_audio(path, RATE)
+        except OSError:  # A few files in the packages are empty.
+            return np.empty(0, np.float32)
