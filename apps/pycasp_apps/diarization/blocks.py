@@ -22,7 +22,7 @@ BLOCK_FRAMES = 25
 MEAN_RELEVANCE, WEIGHT_RELEVANCE = 8.0, 4.0
 
 # Blocks are dealt into folds two seconds at a time, since neighbours share their sounds.
-N_FOLDS, DEALT_AT_ONCE = 5, 8
+N_FOLDS, DEALT_AT_ONCE = 10, 8
 
 _BLOCKS_AT_ONCE = 200  # Few enough to stay in the cache.
 

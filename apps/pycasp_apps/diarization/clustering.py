@@ -16,7 +16,7 @@ from pycasp_apps.speech.frames import HOP_SECONDS, Frames
 Matrix = NDArray[np.float64]
 
 CLUSTERS_PER_ROOT_SECOND, MOST_CLUSTERS = 2.0, 64
-PIECE_BLOCKS, MOST_PIECES = 6, 4000
+PIECE_BLOCKS, MOST_PIECES = 8, 4000
 DIRECTIONS = 19  # As many as there are features, so that k-means needs no new kernel.
 
 SHORTEST_TURN_BLOCKS = 3
@@ -25,10 +25,10 @@ CHANGE_COST = 25.0
 # A Gaussian cut in half has a d' of 2.65, and more if a tail is cut off. The three figures were
 # chosen on other conversations than those that docs/benchmarks.md scores.
 SEPARATION = 3.3
-UNEVENNESS = 0.3  # Taken off d' for each factor of e between the clusters' sizes.
-DOUBT = 2.8  # Added to the variance, over the size: a few blocks may agree by chance.
+UNEVENNESS = 0.45  # Taken off d' for each factor of e between the clusters' sizes.
+DOUBT = 1.2  # Added to the variance, over the size: a few blocks may agree by chance.
 
-PLAINLY_ONE_VOICE = 2.7  # Pairs as close as this are merged together, which saves rounds.
+PLAINLY_ONE_VOICE = 2.5  # Pairs as close as this are merged together, which saves rounds.
 
 
 def usual_clusters(blocks: Blocks, least: int) -> int:

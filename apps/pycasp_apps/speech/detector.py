@@ -10,7 +10,7 @@ from pycasp_apps.speech.network import listen
 
 # Log-odds. A sound lasts as far as it might be speech, but counts only if it is likelier than not
 # somewhere. A stretch of such sounds must be nearly certain for a while, which music seldom is.
-POSSIBLE, LIKELY, CERTAIN = -2.0, 0.0, 3.0
+POSSIBLE, LIKELY, CERTAIN = -1.0, 0.0, 3.0
 CERTAIN_FRAMES = 10
 LONGEST_PAUSE_FRAMES = 50
 
