@@ -141,9 +141,11 @@ def _from_libsndfile(sound: soundfile.SoundFile, faults: dict[str, None]) -> Ite
         if claim and int(claim[2]) < int(claim[1]) < 0x7F000000:
             faults["it is shorter than its header says"] = None
         length = window_length(sound.samplerate, sound.channels)
+        # NumPy scales 16-bit samples to the same floats, several times as fast.
+        dtype, scale = ("int16", 2**-15) if sound.subtype == "PCM_16" else ("float32", 1)
         try:
-            while len(block := sound.read(length, "float32", always_2d=True)):
-                yield block, sound.samplerate
+            while len(block := sound.read(length, dtype, always_2d=True)):
+                yield np.multiply(block, scale, dtype=np.float32), sound.samplerate
         except soundfile.LibsndfileError as error:
             faults[error.error_string.rstrip(".")] = None
 

@@ -77,10 +77,12 @@ class Batch:
 
     def progress(self, items: Sequence[Item]) -> Iterator[Item]:
         """The items, with a bar if there are several and standard error is a terminal."""
-        from tqdm import tqdm
+        if len(items) > 1 and sys.stderr.isatty():
+            from tqdm import tqdm
 
-        shown = len(items) > 1 and sys.stderr.isatty()
-        yield from tqdm(items, unit="file", leave=False, disable=not shown)
+            yield from tqdm(items, unit="file", leave=False)
+        else:
+            yield from items
 
     @contextlib.contextmanager
     def attempt(self, path: Path) -> Iterator[None]:

@@ -17,7 +17,7 @@ COMPARED = np.arange(-16, 41, 8)
 LEAST_CORRELATION = 0.7  # A word that is said again seldom comes to this.
 REACH = 50  # A match vouches for this many frames on each side, as most fingerprints have an error.
 
-_MATCHES_AT_ONCE = 10_000
+_MATCHES_AT_ONCE = 1000
 
 
 def replayed(frames: Frames) -> Mask:
@@ -34,8 +34,12 @@ def replayed(frames: Frames) -> Mask:
 
     found = np.zeros(len(frames), bool)
     for some in np.array_split(matches, len(matches) // _MATCHES_AT_ONCE + 1):
-        now, then = (slopes[places[each, None] + COMPARED] for each in (some, some - 1))
-        agreement, power = (now * then).sum(axis=(1, 2)), (now**2 + then**2).sum(axis=(1, 2)) / 2
+        now, then = (slopes.take(places[each, None] + COMPARED, 0) for each in (some, some - 1))
+        agreement, power = _dots(now, then), (_dots(now, now) + _dots(then, then)) / 2
         found[places[some[agreement > LEAST_CORRELATION * power]] + SLOPE_FRAMES] = True
     totals = np.pad(found, (REACH + 1, REACH)).cumsum()
     return totals[2 * REACH + 1 :] > totals[: len(frames)]
+
+
+def _dots(a: Frames, b: Frames) -> Frames:
+    return np.asarray(np.einsum("nij,nij->n", a, b))

@@ -22,7 +22,7 @@ CONTEXT = sum(DILATIONS)
 
 _LEVEL_STEPS = 50  # Levels are relative to the loudest frame within this many steps.
 _RANGE = 18.0  # In natural logarithms of power: 78 dB.
-_STEPS_AT_ONCE = 2048
+_STEPS_AT_ONCE = 1024  # Few enough to stay in the cache.
 
 
 class Heard(NamedTuple):
@@ -61,7 +61,12 @@ def forward(weights: Mapping[str, Any], steps: Any) -> Any:
     x = (steps @ weights["first"] + weights["first_bias"]).clip(0)
     for d, taps, bias in zip(DILATIONS, weights["taps"], weights["biases"], strict=True):
         before, here, after = x[..., : -2 * d, :], x[..., d:-d, :], x[..., 2 * d :, :]
-        x = here + (before @ taps[0] + here @ taps[1] + after @ taps[2] + bias).clip(0)
+        sums = before @ taps[0]
+        sums += here @ taps[1]
+        sums += after @ taps[2]
+        sums += bias
+        x = sums.clip(0)
+        x += here
     return x @ weights["last"] + weights["last_bias"]
 
 
