@@ -8,6 +8,7 @@ from pycasp.errors import (
     CompilerError,
     ConfigurationError,
     FormatError,
+    MapError,
     PyCASPError,
     PyCASPWarning,
 )
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from pycasp import gmm, svm
     from pycasp.backends.device import Transfers
     from pycasp.composition.iterator import resident, transfers
+    from pycasp.composition.mapreduce.api import map, map_outcomes
+    from pycasp.composition.mapreduce.outcome import Outcome
     from pycasp.composition.pipeline import Pipeline
     from pycasp.config import configure
     from pycasp.gmm import GMM
@@ -40,6 +43,8 @@ __all__ = [
     "ConfigurationError",
     "FormatError",
     "KMeans",
+    "MapError",
+    "Outcome",
     "Pipeline",
     "PyCASPError",
     "PyCASPWarning",
@@ -51,6 +56,8 @@ __all__ = [
     "gmm",
     "lfcc",
     "load_audio",
+    "map",
+    "map_outcomes",
     "mfcc",
     "read_features",
     "read_libsvm",
@@ -67,6 +74,7 @@ _HOMES = {
     "GMM": "gmm",
     "HMM": "specializers.hmm.model",
     "KMeans": "specializers.kmeans.model",
+    "Outcome": "composition.mapreduce.outcome",
     "Pipeline": "composition.pipeline",
     "SVM": "svm",
     "Transfers": "backends.device",
@@ -76,6 +84,8 @@ _HOMES = {
     "format_rttm": "io.rttm",
     "lfcc": "specializers.features.cepstra",
     "load_audio": "io.audio",
+    "map": "composition.mapreduce.api",
+    "map_outcomes": "composition.mapreduce.api",
     "mfcc": "specializers.features.cepstra",
     "read_features": "io.features",
     "read_libsvm": "io.libsvm",

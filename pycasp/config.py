@@ -18,6 +18,7 @@ import yaml
 from pycasp.errors import ConfigurationError
 
 COMPONENTS = ("GMM", "KMeans", "SVM", "HMM", "Features")
+_MAP = "MapReduce"  # Its keys are checked by `map`, since most of them are mrjob's.
 _BACKENDS = ("auto", "openmp", "cuda", "cuda-sim", "numpy")
 _VARIABLES = ("PYCASP_BACKEND", "PYCASP_CACHE_DIR", "PYCASP_CONFIG", "OMP_NUM_THREADS", "CC")
 _MOST_THREADS = 1024  # OpenMP ends the process when it cannot start the threads asked for.
@@ -69,13 +70,28 @@ def settings(component: str = "") -> Settings:
     return _resolve(component, *(os.environ.get(name, "").strip() for name in _VARIABLES))
 
 
+def map_options() -> dict[str, Any]:
+    """The configuration's MapReduce section."""
+    layers, _ = _layers(os.environ.get("PYCASP_CONFIG", "").strip())
+    return {key: value for layer in layers for key, value in layer.get(_MAP, {}).items()}
+
+
+def as_mapping() -> dict[str, Any]:
+    """What `configure` needs to run the components as they run here, with a node's own threads."""
+    keys = _COMPONENT_KEYS.items()
+    return {"cache_dir": settings().cache_dir} | {
+        component: {key: getattr(settings(component), name) for key, (name, _) in keys}
+        for component in COMPONENTS
+    }
+
+
 def backend_name(value: object) -> str:
     """The standard spelling of a back end's name."""
     name = str(value).strip().lower()
     if name == "cilk":  # The thesis's name for its CPU back end.
         return "openmp"
     if name not in _BACKENDS:
-        raise ConfigurationError(f"Unknown back end {value!r}. {_suggest(name, _BACKENDS)}")
+        raise ConfigurationError(f"Unknown back end {value!r}. {suggest(name, _BACKENDS)}")
     return name
 
 
@@ -87,10 +103,7 @@ def user_folder(find: Callable[..., Path]) -> Path:
         return Path("~/pycasp")
 
 
-@functools.lru_cache(maxsize=64)
-def _resolve(
-    component: str, backend: str, cache_dir: str, config: str, threads: str, compiler: str
-) -> Settings:
+def _layers(config: str) -> tuple[list[_Layer], list[Path]]:
     user_file = user_folder(platformdirs.user_config_path) / "config.yaml"
     # With no home, the path stays relative, and the working folder must never be searched.
     found = user_file.is_absolute() and os.access(user_file, os.F_OK)
@@ -101,7 +114,14 @@ def _resolve(
     if _configured is not None:
         layers.append(_configured[0])
         files.extend(_configured[1])
+    return layers, files
 
+
+@functools.lru_cache(maxsize=64)
+def _resolve(
+    component: str, backend: str, cache_dir: str, config: str, threads: str, compiler: str
+) -> Settings:
+    layers, files = _layers(config)
     values: dict[str, Any] = {}
     for layer in layers:
         values |= layer.get("", {}) | layer.get(component, {})
@@ -157,14 +177,18 @@ def _parse(document: object, source: str, folder: Path, section: str = "") -> _L
         raise ConfigurationError(
             f"{where}: expected `key: value` lines, such as `name_of_backend_to_use: openmp`."
         )
-    known = list(_COMPONENT_KEYS) if section else [*_KEYS, *COMPONENTS]
+    known = list(_COMPONENT_KEYS) if section else [*_KEYS, *COMPONENTS, _MAP]
     components = {name.lower(): name for name in COMPONENTS}
     for typed, value in document.items():
         key = str(typed).strip().lower()
         if not section and key in components:
             layer |= _parse(value, source, folder, components[key])
+        elif not section and key == _MAP.lower():
+            if not isinstance(value, Mapping | None):
+                raise ConfigurationError(f"{where}: {_MAP} takes lines such as `runner: local`.")
+            layer[_MAP] = {str(k).strip().lower(): v for k, v in (value or {}).items()}
         elif key not in known:
-            advice = "It belongs at the top level." if key in _KEYS else _suggest(key, known)
+            advice = "It belongs at the top level." if key in _KEYS else suggest(key, known)
             raise ConfigurationError(f"{where}: unknown key {typed!r}. {advice}")
         elif value is not None:
             name, convert = _KEYS[key]
@@ -182,12 +206,12 @@ def _check(where: str, convert: Callable[[object], Any], value: object) -> Any:
         raise ConfigurationError(f"{where}: {error}") from None
 
 
-def _suggest(word: str, known: Collection[str]) -> str:
+def suggest(word: str, known: Collection[str], otherwise: str = "") -> str:
     spelling = {name.lower(): name for name in known}
     near = difflib.get_close_matches(word, spelling, n=1) or [n for n in spelling if word in n]
     if near:
         return f"Did you mean {spelling[near[0]]!r}?"
-    return f"Choose from {', '.join(known)}."
+    return otherwise or f"Choose from {', '.join(known)}."
 
 
 def _switch(value: object) -> bool:

@@ -7,7 +7,7 @@ from pycasp import config
 from pycasp.backends.base import Backend
 from pycasp.backends.device import Device
 from pycasp.backends.numpy import NumPyBackend
-from pycasp.errors import CompilerError, warn
+from pycasp.errors import CompilerError, FallbackWarning, warn
 
 _fallbacks_announced: set[str | None] = set()
 
@@ -51,6 +51,7 @@ def _open(name: str, settings: config.Settings) -> Backend:
             _fallbacks_announced.add(settings.compiler)
             warn(
                 "Using the slower NumPy back end (set PYCASP_BACKEND=numpy to choose it without "
-                f"this warning). {error}"
+                f"this warning). {error}",
+                FallbackWarning,
             )
         return _open("numpy", settings)

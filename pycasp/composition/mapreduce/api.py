@@ -1,0 +1,199 @@
+"""`pycasp.map`, and the stream of outcomes that it is made of."""
+
+import contextlib
+import functools
+import inspect
+import os
+import reprlib
+import shlex
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from pycasp.composition.mapreduce import engines, inline
+from pycasp.composition.mapreduce.journal import Journal
+from pycasp.composition.mapreduce.options import Options, cores
+from pycasp.composition.mapreduce.outcome import Outcome, decode, encode
+from pycasp.composition.mapreduce.parcel import Parcel, pickled
+from pycasp.composition.mapreduce.staging import uris_in
+from pycasp.composition.mapreduce.task import Entry, Orders
+from pycasp.errors import BackendError, FallbackWarning, MapError, warn
+
+Function = Callable[[Any], Any]
+Outcomes = Generator[Outcome, None, None]
+
+_FAILURES_SHOWN = 5
+
+
+def map(
+    function: Callable[..., Any],
+    data: Iterable[Any],
+    *,
+    runner: str | None = None,
+    reduce: Callable[..., Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    **keywords: Any,
+) -> Any:
+    """`[function(item, **keywords) for item in data]`, on "inline", "local", "hadoop" or "spark".
+
+    A `reduce` of two arguments, such as `operator.add`, is folded over the results in order, and
+    one of a single argument, such as `sum`, is given their list. If any items fail, the rest are
+    still done, and then MapError is raised. docs/clusters.md lists the `options`.
+    """
+    if not (reduce is None or callable(reduce)):
+        raise ValueError(f"reduce must be a function, such as operator.add, not {reduce!r}.")
+    bound, items = _checked(function, data, keywords)
+    if not items and reduce is not None and _takes_two(reduce):
+        raise ValueError("There is nothing to reduce, since data is empty.")
+    results = values_of(outcomes_of(bound, items, Options.check(runner, options)), len(items))
+    if reduce is None:
+        return results
+    return functools.reduce(reduce, results) if _takes_two(reduce) else reduce(results)
+
+
+def map_outcomes(
+    function: Callable[..., Any],
+    data: Iterable[Any],
+    *,
+    runner: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    **keywords: Any,
+) -> Outcomes:
+    """The same work, as an `Outcome` for each item in the order in which they finish.
+
+    Nothing is kept, and an item's error and warnings are left to the caller. Closing the
+    generator stops the job.
+    """
+    return outcomes_of(*_checked(function, data, keywords), Options.check(runner, options))
+
+
+def outcomes_of(function: Function, items: list[Any], options: Options) -> Outcomes:
+    fallbacks: dict[str, Warning] = {}
+    with contextlib.ExitStack() as stack:
+        outcomes = _resumed if options.resume else _run
+        stream = outcomes(function, dict(enumerate(items)), options)
+        stack.callback(stream.close)
+        bar = None
+        if options.progress:
+            from tqdm import tqdm
+
+            bar = stack.enter_context(tqdm(total=len(items), unit="item", leave=False))
+        for outcome in stream:
+            for warning in outcome.warnings:
+                if isinstance(warning, FallbackWarning):
+                    fallbacks.setdefault(outcome.node, warning)
+            if bar is not None:
+                bar.update()
+            others = (w for w in outcome.warnings if not isinstance(w, FallbackWarning))
+            yield replace(outcome, warnings=tuple(others))
+    if fallbacks:
+        warn(f"On {', '.join(sorted(fallbacks))}: {fallbacks[min(fallbacks)]}", FallbackWarning)
+
+
+def values_of(outcomes: Outcomes, count: int) -> list[Any]:
+    """In order, with their warnings issued. MapError if any has failed."""
+    results: list[Any] = [None] * count
+    failures = []
+    with contextlib.closing(outcomes):
+        for outcome in outcomes:
+            results[outcome.index] = outcome.value
+            for warning in outcome.warnings:
+                warnings.warn(warning, stacklevel=3)
+            if outcome.error is not None:
+                failures.append(outcome)
+    if failures:
+        failures.sort(key=lambda failure: failure.index)
+        raise MapError(_summary(failures, count), results, failures) from failures[0].error
+    return results
+
+
+def hadoop_command(options: Options) -> list[str] | None:
+    given = options.engine.get("hadoop_bin")
+    if isinstance(given, os.PathLike):
+        return [os.fspath(given)]
+    return shlex.split(given) if isinstance(given, str) else given
+
+
+def _checked(
+    function: Callable[..., Any], data: Iterable[Any], keywords: dict[str, Any]
+) -> tuple[Function, list[Any]]:
+    if not callable(function):
+        raise ValueError(f"The first argument must be a function, not {reprlib.repr(function)}.")
+    if isinstance(data, str | bytes | os.PathLike) or not isinstance(data, Iterable):
+        raise ValueError(f"data must hold the items, as in [{reprlib.repr(data)}].")
+    with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(None, **keywords)
+        except TypeError as error:
+            raise TypeError(
+                f"The function cannot be called with an item and these keywords: {error}. Settings "
+                "of map itself, such as progress and timeout, go in options={...}."
+            ) from None
+    return functools.partial(function, **keywords), list(data)
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return True
+    except ValueError:
+        pass
+    return getattr(function, "nin", 1) == 2  # A NumPy ufunc's signature may not say.
+
+
+def _resumed(function: Function, items: dict[int, Any], options: Options) -> Outcomes:
+    assert options.resume is not None
+    with contextlib.closing(Journal(options.resume, function)) as journal:
+        keys, left = {index: journal.key(item) for index, item in items.items()}, {}
+        for index, item in items.items():
+            kept = journal.find(keys[index])
+            if kept is not None and (outcome := decode(kept, index, item)).error is None:
+                yield outcome
+            else:
+                left[index] = item
+        with contextlib.closing(_run(function, left, options)) as outcomes:
+            for outcome in outcomes:
+                if outcome.error is None:
+                    journal.keep(keys[outcome.index], encode(replace(outcome, warnings=())))
+                yield outcome
+
+
+def _run(function: Function, items: dict[int, Any], options: Options) -> Outcomes:
+    n_workers, hadoop = min(options.workers, len(items)), hadoop_command(options)
+    if not items or (options.runner, options.workers, options.timeout) == ("inline", 1, None):
+        yield from inline.here(function, items, hadoop)
+        return
+    threads = max(cores() // n_workers, 1) if options.is_one_machine else None
+    orders = Orders(Parcel.of(function), options.timeout, options.status_seconds, hadoop, threads)
+    entries = [Entry(k, pickled(item, f"Item {k}"), uris_in(item)) for k, item in items.items()]
+    answers: Iterator[tuple[int, bytes]]
+    if options.runner == "inline":
+        answers = inline.beside(orders, entries, n_workers)
+    else:
+        answers = engines.run(orders, entries, options)
+
+    left = dict(items)
+    lost = BackendError(f"The {options.runner} job ended without this item's result.")
+    try:
+        with contextlib.closing(answers):  # type: ignore[type-var]
+            for index, answer in answers:
+                if index in left:  # An engine may run a task twice.
+                    yield decode(answer, index, left.pop(index))
+    except BackendError as error:
+        if len(left) == len(items):
+            raise
+        lost = error
+    yield from (Outcome(index, item, error=lost) for index, item in left.items())
+
+
+def _summary(failures: list[Outcome], count: int) -> str:
+    lines = [f"{len(failures)} of {count} items failed. The others' values are in .results."]
+    for failure in failures[:_FAILURES_SHOWN]:
+        item, error = failure.item, failure.error
+        name = os.fspath(item) if isinstance(item, str | os.PathLike) else reprlib.repr(item)
+        lines.append(f"{name}, on {failure.node}: {type(error).__name__}: {error}")
+    if len(failures) > _FAILURES_SHOWN:
+        lines.append(f"and {len(failures) - _FAILURES_SHOWN} more, in .failures.")
+    return "\n  ".join(lines)

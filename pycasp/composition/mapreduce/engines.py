@@ -1,0 +1,117 @@
+"""The caller's side of a job on mrjob: its files, its defaults, and the launcher's process."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import Any
+
+from pycasp.composition.mapreduce import task
+from pycasp.composition.mapreduce.options import Options
+from pycasp.errors import BackendError
+from pycasp.io import hdfs
+
+_COMMIT_EACH_TASK = "mapreduce.fileoutputcommitter.algorithm.version"
+_SPARK_ATTEMPTS = 4  # As on a cluster. On one machine, Spark's own default is not to retry.
+_LOG_LINES_SHOWN = 12
+
+
+def run(
+    orders: task.Orders, entries: Sequence[task.Entry], options: Options
+) -> Iterator[tuple[int, bytes]]:
+    """Each entry's place and encoded outcome, as it arrives. BackendError if the job fails."""
+    _check_programs(options)
+    folder, has_failed = Path(tempfile.mkdtemp(prefix="pycasp-job-")), False
+    try:
+        _write_files(folder, orders, entries, options)
+        command = [sys.executable, "-m", f"{__package__}.launcher", os.fspath(folder)]
+        with (
+            (folder / "log").open("wb") as log,
+            Popen(
+                command, stdin=PIPE, stdout=PIPE, stderr=log, cwd=folder, start_new_session=True
+            ) as launcher,
+        ):
+            yield from map(task.parse, launcher.stdout or ())
+            has_failed = launcher.wait() != 0
+        if has_failed:
+            lines = (folder / "log").read_text(errors="replace").strip().splitlines()
+            raise BackendError(
+                f"The {options.runner} job failed. Its files and log are in {folder}, and the log "
+                "ends:\n  " + "\n  ".join(line[:300] for line in lines[-_LOG_LINES_SHOWN:])
+            )
+    finally:
+        if not has_failed:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def local_master(options: Options) -> str:
+    return f"local[{options.workers},{_SPARK_ATTEMPTS}]"
+
+
+def check_java() -> None:
+    if not (os.environ.get("JAVA_HOME") or shutil.which("java")):
+        raise BackendError("Spark needs Java 17 or later. Install it, or set JAVA_HOME.")
+
+
+def _check_programs(options: Options) -> None:
+    if not hasattr(os, "killpg"):
+        raise BackendError(f"The {options.runner} runner needs Linux or macOS. Use inline.")
+    if options.runner == "spark":
+        check_java()
+    if options.runner == "hadoop" and not ("hadoop_bin" in options.engine or hdfs.find_command()):
+        raise BackendError(
+            "The hadoop runner needs the hadoop command. Set HADOOP_HOME, put it on PATH, or give "
+            "the option hadoop_bin."
+        )
+
+
+def _write_files(
+    folder: Path, orders: task.Orders, entries: Sequence[task.Entry], options: Options
+) -> None:
+    runner, n_tasks = options.runner, options.count_tasks(len(entries))
+    # Dealt like cards, since files that lie together tend to be alike in length.
+    lines = [task.to_text(list(entries[k::n_tasks])) + "\n" for k in range(n_tasks)]
+    arguments = [f"--runner={runner}"]
+    if runner == "spark":
+        lines.insert(0, task.to_text(orders) + "\n")
+    else:
+        (folder / "orders").write_text(task.to_text(orders))
+        arguments.append(f"--orders={folder / 'orders'}")
+    if runner == "local":  # It makes a task of each file, and a cluster of each line.
+        (folder / "tasks").mkdir()
+        for number, line in enumerate(lines):
+            (folder / "tasks" / f"{number:05}").write_text(line)
+    else:
+        (folder / "tasks").write_text("".join(lines))
+    arguments += ["--line-per-task"] * (runner == "hadoop") + [os.fspath(folder / "tasks")]
+
+    documents = {
+        "plan": {"arguments": arguments, "working_folder": Path.cwd()},
+        "defaults": {"runners": {runner: _defaults(folder, options)}},
+        "options": {"runners": {runner: options.engine}},
+    }
+    for name, document in documents.items():
+        (folder / f"{name}.json").write_text(
+            json.dumps(document, default=os.fspath, ensure_ascii=False), "utf-8", "surrogateescape"
+        )
+
+
+def _defaults(folder: Path, options: Options) -> dict[str, Any]:
+    own: dict[str, dict[str, Any]] = {
+        "local": {"num_cores": options.workers},
+        "hadoop": {"jobconf": {_COMMIT_EACH_TASK: 2, "mapreduce.map.speculative": "false"}},
+        "spark": {
+            "jobconf": {f"spark.hadoop.{_COMMIT_EACH_TASK}": 2},
+            "spark_master": local_master(options),
+        },
+    }
+    return own[options.runner] | {
+        "bootstrap_mrjob": False,
+        "check_input_paths": False,
+        "local_tmp_dir": folder,
+        "python_bin": [sys.executable],
+    }

@@ -1,0 +1,47 @@
+"""The script that mrjob sends to the cluster: a step for Hadoop streaming, and one for Spark."""
+
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mrjob.job import MRJob
+from mrjob.protocol import RawValueProtocol
+from mrjob.step import MRStep, SparkStep
+
+from pycasp.composition.mapreduce import spark, task
+
+
+class Job(MRJob):  # type: ignore[misc]
+    OUTPUT_PROTOCOL = RawValueProtocol
+
+    def configure_args(self) -> None:
+        super().configure_args()
+        self.add_file_arg("--orders", help="Without it, they are the first line of the input.")
+        self.add_passthru_arg("--line-per-task", action="store_true")
+
+    def hadoop_input_format(self) -> str | None:
+        by_line = "org.apache.hadoop.mapred.lib.NLineInputFormat"
+        return by_line if self.options.line_per_task else None
+
+    def steps(self) -> list[Any]:
+        return [MRStep(mapper=self.stream) if self.options.orders else SparkStep(self.on_spark)]
+
+    def stream(self, _: None, line: str) -> Iterator[tuple[None, str]]:
+        orders = task.from_text(Path(self.options.orders).read_text())
+        for record in task.run(orders, line, int(os.environ.get("mapreduce_map_cpu_vcores", 1))):  # noqa: SIM112
+            yield None, record
+            self.stdout.flush()
+
+    def on_spark(self, source: str, destination: str) -> None:
+        from pyspark import SparkContext
+
+        with SparkContext(appName="pycasp.map") as context:
+            orders, *lines = context.textFile(source).collect()
+            run = functools.partial(spark.run_task, context.broadcast(orders))
+            context.parallelize(lines, len(lines)).flatMap(run).saveAsTextFile(destination)
+
+
+if __name__ == "__main__":
+    Job.run()

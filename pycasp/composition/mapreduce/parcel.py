@@ -1,0 +1,131 @@
+"""What every task of a job needs: the function, the modules behind it, and the configuration."""
+
+import contextlib
+import functools
+import importlib.abc
+import importlib.util
+import os
+import pickle
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+import pycasp
+from pycasp import config
+from pycasp.errors import BackendError
+
+Sources = dict[str, tuple[bytes, bool]]
+"""By a module's name, its source and whether it is a package."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    function: bytes
+    sources: Sources
+    import_path: list[str]
+    folder: str
+    configuration: dict[str, Any]
+    versions: str
+
+    @classmethod
+    def of(cls, function: Callable[[Any], Any]) -> "Parcel":
+        return cls(
+            pickled(function, "The function or one of its keywords"),
+            _own_sources(),
+            [path for path in map(os.path.abspath, sys.path) if not _is_installed(path)],
+            os.fspath(Path.cwd()),
+            config.as_mapping(),
+            _versions(),
+        )
+
+    def open(self, *, has_own_gpu: bool) -> Callable[[Any], Any]:
+        """Make this process like the caller's, as far as its node allows, and give the function."""
+        if _versions() != self.versions:
+            raise BackendError(
+                f"{sys.executable} has {_versions()}, but the job was sent from {self.versions}. "
+                "Install the same on every node, or ship the environment with the job."
+            )
+        with contextlib.suppress(OSError):  # It is there only on a shared disk.
+            os.chdir(self.folder)
+        sys.path[:0] = [path for path in self.import_path if path not in sys.path]
+        sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _Shipped)]
+        sys.meta_path.append(_Shipped(self.sources))
+        for name in ("PYCASP_BACKEND", "PYCASP_CACHE_DIR", "PYCASP_CONFIG"):
+            os.environ.pop(name, None)
+        only_gpu = {"cuda_device_id": 0} if has_own_gpu else {}
+        config.configure(
+            {
+                key: value | only_gpu if key in config.COMPONENTS else value
+                for key, value in self.configuration.items()
+            }
+        )
+        function: Callable[[Any], Any] = pickle.loads(self.function)
+        return function
+
+
+def pickled(value: Any, what: str) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise ValueError(
+            f"{what} cannot be sent to another process: {error}. Open files, locks and connections "
+            "inside the function instead."
+        ) from error
+
+
+def _versions() -> str:
+    """Pickled code runs only on the minor version of Python that made it."""
+    return f"Python {sys.version_info[0]}.{sys.version_info[1]} and PyCASP {pycasp.__version__}"
+
+
+@functools.cache
+def _installations() -> tuple[str, ...]:
+    standard = (sysconfig.get_path(name) for name in ("stdlib", "platstdlib"))
+    folders = *standard, *site.getsitepackages(), site.getusersitepackages()
+    return tuple(folder + os.sep for folder in folders)
+
+
+def _is_installed(path: str) -> bool:
+    return (path + os.sep).startswith(_installations()) or "site-packages" in Path(path).parts
+
+
+def _own_sources() -> Sources:
+    """The modules that are loaded and are not installed, so that a node may lack them."""
+    sources: Sources = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if name.partition(".")[0] in ("__main__", "__mp_main__", "pycasp", "pycasp_apps"):
+            continue
+        if isinstance(file, str) and file.endswith(".py") and not _is_installed(file):
+            with contextlib.suppress(OSError):
+                sources[name] = Path(file).read_bytes(), hasattr(module, "__path__")
+                while name := name.rpartition(".")[0]:  # A namespace package has no file.
+                    sources.setdefault(name, (b"", True))
+    return sources
+
+
+class _Shipped(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Where `import` looks last, since a module on a shared disk has its data files beside it."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._sources:
+            return None
+        return importlib.util.spec_from_loader(name, self, is_package=self._sources[name][1])
+
+    def exec_module(self, module: ModuleType) -> None:
+        source, _ = self._sources[module.__name__]
+        module.__file__ = f"<shipped>/{module.__name__}.py"
+        exec(compile(source, module.__file__, "exec"), vars(module))
