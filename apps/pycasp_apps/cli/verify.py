@@ -37,11 +37,11 @@ def init(store: Path, paths: tuple[Path, ...], files_from: str | None) -> None:
     """
     from pycasp_apps.verification.background import Background, voices_in
     from pycasp_apps.verification.pieces import seconds_in
-    from pycasp_apps.verification.store import check_vacant, create
+    from pycasp_apps.verification.store import FORMAT, create
 
-    check_vacant(store)
+    FORMAT.check_vacant(store)
     batch, voices = Batch(), []
-    for path, _ in batch.progress(find_inputs(paths, files_from)):
+    for path, *_ in batch.progress(find_inputs(paths, files_from)):
         with batch.attempt(path):
             voices += voices_in(path, None)
     background = Background.train(voices)
@@ -81,7 +81,7 @@ def enroll(
     """
     from pycasp_apps.verification import Speakers, names
 
-    files = [path for path, _ in find_inputs(paths, files_from)]
+    files = [path for path, *_ in find_inputs(paths, files_from)]
     if label is not None and rttm is None:
         raise click.UsageError("--label picks a speaker in an RTTM file, so give --rttm too.")
     if rttm is not None and len(files) > 1:

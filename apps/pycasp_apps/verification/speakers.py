@@ -51,7 +51,7 @@ class Speakers:
         cls, store_path: str | os.PathLike[str], *sources: Source, rate: int | None = None
     ) -> "Speakers":
         """Make a store from unlabelled recordings, or folders of them, of two or more people."""
-        store.check_vacant(Path(store_path))
+        store.FORMAT.check_vacant(Path(store_path))
         voices = []
         for source in sources:
             recordings = (
