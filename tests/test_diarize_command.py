@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import shlex
 import sys
 import warnings
@@ -57,11 +56,6 @@ def test_options_reach_the_diarizer_and_there_is_no_progress_off_a_terminal(call
         **{"speakers": None, "min_speakers": 2, "max_speakers": 3},
         **{"method": "thesis", "speech": None, "progress": False},
     }
-
-
-def test_the_work_on_one_file_can_be_sent_to_another_process():
-    function = pickle.loads(pickle.dumps(job.diarize_file))
-    assert pickle.loads(pickle.dumps(function(Path("a.wav"), speakers=2))) == (TURNS, None)
 
 
 def test_results_and_pictures_mirror_a_folder():

@@ -7,10 +7,13 @@ from io import BufferedReader
 from pathlib import Path
 
 from pycasp import PyCASPWarning
+from pycasp.io import hdfs
 from pycasp.io.files import replacing
 from pycasp.io.text import numbered_lines
 
-__all__ = ["media_files", "replacing", "stream_lines", "text_lines"]
+__all__ = ["hdfs_media_files", "is_hdfs", "media_files", "replacing", "stream_lines", "text_lines"]
+
+is_hdfs = hdfs.is_uri
 
 # What lies beside recordings. Sound comes under too many endings to list those instead, and a
 # recording that is skipped in silence is worse than a stray file that is named in an error.
@@ -65,6 +68,20 @@ def media_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
+def hdfs_media_files(uri: str) -> list[str]:
+    """The same, for a folder in HDFS. What has an ending is taken for a file, without a look."""
+    if Path(uri).suffix and not uri.endswith("/"):
+        return [uri]
+    found = [file for file in hdfs.files_below(uri) if file == uri or _may_be_media(Path(file))]
+    if not found:
+        raise ValueError(f"There are no audio, video or feature files in the folder {uri}.")
+    return found
+
+
+def _may_be_media(path: Path) -> bool:
+    return path.name[0] != "." and path.name.rpartition(".")[2].lower() not in _NOT_MEDIA
+
+
 def _below(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
     real = folder.resolve()
     if real in ancestors:  # A link that leads back up.
@@ -77,5 +94,5 @@ def _below(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
             warnings.warn(message, PyCASPWarning, stacklevel=2)
         elif path.is_dir():
             yield from _below(path, ancestors | {real})
-        elif path.name.rpartition(".")[2].lower() not in _NOT_MEDIA:
+        elif _may_be_media(path):
             yield path

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from pycasp_apps.cli.batch import files_from_option, find_inputs
+from pycasp_apps.cli.batch import files_from_option, find_inputs, runner_options
 from pycasp_apps.cli.common import Command
 from pycasp_apps.cli.outputs import names_a_file
 
@@ -14,7 +14,7 @@ _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
 
 
 @click.command(cls=Command)
-@click.argument("files", metavar="FILE...", nargs=-1, type=Path)
+@click.argument("files", metavar="FILE...", nargs=-1)
 @files_from_option
 @click.option(
     "-o", "--output", metavar="DIR", type=Path, help="Write DIR/<name>.<format> for each file."
@@ -51,8 +51,17 @@ _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
     type=click.Choice(["hmm", "thesis"]),
     help="hmm (default), or the algorithm of Gonina's thesis.",
 )
+@runner_options
+@click.option("--resume", is_flag=True, help="Skip the files whose results are in -o's folder.")
+@click.option(
+    "--failures",
+    "failure_list",
+    metavar="LIST",
+    type=Path,
+    help="List the files that fail here. --runner and --resume use DIR/failures.list.",
+)
 def diarize(
-    files: tuple[Path, ...],
+    files: tuple[str, ...],
     files_from: str | None,
     output: Path | None,
     known: Path | None,
@@ -60,6 +69,7 @@ def diarize(
     format: str | None,
     plot: Path | None,
     speech: Path | None,
+    failure_list: Path | None,
     **options: Any,
 ) -> None:
     """Print who spoke when in audio, video or feature files, or in folders of them.
@@ -71,13 +81,17 @@ def diarize(
     """
     _check_counts(options["speakers"], options["min_speakers"], options["max_speakers"])
     _check_format(format, transcript)
-    inputs = find_inputs(files, files_from)
+    running = {name: options.pop(name) for name in ("runner", "workers", "timeout", "resume")}
+    if running["resume"] and output is None:
+        raise click.UsageError("--resume looks for results in a folder. Add -o DIR.")
+    inputs = find_inputs(files, files_from, in_hdfs_too=True)
     if transcript is not None and output is None and len(inputs) > 1:
         raise click.UsageError("Several transcripts cannot share standard output. Add -o DIR.")
     if plot is not None:
         _check_plot(plot, len(inputs))
 
     from pycasp_apps.cli.diarize_run import Run
+    from pycasp_apps.cli.failures import USUAL_NAME
 
     run = Run(
         inputs,
@@ -88,8 +102,10 @@ def diarize(
         transcript=transcript,
         known=known,
     )
-    run.prepare(also_read=[] if files_from is None else [Path(files_from)])
-    run.execute(options)
+    if failure_list is None and output is not None and (running["runner"] or running["resume"]):
+        failure_list = output / USUAL_NAME
+    run.prepare(None if files_from is None else Path(files_from), failure_list)
+    run.execute(options, **running)
 
 
 def _check_counts(exact: int | None, least: int | None, most: int | None) -> None:

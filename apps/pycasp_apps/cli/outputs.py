@@ -46,6 +46,12 @@ def prepare(outputs: Iterable[tuple[Path, Path]], inputs: Iterable[Path]) -> Non
         folder.mkdir(parents=True, exist_ok=True)
 
 
+def are_current(results: Iterable[Path | None], sources: Iterable[Path | None]) -> bool:
+    """Whether the results are there, and no older than any source that is on a disk."""
+    changed = max((path.stat().st_mtime for path in sources if path and path.exists()), default=0)
+    return all(path.is_file() and path.stat().st_mtime >= changed for path in results if path)
+
+
 def emit(text: str, destination: Path | None) -> None:
     """Write UTF-8, whatever the terminal's encoding, to a file or else to standard output."""
     from tqdm import tqdm
