@@ -5,6 +5,7 @@ DEMO := .venv/demo/bin
 DEV := .venv/dev/bin
 BENCH := .venv/bench/bin
 CUDA := .venv/cuda/bin
+SPARK := .venv/spark/bin
 
 # Each worker has a cache of its own, so a module's tests stay together. Idle BLAS threads must not
 # spin on the other workers' cores.
@@ -15,7 +16,7 @@ test test-toolchains test-cuda: export OPENBLAS_THREAD_TIMEOUT := 4
 export RECORDING := $(or $(value FILE),demo/conversation.opus)
 unexport FILE
 
-.PHONY: demo test test-toolchains test-cuda gpu lint bench clean
+.PHONY: demo test test-toolchains test-cuda test-cluster test-installs gpu lint bench clean
 
 # Standard output holds only the RTTM.
 demo: .venv/demo/ready
@@ -31,6 +32,14 @@ test-toolchains: .venv/dev/ready
 # Needs g++, and no card.
 test-cuda: .venv/cuda/ready
 	$(CUDA)/pytest $(IN_PARALLEL) -m "simulated or nvcc"
+
+# Needs Java 17, Maven, and Linux with user namespaces.
+test-cluster: .venv/spark/ready
+	$(SPARK)/python hadoop/cluster.py -- $(SPARK)/pytest -m cluster
+
+# Needs python3.12 and python3.13.
+test-installs: .venv/dev/ready
+	$(DEV)/pytest -m installs
 
 # Needs a card and its driver.
 gpu: .venv/cuda/ready
@@ -55,13 +64,15 @@ bench: .venv/bench/ready
 	$(BENCH)/python benchmarks/composition.py
 	$(BENCH)/python benchmarks/svm.py
 	$(BENCH)/python benchmarks/svm_answers.py
+	$(BENCH)/python hadoop/cluster.py -- $(BENCH)/python benchmarks/runners.py demo/conversation.opus
 
 clean:
 	rm -rf .venv build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 .venv/dev/ready: EXTRAS := [dev]
-.venv/bench/ready: EXTRAS := [dev,bench]
+.venv/bench/ready: EXTRAS := [dev,bench,spark]
 .venv/cuda/ready: EXTRAS := [dev,cuda]
+.venv/spark/ready: EXTRAS := [dev,spark]
 .venv/%/ready: setup.cfg pyproject.toml
 	@echo "Setting up $(@D) ..." >&2
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("PyCASP needs Python 3.10 or later. Name one, as in: make PYTHON=python3.12")'

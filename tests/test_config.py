@@ -5,7 +5,7 @@ from pycasp import ConfigurationError, backends
 from pycasp.config import COMPONENTS, settings
 from support import ROOT
 
-EXAMPLES = {"components.yaml": "openmp", "numpy.yaml": "numpy", "openmp.yaml": "openmp"}
+EXAMPLES = {"components": "openmp", "mapreduce": "openmp", "numpy": "numpy", "openmp": "openmp"}
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
@@ -14,7 +14,7 @@ def test_each_example_selects_its_back_end(path):
     if path.name == "cuda.yaml":  # There may be no card to open.
         assert {settings(component).backend for component in COMPONENTS} == {"cuda"}
     else:
-        assert backends.select("GMM").name == EXAMPLES[path.name]
+        assert backends.select("GMM").name == EXAMPLES[path.stem]
 
 
 def test_the_thesis_s_keys_and_values_are_accepted(tmp_path):

@@ -43,7 +43,7 @@ def map(
     """
     if not (reduce is None or callable(reduce)):
         raise ValueError(f"reduce must be a function, such as operator.add, not {reduce!r}.")
-    bound, items = _checked(function, data, keywords)
+    bound, items = _bound(function, keywords), items_in(data)
     if not items and reduce is not None and _takes_two(reduce):
         raise ValueError("There is nothing to reduce, since data is empty.")
     results = values_of(outcomes_of(bound, items, Options.check(runner, options)), len(items))
@@ -65,20 +65,23 @@ def map_outcomes(
     Nothing is kept, and an item's error and warnings are left to the caller. Closing the
     generator stops the job.
     """
-    return outcomes_of(*_checked(function, data, keywords), Options.check(runner, options))
+    return outcomes_of(_bound(function, keywords), items_in(data), Options.check(runner, options))
 
 
 def outcomes_of(function: Function, items: list[Any], options: Options) -> Outcomes:
+    run = _resumed if options.resume else _run
+    return watched(run(function, dict(enumerate(items)), options), len(items), options.progress)
+
+
+def watched(stream: Outcomes, count: int, progress: bool) -> Outcomes:
+    """With any bar, and with one warning at the end for all the nodes that fell back to NumPy."""
     fallbacks: dict[str, Warning] = {}
-    with contextlib.ExitStack() as stack:
-        outcomes = _resumed if options.resume else _run
-        stream = outcomes(function, dict(enumerate(items)), options)
-        stack.callback(stream.close)
+    with contextlib.closing(stream), contextlib.ExitStack() as stack:
         bar = None
-        if options.progress:
+        if progress:
             from tqdm import tqdm
 
-            bar = stack.enter_context(tqdm(total=len(items), unit="item", leave=False))
+            bar = stack.enter_context(tqdm(total=count, unit="item", leave=False))
         for outcome in stream:
             for warning in outcome.warnings:
                 if isinstance(warning, FallbackWarning):
@@ -115,13 +118,15 @@ def hadoop_command(options: Options) -> list[str] | None:
     return shlex.split(given) if isinstance(given, str) else given
 
 
-def _checked(
-    function: Callable[..., Any], data: Iterable[Any], keywords: dict[str, Any]
-) -> tuple[Function, list[Any]]:
-    if not callable(function):
-        raise ValueError(f"The first argument must be a function, not {reprlib.repr(function)}.")
+def items_in(data: Iterable[Any]) -> list[Any]:
     if isinstance(data, str | bytes | os.PathLike) or not isinstance(data, Iterable):
         raise ValueError(f"data must hold the items, as in [{reprlib.repr(data)}].")
+    return list(data)
+
+
+def _bound(function: Callable[..., Any], keywords: dict[str, Any]) -> Function:
+    if not callable(function):
+        raise ValueError(f"The first argument must be a function, not {reprlib.repr(function)}.")
     with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
         try:
             inspect.signature(function, follow_wrapped=False).bind(None, **keywords)
@@ -130,7 +135,7 @@ def _checked(
                 f"The function cannot be called with an item and these keywords: {error}. Settings "
                 "of map itself, such as progress and timeout, go in options={...}."
             ) from None
-    return functools.partial(function, **keywords), list(data)
+    return functools.partial(function, **keywords)
 
 
 def _takes_two(function: Callable[..., Any]) -> bool:

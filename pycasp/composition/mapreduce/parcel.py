@@ -73,7 +73,7 @@ class Parcel:
 
 def pickled(value: Any, what: str) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(value))
+        return bytes(cloudpickle.dumps(value, protocol=5))
     except Exception as error:
         raise ValueError(
             f"{what} cannot be sent to another process: {error}. Open files, locks and connections "

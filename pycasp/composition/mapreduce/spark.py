@@ -1,14 +1,68 @@
-"""What runs in Spark's executors."""
+"""What runs in Spark's executors: a task of a job, and the passes of a session."""
 
-from collections.abc import Iterator
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
-from pycasp.composition.mapreduce import task
+from pycasp.composition.mapreduce import node, task
+from pycasp.composition.mapreduce.outcome import Outcome, attempt, decode, encode
+from pycasp.composition.mapreduce.parcel import Parcel
+
+# Spark keeps a Python process for many tasks, so it keeps its share of the node, and its parcel.
+_held = contextlib.ExitStack()
+_shared: dict[str, str] = {}
+_opened: list[tuple[Parcel, Callable[[Any], Any]]] = []
 
 
 def run_task(orders: Any, line: str) -> Iterator[str]:
     """`orders` are a broadcast of their text."""
     return task.run(task.from_text(orders.value), line, *_granted())
+
+
+def load(parcel: Any, group: Any) -> Iterator[Outcome | bytes]:
+    """The group's contents as outcomes, and then any failure, encoded.
+
+    Spark would answer an exception with more attempts, and then with a Java stack trace.
+    """
+
+    def contents() -> Iterator[Any]:
+        yield from _open(parcel.value)(group)
+
+    stream = contents()
+    while (outcome := attempt(lambda _: next(stream, None), 0, None)).value is not None:
+        yield outcome
+    if outcome.error is not None:
+        yield encode(outcome)
+
+
+def visit(
+    parcel: Any, work: Callable[[Iterable[Any]], Any], records: Iterable[Outcome | bytes]
+) -> list[bytes]:
+    """The encoded outcome of some work on what `load` gave."""
+    issued: list[Warning] = []
+
+    def contents() -> Iterator[Any]:
+        _open(parcel.value)
+        for record in records:
+            outcome = decode(record, 0, None) if isinstance(record, bytes) else record
+            if outcome.error is not None:
+                raise outcome.error
+            issued.extend(outcome.warnings)
+            yield outcome.value
+
+    outcome = attempt(work, 0, contents())
+    return [encode(replace(outcome, warnings=(*issued, *outcome.warnings)))]
+
+
+def _open(parcel: Parcel) -> Callable[[Any], Any]:
+    if not _shared:
+        _shared.update(_held.enter_context(node.share(*_granted())))
+        os.environ.update(_shared)
+    if not _opened or _opened[0][0] != parcel:
+        _opened[:] = [(parcel, parcel.open(has_own_gpu=node.GPUS in _shared))]
+    return _opened[0][1]
 
 
 def _granted() -> tuple[int, list[str] | None]:

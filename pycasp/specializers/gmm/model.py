@@ -24,7 +24,7 @@ from pycasp.specializers.arguments import (
 )
 from pycasp.specializers.gmm import covariance
 from pycasp.specializers.gmm.choice import choose
-from pycasp.specializers.gmm.em import StoppingRule, run_em
+from pycasp.specializers.gmm.em import Evidence, StoppingRule, run_em
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.passes import Evaluation, Passes
 from pycasp.specializers.gmm.records import Parameters, Statistics
@@ -296,30 +296,39 @@ class GMM:
         callback: Callable[[Step], object] | None,
         progress: bool,
     ) -> float:
-        if not (callback is None or callable(callback)):
-            raise ValueError(f"callback must be a function of one Step, not {callback!r}.")
+        check_callback(callback)
         rows.check_any()
-        weight = rows.count * rows.mean_weight
+        with progress_bar(progress, "EM", (rule.max_em_iters + 1) * rows.count) as advance:
+            mixtures = self._start(rows)
+            passes = self._passes(mixtures, rows, advance)
+            return self._fit(
+                mixtures, passes, rule, callback, lambda: rows.count * rows.mean_weight
+            )
 
+    def _fit(
+        self,
+        mixtures: Mixtures,
+        evidence: Evidence,
+        rule: StoppingRule,
+        callback: Callable[[Step], object] | None,
+        total_weight: Callable[[], float],
+    ) -> float:
         def wants_more(number: int, mixtures: Mixtures, likelihoods: Doubles) -> bool:
             try:
                 if callback is not None:
                     snapshot = copy.copy(self._take(mixtures))
-                    callback(Step(number, float(likelihoods[0]) * weight, snapshot))
+                    callback(Step(number, float(likelihoods[0]) * total_weight(), snapshot))
             except StopIteration:
                 return False
             return True
 
         before = self._values, self._stack
         try:
-            with progress_bar(progress, "EM", (rule.max_em_iters + 1) * rows.count) as advance:
-                mixtures = self._start(rows)
-                passes = self._passes(mixtures, rows, advance)
-                mixtures, likelihoods = run_em(mixtures, passes, rule, wants_more)
+            mixtures, likelihoods = run_em(mixtures, evidence, rule, wants_more)
         finally:
             self._values, self._stack = before
         self._take(mixtures)
-        return float(likelihoods[0]) * weight
+        return float(likelihoods[0]) * total_weight()
 
     def _before_last_adaptation(
         self, X: Data, relevance: float, iterations: int
@@ -395,6 +404,11 @@ class GMM:
                     f"and the sum is {array.sum():g}."
                 )
         self._values, self._stack = values, None
+
+
+def check_callback(callback: object) -> None:
+    if not (callback is None or callable(callback)):
+        raise ValueError(f"callback must be a function of one Step, not {callback!r}.")
 
 
 def _named(params: object) -> dict[str, Any]:

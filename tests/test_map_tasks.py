@@ -1,0 +1,144 @@
+"""What a task does on its node: its streams, its share of the machine, and how it ends."""
+
+import functools
+import os
+import platform
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import pycasp
+from map_support import is_running, wait_for
+from pycasp import PyCASPWarning, config
+from pycasp.composition.mapreduce import job, task
+from pycasp.composition.mapreduce.outcome import decode
+from pycasp.composition.mapreduce.parcel import Parcel, pickled
+from support import MockCompiler, mixture
+
+
+def mapper(folder, parcel, items, **variables):
+    """Run one mapper as Hadoop streaming would. Gives its outcomes and its standard error."""
+    (folder / "orders").write_text(task.to_text(task.Orders(parcel, None, 0.1, None, None)))
+    entries = [task.Entry(k, pickled(item, ""), []) for k, item in enumerate(items)]
+    done = subprocess.run(
+        [sys.executable, job.__file__, "--mapper", "--step-num=0", "--orders", folder / "orders"],
+        input=f"0\t{task.to_text(entries)}\n".encode(),
+        env=os.environ | variables,
+        capture_output=True,
+        check=True,
+    )
+    records = map(task.parse, done.stdout.splitlines())
+    return [decode(answer, k, items[k]) for k, answer in records], done.stderr.decode()
+
+
+def test_a_mapper_s_output_holds_only_records_however_much_is_printed(tmp_path, monkeypatch):
+    x = mixture(200, 3, 2)[0]
+
+    def fit(seed):
+        print("from Python", input() if seed is None else "")
+        os.system("echo from a shell")
+        return pycasp.GMM(2, 3, seed=seed, backend="openmp").train(x, progress=True)
+
+    expected = pycasp.map(fit, [0, 1])
+    compiler = MockCompiler(tmp_path, before='case "$*" in *-shared*) echo chatter; esac')
+    monkeypatch.setenv("PYCASP_CACHE_DIR", str(tmp_path / "empty"))
+    outcomes, log = mapper(tmp_path, Parcel.of(fit), [0, None, 1], CC=str(compiler.path))
+    assert [outcome.value for outcome in outcomes[::2]] == expected
+    assert isinstance(outcomes[1].error, EOFError)
+    assert compiler.calls
+    assert (log.count("from Python"), log.count("from a shell")) == (2, 2)
+
+
+def test_a_slow_task_says_that_it_is_alive(tmp_path):
+    _, log = mapper(tmp_path, Parcel.of(time.sleep), [0, 1])
+    assert log.splitlines().count("reporter:status:1 items done") >= 2
+
+
+def test_a_node_with_another_python_or_release_says_so(tmp_path):
+    parcel = replace(Parcel.of(abs), versions="Python 3.0 and PyCASP 0")
+    ((outcome,), _) = mapper(tmp_path, parcel, [1])
+    assert "sent from Python 3.0" in str(outcome.error)
+
+
+def test_a_task_takes_the_caller_s_configuration_and_the_engine_s_cores(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYCASP_CACHE_DIR", str(tmp_path / "caller's"))
+    pycasp.configure({"threads": 9, "SVM": {"name_of_backend_to_use": "numpy", "autotune": True}})
+    node = {"mapreduce_map_cpu_vcores": "3", "PYCASP_BACKEND": "cuda", "PYCASP_CACHE_DIR": "/x"}
+    outcomes, _ = mapper(tmp_path, Parcel.of(config.settings), ["SVM", "GMM"], **node)
+    for outcome in outcomes:
+        assert outcome.value == replace(config.settings(outcome.item), threads=3)
+
+
+@pytest.mark.parametrize("runner", ["inline", "local"])
+def test_tasks_on_one_node_share_out_its_cores_and_gpus(runner, tmp_path, monkeypatch):
+    names = [f"GPU-{k}" for k in range(64)]  # More than other tests may be holding slots for.
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '%s\\n' {' '.join(names)}")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    pycasp.configure({"threads": 6, "cuda_device_id": 5})
+
+    def look(item):
+        (tmp_path / str(item)).touch()
+        while not (tmp_path / str(1 - item)).exists():
+            time.sleep(0.01)
+        own = config.settings("GMM")
+        variables = map(os.getenv, ["OPENBLAS_NUM_THREADS", "CUDA_VISIBLE_DEVICES"])
+        return own.threads, own.cuda_device_id, *variables
+
+    a, b = pycasp.map(look, [0, 1], runner=runner, options={"workers": 2, "timeout": 100})
+    assert a[:3] == b[:3] == (3, 0, "3")
+    assert len({a[3], b[3]} & set(names)) == 2
+
+
+def test_one_warning_names_the_nodes_that_fell_back_to_numpy():
+    options = {"workers": 2, "cmdenv": {"CC": "no-such-compiler"}}
+    cepstra = functools.partial(pycasp.mfcc, rate=8000)
+    with pytest.warns(PyCASPWarning, match=f"On {platform.node()}: .*NumPy") as issued:
+        results = pycasp.map(cepstra, np.ones((2, 800)), runner="local", options=options)
+    assert (len(issued), len(results)) == (1, 2)
+
+
+INTERRUPTED = """
+import os, pathlib, sys, time, pycasp
+
+def work(item):
+    pathlib.Path(f"{item}.{os.getpid()}").touch()
+    time.sleep(600 * (item == "slow" and not os.path.exists("hurry")))
+    return item
+
+options = {"resume": "kept", "workers": 2}
+for outcome in pycasp.map_outcomes(work, ["slow", "quick"], runner=sys.argv[1], options=options):
+    print(outcome.value, flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("runner", "sign"),
+    [("inline", signal.SIGINT), ("local", signal.SIGINT), ("local", signal.SIGKILL)],
+)
+def test_an_interrupted_batch_leaves_nothing_running_and_can_be_resumed(runner, sign, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    start = functools.partial(
+        subprocess.Popen,
+        [sys.executable, "-c", INTERRUPTED, runner],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(scratch)},
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    with start() as caller:
+        assert caller.stdout.readline() == b"quick\n"
+        wait_for(lambda: any(tmp_path.glob("slow.*")))
+        caller.send_signal(sign)
+    (slow,) = tmp_path.glob("slow.*")
+    wait_for(lambda: not is_running(slow.suffix[1:]) and not any(scratch.iterdir()))
+
+    (tmp_path / "hurry").touch()
+    assert start().communicate()[0].split() == [b"quick", b"slow"]
+    assert len(list(tmp_path.glob("quick.*"))) == 1
