@@ -22,15 +22,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 HERE = Path(__file__).absolute().parent
-NAMESPACES = [
-    "--map-root-user",
-    "--net",
-    "--uts",
-    "--pid",
-    "--fork",
-    "--kill-child",
-    "--mount-proc",
-]
+UNSHARE = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
 COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
 
 NAME_NODE = "org.apache.hadoop.hdfs.server.namenode.NameNode"
@@ -128,6 +120,14 @@ def install(home: Path, jars: Path, n_tasks: int) -> None:
         ElementTree.ElementTree(root).write(home / f"etc/{site}-site.xml")
 
 
+def isolation() -> list[str]:
+    """The start of a command that runs in namespaces of its own, with or without being root."""
+    for command in (UNSHARE, [*UNSHARE, "--map-root-user"]):
+        if (tried := subprocess.run([*command, "true"], capture_output=True)).returncode == 0:
+            return command
+    sys.exit(f"{tried.stderr.decode().strip()}. Allow user namespaces, or run this as root.")
+
+
 def raise_loopback() -> None:
     set_flags, up = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP
     with socket.socket() as any_socket:
@@ -158,10 +158,11 @@ def main(command: list[str], tasks: int, home: Path | None) -> int:
     if home is None:
         if missing := [name for name in ("java", "mvn", "unshare") if not shutil.which(name)]:
             sys.exit(f"Install {' and '.join(missing)} first.")
+        unshare = isolation()
         with tempfile.TemporaryDirectory(prefix="hadoop-") as folder:
             install(Path(folder), fetch_jars(), tasks)
             inside = [sys.executable, __file__, f"--home={folder}", "--", *command]
-            return subprocess.call(["unshare", *NAMESPACES, *inside])
+            return subprocess.call([*unshare, *inside])
     raise_loopback()
     os.environ |= {"HADOOP_HOME": str(home), "PATH": f"{home / 'bin'}:{os.environ['PATH']}"}
     os.environ["LC_ALL"] = "C.UTF-8"

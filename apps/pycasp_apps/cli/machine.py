@@ -10,7 +10,7 @@ import click
 
 from pycasp_apps.cli.common import Command, configuration_options
 
-# Diarization's models start with 5 components, and merging 16 of them can give 80.
+# Diarization's models have up to 32 components. The thesis's start with 5, and can merge to 80.
 _DIARIZATION_COMPONENTS = (5, 10, 20, 40, 80)
 
 

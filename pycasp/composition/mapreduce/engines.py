@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -17,7 +18,8 @@ from pycasp.io import hdfs
 
 _COMMIT_EACH_TASK = "mapreduce.fileoutputcommitter.algorithm.version"
 _SPARK_ATTEMPTS = 4  # As on a cluster. On one machine, Spark's own default is not to retry.
-_LOG_LINES_SHOWN = 12
+_LOG_LINES_SHOWN = 8
+_COMPLAINT = re.compile(r"(?i)error|exception|failed|denied|no such|not found")
 
 
 def run(
@@ -38,10 +40,9 @@ def run(
             yield from map(task.parse, launcher.stdout or ())
             has_failed = launcher.wait() != 0
         if has_failed:
-            lines = (folder / "log").read_text(errors="replace").strip().splitlines()
             raise BackendError(
-                f"The {options.runner} job failed. Its files and log are in {folder}, and the log "
-                "ends:\n  " + "\n  ".join(line[:300] for line in lines[-_LOG_LINES_SHOWN:])
+                f"The {options.runner} job failed. Its files and log are in {folder}. It says:"
+                + _complaints((folder / "log").read_text(errors="replace"))
             )
     finally:
         if not has_failed:
@@ -55,6 +56,13 @@ def local_master(options: Options) -> str:
 def check_java() -> None:
     if not (os.environ.get("JAVA_HOME") or shutil.which("java")):
         raise BackendError("Spark needs Java 17 or later. Install it, or set JAVA_HOME.")
+
+
+def _complaints(log: str) -> str:
+    """The last lines that tell of a fault, without Java's stack frames and Hadoop's counters."""
+    lines = [line.strip() for line in log.splitlines() if line.strip() and line[0] != "\t"]
+    telling = list(dict.fromkeys(filter(_COMPLAINT.search, lines))) or lines
+    return "".join(f"\n  {line[:300]}" for line in telling[-_LOG_LINES_SHOWN:])
 
 
 def _check_programs(options: Options) -> None:
