@@ -19,7 +19,7 @@ from pycasp.io import hdfs
 _COMMIT_EACH_TASK = "mapreduce.fileoutputcommitter.algorithm.version"
 _SPARK_ATTEMPTS = 4  # As on a cluster. On one machine, Spark's own default is not to retry.
 _LOG_LINES_SHOWN = 8
-_COMPLAINT = re.compile(r"(?i)error|exception|failed|denied|no such|not found")
+_COMPLAINT = re.compile(r"(?i)error|exception|failed|denied|no such|: not found")
 
 
 def run(
