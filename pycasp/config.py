@@ -15,6 +15,7 @@ from typing import Any
 import platformdirs
 import yaml
 
+from pycasp import limits
 from pycasp.errors import ConfigurationError
 
 COMPONENTS = ("GMM", "KMeans", "SVM", "HMM", "Features")
@@ -135,7 +136,28 @@ def _resolve(
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+    """Refuses a repeated key, of which PyYAML would silently keep the last, and what is huge."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._depth = self._count = 0
+        self._counts: dict[str, int] = {}  # The values that each alias stands for.
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, before = self.peek_event(), self._count  # type: ignore[no-untyped-call]
+        is_alias = isinstance(event, yaml.AliasEvent)
+        self._count += self._counts.get(event.anchor, 1) if is_alias else 1
+        self._depth += 1
+        if self._depth > limits.MOST_YAML_DEPTH or self._count > limits.MOST_YAML_VALUES:
+            raise ValueError(
+                f"line {event.start_mark.line + 1} passes the limit of {limits.MOST_YAML_DEPTH} "
+                f"levels or {limits.MOST_YAML_VALUES:,} values"
+            )
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if event.anchor and not is_alias:
+            self._counts[event.anchor] = self._count - before
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -149,7 +171,10 @@ class _Loader(yaml.SafeLoader):
 
 def _read(path: Path) -> _Layer:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(limits.MOST_YAML_BYTES + 1)
+        if len(content) > limits.MOST_YAML_BYTES:
+            raise ValueError(f"it passes the limit of {limits.MOST_YAML_BYTES:,} bytes")
         document = yaml.load(content, _Loader)
     except OSError as error:
         raise ConfigurationError(
@@ -163,7 +188,7 @@ def _read(path: Path) -> _Layer:
         raise ConfigurationError(f"{path}{line}: {error.problem}. {advice}") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = str(error).splitlines()[0]
-        raise ConfigurationError(f"{path} is not YAML in UTF-8: {reason}.") from error
+        raise ConfigurationError(f"{path} cannot be read as YAML in UTF-8: {reason}.") from error
     return _parse(document, str(path), path.parent)
 
 

@@ -94,7 +94,7 @@ def test_files_from_other_editors_read_the_same(tmp_path, encoding):
         ("threads:\xa02\nautotune: true", "no-break spaces"),
         ("- threads", "expected `key: value`"),
         ("threads: !!python/object/apply:os.getpid []", "line 1.*constructor"),
-        ("threads: \0", "not YAML"),
+        ("threads: \0", "read as YAML"),
     ],
 )
 def test_a_faulty_file_is_refused_and_changes_nothing(tmp_path, text, message):

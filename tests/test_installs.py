@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from support import ROOT
+import pycasp
+from pycasp_apps.diarization import der
+from support import DEMO, ROOT
 
 pytestmark = pytest.mark.installs
 
@@ -17,27 +19,60 @@ for runner in ("inline", "local"):
 """
 
 
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    """Built from the sdist, so that it shows what that lacks too."""
-    folder = tmp_path_factory.mktemp("dist")
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
-    (path,) = folder.glob("*.whl")
-    return path
+def sources(tmp_path_factory):
+    """What to give pip, by its kind. They are made from a copy, since a build leaves files."""
+    copy, built = tmp_path_factory.mktemp("clone"), tmp_path_factory.mktemp("dist")
+    left_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    shutil.copytree(ROOT, copy, ignore=left_out, dirs_exist_ok=True)
+    author = "-c", "user.name=PyCASP", "-c", "user.email="
+    for arguments in (["init"], ["add", "."], [*author, "commit", "--message=All"]):
+        run("git", *arguments, cwd=copy)
+    run(sys.executable, "-m", "build", "--outdir", built, cwd=copy)
+    (wheel,), (sdist,) = built.glob("*.whl"), built.glob("*.tar.gz")
+    return {"wheel": wheel, "sdist": sdist, "git": f"git+{copy.as_uri()}"}
 
 
 def install(version, requirement, folder):
     """The folder of programs in a new environment."""
     found = shutil.which(f"python{version}")
     assert found, f"Put python{version} on the PATH."
-    subprocess.run([found, "-m", "venv", "--without-pip", folder], check=True)
-    pip = sys.executable, "-m", "pip", "--python", folder / "bin/python"
-    subprocess.run([*pip, "install", "--quiet", "--no-compile", requirement], check=True)
-    return folder / "bin"
+    run(found, "-m", "venv", "--without-pip", "env", cwd=folder)
+    pip = sys.executable, "-m", "pip", "--python", "env/bin/python"
+    run(*pip, "install", "--no-compile", requirement, cwd=folder)
+    return folder / "env/bin"
+
+
+@pytest.mark.parametrize("version", ["3.10", "3.13"])
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_a_plain_install_diarizes_a_file(kind, version, sources, conversation, tmp_path):
+    programs = install(version, sources[kind], tmp_path)
+    done = run(programs / "pycasp", "diarize", "--backend", "openmp", DEMO, "-o", ".", cwd=tmp_path)
+    assert done.stderr == ""
+    (turns,) = pycasp.read_rttm(tmp_path / "conversation.rttm").values()
+    assert der(conversation[1], turns).rate < 0.05
+
+    (packages,) = programs.parent.glob("lib/*/site-packages")
+    for base, name in ((ROOT, "pycasp"), (ROOT / "apps", "pycasp_apps")):
+        assert (packages / name / "py.typed").exists()
+        assert files_in(packages / name) == files_in(base / name)
+    shutil.rmtree(tmp_path / "env")
+
+
+def files_in(folder):
+    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {path for path in found if "__pycache__" not in path.parts}
 
 
 @pytest.mark.parametrize("version", ["3.12", "3.13"])
-def test_mrjob_runs_on_the_pythons_that_lack_what_it_imports(version, wheel, tmp_path):
-    python = install(version, f"{wheel}[cluster]", tmp_path / "env") / "python"
-    done = subprocess.run([python, "-c", JOBS], cwd=tmp_path, capture_output=True, text=True)
+def test_mrjob_runs_on_the_pythons_that_lack_what_it_imports(version, sources, tmp_path):
+    python = install(version, f"{sources['wheel']}[cluster]", tmp_path) / "python"
+    done = run(python, "-c", JOBS, cwd=tmp_path)
     assert (done.stdout, done.stderr) == ("[-1]\n[-1]\n", "")
+    shutil.rmtree(tmp_path / "env")

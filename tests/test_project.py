@@ -8,11 +8,12 @@ import re
 
 import pytest
 
-from support import ROOT, python
+from support import DEMO, ROOT, python
 
 # A module may import from its own layer or a lower one.
 LAYERS = [
     "errors",
+    "limits",
     "config",
     "jit",
     "backends",
@@ -22,6 +23,7 @@ LAYERS = [
     "gmm",
     "svm",
     "experimental",
+    "sklearn",
 ]
 PUBLIC_MODULES = [
     "pycasp",
@@ -90,6 +92,25 @@ def test_importing_the_package_or_its_command_loads_nothing_heavy(tmp_path):
     assert "pycasp" in loaded
     assert not {"numpy", "scipy", "av", "mako", "cffi"} & set(loaded)
     assert not any(tmp_path.iterdir())
+
+
+AS_ON_WINDOWS = """
+import os, signal, sys
+import concurrent.futures.thread, multiprocessing, random, shutil, subprocess, tempfile, uuid
+import ctypes, numpy, threadpoolctl  # These look at the platform itself, which is not Windows.
+for name in ("fcntl", "grp", "pty", "pwd", "resource", "termios", "tty"):
+    sys.modules[name] = None
+for name in "fork getuid killpg register_at_fork sched_getaffinity setsid uname wait4".split():
+    delattr(os, name)
+del signal.SIGKILL, signal.SIGHUP, signal.SIGPIPE
+from pycasp_apps.cli import main
+main(["diarize", "--backend", "numpy", sys.argv[1]])
+"""
+
+
+def test_the_numpy_back_end_needs_nothing_that_windows_lacks():
+    result = python("-c", AS_ON_WINDOWS, DEMO)
+    assert (result.stderr, "speaker_3" in result.stdout) == ("", True)
 
 
 def examples(page):

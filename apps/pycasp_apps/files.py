@@ -1,6 +1,7 @@
 """Files, for all the applications: finding recordings, reading text, and writing safely."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from io import BufferedReader
@@ -9,9 +10,17 @@ from pathlib import Path
 from pycasp import PyCASPWarning
 from pycasp.io import hdfs
 from pycasp.io.files import replacing
-from pycasp.io.text import numbered_lines
+from pycasp.io.text import below_heading, numbered_lines
 
-__all__ = ["hdfs_media_files", "is_hdfs", "media_files", "replacing", "stream_lines", "text_lines"]
+__all__ = [
+    "hdfs_media_files",
+    "is_hdfs",
+    "listed_lines",
+    "media_files",
+    "replacing",
+    "stream_lines",
+    "text_lines",
+]
 
 is_hdfs = hdfs.is_uri
 
@@ -34,6 +43,11 @@ _NOT_MEDIA = frozenset(
     for ending in kind.split()
 )
 
+_LIKE_A_PATH = re.compile(r"[/\\]|\.[A-Za-z]")
+_COLUMN_NAME = re.compile(
+    "answer|audio|file(name|s)?|id|key|label|model|name|paths?|recording|speaker|target|test|truth"
+)
+
 
 def text_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, str]]:
     """(number, line) of a text file that people type or save, from 1 and without line ends.
@@ -50,6 +64,21 @@ def stream_lines(file: BufferedReader, name: str) -> Iterator[tuple[int, str]]:
         yield number, line.removesuffix("\n")
 
 
+def listed_lines(lines: Iterable[tuple[int, str]], folder: Path) -> Iterator[tuple[int, str]]:
+    """The lines of a list of files in `folder`, less blank rows, comments and any heading."""
+
+    def exists(line: str) -> bool:
+        return os.path.lexists(folder / os.fsdecode(line.encode()))
+
+    def names_columns(line: str) -> bool:
+        return all(map(_COLUMN_NAME.fullmatch, re.findall(r"[^\W_]+", line.lower()) or [""]))
+
+    rows = (row for row in lines if not row[1].lstrip().startswith("#") or exists(row[1]))
+    return below_heading(
+        rows, lambda line: bool(_LIKE_A_PATH.search(line)) or exists(line), names_columns
+    )
+
+
 def media_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """The paths in order, each once, with a folder replaced by the recordings below it, sorted.
 
@@ -58,7 +87,8 @@ def media_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """
     files: list[Path] = []
     for path in map(Path, paths):
-        found = list(_below(path, frozenset())) if path.is_dir() else [path]
+        is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises if the name is too long.)
+        found = list(_below(path, frozenset())) if is_folder else [path]
         if not found:
             raise ValueError(
                 f"There are no audio, video or feature files in the folder {path}. "

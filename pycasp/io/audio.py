@@ -18,6 +18,7 @@ import av
 import numpy as np
 import soundfile
 
+from pycasp import limits
 from pycasp.errors import warn
 from pycasp.io.channels import Block, Samples, mixed_down, window_length
 
@@ -66,6 +67,7 @@ def stream_audio(
         mono = mixed_down(_decoded(file, name, faults))
         for block in _resampled(_repaired(mono, name, faults), int(rate)):
             n_samples += len(block)
+            _check_size(name, n_samples / rate, 1)
             show()
             yield block
     if faults and not n_samples:
@@ -73,6 +75,16 @@ def stream_audio(
     if faults:
         seconds = n_samples / rate
         warn(f"{name} is damaged: {'; '.join(faults)}. Using the {seconds:.2f} s that remain.")
+
+
+def _check_size(name: str, seconds: float, n_channels: int) -> None:
+    if seconds > limits.MOST_HOURS * 3600:
+        raise OSError(f"{name} is longer than the limit of {limits.MOST_HOURS} hours. Split it.")
+    if n_channels > limits.MOST_CHANNELS:
+        raise OSError(
+            f"{name} claims {n_channels:,} channels, and the limit is {limits.MOST_CHANNELS:,}. If "
+            "its header is not damaged, mix it down first."
+        )
 
 
 def _open(name: str) -> BinaryIO:
@@ -114,7 +126,7 @@ def _decoded(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator[Blo
             sound = soundfile.SoundFile(os.dup(file.fileno()))
             # A recorder that was stopped abruptly leaves a length of 0, which FFmpeg sees past.
             if sound.frames or os.fstat(file.fileno()).st_size < _LONGEST_BARE_HEADER:
-                return _from_libsndfile(sound, faults)
+                return _from_libsndfile(sound, name, faults)
             sound.close()
         file.seek(0)
     return _from_ffmpeg(file, name, faults)
@@ -133,8 +145,11 @@ class _Nameless:
             return -1
 
 
-def _from_libsndfile(sound: soundfile.SoundFile, faults: dict[str, None]) -> Iterator[Block]:
+def _from_libsndfile(
+    sound: soundfile.SoundFile, name: str, faults: dict[str, None]
+) -> Iterator[Block]:
     with sound:
+        _check_size(name, sound.frames / max(sound.samplerate, _RATES[0]), sound.channels)
         # Its log is the only place where it tells of a header that promises too much. Programs
         # that write to a pipe cannot know the length, and promise about 2 or 4 GiB on purpose.
         claim = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info)
@@ -160,15 +175,21 @@ def _from_ffmpeg(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator
         ) from error
     with container:
         stream = _main_track(container, name)
+        _check_size(name, 0, stream.codec_context.layout.nb_channels)
 
         # A video's sound may start after its picture, and a broadcast's may have gaps.
         zero = (container.start_time or 0) / av.time_base
-        seconds = 0.0
+        seconds = gaps = 0.0
         for frame in _frames(container, stream, faults):
             gap = 0.0 if frame.time is None else frame.time - zero - seconds
             if not -_SLACK_SECONDS < gap < _LONGEST_GAP_SECONDS:
                 zero += gap
             elif gap > _SLACK_SECONDS:
+                if (gaps := gaps + gap) > limits.MOST_HOURS_OF_GAPS * 3600:
+                    raise OSError(
+                        f"The gaps in {name}'s timestamps pass the limit of "
+                        f"{limits.MOST_HOURS_OF_GAPS} hours. Convert it to WAV, which closes them."
+                    )
                 yield from _silence(gap, frame.sample_rate, frame.layout.nb_channels)
                 seconds += gap
             yield _channels(frame), frame.sample_rate

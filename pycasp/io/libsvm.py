@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.io.files import replacing
-from pycasp.io.text import excerpt, numbered_lines
+from pycasp.io.text import below_heading, excerpt, numbered_lines
 
 _OPENERS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -28,6 +28,7 @@ _OPENERS: dict[bytes, Callable[..., Any]] = {
 _NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _ENTRY = rf"[0-9]{{1,18}}:{_NUMBER}"
 _ROW = re.compile(rf"{_NUMBER}(?:\s+{_ENTRY})*")
+_LIKE_A_ROW = re.compile(r"^\s*[-+.0-9]|[0-9]:")
 _MOST_DENSE_BYTES = 1 << 32
 
 
@@ -104,9 +105,10 @@ def _lines(path: str | os.PathLike[str]) -> Iterator[tuple[str, str]]:
         magic = file.peek(8)
         opener = next((o for start, o in _OPENERS.items() if magic.startswith(start)), None)
         try:
-            for number, line in numbered_lines(opener(file) if opener else file, name):
-                if text := line.partition("#")[0].strip():
-                    yield f"{name}, line {number}", text
+            lines = numbered_lines(opener(file) if opener else file, name)
+            rows = ((n, line.partition("#")[0].replace(";", " ")) for n, line in lines)
+            for number, row in below_heading(rows, lambda row: bool(_LIKE_A_ROW.search(row))):
+                yield f"{name}, line {number}", row.strip()
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             if not opener or getattr(error, "errno", None):
                 raise

@@ -2,12 +2,13 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from pycasp.io.files import replacing
-from pycasp.io.text import excerpt, numbered_lines
+from pycasp.io.text import below_heading, excerpt, numbered_lines
 
 # The other kinds of line that NIST's specification defines. They say nothing about turns.
 _OTHER_TYPES = {
@@ -83,10 +84,25 @@ def write_rttm(path: str | os.PathLike[str], recordings: Mapping[str, Iterable[T
 def _lines(path: str | os.PathLike[str]) -> Iterator[tuple[str, list[str]]]:
     """The place and the fields of each line that is not blank or a comment."""
     with Path(path).open("rb") as file:
-        for number, line in numbered_lines(file, os.fspath(path)):
-            fields = line.partition(";;")[0].split()
-            if fields and not fields[0].startswith(("#", ";")):
-                yield f"{os.fspath(path)}, line {number}", fields
+        lines = numbered_lines(file, os.fspath(path))
+        rows = ((n, line.partition(";;")[0]) for n, line in lines if line.lstrip()[:1] not in "#;")
+        for number, row in below_heading(rows, _might_be_row):
+            yield f"{os.fspath(path)}, line {number}", _fields(row)
+
+
+def _fields(row: str) -> list[str]:
+    """A spreadsheet leaves semicolons or commas between them, and no spaces."""
+    fields = row.split()
+    for mark in ";," if len(fields) == 1 else "":
+        if row.count(mark) >= 3:
+            return [field.strip('"') for field in fields[0].rstrip(mark).split(mark)]
+    return fields
+
+
+def _might_be_row(row: str) -> bool:
+    fields = _fields(row)
+    has_times = sum(bool(re.fullmatch(r"-?[\d.,]+", field)) for field in fields) >= 2
+    return has_times or fields[0] in ("SPEAKER", *_OTHER_TYPES)
 
 
 def _seconds(where: str, field: str) -> float:

@@ -2,8 +2,13 @@
 
 import codecs
 import io
-from collections.abc import Iterator
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+_LONGEST_HEADING = 8  # Lines.
+_CONTENT = re.compile(r'[^\s;,"]')
 
 
 def numbered_lines(file: Any, name: str) -> Iterator[tuple[int, str]]:
@@ -17,6 +22,24 @@ def numbered_lines(file: Any, name: str) -> Iterator[tuple[int, str]]:
             )
         # Files that were joined together can have byte-order marks on any line.
         yield number, line.replace("\ufeff", "")
+
+
+def below_heading(
+    lines: Iterable[tuple[int, str]],
+    might_be_row: Callable[[str], bool],
+    names_columns: Callable[[str], bool] | None = None,
+) -> Iterator[tuple[int, str]]:
+    """The lines of a table, less its blank rows and any title and header above the first row.
+
+    A line that might be a mistyped row is never dropped. Where a title cannot be told from one,
+    give `names_columns`: then the heading must end with a header.
+    """
+    filled = (line for line in lines if _CONTENT.search(line[1]))
+    top = list(itertools.islice(filled, _LONGEST_HEADING + 1))
+    first = next((k for k, (_, text) in enumerate(top) if might_be_row(text)), 0)
+    while first and names_columns and not names_columns(top[first - 1][1]):
+        first -= 1
+    return itertools.chain(top[first:], filled)
 
 
 def excerpt(text: str) -> str:

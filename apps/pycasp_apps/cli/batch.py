@@ -107,7 +107,7 @@ def _found(given: str, in_hdfs_too: bool) -> Iterator[Input]:
 
 
 def _listed(name: str) -> list[str]:
-    from pycasp_apps.files import is_hdfs, stream_lines, text_lines
+    from pycasp_apps.files import is_hdfs, listed_lines, stream_lines, text_lines
 
     if name == "-":
         name, folder = "standard input", Path()
@@ -116,16 +116,12 @@ def _listed(name: str) -> list[str]:
         folder = Path(name).parent if Path(name).is_file() else Path()
         lines = text_lines(name)
     paths = []
-    for number, line in lines:
+    for number, line in listed_lines(lines, folder):
         if "\0" in line:
             raise ValueError(f"{name}, line {number}: expected UTF-8 text with one path a line.")
         line = os.fsdecode(line.encode())  # As an argument would be, even in an ASCII locale.
-        if line.strip() and os.path.lexists(folder / line):
-            typed = line
-        elif (typed := line.strip()) and not typed.startswith("#"):
-            typed = typed.strip('"')  # Windows quotes a path that it copies.
-        else:
-            continue
+        # Windows quotes a path that it copies, and a spreadsheet may leave empty cells after it.
+        typed = line if os.path.lexists(folder / line) else line.strip().rstrip(";,").strip('"')
         is_whole = is_hdfs(typed) or Path(typed).is_absolute()
         paths.append(typed if is_whole else f"{folder}{os.sep}{typed.removeprefix('./')}")
     if not paths:

@@ -48,9 +48,12 @@ class SpeechFile:
 def _read_regions(path: Path) -> dict[str, Regions]:
     from pycasp_apps.files import text_lines
 
-    rows = (line.partition(";;")[0].split() for _, line in text_lines(path))
-    first = next((row for row in rows if row and row[0][0] not in "#;"), [])
-    if len(first) < 8 and first[:1] != ["SPEAKER"]:
+    rows = (
+        re.split(r'[\s;,"]+', line.partition(";;")[0].strip(' \t"')) for _, line in text_lines(path)
+    )
+    if not any(
+        row[0] == "SPEAKER" or (len(row) >= 8 and row[0].upper() == "SPEAKER") for row in rows
+    ):
         return pycasp.read_uem(path)
     recordings = pycasp.read_rttm(path)
     return {name: [(turn.start, turn.end) for turn in turns] for name, turns in recordings.items()}

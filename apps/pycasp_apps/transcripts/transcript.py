@@ -71,6 +71,8 @@ def _read(name: str) -> Subtitles | WhisperJSON:
                 f"{name}, line {error.lineno}, column {error.colno}: this is not valid JSON "
                 f"({error.msg}). Mend it there or, if it was cut short, transcribe again."
             ) from None
+        except RecursionError:
+            raise ValueError(f"{name} is nested too deeply to be a transcript.") from None
     else:
         document = Subtitles(text, format, name)
     if not any(cue.text.strip() for cue in document.cues):
@@ -98,5 +100,5 @@ def _is_broken_only_in_tokens(text: str) -> bool:
     try:
         segments = json.loads(text, strict=False)["transcription"]
         return not any("\ufffd" in segment["text"] for segment in segments)
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         return False

@@ -1,5 +1,7 @@
 """The lists of an evaluation. A path is relative to its list, and may hold spaces."""
 
+import contextlib
+import csv
 import os
 import re
 import unicodedata
@@ -7,7 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pycasp_apps.files import text_lines
+from pycasp_apps.files import listed_lines, text_lines
 from pycasp_apps.verification import names
 
 _ANSWERS = {"target": True, "nontarget": False, "non-target": False}
@@ -25,13 +27,13 @@ class Trial(NamedTuple):
 
 def read_background(file: Path) -> list[Path]:
     """Lines of `path`, which may be a folder."""
-    return [_path(file, where, line) for where, line in _lines(file)]
+    return [_path(file, where, line) for where, line in _lines(file, 1)]
 
 
 def read_enrolments(file: Path) -> dict[str, list[Path]]:
     """Lines of `speaker path`."""
     speakers: dict[str, list[Path]] = {}
-    for where, line in _lines(file):
+    for where, line in _lines(file, 2):
         if not (fields := re.fullmatch(_NAME_AND_PATH, line)):
             raise ValueError(f"{where}: expected `speaker path`, but found {line[:100]!r}.")
         speakers.setdefault(_name(where, fields[1]), []).append(_path(file, where, fields[2]))
@@ -41,7 +43,7 @@ def read_enrolments(file: Path) -> dict[str, list[Path]]:
 def read_trials(file: Path, speakers: Collection[str]) -> list[Trial]:
     """Lines of `speaker path target|nontarget`, of which there must be both kinds."""
     trials = []
-    for where, line in _lines(file):
+    for where, line in _lines(file, 3):
         rest, answer = (line.rsplit(maxsplit=1) * 2)[:2]
         fields, is_target = (
             re.fullmatch(_NAME_AND_PATH, rest),
@@ -60,13 +62,26 @@ def read_trials(file: Path, speakers: Collection[str]) -> list[Trial]:
     return trials
 
 
-def _lines(file: Path) -> Iterator[tuple[str, str]]:
+def _lines(file: Path, n_columns: int) -> Iterator[tuple[str, str]]:
     """The place and the text of each line that is not blank or a comment."""
-    lines = [(number, line.strip()) for number, line in text_lines(file)]
-    lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
-    if not lines:
+    if not (lines := list(listed_lines(text_lines(file), _folder(file)))):
         raise ValueError(f"{file} lists nothing. Put one recording on each line.")
-    return ((f"{file}, line {number}", line) for number, line in lines)
+    return ((f"{file}, line {n}", _with_tabs(file, line.strip(), n_columns)) for n, line in lines)
+
+
+def _with_tabs(file: Path, line: str, n_columns: int) -> str:
+    """A spreadsheet's semicolons or commas part the fields, unless they are in a file's name."""
+    if not (marks := [mark for mark in ";," if mark in line]):
+        return line
+    plain = re.fullmatch(_NAME_AND_PATH + r"\s+\S+" * (n_columns == 3), line)
+    if _found(file, plain[2] if plain and n_columns > 1 else line):
+        return line
+    for mark in marks:
+        with contextlib.suppress(csv.Error):
+            (cells,) = csv.reader([line.rstrip(mark)], delimiter=mark, skipinitialspace=True)
+            if len(cells) == n_columns:
+                return "\t".join(cell.strip() for cell in cells)
+    return line
 
 
 def _name(where: str, field: str) -> str:
@@ -76,13 +91,24 @@ def _name(where: str, field: str) -> str:
         raise ValueError(f"{where}: {error}") from None
 
 
-def _path(file: Path, where: str, field: str) -> Path:
-    folder = file.parent if file.is_file() else Path()  # A pipe lies in no folder of the user's.
+def _folder(file: Path) -> Path:
+    return file.parent if file.is_file() else Path()  # A pipe lies in no folder of the user's.
+
+
+def _found(file: Path, field: str) -> Path | None:
     plain = field.strip('"').replace("\\", "/")  # Windows adds quotes, and a Mac splits accents.
     for spelling in (field, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))):
-        path = folder / os.fsdecode(spelling.encode())  # The list's own bytes, in any locale.
+        path = _folder(file) / os.fsdecode(
+            spelling.encode()
+        )  # The list's own bytes, in any locale.
         if os.path.lexists(path):
             return path
+    return None
+
+
+def _path(file: Path, where: str, field: str) -> Path:
+    if field.strip('"') and (path := _found(file, field)):
+        return path
     raise FileNotFoundError(
         f"{where}: there is no file {field[:200]!r}. A path is relative to the list's own folder."
     )

@@ -184,6 +184,10 @@ class Full(Covariance):
         with _repeatable(covars):
             # An upper triangle needs no pivoting, so its inverse is one too, exactly.
             inverse = _transposed(np.linalg.inv(_transposed(np.linalg.cholesky(covars))))
+        return self.factors_from(inverse, covars)
+
+    def factors_from(self, inverse: Doubles, covars: Doubles) -> Factors:
+        """Given the inverses of their lower Cholesky factors."""
         precisions = np.einsum("mjd,mjd->md", inverse, inverse)
         scale = inverse * 0.5**0.5
         return Factors(scale, _diagonals(scale), precisions, precisions * _diagonals(covars))

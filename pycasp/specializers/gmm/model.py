@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pycasp import backends, config
+from pycasp import backends, config, limits
 from pycasp.backends.base import Backend
 from pycasp.backends.device import DeviceArray
 from pycasp.composition.pipeline import consumer, producer, trainer
@@ -83,6 +83,7 @@ class GMM:
             raise ValueError(f"variance_floor must be a number above 0, not {variance_floor!r}.")
         self._n_components = whole_number("n_components", n_components, 1)
         self._n_features = whole_number("n_features", n_features, 1)
+        limits.check_model(self._n_components, self._n_features, is_full=cvtype == "full")
         self._cvtype, self._variant = cvtype, variant
         self._variance_floor = float(variance_floor)
         self._seed = None if seed is None else whole_number("seed", seed, 0)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pycasp import backends, config
+from pycasp import backends, config, limits
 from pycasp.composition.pipeline import consumer, trainer
 from pycasp.specializers.arguments import (
     Doubles,
@@ -35,6 +35,7 @@ class KMeans:
         backend: str | None = None,
     ) -> None:
         self._n_clusters = whole_number("n_clusters", n_clusters, 1)
+        limits.check_model(self._n_clusters, 1)
         self._seed = None if seed is None else whole_number("seed", seed, 0)
         self._backend = None if backend is None else config.backend_name(backend)
         self.centers = centers
@@ -83,6 +84,7 @@ class KMeans:
         centers = self._centers
         rows = Rows.check(X, None if centers is None else centers.shape[1], ..., sample_weight)
         rows.check_any()
+        limits.check_model(self.n_clusters, rows.source.n_features)
         backend = backends.select_near(rows.source.device, "KMeans", self._backend)
         with progress_bar(progress, "k-means", (max_iters + 1) * rows.count) as advance:
             if centers is None:

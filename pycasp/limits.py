@@ -1,0 +1,27 @@
+"""The largest sizes that PyCASP takes. They lie far above real use, and catch a slip or damage."""
+
+MOST_COMPONENTS = 1 << 20
+MOST_FEATURES = 1 << 24
+MOST_PARAMETERS = 1 << 31
+"""The numbers in one model's means, or in its covariances."""
+
+MOST_CHANNELS = 1024
+MOST_HOURS = 200
+MOST_HOURS_OF_GAPS = 6
+"""Silence that is made up for gaps in a file's timestamps, which take no room in the file."""
+
+MOST_YAML_BYTES, MOST_YAML_DEPTH, MOST_YAML_VALUES = 1 << 20, 32, 100_000
+
+
+def check_model(n_components: int, n_features: int, *, is_full: bool = False) -> None:
+    sizes = {
+        "components or clusters": (n_components, MOST_COMPONENTS),
+        "features": (n_features, MOST_FEATURES),
+        "parameters": (n_components * n_features ** (1 + is_full), MOST_PARAMETERS),
+    }
+    for what, (size, most) in sizes.items():
+        if size > most:
+            raise ValueError(
+                f"The model would have {size:,} {what}, and the limit is {most:,}. Use fewer, and "
+                "check that the data has a row for each frame and not a column."
+            )
