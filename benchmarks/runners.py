@@ -16,7 +16,7 @@ from pycasp import gmm
 from pycasp_apps.diarization import diarize
 
 RUNNERS = ("inline", "local", "spark", "hadoop")
-N_TASKS, N_FILES, EM_STEPS = 9, 48, 3
+N_TASKS, N_FILES, EM_STEPS = 5, 64, 3
 
 
 def timed(runner: str, function: Any, items: list, workers: int, tasks: int) -> tuple[float, list]:
@@ -51,16 +51,17 @@ def em_step(runner: str) -> float:
 def main(recording: Path, runners: list[str]) -> None:
     print_machine()
     files, expected = [recording] * N_FILES, diarize(recording)
-    columns = "a job", "each task", "one worker", "two workers", "speed-up", "EM step"
-    table = Table(f"Seconds. The workers diarize {N_FILES} files.", "runner", *columns)
+    columns = "a job", "each task", "one worker", "two workers", "speed-up", "less the job"
+    table = Table(f"Seconds. The workers diarize {N_FILES} files.", "runner", *columns, "EM step")
     for runner in runners:
-        fixed = timed(runner, abs, [0], 1, 1)[0]
+        fixed = min(timed(runner, abs, [0], 1, 1)[0] for _ in range(2))  # The first is cold.
         each = (timed(runner, abs, [0] * N_TASKS, 1, N_TASKS)[0] - fixed) / (N_TASKS - 1)
         (one, first), (two, second) = (timed(runner, diarize, files, n, n) for n in (1, 2))
         if not first == second == [expected] * N_FILES:
             raise SystemExit(f"The {runner} runner's turns differ from a direct run's.")
         step = "a job" if runner == "hadoop" else em_step(runner)
-        table.row(runner, fixed, max(each, 0.0), one, two, one / two, step)
+        net = (one - fixed) / (two - fixed)
+        table.row(runner, fixed, max(each, 0.0), one, two, one / two, net, step)
 
 
 if __name__ == "__main__":
