@@ -16,7 +16,7 @@ test test-toolchains test-cuda: export OPENBLAS_THREAD_TIMEOUT := 4
 export RECORDING := $(or $(value FILE),demo/conversation.opus)
 unexport FILE
 
-.PHONY: demo test test-toolchains test-cuda test-cluster test-installs gpu lint bench clean
+.PHONY: demo test test-toolchains test-cuda test-cluster test-browser test-installs gpu lint bench clean
 
 # Standard output holds only the RTTM.
 demo: .venv/demo/ready
@@ -37,7 +37,11 @@ test-cuda: .venv/cuda/ready
 test-cluster: .venv/spark/ready
 	$(SPARK)/python hadoop/cluster.py -- $(SPARK)/pytest -m cluster
 
-# Needs python3.12 and python3.13.
+# Needs chromium and chromedriver.
+test-browser: .venv/dev/ready
+	$(DEV)/pytest -m browser
+
+# Needs python3.10, python3.12 and python3.13.
 test-installs: .venv/dev/ready
 	$(DEV)/pytest -m installs
 

@@ -30,6 +30,7 @@ PUBLIC_MODULES = [
     "pycasp.gmm",
     "pycasp.svm",
     "pycasp_apps.diarization",
+    "pycasp_apps.music",
     "pycasp_apps.transcripts",
     "pycasp_apps.verification",
 ]
@@ -56,7 +57,7 @@ def test_applications_use_only_public_names():
     public = set(importlib.import_module("pycasp").__all__)
     for path in (ROOT / "apps").rglob("*.py"):
         allowed = public | {"experimental"} if path.parent.name == "cli" else public
-        if path == ROOT / "apps/pycasp_apps/files.py":  # It passes on two helpers for plain files.
+        if path.parent.name == "pycasp_apps" and path.stem in ("files", "media"):  # Plumbing.
             allowed = public | {"io"}
         used = {name.split(".")[1] for name in imported_names(path) if name.startswith("pycasp.")}
         assert used <= allowed, path

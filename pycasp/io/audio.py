@@ -12,7 +12,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import av
 import numpy as np
@@ -21,6 +21,7 @@ import soundfile
 from pycasp import limits
 from pycasp.errors import warn
 from pycasp.io.channels import Block, Samples, mixed_down, window_length
+from pycasp.io.containers import open_container
 
 _RATES = range(1000, 768_001)
 _UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"NIST", b".snd", b"caff")
@@ -32,11 +33,6 @@ _SLACK_SECONDS = 0.2
 _LONGEST_GAP_SECONDS = 3600
 # Formats that may lack a length, in which case FFmpeg guesses one from the first few frames.
 _LENGTH_GUESSED = ("mp3", "aac", "ac3", "eac3", "mpeg", "mpegts")
-
-# With no protocols, a playlist cannot make FFmpeg open other files or the network.
-_OPENING: dict[str, Any] = {"options": {"protocol_whitelist": "none"}}
-if int(av.__version__.split(".")[0]) < 19:  # These fail on tags that are not UTF-8, unless told.
-    _OPENING["metadata_errors"] = "ignore"
 
 
 def load_audio(path: str | os.PathLike[str], rate: int = 16000) -> Samples:
@@ -132,19 +128,6 @@ def _decoded(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator[Blo
     return _from_ffmpeg(file, name, faults)
 
 
-class _Nameless:
-    """A file without its name, from which FFmpeg would guess a format."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.read, self.tell, self._seek = file.read, file.tell, file.seek
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        try:
-            return self._seek(offset, whence)
-        except (OSError, ValueError, OverflowError):  # A damaged header; C expects -1.
-            return -1
-
-
 def _from_libsndfile(
     sound: soundfile.SoundFile, name: str, faults: dict[str, None]
 ) -> Iterator[Block]:
@@ -167,7 +150,7 @@ def _from_libsndfile(
 
 def _from_ffmpeg(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator[Block]:
     try:
-        container = av.open(_Nameless(file), "r", **_OPENING)
+        container = open_container(file)
     except av.FFmpegError as error:
         raise OSError(
             f"{name} is not audio or video in a known format, or its header is damaged "

@@ -1,0 +1,154 @@
+"""pycasp music"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pycasp_apps.cli import music_formats, outputs
+from pycasp_apps.cli.batch import Batch, files_from_option, find_inputs, map_options, runner_options
+from pycasp_apps.cli.common import Command, configuration_options, tell, warn
+
+if TYPE_CHECKING:
+    from pycasp_apps.music import Changes
+
+
+@click.group(params=configuration_options())
+def music() -> None:
+    """Recommend songs from a collection, by their sound.
+
+    Make a LIBRARY file with index, and then ask it with recommend, or in a browser with serve.
+    """
+
+
+@music.command(cls=Command)
+@click.argument("library", type=Path)
+@click.argument("paths", metavar="PATH...", nargs=-1, type=Path)
+@files_from_option
+@click.option("--prune", is_flag=True, help="Forget every song whose file is gone.")
+@click.option("--relearn", is_flag=True, help="Learn the model again. Nothing is decoded.")
+@click.option(
+    "--search",
+    type=click.Choice(["auto", "exact", "faiss", "lsh"], case_sensitive=False),
+    help="How to find neighbours from now on. auto is exact until the library is large.",
+)
+@runner_options
+def index(
+    library: Path,
+    paths: tuple[Path, ...],
+    files_from: str | None,
+    workers: int | None,
+    timeout: float | None,
+    **options: Any,
+) -> None:
+    """Add songs to a library, or make one.
+
+    PATH is an audio file, a Million Song Dataset file, or a folder. Only new and changed songs are
+    decoded, on all cores. A run that is stopped keeps what it has done.
+    """
+    from pycasp_apps.music import Library, indexing
+
+    is_upkeep = options["prune"] or options["relearn"] or options["search"]
+    if library.is_dir() or (is_upkeep and not paths and files_from is None):
+        files = []
+    else:
+        files = [file.path for file in find_inputs(paths, files_from)]
+    batch = Batch()
+    changes = indexing.update(
+        library,
+        files,
+        options=map_options(len(files) or 2, workers, timeout),
+        report=lambda outcome: batch.accept(outcome.item, outcome),
+        **options,
+    )
+    tell(_summary(library, len(Library(library)), changes))
+    batch.finish()
+
+
+@music.command(cls=Command)
+@click.argument("library", type=Path)
+@click.option("--artist", metavar="NAME", multiple=True, help="Like this artist's songs.")
+@click.option("--title", metavar="TITLE", multiple=True, help="Like this song, by any --artist.")
+@click.option(
+    "--like",
+    metavar="FILE",
+    multiple=True,
+    type=Path,
+    help="Like this file, in the library or not.",
+)
+@click.option(
+    "--top",
+    metavar="N",
+    type=click.IntRange(min=1),
+    default=10,
+    help="How many. The default is 10.",
+)
+@click.option(
+    "--max-per-artist", metavar="N", type=click.IntRange(min=1), help="At most N by any one artist."
+)
+@click.option("--other-artists", is_flag=True, help="Leave out the query's own artists.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
+@click.option("--m3u", "as_m3u", is_flag=True, help="Print a playlist.")
+def recommend(library: Path, as_json: bool, as_m3u: bool, **query: Any) -> None:
+    """Print the songs that sound most like some others.
+
+    Repeat --artist, --title or --like to ask about several songs together. Names may be in any
+    case, and without their accents.
+    """
+    if not (query["artist"] or query["title"] or query["like"]):
+        raise click.UsageError("Say what to recommend from: give --artist, --title or --like.")
+    if as_json and as_m3u:
+        raise click.UsageError("Give --json or --m3u, but not both.")
+    from pycasp_apps.music import Library
+
+    songs = Library(library).recommend(**query)
+    if not songs:
+        warn("There is nothing to recommend: the query leaves out every song in the library.")
+    if as_m3u:
+        click.echo(music_formats.m3u(songs), nl=False)
+    else:
+        outputs.emit((music_formats.json_array if as_json else music_formats.table)(songs), None)
+
+
+@music.command(cls=Command)
+@click.argument("library", type=Path)
+@click.option(
+    "--host", default="127.0.0.1", metavar="ADDRESS", show_default=True, help="Where to listen."
+)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    metavar="N",
+    show_default=True,
+    help="0 takes any that is free.",
+)
+def serve(library: Path, host: str, port: int) -> None:
+    """Search, recommend and play in a browser."""
+    from pycasp_apps.music import extras
+
+    for module in ("starlette", "uvicorn"):
+        extras.require(module, "Serving")
+    from pycasp_apps.music import server
+
+    def announce(address: str, is_local: bool) -> None:
+        if not is_local:
+            warn("There is no password: anyone who can reach this machine can play every song.")
+        tell(f"Serving {library} at {address} until Ctrl-C.")
+
+    server.serve(library, host, port, announce)
+
+
+def _summary(library: Path, n_songs: int, changes: "Changes") -> str:
+    counts = {
+        "added": changes.added,
+        "moved, copied or retagged": changes.recognised,
+        "unchanged": changes.unchanged,
+        "pruned": changes.pruned,
+        "failed": len(changes.failures),
+    }
+    done = "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    return (
+        f"{library} has {n_songs:,} song{'s' * (n_songs != 1)}{f': {done}' if done else ''}."
+        + " Learned its model." * changes.relearned
+    )

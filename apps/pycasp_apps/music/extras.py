@@ -1,0 +1,20 @@
+"""The optional packages that parts of the recommender need."""
+
+import importlib.util
+
+from pycasp import PyCASPError
+
+_EXTRAS = {"faiss": "faiss", "h5py": "msd", "starlette": "web", "uvicorn": "web"}
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def advice(module: str) -> str:
+    return f'In your clone of PyCASP, run: pip install ".[{_EXTRAS[module]}]"'
+
+
+def require(module: str, purpose: str) -> None:
+    if not is_installed(module):
+        raise PyCASPError(f"{purpose} needs {module}. {advice(module)}")

@@ -1,0 +1,106 @@
+"""The recommender, from Python."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pycasp import Outcome
+from pycasp_apps.files import media_files
+from pycasp_apps.music import indexing
+from pycasp_apps.music.indexing import Changes
+from pycasp_apps.music.recommender import Query, Recommender
+
+__all__ = ["Changes", "Library", "Recommendation", "index"]
+
+PathLike = str | os.PathLike[str]
+
+
+def index(
+    library: PathLike,
+    *paths: PathLike,
+    prune: bool = False,
+    relearn: bool = False,
+    search: str | None = None,
+    runner: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Changes:
+    """Add the new and changed songs among these files and folders to a library, or make one.
+
+    A file that cannot be used is skipped, and is in the result's `failures`. `prune` forgets songs
+    whose files are gone, and `relearn` learns the model again. `search` is "auto", "exact", "faiss"
+    or "lsh", and is remembered. `runner` and `options` are those of `pycasp.map`, except that
+    "workers" is "auto" unless it is given.
+    """
+
+    def pass_on_warnings(outcome: Outcome) -> None:
+        for warning in outcome.warnings:
+            warnings.warn(warning, stacklevel=4)
+
+    return indexing.update(
+        Path(library),
+        media_files(paths),
+        prune=prune,
+        relearn=relearn,
+        search=search,
+        runner=runner,
+        options=options or {},
+        report=pass_on_warnings,
+    )
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    path: Path
+    score: float
+    """From -1 to 1. Higher is closer, and unrelated songs score about 0."""
+    artist: str
+    title: str
+    album: str
+    seconds: float
+
+
+class Library:
+    """A library that `index` made. It holds no file open, and threads may share it."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._recommender = Recommender(Path(path))
+        len(self)  # Raises if it is not a library.
+
+    def __len__(self) -> int:
+        with self._recommender.transaction() as database:
+            return int(database.execute("SELECT count(*) FROM songs").fetchone()[0])
+
+    def recommend(
+        self,
+        *,
+        artist: str | Iterable[str] = (),
+        title: str | Iterable[str] = (),
+        like: PathLike | Iterable[PathLike] = (),
+        top: int = 10,
+        max_per_artist: int | None = None,
+        other_artists: bool = False,
+    ) -> list[Recommendation]:
+        """The songs that sound most like all of these together, nearest first.
+
+        `artist` and `title` name songs in the library, and with both a song must match both. The
+        files in `like` need not be in it. The query's own songs and duplicates are left out, and
+        with `other_artists` so are its artists. A name that matches nothing raises ValueError.
+        """
+        files = [Path(file) for file in _several(like)]
+        query = Query(
+            _several(artist), _several(title), files, (), top, max_per_artist, other_artists
+        )
+        absolute = self._recommender.folder.absolute
+        return [
+            Recommendation(absolute(song.path), score, *song.tags, song.outline.seconds)
+            for song, score in self._recommender.recommend(query)
+        ]
+
+
+def _several(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return [given] if isinstance(given, str | os.PathLike) else list(given)

@@ -1,0 +1,186 @@
+"""The library's SQLite file: its tables, and the rows that go into and come out of them.
+
+A *song* is a file with its tags, and a *sound* is what was decoded. They are apart so that a file
+can move, be copied or be retagged and keep its sound.
+"""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pycasp_apps.database import Format, column, pack, unpack
+from pycasp_apps.music.model import Adapted
+from pycasp_apps.music.names import Tags, fold
+from pycasp_apps.music.reading import Kind, Reading
+from pycasp_apps.music.sound import Features, Floats, Outline, Sound
+
+Database = sqlite3.Connection
+Ids = NDArray[np.int64]
+
+_SCHEMA = """
+CREATE TABLE settings (kind TEXT NOT NULL, search TEXT NOT NULL);
+INSERT INTO settings VALUES ('audio', 'auto');
+
+CREATE TABLE songs (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    path BLOB NOT NULL UNIQUE,  -- From the library's folder, with slashes.
+    size INTEGER NOT NULL, modified_ns INTEGER NOT NULL, sound INTEGER NOT NULL,
+    artist TEXT NOT NULL, title TEXT NOT NULL, album TEXT NOT NULL,
+    artist_key TEXT NOT NULL, title_key TEXT NOT NULL, album_key TEXT NOT NULL);
+CREATE INDEX songs_by_sound ON songs (sound);
+CREATE INDEX songs_by_artist ON songs (artist_key, title_key);
+CREATE INDEX songs_by_title ON songs (title_key);
+
+CREATE TABLE sounds (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,  -- Never used again, so a search may keep a stale one.
+    fingerprint INTEGER NOT NULL UNIQUE, seconds REAL NOT NULL, outline BLOB NOT NULL);
+CREATE TABLE features (sound INTEGER PRIMARY KEY, arrays BLOB NOT NULL);
+
+CREATE TABLE models (
+    version INTEGER PRIMARY KEY AUTOINCREMENT, digest BLOB NOT NULL,
+    n_sounds INTEGER NOT NULL, last_sound INTEGER NOT NULL,  -- What it was learned from.
+    is_ready INTEGER NOT NULL, arrays BLOB NOT NULL);
+CREATE TABLE vectors (  -- Added in order of sound.
+    model INTEGER, sound INTEGER, counts BLOB NOT NULL, vector BLOB NOT NULL,
+    PRIMARY KEY (model, sound));
+CREATE TABLE searches (
+    model INTEGER PRIMARY KEY, method TEXT NOT NULL, last_sound INTEGER NOT NULL,
+    arrays BLOB NOT NULL);
+"""
+FORMAT = Format("music library", "pycasp music index", b"PCml", 1, _SCHEMA)
+
+_HALF = np.dtype("<f2")  # Three digits are plenty for a cosine.
+_ROWS_AT_ONCE = 4096
+_SONGS = """SELECT songs.id, path, sound, artist, title, album, seconds, outline
+    FROM songs JOIN sounds ON sounds.id = sound"""
+
+
+class Song(NamedTuple):
+    id: int
+    path: bytes
+    """As it is stored."""
+    sound: int
+    tags: Tags
+    outline: Outline
+
+
+class Folder:
+    """The one that a library really lies in, from which its paths start."""
+
+    def __init__(self, library: Path) -> None:
+        self._root = library.resolve().parent
+        self._relative: dict[Path, Path] = {}
+
+    def relative(self, file: Path) -> bytes:
+        if file.parent not in self._relative:
+            self._relative[file.parent] = Path(os.path.relpath(file.parent.resolve(), self._root))
+        return os.fsencode((self._relative[file.parent] / file.name).as_posix())
+
+    def absolute(self, stored: bytes) -> Path:
+        return Path(os.path.normpath(self._root / os.fsdecode(stored)))
+
+
+def kind(database: Database) -> Kind:
+    return cast(Kind, column(database, "SELECT kind FROM settings")[0])
+
+
+def songs(database: Database, clause: str, values: Sequence[object] = ()) -> list[Song]:
+    """`clause` is SQL of ours, which follows WHERE. Anything of a user's goes in `values`."""
+    rows = database.execute(f"{_SONGS} WHERE {clause}", values)
+    return [
+        Song(number, path, sound, Tags(*tags), Outline(seconds, bits))
+        for number, path, sound, *tags, seconds, bits in rows
+    ]
+
+
+def put_song(database: Database, path: bytes, stamp: tuple[int, int], reading: Reading) -> bool:
+    """`stamp` is the file's size and time. False if its sound is neither given nor here."""
+    found = find_sound(database, reading.fingerprint)
+    if found is None:
+        if reading.sound is None:
+            return False
+        found = _add_sound(database, reading.fingerprint, reading.sound)
+    database.execute(
+        "INSERT OR REPLACE INTO songs VALUES"
+        " ((SELECT id FROM songs WHERE path = ?1), ?1, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        [path, *stamp, found, *reading.tags, *map(fold, reading.tags)],
+    )
+    return True
+
+
+def find_sound(database: Database, fingerprint: int) -> int | None:
+    row = database.execute("SELECT id FROM sounds WHERE fingerprint = ?", [fingerprint]).fetchone()
+    return None if row is None else int(row[0])
+
+
+def _add_sound(database: Database, fingerprint: int, sound: Sound) -> int:
+    row = fingerprint, *sound.outline
+    number = cast(int, database.execute("INSERT INTO sounds VALUES (NULL, ?, ?, ?)", row).lastrowid)
+    arrays = pack([array.astype(_HALF) for array in sound.features])
+    database.execute("INSERT INTO features VALUES (?, ?)", [number, arrays])
+    return number
+
+
+def features(blob: bytes) -> Features:
+    return Features(*(array.astype(np.float32) for array in unpack(blob)))
+
+
+def put_vector(database: Database, model: int, sound: int, adapted: Adapted) -> None:
+    blobs = (array.astype(_HALF).tobytes() for array in adapted)
+    database.execute("INSERT INTO vectors VALUES (?, ?, ?, ?)", [model, sound, *blobs])
+
+
+def last_adapted(database: Database, model: int) -> int:
+    query = "SELECT max(sound) FROM vectors WHERE model = ?"
+    return int(database.execute(query, [model]).fetchone()[0] or 0)
+
+
+def adapted(database: Database, model: int, sound: int) -> Adapted | None:
+    query = "SELECT counts, vector FROM vectors WHERE model = ? AND sound = ?"
+    row = database.execute(query, [model, sound]).fetchone()
+    return row and Adapted(*(_matrix([blob])[0] for blob in row))
+
+
+def vectors_after(database: Database, model: int, sound: int) -> Iterator[tuple[Ids, Floats]]:
+    """The later sounds' ids and vectors, in order and a block at a time."""
+    query = "SELECT sound, vector FROM vectors WHERE model = ? AND sound > ? ORDER BY sound"
+    cursor = database.execute(query, [model, sound])
+    while rows := cursor.fetchmany(_ROWS_AT_ONCE):
+        yield _block(rows)
+
+
+def vectors_of(database: Database, model: int, sounds: Ids) -> Iterator[tuple[Ids, Floats]]:
+    """The same, for those of these sounds that are still there."""
+    for first in range(0, len(sounds), _ROWS_AT_ONCE):
+        some = sounds[first : first + _ROWS_AT_ONCE].tolist()
+        marks = ",".join("?" * len(some))
+        query = f"SELECT sound, vector FROM vectors WHERE model = ? AND sound IN ({marks})"
+        if rows := database.execute(query, [model, *some]).fetchall():
+            yield _block(rows)
+
+
+def _block(rows: list[tuple[int, bytes]]) -> tuple[Ids, Floats]:
+    ids, blobs = zip(*rows, strict=True)
+    return np.array(ids, np.int64), _matrix(blobs)
+
+
+def _matrix(blobs: Sequence[bytes]) -> Floats:
+    try:
+        return np.frombuffer(b"".join(blobs), _HALF).reshape(len(blobs), -1).astype(np.float32)
+    except (TypeError, ValueError) as error:
+        raise sqlite3.DatabaseError("some of its vectors cannot be read") from error
+
+
+class Fingerprints:
+    """Those of a library's sounds, for `in`."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def __contains__(self, fingerprint: object) -> bool:
+        return find_sound(self._database, cast(int, fingerprint)) is not None
