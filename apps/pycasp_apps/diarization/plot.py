@@ -5,7 +5,7 @@ import os
 import textwrap
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import matplotlib.style
 from matplotlib.axes import Axes
@@ -30,7 +30,11 @@ _FALLBACK_FONTS = (
 
 
 def save_timeline(turns: Sequence[Turn], path: str | os.PathLike[str], *, title: str) -> None:
-    """Write `timeline` as a PNG file, which looks the same whatever the user's matplotlibrc."""
+    save_figure(lambda: timeline(turns, title), path)
+
+
+def save_figure(draw: Callable[[], Figure], path: str | os.PathLike[str]) -> None:
+    """Write a PNG file, which looks the same whatever the user's matplotlibrc."""
     installed = {font.name for font in fontManager.ttflist}
     fonts = ["DejaVu Sans", *(name for name in _FALLBACK_FONTS if name in installed)]
     style = {"font.family": fonts, "font.size": 9, "text.parse_math": False}
@@ -40,7 +44,7 @@ def save_timeline(turns: Sequence[Turn], path: str | os.PathLike[str], *, title:
         replacing(path) as file,
     ):
         warnings.simplefilter("always")
-        timeline(turns, title).savefig(file, format="png", dpi=DPI)
+        draw().savefig(file, format="png", dpi=DPI)
     if any("Glyph" in str(warning.message) for warning in caught):  # One for each character.
         warnings.warn(
             f"Some characters in {os.fspath(path)} are drawn as boxes, since no font has them. "
@@ -50,12 +54,14 @@ def save_timeline(turns: Sequence[Turn], path: str | os.PathLike[str], *, title:
         )
 
 
-def timeline(turns: Sequence[Turn], title: str) -> Figure:
+def timeline(
+    turns: Sequence[Turn], title: str, *, duration: float = 1.0, if_empty: str = "No speech"
+) -> Figure:
     """A row for each speaker, in the order in which they first speak, with their total time."""
     bars: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for start, end, speaker in sorted(turns):
         bars[speaker].append((start, end - start))
-    duration = max([1.0, *(turn.end for turn in turns)])
+    duration = max([duration, *(turn.end for turn in turns)])
     folded = PANEL_SECONDS * math.ceil(duration / PANEL_SECONDS / MOST_PANELS)
     span = folded if duration > 1.5 * folded else duration
     n_panels = math.ceil(duration / span)
@@ -76,7 +82,7 @@ def timeline(turns: Sequence[Turn], title: str) -> Figure:
         axes.set_ylim(max(len(labels), 1) - 0.5, -0.5)
         _time_axis(axes, n * span, span, hours=duration >= 3600)
         if not turns:
-            axes.text(0.5, 0.5, "No speech", ha="center", va="center", transform=axes.transAxes)
+            axes.text(0.5, 0.5, if_empty, ha="center", va="center", transform=axes.transAxes)
             axes.set_axis_off()
     return figure
 

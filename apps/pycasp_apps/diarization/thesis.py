@@ -51,15 +51,27 @@ def agglomerate(
     frames: Frames, n_first: int, n_components: int | None, least: int, most: int
 ) -> Labels:
     """Label the frames with `least` to `most` speakers, starting from `n_first` clusters."""
-    n_components = min(n_components or COMPONENTS, len(frames) // n_first)
-    frames = (frames - frames.mean(axis=0)) / np.maximum(frames.std(axis=0), 1e-6)
-    with resident(frames):  # On a GPU, only intervals and models are sent after this.
-        clusters = _clusters(frames, n_first, n_components, least, most)
     labels = np.empty(len(frames), np.int64)
-    for k, cluster in enumerate(clusters):
+    for k, cluster in enumerate(find_clusters(frames, n_first, n_components, least, most)):
         for start, stop in cluster.intervals:
             labels[start:stop] = k
     return labels
+
+
+def find_clusters(
+    frames: Frames, n_first: int, n_components: int | None, least: int, most: int
+) -> list[Cluster]:
+    """The same, as clusters. Their models are of the frames in the units of `standard_units`."""
+    n_components = min(n_components or COMPONENTS, len(frames) // n_first)
+    centre, unit = standard_units(frames)
+    frames = (frames - centre) / unit
+    with resident(frames):  # On a GPU, only intervals and models are sent after this.
+        return _clusters(frames, n_first, n_components, least, most)
+
+
+def standard_units(frames: Frames) -> tuple[Frames, Frames]:
+    """Each column's mean and deviation."""
+    return frames.mean(axis=0), np.maximum(frames.std(axis=0), 1e-6)
 
 
 def _clusters(

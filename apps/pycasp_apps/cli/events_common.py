@@ -1,0 +1,27 @@
+"""What the subcommands of `pycasp events` share."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pycasp_apps.cli.batch import Batch, map_options
+
+if TYPE_CHECKING:
+    from pycasp_apps.events.batch import Running
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one array of objects.")
+
+
+def running(
+    batch: Batch, n_files: int, *, runner: str | None, workers: int | None, timeout: float | None
+) -> "Running":
+    from pycasp_apps.events.batch import Running
+
+    return Running(batch, runner, map_options(n_files, workers, timeout))
+
+
+def json_array(rows: Sequence[dict[str, Any]]) -> str:
+    from pycasp_apps.cli.diarize_run import _json
+
+    return _json(rows)

@@ -1,0 +1,155 @@
+"""pycasp events detect"""
+
+import html
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pycasp_apps.cli import outputs
+from pycasp_apps.cli.batch import Batch, Input, files_from_option, find_inputs, runner_options
+from pycasp_apps.cli.common import Command
+from pycasp_apps.cli.diarize import _check_plot
+from pycasp_apps.cli.events_common import json_array, json_option, running
+
+if TYPE_CHECKING:
+    from pycasp_apps.events import Event
+    from pycasp_apps.events.model import Model
+
+Row = dict[str, Any]
+
+
+@click.command(cls=Command)
+@click.argument("model_file", metavar="MODEL", type=Path)
+@click.argument("files", metavar="FILE...", nargs=-1)
+@files_from_option
+@click.option("--timeline", is_flag=True, help="Give each event, with its start and its end.")
+@json_option
+@click.option(
+    "--format",
+    type=click.Choice(["txt", "json", "vtt"]),
+    help="txt (default), json, or vtt, which is the timeline as WebVTT captions.",
+)
+@click.option(
+    "-o", "--output", metavar="DIR", type=Path, help="Write DIR/<name>.<format> for each file."
+)
+@click.option(
+    "--plot",
+    metavar="FILE.png|DIR",
+    type=Path,
+    help="Also draw the timeline, or DIR/<name>.png for each file.",
+)
+@click.option(
+    "--miss-rate",
+    metavar="RATE",
+    type=click.FloatRange(0, 1, max_open=True),
+    help="The share of right labels to give up so that strange sound is none. The default is 0.01.",
+)
+@runner_options
+def detect(
+    model_file: Path,
+    files: tuple[str, ...],
+    files_from: str | None,
+    timeline: bool,
+    as_json: bool,
+    format: str | None,
+    output: Path | None,
+    plot: Path | None,
+    miss_rate: float | None,
+    **where: Any,
+) -> None:
+    """Name what is heard in files, or in folders of them.
+
+    Each line has the path, the label and the score, and with --timeline the start and the end, with
+    tabs between. Sound unlike any that was trained on is none, and is left out of a timeline.
+    """
+    from pycasp_apps.events import model
+
+    if as_json and format not in (None, "json"):
+        raise click.UsageError(f"--json and --format {format} ask for different things. Drop one.")
+    format = format or ("json" if as_json else "txt")
+    timeline = timeline or format == "vtt" or plot is not None
+    inputs = find_inputs(files, files_from, in_hdfs_too=True)
+    if format == "vtt" and output is None and len(inputs) > 1:
+        raise click.UsageError("Several WebVTT files cannot share standard output. Add -o DIR.")
+    if plot is not None:
+        _check_plot(plot, len(inputs))
+    trained = model.load(model_file)
+    miss_rate = model.MISS_RATE if miss_rate is None else miss_rate
+    least = trained.calibration.least_typicality(miss_rate)
+
+    places = [_destinations(file, output, format, plot) for file in inputs]
+    outputs.prepare(
+        [
+            (file.path, path)
+            for file, own in zip(inputs, places, strict=True)
+            for path in own
+            if path
+        ],
+        [model_file, *(file.path for file in inputs), *([Path(files_from)] if files_from else [])],
+    )
+    batch, printed = Batch(), dict[int, list[Row]]()
+    results = running(batch, len(inputs), **where).results(
+        _listen,
+        [file.source for file in inputs],
+        model=trained,
+        least=least,
+        with_times=timeline,
+        with_levels=plot is not None,
+    )
+    for k, (events, levels) in results:
+        file, (destination, picture) = inputs[k], places[k]
+        rows = [_row(file, event, timeline) for event in events]
+        with batch.attempt(file.source):
+            if destination is None:
+                printed[k] = rows
+            else:
+                outputs.emit(_text(rows, format), destination)
+            if picture is not None:
+                from pycasp_apps.events.plot import save_timeline
+
+                save_timeline(events, levels, picture, title=file.path.name)
+    if output is None and (printed or format == "json"):
+        outputs.emit(_text([row for k in sorted(printed) for row in printed[k]], format), None)
+    batch.finish()
+
+
+def _listen(
+    path: Path | str, *, model: "Model", least: float, with_times: bool, with_levels: bool
+) -> "tuple[list[Event], Any]":
+    """The work on one file, which another process can run."""
+    from pycasp_apps.events.spectra import levels, powers
+    from pycasp_apps.events.timeline import timeline, whole
+
+    power = powers(path, None)
+    events = timeline(model, power, least) if with_times else [whole(model, power, least)]
+    return events, levels(power) if with_levels else None
+
+
+def _destinations(
+    file: Input, output: Path | None, format: str, plot: Path | None
+) -> tuple[Path | None, Path | None]:
+    if plot is not None and not outputs.names_a_file(plot):
+        plot = outputs.mirrored(file, plot, "png")
+    return output and outputs.mirrored(file, output, format), plot
+
+
+def _row(file: Input, event: "Event", with_times: bool) -> Row:
+    row = {"path": str(file.source), "label": event.label, "score": event.score}
+    return row | ({"start": event.start, "end": event.end} if with_times else {})
+
+
+def _text(rows: Sequence[Row], format: str) -> str:
+    from pycasp_apps.transcripts.cues import timestamp
+
+    if format == "json":
+        return json_array(rows)
+    if format == "vtt":  # Captions put sounds in brackets.
+        return "WEBVTT\n" + "".join(
+            f"\n{timestamp(row['start'], '.')} --> {timestamp(row['end'], '.')}\n"
+            f"[{html.escape(row['label'], quote=False)}]\n"
+            for row in rows
+        )
+    cells = ([f"{v:.2f}" if isinstance(v, float) else v for v in row.values()] for row in rows)
+    return "".join("\t".join(line) + "\n" for line in cells)

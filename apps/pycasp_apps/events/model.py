@@ -1,0 +1,127 @@
+"""A trained event model: its labels, its classifier, what its margins mean, and its file."""
+
+import contextlib
+import sqlite3
+import tempfile
+from collections.abc import Sequence
+from numbers import Real
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit
+
+from pycasp import SVM
+from pycasp_apps.database import Format, column, pack, unpack
+from pycasp_apps.events.classifier import Classifier, Doubles, Evidence, Verdict
+from pycasp_apps.files import replacing
+from pycasp_apps.speech.masks import Mask
+
+NONE = "none"
+MISS_RATE = 0.01
+
+_SCHEMA = "CREATE TABLE model (svm BLOB NOT NULL, arrays BLOB NOT NULL);"
+FORMAT = Format("event model", "pycasp events train", b"PCem", 1, _SCHEMA)
+
+
+class Calibration(NamedTuple):
+    """Learned from the verdicts on clips that were held out."""
+
+    sigmoid: Doubles
+    """(slope, offset), from a margin to the probability that the label is right."""
+    typicalities: Doubles
+    """Of the right verdicts, in order."""
+
+    @classmethod
+    def fit(cls, verdicts: Sequence[Verdict], is_right: Mask) -> "Calibration":
+        """Platt's (1999) method, whose smoothed targets keep a few clips from giving certainty."""
+        from scipy.optimize import minimize  # Slow to import, and needed only here.
+
+        _, margins, typicalities = np.array(verdicts).reshape(-1, 3).T
+        n_right, n_wrong = is_right.sum(), (~is_right).sum()
+        targets = np.where(is_right, (n_right + 1) / (n_right + 2), 1 / (n_wrong + 2))
+        # One more case, a tie that is right half of the time, gives a slope even with no errors.
+        x = np.column_stack([np.append(margins, 0), np.ones(len(margins) + 1)])
+        targets = np.append(targets, 0.5)
+
+        def loss(theta: Doubles) -> tuple[float, Doubles]:
+            z = x @ theta
+            return (np.logaddexp(0, z) - targets * z).sum(), (expit(z) - targets) @ x
+
+        best = minimize(loss, np.zeros(2), jac=True, bounds=[(0, None), (None, None)])
+        return cls(best.x, np.sort(typicalities[is_right]))
+
+    def score(self, margin: float) -> float:
+        return float(expit(self.sigmoid @ [margin, 1]))
+
+    def least_typicality(self, miss_rate: float) -> float:
+        """A new clip falls below the k-th of n with probability k / (n + 1)."""
+        if not (isinstance(miss_rate, Real) and 0 <= miss_rate < 1):
+            raise ValueError(f"miss_rate must be from 0 to under 1, as in 0.05, not {miss_rate!r}.")
+        known = np.append(0, self.typicalities)
+        return float(np.interp(miss_rate * len(known), np.arange(len(known)), known))
+
+
+class Model(NamedTuple):
+    labels: tuple[str, ...]
+    classifier: Classifier
+    calibration: Calibration
+    confusion: NDArray[np.int64]
+    """Of the cross-validation: a row for each true label."""
+    n_folds: int
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.confusion.trace() / self.confusion.sum())
+
+    def judge(self, evidence: Evidence, least_typicality: float) -> tuple[str, float]:
+        """A label or `NONE`, and the score of the likeliest label."""
+        code, margin, typicality = self.classifier.verdict(evidence)
+        label = self.labels[code] if typicality >= least_typicality else NONE
+        return label, round(self.calibration.score(margin), 4)
+
+
+def check_destination(path: Path) -> None:
+    """A model may replace an earlier one, and nothing else."""
+    if path.is_file():
+        with contextlib.suppress(ValueError), FORMAT.transaction(path):
+            return
+    if path.exists():
+        raise FileExistsError(
+            f"{path} already exists, and is not an event model that can be replaced. Choose "
+            "another name, or delete it yourself."
+        )
+    FORMAT.check_vacant(path)
+
+
+def save(model: Model, path: Path) -> None:
+    check_destination(path)
+    centre, unit, svm, support_codes = model.classifier
+    arrays = [model.labels, model.confusion, model.n_folds, centre, unit, support_codes]
+    with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
+        svm.save(machine := Path(folder, "svm"))
+        with FORMAT.creation(draft := Path(folder, "model")) as database:
+            row = machine.read_bytes(), pack([*arrays, *model.calibration])
+            database.execute("INSERT INTO model VALUES (?, ?)", row)
+        with replacing(path) as file:
+            file.write(draft.read_bytes())
+
+
+def load(path: Path) -> Model:
+    with FORMAT.transaction(path) as database:
+        arrays = unpack(column(database, "SELECT arrays FROM model")[0])
+        labels, confusion, n_folds, centre, unit, support_codes, *calibration = arrays
+        svm = _svm(column(database, "SELECT svm FROM model")[0])
+    classifier = Classifier(centre, unit, svm, support_codes)
+    names = tuple(labels.tolist())
+    return Model(names, classifier, Calibration(*calibration), confusion, int(n_folds))
+
+
+def _svm(saved: bytes) -> SVM:
+    with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
+        (machine := Path(folder, "svm")).write_bytes(saved)
+        try:
+            return SVM.load(machine)
+        except ValueError as error:
+            raise sqlite3.DatabaseError("its SVM cannot be read") from error

@@ -1,0 +1,74 @@
+"""A picture of the events in a recording, under its loudness. This module needs the extra `plot`."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from pycasp import Turn
+from pycasp_apps.diarization import plot
+from pycasp_apps.events.classifier import Doubles
+from pycasp_apps.events.spectra import seconds
+from pycasp_apps.events.timeline import Event
+from pycasp_apps.speech.frames import HOP_SECONDS
+
+RANGE_DECIBELS = 50
+STRIP_ROWS, GAP_ROWS = 2.0, 0.3  # The loudness, and the space under it.
+POINTS = 1500  # Of loudness in a panel: about one a pixel.
+SCORE_WIDTH = 0.03  # Of a panel. An event that is narrower has its score beside it, if it fits.
+
+
+def save_timeline(
+    events: Sequence[Event], levels: Doubles, path: str | os.PathLike[str], *, title: str
+) -> None:
+    plot.save_figure(lambda: timeline(events, levels, title), path)
+
+
+def timeline(events: Sequence[Event], levels: Doubles, title: str) -> Figure:
+    """A row for each label, with scores on its bars. `levels` is in decibels, for each frame."""
+    turns = [Turn(start, end, label) for start, end, label, _ in events]
+    figure = plot.timeline(turns, title, duration=seconds(len(levels)), if_empty="")
+    rows = {label: row for row, label in enumerate(dict.fromkeys(e.label for e in events))}
+    heights = (1 + (levels - max(levels.max(), -RANGE_DECIBELS)) / RANGE_DECIBELS).clip(0)
+    for axes in figure.axes:
+        figure.set_figheight(figure.get_figheight() + (STRIP_ROWS + GAP_ROWS) * plot.ROW_INCHES)
+        axes.set_axis_on()
+        names = [tick.get_text() for tick in axes.get_yticklabels()] or ["No events"]
+        axes.set_yticks(
+            [-0.5 - GAP_ROWS - STRIP_ROWS / 2, *range(len(names))], ["loudness", *names]
+        )
+        axes.get_yticklabels()[0].set_color("0.45")
+        axes.set_ylim(top=-0.5 - GAP_ROWS - STRIP_ROWS)
+        _loudness(axes, heights, events, rows)
+        _scores(axes, events, rows)
+    return figure
+
+
+def _loudness(axes: Axes, heights: Doubles, events: Sequence[Event], rows: dict[str, int]) -> None:
+    """Grey, but for each event, which has the colour of its row."""
+    first, stop = (min(round(time / HOP_SECONDS), len(heights)) for time in axes.get_xlim())
+    frames = np.arange(first, stop, (stop - first) // POINTS + 1)
+    times, base = frames * HOP_SECONDS, -0.5 - GAP_ROWS
+    tops = base - STRIP_ROWS * np.maximum.reduceat(heights[:stop], frames)
+    axes.fill_between(times, base, tops, color="0.8", linewidth=0)
+    for label, row in rows.items():
+        inside = np.zeros(len(times), bool)
+        for event in (event for event in events if event.label == label):
+            inside[slice(*times.searchsorted([event.start, event.end]))] = True
+        axes.fill_between(times, base, tops, where=inside.tolist(), color=f"C{row}", linewidth=0)
+
+
+def _scores(axes: Axes, events: Sequence[Event], rows: dict[str, int]) -> None:
+    left, right = axes.get_xlim()
+    width = SCORE_WIDTH * (right - left)
+    next_starts = dict.fromkeys(rows, right)
+    for event in reversed([event for event in events if event.end > left and event.start < right]):
+        start, end = max(event.start, left), min(event.end, right)
+        is_inside = end - start >= width
+        if is_inside or next_starts[event.label] - end >= width:
+            middle, colour = ((start + end) / 2, "white") if is_inside else (end + width / 2, "0.3")
+            text = f"{event.score:.0%}"
+            axes.text(middle, rows[event.label], text, color=colour, ha="center", va="center")
+        next_starts[event.label] = start

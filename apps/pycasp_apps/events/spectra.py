@@ -1,0 +1,84 @@
+"""From a recording to log spectra, and which of its frames hold a sound worth describing."""
+
+import warnings
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.fft import dct
+from scipy.ndimage import maximum_filter1d, uniform_filter1d
+
+import pycasp
+from pycasp_apps.speech.frames import HOP_SECONDS, RATE, Frames, Source, at_16_khz
+from pycasp_apps.speech.masks import Intervals, Mask, filled, in_runs, runs
+
+WINDOW_SECONDS = 0.025
+N_BANDS = 64
+TO_CEPSTRA: Frames = dct(np.eye(N_BANDS, dtype=np.float32), norm="ortho")
+
+SHORTEST_SECONDS, RELIABLE_SECONDS = 0.5, 1.0
+SILENT = "It is silent, or holds only faint noise."
+LONGEST_PAUSE = 120  # Frames. A clock that ticks once a second is one sound.
+
+# In decibels. The bed is the steady sound that lies under a recording and fills its pauses.
+SILENCE = -75.0  # From full scale.
+FAINT_BED = -55.0  # From full scale.
+BED_UNDER_LOUDEST = 25.0
+ABOVE_BED = 6.0  # A sound lasts while it is this far above the bed, and must reach twice as far.
+UNDER_NEIGHBOURS = 40.0  # What is this far under a sound within 5 s of it is that sound's room.
+_BED_PERCENTILE, _SMOOTHED_FRAMES, _NEIGHBOURS = 10, 5, 1001
+
+# What turns a band's power into its share of the mean square: undo mfcc's window and pre-emphasis.
+_CENTRES = 700 * (np.geomspace(1 + 20 / 700, 1 + RATE / 2 / 700, N_BANDS + 2)[1:-1] - 1)
+_EMPHASIS = np.abs(1 - 0.97 * np.exp(2j * np.pi * _CENTRES / RATE)) ** 2
+_TO_MEAN_SQUARE = (1 / (256 * (np.hamming(400) ** 2).sum() * _EMPHASIS)).astype(np.float32)
+
+
+def powers(source: Source, rate: int | None) -> Frames:
+    """(N, 64): the power in each mel band. ValueError if there is too little to judge."""
+    cepstra = pycasp.mfcc(
+        at_16_khz(source, rate),
+        RATE,
+        n_coefficients=N_BANDS,
+        window_seconds=WINDOW_SECONDS,
+        include_c0=True,
+    )
+    length = round(len(cepstra) * HOP_SECONDS + WINDOW_SECONDS - HOP_SECONDS / 2, 2)
+    if length < SHORTEST_SECONDS:
+        raise ValueError(
+            f"Its sound lasts only {length * bool(len(cepstra)):g} s, and {SHORTEST_SECONDS} s are "
+            "needed. Use a longer clip."
+        )
+    if length < RELIABLE_SECONDS:
+        message = f"Its sound lasts only {length:g} s, so the result is unreliable."
+        warnings.warn(message, pycasp.PyCASPWarning, stacklevel=2)
+    spectra: Frames = np.asarray(cepstra) @ TO_CEPSTRA.T
+    return np.exp(spectra, out=spectra)
+
+
+def levels(power: Frames) -> NDArray[np.float64]:
+    """(N,): decibels from full scale, over the 50 ms around each frame."""
+    mean_squares = (power @ _TO_MEAN_SQUARE).astype(float)
+    return np.asarray(10 * np.log10(uniform_filter1d(mean_squares, _SMOOTHED_FRAMES).clip(1e-12)))
+
+
+def audible(power: Frames) -> Mask:
+    """The frames that are neither silence nor a bed that is faint, or far under the rest."""
+    level = levels(power)
+    bed = np.percentile(level, _BED_PERCENTILE)
+    if bed >= max(FAINT_BED, level.max() - BED_UNDER_LOUDEST):
+        bed = -np.inf  # Like rain, it is the event.
+    least = maximum_filter1d(level, _NEIGHBOURS) - UNDER_NEIGHBOURS
+    sounds = runs(level > least.clip(max(SILENCE, bed + ABOVE_BED)))
+    return filled(sounds[in_runs(np.maximum, level, sounds) > bed + 2 * ABOVE_BED], len(level))
+
+
+def stretches(heard: Mask) -> Intervals:
+    """The runs of these frames, joined across short pauses."""
+    edges = runs(heard).ravel()
+    is_kept = np.ones(len(edges), bool)
+    is_kept[1:-1] = (np.diff(edges)[1::2] > LONGEST_PAUSE).repeat(2)
+    return edges[is_kept].reshape(-1, 2)
+
+
+def seconds(frame: int) -> float:
+    return round(frame * HOP_SECONDS, 2)

@@ -1,0 +1,144 @@
+"""The texture of 1.28 s of sound: statistics of its spectrum, and of how that moves.
+
+None depends on the volume. The moments and correlations of band envelopes follow McDermott and
+Simoncelli (2011), and the rates and scales of modulation follow Chi, Ru and Shamma (2005).
+Stored indexes and models hold these numbers, so a change here needs a new version of both formats.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.fft import rfft
+
+from pycasp_apps.events.spectra import N_BANDS, TO_CEPSTRA
+from pycasp_apps.speech.frames import Frames
+from pycasp_apps.speech.masks import Mask
+
+WINDOW, STEP = 128, 32  # Frames.
+N_FEATURES = 273
+
+Starts = NDArray[np.int64]
+"""The first frame of each window."""
+
+_RANGE = 1e-5  # 50 dB under a window's loudest frame, a codec's noise and true silence are alike.
+_SALIENT = 0.01  # A window 20 dB under the loudest holds an echo or a pause.
+_N_CEPSTRA, _N_ENVELOPE_CEPSTRA = 20, 12
+_WINDOWS_AT_ONCE = 8  # Few enough to stay in the cache.
+
+
+def _triangles(length: int, peaks: ArrayLike) -> Frames:
+    """(length, peaks): weights that rise to each peak from the one before, and fall to the next."""
+    places = np.asarray(peaks, float)
+    columns = [np.interp(np.arange(length), places, own) for own in np.eye(len(places))]
+    return np.array(columns, np.float32).T
+
+
+_REGIONS = _triangles(N_BANDS, np.linspace(0, N_BANDS - 1, 8))
+_REGIONS /= _REGIONS.sum(axis=0)
+_RATES = _triangles(WINDOW // 2, 2 ** np.arange(7) - 1).T  # Octaves, from 0.8 to 50 Hz.
+_SCALES = _triangles(N_BANDS, [0, 2, 4, 8, 16, 32, N_BANDS - 1])
+_TAPER = np.sqrt(np.hanning(WINDOW + 2)[1:-1, None]).astype(np.float32)
+
+
+def windows_over(start: int, stop: int, step: int = STEP) -> Starts:
+    """Windows from one end of these frames to the other or, if they are few, all around them."""
+    first, last = sorted([start, stop - WINDOW])
+    return np.linspace(first, last, math.ceil((last - first) / step) + 1).astype(np.int64)
+
+
+def salient(power: Frames, heard: Mask, starts: Starts) -> Mask:
+    """Which of these windows hold the event, judged by their loudest audible frames."""
+    frames = (starts[:, None] + np.arange(WINDOW)).clip(0, len(power) - 1)
+    covered = slice(frames.min(), frames.max() + 1)
+    peaks = (power[covered].sum(axis=1) * heard[covered])[frames - covered.start].max(axis=1)
+    return np.asarray(peaks >= _SALIENT * peaks.max())
+
+
+def salient_windows(power: Frames, heard: Mask, start: int, stop: int, step: int = STEP) -> Starts:
+    starts = windows_over(start, stop, step)
+    return starts[salient(power, heard, starts)]
+
+
+def textures(power: Frames, starts: Starts) -> Frames:
+    """(windows, 273). Beyond either end of the recording there is silence."""
+    rows = np.empty((len(starts), N_FEATURES), np.float32)
+    for first in range(0, len(starts), _WINDOWS_AT_ONCE):
+        frames = starts[first : first + _WINDOWS_AT_ONCE, None] + np.arange(WINDOW)
+        windows = power.take(frames, axis=0, mode="clip")
+        windows[(frames < 0) | (frames >= len(power))] = 0
+        parts = [part.reshape(len(windows), -1) for part in _statistics(windows)]
+        rows[first : first + _WINDOWS_AT_ONCE] = np.hstack(parts)
+    return rows
+
+
+def _statistics(power: Frames) -> Sequence[Frames]:
+    """Of (windows, frames, bands). A constant in a logarithm is about the least that matters."""
+    loudness = power @ np.ones((N_BANDS, 1), np.float32) + 1e-20
+    shares = (loudness / loudness.sum(axis=1, keepdims=True)).swapaxes(1, 2)
+    spectra = np.log(power / loudness.max(axis=1, keepdims=True) + _RANGE / N_BANDS)
+    cepstra = spectra @ TO_CEPSTRA[:, :_N_CEPSTRA]
+    envelope = cepstra[..., :_N_ENVELOPE_CEPSTRA] @ TO_CEPSTRA[:, :_N_ENVELOPE_CEPSTRA].T
+    changes = spectra - _mean(spectra)
+    return [
+        *_timbre(cepstra, shares),
+        *_modulation(changes),
+        *_shape(levels := changes @ _REGIONS),
+        *_shape(_slopes(levels)),
+        *_harmonics(spectra - envelope, shares),
+    ]
+
+
+def _timbre(cepstra: Frames, shares: Frames) -> Sequence[Frames]:
+    """The mean cepstrum, that of the loud frames, and how far and how fast it strays."""
+    spreads = (np.log(_deviation(each) + 0.05) for each in (cepstra, _slopes(cepstra)))
+    return [_mean(cepstra), shares @ cepstra, *spreads]
+
+
+def _modulation(changes: Frames) -> Sequence[Frames]:
+    """The power at each rate of change: by region of the spectrum, and by scale of its ripples."""
+    waves = rfft(changes * _TAPER, axis=1)[:, 1:]
+    parts = np.concatenate([waves.real, waves.imag], axis=1)
+    rates = np.hstack([_RATES, _RATES])
+    return [
+        np.log1p(rates @ np.square(parts) @ _REGIONS),
+        np.log1p(rates @ np.square(parts @ TO_CEPSTRA) @ _SCALES),
+    ]
+
+
+def _shape(levels: Frames) -> Sequence[Frames]:
+    """Each region's skewness and kurtosis, and its correlation with a near one and a far one."""
+    z = levels / (_deviation(levels) + 0.02)
+    squares, correlations = z * z, z.swapaxes(1, 2) @ z / z.shape[1]
+    return [
+        np.arcsinh(_mean(squares * z)),
+        np.log1p(_mean(squares * squares)),
+        *(correlations.diagonal(apart, 1, 2) for apart in (1, 3)),
+    ]
+
+
+def _harmonics(detail: Frames, shares: Frames) -> Sequence[Frames]:
+    """How much fine structure each region has, and how much of it lasts 30 ms, 120 ms and all."""
+    strength, *lasting = (
+        shares[..., lag:] @ (detail[:, lag:] * detail[:, : WINDOW - lag]) @ _REGIONS
+        for lag in (0, 3, 12)
+    )
+    return [
+        np.log(strength + 0.01),
+        *(each / (strength + 0.01) for each in lasting),
+        np.log(np.square(_mean(detail)) @ _REGIONS + 0.001),
+    ]
+
+
+def _slopes(values: Frames) -> Frames:
+    return values[:, 2:] - values[:, :-2]
+
+
+def _mean(values: Frames) -> Frames:
+    """Over time. A product is several times quicker than NumPy's mean along a middle axis."""
+    return np.full((1, values.shape[1]), 1 / values.shape[1], np.float32) @ values
+
+
+def _deviation(values: Frames) -> Frames:
+    return np.sqrt(_mean(np.square(values - _mean(values))))

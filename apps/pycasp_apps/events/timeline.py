@@ -1,0 +1,105 @@
+"""What is heard in a recording: one label for the whole, or the events and their times.
+
+Events are found in three steps. Pauses cut the recording into stretches. Viterbi decoding of the
+windows' margins cuts a stretch where its label changes. Then each part is judged as a clip is.
+"""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pycasp import PyCASPWarning
+from pycasp_apps.diarization.resegmentation import likeliest_turns
+from pycasp_apps.events.classifier import Evidence
+from pycasp_apps.events.model import NONE, Model
+from pycasp_apps.events.spectra import SILENT, audible, seconds, stretches
+from pycasp_apps.events.texture import WINDOW, salient, salient_windows, textures, windows_over
+from pycasp_apps.speech.frames import Frames
+from pycasp_apps.speech.masks import Mask
+
+SHORTEST_EVENT = 10  # Frames. Anything shorter, alone between pauses, is a click.
+SHORTEST_VISIT = 3  # Windows.
+CHANGE_COST = 1.5  # In margins, of which a clear window has about 1.
+
+_SIDE = 25  # Frames on each side of a change of sound that are compared to place it.
+
+
+class Event(NamedTuple):
+    start: float
+    end: float
+    label: str
+    score: float
+    """The probability that the likeliest trained label is right, if any of them is."""
+
+
+def whole(model: Model, power: Frames, least: float) -> Event:
+    """A sound whose typicality is under `least` is `NONE`."""
+    heard = audible(power)
+    if not heard.any():
+        warnings.warn(SILENT, PyCASPWarning, stacklevel=3)
+        return Event(0.0, seconds(len(power)), NONE, 0.0)
+    rows = textures(power, salient_windows(power, heard, 0, len(power)))
+    return Event(0.0, seconds(len(power)), *model.judge(model.classifier.evidence(rows), least))
+
+
+def timeline(model: Model, power: Frames, least: float) -> list[Event]:
+    heard = audible(power)
+    if not heard.any():
+        warnings.warn(SILENT, PyCASPWarning, stacklevel=3)
+    return [
+        event
+        for start, stop in stretches(heard).tolist()
+        if stop - start >= SHORTEST_EVENT
+        for event in _events(model, power, heard, start, stop, least)
+        if event.label != NONE
+    ]
+
+
+def _events(
+    model: Model, power: Frames, heard: Mask, start: int, stop: int, least: float
+) -> Iterator[Event]:
+    """Those of one stretch."""
+    starts = windows_over(start, stop)
+    evidence = model.classifier.evidence(textures(power, starts))
+
+    def judge(first: int, last: int) -> tuple[str, float]:
+        own = first + np.flatnonzero(salient(power, heard, starts[first:last]))
+        return model.judge(evidence.of(own), least)
+
+    changes = _changes(evidence, least) if stop - start > WINDOW else []
+    # Neighbours that are given the same label are one event.
+    labels = [judge(*part)[0] for part in itertools.pairwise([0, *changes, len(starts)])]
+    changes = [k for k, (a, b) in zip(changes, itertools.pairwise(labels), strict=True) if a != b]
+
+    edges = [start]
+    for k in changes:
+        middle = int(starts[k - 1] + starts[k] + WINDOW) // 2
+        first, last = max(middle - WINDOW // 2, edges[-1] + _SIDE), middle + WINDOW // 2
+        edges.append(_sharpest_change(power, first, min(last, stop - _SIDE)))
+    parts = itertools.pairwise([0, *changes, len(starts)])
+    for part, (begin, end) in zip(parts, itertools.pairwise([*edges, stop]), strict=True):
+        if len(frames := begin + np.flatnonzero(heard[begin:end])):
+            yield Event(seconds(int(frames[0])), seconds(int(frames[-1]) + 1), *judge(*part))
+
+
+def _changes(evidence: Evidence, least: float) -> list[int]:
+    """The windows at which the label changes. Strange sound is one more state."""
+    margins = evidence.margins()
+    distances = np.take_along_axis(evidence.distances, margins.argmax(axis=1)[:, None], axis=1)
+    scores = np.hstack([margins, least * distances]).astype(np.float32)
+    states = likeliest_turns(scores, SHORTEST_VISIT, CHANGE_COST)
+    return (np.flatnonzero(np.diff(states)) + 1).tolist()  # type: ignore[no-any-return]
+
+
+def _sharpest_change(power: Frames, first: int, last: int) -> int:
+    """The frame, from `first` to `last`, before and after which the spectra differ most.
+
+    A window takes the label of the louder sound in it, so windows alone place a change badly.
+    """
+    totals = np.log(power[first - _SIDE : last + _SIDE]).cumsum(axis=0, dtype=float)
+    totals = np.pad(totals, [(1, 0), (0, 0)])
+    sums = totals[_SIDE:] - totals[:-_SIDE]
+    return first + int(np.square(sums[_SIDE:] - sums[:-_SIDE]).sum(axis=1).argmax())
