@@ -117,8 +117,8 @@ def relearn(index: Path, words: int | None) -> None:
 def train(destination: Path, labels: Path, **where: Any) -> None:
     """Train a model on labelled clips, and print its accuracy.
 
-    LABELS.csv has the columns path and label, and may have fold. Paths are relative to it. Put clips
-    of one recording in one fold, or the cross-validation will flatter the model.
+    LABELS.csv has the columns path and label, and may have fold. Paths are relative to it. Put
+    clips of one recording in one fold, or the cross-validation will flatter the model.
     """
     from pycasp_apps.events import model, training
     from pycasp_apps.events.labels import read_labels

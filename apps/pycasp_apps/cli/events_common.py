@@ -10,6 +10,8 @@ from pycasp_apps.cli.batch import Batch, map_options
 if TYPE_CHECKING:
     from pycasp_apps.events.batch import Running
 
+FILES_WORTH_WORKERS = 16  # They take about a second to start.
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one array of objects.")
 
 
@@ -18,7 +20,10 @@ def running(
 ) -> "Running":
     from pycasp_apps.events.batch import Running
 
-    return Running(batch, runner, map_options(n_files, workers, timeout))
+    options = map_options(n_files, workers, timeout)
+    if runner in (None, "inline") and n_files >= FILES_WORTH_WORKERS:
+        options.setdefault("workers", "auto")
+    return Running(batch, runner, options)
 
 
 def json_array(rows: Sequence[dict[str, Any]]) -> str:

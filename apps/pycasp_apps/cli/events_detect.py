@@ -44,7 +44,8 @@ Row = dict[str, Any]
     "--miss-rate",
     metavar="RATE",
     type=click.FloatRange(0, 1, max_open=True),
-    help="The share of right labels to give up so that strange sound is none. The default is 0.01.",
+    help="The share of right labels to give up, so that strange sound is none. The default is "
+    "0.02, or 0.05 in a timeline.",
 )
 @runner_options
 def detect(
@@ -76,7 +77,8 @@ def detect(
     if plot is not None:
         _check_plot(plot, len(inputs))
     trained = model.load(model_file)
-    miss_rate = model.MISS_RATE if miss_rate is None else miss_rate
+    if miss_rate is None:
+        miss_rate = model.TIMELINE_MISS_RATE if timeline else model.MISS_RATE
     least = trained.calibration.least_typicality(miss_rate)
 
     places = [_destinations(file, output, format, plot) for file in inputs]

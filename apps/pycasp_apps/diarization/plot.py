@@ -67,13 +67,13 @@ def timeline(
     n_panels = math.ceil(duration / span)
 
     labels = [
-        f"{_wrapped(name, LABEL_CHARACTERS)}  ({_clock(sum(length for _, length in own))})"
+        f"{wrapped(name, LABEL_CHARACTERS)}  ({_clock(sum(length for _, length in own))})"
         for name, own in bars.items()
     ]
     lines = max((label.count("\n") + 1 for label in labels), default=1)
     panel_inches = max(len(labels), 1) * max(ROW_INCHES, 0.17 * lines) + 0.4
     figure = Figure((WIDTH_INCHES, n_panels * panel_inches + 0.5), layout="constrained")
-    figure.suptitle(_wrapped(title, 4 * LABEL_CHARACTERS))
+    figure.suptitle(wrapped(title, 4 * LABEL_CHARACTERS))
     for n, axes in enumerate(figure.subplots(n_panels, squeeze=False)[:, 0]):
         for row, own in enumerate(bars.values()):
             # Not snapped to pixels, and with an edge, so that the shortest turn still shows.
@@ -105,7 +105,7 @@ def _clock(seconds: float, *, hours: bool = False) -> str:
     return f"{minutes}:{rest:02}"
 
 
-def _wrapped(text: str, width: int) -> str:
+def wrapped(text: str, width: int) -> str:
     """A file's name may hold line ends, and bytes that are not characters."""
     drawable = text.encode(errors="replace").decode()
     return textwrap.fill("".join(" " if c < " " else c for c in drawable), width)

@@ -158,8 +158,9 @@ def _pairs_by_divergence(models: list[GMM]) -> list[tuple[int, int]]:
         np.concatenate, zip(*(m.get_parameters() for m in models), strict=True)
     )
     D = means.shape[1]
-    steps = np.sqrt(D * covars)[:, None] * np.vstack([np.eye(D), -np.eye(D)])
-    points = (means[:, None] + steps).reshape(-1, D).astype(np.float32)
+    points = means.astype(np.float32).repeat(2 * D, axis=0)
+    steps = np.sqrt(D * covars)[:, None] * [[1], [-1]]
+    points.reshape(-1, 2, D * D)[..., :: D + 1] = means[:, None] + steps  # Each moves on one axis.
     by_gaussian = gmm.score_many(models, points).reshape(len(models), -1, 2 * D).mean(axis=2)
 
     # expected[q, p] is the expectation of ln q under p.

@@ -24,8 +24,13 @@ class Verdict(NamedTuple):
     code: int
     margin: float
     """By how much that class beats its closest rival."""
-    typicality: float
-    """The margin, over the distance to the class's own examples. It is low for a strange sound."""
+    distance: float
+    """From that class's own examples."""
+
+    @property
+    def typicality(self) -> float:
+        """It is low for a strange sound."""
+        return max(self.margin, 0) / self.distance
 
 
 class Evidence(NamedTuple):
@@ -81,5 +86,4 @@ class Classifier(NamedTuple):
         mean = Evidence(*(part.mean(axis=0, keepdims=True) for part in evidence))
         (margins,), (distances,) = mean.margins(), mean.distances
         best = margins.argmax()
-        margin = float(margins[best])
-        return Verdict(int(self.codes[best]), margin, max(margin, 0) / float(distances[best]))
+        return Verdict(int(self.codes[best]), float(margins[best]), float(distances[best]))

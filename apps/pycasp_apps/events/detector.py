@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pycasp_apps.events import model, timeline, training
 from pycasp_apps.events.batch import Running, Warner
 from pycasp_apps.events.labels import read_labels
-from pycasp_apps.events.model import MISS_RATE, Model
+from pycasp_apps.events.model import MISS_RATE, TIMELINE_MISS_RATE, Model
 from pycasp_apps.events.spectra import powers
 from pycasp_apps.events.timeline import Event
 from pycasp_apps.speech.frames import Source
@@ -75,7 +75,7 @@ class Detector:
         return timeline.whole(self._model, powers(source, rate), least)
 
     def timeline(
-        self, source: Source, *, rate: int | None = None, miss_rate: float = MISS_RATE
+        self, source: Source, *, rate: int | None = None, miss_rate: float = TIMELINE_MISS_RATE
     ) -> list[Event]:
         """The events, in order of time. Silence, background and strange sound give none."""
         least = self._model.calibration.least_typicality(miss_rate)

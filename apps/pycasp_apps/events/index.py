@@ -38,7 +38,7 @@ class Index:
         `options` are `pycasp.map`'s.
         """
         sources: list[Path | str] = []
-        for path in map(os.fspath, paths):
+        for path in [os.fspath(path) for path in paths]:
             sources += hdfs_media_files(path) if is_hdfs(path) else media_files([path])
         self._store.add(sources, Running(warner := Warner(), runner, options))
         return warner.failures

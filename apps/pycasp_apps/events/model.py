@@ -4,7 +4,6 @@ import contextlib
 import sqlite3
 import tempfile
 from collections.abc import Sequence
-from numbers import Real
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +18,12 @@ from pycasp_apps.files import replacing
 from pycasp_apps.speech.masks import Mask
 
 NONE = "none"
-MISS_RATE = 0.01
+MISS_RATE = 0.02
+TIMELINE_MISS_RATE = 0.05  # A long recording gives many more chances of a false event.
+
+# Far from every example, an SVM's margin is only its bias. So a sound is none at this many times
+# the distance of the farthest clip that was held out.
+TOO_FAR = 3.0
 
 _SCHEMA = "CREATE TABLE model (svm BLOB NOT NULL, arrays BLOB NOT NULL);"
 FORMAT = Format("event model", "pycasp events train", b"PCem", 1, _SCHEMA)
@@ -32,13 +36,16 @@ class Calibration(NamedTuple):
     """(slope, offset), from a margin to the probability that the label is right."""
     typicalities: Doubles
     """Of the right verdicts, in order."""
+    farthest: Doubles
+    """The greatest distance, or 1, which is that of an average row from the mean."""
 
     @classmethod
     def fit(cls, verdicts: Sequence[Verdict], is_right: Mask) -> "Calibration":
         """Platt's (1999) method, whose smoothed targets keep a few clips from giving certainty."""
         from scipy.optimize import minimize  # Slow to import, and needed only here.
 
-        _, margins, typicalities = np.array(verdicts).reshape(-1, 3).T
+        _, margins, distances = np.array(verdicts).reshape(-1, 3).T
+        typicalities = np.array([verdict.typicality for verdict in verdicts])
         n_right, n_wrong = is_right.sum(), (~is_right).sum()
         targets = np.where(is_right, (n_right + 1) / (n_right + 2), 1 / (n_wrong + 2))
         # One more case, a tie that is right half of the time, gives a slope even with no errors.
@@ -50,14 +57,14 @@ class Calibration(NamedTuple):
             return (np.logaddexp(0, z) - targets * z).sum(), (expit(z) - targets) @ x
 
         best = minimize(loss, np.zeros(2), jac=True, bounds=[(0, None), (None, None)])
-        return cls(best.x, np.sort(typicalities[is_right]))
+        return cls(best.x, np.sort(typicalities[is_right]), distances.max(initial=1))
 
     def score(self, margin: float) -> float:
         return float(expit(self.sigmoid @ [margin, 1]))
 
     def least_typicality(self, miss_rate: float) -> float:
         """A new clip falls below the k-th of n with probability k / (n + 1)."""
-        if not (isinstance(miss_rate, Real) and 0 <= miss_rate < 1):
+        if not (isinstance(miss_rate, int | float | np.floating) and 0 <= miss_rate < 1):
             raise ValueError(f"miss_rate must be from 0 to under 1, as in 0.05, not {miss_rate!r}.")
         known = np.append(0, self.typicalities)
         return float(np.interp(miss_rate * len(known), np.arange(len(known)), known))
@@ -77,9 +84,11 @@ class Model(NamedTuple):
 
     def judge(self, evidence: Evidence, least_typicality: float) -> tuple[str, float]:
         """A label or `NONE`, and the score of the likeliest label."""
-        code, margin, typicality = self.classifier.verdict(evidence)
-        label = self.labels[code] if typicality >= least_typicality else NONE
-        return label, round(self.calibration.score(margin), 4)
+        verdict = self.classifier.verdict(evidence)
+        is_too_far = verdict.distance > TOO_FAR * self.calibration.farthest
+        is_known = (0 if is_too_far else verdict.typicality) >= least_typicality
+        score = round(self.calibration.score(verdict.margin), 4)
+        return self.labels[verdict.code] if is_known else NONE, score
 
 
 def check_destination(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""A picture of the events in a recording, under its loudness. This module needs the extra `plot`."""
+"""A picture of a recording's events, under its loudness. This module needs the extra `plot`."""
 
 import os
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from pycasp_apps.speech.frames import HOP_SECONDS
 RANGE_DECIBELS = 50
 STRIP_ROWS, GAP_ROWS = 2.0, 0.3  # The loudness, and the space under it.
 POINTS = 1500  # Of loudness in a panel: about one a pixel.
-SCORE_WIDTH = 0.03  # Of a panel. An event that is narrower has its score beside it, if it fits.
+SCORE_WIDTH = 0.035  # Of a panel. An event that is narrower has its score beside it, if it fits.
 
 
 def save_timeline(
@@ -32,10 +32,10 @@ def timeline(events: Sequence[Event], levels: Doubles, title: str) -> Figure:
     figure = plot.timeline(turns, title, duration=seconds(len(levels)), if_empty="")
     rows = {label: row for row, label in enumerate(dict.fromkeys(e.label for e in events))}
     heights = (1 + (levels - max(levels.max(), -RANGE_DECIBELS)) / RANGE_DECIBELS).clip(0)
+    names = [plot.wrapped(label, plot.LABEL_CHARACTERS) for label in rows] or ["no events"]
     for axes in figure.axes:
         figure.set_figheight(figure.get_figheight() + (STRIP_ROWS + GAP_ROWS) * plot.ROW_INCHES)
         axes.set_axis_on()
-        names = [tick.get_text() for tick in axes.get_yticklabels()] or ["No events"]
         axes.set_yticks(
             [-0.5 - GAP_ROWS - STRIP_ROWS / 2, *range(len(names))], ["loudness", *names]
         )
@@ -52,7 +52,7 @@ def _loudness(axes: Axes, heights: Doubles, events: Sequence[Event], rows: dict[
     frames = np.arange(first, stop, (stop - first) // POINTS + 1)
     times, base = frames * HOP_SECONDS, -0.5 - GAP_ROWS
     tops = base - STRIP_ROWS * np.maximum.reduceat(heights[:stop], frames)
-    axes.fill_between(times, base, tops, color="0.8", linewidth=0)
+    axes.fill_between(times, base, tops, color="0.85", linewidth=0)
     for label, row in rows.items():
         inside = np.zeros(len(times), bool)
         for event in (event for event in events if event.label == label):
@@ -69,6 +69,6 @@ def _scores(axes: Axes, events: Sequence[Event], rows: dict[str, int]) -> None:
         is_inside = end - start >= width
         if is_inside or next_starts[event.label] - end >= width:
             middle, colour = ((start + end) / 2, "white") if is_inside else (end + width / 2, "0.3")
-            text = f"{event.score:.0%}"
+            text = f"{min(event.score, 0.99):.0%}"
             axes.text(middle, rows[event.label], text, color=colour, ha="center", va="center")
         next_starts[event.label] = start

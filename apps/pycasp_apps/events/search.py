@@ -60,4 +60,4 @@ def times(spans: Intervals) -> list[tuple[float, float]]:
 
 
 def _best(spans: Intervals, merits: Doubles) -> Intervals:
-    return spans[merits > NEARLY_BEST * merits.max()]
+    return np.asarray(spans[merits > NEARLY_BEST * merits.max()])

@@ -55,7 +55,7 @@ def soundtrack(source: Source, rate: int | None = None) -> Soundtrack:
         raise ValueError(SILENT)
     sounds = diarized(samples)
     spans = np.array(list(_passages(stretches(heard), sounds.turns[1:, 0])))
-    windows = [salient_windows(power, heard, *span, WINDOW) for span in spans.tolist()]
+    windows = [salient_windows(power, heard, a, b, WINDOW) for a, b in spans.tolist()]
     counts = np.array([len(own) for own in windows])
     sums = np.add.reduceat(textures(power, np.concatenate(windows)), counts.cumsum() - counts)
     return Soundtrack(sounds, Passages(spans, (sums / counts[:, None]).astype(np.float16)))

@@ -25,7 +25,7 @@ FAINT_BED = -55.0  # From full scale.
 BED_UNDER_LOUDEST = 25.0
 ABOVE_BED = 6.0  # A sound lasts while it is this far above the bed, and must reach twice as far.
 UNDER_NEIGHBOURS = 40.0  # What is this far under a sound within 5 s of it is that sound's room.
-_BED_PERCENTILE, _SMOOTHED_FRAMES, _NEIGHBOURS = 10, 5, 1001
+_BED_PERCENTILE, _SMOOTHED_FRAMES, _NEIGHBOURS = 5, 5, 1001
 
 # What turns a band's power into its share of the mean square: undo mfcc's window and pre-emphasis.
 _CENTRES = 700 * (np.geomspace(1 + 20 / 700, 1 + RATE / 2 / 700, N_BANDS + 2)[1:-1] - 1)
@@ -55,21 +55,23 @@ def powers(source: Source, rate: int | None) -> Frames:
     return np.exp(spectra, out=spectra)
 
 
-def levels(power: Frames) -> NDArray[np.float64]:
-    """(N,): decibels from full scale, over the 50 ms around each frame."""
-    mean_squares = (power @ _TO_MEAN_SQUARE).astype(float)
-    return np.asarray(10 * np.log10(uniform_filter1d(mean_squares, _SMOOTHED_FRAMES).clip(1e-12)))
+def levels(power: Frames, weights: Frames = _TO_MEAN_SQUARE) -> NDArray[np.float64]:
+    """(N,): decibels over the 50 ms around each frame, by default from full scale."""
+    smooth = uniform_filter1d((power @ weights).astype(float), _SMOOTHED_FRAMES)
+    return np.asarray(10 * np.log10(smooth.clip(1e-12)))
 
 
 def audible(power: Frames) -> Mask:
     """The frames that are neither silence nor a bed that is faint, or far under the rest."""
     level = levels(power)
+    heard: Mask = level > (maximum_filter1d(level, _NEIGHBOURS) - UNDER_NEIGHBOURS).clip(SILENCE)
     bed = np.percentile(level, _BED_PERCENTILE)
-    if bed >= max(FAINT_BED, level.max() - BED_UNDER_LOUDEST):
-        bed = -np.inf  # Like rain, it is the event.
-    least = maximum_filter1d(level, _NEIGHBOURS) - UNDER_NEIGHBOURS
-    sounds = runs(level > least.clip(max(SILENCE, bed + ABOVE_BED)))
-    return filled(sounds[in_runs(np.maximum, level, sounds) > bed + 2 * ABOVE_BED], len(level))
+    if bed >= max(FAINT_BED, level.max() - BED_UNDER_LOUDEST):  # Like rain, it is the event.
+        return heard
+    # Band by band, so that a rumble does not hide a crackle.
+    excess = levels(power, 1 / (N_BANDS * power[level <= bed].mean(axis=0)))
+    sounds = runs(heard & (excess > ABOVE_BED))
+    return filled(sounds[in_runs(np.maximum, excess, sounds) > 2 * ABOVE_BED], len(level))
 
 
 def stretches(heard: Mask) -> Intervals:

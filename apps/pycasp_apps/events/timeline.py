@@ -22,7 +22,7 @@ from pycasp_apps.speech.masks import Mask
 
 SHORTEST_EVENT = 10  # Frames. Anything shorter, alone between pauses, is a click.
 SHORTEST_VISIT = 3  # Windows.
-CHANGE_COST = 1.5  # In margins, of which a clear window has about 1.
+CHANGE_COST = 4.0  # A clear window has a margin of about 1, and four windows overlap.
 
 _SIDE = 25  # Frames on each side of a change of sound that are compared to place it.
 
@@ -91,7 +91,7 @@ def _changes(evidence: Evidence, least: float) -> list[int]:
     distances = np.take_along_axis(evidence.distances, margins.argmax(axis=1)[:, None], axis=1)
     scores = np.hstack([margins, least * distances]).astype(np.float32)
     states = likeliest_turns(scores, SHORTEST_VISIT, CHANGE_COST)
-    return (np.flatnonzero(np.diff(states)) + 1).tolist()  # type: ignore[no-any-return]
+    return (np.flatnonzero(np.diff(states)) + 1).tolist()
 
 
 def _sharpest_change(power: Frames, first: int, last: int) -> int:

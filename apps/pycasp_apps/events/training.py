@@ -66,17 +66,17 @@ def _folds(clips: Sequence[Clip], codes: Codes) -> Codes:
 
 
 def _held_out(examples: Sequence[Example], codes: Codes, folds: Codes) -> list[Verdict]:
-    """Each clip's verdict from a classifier that learned nothing, not even scales, from its fold."""
+    """Each clip's verdict from a classifier that took nothing, not even scales, from its fold."""
     verdicts = {}
     for fold in np.unique(folds):
-        others = np.flatnonzero(folds != fold)
+        others = np.flatnonzero(folds != fold).tolist()
         if len(set(codes[others])) < 2:
             raise ValueError(
                 "Cross-validation needs two labels outside each fold. Give each label two clips "
                 "or more, in different folds."
             )
         classifier = Classifier.train([examples[k] for k in others], codes[others])
-        for k in np.flatnonzero(folds == fold):
+        for k in np.flatnonzero(folds == fold).tolist():
             verdicts[k] = classifier.verdict(classifier.evidence(examples[k].rows))
     return [verdicts[k] for k in sorted(verdicts)]
 
