@@ -1,6 +1,5 @@
 """pycasp diarize: its options, and which of them go together."""
 
-import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import click
 
 from pycasp_apps.cli.batch import files_from_option, find_inputs, runner_options
 from pycasp_apps.cli.common import Command
-from pycasp_apps.cli.outputs import names_a_file
+from pycasp_apps.cli.outputs import check_plot
 
 _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
 
@@ -88,7 +87,7 @@ def diarize(
     if transcript is not None and output is None and len(inputs) > 1:
         raise click.UsageError("Several transcripts cannot share standard output. Add -o DIR.")
     if plot is not None:
-        _check_plot(plot, len(inputs))
+        check_plot(plot, len(inputs))
 
     from pycasp_apps.cli.diarize_run import Run
     from pycasp_apps.cli.failures import USUAL_NAME
@@ -126,18 +125,4 @@ def _check_format(format: str | None, transcript: Path | None) -> None:
     if transcript is not None and format == "rttm":
         raise click.UsageError(
             "RTTM cannot hold a transcript. Leave out --transcript, or choose another --format."
-        )
-
-
-def _check_plot(plot: Path, n_inputs: int) -> None:
-    if names_a_file(plot):
-        if plot.suffix.lower() != ".png":
-            raise click.UsageError(f"--plot takes FILE.png or a folder, not {plot}.")
-        if n_inputs > 1:
-            raise click.UsageError(
-                f"{n_inputs} recordings cannot share one picture. Give --plot a folder instead."
-            )
-    if importlib.util.find_spec("matplotlib") is None:
-        raise click.ClickException(
-            '--plot needs matplotlib. In your clone of PyCASP, run: pip install ".[plot]"'
         )

@@ -1,7 +1,6 @@
 """One run of `pycasp diarize`: what each recording reads and writes, and the loop over them."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -91,7 +90,7 @@ class Run:
                         destination = self._destination(file, outcome.item.transcript)
                         self._write(file, turns, text, destination)
         if self._format == "json" and not (self._output or self._transcripts):
-            outputs.emit(_json(self._rows), None)
+            outputs.emit(outputs.json_array(self._rows), None)
         if self._failure_list is not None:
             failures.write(self._failure_list, list(self._ids), batch.failures)
         batch.finish()
@@ -127,7 +126,7 @@ class Run:
         elif destination is None:
             self._rows += _rows(file.source, recording, turns)
         else:
-            outputs.emit(_json(_rows(file.source, recording, turns)), destination)
+            outputs.emit(outputs.json_array(_rows(file.source, recording, turns)), destination)
         if picture := self._picture(file):
             from pycasp_apps.diarization.plot import save_timeline
 
@@ -173,9 +172,3 @@ def _rows(path: Path | str, recording: str, turns: Sequence[Turn]) -> list[dict[
         }
         for start, end, speaker in turns
     ]
-
-
-def _json(rows: Sequence[dict[str, Any]]) -> str:
-    """An array with a row on each line."""
-    lines = ",\n".join(f"  {json.dumps(row, ensure_ascii=False)}" for row in rows)
-    return f"[\n{lines}\n]\n" if rows else "[]\n"

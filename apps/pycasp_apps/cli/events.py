@@ -8,9 +8,9 @@ import click
 
 from pycasp_apps.cli.batch import Batch, files_from_option, find_inputs, runner_options
 from pycasp_apps.cli.common import Command, configuration_options, tell
-from pycasp_apps.cli.events_common import json_array, json_option, running
+from pycasp_apps.cli.events_common import json_option, running
 from pycasp_apps.cli.events_detect import detect
-from pycasp_apps.cli.outputs import emit
+from pycasp_apps.cli.outputs import emit, json_array
 
 if TYPE_CHECKING:
     from pycasp_apps.events.model import Model

@@ -1,7 +1,6 @@
 """What the subcommands of `pycasp events` share."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -24,9 +23,3 @@ def running(
     if runner in (None, "inline") and n_files >= FILES_WORTH_WORKERS:
         options.setdefault("workers", "auto")
     return Running(batch, runner, options)
-
-
-def json_array(rows: Sequence[dict[str, Any]]) -> str:
-    from pycasp_apps.cli.diarize_run import _json
-
-    return _json(rows)

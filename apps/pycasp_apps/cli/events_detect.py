@@ -10,8 +10,7 @@ import click
 from pycasp_apps.cli import outputs
 from pycasp_apps.cli.batch import Batch, Input, files_from_option, find_inputs, runner_options
 from pycasp_apps.cli.common import Command
-from pycasp_apps.cli.diarize import _check_plot
-from pycasp_apps.cli.events_common import json_array, json_option, running
+from pycasp_apps.cli.events_common import json_option, running
 
 if TYPE_CHECKING:
     from pycasp_apps.events import Event
@@ -75,7 +74,7 @@ def detect(
     if format == "vtt" and output is None and len(inputs) > 1:
         raise click.UsageError("Several WebVTT files cannot share standard output. Add -o DIR.")
     if plot is not None:
-        _check_plot(plot, len(inputs))
+        outputs.check_plot(plot, len(inputs))
     trained = model.load(model_file)
     if miss_rate is None:
         miss_rate = model.TIMELINE_MISS_RATE if timeline else model.MISS_RATE
@@ -146,7 +145,7 @@ def _text(rows: Sequence[Row], format: str) -> str:
     from pycasp_apps.transcripts.cues import timestamp
 
     if format == "json":
-        return json_array(rows)
+        return outputs.json_array(rows)
     if format == "vtt":  # Captions put sounds in brackets.
         return "WEBVTT\n" + "".join(
             f"\n{timestamp(row['start'], '.')} --> {timestamp(row['end'], '.')}\n"

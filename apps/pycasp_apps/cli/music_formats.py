@@ -1,10 +1,11 @@
 """Recommendations as a table, as JSON and as a playlist."""
 
-import json
 import os
 import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+from pycasp_apps.cli import outputs
 
 if TYPE_CHECKING:
     from pycasp_apps.music import Recommendation
@@ -26,13 +27,11 @@ def table(songs: "Sequence[Recommendation]") -> str:
 
 
 def json_array(songs: "Sequence[Recommendation]") -> str:
-    """With a song on each line."""
-    rows = (
+    rows = [
         vars(s) | {"path": str(s.path), "score": round(s.score, 4), "seconds": round(s.seconds, 2)}
         for s in songs
-    )
-    lines = ",\n".join(f"  {json.dumps(row, ensure_ascii=False)}" for row in rows)
-    return f"[\n{lines}\n]\n" if songs else "[]\n"
+    ]
+    return outputs.json_array(rows)
 
 
 def m3u(songs: "Sequence[Recommendation]") -> bytes:

@@ -1,10 +1,13 @@
 """Where a command's results go, and making sure beforehand that writing them loses nothing."""
 
+import importlib.util
+import json
 import os
 import sys
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,6 +17,20 @@ from pycasp_apps.cli.batch import Input
 def names_a_file(path: Path) -> bool:
     """For an option that takes a file or a folder, either of which may not exist yet."""
     return bool(path.suffix) and not path.is_dir()
+
+
+def check_plot(plot: Path, n_inputs: int) -> None:
+    if names_a_file(plot):
+        if plot.suffix.lower() != ".png":
+            raise click.UsageError(f"--plot takes FILE.png or a folder, not {plot}.")
+        if n_inputs > 1:
+            raise click.UsageError(
+                f"{n_inputs} recordings cannot share one picture. Give --plot a folder instead."
+            )
+    if importlib.util.find_spec("matplotlib") is None:
+        raise click.ClickException(
+            '--plot needs matplotlib. In your clone of PyCASP, run: pip install ".[plot]"'
+        )
 
 
 def mirrored(file: Input, folder: Path, ending: str) -> Path:
@@ -50,6 +67,12 @@ def are_current(results: Iterable[Path | None], sources: Iterable[Path | None]) 
     """Whether the results are there, and no older than any source that is on a disk."""
     changed = max((path.stat().st_mtime for path in sources if path and path.exists()), default=0)
     return all(path.is_file() and path.stat().st_mtime >= changed for path in results if path)
+
+
+def json_array(rows: Sequence[dict[str, Any]]) -> str:
+    """An array with a row on each line."""
+    lines = ",\n".join(f"  {json.dumps(row, ensure_ascii=False)}" for row in rows)
+    return f"[\n{lines}\n]\n" if rows else "[]\n"
 
 
 def emit(text: str, destination: Path | None) -> None:
