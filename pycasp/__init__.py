@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from pycasp.io.libsvm import read_libsvm
     from pycasp.io.rttm import Turn, format_rttm, read_rttm, read_uem, write_rttm
     from pycasp.io.utterances import Utterances
+    from pycasp.specializers.custom.elementwise import Elementwise, elementwise
+    from pycasp.specializers.custom.stencil import Stencil, stencil
     from pycasp.specializers.features.cepstra import lfcc, mfcc
     from pycasp.specializers.hmm.model import HMM
     from pycasp.specializers.kmeans.model import KMeans
@@ -41,6 +43,7 @@ __all__ = [
     "BackendError",
     "CompilerError",
     "ConfigurationError",
+    "Elementwise",
     "FormatError",
     "KMeans",
     "MapError",
@@ -48,10 +51,12 @@ __all__ = [
     "Pipeline",
     "PyCASPError",
     "PyCASPWarning",
+    "Stencil",
     "Transfers",
     "Turn",
     "Utterances",
     "configure",
+    "elementwise",
     "format_rttm",
     "gmm",
     "lfcc",
@@ -64,6 +69,7 @@ __all__ = [
     "read_rttm",
     "read_uem",
     "resident",
+    "stencil",
     "svm",
     "transfers",
     "write_rttm",
@@ -71,16 +77,19 @@ __all__ = [
 
 # Imported on first use, so that a program pays only for the parts that it calls.
 _HOMES = {
+    "Elementwise": "specializers.custom.elementwise",
     "GMM": "gmm",
     "HMM": "specializers.hmm.model",
     "KMeans": "specializers.kmeans.model",
     "Outcome": "composition.mapreduce.outcome",
     "Pipeline": "composition.pipeline",
     "SVM": "svm",
+    "Stencil": "specializers.custom.stencil",
     "Transfers": "backends.device",
     "Turn": "io.rttm",
     "Utterances": "io.utterances",
     "configure": "config",
+    "elementwise": "specializers.custom.elementwise",
     "format_rttm": "io.rttm",
     "lfcc": "specializers.features.cepstra",
     "load_audio": "io.audio",
@@ -92,6 +101,7 @@ _HOMES = {
     "read_rttm": "io.rttm",
     "read_uem": "io.rttm",
     "resident": "composition.iterator",
+    "stencil": "specializers.custom.stencil",
     "transfers": "composition.iterator",
     "write_rttm": "io.rttm",
 }

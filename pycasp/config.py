@@ -18,7 +18,7 @@ import yaml
 from pycasp import limits
 from pycasp.errors import ConfigurationError
 
-COMPONENTS = ("GMM", "KMeans", "SVM", "HMM", "Features")
+COMPONENTS = ("GMM", "KMeans", "SVM", "HMM", "Features", "Custom")
 _MAP = "MapReduce"  # Its keys are checked by `map`, since most of them are mrjob's.
 _BACKENDS = ("auto", "openmp", "cuda", "cuda-sim", "numpy")
 _VARIABLES = ("PYCASP_BACKEND", "PYCASP_CACHE_DIR", "PYCASP_CONFIG", "OMP_NUM_THREADS", "CC")

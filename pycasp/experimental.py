@@ -10,14 +10,38 @@ import numpy as np
 
 import pycasp
 from pycasp import backends
-from pycasp.backends.base import Choice
+from pycasp.backends.base import Backend, Buffer, Choice, Hardware, Spec, Target
+from pycasp.backends.device import GPU
 from pycasp.config import backend_name, settings
 from pycasp.jit.cache import Cache
+from pycasp.specializers.shapes import number_variables
 
 if TYPE_CHECKING:  # Every command imports this module, and most have no use for the GMM.
     from pycasp.specializers.gmm.choice import Shape
 
-__all__ = ["backend_name", "cache", "choices", "describe", "gmm_shape", "settings", "tune"]
+__all__ = [
+    "GPU",
+    "Backend",
+    "Buffer",
+    "Choice",
+    "Hardware",
+    "Spec",
+    "Target",
+    "backend",
+    "backend_name",
+    "cache",
+    "choices",
+    "describe",
+    "gmm_shape",
+    "number_variables",
+    "settings",
+    "tune",
+]
+
+
+def backend(name: str | None = None) -> Backend:
+    """What a new specializer runs on: the back end named, or else the one configured for Custom."""
+    return backends.select("Custom", None if name is None else backend_name(name))
 
 
 def describe() -> dict[str, str]:

@@ -8,6 +8,7 @@ code runs whether the device shares the host's memory or has its own.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Generic, NewType, Protocol, TypeVar, cast
 
 import numpy as np
@@ -44,6 +45,11 @@ class Spec(Hashable, Protocol):
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
         """What the template is rendered with."""
+
+
+def folder_of(spec: Spec) -> Path | None:
+    """A spec from outside PyCASP has a `folder`, with its templates under openmp/ and cuda/."""
+    return getattr(spec, "folder", None)
 
 
 SpecT = TypeVar("SpecT", bound=Spec)

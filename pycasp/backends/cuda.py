@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pycasp.backends.base import Buffer, Spec
+from pycasp.backends.base import Buffer, Spec, folder_of
 from pycasp.backends.card import INSTALL, card
 from pycasp.backends.compiling import CompilingBackend
 from pycasp.backends.device import GPU, Device, DeviceArray
@@ -121,7 +121,7 @@ class SimulatedBackend(DeviceBackend):
 
 def cuda_source(spec: Spec, target: GPU, template_path: Path | None = None) -> str:
     variables = {**spec.variables(target), "gpu": target, "steps_per_second": STEPS_PER_SECOND}
-    return render(f"cuda/{spec.template}.cu.mako", variables, template_path)
+    return render(f"cuda/{spec.template}.cu.mako", variables, template_path, folder_of(spec))
 
 
 def find_nvcc() -> Compiler:

@@ -3,7 +3,7 @@
 import platform
 
 from pycasp.backends import forks
-from pycasp.backends.base import Buffer, HostBackend, Spec, Target
+from pycasp.backends.base import Buffer, HostBackend, Spec, Target, folder_of
 from pycasp.backends.compiling import CompilingBackend
 from pycasp.backends.threads import available_cores, brief_spinning
 from pycasp.config import Settings
@@ -46,7 +46,7 @@ class OpenMPBackend(CompilingBackend, HostBackend):
 
     def source(self, spec: Spec) -> str:
         template = f"openmp/{spec.template}.c.mako"
-        return render(template, spec.variables(self.target), self._template_path)
+        return render(template, spec.variables(self.target), self._template_path, folder_of(spec))
 
     def describe(self) -> dict[str, str]:
         threaded, facts = "-fopenmp" in self._flags, super().describe()

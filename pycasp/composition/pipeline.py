@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from numpy.typing import NDArray
@@ -21,7 +21,18 @@ class _Stage(NamedTuple):
     hands_on_its_input: bool = False
 
 
+class Call(NamedTuple):
+    """A stage, as a plain function and what it is given besides its input, which goes last."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+_Fuser = Callable[[Sequence[Call], Any], tuple[Any, int]]
+
 _offers: dict[object, _Stage] = {}
+_fusers: dict[object, _Fuser] = {}
 
 
 def consumer(function: _Function) -> _Function:
@@ -47,12 +58,27 @@ def producer(function: Callable[_P, NDArray[Any] | DeviceArray]) -> Callable[_P,
     return plain
 
 
+def fuser(*functions: object) -> Callable[[_Fuser], _Fuser]:
+    """Marks what runs a stage that is one of `functions`, with any after it that it can take on.
+
+    It is given the stages from that one on and their input. It returns their result and how many
+    it ran. The input and the result may be DeviceArrays.
+    """
+
+    def mark(run: _Fuser) -> _Fuser:
+        _fusers.update(dict.fromkeys(functions, run))
+        return run
+
+    return mark
+
+
 class Pipeline:
     """Functions of one argument, each given the result of the one before.
 
     Between PyCASP's own functions and methods, which `functools.partial` may give their other
     arguments, results stay on the device. Any other function gets NumPy arrays. A `train` stage
-    hands its own input to the next.
+    hands its own input to the next. Elementwise stages in a row, with any reduction after them, run
+    as one kernel.
     """
 
     def __init__(self, *stages: Callable[[Any], Any]) -> None:
@@ -71,23 +97,31 @@ class Pipeline:
         return f"Pipeline({', '.join(map(repr, self._stages))})"
 
     def __call__(self, X: Any) -> Any:
-        for stage in map(_as_stage, self._stages):
-            X = X if stage.takes_device_arrays else _on_host(X)
-            result = stage.call(X)
-            X = X if stage.hands_on_its_input else result
+        calls = [_as_call(stage) for stage in self._stages]
+        while calls:
+            (function, arguments, keywords), count = calls[0], 1
+            key = function if inspect.isfunction(function) else None
+            if key in _fusers:
+                result, count = _fusers[key](calls, X)
+                X = result
+            else:
+                stage = _offers.get(key) or _Stage(function, takes_device_arrays=False)
+                X = X if stage.takes_device_arrays else _on_host(X)
+                result = stage.call(*arguments, X, **keywords)
+                X = X if stage.hands_on_its_input else result
+            del calls[:count]
         return _on_host(result)
 
 
-def _as_stage(function: Callable[..., Any]) -> _Stage:
-    if type(function) is functools.partial:
-        inner = _as_stage(function.func)
-        return inner._replace(
-            call=functools.partial(inner.call, *function.args, **function.keywords)
-        )
-    if inspect.ismethod(function):
-        return _as_stage(functools.partial(function.__func__, function.__self__))
-    offer = _offers.get(function) if inspect.isfunction(function) else None
-    return offer or _Stage(function, takes_device_arrays=False)
+def _as_call(stage: Callable[..., Any]) -> Call:
+    if type(stage) is functools.partial:
+        function, arguments, keywords = _as_call(stage.func)
+        return Call(function, (*arguments, *stage.args), keywords | stage.keywords)
+    if inspect.ismethod(stage):
+        return _as_call(functools.partial(stage.__func__, stage.__self__))
+    if inspect.isfunction(method := type(stage).__call__) and method in _offers:
+        return Call(method, (stage,), {})
+    return Call(stage, (), {})
 
 
 def _on_host(value: Any) -> Any:

@@ -25,18 +25,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_in_child)
 
 
-def render(template: str, variables: Mapping[str, object], overrides: Path | None = None) -> str:
+def render(
+    template: str,
+    variables: Mapping[str, object],
+    overrides: Path | None = None,
+    extra: Path | None = None,
+) -> str:
     """Render `template`, such as "openmp/gmm_diag.c.mako".
 
     A file of the same relative name under `overrides` takes the place of ours, whether it is
-    the template itself or one that it includes.
+    the template itself or one that it includes. `extra` holds another package's own templates.
     """
     if overrides is not None and not overrides.is_dir():
         raise ConfigurationError(
             f"template_path is {overrides}, which is not a folder. Correct it, or set it to "
             "null to use PyCASP's own templates."
         )
-    folders = [str(folder) for folder in (overrides, _TEMPLATES) if folder is not None]
+    folders = [str(folder) for folder in (overrides, extra, _TEMPLATES) if folder is not None]
     lookup = TemplateLookup(folders, strict_undefined=True, input_encoding="utf-8")
     try:
         with _one_at_a_time:

@@ -31,8 +31,9 @@ class Shape:
     def __str__(self) -> str:
         spec, classes = self.spec, "several classes" if self.several else "two classes"
         rows = f"{self.most_rows // 2 + 1} to {self.most_rows} rows in a pair"
+        kernel = f"custom, of cost {spec.term.cost}" if spec.term else spec.kernel
         return (
-            f"SVM, {spec.kernel}, float{8 * spec.itemsize}, {spec.product}, D = {self.n_features}, "
+            f"SVM, {kernel}, float{8 * spec.itemsize}, {spec.product}, D = {self.n_features}, "
             f"{classes}, {rows}{', beyond the cache' * bool(self.ruled)}"
         )
 

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.specializers.arguments import finite_number, one_of, whole_number
+from pycasp.specializers.svm.custom import CustomKernel
+from pycasp.specializers.svm.table import Table
 
 NAMES = ("linear", "polynomial", "gaussian", "sigmoid")
 _SYNONYMS = {"rbf": "gaussian", "poly": "polynomial"}
@@ -18,6 +20,11 @@ class Kernel(NamedTuple):
     gamma: float
     coef0: float
     degree: int
+    custom: CustomKernel | None = None
+
+    @classmethod
+    def of_custom(cls, custom: CustomKernel) -> "Kernel":
+        return cls("custom", 1.0, 0.0, 1, custom)
 
     @classmethod
     def check(cls, name: str, gamma: float, coef0: float, degree: int) -> "Kernel":
@@ -46,12 +53,17 @@ class Kernel(NamedTuple):
                 _raise_to(products, self.degree)
         return products
 
-    def diagonal(self, norms: NDArray[Any]) -> NDArray[Any]:
-        """K(x, x), from |x|^2."""
+    def diagonal(self, table: Table) -> NDArray[Any]:
+        """K(x, x) for each row."""
+        if self.custom:
+            return self.custom.diagonal(table)
+        norms = table.norms
         return np.ones_like(norms) if self.name == "gaussian" else self.apply(norms.copy())
 
     def bound(self, norm: float) -> float:
         """The most that |K| can be, between rows whose squared lengths are at most `norm`."""
+        if self.custom:
+            return self.custom.bound
         if self.name != "polynomial":
             return norm if self.name == "linear" else 1.0
         try:

@@ -54,7 +54,8 @@ class Layout:
         only in rows that are too large to make dense.
         """
         D, density = table.n_features, table.density()
-        few_values = density <= _MOST_SPARSE_DENSITY and D >= _FEWEST_SPARSE_FEATURES
+        term = kernel.custom.program if kernel.custom else None  # It need not be 0 at a zero.
+        few_values = density <= _MOST_SPARSE_DENSITY and D >= _FEWEST_SPARSE_FEATURES and not term
         csr = table.is_sparse and few_values and len(table) * D * 8 > _ALWAYS_AFFORDABLE_BYTES
         products = ["sparse" if csr or (few_values and backend.device is None) else "dense"]
         if kernel.name == "gaussian" and not csr:
@@ -65,6 +66,8 @@ class Layout:
 
         sparse = product == "sparse"
         spec = SVMSpec(kernel.name, None if sparse else fixed_features(D), itemsize, product, csr)
+        if term:
+            return cls(replace(spec, term=term), D, D * term.cost)
         terms = int(2 * density * D) + 1 if sparse else D
         if csr and table.x.nnz < D:
             used = np.unique(table.x.indices).astype(np.int64)

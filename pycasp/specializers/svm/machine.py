@@ -52,7 +52,7 @@ class Decider:
             x = layout.upload(backend, vectors, pivots=True, tiles=False)
             every = np.arange(len(vectors))
             self._sums = Sums.over(backend, layout, kernel, x, every, weights, machine.biases)
-        self._backend, self._layout = backend, layout
+        self._backend, self._layout, self._custom = backend, layout, kernel.custom
 
     def decide(self, tables: Tables) -> Iterator[tuple[slice, Doubles]]:
         """The (rows, pairs) decision values of each part of the rows."""
@@ -64,6 +64,8 @@ class Decider:
         for place, table in tables.parts(self._backend, most_rows, on_host=layout.spec.csr):
             z = layout.upload(self._backend, table, pivots=False, tiles=True)
             values = self._sums.at(z, np.arange(len(table)))
+            if self._custom:
+                self._custom.check_finite(values)
             if not np.isfinite(values).all():
                 row = place.start + np.argwhere(~np.isfinite(values))[0, 0]
                 raise ValueError(

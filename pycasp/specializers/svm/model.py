@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -22,12 +22,16 @@ from pycasp.specializers.arguments import (
     whole_number,
 )
 from pycasp.specializers.svm import labels, platt, stored
+from pycasp.specializers.svm.custom import CustomKernel
 from pycasp.specializers.svm.kernel import Kernel
 from pycasp.specializers.svm.machine import Decider, Machine, vote
 from pycasp.specializers.svm.smo import HEURISTICS
 from pycasp.specializers.svm.sums import collapse
 from pycasp.specializers.svm.table import Tables
 from pycasp.specializers.svm.training import Options, Training
+
+if TYPE_CHECKING:
+    from pycasp.specializers.custom.elementwise import Elementwise
 
 _MOST_STEPS = 1 << 62
 
@@ -47,14 +51,15 @@ class SVM:
         if (machine := self._machine) is None:
             return "<SVM, untrained>"
         sizes = f"{len(machine.classes)} classes, {len(machine.vectors)} support vectors"
-        return f"<SVM, {machine.kernel.name}, {sizes} of {self.n_features} features>"
+        name = (machine.kernel.custom or machine.kernel).name
+        return f"<SVM, {name}, {sizes} of {self.n_features} features>"
 
     @trainer
     def train(
         self,
         X: Any,
         y: Iterable[Any],
-        kernel: str = "gaussian",
+        kernel: "str | Elementwise" = "gaussian",
         *,
         cost: float = 1.0,
         gamma: float | None = None,
@@ -73,8 +78,9 @@ class SVM:
         """Fit by SMO, and return the dual objective, summed over the pairs of classes.
 
         `kernel` is "linear", "polynomial", "gaussian" (or "rbf") or "sigmoid", and `gamma` is 1/D
-        by default. `probability` adds what `probabilities` needs, from folds that `seed` deals. A
-        fit that does not converge warns. If it fails or is interrupted, the model is unchanged.
+        by default. Or it is an elementwise function of two numbers, to be summed over the features.
+        `probability` adds what `probabilities` needs, from folds that `seed` deals. A fit that does
+        not converge warns. If it fails or is interrupted, the model is unchanged.
         """
         cost = finite_number("cost", cost, above=0)
         seed = None if seed is None else whole_number("seed", seed, 0)
@@ -92,9 +98,16 @@ class SVM:
         own, costs = labels.row_costs(classes, codes, cost, class_weight, sample_weight)
         backend = backends.select_near(tables.device, "SVM", self._backend)
         table = tables.whole(backend)
-        function = Kernel.check(
-            kernel, 1 / table.n_features if gamma is None else gamma, coef0, degree
-        )
+        if not callable(kernel):
+            gamma = 1 / table.n_features if gamma is None else gamma
+            function = Kernel.check(kernel, gamma, coef0, degree)
+        elif (gamma, coef0, degree) == (None, 0, 3):
+            function = Kernel.of_custom(CustomKernel.of(kernel, table))
+        else:
+            raise ValueError(
+                "gamma, coef0 and degree mean nothing to a kernel of your own. Leave them out, and "
+                "write any constants into the function."
+            )
         training = Training(backend, table, function, codes, costs, options)
         machine, objective = training.fit(classes)
         if probability:
@@ -179,9 +192,16 @@ class SVM:
         stored.write(path, self._trained())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, backend: str | None = None) -> "SVM":
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        kernel: "Elementwise | None" = None,
+        backend: str | None = None,
+    ) -> "SVM":
+        """A file holds no code, so a model with a kernel of your own needs that function again."""
         model = cls(backend=backend)
-        model._machine = stored.read(path)
+        model._machine = stored.read(path, kernel)
         return model
 
     def export_libsvm(self, path: str | os.PathLike[str]) -> None:
@@ -192,7 +212,10 @@ class SVM:
         stored.export(path, self._trained())
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds what a saved file does, so that it too opens in later releases."""
+        """A pickle holds what a saved file does, so that it too opens in later releases.
+
+        It also holds the steps of a custom kernel.
+        """
         machine = self._machine and stored.take_apart(self._machine)
         return {"backend": self._backend, "machine": machine}
 

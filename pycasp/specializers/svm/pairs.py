@@ -75,7 +75,7 @@ def solve_pairs(
     the member of each position, and says which take no part. Their gradients are kept all the same.
     """
     sizes, solver = classes.sizes(pairs), None
-    diagonal = task.kernel.diagonal(task.table.norms[classes.members])
+    diagonal = task.kernel.diagonal(task.table)[classes.members]
     for numbers in _batches(sizes, working_sets):
         groups = pairs[numbers].ravel()
         spans = np.column_stack([classes.starts[groups], classes.starts[groups + 1]])

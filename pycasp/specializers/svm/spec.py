@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from pycasp.backends.base import Hardware, Target
 from pycasp.backends.device import GPU
-from pycasp.specializers.shapes import Block, lanes, row_variables, tile_variables, warp_rows
+from pycasp.specializers.custom import ccode
+from pycasp.specializers.custom.program import Program
+from pycasp.specializers.shapes import WARP, Block, lanes, row_variables, tile_variables, warp_rows
 from pycasp.specializers.svm.twins import Twins
 
 _TILE_VECTORS = 8
@@ -20,11 +22,16 @@ class SVMSpec:
     n_features: int | None
     itemsize: int
     product: str
-    """ "dense"; "sparse", which skips a pivot's zeros; or "direct", which subtracts first."""
+    """ "dense"; "sparse", which skips a pivot's zeros; or "direct", which subtracts first.
+
+    A custom kernel is "dense", with its term in place of each multiplication.
+    """
     csr: bool
     """Whether tiles are made from CSR rows."""
     working_set: int | None = field(default=None, compare=False)
     """How many rows SMO works on at a time, or None for all. One library serves any."""
+    term: Program | None = None
+    """What a custom kernel sums over the features."""
 
     def __str__(self) -> str:
         return f"working sets of {self.working_set}" if self.working_set else "plain SMO"
@@ -35,7 +42,7 @@ class SVMSpec:
 
     @property
     def twins(self) -> object:
-        return Twins(self.kernel, self.product == "direct")
+        return Twins(self.kernel, self.product == "direct", self.term)
 
     def tile_rows(self, target: Target) -> int:
         return _TILE_VECTORS * lanes(target, self.itemsize)
@@ -48,8 +55,13 @@ class SVMSpec:
                 "direct": self.product == "direct",
                 "csr": self.csr,
                 "longest_problem": LONGEST_ON_A_GPU,
+                **self._term_variables(height * rows // WARP),
             }
         block = Block(6, 4) if target.vector_registers >= 32 else Block(6, 2)
+        block = block._replace(height=2) if self.term else block  # The term needs registers too.
         shared = row_variables(target, self.itemsize, self.n_features, self.tile_rows(target))
         own = {"kernel": self.kernel, "product": self.product, "csr": self.csr, "block": block}
-        return shared | own
+        return shared | own | self._term_variables(block.height * block.vectors + _TILE_VECTORS)
+
+    def _term_variables(self, copies: int) -> dict[str, object]:
+        return ccode.variables(self.term, self.itemsize, copies) if self.term else {}

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.io import libsvm, saved
-from pycasp.specializers.arguments import Indices, finite_doubles
+from pycasp.specializers.arguments import Indices, finite_doubles, finite_number
+from pycasp.specializers.custom.program import Program, Step
+from pycasp.specializers.svm import custom
 from pycasp.specializers.svm.kernel import NAMES, Kernel
 from pycasp.specializers.svm.layout import compress
 from pycasp.specializers.svm.machine import Machine
@@ -25,21 +28,49 @@ def write(path: str | os.PathLike[str], machine: Machine) -> None:
     facts, arrays = take_apart(machine)
     if arrays["classes"].dtype.hasobject:
         facts["classes"] = [_to_json(label) for label in arrays.pop("classes")]
+    if kernel := machine.kernel.custom:
+        del facts["kernel"]["steps"]  # A file holds no code.
+        arrays["fingerprint"] = kernel.fingerprint(machine.vectors)
     saved.write(path, "SVM", _VERSION, facts, arrays)
 
 
-def read(path: str | os.PathLike[str]) -> Machine:
+def read(path: str | os.PathLike[str], function: object = None) -> Machine:
+    """`function` is the kernel, if that was the user's own."""
     facts, arrays = saved.read(path, "SVM", _VERSION)
     try:
         if "classes" in facts:
             arrays["classes"] = np.fromiter(map(_from_json, facts["classes"]), object)
-        return put_together(facts, arrays)
+        if isinstance(facts["kernel"], dict):
+            facts["kernel"].pop("steps", None)  # None are ever taken from a file.
+        machine = put_together(facts, arrays)
+        fingerprint = (
+            finite_doubles("fingerprint", arrays["fingerprint"]) if machine.kernel.custom else None
+        )
     except (KeyError, TypeError, ValueError, IndexError, OverflowError, RecursionError) as error:
         raise saved.damaged(path, "SVM", error) from error
+    kernel, name = machine.kernel.custom, os.fspath(path)
+    if kernel is None or fingerprint is None:
+        if function is None:
+            return machine
+        raise ValueError(f"{name} has the {machine.kernel.name} kernel. Load it without kernel=.")
+    if function is None:
+        raise ValueError(
+            f"{name} was trained with your own function {kernel.name}, and a file holds no code. "
+            f"Give the function again, as in SVM.load(path, kernel={kernel.name})."
+        )
+    if (program := custom.matches(function, machine.vectors, fingerprint)) is None:
+        raise ValueError(
+            f"{name} was trained with a function {kernel.name} that gave other values than this "
+            "kernel does. Give the same function, with the same constants."
+        )
+    return replace(machine, kernel=Kernel.of_custom(kernel._replace(program=program)))
 
 
 def take_apart(machine: Machine) -> Parts:
     x, kernel = machine.vectors.x, machine.kernel._asdict()
+    if own := kernel.pop("custom"):
+        steps = [tuple(step) for step in own.program.steps]
+        kernel = {"name": "custom", "function": own.name, "bound": own.bound, "steps": steps}
     facts = {"version": _VERSION, "kernel": kernel, "n_features": machine.vectors.n_features}
     arrays = {name: getattr(machine, name) for name in ("classes", "counts", "support", "biases")}
     arrays |= {f"weight_{name}": part for name, part in machine.weights._asdict().items()}
@@ -75,12 +106,17 @@ def put_together(facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -
         and (np.diff(weights.row_numbers() * len(vectors) + columns) > 0).all()
     ):
         raise ValueError("its arrays do not fit together")
-    kernel = Kernel.check(**facts["kernel"])
+    kernel = _kernel(**facts["kernel"])
     return Machine(kernel, arrays["classes"], vectors, counts, support, weights, biases, sigmoids)
 
 
 def export(path: str | os.PathLike[str], machine: Machine) -> None:
-    (name, gamma, coef0, degree), weights = machine.kernel, machine.weights
+    (name, gamma, coef0, degree, own_kernel), weights = machine.kernel, machine.weights
+    if own_kernel:
+        raise ValueError(
+            f"LIBSVM has no kernel like {own_kernel.name}, so it could not use this model. Use "
+            "save, or train with one of the named kernels."
+        )
     k, n_vectors = len(machine.classes), len(machine.vectors)
     header = {
         "svm_type": ["c_svc"],
@@ -102,6 +138,14 @@ def export(path: str | os.PathLike[str], machine: Machine) -> None:
     coefficients = np.zeros((n_vectors, k - 1))
     coefficients[weights.columns, np.where(own == first, second - 1, first)] = weights.values
     libsvm.write_model(path, header, coefficients, *compress(machine.vectors.x))
+
+
+def _kernel(name: str, **facts: Any) -> Kernel:
+    if name != "custom":
+        return Kernel.check(name, **facts)
+    program = Program(tuple(Step(*step) for step in facts.get("steps", ())), 2)
+    bound = finite_number("bound", facts["bound"], least=0)
+    return Kernel.of_custom(custom.CustomKernel(str(facts["function"]), program, bound))
 
 
 def _whole_numbers(classes: list[Any]) -> list[int]:

@@ -84,6 +84,8 @@ class Training:
             counts = np.add.reduceat(used, solved.firsts, dtype=np.int64)
             parts.append((counts, solved.members[used], beta[used], solved.biases, solved.gaps))
         counts, members, values, biases, gaps = map(np.concatenate, zip(*parts, strict=True))
+        if task.kernel.custom:
+            task.kernel.custom.check_finite(objective)
         self._warn_unless_solved(gaps, labels)
 
         is_support = np.zeros(len(classes.members), bool)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pycasp.specializers.custom.program import Program
+from pycasp.specializers.svm import custom
 from pycasp.specializers.svm.kernel import Kernel
 
 Array = NDArray[Any]
@@ -39,6 +41,7 @@ class _Points(NamedTuple):
 class Twins:
     kernel: str
     direct: bool
+    term: Program | None = None
 
     def svm_sum(self, gamma: float, coef0: float, degree: int, *arguments: Array) -> None:
         kernel = Kernel(self.kernel, gamma, coef0, degree)
@@ -84,6 +87,8 @@ class Twins:
         )
 
     def _values(self, kernel: Kernel, a: _Points, b: _Points) -> Array:
+        if self.term:
+            return custom.values(self.term, a.x, b.x)
         if self.direct:
             from scipy.spatial.distance import cdist
 

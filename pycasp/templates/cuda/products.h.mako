@@ -1,6 +1,9 @@
+<%page args="custom=False"/>\
 /* ---- Products ---------------------------------------------------------------------------------
 % if direct:
  * out[h][r] = |pivot h - row r|^2, by subtracting first, which loses no digits.
+% elif custom:
+ * out[h][r] = sum_d term(pivot h[d], row r[d])
 % else:
  * out[h][r] = pivot h . row r
 % endif
@@ -29,6 +32,8 @@ DEVICE void multiply(Products &shared, const real *x, int D, int64_t first, int6
 % if direct:
                 const real step = z.at[r] - p.at[h];
                 out[h][r] = fma(step, step, out[h][r]);
+% elif custom:
+                out[h][r] += term(z.at[r], p.at[h]);
 % else:
                 out[h][r] = fma(z.at[r], p.at[h], out[h][r]);
 % endif

@@ -5,7 +5,11 @@
 
 <%include file="launch.h.mako"/>
 <%include file="tiles.h.mako"/>
-<%include file="products.h.mako"/>
+% if kernel == "custom":
+<%include file="custom/python.h.mako"/>
+<%include file="/common/term.h.mako" args="qualifier='DEVICE'"/>
+% endif
+<%include file="products.h.mako" args="custom=kernel == 'custom'"/>
 <%include file="svm/values.h.mako"/>
 <%include file="svm/sums.h.mako"/>
 <%include file="svm/solver.h.mako"/>

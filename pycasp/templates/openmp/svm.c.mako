@@ -6,6 +6,10 @@
 
 <%include file="arrays.h.mako"/>
 <%include file="vector.h.mako"/>
+% if kernel == "custom":
+<%include file="custom/python.h.mako"/>
+<%include file="/common/term.h.mako" args="qualifier='INLINE'"/>
+% endif
 <%include file="svm/doubles.h.mako"/>
 <%include file="svm/tiles.h.mako"/>
 <%include file="svm/products.h.mako"/>

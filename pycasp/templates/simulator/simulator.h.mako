@@ -67,6 +67,22 @@ static inline double __longlong_as_double(long long x) { return __builtin_bit_ca
 static inline ${real} ${name}(${real} x) { return __builtin_${name}${f}(x); }
 % endfor
 static inline ${real} fma(${real} a, ${real} b, ${real} c) { return __builtin_fma${f}(a, b, c); }
+__attribute__((noinline)) static ${real} __${f or "d"}mul_rn(${real} a, ${real} b) { return a * b; }
+% endfor
+
+/* The rest of the maths is the C library's. Its header would clash with the overloads above. */
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+<%
+    of_one = """fabs floor ceil trunc rint cbrt expm1 log2 log10 log1p sin cos tan asin acos atan sinh
+                cosh asinh acosh atanh erf erfc tgamma lgamma""".split()
+    of_two = "copysign pow atan2 hypot fmod remainder nextafter".split()
+%>\
+% for name in [*of_one, *of_two]:
+#define ${name}(...) __builtin_${name}(__VA_ARGS__)
+% endfor
+% for name in [*of_one, *of_two, "exp", "log", "sqrt", "tanh"]:
+#define ${name}f(...) __builtin_${name}f(__VA_ARGS__)
 % endfor
 
 typedef sim::Stream *cudaStream_t;

@@ -1,6 +1,8 @@
 /* ---- Products ---------------------------------------------------------------------------------
 % if product == "direct":
  * out[p][i] = |pivot p - point i|^2, by subtracting first, which loses no digits.
+% elif kernel == "custom":
+ * out[p][i] = sum_d term(pivot p[d], point i[d])
 % else:
  * out[p][i] = pivot p . point i
 % endif
@@ -43,6 +45,8 @@ INLINE void multiply_block(const Points *x, const int64_t *pivots, int height, c
             UNROLL for (int v = 0; v < width; v++)
 % if product == "direct":
                 sum[p][v] += (z[v] - rows[p][d]) * (z[v] - rows[p][d]);
+% elif kernel == "custom":
+                sum[p][v] += term(z[v], splat(rows[p][d]));
 % else:
                 sum[p][v] += z[v] * rows[p][d];
 % endif

@@ -1,0 +1,151 @@
+"""What an expression stands for while a function is being lowered, and how that becomes steps."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from pycasp.specializers.custom.program import TRUTHS, Builder
+
+_MOST_STEPS = 20_000  # A compiler takes some tens of seconds over so many.
+
+SEQUENCES = (tuple, list, range, np.ndarray)
+
+
+class Refusal(Exception):
+    """Why something cannot be compiled. The lowering adds where."""
+
+
+@dataclass(frozen=True, eq=False)
+class Known:
+    """Any Python object that is the same for every element."""
+
+    value: Any
+    is_captured: bool = False
+    """Whether it depends on something outside the function."""
+
+    @classmethod
+    def of(cls, value: object, is_captured: bool) -> "Known":
+        is_scalar = isinstance(value, np.generic | np.ndarray) and value.ndim == 0
+        return cls(np.asarray(value).item() if is_scalar else value, is_captured)
+
+
+@dataclass(frozen=True)
+class Varying:
+    """The result of a step."""
+
+    place: int
+
+
+@dataclass(frozen=True)
+class Window:
+    """A stencil's parameter, which may be indexed by offsets."""
+
+    input: int
+
+
+Value = Known | Varying | Window | tuple["Value", ...]
+
+TRUE, FALSE = Known(True), Known(False)
+
+
+def is_constant(value: Value) -> bool:
+    return isinstance(value, Known) and isinstance(value.value, Real)
+
+
+class Steps:
+    """Operations on values. Truths that are known are always TRUE or FALSE, and need no step."""
+
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self._captured: dict[Known, int] = {}
+
+    def add(self, operation: str, *operands: int, detail: object = None) -> Varying:
+        if len(self.builder.steps) > _MOST_STEPS:
+            raise Refusal(
+                f"with its loops unrolled it has over {_MOST_STEPS:,} operations. Shorten them, or "
+                "loop in Python around the call."
+            )
+        return Varying(self.builder.add(operation, *operands, detail=detail))
+
+    def apply(self, operation: str, *numbers: Value) -> Varying:
+        return self.add(operation, *map(self.number, numbers))
+
+    def number(self, value: Value) -> int:
+        """The place of a step that gives this value as a number."""
+        if isinstance(value, Window):
+            return self.builder.add("input", detail=value.input)
+        if isinstance(value, Varying):
+            if not self.is_truth(value):
+                return value.place
+            return self.builder.add("select", value.place, *map(self.builder.literal, (1.0, 0.0)))
+        if not (isinstance(value, Known) and is_constant(value)):
+            raise Refusal(f"a number is needed here, not {describe(value)}.")
+        try:
+            number = float(value.value)
+        except OverflowError:
+            number = math.inf if value.value > 0 else -math.inf
+        if not value.is_captured:
+            return self.builder.literal(number)
+        if value not in self._captured:
+            self._captured[value] = self.builder.capture(number)
+        return self._captured[value]
+
+    def is_truth(self, value: Value) -> bool:
+        return isinstance(value, Varying) and self.builder.steps[value.place].operation in TRUTHS
+
+    def truth(self, value: Value) -> Value:
+        """bool(value)."""
+        if isinstance(value, Known) and isinstance(value.value, Real | str | None):
+            return TRUE if value.value else FALSE
+        return value if self.is_truth(value) else self.apply("not_equal", value, Known(0))
+
+    def place_of(self, truth: Value) -> int:
+        if isinstance(truth, Varying):
+            return truth.place
+        return self.builder.add("truth", detail=truth is TRUE)
+
+    def negate(self, truth: Value) -> Value:
+        if isinstance(truth, Varying):
+            return self.add("not", truth.place)
+        return FALSE if truth is TRUE else TRUE
+
+    def both(self, a: Value, b: Value) -> Value:
+        if isinstance(a, Varying) and isinstance(b, Varying):
+            return self.add("and", a.place, b.place)
+        return b if a is TRUE or b is FALSE else a
+
+    def either(self, a: Value, b: Value) -> Value:
+        if isinstance(a, Varying) and isinstance(b, Varying):
+            return self.add("or", a.place, b.place)
+        return b if a is FALSE or b is TRUE else a
+
+    def select(self, truth: Value, a: Value, b: Value) -> Value:
+        """a if truth else b."""
+        if truth is TRUE or a == b or _are_one_literal(a, b):
+            return a
+        if truth is FALSE:
+            return b
+        if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+            return tuple(self.select(truth, *pair) for pair in zip(a, b, strict=True))
+        return self.add("select", self.place_of(truth), self.number(a), self.number(b))
+
+
+def describe(value: Value) -> str:
+    if isinstance(value, Varying | Window):
+        return "a number that varies from element to element"
+    if isinstance(value, tuple):
+        return "a tuple"
+    if isinstance(value.value, np.ndarray):
+        return "an array (pass it as an argument, or index it)"
+    if isinstance(value.value, Real | str | None):
+        return repr(value.value)
+    return f"an object of type {type(value.value).__name__}"
+
+
+def _are_one_literal(a: Value, b: Value) -> bool:
+    if not (isinstance(a, Known) and isinstance(b, Known)) or a.is_captured or b.is_captured:
+        return False
+    return is_constant(a) and repr(a.value) == repr(b.value)
