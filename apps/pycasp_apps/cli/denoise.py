@@ -1,0 +1,50 @@
+"""pycasp denoise"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pycasp_apps.cli.common import Command
+
+
+@click.command(cls=Command)
+@click.argument("source", metavar="IN", type=Path)
+@click.argument("destination", metavar="OUT", type=Path)
+@click.option(
+    "--reduction",
+    metavar="DB",
+    type=float,
+    default=20,
+    show_default=True,
+    help="The most that any sound is turned down by. Less leaves speech more natural.",
+)
+def denoise(source: Path, destination: Path, reduction: float) -> None:
+    """Take steady noise, such as hiss, hum or a fan, out of a recording of speech.
+
+    IN is audio or video. OUT has its rate, its length and its channels, in the format that the
+    ending names: .wav, .flac, .aiff, .caf, .w64, .ogg, .opus or .mp3.
+    """
+    from tqdm import tqdm
+
+    from pycasp_apps.denoising import recordings, wiener
+
+    if not reduction >= 0:
+        raise click.BadParameter("give 0 decibels or more.", param_hint="--reduction")
+    if destination.exists() and source.exists() and destination.samefile(source):
+        raise click.UsageError(f"OUT would overwrite the input {source}. Give it another name.")
+    if destination.suffix.lower() not in recordings.FORMATS:
+        raise click.UsageError(f"OUT must end in one of {', '.join(recordings.FORMATS)}.")
+
+    with recordings.reading(source) as sound:
+        with tqdm(
+            total=sound.n_samples, unit="sample", unit_scale=True, leave=False, disable=None
+        ) as bar:
+
+            def watched() -> Iterator[Any]:
+                for block in wiener.denoise(sound.blocks, sound.rate, reduction):
+                    bar.update(len(block))
+                    yield block
+
+            recordings.write(destination, watched(), sound)

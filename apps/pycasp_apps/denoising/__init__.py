@@ -1,0 +1,1 @@
+"""A Wiener filter for steady noise, behind `pycasp denoise`."""
