@@ -1,9 +1,10 @@
 """The user's own functions against NumPy and scipy.ndimage, with Numba's parallel versions beside.
 
-Numba compiles the very same Python, with its default exact arithmetic. Every side allocates its
+Numba compiles the same Python, with its default exact arithmetic. Every side allocates its
 result, and the run fails unless they all agree. Compiling is not timed.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from scipy import ndimage
 import pycasp
 
 SHAPE = (4000, 1025)  # A minute or so of a spectrogram.
+PARTS = 64
 WEIGHTS = np.random.default_rng(0).random((5, 5)) / 12  # Neither separable nor symmetric.
 
 
@@ -41,22 +43,59 @@ def blur(a):
     return total
 
 
-def blur_in_numba(dtype: type) -> Callable[[np.ndarray], np.ndarray]:
-    """Written out and in the data's precision, which is its fastest. It leaves the border at 0."""
-    terms = (f"w[{i}, {j}] * a[{i - 2}, {j - 2}]" for i in range(5) for j in range(5))
-    names = {"w": WEIGHTS.astype(dtype)}
-    kernel = numba.stencil(eval(f"lambda a: {' + '.join(terms)}", names), cval=dtype(0))
-    return numba.njit(parallel=True)(lambda a: kernel(a))
+def loudness_in_numba(dtype: type) -> list[Callable[..., np.ndarray]]:
+    """As a parallel ufunc and as parallel loops, and then the sums of the loops."""
+    name, scalar = np.dtype(dtype).name, numba.njit(inline="always")(loudness)
+
+    @numba.njit(parallel=True)
+    def loops(power, noise):
+        out = np.empty_like(power)
+        for i in numba.prange(len(power)):
+            for j in range(len(noise)):
+                out[i, j] = scalar(power[i, j], noise[j])
+        return out
+
+    @numba.njit(parallel=True)
+    def sums(power, noise):
+        parts = np.zeros((PARTS, len(noise)))
+        for k in numba.prange(PARTS):
+            for i in range(k * len(power) // PARTS, (k + 1) * len(power) // PARTS):
+                for j in range(len(noise)):
+                    parts[k, j] += scalar(power[i, j], noise[j])
+        return parts.sum(axis=0)
+
+    return [numba.vectorize([f"{name}({name}, {name})"], target="parallel")(loudness), loops, sums]
 
 
-def compare(table: Table, name: str, tolerance: float, *sides: Callable[[], np.ndarray]) -> None:
-    """The sides are the library's, Numba's and ours."""
-    results = [side() for side in sides]
-    inner = (slice(2, -2),) * results[0].ndim
-    np.testing.assert_allclose(results[2], results[0], rtol=tolerance, atol=tolerance)
-    np.testing.assert_allclose(results[1][inner], results[0][inner], rtol=tolerance, atol=tolerance)
-    times = best_times(*sides, peers=True)
-    table.row(name, *map(milliseconds, times), times[0] / times[2], times[1] / times[2])
+def blur_in_numba(dtype: type) -> list[Callable[[np.ndarray], np.ndarray]]:
+    """As a stencil and as loops, written out in the data's precision. They skip the border."""
+    weights = {place: f"dtype({float(w)!r})" for place, w in np.ndenumerate(WEIGHTS)}
+    relative = " + ".join(f"{w} * a[{i - 2}, {j - 2}]" for (i, j), w in weights.items())
+    absolute = " + ".join(f"{w} * a[i + {i}, j + {j}]" for (i, j), w in weights.items())
+    kernel = numba.stencil(eval(f"lambda a: {relative}", {"dtype": dtype}), cval=dtype(0))
+    at = numba.njit(inline="always")(eval(f"lambda a, i, j: {absolute}", {"dtype": dtype}))
+
+    @numba.njit(parallel=True)
+    def loops(a):
+        out = np.empty_like(a)
+        for i in numba.prange(len(a) - 4):
+            for j in range(a.shape[1] - 4):
+                out[i + 2, j + 2] = at(a, i, j)
+        return out
+
+    return [numba.njit(parallel=True)(lambda a: kernel(a)), loops]
+
+
+def compare(table: Table, name: str, tolerance: float, functions: list, *arguments) -> None:
+    """The first function is the library's and the last is ours. Numba's faster one counts."""
+    sides = [functools.partial(function, *arguments) for function in functions]
+    expected = sides[0]()
+    for side in sides[1:]:
+        part = (slice(None) if side is sides[-1] else slice(2, -2),) * expected.ndim
+        np.testing.assert_allclose(side()[part], expected[part], rtol=tolerance, atol=tolerance)
+    library, *numbas, ours = best_times(*sides, peers=True)
+    times = library, min(numbas), ours
+    table.row(name, *map(milliseconds, times), library / ours, min(numbas) / ours)
 
 
 def measure(table: Table, dtype: type) -> None:
@@ -65,25 +104,14 @@ def measure(table: Table, dtype: type) -> None:
     noise = rng.uniform(0.5, 2, SHAPE[1]).astype(dtype)
     tolerance = 1e-5 if dtype is np.float32 else 1e-12
 
-    ours = pycasp.elementwise(loudness)
-    theirs = numba.vectorize([f"{name}({name}, {name})"], target="parallel")(loudness)
-    sides = [lambda f=f: f(power, noise) for f in (loudness_in_numpy, theirs, ours)]
-    compare(table, f"chain, {name}", tolerance, *sides)
-    sums = [lambda side=side: side().sum(axis=0) for side in sides[:2]]
-    compare(
-        table,
-        f"chain, summed, {name}",
-        100 * tolerance,
-        *sums,
-        lambda: ours.sum(power, noise, axis=0),
-    )
+    ours, (*maps, sums) = pycasp.elementwise(loudness), loudness_in_numba(dtype)
+    compare(table, f"chain, {name}", tolerance, [loudness_in_numpy, *maps, ours], power, noise)
+    summed = [lambda *x: loudness_in_numpy(*x).sum(axis=0), sums, functools.partial(ours.sum, axis=0)]
+    compare(table, f"chain, summed, {name}", 100 * tolerance, summed, power, noise)
 
-    blurs = [
-        lambda a: ndimage.correlate(a, WEIGHTS, mode="mirror"),
-        blur_in_numba(dtype),
-        pycasp.stencil(blur, boundary="mirror"),
-    ]
-    compare(table, f"5 x 5 stencil, {name}", tolerance, *(lambda f=f: f(power) for f in blurs))
+    in_scipy = functools.partial(ndimage.correlate, weights=WEIGHTS, mode="mirror")
+    blurs = [in_scipy, *blur_in_numba(dtype), pycasp.stencil(blur, boundary="mirror")]
+    compare(table, f"5 x 5 stencil, {name}", tolerance, blurs, power)
 
 
 def main() -> None:

@@ -1,8 +1,6 @@
 """pycasp denoise"""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -26,8 +24,6 @@ def denoise(source: Path, destination: Path, reduction: float) -> None:
     IN is audio or video. OUT has its rate, its length and its channels, in the format that the
     ending names: .wav, .flac, .aiff, .caf, .w64, .ogg, .opus or .mp3.
     """
-    from tqdm import tqdm
-
     from pycasp_apps.denoising import recordings, wiener
 
     if not reduction >= 0:
@@ -38,13 +34,4 @@ def denoise(source: Path, destination: Path, reduction: float) -> None:
         raise click.UsageError(f"OUT must end in one of {', '.join(recordings.FORMATS)}.")
 
     with recordings.reading(source) as sound:
-        with tqdm(
-            total=sound.n_samples, unit="sample", unit_scale=True, leave=False, disable=None
-        ) as bar:
-
-            def watched() -> Iterator[Any]:
-                for block in wiener.denoise(sound.blocks, sound.rate, reduction):
-                    bar.update(len(block))
-                    yield block
-
-            recordings.write(destination, watched(), sound)
+        recordings.write(destination, wiener.denoise(sound.blocks, sound.rate, reduction), sound)

@@ -11,6 +11,7 @@ from typing import BinaryIO, NamedTuple
 import av
 import numpy as np
 import soundfile
+from tqdm import tqdm
 
 from pycasp import PyCASPWarning
 from pycasp_apps.denoising.spectra import Samples
@@ -61,12 +62,14 @@ def write(path: Path, blocks: Iterable[Samples], like: Recording) -> None:
     if subtype is None:
         wanted = [like.subtype, "PCM_24"] if like.subtype in _DEEP else []
         subtype = next((s for s in wanted if soundfile.check_format(kind, s)), "PCM_16")
-    with replacing(path) as file:
+    bar = tqdm(total=like.n_samples, unit="sample", unit_scale=True, leave=False, disable=None)
+    with bar, replacing(path) as file:
         try:
             form = like.rate, like.n_channels, subtype
             with soundfile.SoundFile(os.dup(file.fileno()), "w", *form, format=kind) as sound:
                 for block in blocks:
                     sound.write(block)
+                    bar.update(len(block))
         except soundfile.LibsndfileError as error:
             raise ValueError(
                 f"Cannot write {path}, at {like.rate} Hz with channels: {like.n_channels} "

@@ -31,6 +31,7 @@ def variables(program: Program, itemsize: int, copies: int = 1) -> dict[str, obj
     """What `common/function.h.mako` is rendered with, in a kernel that inlines it so many times."""
     return {
         "statements": list(_statements(program, itemsize)),
+        "result": f"v{len(program.steps) - 1}",
         "guarded": GUARDED,
         "inline_maths": program.n_calls * copies <= _MOST_INLINED_CALLS,
     }
@@ -39,16 +40,15 @@ def variables(program: Program, itemsize: int, copies: int = 1) -> dict[str, obj
 def _statements(program: Program, itemsize: int) -> Iterator[str]:
     for place, step in enumerate(program.steps):
         kind = "truth" if step.operation in TRUTHS else "number"
-        yield f"const {kind} v{place} = {_expression(step, itemsize)};"
-    yield f"return v{len(program.steps) - 1};"
+        yield f"const {kind} v{place}{{way}} = {_expression(step, itemsize)};"
 
 
 def _expression(step: Step, itemsize: int) -> str:
-    operation, detail, operands = step.operation, step.detail, [f"v{k}" for k in step.operands]
+    operation, detail, operands = step.operation, step.detail, [f"v{k}{{way}}" for k in step.operands]
     if operation in _OPERATORS:
         return _OPERATORS[operation].format(*operands)
     if operation == "input":
-        return f"INPUT({detail:d})"
+        return f"INPUT{{way}}({detail:d})"
     if operation == "tap":
         return "TAP({:d}, {:d}, {:d})".format(*detail)
     if operation == "captured":

@@ -7,10 +7,8 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
-
-import numpy as np
 
 from pycasp.errors import CompilerError
 from pycasp.specializers.custom import operations, source
@@ -116,9 +114,8 @@ class Expressions(ABC):
     def _attribute(self, node: ast.Attribute) -> Value:
         if not isinstance(owner := self.value(node.value), Known):
             raise Refusal(f"{describe(owner)} has no attributes here.")
-        if isinstance(owner.value, ModuleType) and node.attr in ("pi", "e", "tau", "inf", "nan"):
-            if owner.value in (math, np):
-                return Known(getattr(math, node.attr))
+        if owner.value is math and node.attr in ("pi", "e", "tau", "inf", "nan"):
+            return Known(getattr(math, node.attr))
         try:
             return self.context.reads.attribute(owner.value, node.attr)
         except AttributeError as error:

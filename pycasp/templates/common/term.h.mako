@@ -5,4 +5,5 @@
 ${qualifier} number term(number a, number b)
 {
 <%include file="function.h.mako"/>\
+    return ${result};
 }

@@ -12,6 +12,7 @@
 DEVICE number function(const Inputs &in, const real *captured, int64_t position)
 {
 <%include file="/common/function.h.mako"/>\
+    return ${result};
 }
 
 static __global__ void map_elements(Inputs in, int64_t first, int64_t last, real *out)

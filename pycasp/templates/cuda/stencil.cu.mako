@@ -25,6 +25,7 @@ DEVICE number function(const Inputs &in, const real *captured, Frame frame, int6
 {
     const int64_t position = i * frame.width + j;
 <%include file="/common/function.h.mako"/>\
+    return ${result};
 }
 
 template <bool AT_EDGE> static __global__ void do_box(Inputs in, Frame frame, Box box, real *out)

@@ -13,10 +13,22 @@
 <%include file="custom/operands.h.mako"/>
 <%include file="/common/plan.h.mako" args="qualifier='INLINE'"/>
 
-#define INPUT(k) value_at(in[k], i)
-INLINE number function(const Stream *in, int64_t i, const real *captured)
+<% ways = "abcd"[: registers // 8 if inline_maths and program.n_calls else 1] %>\
+/* Several vectors go in step where one alone would be a long chain of latencies. Those that would
+ * lie past the last do the last again. */
+enum { WAYS = ${len(ways)} };
+% for way in ways:
+#define INPUT${way}(k) value_at(in[k], i${way})
+% endfor
+INLINE void function(const Stream *in, const real *captured, int64_t i, int64_t last, real *out)
 {
-<%include file="/common/function.h.mako"/>\
+% for way in ways:
+    const int64_t i${way} = ${f"smaller(i + {loop.index} * LANES, last)" if loop.index else "i"};
+% endfor
+<%include file="/common/function.h.mako" args="ways=ways"/>\
+% for way in ways:
+    store(out + i${way}, ${result}${way});
+% endfor
 }
 
 /* Up to a tile of results, in whole vectors. Every kernel runs this one copy of the function. */
@@ -28,8 +40,8 @@ static __attribute__((noinline)) void evaluate(const Operand *x, const real *res
 % for k in program.plain_inputs:
     in[${k}] = stream_of(x + ${k}, first, count, rooms + ${k});
 % endfor
-    for (int64_t i = 0; i < count; i += LANES)
-        store(out + i, function(in, i, captured));
+    for (int64_t i = 0; i < count; i += WAYS * LANES)
+        function(in, captured, i, round_up(count, LANES) - LANES, out);
     (void)rooms;
 }
 

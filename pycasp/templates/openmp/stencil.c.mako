@@ -35,6 +35,7 @@ INLINE vec tap(const real *const *lines, int64_t i, int input, int64_t row, int6
 INLINE number function(const real *const *lines, const Stream *in, int64_t i, const real *captured)
 {
 <%include file="/common/function.h.mako"/>\
+    return ${result};
 }
 
 /* Up to a tile of results, in whole vectors, from element `first` on. */

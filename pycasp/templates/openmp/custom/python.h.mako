@@ -7,6 +7,7 @@
 <%
     single = real == "float"
     f, kind, shape = ("f", "ps", "4s") if single else ("", "pd", "2d")
+    size = lanes * (4 if single else 8)
 %>\
 typedef vec number;
 typedef ivec truth;
@@ -46,7 +47,6 @@ INLINE number py_ceil(number x) { return -py_floor(-x); }
 INLINE number py_trunc(number x) { return py_copysign(py_floor(py_fabs(x)), x); }
 
 /* C's sqrt may set errno, so a compiler will not make a vector of it. */
-<% size = lanes * (4 if single else 8) %>\
 INLINE number py_sqrt(number x)
 {
 #if defined(${"__AVX512F__" if size == 64 else "__AVX__"})
@@ -72,10 +72,16 @@ INLINE number py_sqrt(number x)
 
 INLINE bool any_lane(truth lanes)
 {
+    typedef ${"int" if size == 64 else "float"} words __attribute__((vector_size(VECTOR_BYTES), unused));
+<% feature, signs = {16: ("SSE2", "movmskps"), 32: ("AVX", "movmskps256"), 64: ("AVX512DQ", "cvtd2mask512")}[size] %>\
+#ifdef __${feature}__
+    return __builtin_ia32_${signs}((words)lanes);
+#else
 % for apart in [n for n in (8, 4, 2, 1) if n < lanes]:
     lanes |= SHUFFLE(lanes, lanes, ${", ".join(str(lane ^ apart) for lane in range(lanes))});
 % endfor
     return lanes[0];
+#endif
 }
 
 % for count, types, given in [(1, "real", "x"), (2, "real, real", "xy")]:
