@@ -106,7 +106,11 @@ def measure(table: Table, dtype: type) -> None:
 
     ours, (*maps, sums) = pycasp.elementwise(loudness), loudness_in_numba(dtype)
     compare(table, f"chain, {name}", tolerance, [loudness_in_numpy, *maps, ours], power, noise)
-    summed = [lambda *x: loudness_in_numpy(*x).sum(axis=0), sums, functools.partial(ours.sum, axis=0)]
+    summed = [
+        lambda *x: loudness_in_numpy(*x).sum(axis=0),
+        sums,
+        functools.partial(ours.sum, axis=0),
+    ]
     compare(table, f"chain, summed, {name}", 100 * tolerance, summed, power, noise)
 
     in_scipy = functools.partial(ndimage.correlate, weights=WEIGHTS, mode="mirror")

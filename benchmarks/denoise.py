@@ -3,7 +3,7 @@
     python benchmarks/denoise.py [SPEECH...] [--noise FILE...]
 
 The ratio is that of the clean speech's energy to the energy of all that differs from it, so harm to
-the speech counts as noise. Each figure is the mean over the recordings, of the first minute of each.
+the speech counts as noise. Each figure is the mean over the recordings' first minutes.
 """
 
 import argparse

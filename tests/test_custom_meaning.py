@@ -28,9 +28,12 @@ def load(folder, sources, parameters):
     picks = "".join(
         f"    if which == {k}:\n        return f{k}({parameters})\n" for k in range(len(sources))
     )
-    head = "import math\nfrom math import *\nfrom builtins import pow\nK, N, W = 0.75, 3, [2, -0.5, 1.25]\n"
+    head = "import math\nfrom math import *\nfrom builtins import pow\n"
+    head += "K, N, W = 0.75, 3, [2, -0.5, 1.25]\n"
     path = folder / "functions.py"
-    path.write_text("\n".join([head, *sources, f"def pick(which, {parameters}):\n{picks}    return 0"]))
+    path.write_text(
+        "\n".join([head, *sources, f"def pick(which, {parameters}):\n{picks}    return 0"])
+    )
     names = runpy.run_path(str(path))
     return [names[f"f{k}"] for k in range(len(sources))], pycasp.elementwise(names["pick"])
 
@@ -54,12 +57,17 @@ class Author:
 
     def function(self):
         start = [f"def f{self.number}(x, y, z):", "    a, b = y, x"]
-        return "\n".join([*start, *self.block(1, 2, []), f"    return {self.value(2, [])} + a - b\n"])
+        return "\n".join(
+            [*start, *self.block(1, 2, []), f"    return {self.value(2, [])} + a - b\n"]
+        )
 
     def block(self, indent, depth, counters):
         pick, lines, pad = self.random.choice, [], "    " * indent
         for _ in range(self.random.randint(1 + (indent == 1), 3)):
-            kind, name = pick(["=", "+=", "if", "if", "for", "leave"][: 6 if depth else 2]), pick("abx")
+            kind, name = (
+                pick(["=", "+=", "if", "if", "for", "leave"][: 6 if depth else 2]),
+                pick("abx"),
+            )
             if kind == "if":
                 for word in pick([["if"], ["if", "else"], ["if", "elif", "else"]]):
                     test = "" if word == "else" else f" {self.test(1, counters)}"
@@ -71,7 +79,9 @@ class Author:
                 if self.random.random() < 0.3:
                     lines += [f"{pad}else:", *self.block(indent + 1, 0, counters)]
             elif kind == "leave":
-                how = pick([f"return {self.value(1, counters)}", *["break", "continue"] * len(counters)])
+                how = pick(
+                    [f"return {self.value(1, counters)}", *["break", "continue"] * len(counters)]
+                )
                 lines += [f"{pad}if {self.test(0, counters)}:", f"{pad}    {how}"]
             else:
                 operator = kind if kind == "=" else pick(["+=", "-=", "*="])
@@ -84,7 +94,14 @@ class Author:
             known = ["2", "-1", "0.1", "K", "N", *counters, *(f"W[{each}]" for each in counters)]
             return pick([*"xyzab" * 3, *known])
         forms = ["{} + {}", "{} - {}", "{} * {}", "{} / {}"] * 3 + ["{} % {}", "{} // {}", "-{}"]
-        forms += ["min({}, {})", "max({}, {}, {})", "abs({})", "sqrt(abs({}))", "{} and {}", "{} or {}"]
+        forms += [
+            "min({}, {})",
+            "max({}, {}, {})",
+            "abs({})",
+            "sqrt(abs({}))",
+            "{} and {}",
+            "{} or {}",
+        ]
         forms += ["floor({}) * 1.0", "round({}) / 1", "{} if {test} else {}", "({test}) * 1.5"]
         parts = [self.value(self.random.randrange(depth), counters) for _ in range(3)]
         return f"({pick(forms).format(*parts, test=self.test(0, counters))})"
@@ -94,7 +111,18 @@ class Author:
         if depth and self.random.random() < 0.5:
             form = pick(["{} and {}", "{} or {}", "not ({} or {})"])
             return form.format(self.test(0, counters), self.test(0, counters))
-        form = pick(["{} < {}", "{} <= {}", "{} > {}", "{} >= {}", "{} == {}", "{} != {}", "{} < {} <= {}", "not {}"])
+        form = pick(
+            [
+                "{} < {}",
+                "{} <= {}",
+                "{} > {}",
+                "{} >= {}",
+                "{} == {}",
+                "{} != {}",
+                "{} < {} <= {}",
+                "not {}",
+            ]
+        )
         return form.format(*(self.value(depth, counters) for _ in range(3)))
 
 
@@ -103,7 +131,9 @@ def test_generated_functions_give_exactly_what_python_does(engine, seed, tmp_pat
     sources = [Author(seed, number).function() for number in range(30)]
     functions, compiled = load(tmp_path, sources, "x, y, z")
     rng = np.random.default_rng(seed)
-    columns = np.where(rng.random((3, 150)) < 0.3, rng.choice(SPECIAL, (3, 150)), rng.normal(0, 3, (3, 150)))
+    columns = np.where(
+        rng.random((3, 150)) < 0.3, rng.choice(SPECIAL, (3, 150)), rng.normal(0, 3, (3, 150))
+    )
     results, n_compared = compiled(np.arange(len(sources))[:, None], *columns), 0
     for function, source, found in zip(functions, sources, results, strict=True):
         expected, answered = in_python(function, *columns)
@@ -112,10 +142,30 @@ def test_generated_functions_give_exactly_what_python_does(engine, seed, tmp_pat
     assert n_compared > 0.6 * results.size
 
 
-EXACT = ["x % y", "x // y", "fmod(x, y)", "remainder(x, y)", "copysign(x, y)", "min(x, y)", "max(x, y)"]
-EXACT += ["floor(x)", "ceil(x)", "trunc(x)", "round(x)", "int(x)", "sqrt(x)", "abs(x)", "fabs(x)", "-x"]
+EXACT = [
+    "x % y",
+    "x // y",
+    "fmod(x, y)",
+    "remainder(x, y)",
+    "copysign(x, y)",
+    "min(x, y)",
+    "max(x, y)",
+]
+EXACT += [
+    "floor(x)",
+    "ceil(x)",
+    "trunc(x)",
+    "round(x)",
+    "int(x)",
+    "sqrt(x)",
+    "abs(x)",
+    "fabs(x)",
+    "-x",
+]
 EXACT += ["isnan(x)", "isinf(x)", "isfinite(x)", "bool(x)", "x and y", "x or y", "x * y"]
-OF_ONE = "exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+OF_ONE = (
+    "exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+)
 OF_ONE += " erf degrees radians" + " exp2 cbrt" * hasattr(math, "cbrt")
 CLOSE = [f"{name}(x)" for name in OF_ONE.split()] + ["x ** y", "atan2(x, y)", "hypot(x, y)"]
 CLOSE += ["log(x, y)", "nextafter(x, y)", "math.pow(x, y)", "10 ** x"]
@@ -136,7 +186,13 @@ def awkward_pairs(dtype, count):
     edges = [limits.max, limits.tiny, limits.smallest_subnormal, 1.5, math.log(limits.max) - 0.01]
     edges += [math.log(limits.tiny) - 3, 1 / limits.eps - 0.5]
     special = np.array(list(itertools.product([*SPECIAL, *edges, -limits.max], repeat=2))).T
-    scales = [1, 10, 300, 10 ** rng.uniform(-7, 7, (2, count)), 2 ** rng.uniform(-120, 120, (2, count))]
+    scales = [
+        1,
+        10,
+        300,
+        10 ** rng.uniform(-7, 7, (2, count)),
+        2 ** rng.uniform(-120, 120, (2, count)),
+    ]
     near = [1 + rng.normal(0, 1e-3, (2, count)), rng.integers(-99, 99, (2, count)) * math.pi / 2]
     drawn = (scale * rng.normal(size=(2, count)) for scale in scales)
     return np.concatenate([special, *drawn, *near], axis=1).astype(dtype)
@@ -185,9 +241,24 @@ def test_powers_and_logarithms_are_exact_where_they_can_be(operations, dtype):
 
 def test_where_python_raises_the_result_is_numpys(engine, operations):
     inf, nan = math.inf, math.nan
-    cases = [("x % y", 1, 0, nan), ("x // y", -1, 0, -inf), ("x // y", 0, 0, nan), ("sqrt(x)", -1, 0, nan)]
-    cases += [("log(x)", 0, 0, -inf), ("log(x)", -1, 0, nan), ("exp(x)", 999, 0, inf), ("asin(x)", 2, 0, nan)]
-    cases += [("x ** y", -8, 0.5, nan), ("x ** y", 0, -1, inf), ("x ** -1", 0, 0, inf), ("sin(x)", inf, 0, nan)]
+    cases = [
+        ("x % y", 1, 0, nan),
+        ("x // y", -1, 0, -inf),
+        ("x // y", 0, 0, nan),
+        ("sqrt(x)", -1, 0, nan),
+    ]
+    cases += [
+        ("log(x)", 0, 0, -inf),
+        ("log(x)", -1, 0, nan),
+        ("exp(x)", 999, 0, inf),
+        ("asin(x)", 2, 0, nan),
+    ]
+    cases += [
+        ("x ** y", -8, 0.5, nan),
+        ("x ** y", 0, -1, inf),
+        ("x ** -1", 0, 0, inf),
+        ("sin(x)", inf, 0, nan),
+    ]
     cases += [("floor(x)", inf, 0, inf), ("round(x)", nan, 0, nan), ("log1p(x)", -1, 0, -inf)]
     texts, x, y, expected = zip(*cases, strict=True)
     assert_allclose(operations[1]([CASES.index(text) for text in texts], x, y), expected, rtol=0)

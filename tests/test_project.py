@@ -28,8 +28,10 @@ LAYERS = [
 PUBLIC_MODULES = [
     "pycasp",
     "pycasp.gmm",
+    "pycasp.sklearn",
     "pycasp.svm",
     "pycasp_apps.diarization",
+    "pycasp_apps.events",
     "pycasp_apps.music",
     "pycasp_apps.transcripts",
     "pycasp_apps.verification",
@@ -70,7 +72,7 @@ def test_the_public_names_are_those_in_the_api_page():
         for name in module.__all__:
             public.add(f"{module.__name__}.{name}")
             value = getattr(module, name)
-            if inspect.isclass(value):
+            if inspect.isclass(value) and module.__name__ != "pycasp.sklearn":  # Theirs are its.
                 members = [*vars(value), *inspect.get_annotations(value)]
                 public |= {f"{name}.{member}" for member in members if member[0] != "_"}
     assert listed == public

@@ -10,7 +10,7 @@ from support import ROOT, python
 pytestmark = pytest.mark.toolchains
 
 KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "gmm_hard_data", "kmeans"]
-KERNELS += ["svm_kernels", "mfcc", "hmm"]
+KERNELS += ["svm_kernels", "mfcc", "hmm", "custom_arrays", "custom_svm"]
 ON_THE_CPU = "not (simulated or gpu or large)"
 
 

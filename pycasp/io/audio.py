@@ -51,25 +51,29 @@ def load_audio(path: str | os.PathLike[str], rate: int = 16000) -> Samples:
 def stream_audio(
     path: str | os.PathLike[str], rate: int, *, progress: bool = False
 ) -> Iterator[Samples]:
-    """The same, a block at a time. A warning of damage comes after the last."""
+    """The same, a block at a time. A warning of damage comes at the end."""
     if rate not in _RATES:
         raise ValueError(
             f"rate must be a whole number of Hz from {_RATES[0]} to {_RATES[-1]}, not {rate!r}."
         )
+    yield from _resampled(stream_blocks(path, mono=True, progress=progress), int(rate))
+
+
+def stream_blocks(path: str | os.PathLike[str], *, mono: bool, progress: bool) -> Iterator[Block]:
+    """At the file's own rate: samples, or else (samples, channels)."""
     name = os.fspath(path)
     faults: dict[str, None] = {}  # An ordered set.
-    n_samples = 0
+    seconds = 0.0
     with _open(name) as file, _watched(file, progress) as show:
-        mono = mixed_down(_decoded(file, name, faults))
-        for block in _resampled(_repaired(mono, name, faults), int(rate)):
-            n_samples += len(block)
-            _check_size(name, n_samples / rate, 1)
+        blocks = _decoded(file, name, faults)
+        for samples, rate in _repaired(mixed_down(blocks) if mono else blocks, name, faults):
+            seconds += len(samples) / rate
+            _check_size(name, seconds, 1)
             show()
-            yield block
-    if faults and not n_samples:
+            yield samples, rate
+    if faults and not seconds:
         raise OSError(f"{name} holds no sound that can be read: {'; '.join(faults)}.")
     if faults:
-        seconds = n_samples / rate
         warn(f"{name} is damaged: {'; '.join(faults)}. Using the {seconds:.2f} s that remain.")
 
 

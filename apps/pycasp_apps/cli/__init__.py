@@ -4,12 +4,12 @@ import click
 
 import pycasp
 from pycasp_apps.cli.common import configuration_options
+from pycasp_apps.cli.denoise import denoise
 from pycasp_apps.cli.der import der
 from pycasp_apps.cli.diarize import diarize
 from pycasp_apps.cli.events import events
 from pycasp_apps.cli.machine import cache, info, tune
 from pycasp_apps.cli.music import music
-from pycasp_apps.cli.denoise import denoise
 from pycasp_apps.cli.verify import verify
 
 

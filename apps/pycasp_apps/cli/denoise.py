@@ -33,5 +33,5 @@ def denoise(source: Path, destination: Path, reduction: float) -> None:
     if destination.suffix.lower() not in recordings.FORMATS:
         raise click.UsageError(f"OUT must end in one of {', '.join(recordings.FORMATS)}.")
 
-    with recordings.reading(source) as sound:
-        recordings.write(destination, wiener.denoise(sound.blocks, sound.rate, reduction), sound)
+    sound = recordings.read(source)
+    recordings.write(destination, wiener.denoise(sound.blocks, sound.rate, reduction), sound)

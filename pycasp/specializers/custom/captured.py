@@ -47,13 +47,13 @@ def _look_up(function: FunctionType, name: str) -> object:
             return (function.__closure__ or ())[closure.index(name)].cell_contents
         if name in function.__globals__:
             return function.__globals__[name]
-        return function.__builtins__[name]
+        return function.__builtins__[name]  # type: ignore[attr-defined]
     except (KeyError, ValueError):
         raise Undefined(f"the name {name!r} is not defined.") from None
 
 
 def _stamp(value: object) -> object:
-    """Equal for two values only if a function cannot tell them apart, whatever is edited in place."""
+    """Equal only for values that a function cannot tell apart, whatever is edited in place."""
     if isinstance(value, float):
         return value.hex()
     if isinstance(value, Real | str | range):

@@ -44,7 +44,11 @@ def _statements(program: Program, itemsize: int) -> Iterator[str]:
 
 
 def _expression(step: Step, itemsize: int) -> str:
-    operation, detail, operands = step.operation, step.detail, [f"v{k}{{way}}" for k in step.operands]
+    operation, detail, operands = (
+        step.operation,
+        step.detail,
+        [f"v{k}{{way}}" for k in step.operands],
+    )
     if operation in _OPERATORS:
         return _OPERATORS[operation].format(*operands)
     if operation == "input":

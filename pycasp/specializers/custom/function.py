@@ -37,7 +37,7 @@ class Snapshot(NamedTuple):
 
 class Function:
     __name__: str
-    __wrapped__: FunctionType
+    __wrapped__: Any  # A FunctionType, which mypy would take for a method.
     _is_stencil: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:

@@ -5,7 +5,6 @@ paths meet again, each variable is selected by the path that its element took.
 """
 
 import ast
-import functools
 import inspect
 import math
 from collections.abc import Mapping, Sequence
@@ -119,7 +118,9 @@ class _Body(Expressions):
     def _join(self, paths: Sequence[_Path]) -> None:
         """Go on from where these meet. A variable that one of them lacks is lost."""
         paths = [path for path in paths if path.live is not FALSE]
-        self.live = functools.reduce(self.steps.either, (path.live for path in paths), FALSE)
+        self.live = FALSE
+        for path in paths:
+            self.live = self.steps.either(self.live, path.live)
         self.names = paths.pop().names if paths else {}
         for live, names in reversed(paths):
             both = (name for name in self.names if name in names)
@@ -213,6 +214,6 @@ def _why_not(function: object) -> str:
         like = like or (f"math.{twin}" if operations.is_built_in(vars(math).get(twin)) else "math")
         return f"NumPy's {name} is not supported. Use {like}."
     return (
-        f"{name} cannot be called here. Call abs, min, max, pow, round, int, float, bool, a function "
-        "of math, or an elementwise or plain function of your own."
+        f"{name} cannot be called here. Call abs, min, max, pow, round, int, float, bool, a "
+        "function of math, or an elementwise or plain function of your own."
     )

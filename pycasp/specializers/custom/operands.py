@@ -91,8 +91,8 @@ def _as_array(name: str, value: Any) -> Array:
     is_wide = array.dtype.kind in "iu" and array.itemsize == 8 and array.size
     if is_wide and max(int(array.max()), -int(array.min())) > _GREATEST_EXACT:
         raise ValueError(
-            f"{name} has whole numbers beyond 2**53, which float64 cannot hold exactly. Subtract an "
-            "origin from them, or convert them to floats yourself if rounding does no harm."
+            f"{name} has whole numbers beyond 2**53, which float64 cannot hold exactly. Subtract "
+            "an origin from them, or convert them to floats yourself if rounding does no harm."
         )
     return array
 

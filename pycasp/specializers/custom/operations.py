@@ -120,7 +120,7 @@ def _quick_power(exponent: Value) -> Callable[[float], float] | None:
 def _extreme(
     steps: Steps, function: Any, values: Sequence[Value], guard: Value, inline: Inline
 ) -> Value:
-    """As in Python, a later value wins only if it compares better, so a NaN stays if it is first."""
+    """As in Python, a later value wins only if it compares better, so a first NaN stays."""
     if len(values) == 1 and isinstance(values[0], tuple) and values[0]:
         values = values[0]
     elif len(values) < 2:

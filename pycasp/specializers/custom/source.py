@@ -38,7 +38,8 @@ def tree_of(function: FunctionType) -> Tree:
 
 
 def refusal(function: FunctionType, line: int, reason: str) -> str:
-    return f"{function.__code__.co_filename}, line {line}: cannot compile {function.__name__}: {reason}"
+    file = function.__code__.co_filename
+    return f"{file}, line {line}: cannot compile {function.__name__}: {reason}"
 
 
 def _find(function: FunctionType) -> Tree:

@@ -55,6 +55,8 @@ def working_sets(task: Task, classes: Classes, pairs: Indices) -> Indices:
     fits = task.longest  # The last rounds take twice the set's size.
     ruled = max(size for size in _SIZES[:-1] if 2 * size <= max(fits, 2 * _SIZES[0]))
     sizes = classes.sizes(pairs)
+    if sizes.max() <= 2 * _SIZES[0]:  # Plain SMO is the only candidate.
+        return np.zeros(len(pairs), np.int64)
     kinds = 2 * np.frexp(sizes - 1)[1] + (sizes > max(fits, 2 * ruled))
     chosen, layout = np.empty(len(pairs), np.int64), task.layout
     for kind in set(kinds.tolist()):

@@ -28,7 +28,7 @@ class CustomKernel(NamedTuple):
 
     @classmethod
     def of(cls, function: "Elementwise", table: Table) -> "CustomKernel":
-        """Raises ValueError unless it is finite and symmetric, as far as a look at the rows shows."""
+        """Raises ValueError unless it is finite and symmetric, as far as a sample shows."""
         lowered, name = _lowered(function), function.__name__
         rows = _sample(table)
         given = values(_frozen(lowered, in_order=False), rows, rows)
@@ -37,7 +37,8 @@ class CustomKernel(NamedTuple):
         kernel.check_finite(seen)
         if not _agree(given, given.T):
             raise ValueError(
-                f"An SVM's kernel must be symmetric, but {name}(a, b) is not {name}(b, a) on these rows."
+                f"An SVM's kernel must be symmetric, but {name}(a, b) is not {name}(b, a) on "
+                "these rows."
             )
         return kernel._replace(bound=float(abs(seen).max()))
 

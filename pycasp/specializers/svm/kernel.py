@@ -12,6 +12,7 @@ from pycasp.specializers.svm.table import Table
 
 NAMES = ("linear", "polynomial", "gaussian", "sigmoid")
 _SYNONYMS = {"rbf": "gaussian", "poly": "polynomial"}
+_PLAIN = ("linear", "precomputed")
 _HIGHEST_DEGREE = 1000
 
 
@@ -44,7 +45,7 @@ class Kernel(NamedTuple):
         if self.name == "gaussian":
             products *= -self.gamma
             np.exp(products, out=products)
-        elif self.name != "linear":
+        elif self.name not in _PLAIN:
             products *= self.gamma
             products += self.coef0
             if self.name == "sigmoid":
@@ -65,11 +66,15 @@ class Kernel(NamedTuple):
         if self.custom:
             return self.custom.bound
         if self.name != "polynomial":
-            return norm if self.name == "linear" else 1.0
+            return norm if self.name in _PLAIN else 1.0
         try:
             return math.pow(self.gamma * norm + abs(self.coef0), self.degree)
         except OverflowError:
             return math.inf
+
+
+PRECOMPUTED = Kernel("precomputed", 1.0, 0.0, 1)
+"""For training on the host. The table is the kernel matrix, and its norms are the diagonal."""
 
 
 def _raise_to(x: NDArray[Any], degree: int) -> None:

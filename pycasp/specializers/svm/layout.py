@@ -10,7 +10,7 @@ from pycasp.backends.device import DeviceArray
 from pycasp.composition.memory import share
 from pycasp.specializers.arguments import Indices
 from pycasp.specializers.shapes import fixed_features
-from pycasp.specializers.svm.kernel import Kernel
+from pycasp.specializers.svm.kernel import PRECOMPUTED, Kernel
 from pycasp.specializers.svm.spec import SVMSpec
 from pycasp.specializers.svm.table import Table
 
@@ -53,6 +53,8 @@ class Layout:
         It goes by the values, and not by whether they came in a sparse matrix. A GPU skips zeros
         only in rows that are too large to make dense.
         """
+        if kernel is PRECOMPUTED:
+            return cls(SVMSpec(kernel.name, None, 8, "lookup", csr=False), 0, 1)
         D, density = table.n_features, table.density()
         term = kernel.custom.program if kernel.custom else None  # It need not be 0 at a zero.
         few_values = density <= _MOST_SPARSE_DENSITY and D >= _FEWEST_SPARSE_FEATURES and not term
@@ -98,6 +100,8 @@ class Layout:
             columns = self.narrow(columns)
         with np.errstate(over="ignore"):
             norms = table.norms.astype(dtype, copy=False)
+        if self.spec.product == "lookup":
+            norms = np.arange(len(table), dtype=dtype)
         rows = Buffer(dense) if isinstance(dense, DeviceArray) else share(backend, dense)
         return Points(rows, *map(backend.upload, (starts, columns, values, norms)))
 

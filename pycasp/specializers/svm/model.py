@@ -28,12 +28,10 @@ from pycasp.specializers.svm.machine import Decider, Machine, vote
 from pycasp.specializers.svm.smo import HEURISTICS
 from pycasp.specializers.svm.sums import collapse
 from pycasp.specializers.svm.table import Tables
-from pycasp.specializers.svm.training import Options, Training
+from pycasp.specializers.svm.training import MOST_STEPS, Options, Training
 
 if TYPE_CHECKING:
     from pycasp.specializers.custom.elementwise import Elementwise
-
-_MOST_STEPS = 1 << 62
 
 
 class SVM:
@@ -89,9 +87,7 @@ class SVM:
             finite_number("tolerance", tolerance, above=0),
             finite_number("epsilon", epsilon, least=0, below=0.5),
             int(finite_number("cache_megabytes", cache_megabytes, least=0, below=1e12) * 1e6),
-            None
-            if max_steps is None
-            else min(whole_number("max_steps", max_steps, 1), _MOST_STEPS),
+            None if max_steps is None else min(whole_number("max_steps", max_steps, 1), MOST_STEPS),
         )
         tables = Tables(X)
         classes, codes = labels.encode(labels.as_labels(y, tables.n_rows))
@@ -109,7 +105,8 @@ class SVM:
                 "write any constants into the function."
             )
         training = Training(backend, table, function, codes, costs, options)
-        machine, objective = training.fit(classes)
+        machine, objective, progress = training.fit(classes)
+        training.warn_unless_solved(progress.gaps, classes)
         if probability:
             machine = replace(machine, sigmoids=training.calibrate(own, seed))
         self._machine = machine

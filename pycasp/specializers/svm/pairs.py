@@ -1,5 +1,6 @@
 """One against one: a two-class problem for each pair of classes."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.specializers.arguments import Doubles, Indices
+from pycasp.specializers.arguments import Doubles, Indices, read_only
 from pycasp.specializers.intervals import row_numbers
 from pycasp.specializers.svm.smo import Solver, State, Task
 from pycasp.specializers.svm.working_set import solve_in_sets
@@ -29,6 +30,7 @@ class Solved(NamedTuple):
     biases: Doubles
     gaps: Doubles
     """How far each is from its optimum, in the units of the tolerance."""
+    steps: Indices
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,11 @@ class Classes:
         return Classes(self.members[kept], kept.searchsorted(self.starts), self.costs[kept])
 
 
+@functools.lru_cache(maxsize=8)
 def all_pairs(n_classes: int) -> Indices:
     """(0, 1), (0, 2), ..., (1, 2), ...: LIBSVM's order."""
     numbers = np.arange(n_classes)
-    return np.argwhere(numbers[:, None] < numbers)
+    return read_only(np.argwhere(numbers[:, None] < numbers))
 
 
 def solve_pairs(
@@ -80,7 +83,7 @@ def solve_pairs(
         groups = pairs[numbers].ravel()
         spans = np.column_stack([classes.starts[groups], classes.starts[groups + 1]])
         members = row_numbers(spans)
-        y = np.repeat(np.tile([1.0, -1.0], len(numbers)), spans[:, 1] - spans[:, 0])
+        y = np.array([1.0, -1.0] * len(numbers)).repeat(spans[:, 1] - spans[:, 0])
         limits = y * classes.costs[members]
         if held_out:
             limits[held_out(np.repeat(numbers, sizes[numbers]), members)] = 0
@@ -89,17 +92,20 @@ def solve_pairs(
         if size := int(working_sets[numbers[0]]):
             solver = None  # Its cache would count against the same bound.
             limit = int(most_steps[numbers[0]])
-            state = solve_in_sets(task, classes.members[members], state, size, limit)
+            state, steps = solve_in_sets(task, classes.members[members], state, size, limit)
         else:
             solver = solver or Solver(task, classes.members, classes.starts, shares=len(pairs) > 1)
-            state, _ = solver.solve(pairs[numbers], state, task.tolerance, most_steps[numbers])
+            state, steps = solver.solve(pairs[numbers], state, task.tolerance, most_steps[numbers])
         firsts = np.cumsum(sizes[numbers]) - sizes[numbers]
-        yield Solved(numbers, firsts, members, y, state, *_biases_and_gaps(task, state, firsts))
+        biases, gaps = _biases_and_gaps(task, state, firsts)
+        yield Solved(numbers, firsts, members, y, state, biases, gaps, steps)
 
 
 def _batches(sizes: Indices, working_sets: Indices) -> list[Indices]:
     """Runs of plain problems, and the others alone."""
     alone = working_sets > 0
+    if not alone.any() and sizes.sum() <= _POSITIONS_AT_ONCE:
+        return [np.arange(len(sizes))]
     batch = (np.cumsum(sizes) - sizes) // _POSITIONS_AT_ONCE
     edges = np.flatnonzero((batch[1:] > batch[:-1]) | alone[1:] | alone[:-1]) + 1
     return np.split(np.arange(len(sizes)), edges)

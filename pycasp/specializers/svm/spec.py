@@ -24,7 +24,8 @@ class SVMSpec:
     product: str
     """ "dense"; "sparse", which skips a pivot's zeros; or "direct", which subtracts first.
 
-    A custom kernel is "dense", with its term in place of each multiplication.
+    A custom kernel is "dense", with its term in place of each multiplication. A precomputed one is
+    a "lookup": its points have no features, and their numbers stand in place of their norms.
     """
     csr: bool
     """Whether tiles are made from CSR rows."""

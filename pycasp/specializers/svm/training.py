@@ -21,6 +21,8 @@ from pycasp.specializers.svm.smo import Task
 from pycasp.specializers.svm.sums import Weights
 from pycasp.specializers.svm.table import Table
 
+MOST_STEPS = 1 << 62
+
 # The default limit on a pair's steps, as the seconds that short steps would take for each row: so
 # many for the first rows, and so many for the rest.
 _FIRST_ROWS, _SECONDS_FOR_FIRST, _SECONDS_FOR_REST = 1000, 1e-2, 5e-4
@@ -35,6 +37,14 @@ class Options(NamedTuple):
     epsilon: float
     cache_bytes: int
     max_steps: int | None
+
+
+class Progress(NamedTuple):
+    """For each pair of classes."""
+
+    steps: Indices
+    gaps: Doubles
+    """How far it is from its optimum, in the units of the tolerance."""
 
 
 class Training:
@@ -75,25 +85,26 @@ class Training:
         self._most_steps = default if max_steps is None else np.full(len(sizes), max_steps)
         self._working_sets = choice.working_sets(self._task, classes, self._pairs)
 
-    def fit(self, labels: NDArray[Any]) -> tuple[Machine, float]:
+    def fit(self, labels: NDArray[Any]) -> tuple[Machine, float, Progress]:
         """The machine for these classes' labels, and the sum of its pairs' dual objectives."""
         task, classes, objective, parts = self._task, self._classes, 0.0, []
         for solved in solve_pairs(task, classes, self._pairs, self._working_sets, self._most_steps):
             beta, used = solved.state.beta, solved.state.beta != 0
             objective += float((beta * (solved.y + solved.state.gradient)).sum() / 2)
             counts = np.add.reduceat(used, solved.firsts, dtype=np.int64)
-            parts.append((counts, solved.members[used], beta[used], solved.biases, solved.gaps))
-        counts, members, values, biases, gaps = map(np.concatenate, zip(*parts, strict=True))
+            ends = solved.biases, solved.steps, solved.gaps
+            parts.append((counts, solved.members[used], beta[used], *ends))
+        counts, members, values, biases, steps, gaps = map(np.concatenate, zip(*parts, strict=True))
         if task.kernel.custom:
             task.kernel.custom.check_finite(objective)
-        self._warn_unless_solved(gaps, labels)
 
         is_support = np.zeros(len(classes.members), bool)
         is_support[members] = True
         support, before = classes.members[is_support], np.append(0, is_support.cumsum())
         weights = Weights(np.append(0, counts.cumsum()), before[members], values)
         vectors, by_class = self._take(support), np.diff(before[classes.starts])
-        return Machine(task.kernel, labels, vectors, by_class, support, weights, biases), objective
+        machine = Machine(task.kernel, labels, vectors, by_class, support, weights, biases)
+        return machine, objective, Progress(steps, gaps)
 
     def calibrate(self, sample_weight: Doubles, seed: int | None) -> Doubles:
         """Each pair's sigmoid, fitted to the decision values of rows while they are held out."""
@@ -125,7 +136,7 @@ class Training:
             memory.remember(vectors.x, arrays.take(task.backend, rows, support, vectors.x.dtype))
         return vectors
 
-    def _warn_unless_solved(self, gaps: Doubles, labels: NDArray[Any]) -> None:
+    def warn_unless_solved(self, gaps: Doubles, labels: NDArray[Any]) -> None:
         if not (unsolved := np.count_nonzero(gaps >= self._task.tolerance)):
             return
         worst = gaps.argmax()

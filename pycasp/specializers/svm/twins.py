@@ -89,6 +89,8 @@ class Twins:
     def _values(self, kernel: Kernel, a: _Points, b: _Points) -> Array:
         if self.term:
             return custom.values(self.term, a.x, b.x)
+        if kernel.name == "precomputed":
+            return np.asarray(a.x[:, b.norms.astype(np.int64)])
         if self.direct:
             from scipy.spatial.distance import cdist
 

@@ -31,14 +31,19 @@ class _Aside(NamedTuple):
     beta: Doubles
 
 
-def solve_in_sets(task: Task, members: Indices, start: State, size: int, most_steps: int) -> State:
-    """Where there is a rough task, that does most of the work, and this one puts it right."""
+def solve_in_sets(
+    task: Task, members: Indices, start: State, size: int, most_steps: int
+) -> tuple[State, Indices]:
+    """The variables at the end, and the steps, as `Solver.solve` gives them for one problem.
+
+    Where there is a rough task, that does most of the work, and this one puts it right.
+    """
     problem = WorkingSets(task, members, start, size, most_steps)
     if rough := task.rough:
         size = max(size, (len(members) + 1) // 2) if len(members) <= rough.longest else size
         rough = replace(rough, tolerance=max(rough.tolerance, _FINEST_ROUGH_GAP))
         problem.take_over(WorkingSets(rough, members, start, size, most_steps))
-    return problem.solve()
+    return problem.solve(), np.array([problem.steps])
 
 
 class WorkingSets:
@@ -48,6 +53,7 @@ class WorkingSets:
         self, task: Task, members: Indices, state: State, size: int, most_steps: int
     ) -> None:
         self._task, self._members, self._size, self._steps_left = task, members, size, most_steps
+        self.steps = 0
         self._active = np.arange(len(members))
         self._all = self._state = state.take(self._active)
         self._aside: list[_Aside] = []
@@ -57,7 +63,7 @@ class WorkingSets:
         """Start from its solution, with gradients from our own kernel values."""
         beta, members = other.solve().beta, self._members
         self._all.gradient[:] -= self._effect(members, beta - self._all.beta, members)
-        self._all.beta[:], self._steps_left = beta, other._steps_left
+        self._all.beta[:], self._steps_left, self.steps = beta, other._steps_left, other.steps
 
     def solve(self) -> State:
         tolerance, last_checked = self._task.tolerance, np.inf
@@ -81,6 +87,7 @@ class WorkingSets:
             is_whole = len(working) == len(self._members)
             steps = self._round(working, max(tolerance, 0 if is_whole else gap * _ROUND_GAP))
             self._steps_left = self._steps_left - steps if steps else 0  # Rounding has stopped it.
+            self.steps += steps
 
     def _choose(self, up: Doubles, down: Doubles) -> Indices:
         """On each side, the worst offenders and a random draw from the rest.

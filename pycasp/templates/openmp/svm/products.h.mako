@@ -1,6 +1,8 @@
 /* ---- Products ---------------------------------------------------------------------------------
 % if product == "direct":
  * out[p][i] = |pivot p - point i|^2, by subtracting first, which loses no digits.
+% elif product == "lookup":
+ * out[p][i] = dense[pivot p][point i], where a point's norm holds its number.
 % elif kernel == "custom":
  * out[p][i] = sum_d term(pivot p[d], point i[d])
 % else:
@@ -21,6 +23,15 @@ static void multiply(const Points *x, const int64_t *pivots, int count, const Ti
         }
         UNROLL for (int v = 0; v < TILE_VECTORS; v++)
             out[p][v] = sum[v];
+    }
+}
+% elif product == "lookup":
+static void multiply(const Points *x, const int64_t *pivots, int count, const Tile *tile, Line *out)
+{
+    for (int p = 0; p < count; p++) {
+        const real *row = x->dense + pivots[p] * x->n_features;
+        for (int i = 0; i < TILE; i++)
+            ((real *)out[p])[i] = row[(int64_t)((real *)tile->norms)[i]];
     }
 }
 % else:

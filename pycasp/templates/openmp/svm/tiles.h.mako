@@ -15,7 +15,7 @@ typedef struct {
 #define POINTS(x) ((Points){x.data, x##_starts.data, x##_columns.data, x##_values.data, \
                             x##_norms.data, x.columns})
 
-INLINE int64_t features(const Points *x) { return ${n_features or "x->n_features"}; }
+INLINE int64_t features(const Points *x) { return ${0 if product == "lookup" else n_features or "x->n_features"}; }
 
 enum { TILE_VECTORS = 8, TILE = TILE_VECTORS * LANES };
 typedef vec Line[TILE_VECTORS];  /* one number for each point of a tile */

@@ -1,6 +1,7 @@
 /* ---- Kernel values ----------------------------------------------------------------------------
  * K(x, z) = ${{
      "linear": "x.z",
+     "precomputed": "the value that was given",
      "custom": "sum_d term(x[d], z[d])",
      "polynomial": "(gamma x.z + coef0)^degree",
      "gaussian": "exp(-gamma |x - z|^2)",

@@ -1,0 +1,182 @@
+"""SVC. scikit-learn checks and keeps everything, and we stand in wherever it would call LIBSVM."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import sklearn
+from numpy.typing import NDArray
+
+from pycasp import backends
+from pycasp.sklearn import dual
+from pycasp.sklearn.shortcuts import QuickSVC
+from pycasp.specializers.arguments import Doubles
+from pycasp.specializers.svm import platt
+from pycasp.specializers.svm.kernel import PRECOMPUTED, Kernel
+from pycasp.specializers.svm.labels import MOST_CLASSES
+from pycasp.specializers.svm.machine import Decider, Machine, vote
+from pycasp.specializers.svm.table import Table, Tables
+from pycasp.specializers.svm.training import MOST_STEPS, Options, Training
+
+_EPSILON = 1e-5
+_FEW_TERMS = 500_000
+_SAMPLED_ROWS, _MOST_ASYMMETRY = 32, 1e-6
+
+
+class SVC(QuickSVC):
+    """`sklearn.svm.SVC`, with SMO and the decision function on PyCASP's kernels.
+
+    Its parameters, attributes and methods are scikit-learn's, and are documented there.
+    """
+
+    _is_left_to_libsvm = False
+
+    def _dense_fit(self, X: Any, y: Doubles, *arguments: Any, **keywords: Any) -> None:
+        rows = X
+        if callable(self.kernel):
+            self._BaseLibSVM__Xfit = X
+            rows = self._compute_kernel(X)
+        if not self._fit_by_smo(rows, y, arguments[0], **keywords):
+            super()._dense_fit(X, y, *arguments, **keywords)
+
+    def _sparse_fit(self, X: Any, y: Doubles, *arguments: Any, **keywords: Any) -> None:
+        if not self._fit_by_smo(X, y, arguments[0], **keywords):
+            super()._sparse_fit(X, y, *arguments, **keywords)
+
+    def _dense_predict(self, X: Any) -> Any:
+        if self._suits_libsvm(X):
+            return super()._dense_predict(X)
+        return self._each(self._compute_kernel(X), lambda values: vote(values, len(self.classes_)))
+
+    def _sparse_predict(self, X: Any) -> Any:
+        if self._is_left_to_libsvm:
+            return super()._sparse_predict(X)
+        return self._each(X, lambda values: vote(values, len(self.classes_)))
+
+    def _dense_decision_function(self, X: Any) -> Any:
+        if self._suits_libsvm(X):
+            return super()._dense_decision_function(X)
+        return self._each(X, lambda values: values)
+
+    def _sparse_decision_function(self, X: Any) -> Any:
+        if self._is_left_to_libsvm:
+            return super()._sparse_decision_function(X)
+        return self._each(X, lambda values: values)
+
+    def _dense_predict_proba(self, X: Any) -> Any:
+        if self._is_left_to_libsvm:
+            return super()._dense_predict_proba(X)
+        sigmoids, k = -np.column_stack([self._probA, self._probB]), len(self.classes_)
+        return self._each(
+            self._compute_kernel(X), lambda values: platt.probabilities(values, sigmoids, k)
+        )
+
+    def _sparse_predict_proba(self, X: Any) -> Any:
+        if self._is_left_to_libsvm:
+            return super()._sparse_predict_proba(X)
+        return self._dense_predict_proba(X)
+
+    def _suits_libsvm(self, X: Any) -> bool:
+        """For a few rows of a small model, it has finished before a kernel could be launched."""
+        n_vectors, D = self.support_vectors_.shape
+        return self._is_left_to_libsvm or bool(
+            n_vectors and len(X) * n_vectors * (D + 32) < _FEW_TERMS
+        )
+
+    def _fit_by_smo(self, X: Any, y: Doubles, sample_weight: Doubles, random_seed: int) -> bool:
+        """Set the attributes that LIBSVM would, unless the problem is degenerate."""
+        self._is_left_to_libsvm = True
+        try:
+            training, own = self._training(X, y.astype(np.int64), sample_weight)
+        except ValueError:  # LIBSVM has the answer, or the error, that programs expect.
+            return False
+        machine, _, progress = training.fit(self.classes_)
+        if not len(machine.support):
+            return False
+
+        coefficients, vectors = dual.coefficients(machine), machine.vectors.x
+        if self._sparse:
+            coefficients, vectors = _as_configured(dual.with_zeros(coefficients), vectors)
+        self.support_vectors_ = np.empty((0, 0)) if self._is_precomputed() else vectors
+        self.dual_coef_, self.intercept_ = coefficients, machine.biases
+        self.support_, self._n_support, self._num_iter = (
+            array.astype(np.int32) for array in (machine.support, machine.counts, progress.steps)
+        )
+        self._probA, self._probB = np.empty((2, 0))
+        if vars(self).get("probability", "deprecated") not in (False, "deprecated"):
+            self._probA, self._probB = -training.calibrate(own, random_seed).T.copy()
+        self.fit_status_, self._is_left_to_libsvm = int(progress.gaps.max() >= self.tol), False
+        self._warn_from_fit_status()
+        return True
+
+    def _training(self, X: Any, codes: Any, sample_weight: Doubles) -> tuple[Training, Doubles]:
+        """With each row's own weight. Raises ValueError if our SMO does not take the problem."""
+        own = sample_weight.clip(min=0) if len(sample_weight) else np.ones(len(codes))
+        with np.errstate(all="ignore"):
+            costs = own * self.class_weight_[codes] * self.C
+        is_weighed = own.ndim == 1 and np.bincount(codes, costs).min() > 0 and costs.min() >= 0
+        if not is_weighed or len(self.classes_) > MOST_CLASSES:
+            raise ValueError
+        if self._is_precomputed():
+            backend, table = backends.select_host("SVM"), _gram_table(X, len(codes))
+        else:
+            backend = backends.select("SVM")
+            table = Tables(X).whole() if self._sparse else Table.of(np.require(X, requirements="A"))
+        room = int(min(self.cache_size, 1e12) * 2**20)
+        limit = MOST_STEPS if self.max_iter < 0 else min(int(self.max_iter), MOST_STEPS)
+        options = Options("adaptive", float(self.tol), _EPSILON, room, limit)
+        return Training(backend, table, self._kernel(), codes, costs, options), own
+
+    def _is_precomputed(self) -> bool:
+        return callable(self.kernel) or self.kernel == "precomputed"
+
+    def _kernel(self) -> Kernel:
+        if self._is_precomputed():
+            return PRECOMPUTED
+        gamma = 1.0 if self.kernel == "linear" else self._gamma
+        degree = self.degree if self.kernel == "poly" else 1
+        return Kernel.check(self.kernel, gamma, self.coef0, degree)
+
+    def _each(self, X: Any, finish: Callable[[Doubles], Any]) -> NDArray[Any]:
+        return np.concatenate([finish(values) for values in self._decisions(X)])
+
+    def _decisions(self, X: Any) -> Iterator[Doubles]:
+        """(rows, pairs), for each part of the rows in turn."""
+        support, counts = (np.asarray(a, np.int64) for a in (self.support_, self._n_support))
+        weights, biases = dual.weights(self._dual_coef_, counts, self._intercept_, len(support))
+        if self._is_precomputed():
+            if X.shape[1] != self.shape_fit_[0]:
+                raise ValueError(
+                    f"X.shape[1] = {X.shape[1]} should be equal to {self.shape_fit_[0]}, the "
+                    "number of samples at training time"
+                )
+            parts = weights.values, support[weights.columns], weights.starts
+            yield X @ scipy.sparse.csr_array(parts, (len(biases), X.shape[1])).T + biases
+            return
+        vectors = Tables(self.support_vectors_).whole()
+        if len(vectors) != len(support):
+            raise ValueError(dual.ALTERED)
+        machine = Machine(self._kernel(), self.classes_, vectors, counts, support, weights, biases)
+        tables = Tables(X, vectors.n_features)
+        decider = Decider(backends.select("SVM"), machine, tables.dtype, tables.is_sparse)
+        yield from (values for _, values in decider.decide(tables))
+
+
+def _gram_table(K: Doubles, n_rows: int) -> Table:
+    """SMO may never end on a matrix that is not symmetric."""
+    step = n_rows // _SAMPLED_ROWS + 1
+    if K.shape != (n_rows, n_rows) or not (
+        abs(K[::step] - K[:, ::step].T).max() <= _MOST_ASYMMETRY * abs(K.diagonal()).max()
+        and np.isfinite(K.sum())
+    ):
+        raise ValueError
+    return Table(K, K.diagonal().copy())
+
+
+def _as_configured(*matrices: Any) -> Iterator[Any]:
+    wants_arrays = sklearn.get_config().get("sparse_interface") == "sparray"
+    for matrix in matrices:
+        indices = (array.astype(np.int32) for array in (matrix.indices, matrix.indptr))
+        kind = scipy.sparse.csr_array if wants_arrays else scipy.sparse.csr_matrix
+        yield kind((matrix.data, *indices), matrix.shape)

@@ -1,0 +1,136 @@
+"""The index of videos, and search."""
+
+import contextlib
+import shutil
+import sqlite3
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import pycasp
+from events_support import RATE, sound, story, write
+from pycasp_apps.events import Detector, Index, store
+from pycasp_apps.events.soundtrack import diarized
+from support import ROOT, encode
+
+STORIES = {
+    "a.wav": ("beep", 2, "hiss"),
+    "b é.flac": (2, "knock", 2, "hiss"),
+    "deep/c.wav": ("siren", 3, "knock"),
+}
+
+
+@pytest.fixture
+def index(tmp_path):
+    for name, parts in STORIES.items():
+        write(tmp_path / "videos" / name, story(*parts))
+    index = Index(tmp_path / "index", create=True)
+    assert index.add(tmp_path / "videos") == {}
+    return index
+
+
+def closest(index, kind, **options):
+    return index.search(sound(kind, 0), rate=RATE, **options)
+
+
+def test_a_soundtrack_is_cut_into_its_sounds(backend):
+    sounds = diarized(story("beep", "beep", "hiss", "hiss", "beep", "beep"))
+    assert sounds.supervectors.shape == (sounds.owners.max() + 1, 120)
+    frames = sounds.owners.repeat(np.diff(sounds.turns).ravel())
+    assert not {*frames[:500], *frames[-500:]} & {*frames[700:1100]}
+
+
+@pytest.mark.parametrize("method", ["texture", "thesis"])
+def test_search_gives_the_videos_and_times_that_share_a_sound(index, tmp_path, method):
+    assert closest(index, "beep", top=1, method=method)[0].path == str(tmp_path / "videos/a.wav")
+    itself = index.search(tmp_path / "videos/a.wav", method=method)[0]
+    assert itself.score == pytest.approx(1, abs=1e-3)
+    *matches, other = closest(index, "knock")
+    times = sorted(match.times for match in matches)
+    np.testing.assert_allclose(times, [[(2, 5)], [(6, 9)]], atol=0.5)
+    assert other.path.endswith("a.wav")
+
+
+def test_only_new_and_changed_files_are_decoded_and_relearning_needs_none(
+    index, tmp_path, monkeypatch
+):
+    decoded, real = [], store.soundtrack
+    monkeypatch.setattr(store, "soundtrack", lambda path: decoded.append(path.name) or real(path))
+    write(tmp_path / "videos/a.wav", story("hiss"))
+    write(tmp_path / "videos/new.wav", story("beep"))
+    index.add(tmp_path / "videos")
+    assert decoded == ["a.wav", "new.wav"]
+    shutil.rmtree(tmp_path / "videos")
+    index.relearn(3)
+    index.remove(tmp_path / "videos/deep")
+    assert len(index.paths()) == 3
+    assert closest(index, "beep")[0].path.endswith("new.wav")
+    with pytest.raises(ValueError, match="Nothing was removed"):
+        index.remove(tmp_path / "videos/a.wav", "absent")
+
+
+def test_files_that_cannot_be_used_are_named_and_the_rest_go_in(tmp_path):
+    encode(tmp_path / "mute.mp4", np.zeros(RATE), RATE, None, picture=True)
+    (tmp_path / "damaged.mp4").write_bytes(b"\0\0\0\x18ftypmp42" + bytes(99))
+    write(tmp_path / "short.wav", sound("hiss", 0, 0.2))
+    write(tmp_path / "silent.wav", story(3))
+    good, files = write(tmp_path / "z.wav", story("beep")), sorted(tmp_path.iterdir())
+    index = Index(tmp_path / "index", create=True)
+    with pytest.warns(pycasp.PyCASPWarning, match="Leaving out"):
+        failures = index.add(*files)
+    causes = "damaged", "no sound track", "only 0.2 s", "is silent"
+    for file, cause in zip(files, causes, strict=False):
+        assert cause in str(failures[str(file)]).removeprefix(str(file))
+    assert index.paths() == [str(good)]
+
+
+def test_a_runner_gives_the_same_index(index, tmp_path):
+    other = Index(tmp_path / "other", create=True)
+    other.add(tmp_path / "videos", runner="local")
+    assert closest(other, "hiss") == closest(index, "hiss")
+
+
+def test_a_kill_loses_no_finished_video(tmp_path):
+    files = [write(tmp_path / f"videos/{k:02}.wav", sound("hiss", k, 20)) for k in range(12)]
+    index = Index(path := tmp_path / "index", create=True)
+    command = [sys.executable, "-m", "pycasp_apps", "events", "index", path, tmp_path / "videos"]
+    with subprocess.Popen(command) as process:
+        while not (seen := index.paths()) and process.poll() is None:
+            time.sleep(0.005)
+        process.kill()
+    assert {*seen} <= {match.path for match in closest(index, "hiss", top=99)}
+    index.add(*files)
+    assert index.paths() == list(map(str, files))
+
+
+def test_an_index_of_format_1_opens_searches_and_grows(tmp_path):
+    index = Index(shutil.copy(ROOT / "tests/stored/events-1.index", tmp_path))
+    for method in ("texture", "thesis"):
+        assert closest(index, "beep", method=method)[0].path == "/videos/a.wav"
+    index.add(write(tmp_path / "new.wav", story("siren")))
+    assert len(closest(index, "siren")) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "use"),
+    [("index", lambda path: closest(Index(path, create=True), "beep")), ("model", Detector.load)],
+)
+def test_a_newer_or_damaged_file_is_refused_and_left_alone(tmp_path, name, use):
+    whole, path = (ROOT / f"tests/stored/events-1.{name}").read_bytes(), tmp_path / name
+    path.write_bytes(whole)
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 2")
+    cases = {
+        path.read_bytes(): "Upgrade PyCASP",
+        whole[: len(whole) // 2]: "is damaged",
+        whole.replace(b"NUMPY", b"NUMPX"): "is damaged",
+        (ROOT / "tests/stored/speakers-1.store").read_bytes(): "is not an event",
+    }
+    for content, message in cases.items():
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            use(path)
+        assert path.read_bytes() == content
