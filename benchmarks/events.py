@@ -142,26 +142,24 @@ def timelines(sets: dict[str, list[tuple[Detector, dict[Path, list[Placed]]]]]) 
 
 
 def searches(clips: Clips, truths: dict[str, dict[Path, list[Placed]]], folder: Path) -> None:
-    """Each fold's videos are searched with the next fold's clips and videos."""
-    results: dict[tuple[str, str], list[float]] = {}
+    """Each fold's videos are searched with the next fold's clips."""
+    results: dict[str, list[float]] = {}
     rng, folds = np.random.default_rng(0), list(truths)
     for fold, other in zip(folds, [*folds[1:], folds[0]], strict=True):
         labels = {str(path): {e.label for e in own} for path, own in truths[fold].items()}
         index = Index(folder / f"{fold}.index", create=True)
         index.add(*labels)
-        queries = [("clip", path, {label}) for path, label, own in clips if own == other]
-        queries += [("video", p, {e.label for e in own}) for p, own in truths[other].items()]
-        for kind, path, wanted in queries:
+        for path, label, _ in (clip for clip in clips if clip[2] == other):
             samples, rankings = pycasp.load_audio(path), {"chance": rng.permutation(list(labels))}
             for method in ("thesis", "texture"):
                 matches = index.search(samples, rate=16000, top=len(labels), method=method)
                 rankings[method] = [match.path for match in matches]
             for method, ranking in rankings.items():
-                relevant = [bool(labels[video] & wanted) for video in ranking]
-                results.setdefault((method, kind), []).append(average_precision(relevant))
-    table = Table("Mean average precision", "method", "like a clip", "like a video")
-    for method in ("chance", "thesis", "texture"):
-        table.row(method, *(np.mean(results[method, kind]) for kind in ("clip", "video")))
+                relevant = [label in labels[video] for video in ranking]
+                results.setdefault(method, []).append(average_precision(relevant))
+    table = Table("Mean average precision", "method", "like a clip")
+    for method, precisions in results.items():
+        table.row(method, np.mean(precisions))
 
 
 def main(folder: Path, strange: Sequence[Path]) -> None:

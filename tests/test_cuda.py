@@ -1,5 +1,6 @@
 """The real toolchain, with no card: nvcc on every template, and CuPy as far as it goes."""
 
+import math
 import re
 import subprocess
 import sys
@@ -10,11 +11,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pycasp import GMM, BackendError, CompilerError, config
+from pycasp import GMM, BackendError, CompilerError, config, elementwise, stencil
 from pycasp.backends import card, cuda
 from pycasp.backends.device import GPU
 from pycasp.backends.simulator import simulator
 from pycasp.composition.arrays import ArraysSpec
+from pycasp.specializers.custom.spec import ElementwiseSpec, StencilSpec
 from pycasp.specializers.features.spec import CepstraSpec, TrajectoriesSpec
 from pycasp.specializers.gmm.choice import Shape
 from pycasp.specializers.kmeans.spec import KMeansSpec
@@ -22,9 +24,23 @@ from pycasp.specializers.svm.spec import SVMSpec
 from support import ROOT, mixture
 
 X, START = mixture(100, 3, 2)
+NAMES = "exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+NAMES += " erf erfc gamma lgamma sqrt floor ceil trunc isnan isinf"
+OF_ONE_NUMBER = [getattr(math, name) for name in NAMES.split()]
 
 # A T4, an H100 and an RTX 5090, with the limits in NVIDIA's programming guide.
 CARDS = [GPU(75, 40, 64 << 10), GPU(90, 132, 227 << 10), GPU(120, 170, 99 << 10)]
+
+
+def all_of_math(x, y):
+    total = x**y + x // y + round(x) + math.atan2(x, y) + math.hypot(x, y) + math.nextafter(x, y)
+    for function in OF_ONE_NUMBER:
+        total += function(x)
+    return total + math.remainder(x, y) + math.copysign(x, y)
+
+
+def program(function):
+    return function._current().lowered.program
 
 
 def usual(gpu):
@@ -40,6 +56,9 @@ def usual(gpu):
         CepstraSpec(512, 4),
         TrajectoriesSpec(),
         ArraysSpec(),
+        ElementwiseSpec(program(elementwise(lambda a, b: math.log(a) if a > b else a % b)), 4),
+        StencilSpec(program(stencil(lambda a: a[-1, 0] + a[0, 2])), 4, "mirror"),
+        SVMSpec("custom", 36, 4, "dense", False, term=program(elementwise(lambda a, b: min(a, b)))),
     ]
 
 
@@ -54,6 +73,8 @@ def unusual(gpu):
         SVMSpec("sigmoid", None, 4, "sparse", True),
         SVMSpec("linear", None, 8, "sparse", True),
         CepstraSpec(8192, 8),
+        *(ElementwiseSpec(program(elementwise(all_of_math)), size) for size in (4, 8)),
+        StencilSpec(program(stencil(lambda a, b: a[-900] * b)), 8, "constant"),
         CepstraSpec(1 << 16, 4),
     ]
 

@@ -168,7 +168,7 @@ OF_ONE = (
 )
 OF_ONE += " erf degrees radians" + " exp2 cbrt" * hasattr(math, "cbrt")
 CLOSE = [f"{name}(x)" for name in OF_ONE.split()] + ["x ** y", "atan2(x, y)", "hypot(x, y)"]
-CLOSE += ["log(x, y)", "nextafter(x, y)", "math.pow(x, y)", "10 ** x"]
+CLOSE += ["log(x, y)", "math.pow(x, y)", "10 ** x"]
 CLOSE += [f"x ** {n}" for n in (-2, -1, 0, 0.5, 1, 2, 3, 4, 5, 1.5)]
 ROUGH = ["erfc(x)", "gamma(x)", "lgamma(x)"]  # Python's, SciPy's and C's all differ.
 CASES = [*EXACT, *CLOSE, *ROUGH]
@@ -233,10 +233,18 @@ def test_powers_and_logarithms_are_exact_where_they_can_be(operations, dtype):
     def run(text, x, y=0):
         return operations[1](CASES.index(text), np.asarray(x, dtype), np.asarray(y, dtype)).tolist()
 
-    pairs = [(a, n) for a in range(1, 200) for n in range(25) if a**n < 1 / np.finfo(dtype).eps]
+    pairs = [(a, n) for a in range(1, 200) for n in range(25) if a**n < 2 ** np.finfo(dtype).nmant]
     assert run("x ** y", *np.transpose(pairs)) == [a**n for a, n in pairs]
     assert run("log10(x)", 10 ** np.arange(11)) == list(range(11))
     assert run("log2(x)", 2.0 ** np.arange(-140, 120)) == list(range(-140, 120))
+
+
+def test_nextafter_steps_in_the_arrays_own_precision(engine):
+    compiled = pycasp.elementwise(lambda x, y: math.nextafter(x, y))
+    for dtype in (np.float32, np.float64):
+        with np.errstate(over="ignore"):
+            expected = np.nextafter(*(pairs := awkward_pairs(dtype, 9)))
+        assert_allclose(compiled(*pairs), expected, rtol=0)
 
 
 def test_where_python_raises_the_result_is_numpys(engine, operations):

@@ -13,12 +13,12 @@ from support import ROOT
 
 @pytest.fixture(scope="module")
 def detector(tmp_path_factory):
-    return Detector.train(labelled(tmp_path_factory.mktemp("clips")))
+    return Detector.train(labelled(tmp_path_factory.mktemp("clips"), 8))
 
 
 def test_new_clips_get_their_labels_at_any_volume_and_strange_sound_gets_none(detector):
     assert (detector.labels, detector.accuracy) == (KINDS, 1)
-    assert detector.confusion.tolist() == (4 * np.eye(3)).tolist()
+    assert detector.confusion.tolist() == (8 * np.eye(3)).tolist()
     for kind in KINDS:
         event = detector.detect(sound(kind, 50) / 10, rate=RATE, miss_rate=0)
         assert (event.label, event.score > 0.7) == (kind, True)
@@ -53,10 +53,11 @@ def test_a_model_of_format_1_opens():
 
 def test_the_folds_are_the_lists_own(tmp_path):
     """A label that is all in one fold cannot be known when that fold is tested."""
-    path = labelled(tmp_path, 2)
+    path = labelled(tmp_path)
     path.write_text(path.read_text().replace("knock,1", "knock,0"))
     with pytest.warns(pycasp.PyCASPWarning, match="'knock' are in one fold"):
-        assert Detector.train(path).confusion.diagonal().tolist() == [2, 2, 0]
+        right = Detector.train(path).confusion.diagonal()
+    assert right.tolist() == [4, 4, 0]
 
 
 @pytest.mark.parametrize(
@@ -101,23 +102,33 @@ def test_esc_10_cross_validated_by_its_folds(data):
 
 
 def test_search_and_timelines_in_real_mp4_and_webm(data, tmp_path):
-    """The videos are made of the first clip of each label in a fold that is not trained on."""
+    """Ten videos of four events each, from every second clip of a fold that is not trained on."""
     clips, rng = videos.clips_of(data / "events"), np.random.default_rng(0)
     detector = Detector.train(
         videos.write_list(tmp_path / "labels.csv", [clip for clip in clips if clip[2] != "3"])
     )
-    chosen = {label: path for path, label, fold in reversed(clips) if fold == "3"}
-    events, truth = [(videos.trimmed(path), label) for label, path in chosen.items()], {}
-    for k, name in enumerate(["0.mp4", "1.webm", "2.mp4", "3.webm", "4.mp4"]):
-        samples, placed = videos.assemble((events * 2)[2 * k : 2 * k + 4], rng, 61)
-        truth[str(videos.write_video(tmp_path / name, samples))] = placed
+    held_out, truth = sorted(clip[:2] for clip in clips if clip[2] == "3"), {}
+    for k in range(10):
+        events = [(videos.trimmed(path), label) for path, label in held_out[2 * k :: 20]]
+        samples, placed = videos.assemble(events, rng, 61)
+        path = tmp_path / f"{k}.{('mp4', 'webm')[k % 2]}"
+        truth[str(videos.write_video(path, samples))] = placed
 
-    found = {path: detector.timeline(path) for path in truth}
-    assert np.mean([videos.is_found(e, found[path]) for path in truth for e in truth[path]]) >= 0.75
-    assert np.mean([videos.is_found(e, truth[path]) for path in truth for e in found[path]]) >= 0.75
+    pairs = [
+        (event, found) for p in truth for found in [detector.timeline(p)] for event in truth[p]
+    ]
+    n_named, n_placed = (sum(videos.is_found(*pair, within) for pair in pairs) for within in (5, 1))
+    assert n_placed >= max(0.9 * n_named, 0.7 * len(pairs))
 
     (index := Index(tmp_path / "index", create=True)).add(*truth)
-    for label, clip in chosen.items():
-        for match in index.search(clip, top=2):
-            (event,) = (event for event in truth[match.path] if event.label == label)
-            assert any(start < event.end and event.start < end for start, end in match.times)
+    for k, (path, placed) in enumerate(truth.items()):
+        # Another clip from the same recording may come first.
+        (match,) = (m for m in index.search(held_out[2 * k][0], top=2) if m.path == path)
+        assert any(start < placed[0].end and placed[0].start < end for start, end in match.times)
+    precisions = [
+        videos.average_precision([label in {e.label for e in truth[m.path]} for m in matches])
+        for path, label, fold in clips[::4]
+        if fold != "3"
+        for matches in [index.search(path)]
+    ]
+    assert np.mean(precisions) > 0.65  # Chance is 0.53.

@@ -37,10 +37,11 @@ def closest(index, kind, **options):
 
 
 def test_a_soundtrack_is_cut_into_its_sounds(backend):
-    sounds = diarized(story("beep", "beep", "hiss", "hiss", "beep", "beep"))
+    sounds = diarized(np.concatenate([sound(kind, 0, 15) for kind in ("beep", "hiss", "knock")]))
     assert sounds.supervectors.shape == (sounds.owners.max() + 1, 120)
     frames = sounds.owners.repeat(np.diff(sounds.turns).ravel())
-    assert not {*frames[:500], *frames[-500:]} & {*frames[700:1100]}
+    beep, hiss, knock = ({*part[150:-150]} for part in np.array_split(frames, 3))
+    assert not (beep & hiss or hiss & knock or knock & beep)
 
 
 @pytest.mark.parametrize("method", ["texture", "thesis"])

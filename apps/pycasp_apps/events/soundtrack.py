@@ -21,6 +21,7 @@ from pycasp_apps.speech.masks import Intervals
 
 N_COEFFICIENTS = 20  # With deltas and double deltas, the thesis's 60.
 LONGEST_PIECE = 30_000  # Frames. Every five minutes get 16 clusters of their own.
+FRAMES_PER_CLUSTER = 250  # At the start. Events are shorter than turns of speech.
 SHORTEST_PASSAGE, LONGEST_PASSAGE = 100, 700  # Frames.
 
 
@@ -72,7 +73,7 @@ def diarized(samples: Frames) -> Sounds:
     )
     supervectors, turns, offset = [], [], 0
     for frames in np.array_split(np.asarray(features), -(-len(features) // LONGEST_PIECE)):
-        n_first = thesis.usual_clusters(len(frames), 1)
+        n_first = min(max(len(frames) // FRAMES_PER_CLUSTER, 1), thesis.CLUSTERS)
         centre, unit = thesis.standard_units(frames)
         for cluster in thesis.find_clusters(frames, n_first, None, 1, n_first):
             weights, means, variances = cluster.model.get_parameters()

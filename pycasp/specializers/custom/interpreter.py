@@ -55,7 +55,9 @@ def _function(operation: str) -> Callable[..., Any]:
         from scipy import special
 
         if operation == "lgamma":
-            return lambda x: special.gammaln(np.where(np.isinf(x), np.inf, x))
+            return lambda x: np.where(  # SciPy's is wrong for -inf, and for subnormal numbers.
+                abs(x) < 1e-30, -np.log(abs(x)), special.gammaln(np.where(np.isinf(x), np.inf, x))
+            )
         return getattr(special, operation)  # type: ignore[no-any-return]
     return getattr(np, _NUMPY_NAMES.get(operation, operation))  # type: ignore[no-any-return]
 
