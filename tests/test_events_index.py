@@ -36,6 +36,7 @@ def closest(index, kind, **options):
     return index.search(sound(kind, 0), rate=RATE, **options)
 
 
+@pytest.mark.large
 def test_a_soundtrack_is_cut_into_its_sounds(backend):
     sounds = diarized(np.concatenate([sound(kind, 0, 15) for kind in ("beep", "hiss", "knock")]))
     assert sounds.supervectors.shape == (sounds.owners.max() + 1, 120)

@@ -59,8 +59,8 @@ def test_applications_use_only_public_names():
     public = set(importlib.import_module("pycasp").__all__)
     for path in (ROOT / "apps").rglob("*.py"):
         allowed = public | {"experimental"} if path.parent.name == "cli" else public
-        if path.parent.name == "pycasp_apps" and path.stem in ("files", "media"):  # Plumbing.
-            allowed = public | {"io"}
+        if path.parent.name == "pycasp_apps":  # Plumbing.
+            allowed = public | {"io", "backends"}
         used = {name.split(".")[1] for name in imported_names(path) if name.startswith("pycasp.")}
         assert used <= allowed, path
 

@@ -10,6 +10,7 @@ from scipy.ndimage import maximum_filter1d, uniform_filter1d
 import pycasp
 from pycasp_apps.speech.frames import HOP_SECONDS, RATE, Frames, Source, at_16_khz
 from pycasp_apps.speech.masks import Intervals, Mask, filled, in_runs, runs
+from pycasp_apps.threads import small_products
 
 WINDOW_SECONDS = 0.025
 N_BANDS = 64
@@ -51,13 +52,14 @@ def powers(source: Source, rate: int | None) -> Frames:
     if length < RELIABLE_SECONDS:
         message = f"Its sound lasts only {length:g} s, so the result is unreliable."
         warnings.warn(message, pycasp.PyCASPWarning, stacklevel=2)
-    spectra: Frames = np.asarray(cepstra) @ TO_CEPSTRA.T
+    with small_products():
+        spectra: Frames = np.asarray(cepstra) @ TO_CEPSTRA.T
     return np.exp(spectra, out=spectra)
 
 
 def levels(power: Frames, weights: Frames = _TO_MEAN_SQUARE) -> NDArray[np.float64]:
     """(N,): decibels over the 50 ms around each frame, by default from full scale."""
-    smooth = uniform_filter1d((power @ weights).astype(float), _SMOOTHED_FRAMES)
+    smooth = uniform_filter1d(np.einsum("nb,b->n", power, weights).astype(float), _SMOOTHED_FRAMES)
     return np.asarray(10 * np.log10(smooth.clip(1e-12)))
 
 

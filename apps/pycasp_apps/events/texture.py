@@ -15,6 +15,7 @@ from scipy.fft import rfft
 from pycasp_apps.events.spectra import N_BANDS, TO_CEPSTRA
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.speech.masks import Mask
+from pycasp_apps.threads import small_products
 
 WINDOW, STEP = 128, 32  # Frames.
 N_FEATURES = 273
@@ -68,7 +69,8 @@ def textures(power: Frames, starts: Starts) -> Frames:
         frames = starts[first : first + _WINDOWS_AT_ONCE, None] + np.arange(WINDOW)
         windows = power.take(frames, axis=0, mode="clip")
         windows[(frames < 0) | (frames >= len(power))] = 0
-        parts = [part.reshape(len(windows), -1) for part in _statistics(windows)]
+        with small_products():
+            parts = [part.reshape(len(windows), -1) for part in _statistics(windows)]
         rows[first : first + _WINDOWS_AT_ONCE] = np.hstack(parts)
     return rows
 

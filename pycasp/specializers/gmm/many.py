@@ -25,10 +25,7 @@ def score_many(models: Iterable[GMM], X: Data) -> Matrix:
     models = _checked(models)
     rows = Rows.check(X, models[0].n_features)
     stacks = [model._mixtures() for model in models]
-    groups = _grouped(
-        model._kernels(stack, rows, may_tune=False)
-        for model, stack in zip(models, stacks, strict=True)
-    )
+    groups = _grouped(models, stacks, [rows] * len(models), may_tune=False)
     scores = np.empty((len(models), rows.count), rows.source.dtype)
     for kernels, members in groups.items():
         part = Evaluation(*kernels, rows, Mixtures.joined([stacks[k] for k in members])).score()
@@ -68,10 +65,7 @@ def train_many(
             raise ValueError(f"intervals[{k}] has no rows to train on. Leave that model out.")
 
     stacks = [model._start(rows) for model, rows in zip(models, subsets, strict=True)]
-    groups = _grouped(
-        model._kernels(stack, rows, may_tune=True)
-        for model, stack, rows in zip(models, stacks, subsets, strict=True)
-    )
+    groups = _grouped(models, stacks, subsets, may_tune=True)
     likelihoods, trained = np.empty(len(models)), dict[int, Parameters]()
     for kernels, members in groups.items():
         mixtures = Mixtures.joined([stacks[k] for k in members])
@@ -95,10 +89,16 @@ def _checked(given: object) -> Sequence[GMM]:
 
 
 def _grouped(
-    kernels: Iterable[tuple[Backend, GMMSpec]],
+    models: Sequence[GMM], stacks: Sequence[Mixtures], rows: Sequence[Rows], *, may_tune: bool
 ) -> dict[tuple[Backend, GMMSpec], list[int]]:
     """The numbers of the models that can share launches, which is usually all of them."""
     groups: dict[tuple[Backend, GMMSpec], list[int]] = {}
-    for k, each in enumerate(kernels):
-        groups.setdefault(each, []).append(k)
+    alike: dict[object, list[int]] = {}
+    for k, model in enumerate(models):
+        if (
+            kind := (model._backend, model._variant, model.cvtype, model.n_components)
+        ) not in alike:
+            kernels = model._kernels(stacks[k], rows[k], may_tune=may_tune)
+            alike[kind] = groups.setdefault(kernels, [])
+        alike[kind].append(k)
     return groups
