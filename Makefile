@@ -16,6 +16,8 @@ test test-toolchains test-cuda: export OPENBLAS_THREAD_TIMEOUT := 4
 export RECORDING := $(or $(value FILE),demo/conversation.opus)
 unexport FILE
 
+data_or_demo = $(if $(PYCASP_TEST_DATA),"$$PYCASP_TEST_DATA"/$(1)/*/*.opus,demo/conversation.opus)
+
 .PHONY: demo test test-toolchains test-cuda test-cluster test-browser test-installs gpu lint bench clean
 
 # Standard output holds only the RTTM.
@@ -68,6 +70,12 @@ bench: .venv/bench/ready
 	$(BENCH)/python benchmarks/composition.py
 	$(BENCH)/python benchmarks/svm.py
 	$(BENCH)/python benchmarks/svm_answers.py
+	$(BENCH)/python benchmarks/grid_search.py
+	$(BENCH)/python benchmarks/custom.py
+	$(BENCH)/python benchmarks/denoise.py
+	$(BENCH)/python benchmarks/events_speed.py $(call data_or_demo,events)
+	$(BENCH)/python benchmarks/music.py $(call data_or_demo,music)
+	$(BENCH)/python benchmarks/music_million.py
 	$(BENCH)/python hadoop/cluster.py -- $(BENCH)/python benchmarks/runners.py demo/conversation.opus
 
 clean:

@@ -8,7 +8,9 @@ import re
 
 import pytest
 
-from support import DEMO, ROOT, python
+from events_support import labelled, story, write
+from music_support import tune, write_song
+from support import DEMO, DEVICES, ROOT, python
 
 # A module may import from its own layer or a lower one.
 LAYERS = [
@@ -128,5 +130,29 @@ def examples(page):
 def test_the_python_in_the_docs_runs(page, tmp_path):
     for folder in ("demo", "configs"):
         (tmp_path / folder).symlink_to(ROOT / folder)
+    if page.name == "music.md":
+        for title in ("Dawn", "Rain"):
+            write_song(tmp_path / f"Music/Bells - {title}.flac", tune("Bells", ord(title[0])))
+    if page.name == "events.md":
+        labelled(tmp_path, 2)
+        write(tmp_path / "Videos/walk.wav", story("beep", 2, "knock"))
     result = python("-c", "\n".join(examples(page)), cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("name", ["numpy", *DEVICES])
+def test_the_example_of_a_specializer_runs_on_the_other_back_ends(name, tmp_path):
+    script = "\n".join(examples(ROOT / "docs/specializers.md"))
+    result = python("-c", script, cwd=tmp_path, PYCASP_BACKEND=name)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_the_docs_link_to_pages_and_headings_that_exist():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in anchors, f"{page.name}: {name}#{anchor}"
