@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
@@ -148,7 +149,13 @@ def main(n_songs: int, folder: Path, with_hashes: bool) -> None:
             connection.request("GET", f"/api/recommend?title=song+{n_songs + k}&top={TOP}")
             return np.array([song["id"] - 1 for song in json.load(connection.getresponse())])
 
-        show("the server, over HTTP", *timed(ask, N_QUERIES), peak_memory(pid))
+        with path.open("rb") as file:
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                show("the server, file on disk", *timed(ask, N_QUERIES), peak_memory(pid))
+            while file.read(1 << 24):  # Into the system's cache, as the scan's rows are in memory.
+                pass
+        show("the server, file cached", *timed(ask, N_QUERIES), peak_memory(pid))
 
     for name, settings in HASHES.items() if with_hashes else []:
         hashes = Hashes.draw(LENGTH, *settings)
