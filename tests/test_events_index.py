@@ -42,7 +42,7 @@ def test_a_soundtrack_is_cut_into_its_sounds(backend):
     assert sounds.supervectors.shape == (sounds.owners.max() + 1, 120)
     frames = sounds.owners.repeat(np.diff(sounds.turns).ravel())
     beep, hiss, knock = ({*part[150:-150]} for part in np.array_split(frames, 3))
-    assert not (beep & hiss or hiss & knock or knock & beep)
+    assert beep & hiss == hiss & knock == knock & beep == set()
 
 
 @pytest.mark.parametrize("method", ["texture", "thesis"])
