@@ -66,3 +66,9 @@ def test_a_list_holds_files_and_folders_relative_to_itself(touch):
         Input(Path("set/day/am/a.wav"), Path("am/a.wav")),
         Input(Path("set/b c.wav"), Path("b c.wav")),
     ]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_replacement_character_is_text_like_any_other(tmp_path):
+    (tmp_path / "list").write_text("caf\ufffd\n", "utf-8")
+    assert list(text_lines(tmp_path / "list")) == [(1, "caf\ufffd")]

@@ -86,6 +86,7 @@ def test_labels_read_the_same_however_they_were_saved(tmp_path, text):
         ("path,label\na,b.wav,dog", "line 2: it has more cells"),
         ('path,label\n"a.wav,dog\nb.wav,cat', "line 2: a quotation mark"),
         ("path,label\na.wav,dog", "line 2: there is no file"),
+        ("path,label\na.wav,\x1b[1mdog", "line 2: the label .* has a control character"),
         ("path,label", "lists no clips"),
     ],
 )

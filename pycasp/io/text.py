@@ -9,19 +9,27 @@ from typing import Any
 
 _LONGEST_HEADING = 8  # Lines.
 _CONTENT = re.compile(r'[^\s;,"]')
+# An encoding, what to make of bytes that do not fit it, and how to find those afterwards.
+_UTF_8 = "utf-8", "surrogateescape", re.compile("[\udc80-\udcff]")
+_UTF_16 = "utf-16", "replace", re.compile("\ufffd")
 
 
 def numbered_lines(file: Any, name: str) -> Iterator[tuple[int, str]]:
     """The lines of a buffered binary file of UTF-8, or of UTF-16 with its byte-order mark."""
     is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8", errors="replace")
-    for number, line in enumerate(text, 1):
-        if "\ufffd" in line:
-            raise ValueError(
-                f"{name}, line {number}: this is not UTF-8 text. Save the file as UTF-8."
-            )
-        # Files that were joined together can have byte-order marks on any line.
-        yield number, line.replace("\ufeff", "")
+    encoding, errors, undecodable = _UTF_16 if is_wide else _UTF_8
+    text = io.TextIOWrapper(file, encoding, errors)
+    try:
+        for number, line in enumerate(text, 1):
+            if not line.isascii() and undecodable.search(line):
+                raise ValueError(
+                    f"{name}, line {number}: this is not UTF-8 text. Save the file as UTF-8."
+                )
+            # Files that were joined together can have byte-order marks on any line.
+            yield number, line.replace("\ufeff", "")
+    finally:
+        if not text.closed:  # It is the caller's to close.
+            text.detach()
 
 
 def below_heading(

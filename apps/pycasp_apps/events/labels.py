@@ -34,8 +34,10 @@ def read_labels(file: Path, missing: Callable[[Path, Exception], None]) -> list[
             if not value:
                 raise ValueError(f"{where}: the {name} is empty. Fill it in, or delete the row.")
         label = " ".join(unicodedata.normalize("NFC", label).split())
+        if any(unicodedata.category(character) == "Cc" for character in label):
+            raise ValueError(f"{where}: the label {label!r} has a control character. Retype it.")
         label = spellings.setdefault(label.casefold(), label)
-        clip = Clip(_path(file, written), label, fold.casefold().removesuffix(".0"))
+        clip = Clip(_path(file, written), label, _fold(fold))
         first, earlier = clips.setdefault(clip.path, (number, clip))
         if earlier != clip:
             raise ValueError(
@@ -96,6 +98,14 @@ def _header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
         f"{file}, line {first[0]}: expected a header with the columns path and label, here or "
         f"further down, but found {first[1][:100]!r}."
     )
+
+
+def _fold(written: str) -> str:
+    """A spreadsheet may write 1 as 1.0."""
+    try:
+        return repr(float(written)).removesuffix(".0")
+    except ValueError:
+        return written.casefold()
 
 
 def _path(file: Path, written: str) -> Path:

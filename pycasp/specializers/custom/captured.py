@@ -1,5 +1,6 @@
 """What a function reads from outside itself, and whether any of that has changed since."""
 
+import builtins
 import functools
 from collections.abc import Callable
 from numbers import Real
@@ -47,7 +48,7 @@ def _look_up(function: FunctionType, name: str) -> object:
             return (function.__closure__ or ())[closure.index(name)].cell_contents
         if name in function.__globals__:
             return function.__globals__[name]
-        return function.__builtins__[name]  # type: ignore[attr-defined]
+        return vars(builtins)[name]
     except (KeyError, ValueError):
         raise Undefined(f"the name {name!r} is not defined.") from None
 
