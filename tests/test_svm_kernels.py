@@ -53,7 +53,7 @@ def assert_sums_follow_the_formula(backend, name, dtype, n_features, product, cs
         found = Sums.over(backend, layout, kernel, from_x, pivots, weights, offsets).at(
             to_z, members
         )
-        values = kernel_values(z[members], x[pivots], *kernel)
+        values = kernel_values(z[members], x[pivots], *kernel[:4])
         error = abs(found - (values @ matrix.T + offsets)).max()
         assert error <= 30 * np.finfo(dtype).eps * n_pivots**0.5 * max(abs(values).max(), 1)
 
