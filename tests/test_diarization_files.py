@@ -26,7 +26,9 @@ def talk(conversation):
 
 
 def changes(turns):
-    return [now.start for before, now in itertools.pairwise(turns) if now.speaker != before.speaker]
+    """Each is in the middle of any pause, whose ends move when a band loses a fricative."""
+    pairs = itertools.pairwise(turns)
+    return [(before.end + now.start) / 2 for before, now in pairs if now.speaker != before.speaker]
 
 
 def assert_same_changes(found, expected):
