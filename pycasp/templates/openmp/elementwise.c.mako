@@ -66,7 +66,7 @@ EXPORT int map_values(int threads, int64_t first, int64_t last, ${real}_array ou
 % for name, T in [("take_in", "real"), ("fold_in", "double")]:
 INLINE void ${name}(int kind, double *restrict totals, const ${T} *restrict values, int count)
 {
-% for kind, update in [("SUM", "total + v"), ("MIN", "(v < total) | (v != v) ? v : total"), ("MAX", "(v > total) | (v != v) ? v : total")]:
+% for kind, update in [("SUM", "total + v"), ("MIN", "((v < total) | (v != v)) ? v : total"), ("MAX", "((v > total) | (v != v)) ? v : total")]:
     if (kind == ${kind}) {
         #pragma omp simd
         for (int i = 0; i < count; i++) {
