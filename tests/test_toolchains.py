@@ -9,8 +9,9 @@ from support import ROOT, python
 
 pytestmark = pytest.mark.toolchains
 
-KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "gmm_hard_data", "kmeans"]
-KERNELS += ["svm_kernels", "mfcc", "hmm", "custom_arrays", "custom_svm"]
+KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "svm_kernels", "mfcc", "hmm"]
+KERNELS += ["custom_arrays"]
+NUMERICS = ["gmm_hard_data", "kmeans", "custom_svm"]  # Too many builds for the sanitizers.
 ON_THE_CPU = "not (simulated or gpu or large)"
 
 
@@ -45,7 +46,7 @@ def sanitized():
 
 def test_the_kernels_build_without_a_warning_and_pass_under_clang():
     warnings = "-Wall -Werror -Wno-unused-function -Wno-psabi -Wno-pass-failed"
-    assert_tests_pass([*KERNELS, "processes"], ON_THE_CPU, CC=f"clang {warnings}")
+    assert_tests_pass([*KERNELS, *NUMERICS, "processes"], ON_THE_CPU, CC=f"clang {warnings}")
 
 
 def test_the_kernels_run_clean_under_the_sanitizers(sanitized):

@@ -2,7 +2,8 @@
 /* ---- Boundaries: ${boundary} */
 
 /* How far the taps reach. */
-static const int64_t ${", ".join(f"{side} = {distance}" for side, distance in reach.items())};
+__attribute__((unused)) static const int64_t
+    ${", ".join(f"{side} = {distance}" for side, distance in reach.items())};
 
 /* The index that stands for i on an axis of n elements, or -1 for the constant. */
 ${qualifier} int64_t within(int64_t i, int64_t n)
