@@ -27,6 +27,8 @@ LAYERS = [
     "experimental",
     "sklearn",
 ]
+# The applications' modules that pass on a private helper, and the layer that each takes it from.
+PLUMBING = {"files": "io", "media": "io", "threads": "backends"}
 PUBLIC_MODULES = [
     "pycasp",
     "pycasp.gmm",
@@ -61,8 +63,8 @@ def test_applications_use_only_public_names():
     public = set(importlib.import_module("pycasp").__all__)
     for path in (ROOT / "apps").rglob("*.py"):
         allowed = public | {"experimental"} if path.parent.name == "cli" else public
-        if path.parent.name == "pycasp_apps":  # Plumbing.
-            allowed = public | {"io", "backends"}
+        if path.parent.name == "pycasp_apps" and path.stem in PLUMBING:
+            allowed = public | {PLUMBING[path.stem]}
         used = {name.split(".")[1] for name in imported_names(path) if name.startswith("pycasp.")}
         assert used <= allowed, path
 

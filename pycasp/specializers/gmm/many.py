@@ -95,9 +95,8 @@ def _grouped(
     groups: dict[tuple[Backend, GMMSpec], list[int]] = {}
     alike: dict[object, list[int]] = {}
     for k, model in enumerate(models):
-        if (
-            kind := (model._backend, model._variant, model.cvtype, model.n_components)
-        ) not in alike:
+        kind = model._backend, model._variant, model.cvtype, model.n_components
+        if kind not in alike:
             kernels = model._kernels(stacks[k], rows[k], may_tune=may_tune)
             alike[kind] = groups.setdefault(kernels, [])
         alike[kind].append(k)
