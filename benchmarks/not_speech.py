@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from common import Table
 
-from pycasp_apps.speech import cepstra, detect_speech
+from pycasp_apps.speech import detect_speech, log_spectra
 
 
 def main(folders: list[Path]) -> None:
@@ -15,7 +15,7 @@ def main(folders: list[Path]) -> None:
     for folder in folders:
         kinds = defaultdict(list)
         for file in sorted(folder.glob("*/*.opus")):
-            kinds[file.parent.name].append(detect_speech(cepstra(file, None)).turns)
+            kinds[file.parent.name].append(detect_speech(log_spectra(file, None)).turns)
         kinds[f"all of {folder.name}"] = [mask for masks in kinds.values() for mask in masks]
         for kind, masks in kinds.items():
             n_wrong = sum(mask.any() for mask in masks)

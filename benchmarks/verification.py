@@ -19,7 +19,7 @@ from common import Table, print_machine
 from degradations import RATE, clean, noisy, reverberant, telephone
 
 import pycasp
-from pycasp_apps.speech import cepstra, detect_speech
+from pycasp_apps.speech import detect_speech, log_spectra
 from pycasp_apps.verification import Speakers, lists
 from pycasp_apps.verification.detection import Tradeoff
 from pycasp_apps.verification.voiceprint import threshold
@@ -57,7 +57,8 @@ class Plain:
     @staticmethod
     def _frames(clips: Sequence[np.ndarray], rate: int) -> np.ndarray:
         parts = [
-            pycasp.mfcc(x, rate, deltas=1)[detect_speech(cepstra(x, rate)).audible] for x in clips
+            pycasp.mfcc(x, rate, deltas=1)[detect_speech(log_spectra(x, rate)).audible]
+            for x in clips
         ]
         parts = [part - part.mean(axis=0) for part in parts if len(part)]
         return np.concatenate(parts, dtype=np.float32)  # ValueError if there is no speech.

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from pycasp.io.utterances import Utterances
     from pycasp.specializers.custom.elementwise import Elementwise, elementwise
     from pycasp.specializers.custom.stencil import Stencil, stencil
-    from pycasp.specializers.features.cepstra import lfcc, mfcc
+    from pycasp.specializers.features.extraction import fbank, lfcc, mfcc, spectrogram
     from pycasp.specializers.hmm.model import HMM
     from pycasp.specializers.kmeans.model import KMeans
     from pycasp.svm import SVM
@@ -57,6 +57,7 @@ __all__ = [
     "Utterances",
     "configure",
     "elementwise",
+    "fbank",
     "format_rttm",
     "gmm",
     "lfcc",
@@ -69,6 +70,7 @@ __all__ = [
     "read_rttm",
     "read_uem",
     "resident",
+    "spectrogram",
     "stencil",
     "svm",
     "transfers",
@@ -90,17 +92,19 @@ _HOMES = {
     "Utterances": "io.utterances",
     "configure": "config",
     "elementwise": "specializers.custom.elementwise",
+    "fbank": "specializers.features.extraction",
     "format_rttm": "io.rttm",
-    "lfcc": "specializers.features.cepstra",
+    "lfcc": "specializers.features.extraction",
     "load_audio": "io.audio",
     "map": "composition.mapreduce.api",
     "map_outcomes": "composition.mapreduce.api",
-    "mfcc": "specializers.features.cepstra",
+    "mfcc": "specializers.features.extraction",
     "read_features": "io.features",
     "read_libsvm": "io.libsvm",
     "read_rttm": "io.rttm",
     "read_uem": "io.rttm",
     "resident": "composition.iterator",
+    "spectrogram": "specializers.features.extraction",
     "stencil": "specializers.custom.stencil",
     "transfers": "composition.iterator",
     "write_rttm": "io.rttm",

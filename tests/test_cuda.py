@@ -17,7 +17,7 @@ from pycasp.backends.device import GPU
 from pycasp.backends.simulator import simulator
 from pycasp.composition.arrays import ArraysSpec
 from pycasp.specializers.custom.spec import ElementwiseSpec, StencilSpec
-from pycasp.specializers.features.spec import CepstraSpec, TrajectoriesSpec
+from pycasp.specializers.features.spec import SpectraSpec, TrajectoriesSpec
 from pycasp.specializers.gmm.choice import Shape
 from pycasp.specializers.kmeans.spec import KMeansSpec
 from pycasp.specializers.svm.spec import SVMSpec
@@ -53,7 +53,7 @@ def usual(gpu):
         SVMSpec("gaussian", 36, 4, "dense", False),
         SVMSpec("gaussian", None, 8, "dense", False),
         SVMSpec("linear", None, 8, "dense", False),
-        CepstraSpec(512, 4),
+        SpectraSpec(512, 4),
         TrajectoriesSpec(),
         ArraysSpec(),
         ElementwiseSpec(program(elementwise(lambda a, b: math.log(a) if a > b else a % b)), 4),
@@ -72,10 +72,10 @@ def unusual(gpu):
         SVMSpec("polynomial", 1, 8, "dense", False),
         SVMSpec("sigmoid", None, 4, "sparse", True),
         SVMSpec("linear", None, 8, "sparse", True),
-        CepstraSpec(8192, 8),
+        SpectraSpec(8192, 8),
         *(ElementwiseSpec(program(elementwise(all_of_math)), size) for size in (4, 8)),
         StencilSpec(program(stencil(lambda a, b: a[-900] * b)), 8, "constant"),
-        CepstraSpec(1 << 16, 4),
+        SpectraSpec(1 << 16, 4),
     ]
 
 

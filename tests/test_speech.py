@@ -6,14 +6,14 @@ from scipy.signal import lfilter
 
 from pycasp import Turn, load_audio
 from pycasp_apps.diarization import der
-from pycasp_apps.speech import cepstra, detect_speech, network
+from pycasp_apps.speech import detect_speech, log_spectra, network
 from pycasp_apps.speech.frames import seconds
 from pycasp_apps.speech.masks import filled, in_runs, runs
 from speech_support import RATE, voices
 
 
 def found_in(samples):
-    turns = detect_speech(cepstra(samples, RATE)).turns
+    turns = detect_speech(log_spectra(samples, RATE)).turns
     return [Turn(seconds(start), seconds(stop), "") for start, stop in runs(turns).tolist()]
 
 
@@ -67,7 +67,7 @@ def test_a_quiet_voice_is_kept_and_a_murmur_is_not(conversation):
 def test_little_of_real_music_and_noise_is_taken_for_speech(data, kind, most):
     files = sorted((data / kind).glob("*/*.opus"))
     assert len(files) > 80
-    masks = [detect_speech(cepstra(load_audio(file), RATE)).turns for file in files]
+    masks = [detect_speech(log_spectra(load_audio(file), RATE)).turns for file in files]
     assert np.concatenate(masks).mean() <= most
 
 
@@ -75,9 +75,9 @@ def test_the_odds_depend_neither_on_loudness_nor_on_where_the_work_is_cut(
     conversation, monkeypatch
 ):
     samples = conversation[0][: 20 * RATE + 333]
-    whole = network.listen(cepstra(samples, RATE))
+    whole = network.listen(log_spectra(samples, RATE))
     monkeypatch.setattr(network, "_STEPS_AT_ONCE", 37)
-    parts = network.listen(cepstra(samples * 100, RATE))
+    parts = network.listen(log_spectra(samples * 100, RATE))
     np.testing.assert_allclose(parts.odds, whole.odds, atol=0.02)  # float32, through eight layers
     np.testing.assert_allclose(parts.decibels, whole.decibels + 40, atol=0.01)
 

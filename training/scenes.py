@@ -5,7 +5,6 @@ from corpus import RATE, Samples
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
-from pycasp_apps.speech import cepstra
 from pycasp_apps.speech.frames import Frames, log_spectra
 from pycasp_apps.speech.network import relative_steps
 
@@ -34,9 +33,7 @@ class Scenes:
             rest += self._hiss(LENGTH) * (voices + rest).std() * self._gain(-75, -30)
         if self._chance(0.04):  # As after editing or a noise gate.
             rest[:] = 0
-        mixture, speech, other = (
-            log_spectra(cepstra(x, RATE)) for x in (voices + rest, voices, rest)
-        )
+        mixture, speech, other = (log_spectra(x, RATE) for x in (voices + rest, voices, rest))
         is_loudest = np.exp(speech).sum(axis=1) > np.exp(other).sum(axis=1)
         is_loudest &= (speech > other).mean(axis=1) > 0.25
         return relative_steps(mixture)[0], np.column_stack([speaking, speaking & is_loudest])

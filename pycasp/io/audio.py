@@ -249,10 +249,11 @@ def _repaired(blocks: Iterable[Block], name: str, faults: dict[str, None]) -> It
 def _resampled(blocks: Iterable[Block], rate: int) -> Iterator[Samples]:
     for source_rate, run in itertools.groupby(blocks, key=lambda block: block[1]):
         stretch = (samples for samples, _ in run)
-        yield from stretch if source_rate == rate else _resample(stretch, source_rate, rate)
+        yield from stretch if source_rate == rate else resample(stretch, source_rate, rate)
 
 
-def _resample(blocks: Iterable[Samples], source_rate: int, rate: int) -> Iterator[Samples]:
+def resample(blocks: Iterable[Samples], source_rate: int, rate: int) -> Iterator[Samples]:
+    """Blocks of contiguous mono samples, at another rate and with no delay."""
     resampler = av.AudioResampler("flt", "mono", rate)
 
     def convert(samples: Samples) -> Samples:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 import pycasp
-from pycasp_apps.speech import Source, Speech, cepstra, detect_speech, frames_in, given_speech
-from pycasp_apps.speech.frames import HOP_SECONDS, N_FILTERS, Frames
+from pycasp_apps.speech import Source, Speech, detect_speech, frames_in, given_speech, log_spectra
+from pycasp_apps.speech.frames import HOP_SECONDS, N_FILTERS, Frames, dct_matrix
 from pycasp_apps.speech.masks import Mask
 
 Regions = Iterable[tuple[float, float] | pycasp.Turn]
@@ -39,13 +39,15 @@ class Recording(NamedTuple):
                 return cls._of_features(pycasp.read_features(source), spans, dim)
         if dim and dim >= N_FILTERS:
             raise ValueError(f"dim can be at most {N_FILTERS - 1} for audio, not {dim}.")
-        frames = cepstra(source, rate, progress=bar)
+        frames = log_spectra(source, rate, progress=bar)
         if spans is None:
             speech = detect_speech(frames)
         else:
             turns, audible = given_speech(frames, frames_in(spans, len(frames)))
             speech = Speech(turns, audible & _changes(frames))
-        return cls(frames[speech.audible, 1 : 1 + (dim or DIM)], speech, True)
+        return cls(
+            (frames @ dct_matrix(N_FILTERS)[:, 1 : 1 + (dim or DIM)])[speech.audible], speech, True
+        )
 
     @classmethod
     def _of_features(

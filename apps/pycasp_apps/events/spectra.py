@@ -4,17 +4,14 @@ import warnings
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.fft import dct
 from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
 import pycasp
 from pycasp_apps.speech.frames import HOP_SECONDS, RATE, Frames, Source, at_16_khz
 from pycasp_apps.speech.masks import Intervals, Mask, filled, in_runs, runs
-from pycasp_apps.threads import small_products
 
 WINDOW_SECONDS = 0.025
 N_BANDS = 64
-TO_CEPSTRA: Frames = dct(np.eye(N_BANDS, dtype=np.float32), norm="ortho")
 
 SHORTEST_SECONDS, RELIABLE_SECONDS = 0.5, 1.0
 SILENT = "It is silent, or holds only faint noise."
@@ -28,7 +25,7 @@ ABOVE_BED = 6.0  # A sound lasts while it is this far above the bed, and must re
 UNDER_NEIGHBOURS = 40.0  # What is this far under a sound within 5 s of it is that sound's room.
 _BED_PERCENTILE, _SMOOTHED_FRAMES, _NEIGHBOURS = 5, 5, 1001
 
-# What turns a band's power into its share of the mean square: undo mfcc's window and pre-emphasis.
+# What turns a band's power into its share of the mean square: undo fbank's window and pre-emphasis.
 _CENTRES = 700 * (np.geomspace(1 + 20 / 700, 1 + RATE / 2 / 700, N_BANDS + 2)[1:-1] - 1)
 _EMPHASIS = np.abs(1 - 0.97 * np.exp(2j * np.pi * _CENTRES / RATE)) ** 2
 _TO_MEAN_SQUARE = (1 / (256 * (np.hamming(400) ** 2).sum() * _EMPHASIS)).astype(np.float32)
@@ -36,25 +33,24 @@ _TO_MEAN_SQUARE = (1 / (256 * (np.hamming(400) ** 2).sum() * _EMPHASIS)).astype(
 
 def powers(source: Source, rate: int | None) -> Frames:
     """(N, 64): the power in each mel band. ValueError if there is too little to judge."""
-    cepstra = pycasp.mfcc(
+    spectra = pycasp.fbank(
         at_16_khz(source, rate),
         RATE,
-        n_coefficients=N_BANDS,
+        n_filters=N_BANDS,
         window_seconds=WINDOW_SECONDS,
-        include_c0=True,
+        window="hamming",
     )
-    length = round(len(cepstra) * HOP_SECONDS + WINDOW_SECONDS - HOP_SECONDS / 2, 2)
+    length = round(len(spectra) * HOP_SECONDS + WINDOW_SECONDS - HOP_SECONDS / 2, 2)
     if length < SHORTEST_SECONDS:
         raise ValueError(
-            f"Its sound lasts only {length * bool(len(cepstra)):g} s, and {SHORTEST_SECONDS} s are "
+            f"Its sound lasts only {length * bool(len(spectra)):g} s, and {SHORTEST_SECONDS} s are "
             "needed. Use a longer clip."
         )
     if length < RELIABLE_SECONDS:
         message = f"Its sound lasts only {length:g} s, so the result is unreliable."
         warnings.warn(message, pycasp.PyCASPWarning, stacklevel=2)
-    with small_products():
-        spectra: Frames = np.asarray(cepstra) @ TO_CEPSTRA.T
-    return np.exp(spectra, out=spectra)
+    np.exp(spectra, out=spectra)
+    return spectra
 
 
 def levels(power: Frames, weights: Frames = _TO_MEAN_SQUARE) -> NDArray[np.float64]:

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.fft import rfft
 
-from pycasp_apps.events.spectra import N_BANDS, TO_CEPSTRA
-from pycasp_apps.speech.frames import Frames
+from pycasp_apps.events.spectra import N_BANDS
+from pycasp_apps.speech.frames import Frames, dct_matrix
 from pycasp_apps.speech.masks import Mask
 from pycasp_apps.threads import small_products
 
@@ -36,6 +36,7 @@ def _triangles(length: int, peaks: ArrayLike) -> Frames:
     return np.array(columns, np.float32).T
 
 
+_TO_CEPSTRA = dct_matrix(N_BANDS)
 _REGIONS = _triangles(N_BANDS, np.linspace(0, N_BANDS - 1, 8))
 _REGIONS /= _REGIONS.sum(axis=0)
 _RATES = _triangles(WINDOW // 2, 2 ** np.arange(7) - 1).T  # Octaves, from 0.8 to 50 Hz.
@@ -80,8 +81,8 @@ def _statistics(power: Frames) -> Sequence[Frames]:
     loudness = power @ np.ones((N_BANDS, 1), np.float32) + 1e-20
     shares = (loudness / loudness.sum(axis=1, keepdims=True)).swapaxes(1, 2)
     spectra = np.log(power / loudness.max(axis=1, keepdims=True) + _RANGE / N_BANDS)
-    cepstra = spectra @ TO_CEPSTRA[:, :_N_CEPSTRA]
-    envelope = cepstra[..., :_N_ENVELOPE_CEPSTRA] @ TO_CEPSTRA[:, :_N_ENVELOPE_CEPSTRA].T
+    cepstra = spectra @ _TO_CEPSTRA[:, :_N_CEPSTRA]
+    envelope = cepstra[..., :_N_ENVELOPE_CEPSTRA] @ _TO_CEPSTRA[:, :_N_ENVELOPE_CEPSTRA].T
     changes = spectra - _mean(spectra)
     return [
         *_timbre(cepstra, shares),
@@ -105,7 +106,7 @@ def _modulation(changes: Frames) -> Sequence[Frames]:
     rates = np.hstack([_RATES, _RATES])
     return [
         np.log1p(rates @ np.square(parts) @ _REGIONS),
-        np.log1p(rates @ np.square(parts @ TO_CEPSTRA) @ _SCALES),
+        np.log1p(rates @ np.square(parts @ _TO_CEPSTRA) @ _SCALES),
     ]
 
 

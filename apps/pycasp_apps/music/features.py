@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import scipy.fft
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 import pycasp
@@ -20,12 +19,11 @@ _SILENCE = 0.01  # A passage 40 dB under the loudest is left out.
 _LEVEL = 0.1  # The rest are brought to this, so that only the "dynamics" know the volume.
 _WINDOW, _HOP = 1024, 512
 _N_CEPSTRA, _N_CEPSTRA_IN_FRAMES = 20, 14
-_CEPSTRA: dict[str, Any] = {
+_FRAMING: dict[str, Any] = {"window_seconds": _WINDOW / RATE, "hop_seconds": _HOP / RATE}
+_CEPSTRA: dict[str, Any] = _FRAMING | {
     "n_coefficients": _N_CEPSTRA,
     "include_c0": True,
     "deltas": 1,
-    "window_seconds": _WINDOW / RATE,
-    "hop_seconds": _HOP / RATE,
 }
 _PERCENTILES = [10, 50, 90]
 
@@ -84,8 +82,7 @@ def _passages(samples: Floats, name: str) -> Floats:
 def _describe(passage: Floats, level: float) -> tuple[Floats, Floats]:
     """Its frames, and its summary."""
     cepstra = np.asarray(pycasp.mfcc(passage, RATE, **_CEPSTRA))
-    windows = sliding_window_view(passage, _WINDOW)[::_HOP]
-    spectra = np.abs(scipy.fft.rfft(windows * np.hanning(_WINDOW).astype(np.float32))) + 1e-3
+    spectra = np.sqrt(pycasp.spectrogram(passage, RATE, **_FRAMING)) + 1e-3
     logs = np.log(spectra)
     # The log of a band's arithmetic mean over its geometric mean: low for noise, high for notes.
     peakiness = np.log(_bands(spectra, _COARSE)) - _bands(logs, _COARSE)
@@ -98,7 +95,7 @@ def _describe(passage: Floats, level: float) -> tuple[Floats, Floats]:
             _bands(_power(np.log(_bands(spectra, _OCTAVES))), _MODULATIONS) + 1e-4
         ),
         "pulse": _pulse(onsets),
-        "dynamics": _dynamics(windows[:, :_HOP], level),
+        "dynamics": _dynamics(passage[: len(spectra) * _HOP].reshape(-1, _HOP), level),
     }
     summary = np.concatenate([parts[name].ravel() for name in SUMMARY], dtype=np.float32)
     return np.hstack([cepstra[:, :_N_CEPSTRA_IN_FRAMES], peakiness], dtype=np.float32), summary

@@ -28,13 +28,13 @@ class Speech(NamedTuple):
     """Those of them in which a voice can be heard. The rest tell nothing about it."""
 
 
-def detect_speech(cepstra: Frames) -> Speech:
-    odds, voice_odds, decibels = listen(cepstra)
+def detect_speech(spectra: Frames) -> Speech:
+    odds, voice_odds, decibels = listen(spectra)
     sounds = runs(odds > POSSIBLE)
     levels, lengths = in_runs(np.maximum, decibels, sounds), np.diff(sounds)[:, 0]
     n_certain = in_runs(np.add, odds > CERTAIN, sounds)
     if not n_certain.any():
-        return Speech(*np.zeros((2, len(cepstra)), bool))
+        return Speech(*np.zeros((2, len(spectra)), bool))
     faintness = (np.median(levels.repeat(n_certain)) - levels - FAINT_DB).clip(0)
     odds[odds > POSSIBLE] -= (ODDS_PER_DB * faintness).repeat(lengths)
 
@@ -47,9 +47,9 @@ def detect_speech(cepstra: Frames) -> Speech:
     return Speech(turns, _audible(turns, speaking & (voice_odds > POSSIBLE)))
 
 
-def given_speech(cepstra: Frames, turns: Mask) -> Speech:
+def given_speech(spectra: Frames, turns: Mask) -> Speech:
     """For speech whose place is known."""
-    return Speech(turns, _audible(turns, listen(cepstra).voice_odds > POSSIBLE))
+    return Speech(turns, _audible(turns, listen(spectra).voice_odds > POSSIBLE))
 
 
 def _audible(turns: Mask, clear: Mask) -> Mask:

@@ -16,21 +16,26 @@ RATE = 16000
 WINDOW_SECONDS, HOP_SECONDS = 0.03, 0.01
 N_FILTERS = 40
 
+_RESAMPLED_AT_ONCE = 1 << 20
 
-def cepstra(source: Source, rate: int | None, *, progress: bool = False) -> Frames:
-    """(N, 40): c0 onwards. With as many as there are filters, they hold the whole mel spectrum."""
-    sound = at_16_khz(source, rate)
-    return np.asarray(
-        pycasp.mfcc(sound, RATE, n_coefficients=N_FILTERS, include_c0=True, progress=progress)
+
+def log_spectra(source: Source, rate: int | None, *, progress: bool = False) -> Frames:
+    """(N, 40): the natural logarithm of the power in each mel filter."""
+    return pycasp.fbank(
+        at_16_khz(source, rate),
+        RATE,
+        n_filters=N_FILTERS,
+        window_seconds=WINDOW_SECONDS,
+        window="hamming",
+        progress=progress,
     )
 
 
-def log_spectra(cepstra: Frames) -> Frames:
-    """(N, 40): the natural logarithm of the power in each mel filter."""
-    orders = np.arange(N_FILTERS)
-    cosines = np.cos(np.outer(orders, orders + 0.5) * (np.pi / N_FILTERS))
-    scales = np.sqrt(np.where(orders == 0, 1, 2) / N_FILTERS)
-    return cepstra @ (scales[:, None] * cosines).astype(np.float32)
+def dct_matrix(n_filters: int) -> Frames:
+    """Log spectra times this are their cepstra, from c0. It is the orthonormal DCT-II."""
+    orders = np.arange(n_filters)
+    cosines = np.cos(np.outer(orders + 0.5, orders) * (np.pi / n_filters))
+    return np.asarray(cosines * np.sqrt(np.where(orders == 0, 1, 2) / n_filters), np.float32)
 
 
 def at_16_khz(source: Source, rate: int | None) -> str | os.PathLike[str] | NDArray[np.float32]:
@@ -47,11 +52,15 @@ def at_16_khz(source: Source, rate: int | None) -> str | os.PathLike[str] | NDAr
         )
     if rate is None or not 1000 <= rate <= 768_000:
         raise ValueError(f"Samples need their rate in Hz, as in rate=16000, not rate={rate}.")
-    if rate == RATE or not np.isfinite(samples).all():  # mfcc says which sample is not.
-        return samples.astype(np.float32, copy=False)
-    from scipy.signal import resample_poly  # Slow to import, and needed only here.
+    samples = np.ascontiguousarray(samples, np.float32)
+    if rate == RATE or not np.isfinite(samples).all():  # fbank says which sample is not.
+        return samples
+    from pycasp_apps.media import resample  # Its decoders are slow to import.
 
-    return np.asarray(resample_poly(samples.astype(np.float32), RATE, rate), np.float32)
+    blocks = (
+        samples[n : n + _RESAMPLED_AT_ONCE] for n in range(0, len(samples), _RESAMPLED_AT_ONCE)
+    )
+    return np.concatenate(list(resample(blocks, round(rate), RATE)))
 
 
 def frames_in(regions: Iterable[tuple[float, float]], n_frames: int) -> Mask:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import pycasp
 from pycasp import Turn
-from pycasp_apps.speech import Source, at_16_khz, cepstra, detect_speech, frames_in
+from pycasp_apps.speech import Source, at_16_khz, detect_speech, frames_in, log_spectra
 from pycasp_apps.speech.frames import HOP_SECONDS, N_FILTERS, RATE
 from pycasp_apps.speech.masks import Mask
 
@@ -53,9 +53,12 @@ def samples_of(source: Source, rate: int | None) -> NDArray[np.float32]:
 
 def analyse(source: Source, rate: int | None) -> Recording:
     samples = samples_of(source, rate)
-    mel = cepstra(samples, RATE)
-    linear = pycasp.lfcc(samples, RATE, n_coefficients=N_FILTERS, include_c0=True)
-    return Recording(np.stack([mel, linear], axis=1, dtype=np.float16), detect_speech(mel).audible)
+    cepstra = [
+        extract(samples, RATE, n_coefficients=N_FILTERS, include_c0=True)
+        for extract in (pycasp.mfcc, pycasp.lfcc)
+    ]
+    speech = detect_speech(log_spectra(samples, RATE))
+    return Recording(np.stack(cepstra, axis=1, dtype=np.float16), speech.audible)
 
 
 def speech_in(

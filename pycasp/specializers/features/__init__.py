@@ -1,1 +1,1 @@
-"""Cepstral features."""
+"""The front end: power spectra, filter banks and cepstra."""

@@ -1,16 +1,25 @@
-"""The settings of a cepstral analysis, and the tables that its kernels take."""
+"""The settings of a short-time analysis, and the tables that its kernels take."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.specializers.arguments import Doubles, is_number, whole_number
+from pycasp.specializers.arguments import Doubles, is_number, one_of, whole_number
 
 _LOWEST_HZ = 20.0
-_FEWEST_FILTERS = 24
+_MIN_CEPSTRAL_FILTERS = 24
+_MIN_WINDOW = 16  # Samples. The kernels load a frame by whole vectors.
+
+# All are symmetric, as in Kaldi.
+_TAPERS: dict[str, Callable[[int], NDArray[Any]]] = {
+    "hann": np.hanning,
+    "hamming": np.hamming,
+    "povey": lambda length: np.hanning(length) ** 0.85,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,50 +30,59 @@ class Tables:
 
 @dataclass(frozen=True)
 class Recipe:
-    scale: str
-    """On which the filters are of equal width: "mel" or "linear"."""
+    """Without filters it gives power spectra, and with filters but no orders, their logarithms."""
+
     rate: int
     window: int
     hop: int
-    first_order: int
-    n_coefficients: int
+    taper: str
+    n_filters: int = 0
+    scale: str = "mel"
+    """On which the filters are of equal width: "mel" or "linear"."""
+    orders: range = range(0)
+    """Of the cepstral coefficients."""
 
     @classmethod
-    def check(
-        cls,
-        scale: str,
-        rate: int,
-        n_coefficients: int,
-        window_seconds: float,
-        hop_seconds: float,
-        include_c0: bool,
-    ) -> "Recipe":
-        window = _length("window_seconds", window_seconds, rate, 2)
+    def check(cls, rate: int, window_seconds: float, hop_seconds: float, taper: str) -> "Recipe":
+        window = _length("window_seconds", window_seconds, rate, _MIN_WINDOW)
         hop = _length("hop_seconds", hop_seconds, rate, 1)
-        count = whole_number("n_coefficients", n_coefficients, 1)
-        return cls(scale, rate, window, hop, int(not include_c0), count)
+        return cls(rate, window, hop, one_of("window", taper, list(_TAPERS)))
+
+    def with_filters(self, n_filters: int) -> "Recipe":
+        return replace(self, n_filters=whole_number("n_filters", n_filters, 1))
+
+    def with_cepstra(self, scale: str, n_coefficients: int, include_c0: bool) -> "Recipe":
+        first = int(not include_c0)
+        orders = range(first, first + whole_number("n_coefficients", n_coefficients, 1))
+        n_filters = max(_MIN_CEPSTRAL_FILTERS, orders.stop)
+        return replace(self, n_filters=n_filters, scale=scale, orders=orders)
 
     @property
     def n_fft(self) -> int:
         return 1 << (self.window - 1).bit_length()
 
+    @property
+    def n_columns(self) -> int:
+        return len(self.orders) or self.n_filters or self.n_fft // 2 + 1
+
     @functools.lru_cache(maxsize=16)  # noqa: B019 (a Recipe is a few numbers)
     def tables(self, dtype: np.dtype[Any]) -> Tables:
         """Raises ValueError if a filter would be empty."""
-        orders = range(self.first_order, self.first_order + self.n_coefficients)
-        n_filters, half = max(_FEWEST_FILTERS, orders.stop), self.n_fft // 2
-        starts, bins, gains = self._filters(min(n_filters, half))
-        if n_filters > half or not np.diff(starts).all():
+        half = self.n_fft // 2
+        starts, bins, gains = self._filters(min(self.n_filters, half))
+        if self.n_filters > half or not np.diff(starts).all():
             raise ValueError(
-                f"A window of {self.window} samples is too short to fill {n_filters} {self.scale} "
-                "filters. Raise window_seconds, or lower n_coefficients."
+                f"A window of {self.window} samples is too short to fill {self.n_filters} "
+                f"{self.scale} filters. Raise window_seconds, or lower "
+                f"{'n_coefficients' if self.orders else 'n_filters'}."
             )
         angles = np.arange(self.n_fft) * (-2 * np.pi / self.n_fft)
         turns = np.column_stack([np.cos(angles), np.sin(angles)])
         order = np.zeros(1, np.int64)
         while len(order) < half:
             order = np.concatenate([2 * order, 2 * order + 1])
-        reals = np.hamming(self.window), turns, gains, _dct(n_filters, np.array(orders))
+        dct = _dct(self.n_filters, np.array(self.orders))
+        reals = _TAPERS[self.taper](self.window), turns, gains, dct
         taper, turns, gains, dct = (table.astype(dtype) for table in reals)
         return Tables((taper, turns, order, starts, bins, gains, dct))
 
@@ -89,5 +107,5 @@ def _length(name: str, seconds: float, rate: int, least: int) -> int:
 
 def _dct(n_filters: int, orders: NDArray[np.int64]) -> Doubles:
     """(filters, orders): columns of the orthonormal DCT-II."""
-    angles = np.outer(np.arange(n_filters) + 0.5, orders) * (np.pi / n_filters)
+    angles = np.outer(np.arange(n_filters) + 0.5, orders) * np.pi / n_filters
     return np.asarray(np.cos(angles) * np.sqrt(np.where(orders == 0, 1, 2) / n_filters))

@@ -10,13 +10,13 @@ from pycasp.specializers.shapes import number_variables, shared_budget
 
 
 @dataclass(frozen=True)
-class CepstraSpec:
+class SpectraSpec:
     n_fft: int
     itemsize: int
 
     @property
     def template(self) -> str:
-        return "cepstra"
+        return "spectra"
 
     @property
     def twins(self) -> object:

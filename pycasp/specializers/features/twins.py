@@ -1,4 +1,4 @@
-"""The NumPy twins of `cepstra.c.mako` and `trajectories.c.mako`, whose headers give the maths."""
+"""The NumPy twins of `spectra.c.mako` and `trajectories.c.mako`, whose headers give the maths."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ ENERGY_FLOOR = float(np.finfo(np.float32).eps) / 32768**2
 _VALUES_AT_ONCE = 1 << 17  # Few enough to stay in the cache.
 
 
-def cepstra(
+def spectra(
     samples: Array, hop: int, taper: Array, turns: Array, order: Array, starts: Array, bins: Array,
     gains: Array, dct: Array, out: Array,
 ) -> None:  # fmt: skip
@@ -26,13 +26,16 @@ def cepstra(
     padded = np.zeros((step, n_fft), samples.dtype)
     for first in range(0, len(out), step):
         block = frames[first : first + step]
-        block = block - block.mean(axis=1, keepdims=True)
-        block[:, 1:] -= PRE_EMPHASIS * block[:, :-1]
-        block[:, 0] *= 1 - PRE_EMPHASIS
+        if filters.size:
+            block = block - block.mean(axis=1, keepdims=True)
+            block[:, 1:] -= PRE_EMPHASIS * block[:, :-1]
+            block[:, 0] *= 1 - PRE_EMPHASIS
         np.multiply(block, taper, out=padded[: len(block), :window])
-        spectra = np.fft.rfft(padded[: len(block)])
-        energies = np.maximum((spectra.real**2 + spectra.imag**2) @ filters, ENERGY_FLOOR)
-        out[first : first + step] = np.log(energies) @ dct
+        transforms = np.fft.rfft(padded[: len(block)])
+        values = transforms.real**2 + transforms.imag**2
+        if filters.size:
+            values = np.log(np.maximum(values @ filters, ENERGY_FLOOR))
+        out[first : first + step] = values @ dct if dct.size else values
 
 
 def warp_features(x: Array, quantiles: Array, out: Array) -> None:

@@ -58,9 +58,19 @@ INLINE void find_powers(value *x, const Turn *turns, const int64_t *order, int k
     x[RE(high)] = power_of(minus(even, odd)) / 4;
 }
 
+/* The power in bin k, from 0 to HALF, once `find_powers` has done all those between. */
+INLINE value power_in(const value *x, const int64_t *order, int k)
+{
+    if (k % HALF)
+        return x[RE(order[k])];
+    const value sum = k ? x[RE(0)] - x[IM(0)] : x[RE(0)] + x[IM(0)];
+    return sum * sum;
+}
+
 /* ---- Filters ------------------------------------------------------------------------------- */
 
-/* Filter f weighs the bins[k] by the gains[k], for starts[f] <= k < starts[f + 1]. */
+/* Filter f weighs the bins[k] by the gains[k], for starts[f] <= k < starts[f + 1]. The analysis
+ * ends early if there are no filters, or no coefficients. */
 typedef struct {
     int64_t hop, window, n_filters, n_coefficients;
     const real *taper;  /* (window) */

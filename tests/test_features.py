@@ -8,7 +8,7 @@ from scipy.fft import dct
 from scipy.stats import norm, rankdata
 
 import pycasp
-from pycasp import lfcc, mfcc
+from pycasp import fbank, lfcc, mfcc, spectrogram
 from pycasp.specializers.features import sound
 from support import DEMO, TARGETS, at_the_edge, built_for, encode
 
@@ -42,6 +42,53 @@ def test_cepstra_agree_with_kaldi(backend, conversation, rate, n, n_filters, win
     # Kaldi works in float32, on log energies of up to 30.
     assert_allclose(with_c0, expected, atol=2e-3)
     assert_allclose(mfcc(samples, rate, n_coefficients=n, **timing), expected[:, 1:], atol=2e-3)
+
+
+@pytest.mark.parametrize(("window", "n_filters"), [("povey", 80), ("hamming", 40), ("hann", 3)])
+def test_filter_banks_agree_with_kaldi(backend, conversation, window, n_filters):
+    samples = np.concatenate([np.zeros(2000, np.float32), conversation[0][:40_000]])
+    options = kaldi.FbankOptions()
+    options.frame_opts.dither, options.mel_opts.num_bins = 0, n_filters
+    options.frame_opts.window_type = window.replace("hann", "hanning")
+    extractor = kaldi.OnlineFbank(options)
+    extractor.accept_waveform(16000, (32768 * samples).tolist())
+    expected = [extractor.get_frame(i) for i in range(extractor.num_frames_ready)]
+    found = fbank(samples, 16000, n_filters=n_filters, window=window)
+    # Both work in float32, so a filter 90 dB under its frame's loudest has few digits.
+    assert_allclose(found + np.log(32768**2), expected, atol=1e-2)
+
+
+@pytest.mark.parametrize(("window", "hop"), [(16, 999), (17, 777), (400, 160), (1024, 2000)])
+def test_a_spectrogram_is_the_squared_transform_of_each_windowed_frame(backend, window, hop):
+    samples = at_the_edge(NOISE[: window + 33 * hop] + 1)
+    frames = np.lib.stride_tricks.sliding_window_view(samples, window)[::hop]
+    expected = (
+        abs(np.fft.rfft(frames * np.hanning(window), 2 ** int(np.ceil(np.log2(window))))) ** 2
+    )
+    found = spectrogram(samples, 16000, window_seconds=window / 16000, hop_seconds=hop / 16000)
+    assert_allclose(
+        np.sqrt(found), np.sqrt(expected), atol=1e-6 * window
+    )  # Of a peak of window / 2.
+
+
+def test_cepstra_are_the_dct_of_the_filter_banks(backend):
+    banks = fbank(NOISE[:9000], 16000, n_filters=24, window="hamming", window_seconds=0.03)
+    assert_allclose(dct(banks, norm="ortho")[:, 1:20], mfcc(NOISE[:9000], 16000), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "message"),
+    [
+        (fbank, {"n_filters": 0}, "n_filters must be"),
+        (fbank, {"n_filters": 200}, "too short to fill 200 mel filters.*lower n_filters"),
+        (fbank, {"window": "square"}, "window must be one of 'hann'"),
+        (spectrogram, {"window_seconds": 0.0005}, "window_seconds must be from 0.001"),
+        (spectrogram, {"samples": np.append(np.nan, np.zeros(999))}, "Sample 0 is NaN"),
+    ],
+)
+def test_bad_input_to_the_spectra_is_refused(backend, function, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        function(**{"samples": np.zeros(999), "rate": 16000, **arguments})
 
 
 @pytest.mark.parametrize(("n_samples", "n_frames"), [(0, 0), (479, 0), (480, 1), (16000, 98)])

@@ -1,4 +1,4 @@
-"""Cepstral coefficients, by Kaldi's recipe with a Hamming window and no lifter."""
+"""The front end's public functions. Each takes the same analysis one stage further."""
 
 from typing import Any, cast
 
@@ -12,10 +12,54 @@ from pycasp.composition import arrays, memory
 from pycasp.composition.pipeline import producer
 from pycasp.specializers.features.recipe import Recipe
 from pycasp.specializers.features.sound import Given, Sound
-from pycasp.specializers.features.spec import CepstraSpec
+from pycasp.specializers.features.spec import SpectraSpec
 from pycasp.specializers.features.trajectories import Trajectories
 
 Features = NDArray[np.float32] | DeviceArray
+
+
+@producer
+def spectrogram(
+    samples: Given,
+    rate: int | None = None,
+    *,
+    window_seconds: float = 0.025,
+    hop_seconds: float = 0.01,
+    window: str = "hann",
+    backend: str | None = None,
+    progress: bool = False,
+) -> Features:
+    """(frames, n_fft / 2 + 1) float32 power spectra, of samples or of a file as for `mfcc`.
+
+    A frame is multiplied by the `window`, "hann", "hamming" or "povey", and padded with zeros to
+    n_fft, the next power of two. Column k is the squared magnitude at k * rate / n_fft Hz.
+    """
+    sound = Sound(samples, rate, progress)
+    recipe = Recipe.check(sound.rate, window_seconds, hop_seconds, window)
+    return _extract(sound, recipe, Trajectories(0, 0), backend)
+
+
+@producer
+def fbank(
+    samples: Given,
+    rate: int | None = None,
+    *,
+    n_filters: int = 80,
+    window_seconds: float = 0.025,
+    hop_seconds: float = 0.01,
+    window: str = "povey",
+    deltas: int = 0,
+    warp_seconds: float | None = None,
+    backend: str | None = None,
+    progress: bool = False,
+) -> Features:
+    """(frames, filters) float32 natural logarithms of the power in mel filters, as Kaldi's.
+
+    `window` is "povey", "hamming" or "hann". The other arguments are those of `mfcc`.
+    """
+    sound = Sound(samples, rate, progress)
+    recipe = Recipe.check(sound.rate, window_seconds, hop_seconds, window).with_filters(n_filters)
+    return _extract(sound, recipe, Trajectories.check(recipe, deltas, warp_seconds), backend)
 
 
 @producer
@@ -42,9 +86,8 @@ def mfcc(
     how much of a file has been read.
     """
     sound = Sound(samples, rate, progress)
-    recipe = Recipe.check(
-        "mel", sound.rate, n_coefficients, window_seconds, hop_seconds, include_c0
-    )
+    recipe = Recipe.check(sound.rate, window_seconds, hop_seconds, "hamming")
+    recipe = recipe.with_cepstra("mel", n_coefficients, include_c0)
     return _extract(sound, recipe, Trajectories.check(recipe, deltas, warp_seconds), backend)
 
 
@@ -63,33 +106,35 @@ def lfcc(
     progress: bool = False,
 ) -> Features:
     """`mfcc`, with filters of equal width in hertz."""
-    sound, timing = Sound(samples, rate, progress), (window_seconds, hop_seconds)
-    recipe = Recipe.check("linear", sound.rate, n_coefficients, *timing, include_c0)
+    sound = Sound(samples, rate, progress)
+    recipe = Recipe.check(sound.rate, window_seconds, hop_seconds, "hamming")
+    recipe = recipe.with_cepstra("linear", n_coefficients, include_c0)
     return _extract(sound, recipe, Trajectories.check(recipe, deltas, warp_seconds), backend)
 
 
 def _extract(sound: Sound, recipe: Recipe, after: Trajectories, name: str | None) -> Features:
     name = None if name is None else config.backend_name(name)
     backend = backends.select_near(sound.device, "Features", name)
-    spec, tables = CepstraSpec(recipe.n_fft, sound.dtype.itemsize), recipe.tables(sound.dtype)
+    spec, tables = SpectraSpec(recipe.n_fft, sound.dtype.itemsize), recipe.tables(sound.dtype)
     on_device = memory.map_of(backend.device).get(
         tables, backend, lambda: [backend.upload(table) for table in tables.arrays]
     )
     parts = []
     for piece, n_frames in sound.pieces(backend, recipe.window, recipe.hop, spec.work):
-        parts.append(backend.empty((n_frames, recipe.n_coefficients), np.float32))
-        backend.launch(spec, "cepstra", piece, recipe.hop, *on_device, parts[-1])
+        parts.append(backend.empty((n_frames, recipe.n_columns), np.float32))
+        backend.launch(spec, "spectra", piece, recipe.hop, *on_device, parts[-1])
 
-    cepstra = _joined(backend, parts, recipe.n_coefficients)
-    if isinstance(cepstra, DeviceArray):
-        finite = arrays.is_finite(backend, cepstra)
+    features = _joined(backend, parts, recipe.n_columns)
+    if isinstance(features, DeviceArray):
+        finite = arrays.is_finite(backend, features)
     else:
-        finite = bool(np.isfinite(cepstra).all())
-    # Finite cepstra vouch for the samples that their frames cover, which saves a pass over them.
-    sound.check_from(backend, len(cepstra) * recipe.hop * (finite and recipe.hop <= recipe.window))
+        finite = bool(np.isfinite(features).all())
+    # Finite features vouch for the samples that their frames cover, which saves a pass over them.
+    is_vouched_for = finite and recipe.hop <= recipe.window
+    sound.check_from(backend, len(features) * recipe.hop * is_vouched_for)
     if not finite:
         raise ValueError("The samples are so large that their power overflows. Scale them down.")
-    return after.apply(backend, cepstra)
+    return after.apply(backend, features)
 
 
 def _joined(backend: Backend, parts: list[Any], n_columns: int) -> Features:

@@ -1,8 +1,12 @@
-/* Cepstra, in ${real}, with transforms of ${n_fft} samples.
+/* Power spectra, filter banks or cepstra, in ${real}, with transforms of ${n_fft} samples.
  *
- *   x      = the `window` samples from i hop on, less their mean
- *   x[n]   = taper[n] (x[n] - 0.97 x[n - 1]), with x[-1] = x[0]
- *   out[i] = ln max(filters . |FFT(x)|^2, floor) . dct
+ *   x        = the `window` samples from i hop on
+ *   power[i] = |FFT(taper x)|^2
+ *   fbank[i] = ln max(filters . power[i], floor)
+ *   cepstra  = fbank . dct
+ *
+ * `out` is the last of these for which there are tables. If there are filters, x first loses its
+ * mean, and then x[n] = x[n] - 0.97 x[n - 1], with x[-1] = x[0].
  *
  * A lane is a frame, so that once the samples are transposed, nothing crosses lanes. A frame with a
  * value that is not finite gives NaN. */
@@ -15,7 +19,7 @@ enum { APART = 1 };
 
 <%include file="/common/fft.h.mako"/>
 
-/* x (N), from `count` frames. A window is longer than a vector. */
+/* x (N), from `count` frames. A window is at least as long as a vector. */
 static void take_frames(const Recipe *recipe, const real *samples, int count, vec *x)
 {
     const int64_t window = recipe->window;
@@ -34,14 +38,15 @@ static void take_frames(const Recipe *recipe, const real *samples, int count, ve
     memset(x + window, 0, (N - window) * sizeof(vec));
 
     vec sums[4] = {0};
-    for (int64_t n = 0; n < window; n += 4)
+    for (int64_t n = 0; recipe->n_filters && n < window; n += 4)
         UNROLL for (int k = 0; k < 4; k++)
             sums[k] += x[n + k];
     const vec mean = (sums[0] + sums[1] + sums[2] + sums[3]) / (real)window;
+    const real emphasis = recipe->n_filters ? PRE_EMPHASIS : 0;
     vec before = x[0] - mean;
     for (int64_t n = 0; n < window; n++) {
         const vec centred = x[n] - mean;
-        x[n] = (centred - PRE_EMPHASIS * before) * recipe->taper[n];
+        x[n] = (centred - emphasis * before) * recipe->taper[n];
         before = centred;
     }
 }
@@ -59,25 +64,33 @@ static void transform(const Recipe *recipe, vec *x)
 }
 
 /* logs (filters) is work space. */
-static void write_cepstra(const Recipe *recipe, const vec *x, vec *logs, int count, float *out)
+static void find_columns(const Recipe *recipe, const vec *x, vec *columns, vec *logs)
 {
     const int64_t n = recipe->n_coefficients;
+    for (int k = 0; !recipe->n_filters && k <= HALF; k++)
+        columns[k] = power_in(x, recipe->order, k);
     for (int f = 0; f < recipe->n_filters; f++) {
         const vec energy = energy_in(recipe, x, f);
-        logs[f] = vlog(-vmin(-energy, splat(-ENERGY_FLOOR))) + (energy - energy);
+        (n ? logs : columns)[f] = vlog(-vmin(-energy, splat(-ENERGY_FLOOR))) + (energy - energy);
     }
     for (int c = 0; c < n; c++) {
         vec sum = splat(0);
         for (int f = 0; f < recipe->n_filters; f++)
             sum += logs[f] * recipe->dct[f * n + c];
-        for (int i = 0; i < count; i++)
-            out[i * n + c] = sum[i];
+        columns[c] = sum;
     }
+}
+
+static void write_rows(const vec *columns, int64_t n, int count, float *out)
+{
+    for (int i = 0; i < count; i++)
+        for (int64_t c = 0; c < n; c++)
+            out[i * n + c] = columns[c][i];
 }
 
 enum { SHARE = 16 * LANES };  /* Frames that a thread takes at a time. */
 
-EXPORT int cepstra(
+EXPORT int spectra(
     int threads, ${real}_array samples, int64_t hop, ${real}_array taper, ${real}_array turns,
     index_array order, index_array starts, index_array bins, ${real}_array gains,
     ${real}_array dct, float_array out)
@@ -87,7 +100,7 @@ EXPORT int cepstra(
 
     #pragma omp parallel num_threads(out.rows > SHARE ? threads : 1) reduction(|| : failed)
     {
-        vec *x = allocate((N + dct.rows) * sizeof(vec));
+        vec *x = allocate((N + out.columns + dct.rows) * sizeof(vec));
         failed = !x;
         #pragma omp for schedule(dynamic, SHARE / LANES) nowait
         for (int64_t first = 0; first < out.rows; first += LANES)
@@ -95,7 +108,8 @@ EXPORT int cepstra(
                 const int count = smaller(LANES, out.rows - first);
                 take_frames(&recipe, samples.data + first * hop, count, x);
                 transform(&recipe, x);
-                write_cepstra(&recipe, x, x + N, count, out.data + first * out.columns);
+                find_columns(&recipe, x, x + N, x + N + out.columns);
+                write_rows(x + N, out.columns, count, out.data + first * out.columns);
             }
         free(x);
     }

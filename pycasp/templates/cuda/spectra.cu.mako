@@ -1,7 +1,8 @@
-/* Cepstra, in ${real}, with transforms of ${n_fft} samples. `openmp/cepstra.c.mako` gives the maths.
+/* Power spectra, filter banks or cepstra, in ${real}, with transforms of ${n_fft} samples.
+ * `openmp/spectra.c.mako` gives the maths.
  *
  * A block takes FRAMES frames at a time, side by side, in shared memory if they fit there.
- * A warp loads a frame. From then on, a thread owns one butterfly, filter or coefficient of one. */
+ * A warp loads a frame. From then on, a thread owns one butterfly, filter or column of one. */
 
 <%include file="launch.h.mako"/>
 
@@ -27,17 +28,29 @@ DEVICE void take_frame(const Recipe &recipe, const real *__restrict__ samples, r
     real sum = 0;
     for (int n = lane(); n < recipe.window; n += WARP)
         sum += samples[n];
-    const real mean = warp_sum(sum) / recipe.window;
+    const real mean = recipe.n_filters ? warp_sum(sum) / recipe.window : 0;
+    const real emphasis = recipe.n_filters ? PRE_EMPHASIS : 0;
     for (int n = lane(); n < recipe.window; n += WARP) {
         const real before = samples[n ? n - 1 : 0] - mean;
-        x[n * APART] = (samples[n] - mean - PRE_EMPHASIS * before) * recipe.taper[n];
+        x[n * APART] = (samples[n] - mean - emphasis * before) * recipe.taper[n];
     }
     for (int n = recipe.window + lane(); n < N; n += WARP)
         x[n * APART] = 0;
 }
 
+/* Once the filters' logarithms are in place. */
+DEVICE real column_of(const Recipe &recipe, const real *x, int c)
+{
+    if (!recipe.n_coefficients)
+        return recipe.n_filters ? x[IM(c)] : power_in(x, recipe.order, c);
+    real sum = 0;
+    for (int f = 0; f < recipe.n_filters; f++)
+        sum += x[IM(f)] * recipe.dct[f * recipe.n_coefficients + c];
+    return sum;
+}
+
 static __global__ __launch_bounds__(THREADS, 2)
-void find_cepstra(Recipe recipe, const real *samples, Frames *spaces, float_array out)
+void find_spectra(Recipe recipe, const real *samples, Frames *spaces, float_array out)
 {
 % if in_shared:
     SHARED(Frames, space);
@@ -67,16 +80,13 @@ void find_cepstra(Recipe recipe, const real *samples, Frames *spaces, float_arra
         });
         for (int k = threadIdx.x; k < count * out.columns; k += THREADS) {
             const int i = k / (int)out.columns, c = k % (int)out.columns;
-            real sum = 0;
-            for (int f = 0; f < recipe.n_filters; f++)
-                sum += space.x[IM(f) + i] * recipe.dct[f * out.columns + c];
-            out.data[first * out.columns + k] = sum;
+            out.data[first * out.columns + k] = column_of(recipe, space.x + i, c);
         }
         __syncthreads();
     }
 }
 
-EXPORT const char *cepstra(
+EXPORT const char *spectra(
     host_array context, ${real}_array samples, int64_t hop, ${real}_array taper, ${real}_array turns,
     index_array order, index_array starts, index_array bins, ${real}_array gains,
     ${real}_array dct, float_array out)
@@ -85,12 +95,12 @@ EXPORT const char *cepstra(
     const Recipe recipe = RECIPE;
 % if in_shared:
     const int64_t blocks = smaller(parts_of(out.rows, FRAMES), 8 * FULL_GRID);
-    call.launch<Frames>(find_cepstra, blocks, THREADS, recipe, samples.data, nullptr, out);
+    call.launch<Frames>(find_spectra, blocks, THREADS, recipe, samples.data, nullptr, out);
 % else:
     const int64_t blocks = smaller(smaller(out.rows, FULL_GRID), 1 + (1 << 26) / sizeof(Frames));
     Frames *spaces = call.take<Frames>(blocks);
     if (call.is_room())
-        call.launch(find_cepstra, blocks, THREADS, recipe, samples.data, spaces, out);
+        call.launch(find_spectra, blocks, THREADS, recipe, samples.data, spaces, out);
 % endif
     return call.finish();
 }
