@@ -10,7 +10,7 @@ SPARK := .venv/spark/bin
 # Each worker has a cache of its own, so a module's tests stay together. Idle BLAS threads must not
 # spin on the other workers' cores.
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile
-test test-toolchains test-cuda: export OPENBLAS_THREAD_TIMEOUT := 4
+test test-models test-toolchains test-cuda: export OPENBLAS_THREAD_TIMEOUT := 4
 
 # Through the environment, so that neither make nor the shell reads anything into a file's name.
 export RECORDING := $(or $(value FILE),demo/conversation.opus)
@@ -18,7 +18,7 @@ unexport FILE
 
 data_or_demo = $(if $(PYCASP_TEST_DATA),"$$PYCASP_TEST_DATA"/$(1)/*/*.opus,demo/conversation.opus)
 
-.PHONY: demo test test-toolchains test-cuda test-cluster test-browser test-installs gpu lint bench clean
+.PHONY: demo test test-models test-toolchains test-cuda test-cluster test-browser test-installs gpu lint bench clean
 
 # Standard output holds only the RTTM.
 demo: .venv/demo/ready
@@ -27,15 +27,19 @@ demo: .venv/demo/ready
 test: .venv/dev/ready
 	$(DEV)/pytest $(IN_PARALLEL)
 
+# Downloads the two pretrained networks, unless the configuration names files for them.
+test-models: .venv/dev/ready
+	$(DEV)/pytest $(IN_PARALLEL) -m "models and not (simulated or gpu)"
+
 # Needs gcc with its sanitizers, clang with its OpenMP, and LIBSVM's svm-predict.
 test-toolchains: .venv/dev/ready
 	$(DEV)/pytest -m "toolchains or widths"
 
 # Needs g++, and no card.
 test-cuda: .venv/cuda/ready
-	$(CUDA)/pytest $(IN_PARALLEL) -m "simulated or nvcc"
+	$(CUDA)/pytest $(IN_PARALLEL) -m "(simulated or nvcc) and not models"
 
-# Needs Java 17, Maven, and Linux with user namespaces.
+# Needs Java 17, Maven, Linux with user namespaces, and the pretrained networks.
 test-cluster: .venv/spark/ready
 	$(SPARK)/python hadoop/cluster.py -- $(SPARK)/pytest -m cluster
 
@@ -50,7 +54,7 @@ test-installs: .venv/dev/ready
 # Needs a card and its driver.
 gpu: .venv/cuda/ready
 	$(CUDA)/pycasp info --backend cuda
-	$(CUDA)/pytest $(IN_PARALLEL) -m gpu
+	$(CUDA)/pytest $(IN_PARALLEL) -m "gpu and not models"
 	$(CUDA)/python benchmarks/gpu.py
 	$(CUDA)/python benchmarks/composition.py cuda
 
@@ -65,6 +69,7 @@ bench: .venv/bench/ready
 	$(BENCH)/python benchmarks/variants.py
 	$(BENCH)/python benchmarks/scaling.py
 	$(BENCH)/python benchmarks/diarization.py demo/conversation.opus
+	$(BENCH)/python benchmarks/sherpa.py $(if $(PYCASP_TEST_DATA),"$$PYCASP_TEST_DATA"/speech/real/*.opus,demo/conversation.opus)
 	$(BENCH)/python benchmarks/hour.py demo/conversation.opus
 	$(BENCH)/python benchmarks/features.py
 	$(BENCH)/python benchmarks/composition.py

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from pycasp.specializers.features.extraction import fbank, lfcc, mfcc, spectrogram
     from pycasp.specializers.hmm.model import HMM
     from pycasp.specializers.kmeans.model import KMeans
+    from pycasp.specializers.network.model import Network
     from pycasp.svm import SVM
 
 __version__ = "0.1.0"
@@ -47,6 +48,7 @@ __all__ = [
     "FormatError",
     "KMeans",
     "MapError",
+    "Network",
     "Outcome",
     "Pipeline",
     "PyCASPError",
@@ -83,6 +85,7 @@ _HOMES = {
     "GMM": "gmm",
     "HMM": "specializers.hmm.model",
     "KMeans": "specializers.kmeans.model",
+    "Network": "specializers.network.model",
     "Outcome": "composition.mapreduce.outcome",
     "Pipeline": "composition.pipeline",
     "SVM": "svm",

@@ -18,10 +18,15 @@ import yaml
 from pycasp import limits
 from pycasp.errors import ConfigurationError
 
-COMPONENTS = ("GMM", "KMeans", "SVM", "HMM", "Features", "Custom")
+COMPONENTS = ("GMM", "KMeans", "SVM", "HMM", "Features", "Network", "Custom")
 _MAP = "MapReduce"  # Its keys are checked by `map`, since most of them are mrjob's.
 _BACKENDS = ("auto", "openmp", "cuda", "cuda-sim", "numpy")
-_VARIABLES = ("PYCASP_BACKEND", "PYCASP_CACHE_DIR", "PYCASP_CONFIG", "OMP_NUM_THREADS", "CC")
+# The keys that name a path on this machine, and the environment variable that overrides each.
+PATH_VARIABLES = {
+    key: f"PYCASP_{key.upper()}"
+    for key in ("cache_dir", "model_dir", "segmentation_model", "speaker_model")
+}
+_VARIABLES = ("PYCASP_BACKEND", "PYCASP_CONFIG", "OMP_NUM_THREADS", "CC", *PATH_VARIABLES.values())
 _MOST_THREADS = 1024  # OpenMP ends the process when it cannot start the threads asked for.
 
 _Layer = dict[str, dict[str, Any]]
@@ -38,6 +43,9 @@ class Settings:
     threads: int | None = None
     cache_dir: Path | None = None
     compiler: str | None = None
+    model_dir: Path | None = field(default=None, compare=False)
+    segmentation_model: Path | None = field(default=None, compare=False)
+    speaker_model: Path | None = field(default=None, compare=False)
     files: tuple[Path, ...] = field(default=(), compare=False)
     """The configuration files that were read, weakest first."""
 
@@ -80,7 +88,7 @@ def map_options() -> dict[str, Any]:
 def as_mapping() -> dict[str, Any]:
     """What `configure` needs to run the components as they run here, with a node's own threads."""
     keys = _COMPONENT_KEYS.items()
-    return {"cache_dir": settings().cache_dir} | {
+    return {key: getattr(settings(), key) for key in PATH_VARIABLES} | {
         component: {key: getattr(settings(component), name) for key, (name, _) in keys}
         for component in COMPONENTS
     }
@@ -120,7 +128,7 @@ def _layers(config: str) -> tuple[list[_Layer], list[Path]]:
 
 @functools.lru_cache(maxsize=64)
 def _resolve(
-    component: str, backend: str, cache_dir: str, config: str, threads: str, compiler: str
+    component: str, backend: str, config: str, threads: str, compiler: str, *paths: str
 ) -> Settings:
     layers, files = _layers(config)
     values: dict[str, Any] = {}
@@ -128,8 +136,9 @@ def _resolve(
         values |= layer.get("", {}) | layer.get(component, {})
     if backend:
         values["backend"] = _check("PYCASP_BACKEND", backend_name, backend)
-    if cache_dir:
-        values["cache_dir"] = _check("PYCASP_CACHE_DIR", _folder, cache_dir).absolute()
+    for (key, variable), path in zip(PATH_VARIABLES.items(), paths, strict=True):
+        if path:
+            values[key] = _check(variable, _path, path).absolute()
     if threads:  # OpenMP allows a list, with one count for each level of nesting.
         values["threads"] = _check("OMP_NUM_THREADS", _thread_count, threads.split(",")[0])
     return Settings(**values, compiler=compiler or None, files=tuple(files))
@@ -218,7 +227,7 @@ def _parse(document: object, source: str, folder: Path, section: str = "") -> _L
         elif value is not None:
             name, convert = _KEYS[key]
             value = _check(f"{where}: {key}", convert, value)
-            layer[section][name] = (folder / value).absolute() if convert is _folder else value
+            layer[section][name] = (folder / value).absolute() if convert is _path else value
     return layer
 
 
@@ -257,9 +266,9 @@ def _thread_count(value: object) -> int:
     return _whole_number(value, 1, _MOST_THREADS)
 
 
-def _folder(value: object) -> Path:
+def _path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
-        raise ConfigurationError(f"Expected the path of a folder, not {value!r}.")
+        raise ConfigurationError(f"Expected a path, not {value!r}.")
     try:
         return Path(value).expanduser()
     except RuntimeError:
@@ -270,10 +279,10 @@ def _folder(value: object) -> Path:
 _COMPONENT_KEYS: dict[str, tuple[str, Callable[[object], Any]]] = {
     "name_of_backend_to_use": ("backend", backend_name),
     "autotune": ("autotune", _switch),
-    "template_path": ("template_path", _folder),
+    "template_path": ("template_path", _path),
     "cuda_device_id": ("cuda_device_id", lambda value: _whole_number(value, 0, 1023)),
 }
 _KEYS = _COMPONENT_KEYS | {
     "threads": ("threads", _thread_count),
-    "cache_dir": ("cache_dir", _folder),
+    **{key: (key, _path) for key in PATH_VARIABLES},
 }

@@ -5,16 +5,22 @@ import pytest
 
 import pycasp
 from pycasp import backends
-from support import DEMO, DEVICES, SeparateMemory
+from support import DEMO, DEVICES, SeparateMemory, python
+
+ORIGINAL_ENVIRONMENT = dict(os.environ)
+MODEL_VARIABLES = ["PYCASP_SEGMENTATION_MODEL", "PYCASP_SPEAKER_MODEL", "PYCASP_MODEL_DIR"]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_folders(tmp_path_factory):
-    """Keeps the tests from the user's settings and cache. CC stays, to test other compilers."""
+    """Keeps the tests from the user's settings, cache and models. CC stays, to test others."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("PYCASP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        for name in ("PYCASP_BACKEND", "PYCASP_CONFIG", "OMP_NUM_THREADS"):
+        patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
+        patch.setenv("HF_HUB_OFFLINE", "1")  # Only `network_files` reaches the real hub.
+        settings = "PYCASP_BACKEND", "PYCASP_CONFIG", "OMP_NUM_THREADS"
+        for name in (*settings, *MODEL_VARIABLES, "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
             patch.delenv(name, raising=False)
         yield
 
@@ -68,6 +74,30 @@ def data():
     folder = Path(os.environ["PYCASP_TEST_DATA"])
     assert folder.is_dir(), f"PYCASP_TEST_DATA is {folder}, which is not a folder"
     return folder
+
+
+@pytest.fixture(scope="session")
+def network_files():
+    """Where the user's own settings find the two models, which are downloaded if need be."""
+    script = "from pycasp_apps import pretrained as p\nfor m in p.MODELS: print(p.load(m).path)"
+    result = python("-c", script, **dict.fromkeys(os.environ) | ORIGINAL_ENVIRONMENT)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+@pytest.fixture
+def networks(network_files, monkeypatch):
+    """Names the pretrained models, for a test that is marked `models`."""
+    for name, path in zip(MODEL_VARIABLES, network_files, strict=False):
+        monkeypatch.setenv(name, path)
+
+
+@pytest.fixture(params=["hmm", pytest.param("neural", marks=pytest.mark.models)])
+def method(request):
+    """Runs a test with each of the two main methods of diarization."""
+    if request.param == "neural":
+        request.getfixturevalue("networks")
+    return request.param
 
 
 @pytest.fixture(scope="session")

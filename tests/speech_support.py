@@ -2,13 +2,20 @@
 
 import numpy as np
 
-from pycasp import Turn
+from pycasp import Turn, read_rttm, read_uem
 
 RATE = 16000
 
 
 def speakers_of(turns):
     return list(dict.fromkeys(turn.speaker for turn in turns))
+
+
+def labelled(files):
+    """Each recording, with the turns and any scored regions that lie beside it."""
+    for file in files:
+        (turns,), uem = read_rttm(file.with_suffix(".rttm")).values(), file.with_suffix(".uem")
+        yield file, turns, read_uem(uem)[file.stem] if uem.exists() else None
 
 
 def voices(conversation, *names):

@@ -16,7 +16,7 @@ X, START = mixture(100, 3, 2)
 
 
 def test_with_no_compiler_numpy_diarizes_with_one_warning(tmp_path):
-    result = command("diarize", DEMO, PATH=tmp_path, CC=None)
+    result = command("diarize", DEMO, "--method", "hmm", PATH=tmp_path, CC=None)
     assert result.returncode == 0
     assert len({line.split()[7] for line in result.stdout.splitlines()}) == 3
     (warning,) = result.stderr.splitlines()

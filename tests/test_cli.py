@@ -34,8 +34,8 @@ def ids(rttm):
 
 
 def test_diarize_prints_the_rttm_and_nothing_else():
-    result = command("diarize", DEMO, "--speakers", 2)
-    expected = format_rttm({"conversation": diarize(DEMO, speakers=2)})
+    result = command("diarize", DEMO, "--speakers", 2, "--method", "hmm")
+    expected = format_rttm({"conversation": diarize(DEMO, speakers=2, method="hmm")})
     assert (result.returncode, result.stdout, result.stderr) == (0, expected, "")
 
 
@@ -43,7 +43,7 @@ def test_a_batch_does_its_good_files_and_names_the_others(tmp_path, clip):
     soundfile.write(tmp_path / "silent.wav", np.zeros(320_000), 16000)
     (tmp_path / "junk.wav").write_text("not sound")
     files = ["absent.wav", "junk.wav", "silent.wav", clip("my talk.v2.wav")]
-    result = command("diarize", *files, "-o", "out/new", cwd=tmp_path)
+    result = command("diarize", *files, "-o", "out/new", "--method", "hmm", cwd=tmp_path)
 
     assert (result.returncode, result.stdout) == (1, "")
     absent, junk, silent = result.stderr.splitlines()

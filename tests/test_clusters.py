@@ -12,7 +12,7 @@ import pytest
 import pycasp
 from map_support import feature_files, is_running, recordings, wait_for
 from pycasp import gmm
-from pycasp_apps.diarization import diarize
+from pycasp_apps.diarization import diarize, load_models
 from support import assert_same_parameters, command, gmm_of, steps
 
 pytestmark = pytest.mark.cluster
@@ -36,6 +36,7 @@ def held(tmp_path_factory, conversation):
     return folder
 
 
+@pytest.mark.usefixtures("networks")
 def test_a_streaming_job_on_yarn_diarizes_files_in_hdfs_as_a_direct_run_does(held, tmp_path):
     direct = command("diarize", held, "-o", tmp_path / "direct")
     inputs = "hdfs://localhost:9000/calls", "hdfs:///absent.wav"
@@ -58,21 +59,23 @@ def test_a_streaming_job_on_yarn_diarizes_files_in_hdfs_as_a_direct_run_does(hel
     assert "mrjob/" not in hadoop("fs", "-ls", "-R", "/user")
 
 
+@pytest.mark.usefixtures("networks")
 @pytest.mark.parametrize(("runner", "options"), [("hadoop", {}), ("spark", SPARK)])
 def test_a_task_that_is_killed_part_way_is_retried_by_the_engine(runner, options, held, tmp_path):
     names = ["a.wav", "may/a.wav", "may/Zoë's call [1].wav"]
     # One from HDFS, and two from the shared disk. The first and the last are in one task.
     items = [held / names[0], f"hdfs:///calls/{names[1]}", held / names[2]]
 
-    def work(path, speakers):
+    def work(path, **keywords):
         (tmp_path / f"{Path(path).name}.{os.getppid()}").touch()
         if Path(path).name.startswith("Zoë") and not (tmp_path / "killed").exists():
             (tmp_path / "killed").touch()
             os.kill(os.getppid(), 9)
             time.sleep(600)
-        return diarize(path, speakers=speakers), os.environ["OMP_NUM_THREADS"]
+        return diarize(path, **keywords), os.environ["OMP_NUM_THREADS"]
 
-    results = pycasp.map(work, items, runner=runner, options=options | {"tasks": 2}, speakers=2)
+    keywords = {"speakers": 2, "models": load_models()}
+    results = pycasp.map(work, items, runner=runner, options=options | {"tasks": 2}, **keywords)
     assert results == [(diarize(held / name, speakers=2), "1") for name in names]
     assert len(list(tmp_path.glob("Zoë*"))) == 2
     assert len(list(tmp_path.glob("a.wav.*"))) == 3  # In three processes.

@@ -189,24 +189,24 @@ def test_a_change_that_is_undone_inside_the_block_leaves_no_stale_copy(gpu):
 
 def test_a_diarization_is_as_on_the_cpu(gpu, conversation, monkeypatch):
     samples = conversation[0][: 30 * 16000]
-    turns = diarize(samples, rate=16000)
+    turns = diarize(samples, rate=16000, method="hmm")
     monkeypatch.setenv("PYCASP_BACKEND", "openmp")
-    assert der(diarize(samples, rate=16000), turns, collar=0).rate <= 0.01
+    assert der(diarize(samples, rate=16000, method="hmm"), turns, collar=0).rate <= 0.01
     assert len({turn.speaker for turn in turns}) == 3
 
 
 def test_the_thesis_s_method_sends_its_features_up_once(gpu, conversation, monkeypatch):
-    samples, agglomerate, seen = conversation[0][: 30 * 16000], thesis.agglomerate, []
+    samples, find_clusters, seen = conversation[0][: 30 * 16000], thesis.find_clusters, []
 
     def counted(frames, *arguments):
         with monkeypatch.context() as patch:
             write, sent = DeviceArray.write, []
             patch.setattr(DeviceArray, "write", lambda a, b: sent.append(a.shape) or write(a, b))
-            labels = agglomerate(frames, *arguments)
+            clusters = find_clusters(frames, *arguments)
         seen.append((frames, sent))
-        return labels
+        return clusters
 
-    monkeypatch.setattr(thesis, "agglomerate", counted)
+    monkeypatch.setattr(thesis, "find_clusters", counted)
     turns = diarize(samples, rate=16000, method="thesis")
     monkeypatch.setenv("PYCASP_BACKEND", "openmp")
     assert der(diarize(samples, rate=16000, method="thesis"), turns, collar=0).rate <= 0.01

@@ -88,7 +88,7 @@ def test_files_from_other_editors_read_the_same(tmp_path, encoding):
         ("threads: true", "whole number"),
         ("threads: [1, 2]", "single value"),
         ("autotune: maybe", "true or false"),
-        ("cache_dir: 3", "path of a folder"),
+        ("cache_dir: 3", "Expected a path"),
         ("threads: 1\nthreads: 2", "line 2: 'threads' is given twice"),
         ("GMM:\n\tautotune: true", "line 2.*spaces"),
         ("threads:\xa02\nautotune: true", "no-break spaces"),

@@ -7,9 +7,11 @@ from scipy.signal import butter, fftconvolve, resample_poly, sosfilt
 import pycasp
 from pycasp import GMM, PyCASPWarning, Turn
 from pycasp_apps.diarization import Errors, der, diarize, resegmentation, thesis
-from speech_support import RATE, dialogue, speakers_of, voices
+from speech_support import RATE, dialogue, labelled, speakers_of, voices
 
-by_each_method = pytest.mark.parametrize("method", ["hmm", "thesis"])
+by_each_method = pytest.mark.parametrize(
+    "method", ["hmm", "thesis", pytest.param("neural", marks=pytest.mark.models)], indirect=True
+)
 
 
 @pytest.mark.large
@@ -24,29 +26,31 @@ def test_the_demo_s_three_voices_are_found_on_every_back_end(backend, conversati
 
 
 @pytest.mark.parametrize(
-    ("prefix", "method", "most_der", "fewest_right"),
-    [("assembled", "hmm", 0.025, 7), ("ami", "hmm", 0.37, 0), ("assembled", "thesis", 0.12, 0)],
+    ("pattern", "method", "most_der", "fewest_right"),
+    [
+        ("diarization/assembled_*", "hmm", 0.025, 7),
+        ("diarization/ami_*", "hmm", 0.37, 0),
+        ("diarization/assembled_*", "thesis", 0.12, 0),
+        pytest.param("diarization/assembled_*", "neural", 0.02, 7, marks=pytest.mark.models),
+        pytest.param("diarization/ami_*", "neural", 0.25, 0, marks=pytest.mark.models),
+        pytest.param("real/*", "neural", 0.09, 5, marks=pytest.mark.models),
+    ],
+    indirect=["method"],
 )
-def test_real_recordings_meet_the_targets(data, prefix, method, most_der, fewest_right):
-    files = sorted((data / "speech/diarization").glob(f"{prefix}_*.opus"))
-    assert len(files) == 8
+def test_real_recordings_meet_the_targets(data, pattern, method, most_der, fewest_right):
+    files = sorted(data.glob(f"speech/{pattern}.opus"))
+    assert len(files) == (5 if pattern == "real/*" else 8)
     total, n_right = Errors(), 0
-    for file in files:
-        reference, uem = (
-            pycasp.read_rttm(file.with_suffix(".rttm"))[file.stem],
-            file.with_suffix(".uem"),
-        )
+    for file, reference, regions in labelled(files):
         turns = diarize(file, method=method)
-        total += der(
-            reference, turns, regions=pycasp.read_uem(uem)[file.stem] if uem.exists() else None
-        )
+        total += der(reference, turns, regions=regions)
         n_right += len(speakers_of(turns)) == len(speakers_of(reference))
     assert total.rate <= most_der
     assert n_right >= fewest_right
 
 
 @pytest.mark.parametrize("fault", ["noise", "reverberation", "telephone"])
-def test_spoilt_sound_gives_the_same_speakers(conversation, fault):
+def test_spoilt_sound_gives_the_same_speakers(conversation, fault, method):
     samples, reference = conversation
     noise = np.random.default_rng(0).standard_normal(len(samples))
     spoilt = {
@@ -55,14 +59,14 @@ def test_spoilt_sound_gives_the_same_speakers(conversation, fault):
         + fftconvolve(samples, noise[:8000] * np.logspace(-1.5, -4.5, 8000))[: len(samples)],
         "telephone": sosfilt(butter(6, [300, 3400], "bandpass", fs=RATE, output="sos"), samples),
     }[fault]
-    turns = diarize(spoilt, rate=RATE)
+    turns = diarize(spoilt, rate=RATE, method=method)
     assert len(speakers_of(turns)) == 3
     assert der(reference, turns).rate < 0.02
 
 
-def test_short_turns_without_pauses_are_placed_closely(conversation):
+def test_short_turns_without_pauses_are_placed_closely(conversation, method):
     samples, reference = dialogue(conversation, ["john", "cori"], turn_seconds=1.3, pause=0)
-    errors = der(reference, diarize(samples, rate=RATE), collar=0.1)
+    errors = der(reference, diarize(samples, rate=RATE, method=method), collar=0.1)
     assert errors.confusion / errors.speech < 0.05
 
 
@@ -74,40 +78,81 @@ def test_a_replay_brings_no_new_speakers(conversation, noise):
     reference = [
         Turn(a + k * length, b + k * length, who) for k in range(4) for a, b, who in conversation[1]
     ]
-    turns = diarize(samples, rate=RATE)
+    turns = diarize(samples, rate=RATE, method="hmm")
     assert len(speakers_of(turns)) == 3
     assert der(reference, turns).rate < 0.01
 
 
+@pytest.mark.parametrize("fault", ["hiss", "hum", "clipping"])
+def test_a_fault_from_half_way_makes_no_new_speakers(data, method, fault):
+    ((file, reference, _),) = labelled([data / f"../cases/diarization/{fault}_from_half_way.opus"])
+    turns = diarize(file, method=method)
+    assert len(speakers_of(turns)) == 3
+    assert der(reference, turns).rate < 0.05
+
+
+def test_a_guest_who_speaks_for_four_seconds_is_found(data, method):
+    turns = diarize(data / "../cases/diarization/guest.opus", method=method)
+    (guest,) = {turn.speaker for turn in turns if turn.start < 70 < turn.end}
+    assert len(speakers_of(turns)) == 3
+    assert sum(b - a for a, b, who in turns if who == guest) == pytest.approx(4, abs=0.7)
+
+
+def test_a_hundred_voices_come_out_as_about_a_hundred(data, method):
+    """Each reads for 12 s on average, in two turns, and a few for only a second or two."""
+    folder = data / "speech/verification/librispeech"
+    clips = [
+        pycasp.load_audio(folder / name) for name in (folder / "background.txt").read_text().split()
+    ]
+    halves = [(half, str(n)) for n, clip in enumerate(clips) for half in np.array_split(clip, 2)]
+    halves = [halves[n] for n in np.random.default_rng(0).permutation(len(halves))]
+    ends = np.cumsum([len(half) for half, _ in halves]) / RATE
+    reference = [Turn(t - len(x) / RATE, t, who) for t, (x, who) in zip(ends, halves, strict=True)]
+    turns = diarize(np.concatenate([half for half, _ in halves]), rate=RATE, method=method)
+    errors = der(reference, turns)
+    assert len(speakers_of(turns)) == pytest.approx(100, abs=10)
+    assert errors.confusion / errors.speech < {"neural": 0.05, "hmm": 0.2}[method]
+
+
 def test_back_ends_agree_to_one_percent_on_real_speech(data, monkeypatch):
     file = data / "speech/diarization/assembled_4spk.opus"
-    compiled = diarize(file)
+    compiled = diarize(file, method="hmm")
     monkeypatch.setenv("PYCASP_BACKEND", "numpy")
-    assert der(compiled, diarize(file), collar=0).rate <= 0.01
+    assert der(compiled, diarize(file, method="hmm"), collar=0).rate <= 0.01
 
 
 @pytest.mark.parametrize("rate", [8000, 44100])
-def test_another_rate_gives_the_same_turns(conversation, rate):
+def test_another_rate_gives_the_same_turns(conversation, rate, method):
     samples, reference = conversation
-    assert der(reference, diarize(resample_poly(samples, rate, RATE), rate=rate)).rate < 0.02
+    assert (
+        der(reference, diarize(resample_poly(samples, rate, RATE), rate=rate, method=method)).rate
+        < 0.02
+    )
 
 
-def test_loudness_and_sample_type_make_no_difference(conversation):
+def test_loudness_and_sample_type_make_no_difference(conversation, method):
     samples, reference = conversation
     for form in (samples / 30, (samples * 30000).astype(np.int16), samples + 0.2):
-        assert der(reference, diarize(form, rate=RATE)).rate < 0.01
+        assert der(reference, diarize(form, rate=RATE, method=method)).rate < 0.01
 
 
 def test_long_silences_leave_the_times_true(conversation):
     samples, reference = conversation
     silence = np.zeros(600 * RATE, np.float32)
     shifted = [Turn(start + 600, end + 600, speaker) for start, end, speaker in reference]
-    assert der(shifted, diarize(np.concatenate([silence, samples, silence]), rate=RATE)).rate < 0.01
+    assert (
+        der(
+            shifted, diarize(np.concatenate([silence, samples, silence]), rate=RATE, method="hmm")
+        ).rate
+        < 0.01
+    )
 
 
 @pytest.mark.parametrize("names", [["john"], ["ljspeech", "cori"]])
-def test_one_voice_gives_one_speaker_and_two_give_two(conversation, names):
-    assert len(speakers_of(diarize(voices(conversation, *names), rate=RATE))) == len(names)
+def test_one_voice_gives_one_speaker_and_two_give_two(conversation, names, method):
+    assert len(speakers_of(diarize(voices(conversation, *names), rate=RATE, method=method))) == len(
+        names
+    )
 
 
 @by_each_method
@@ -129,15 +174,15 @@ def test_bounds_hold_and_leave_the_count_free_between_them(
 
 
 @pytest.mark.parametrize(("seconds", "speakers"), [(2.5, 2), (4, 4), (12, 12)])
-def test_a_count_is_obeyed_even_where_there_is_one_voice(conversation, seconds, speakers):
+def test_a_count_is_obeyed_even_where_there_is_one_voice(conversation, seconds, speakers, method):
     clip = voices(conversation, "john")[: int(seconds * RATE)]
-    assert len(speakers_of(diarize(clip, rate=RATE, speakers=speakers))) == speakers
+    assert len(speakers_of(diarize(clip, rate=RATE, speakers=speakers, method=method))) == speakers
 
 
-def test_given_speech_is_covered_exactly_and_nothing_else_is(conversation):
+def test_given_speech_is_covered_exactly_and_nothing_else_is(conversation, method):
     samples, reference = conversation
     regions = [(0.0, 5.0), (5.2, 40.0), (30.0, 45.5), (100.0, 999.0)]
-    turns = diarize(samples, rate=RATE, speech=regions)
+    turns = diarize(samples, rate=RATE, speech=regions, method=method)
     covered = [turn._replace(speaker="") for turn in turns]
     wanted = [Turn(0, 5, ""), Turn(5.2, 45.5, ""), Turn(100, len(samples) / RATE, "")]
     errors = der(wanted, covered, collar=0)
@@ -154,10 +199,16 @@ def test_given_speech_that_is_silent_or_empty_does_no_harm(method):
     assert diarize(silence, rate=RATE, speech=[], method=method) == []
 
 
-def test_too_little_speech_for_the_stated_count_is_a_warning(conversation):
+def test_too_little_speech_for_the_stated_count_is_a_warning(conversation, method):
     with pytest.warns(PyCASPWarning, match="too little to tell 9 speakers"):
         assert (
-            1 <= len(speakers_of(diarize(conversation[0][: 3 * RATE], rate=RATE, speakers=9))) < 9
+            1
+            <= len(
+                speakers_of(
+                    diarize(conversation[0][: 3 * RATE], rate=RATE, speakers=9, method=method)
+                )
+            )
+            < 9
         )
 
 
@@ -174,9 +225,9 @@ def test_the_model_s_sizes_can_be_chosen(
 
 
 @pytest.mark.parametrize(("seconds", "n_speakers"), [(0, 0), (0.01, 0), (0.5, 1), (5, 1)])
-def test_a_short_clip_has_at_most_one_speaker(conversation, seconds, n_speakers):
+def test_a_short_clip_has_at_most_one_speaker(conversation, seconds, n_speakers, method):
     clip = voices(conversation, "john")[: int(seconds * RATE)]
-    assert len(speakers_of(diarize(clip, rate=RATE))) == n_speakers
+    assert len(speakers_of(diarize(clip, rate=RATE, method=method))) == n_speakers
 
 
 def test_pairs_are_ranked_by_their_true_divergence():
@@ -206,6 +257,8 @@ def test_pairs_are_ranked_by_their_true_divergence():
         ({"dim": 1.5}, "dim must be"),
         ({"dim": 40}, "at most 39"),
         ({"method": "ivector"}, "'hmm' or 'thesis'"),
+        ({"method": "neural", "dim": 12}, "dim is for the hmm and thesis methods"),
+        ({"models": "a.onnx"}, "models must be what load_models"),
         ({"speakers": 2, "max_speakers": 3}, "exact number"),
         ({"min_speakers": 3, "max_speakers": 2}, "more than max_speakers"),
         ({"speech": "talk.rttm"}, "read_rttm"),

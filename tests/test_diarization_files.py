@@ -20,7 +20,7 @@ from support import DEMO, command, encode, python
 def talk(conversation):
     """A dialogue's samples, and what the diarizer makes of them."""
     samples, _ = dialogue(conversation, ["john", "cori"], turn_seconds=5, pause=0.3)
-    turns = diarize(samples, rate=RATE)
+    turns = diarize(samples, rate=RATE, method="hmm")
     assert len(speakers_of(turns)) == 2
     return samples, turns
 
@@ -39,14 +39,15 @@ def assert_same_changes(found, expected):
 @pytest.mark.parametrize(
     ("rate", "subtype"), [(8000, "PCM_16"), (8000, "ULAW"), (44100, "PCM_24"), (48000, "FLOAT")]
 )
-def test_any_rate_gives_the_same_changes(tmp_path, talk, rate, subtype):
+def test_any_rate_gives_the_same_changes(tmp_path, talk, rate, subtype, method):
     soundfile.write(tmp_path / "a.wav", resample_poly(talk[0], rate, RATE), rate, subtype)
-    assert_same_changes(diarize(tmp_path / "a.wav"), talk[1])
+    assert_same_changes(diarize(tmp_path / "a.wav", method=method), talk[1])
 
 
 def test_a_video_gives_the_same_changes(tmp_path, talk):
     assert_same_changes(
-        diarize(encode(tmp_path / "a.mp4", talk[0], RATE, "aac", picture=True)), talk[1]
+        diarize(encode(tmp_path / "a.mp4", talk[0], RATE, "aac", picture=True), method="hmm"),
+        talk[1],
     )
 
 
@@ -61,17 +62,19 @@ def test_any_arrangement_of_channels_gives_the_same_changes(tmp_path, talk, layo
         "one each": np.column_stack([is_first, ~is_first]),
     }[layout]
     soundfile.write(tmp_path / "a.wav", samples[:, None] * gains, RATE)
-    assert_same_changes(diarize(tmp_path / "a.wav"), turns)
+    assert_same_changes(diarize(tmp_path / "a.wav", method="hmm"), turns)
 
 
-def test_two_minutes_of_one_voice_with_pauses_and_a_change_of_level_are_one_speaker(conversation):
+def test_two_minutes_of_one_voice_with_pauses_and_a_change_of_level_are_one_speaker(
+    conversation, method
+):
     speech, rng = voices(conversation, "john"), np.random.default_rng(0)
     pieces = [
         np.pad(piece, (0, rng.integers(RATE, 16 * RATE))) for piece in np.array_split(speech, 10)
     ]
     samples = np.concatenate([*pieces[:5], *(piece / 4 for piece in pieces[5:])])
     samples += rng.normal(0, 1e-4, len(samples))
-    first, *others = (diarize(samples, rate=RATE) for _ in range(3))
+    first, *others = (diarize(samples, rate=RATE, method=method) for _ in range(3))
     assert speakers_of(first) == ["speaker_1"]
     assert others == [first, first]
 
@@ -85,7 +88,7 @@ def test_four_hours_take_under_2_gb_and_keep_their_labels(tmp_path, talk):
             file.write(half)
     script = (
         "import resource, pycasp; from pycasp_apps.diarization import diarize\n"
-        "pycasp.write_rttm('long.rttm', {'long': diarize('long.wav')})\n"
+        "pycasp.write_rttm('long.rttm', {'long': diarize('long.wav', method='hmm')})\n"
         "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
     )
     unit = 1 if sys.platform == "darwin" else 1024
@@ -97,21 +100,21 @@ def test_four_hours_take_under_2_gb_and_keep_their_labels(tmp_path, talk):
 
 
 @pytest.mark.parametrize("kind", ["WAV", "FLAC"])
-def test_a_file_cut_short_gives_the_turns_that_it_holds(tmp_path, talk, kind):
+def test_a_file_cut_short_gives_the_turns_that_it_holds(tmp_path, talk, kind, method):
     soundfile.write(path := tmp_path / "cut", talk[0], RATE, format=kind)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
     with pytest.warns(PyCASPWarning, match="cut is damaged"):
-        turns = diarize(path)
+        turns = diarize(path, method=method)
     assert der(talk[1], turns, regions=[(0, turns[-1].end)]).rate < 0.02
     assert 0.5 < turns[-1].end / talk[1][-1].end < 0.7
 
 
-def test_samples_that_are_not_finite_are_repaired(tmp_path, talk):
+def test_samples_that_are_not_finite_are_repaired(tmp_path, talk, method):
     samples = talk[0].copy()
     samples[[50_000, 90_000]] = np.nan, np.inf
     soundfile.write(tmp_path / "a.wav", samples, RATE, "FLOAT")
     with pytest.warns(PyCASPWarning, match="a.wav is damaged"):
-        assert_same_changes(diarize(tmp_path / "a.wav"), talk[1])
+        assert_same_changes(diarize(tmp_path / "a.wav", method=method), talk[1])
 
 
 def test_it_needs_no_home_and_no_network(tmp_path):
@@ -121,15 +124,18 @@ def test_it_needs_no_home_and_no_network(tmp_path):
         "socket.socket.__init__ = refuse\n"
         "from pycasp_apps.cli import main; main(['diarize', sys.argv[1]])"
     )
-    result = python("-c", script, DEMO, HOME=tmp_path, XDG_CONFIG_HOME=None, XDG_CACHE_HOME=None)
+    unset = dict.fromkeys(["XDG_CONFIG_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_OFFLINE"])
+    result = python("-c", script, DEMO, HOME=tmp_path, HF_ENDPOINT="http://127.0.0.1", **unset)
+    assert result.stderr.startswith("Warning: Using the hmm method")
     assert (result.returncode, result.stdout) == (
         0,
-        pycasp.format_rttm({"conversation": diarize(DEMO)}),
+        pycasp.format_rttm({"conversation": diarize(DEMO, method="hmm")}),
     )
 
 
-def test_the_thread_count_changes_nothing():
-    assert len({command("diarize", DEMO, OMP_NUM_THREADS=n).stdout for n in (1, 3)}) == 1
+def test_the_thread_count_changes_nothing(method):
+    one, three = (command("diarize", DEMO, "--method", method, OMP_NUM_THREADS=n) for n in (1, 3))
+    assert one.stdout == three.stdout != ""
 
 
 def write_htk(path, frames, hop_seconds):
@@ -181,6 +187,7 @@ def test_features_alone_are_all_taken_for_speech_with_a_warning(tmp_path, n_fram
         (np.array([[0.0], [np.inf]]), {}, "Frame 1 has a value"),
         (np.zeros((19, 5000)), {}, "transpose it"),
         (np.zeros((500, 13)), {"dim": 19}, "only 13 features"),
+        (np.zeros((500, 13)), {"method": "neural"}, "needs audio"),
     ],
 )
 def test_unusable_features_are_refused(tmp_path, frames, options, message):
@@ -190,7 +197,7 @@ def test_unusable_features_are_refused(tmp_path, frames, options, message):
 
 
 def test_progress_shows_the_reading_and_each_step(capsys):
-    diarize(DEMO, progress=True)
+    diarize(DEMO, progress=True, method="hmm")
     shown = capsys.readouterr()
     assert shown.out == ""
     assert all(step in shown.err for step in ("reading", "merging", "placing the changes"))

@@ -1,4 +1,4 @@
-"""The default diarizer's sums and distances, against their definitions."""
+"""The hmm method's sums and distances, against their definitions."""
 
 import numpy as np
 import pytest

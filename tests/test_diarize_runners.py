@@ -10,7 +10,7 @@ from support import command
 
 @pytest.fixture
 def diarize(tmp_path):
-    return lambda *arguments: command("diarize", *arguments, cwd=tmp_path)
+    return lambda *arguments: command("diarize", *arguments, "--method", "hmm", cwd=tmp_path)
 
 
 def test_the_local_runner_prints_what_a_direct_run_does(diarize, tmp_path, conversation):

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import pycasp
+from onnx_support import segmenter
 from pycasp_apps.diarization import der
 from support import DEMO, ROOT
 
@@ -51,10 +52,15 @@ def install(version, requirement, folder):
 
 @pytest.mark.parametrize("version", ["3.10", "3.13"])
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_a_plain_install_diarizes_a_file(kind, version, sources, conversation, tmp_path):
+def test_a_plain_install_diarizes_a_file(
+    kind, version, sources, conversation, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYCASP_SEGMENTATION_MODEL", str(segmenter(tmp_path / "stand-in.onnx")))
     programs = install(version, sources[kind], tmp_path)
     done = run(programs / "pycasp", "diarize", "--backend", "openmp", DEMO, "-o", ".", cwd=tmp_path)
-    assert done.stderr == ""
+    # The stand-in has ONNX Runtime run, and the missing model the hub's client.
+    (warning,) = done.stderr.splitlines()
+    assert "speaker model cannot be downloaded (HF_HUB_OFFLINE is set)" in warning
     (turns,) = pycasp.read_rttm(tmp_path / "conversation.rttm").values()
     assert der(conversation[1], turns).rate < 0.05
 

@@ -34,11 +34,13 @@ def load(folder, mock, source=SOURCE, flags=FLAGS):
     return Cache(folder).load("answer", source, Compiler.find(str(mock.path)), flags)
 
 
-def test_a_first_diarization_compiles_at_most_eight_times_and_a_second_never(tmp_path, mock):
+def test_a_first_diarization_compiles_at_most_eight_times_and_a_second_never(
+    tmp_path, mock, method
+):
     settings = {"CC": mock.path, "PYCASP_CACHE_DIR": tmp_path / "cache"}
-    first = command("diarize", DEMO, **settings)
+    first = command("diarize", DEMO, "--method", method, **settings)
     first_calls = mock.calls
-    second = command("diarize", DEMO, **settings)
+    second = command("diarize", DEMO, "--method", method, **settings)
     assert 1 <= first_calls <= 8
     assert mock.calls == first_calls
     assert first.stderr == second.stderr == ""

@@ -28,7 +28,7 @@ LAYERS = [
     "sklearn",
 ]
 # The applications' modules that pass on a private helper, and the layer that each takes it from.
-PLUMBING = {"files": "io", "media": "io", "threads": "backends"}
+PLUMBING = {"files": "io", "media": "io", "pretrained": "config", "threads": "backends"}
 PUBLIC_MODULES = [
     "pycasp",
     "pycasp.gmm",
@@ -111,7 +111,7 @@ for name in "fork getuid killpg register_at_fork sched_getaffinity setsid uname 
     delattr(os, name)
 del signal.SIGKILL, signal.SIGHUP, signal.SIGPIPE
 from pycasp_apps.cli import main
-main(["diarize", "--backend", "numpy", sys.argv[1]])
+main(["diarize", "--method", "hmm", "--backend", "numpy", sys.argv[1]])
 """
 
 
@@ -138,7 +138,9 @@ def test_the_python_in_the_docs_runs(page, tmp_path):
     if page.name == "events.md":
         labelled(tmp_path, 2)
         write(tmp_path / "Videos/walk.wav", story("beep", 2, "knock"))
-    result = python("-c", "\n".join(examples(page)), cwd=tmp_path)
+    # With no models at hand, the default method says that it falls back.
+    quiet = "ignore:Using the hmm method"
+    result = python("-W", quiet, "-c", "\n".join(examples(page)), cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
 
 

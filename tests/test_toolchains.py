@@ -9,18 +9,10 @@ from support import ROOT, python
 
 pytestmark = pytest.mark.toolchains
 
-KERNELS = [
-    "gmm_kernels",
-    "kmeans_kernels",
-    "gmm_many",
-    "gmm_input",
-    "svm_kernels",
-    "features",
-    "hmm",
-]
-KERNELS += ["custom_arrays"]
+KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "svm_kernels", "features"]
+KERNELS += ["hmm", "custom_arrays"]
 NUMERICS = ["gmm_hard_data", "kmeans", "custom_svm"]  # Too many builds for the sanitizers.
-ON_THE_CPU = "not (simulated or gpu or large)"
+ON_THE_CPU = "not (simulated or gpu or large or models)"
 
 
 def assert_tests_pass(names, markers, **variables):

@@ -279,3 +279,28 @@ def test_an_unknown_format_or_an_impossible_turn_is_refused():
         transcript.label(TURNS, format="doc")
     with pytest.raises(ValueError, match="start <= end"):
         transcript.label([Turn(2, 1, "Ann")])
+
+
+@pytest.mark.parametrize(
+    ("turns", "said"),
+    [
+        # Bo begins while Ann is still talking.
+        ([(0, 5, "Ann"), (3, 9, "Bo")], [(0, 3, "Ann"), (3, 9, "Bo")]),
+        # Bo's whole sentence lies inside Ann's turn.
+        ([(0, 20, "Ann"), (5.9, 8.1, "Bo")], [(0, 6, "Ann"), (6, 8, "Bo"), (8, 20, "Ann")]),
+        # Bo only murmurs under Ann's sentence, and the transcript has no words for that.
+        ([(0, 20, "Ann"), (5, 6.5, "Bo")], [(0, 9, "Ann"), (9, 20, "Ann")]),
+        # Ann's short sentence lies inside the time when both talk at length.
+        ([(0, 20, "Ann"), (5, 30, "Bo")], [(7, 8, "Ann"), (19, 30, "Bo")]),
+    ],
+)
+def test_where_turns_overlap_a_word_goes_with_its_sentence(turns, said):
+    words = [
+        (f" {name}" + "." * (n == 2 * end - 1), n / 2, (n + 1) / 2)
+        for start, end, name in said
+        for n in range(2 * start, 2 * end)
+    ]
+    parts = json.loads(Transcript({"segments": [segment(words)]}).label(turns))["segments"]
+    found = [(bare(word["word"]), part["speaker"]) for part in parts for word in part["words"]]
+    assert len(found) == len(words)
+    assert all(said_by == given for said_by, given in found)

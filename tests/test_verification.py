@@ -70,6 +70,14 @@ def test_with_a_and_b_enrolled_a_is_named_and_c_is_unknown(speakers):
     assert [t[:2] for t in named] == [t[:2] for t in turns]
 
 
+def test_two_who_talk_at_once_are_never_given_one_name(speakers):
+    john = [t for t in TURNS if t.speaker == "john"][-2:]
+    turns = [john[0]._replace(speaker="a"), john[1]._replace(speaker="b")]
+    assert {t.speaker for t in speakers.name_turns(DEMO, turns)} == {"john"}
+    turns.append(Turn(john[0].end - 0.3, john[0].end, "b"))
+    assert {t.speaker for t in speakers.name_turns(DEMO, turns)} == {"john", "unknown_1"}
+
+
 def test_unknown_voices_are_numbered_as_they_first_speak_even_if_too_brief_to_score(speakers):
     turns = [TURNS[LJSPEECH], TURNS[JOHN], Turn(2, 2.1, "cough"), Turn(900, 905, "past the end")]
     named = speakers.name_turns(demo(), turns, rate=16000)

@@ -9,13 +9,14 @@ from pycasp_apps.cli.der import der
 from pycasp_apps.cli.diarize import diarize
 from pycasp_apps.cli.events import events
 from pycasp_apps.cli.machine import cache, info, tune
+from pycasp_apps.cli.models import models
 from pycasp_apps.cli.music import music
 from pycasp_apps.cli.verify import verify
 
 
 @click.group(
     "pycasp",
-    commands=[diarize, der, verify, music, events, denoise, info, tune, cache],
+    commands=[diarize, der, verify, music, events, denoise, models, info, tune, cache],
     params=configuration_options(),
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -47,8 +47,9 @@ _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
 )
 @click.option(
     "--method",
-    type=click.Choice(["hmm", "thesis"]),
-    help="hmm (default), or the algorithm of Gonina's thesis.",
+    type=click.Choice(["auto", "neural", "hmm", "thesis"]),
+    help="neural is the most accurate, finds overlap, and downloads 34 MB once. hmm is the "
+    "fastest. auto (default) is neural if that can run.",
 )
 @runner_options
 @click.option("--resume", is_flag=True, help="Skip the files whose results are in -o's folder.")

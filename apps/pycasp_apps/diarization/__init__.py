@@ -2,6 +2,7 @@
 
 from pycasp import Turn
 from pycasp_apps.diarization.diarizer import diarize
+from pycasp_apps.diarization.models import Models, load_models
 from pycasp_apps.diarization.scoring import Errors, der
 
-__all__ = ["Errors", "Turn", "der", "diarize"]
+__all__ = ["Errors", "Models", "Turn", "der", "diarize", "load_models"]

@@ -81,6 +81,13 @@ class Blocks:
         scores = [fold @ model.T for fold, model in zip(folds, models, strict=True)]
         return np.asarray(np.concatenate(scores)[self._rows])
 
+    def mean_shifts(self, labels: Labels) -> Frames:
+        """A row for each cluster: how far adapting to it moves the means, as a supervector."""
+        members = np.eye(labels.max() + 1, dtype=np.float32)[labels[self._blocks]]
+        sums = np.tensordot(members.T, self._sums, axes=1)
+        shifts = sums[:, :-1] / (sums[:, -1:] + MEAN_RELEVANCE) * np.sqrt(self._weights)
+        return np.asarray(shifts.reshape(len(sums), -1))
+
     def supervectors(self, starts: NDArray[np.int64], length: int) -> Frames:
         """A row for the `length` blocks from each start, less the mean of all the rows."""
         sums = self._sums[self._rows[starts]]

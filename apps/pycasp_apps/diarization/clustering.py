@@ -5,11 +5,14 @@ their scores lie no farther apart than those of any one voice, cut in two, would
 is in units of the scores' own spread, so one limit serves in a studio, in noise and by telephone.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import KMeans
 from pycasp_apps.diarization.blocks import BLOCK_FRAMES, Blocks, Labels
+from pycasp_apps.diarization.conditions import joined, mutual_best
 from pycasp_apps.diarization.resegmentation import likeliest_turns
 from pycasp_apps.speech.frames import HOP_SECONDS, Frames
 
@@ -28,25 +31,45 @@ SEPARATION = 3.3
 UNEVENNESS = 0.45  # Taken off d' for each factor of e between the clusters' sizes.
 DOUBT = 1.2  # Added to the variance, over the size: a few blocks may agree by chance.
 
+# The tail of a voice is scattered over the recording. A cluster that is one short turn is no tail.
+GUEST_BLOCKS, GUEST_UNEVENNESS = range(12, 21), 0.4
+
 PLAINLY_ONE_VOICE = 2.5  # Pairs as close as this are merged together, which saves rounds.
 
+MIN_CROWD_SECONDS, MAX_SURVIVING_SHARE = 200, 0.7
+MAX_IMPURITY = (
+    0.1  # In cosine. It was under 0.05 with up to 8 voices, and over 0.2 with 85 or more.
+)
+PROBE_BLOCKS, CROWD_BLOCKS, MAX_CROWD_CLUSTERS = 4, 16, 600
+CROWD_THRESHOLD = 0.8
 
-def usual_clusters(blocks: Blocks, least: int) -> int:
-    """With more speech there are more clusters, and each has more of it."""
+
+def cluster(blocks: Blocks, n_first: int | None, least: int) -> Labels:
+    """Label the blocks with `least` or more speakers, starting from `n_first` clusters."""
+    # With more speech there are more clusters, and each has more of it.
     seconds = len(blocks) * BLOCK_FRAMES * HOP_SECONDS
-    return max(min(round(CLUSTERS_PER_ROOT_SECOND * seconds**0.5), MOST_CLUSTERS), 2 * least)
+    usual = max(min(round(CLUSTERS_PER_ROOT_SECOND * seconds**0.5), MOST_CLUSTERS), 2 * least)
+    labels, _ = _purified(
+        blocks, _first_clusters(blocks, min(n_first or usual, len(blocks))), least
+    )
+    labels = merged(blocks, labels, least, len(blocks))
+    if n_first or seconds < MIN_CROWD_SECONDS:
+        return labels
+    # The clusters were too few if hardly any merged, or if each holds several voices.
+    probes = Probes.of(blocks)
+    is_full = labels.max() + 1 > MAX_SURVIVING_SHARE * usual
+    if is_full or probes.neighbours - probes.within(labels) > MAX_IMPURITY:
+        return _crowd(blocks, probes, least)
+    return labels
 
 
-def cluster(blocks: Blocks, n_first: int, least: int, most: int) -> Labels:
-    """Label the blocks with `least` to `most` speakers, starting from `n_first` clusters."""
-    labels, _ = _purified(blocks, _first_clusters(blocks, n_first), least)
+def merged(blocks: Blocks, labels: Labels, least: int, most: int) -> Labels:
+    """Merge clusters until `least` to `most` are left, and no two more than that are one voice."""
     while True:
         labels, scores = _purified(blocks, labels, least)
         if not (pairs := _pairs_to_merge(separations(scores, labels), least, most)):
             return labels
-        for kept, lost in pairs:
-            labels[labels == lost] = kept
-        labels = np.unique(labels, return_inverse=True)[1]
+        labels = joined(pairs, scores.shape[1])[labels]
 
 
 def separations(scores: Frames, labels: Labels) -> Matrix:
@@ -62,7 +85,61 @@ def separations(scores: Frames, labels: Labels) -> Matrix:
     variances = (squares + squares.T) / (sizes + sizes[:, None])
     variances += DOUBT * (1 / sizes + 1 / sizes[:, None])
     unevenness = abs(np.log(sizes / sizes[:, None]))
+    is_guest = _is_one_short_turn(labels)
+    unevenness[np.where(sizes[:, None] < sizes, is_guest[:, None], is_guest)] *= GUEST_UNEVENNESS
     return np.asarray((gaps + gaps.T) / np.sqrt(variances) - UNEVENNESS * unevenness)
+
+
+def _is_one_short_turn(labels: Labels) -> NDArray[np.bool_]:
+    starts, sizes = np.flatnonzero(np.diff(labels, prepend=-1)), np.bincount(labels)
+    longest = np.zeros_like(sizes)
+    np.maximum.at(longest, labels[starts], np.diff(starts, append=len(labels)))
+    return np.isin(longest, GUEST_BLOCKS) & (longest >= 0.8 * sizes)
+
+
+class Probes(NamedTuple):
+    """Unit supervectors of single seconds, from all over the speech."""
+
+    starts: Labels
+    vectors: Frames
+    neighbours: float
+    """The mean cosine of each with the next second, which is mostly in the same voice."""
+
+    @classmethod
+    def of(cls, blocks: Blocks) -> "Probes":
+        starts = np.arange(0, len(blocks) - 2 * PROBE_BLOCKS, max(len(blocks) // MOST_PIECES, 2))
+        own, later = (
+            _unit(blocks.supervectors(starts + n, PROBE_BLOCKS)) for n in (0, PROBE_BLOCKS)
+        )
+        return cls(starts, own, float(np.einsum("ij,ij", own, later)) / len(starts))
+
+    def cosines(self, labels: Labels) -> Frames:
+        """(K, K): the mean cosine between the probes of each two clusters."""
+        members = np.eye(labels.max() + 1, dtype=np.float32)[
+            labels[self.starts + PROBE_BLOCKS // 2]
+        ]
+        means = members.T @ self.vectors / members.sum(axis=0).clip(1)[:, None]
+        return np.asarray(means @ means.T)
+
+    def within(self, labels: Labels) -> float:
+        return float(self.cosines(labels).diagonal()[labels].mean())
+
+
+def _crowd(blocks: Blocks, probes: Probes, least: int) -> Labels:
+    """Among dozens of voices, merging by d' snowballs, since a mixed cluster has a wide spread.
+
+    So this starts from short runs, and merges those that are nearly as alike as neighbours are.
+    """
+    length = min(max(CROWD_BLOCKS, len(blocks) // MAX_CROWD_CLUSTERS), len(blocks) // least)
+    labels = np.arange(len(blocks)) // length
+    while True:
+        labels, _ = _purified(blocks, labels, least)
+        cosines = probes.cosines(labels)
+        np.fill_diagonal(cosines, -np.inf)
+        pairs = mutual_best(cosines, CROWD_THRESHOLD * probes.neighbours)[: len(cosines) - least]
+        if not pairs:
+            return labels
+        labels = joined(pairs, len(cosines))[labels]
 
 
 def _first_clusters(blocks: Blocks, count: int) -> Labels:

@@ -1,26 +1,32 @@
-"""From a recording to turns: find the speech, cluster its frames, and place the changes."""
+"""`diarize`: its checks, and the choice of a method."""
 
+import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
-
-import numpy as np
+from pathlib import Path
+from typing import Any
 
 from pycasp import PyCASPWarning, Turn
-from pycasp_apps.diarization import clustering, thesis
-from pycasp_apps.diarization.background import background_for, whitened
-from pycasp_apps.diarization.blocks import BLOCK_FRAMES, Blocks, Labels
-from pycasp_apps.diarization.recording import Recording
-from pycasp_apps.diarization.repeats import replayed
-from pycasp_apps.diarization.resegmentation import resegmented, voices
+from pycasp_apps.diarization import hmm, neural, thesis
+from pycasp_apps.diarization.analysis import Analysis
+from pycasp_apps.diarization.models import Models, load_models
+from pycasp_apps.diarization.recording import (
+    MIN_FRAMES_PER_SPEAKER,
+    Recording,
+    Regions,
+    features_in,
+    spans_of,
+)
 from pycasp_apps.diarization.turns import turns_of
+from pycasp_apps.files import is_hdfs
 from pycasp_apps.speech import Source
-from pycasp_apps.speech.frames import HOP_SECONDS
+from pycasp_apps.speech.frames import HOP_SECONDS, checked
 
-METHODS = ("hmm", "thesis")
-FEWEST_FRAMES_PER_CLUSTER = 50
+METHODS = ("auto", "neural", "hmm", "thesis")
+GMM_OPTIONS = ("components", "dim", "clusters")
 
 # A change is placed only to within about this, so a shorter turn beside a pause is its error.
 SHORTEST_TURN_FRAMES = {"hmm": 30, "thesis": 50}
@@ -35,8 +41,9 @@ def diarize(
     speakers: int | None = None,
     min_speakers: int | None = None,
     max_speakers: int | None = None,
-    speech: Iterable[tuple[float, float] | Turn] | None = None,
-    method: str | None = None,
+    speech: Regions | None = None,
+    method: str | None = "auto",
+    models: Models | None = None,
     components: int | None = None,
     dim: int | None = None,
     clusters: int | None = None,
@@ -44,40 +51,41 @@ def diarize(
 ) -> list[Turn]:
     """Who spoke when in an audio, video or feature file, or in mono samples at `rate` Hz.
 
-    Returns turns in order of time, with speakers named `speaker_1`, `speaker_2`, ... as they
-    first speak; a recording without speech gives none. `speakers` is their number, if it is known.
-    `speech`, as (start, end) in seconds, takes the place of speech detection. `method` is "hmm",
-    the default, or "thesis". The search starts from `clusters` clusters, and its models have
-    `components` Gaussians over `dim` features.
+    Returns turns in order of their starts, with speakers named `speaker_1`, `speaker_2`, ... as
+    they first speak; a recording without speech gives none. `speakers` is their number, if it is
+    known. `speech`, as (start, end) in seconds, takes the place of speech detection.
+
+    `method` is "neural", whose turns may overlap, or "hmm" or "thesis", which need no download.
+    "auto" is "neural" if that can run. `models` are its networks, by default from `load_models`.
+    The other two start from `clusters` clusters, with `components` Gaussians over `dim` features.
     """
     _check_counts(rate=rate, components=components, dim=dim, clusters=clusters)
     least, most = _bounds(speakers, min_speakers, max_speakers, clusters)
-    if (method := "hmm" if method is None else method) not in METHODS:
-        raise ValueError(f"method must be 'hmm' or 'thesis', not {method!r}.")
-    recording = Recording.read(source, rate, speech, dim, progress)
+    wants_networks = _wants_networks(method, components=components, dim=dim, clusters=clusters)
+    spans = None if speech is None else spans_of(speech)
+    source = checked(source, rate)
+
+    if (features := features_in(source)) is not None:
+        if method == "neural":
+            raise ValueError("The neural method needs audio, not features. Use the hmm method.")
+        recording = Recording.of_features(features, spans, dim)
+    elif wants_networks and (models := _networks(source, method, models)).segmentation:
+        audio = Analysis.of(source, rate, spans, models, progress)
+        least = _feasible(least, audio.solo.sum()) if audio.speech.any() else 0
+        with _steps(progress) as begin:
+            return neural.diarize(audio, models.speaker, least, most, begin) if least else []
+    else:
+        recording = Recording.of_audio(source, rate, spans, dim, progress)
     if not recording.speech.turns.any():
         return []
 
-    n_frames = len(recording.frames)
-    room = max(n_frames // FEWEST_FRAMES_PER_CLUSTER, 1)
-    if room < least:
-        warnings.warn(
-            f"{n_frames * HOP_SECONDS:.1f} s of speech is too little to tell {least} speakers "
-            f"apart, so the result has {room}.",
-            PyCASPWarning,
-            stacklevel=2,
-        )
-        least = room
+    least, method = (
+        _feasible(least, len(recording.frames)),
+        "thesis" if method == "thesis" else "hmm",
+    )
     with _steps(progress) as begin:
-        if min(room, most) == 1:
-            labels = np.zeros(n_frames, np.int64)
-        elif method == "thesis":
-            begin("merging")
-            n_first = min(clusters or thesis.usual_clusters(n_frames, least), room)
-            labels = thesis.agglomerate(recording.frames, n_first, components, least, most)
-        else:
-            labels = _by_hmm(recording, clusters, components, least, most, begin)
-
+        label_frames = thesis.label_frames if method == "thesis" else hmm.label_frames
+        labels = label_frames(recording, least, most, clusters, components, begin)
     longest_pause = LONGEST_PAUSE_FRAMES if speech is None else 0
     turns = turns_of(recording.speech, labels, SHORTEST_TURN_FRAMES[method], longest_pause)
     if len({turn.speaker for turn in turns}) < least:  # One of those asked for has only slivers.
@@ -85,25 +93,58 @@ def diarize(
     return turns
 
 
-def _by_hmm(
-    recording: Recording,
-    n_first: int | None,
-    n_components: int | None,
-    least: int,
-    most: int,
-    begin: Callable[[str], None],
-) -> Labels:
-    begin("modelling")
-    frames = whitened(recording.frames)
-    fresh = frames[~replayed(frames)]
-    if len(fresh) < max(least, 2) * FEWEST_FRAMES_PER_CLUSTER:
-        fresh = frames[: max(least, 2) * FEWEST_FRAMES_PER_CLUSTER]
-    blocks = Blocks(fresh, background_for(fresh, is_mfcc=recording.is_mfcc))
-    begin("merging")
-    n_first = min(n_first or clustering.usual_clusters(blocks, least), len(blocks))
-    labels = clustering.cluster(blocks, n_first, least, most).repeat(BLOCK_FRAMES)
-    begin("placing the changes")
-    return resegmented(frames, voices(fresh, labels[: len(fresh)], n_components), least)
+def prepare_map(sources: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """`pycasp.map` asks for these keywords once, so that no node has to get the models."""
+    method, options = keywords.get("method"), {name: keywords.get(name) for name in GMM_OPTIONS}
+    if keywords.get("models") or not _wants_networks(method, **options):
+        return {}
+    if not any(map(_may_be_audio, sources)):
+        return {}
+    return {"models": load_models(required=method == "neural")}
+
+
+diarize.prepare_map = prepare_map  # type: ignore[attr-defined]
+
+
+def _wants_networks(method: str | None, **gmm_options: int | None) -> bool:
+    if method not in (*METHODS, None):
+        raise ValueError(f"method must be 'auto', 'neural', 'hmm' or 'thesis', not {method!r}.")
+    given = [name for name, value in gmm_options.items() if value is not None]
+    if method == "neural" and given:
+        raise ValueError(f"{given[0]} is for the hmm and thesis methods. Leave it out.")
+    return method not in ("hmm", "thesis") and not given
+
+
+def _networks(source: Source, method: str | None, given: Models | None) -> Models:
+    if isinstance(source, str | os.PathLike):
+        Path(source).stat()  # A mistyped name should not cost a download.
+    if given is None or (method == "neural" and None in given):
+        return load_models(required=method == "neural")
+    if not isinstance(given, Models):
+        raise ValueError(f"models must be what load_models() returns, not {given!r}.")
+    return given
+
+
+def _may_be_audio(source: Any) -> bool:
+    if not isinstance(source, str | os.PathLike) or is_hdfs(source):
+        return True
+    try:
+        return Path(source).exists() and features_in(source) is None
+    except (OSError, ValueError):  # It will fail in its turn.
+        return False
+
+
+def _feasible(least: int, n_frames: int) -> int:
+    """The fewest speakers to find, given so many frames of speech."""
+    room = max(n_frames // MIN_FRAMES_PER_SPEAKER, 1)
+    if room < least:
+        warnings.warn(
+            f"{n_frames * HOP_SECONDS:.1f} s of speech is too little to tell {least} speakers "
+            f"apart, so the result has {room}.",
+            PyCASPWarning,
+            stacklevel=3,
+        )
+    return min(least, room)
 
 
 @contextmanager

@@ -12,12 +12,15 @@ import numpy as np
 
 import pycasp
 from pycasp_apps.speech import Source, Speech, detect_speech, frames_in, given_speech, log_spectra
-from pycasp_apps.speech.frames import HOP_SECONDS, N_FILTERS, Frames, dct_matrix
+from pycasp_apps.speech.frames import HOP_SECONDS, N_FILTERS, FilterBanks, Frames, cepstra_of
 from pycasp_apps.speech.masks import Mask
 
 Regions = Iterable[tuple[float, float] | pycasp.Turn]
+Spans = list[tuple[float, float]]
 
 DIM = 19  # From the thesis.
+MIN_FRAMES_PER_SPEAKER = 50
+
 _MOST_COLUMNS = 1024
 _LONGEST_HOP_SECONDS = 0.25
 
@@ -26,32 +29,30 @@ class Recording(NamedTuple):
     frames: Frames
     """Only the audible ones."""
     speech: Speech
-    is_mfcc: bool
-    """Whether the frames are our own cepstra, from c1."""
+    spectra: Frames | FilterBanks | None
+    """Those of every frame, if the frames are our own cepstra and not a file's."""
 
     @classmethod
-    def read(
-        cls, source: Source, rate: int | None, regions: Regions | None, dim: int | None, bar: bool
+    def of_spectra(
+        cls, spectra: Frames | FilterBanks, speech: Speech, dim: int | None = None
     ) -> "Recording":
-        spans = None if regions is None else _checked(regions)
-        if rate is None and isinstance(source, str | os.PathLike) and Path(source).is_file():
-            with contextlib.suppress(pycasp.FormatError):
-                return cls._of_features(pycasp.read_features(source), spans, dim)
+        return cls(cepstra_of(spectra, dim or DIM)[speech.audible], speech, spectra)
+
+    @classmethod
+    def of_audio(
+        cls, source: Source, rate: int | None, spans: Spans | None, dim: int | None, progress: bool
+    ) -> "Recording":
         if dim and dim >= N_FILTERS:
             raise ValueError(f"dim can be at most {N_FILTERS - 1} for audio, not {dim}.")
-        frames = log_spectra(source, rate, progress=bar)
+        spectra = log_spectra(source, rate, progress=progress)
         if spans is None:
-            speech = detect_speech(frames)
-        else:
-            turns, audible = given_speech(frames, frames_in(spans, len(frames)))
-            speech = Speech(turns, audible & _changes(frames))
-        return cls(
-            (frames @ dct_matrix(N_FILTERS)[:, 1 : 1 + (dim or DIM)])[speech.audible], speech, True
-        )
+            return cls.of_spectra(spectra, detect_speech(spectra), dim)
+        turns, audible = given_speech(spectra, frames_in(spans, len(spectra)))
+        return cls.of_spectra(spectra, Speech(turns, audible & _changes(spectra)), dim)
 
     @classmethod
-    def _of_features(
-        cls, file: pycasp.Utterances, spans: list[tuple[float, float]] | None, dim: int | None
+    def of_features(
+        cls, file: pycasp.Utterances, spans: Spans | None, dim: int | None
     ) -> "Recording":
         frames, hop = _only_matrix(file, dim), file.hop_seconds or HOP_SECONDS
         if hop > _LONGEST_HOP_SECONDS:
@@ -67,11 +68,19 @@ class Recording(NamedTuple):
                 "Speech cannot be detected in features, so all the frames are taken to be speech. "
                 "Say where it is with --speech, or speech= in Python.",
                 pycasp.PyCASPWarning,
-                stacklevel=4,
+                stacklevel=3,
             )
         turns = np.ones(len(rows), bool) if spans is None else frames_in(spans, len(rows))
         audible = turns & _changes(frames)[rows]
-        return cls(frames[rows[audible]], Speech(turns, audible), False)
+        return cls(frames[rows[audible]], Speech(turns, audible), None)
+
+
+def features_in(source: Source) -> pycasp.Utterances | None:
+    """None unless it is the path of a feature file."""
+    if isinstance(source, str | os.PathLike) and Path(source).is_file():
+        with contextlib.suppress(pycasp.FormatError):
+            return pycasp.read_features(source)
+    return None
 
 
 def _only_matrix(file: pycasp.Utterances, dim: int | None) -> Frames:
@@ -101,7 +110,7 @@ def _changes(frames: Frames) -> Mask:
     return np.append(False, (frames[1:] != frames[:-1]).any(axis=1))[: len(frames)]
 
 
-def _checked(regions: Regions) -> list[tuple[float, float]]:
+def spans_of(regions: Regions) -> Spans:
     try:
         spans = [(float(start), float(end)) for start, end, *_ in regions]
     except (TypeError, ValueError):

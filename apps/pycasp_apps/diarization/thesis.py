@@ -7,6 +7,7 @@ so the BIC's penalty for parameters cancels, and there is no threshold to tune.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from pycasp import GMM, gmm, resident
 from pycasp_apps.diarization.blocks import Labels
+from pycasp_apps.diarization.recording import MIN_FRAMES_PER_SPEAKER, Recording
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.speech.masks import Intervals, runs
 
@@ -43,14 +45,21 @@ class Merge(NamedTuple):
     merged: Cluster
 
 
-def usual_clusters(n_frames: int, least: int) -> int:
-    return max(min(CLUSTERS, n_frames // FRAMES_PER_CLUSTER), 2 * least if least > 1 else 1)
-
-
-def agglomerate(
-    frames: Frames, n_first: int, n_components: int | None, least: int, most: int
+def label_frames(
+    recording: Recording,
+    least: int,
+    most: int,
+    n_first: int | None,
+    n_components: int | None,
+    begin: Callable[[str], None],
 ) -> Labels:
     """Label the frames with `least` to `most` speakers, starting from `n_first` clusters."""
+    frames, room = recording.frames, len(recording.frames) // MIN_FRAMES_PER_SPEAKER
+    if min(room, most) <= 1:
+        return np.zeros(len(frames), np.int64)
+    begin("merging")
+    usual = max(min(CLUSTERS, len(frames) // FRAMES_PER_CLUSTER), 2 * least if least > 1 else 1)
+    n_first = min(n_first or usual, room)
     labels = np.empty(len(frames), np.int64)
     for k, cluster in enumerate(find_clusters(frames, n_first, n_components, least, most)):
         for start, stop in cluster.intervals:

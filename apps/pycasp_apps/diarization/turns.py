@@ -1,4 +1,4 @@
-"""From a label for each audible frame to turns."""
+"""From a label for each frame to turns."""
 
 import numpy as np
 
@@ -6,7 +6,9 @@ from pycasp import Turn
 from pycasp_apps.diarization.blocks import Labels
 from pycasp_apps.speech import Speech
 from pycasp_apps.speech.frames import seconds
-from pycasp_apps.speech.masks import runs
+from pycasp_apps.speech.masks import bridged, runs
+
+NOBODY = -1
 
 
 def turns_of(speech: Speech, labels: Labels, shortest: int, longest_pause: int) -> list[Turn]:
@@ -25,6 +27,28 @@ def turns_of(speech: Speech, labels: Labels, shortest: int, longest_pause: int) 
                 spans[-1][1] = offset + stop
             else:
                 spans.append([offset + start, offset + stop, label])
+    return _named(spans)
+
+
+def overlapping_turns(first: Labels, second: Labels, longest_pause: int) -> list[Turn]:
+    """From two labels for each frame, either of which may be NOBODY."""
+    spans = []
+    for label in range(max(first.max(initial=-1), second.max(initial=-1)) + 1):
+        own = bridged(runs((first == label) | (second == label)), longest_pause)
+        spans += [[start, stop, label] for start, stop in own.tolist()]
+    return _named(sorted(spans))
+
+
+def nearest_label(labels: Labels) -> Labels:
+    """The labels, with the nearest one in place of each NOBODY, or 0 if there is none."""
+    if not len(rows := np.flatnonzero(labels != NOBODY)):
+        return np.zeros_like(labels)
+    middles = (rows[1:] + rows[:-1] + 1) // 2
+    return np.asarray(labels[rows].repeat(np.diff(middles, prepend=0, append=len(labels))))
+
+
+def _named(spans: list[list[int]]) -> list[Turn]:
+    """From [start, stop, label], in order of time."""
     numbers = {label: n for n, label in enumerate(dict.fromkeys(span[2] for span in spans), 1)}
     return [
         Turn(seconds(start), seconds(stop), f"speaker_{numbers[label]}")

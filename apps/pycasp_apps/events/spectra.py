@@ -8,7 +8,7 @@ from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
 import pycasp
 from pycasp_apps.speech.frames import HOP_SECONDS, RATE, Frames, Source, at_16_khz
-from pycasp_apps.speech.masks import Intervals, Mask, filled, in_runs, runs
+from pycasp_apps.speech.masks import Intervals, Mask, bridged, filled, in_runs, runs
 
 WINDOW_SECONDS = 0.025
 N_BANDS = 64
@@ -74,10 +74,7 @@ def audible(power: Frames) -> Mask:
 
 def stretches(heard: Mask) -> Intervals:
     """The runs of these frames, joined across short pauses."""
-    edges = runs(heard).ravel()
-    is_kept = np.ones(len(edges), bool)
-    is_kept[1:-1] = (np.diff(edges)[1::2] > LONGEST_PAUSE).repeat(2)
-    return edges[is_kept].reshape(-1, 2)
+    return bridged(runs(heard), LONGEST_PAUSE)
 
 
 def seconds(frame: int) -> float:

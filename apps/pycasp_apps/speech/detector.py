@@ -6,7 +6,7 @@ import numpy as np
 
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.speech.masks import Mask, filled, in_runs, runs
-from pycasp_apps.speech.network import listen
+from pycasp_apps.speech.network import Heard, listen
 
 # Log-odds. A sound lasts as far as it might be speech, but counts only if it is likelier than not
 # somewhere. A stretch of such sounds must be nearly certain for a while, which music seldom is.
@@ -29,22 +29,30 @@ class Speech(NamedTuple):
 
 
 def detect_speech(spectra: Frames) -> Speech:
-    odds, voice_odds, decibels = listen(spectra)
-    sounds = runs(odds > POSSIBLE)
-    levels, lengths = in_runs(np.maximum, decibels, sounds), np.diff(sounds)[:, 0]
-    n_certain = in_runs(np.add, odds > CERTAIN, sounds)
-    if not n_certain.any():
-        return Speech(*np.zeros((2, len(spectra)), bool))
-    faintness = (np.median(levels.repeat(n_certain)) - levels - FAINT_DB).clip(0)
-    odds[odds > POSSIBLE] -= (ODDS_PER_DB * faintness).repeat(lengths)
+    return speech_in(listen(spectra))
 
+
+def speech_odds(heard: Heard) -> Frames:
+    """The network's odds, less what faint sounds lose."""
+    odds, sounds = heard.odds.copy(), runs(heard.odds > POSSIBLE)
+    levels, lengths = in_runs(np.maximum, heard.decibels, sounds), np.diff(sounds)[:, 0]
+    if (n_certain := in_runs(np.add, odds > CERTAIN, sounds)).any():
+        faintness = (np.median(levels.repeat(n_certain)) - levels - FAINT_DB).clip(0)
+        odds[odds > POSSIBLE] -= (ODDS_PER_DB * faintness).repeat(lengths)
+    return odds
+
+
+def speech_in(heard: Heard) -> Speech:
+    odds, sounds = speech_odds(heard), runs(heard.odds > POSSIBLE)
+    if not (odds > CERTAIN).any():
+        return Speech(*np.zeros((2, len(odds)), bool))
     speaking = filled(sounds[in_runs(np.maximum, odds, sounds) > LIKELY], len(odds))
     pauses = runs(~speaking)
     is_short = (np.diff(pauses)[:, 0] < LONGEST_PAUSE_FRAMES) & (pauses % len(odds)).all(axis=1)
     stretches = runs(speaking | filled(pauses[is_short], len(odds)))
     is_certain = in_runs(np.add, odds > CERTAIN, stretches) >= CERTAIN_FRAMES
     turns = filled(stretches[is_certain], len(odds))
-    return Speech(turns, _audible(turns, speaking & (voice_odds > POSSIBLE)))
+    return Speech(turns, _audible(turns, speaking & (heard.voice_odds > POSSIBLE)))
 
 
 def given_speech(spectra: Frames, turns: Mask) -> Speech:

@@ -1,22 +1,27 @@
 """From a recording to frames, and between frames and seconds."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pycasp
 from pycasp_apps.speech.masks import Mask
+from pycasp_apps.threads import small_products
 
 Source = str | os.PathLike[str] | ArrayLike
 Frames = NDArray[np.float32]
+Samples = NDArray[np.float32]
+FilterBanks = NDArray[np.float16]
+"""Log spectra that are kept for long. Half precision is ample for logarithms."""
 
 RATE = 16000
 WINDOW_SECONDS, HOP_SECONDS = 0.03, 0.01
+WINDOW, HOP = round(WINDOW_SECONDS * RATE), round(HOP_SECONDS * RATE)
 N_FILTERS = 40
 
-_RESAMPLED_AT_ONCE = 1 << 20
+_SAMPLES_AT_ONCE = 1 << 20
 
 
 def log_spectra(source: Source, rate: int | None, *, progress: bool = False) -> Frames:
@@ -31,6 +36,12 @@ def log_spectra(source: Source, rate: int | None, *, progress: bool = False) -> 
     )
 
 
+def cepstra_of(spectra: Frames | FilterBanks, n_coefficients: int) -> Frames:
+    """From c1, so that they do not depend on loudness."""
+    with small_products():
+        return np.asarray(spectra, np.float32) @ dct_matrix(N_FILTERS)[:, 1 : 1 + n_coefficients]
+
+
 def dct_matrix(n_filters: int) -> Frames:
     """Log spectra times this are their cepstra, from c0. It is the orthonormal DCT-II."""
     orders = np.arange(n_filters)
@@ -38,8 +49,27 @@ def dct_matrix(n_filters: int) -> Frames:
     return np.asarray(cosines * np.sqrt(np.where(orders == 0, 1, 2) / n_filters), np.float32)
 
 
-def at_16_khz(source: Source, rate: int | None) -> str | os.PathLike[str] | NDArray[np.float32]:
+def at_16_khz(source: Source, rate: int | None) -> str | os.PathLike[str] | Samples:
     """A path, or samples at `RATE`."""
+    sound = checked(source, rate)
+    if not isinstance(sound, np.ndarray) or rate == RATE:
+        return sound
+    return np.concatenate([sound[:0], *sample_blocks(sound, rate, progress=False)])
+
+
+def sample_blocks(source: Source, rate: int | None, progress: bool) -> Iterator[Samples]:
+    """The samples at `RATE`, a block at a time."""
+    from pycasp_apps.media import resample, stream_audio  # Its decoders are slow to import.
+
+    sound = checked(source, rate)
+    if not isinstance(sound, np.ndarray):
+        return stream_audio(sound, RATE, progress=progress)
+    blocks = (sound[n : n + _SAMPLES_AT_ONCE] for n in range(0, len(sound), _SAMPLES_AT_ONCE))
+    return blocks if rate in (RATE, None) else resample(blocks, round(rate), RATE)
+
+
+def checked(source: Source, rate: int | None) -> str | os.PathLike[str] | Samples:
+    """A path, or finite float32 samples whose rate is given."""
     if isinstance(source, str | os.PathLike):
         if rate is not None:
             raise ValueError("rate goes with samples. A file gives its own, so leave it out.")
@@ -53,14 +83,27 @@ def at_16_khz(source: Source, rate: int | None) -> str | os.PathLike[str] | NDAr
     if rate is None or not 1000 <= rate <= 768_000:
         raise ValueError(f"Samples need their rate in Hz, as in rate=16000, not rate={rate}.")
     samples = np.ascontiguousarray(samples, np.float32)
-    if rate == RATE or not np.isfinite(samples).all():  # fbank says which sample is not.
-        return samples
-    from pycasp_apps.media import resample  # Its decoders are slow to import.
+    if not np.isfinite([samples.min(initial=0), samples.max(initial=0)]).all():
+        raise ValueError(
+            f"Sample {np.isfinite(samples).argmin()} is NaN or infinite. Replace such samples, as "
+            "with np.nan_to_num(samples, posinf=0, neginf=0)."
+        )
+    return samples
 
-    blocks = (
-        samples[n : n + _RESAMPLED_AT_ONCE] for n in range(0, len(samples), _RESAMPLED_AT_ONCE)
-    )
-    return np.concatenate(list(resample(blocks, round(rate), RATE)))
+
+def stretches(blocks: Iterable[Samples], length: int, step: int) -> Iterator[Samples]:
+    """The `length` samples from every `step` on, until all are covered. The last may be shorter."""
+    held, count, n_covered = [np.empty(0, np.float32)], 0, 0
+    for block in blocks:
+        held.append(block)
+        if (count := count + len(block)) >= length:
+            samples = np.concatenate(held)
+            while len(samples) >= length:
+                yield samples[:length]
+                samples, n_covered = samples[step:], length - step
+            held, count = [samples], len(samples)
+    if count > n_covered:
+        yield np.concatenate(held)
 
 
 def frames_in(regions: Iterable[tuple[float, float]], n_frames: int) -> Mask:

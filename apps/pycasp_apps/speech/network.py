@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from pycasp_apps.speech.frames import N_FILTERS, Frames
+from pycasp_apps.speech.frames import N_FILTERS, FilterBanks, Frames
 
 STEP = 4
 DILATIONS = (1, 2, 4, 8, 16, 1)
@@ -34,14 +34,15 @@ class Heard(NamedTuple):
     """In the loudest filter of its step."""
 
 
-def listen(spectra: Frames) -> Heard:
+def listen(spectra: Frames | FilterBanks) -> Heard:
     """A stretch at a time, so that little memory is used."""
     margin, stretch = (CONTEXT + _LEVEL_STEPS) * STEP, _STEPS_AT_ONCE * STEP
     result = np.empty((3, len(spectra)), np.float32)
     for first in range(0, len(spectra), stretch):
         count = min(stretch, len(spectra) - first)
         rows = np.arange(first - margin, first + count + -count % STEP + margin)
-        steps, peaks = relative_steps(spectra[_reflected(rows, len(spectra))])
+        around = np.asarray(spectra[_reflected(rows, len(spectra))], np.float32)
+        steps, peaks = relative_steps(around)
         outputs = forward(_weights(), steps[_LEVEL_STEPS:-_LEVEL_STEPS])
         result[:2, first : first + count] = outputs.reshape(-1, 2)[:count].T
         result[2, first : first + count] = peaks.repeat(STEP)[margin:][:count] * (10 / np.log(10))

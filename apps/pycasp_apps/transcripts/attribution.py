@@ -15,6 +15,8 @@ from pycasp_apps.transcripts.words import ends_sentence
 SLACK_SECONDS = 0.5
 MOST_WORDS_MOVED = 3
 
+Span = tuple[float, float]
+
 
 class Timeline:
     """Who speaks when. Turns may overlap and come in any order, and there is at least one."""
@@ -27,18 +29,44 @@ class Timeline:
         self._starts = [turn.start for turn in self._turns]
         self._reach = list(itertools.accumulate((turn.end for turn in self._turns), max))
 
-    def speaker(self, start: float, end: float) -> str:
-        """Whoever speaks most from `start` to `end`, or else nearest to it."""
-        before = max(bisect_left(self._reach, start) - 1, 0)
+    def speaker(self, word: Span, sentence: Span) -> str:
+        """Whoever speaks most during the word, or else nearest to it.
+
+        Of those who talk at once, it is whoever speaks most during its sentence. If that is equal
+        too, it is one whose turn is mostly that sentence, or else whoever began first.
+        """
+        near = self._near(word)
+        seconds = _seconds_by_speaker(near, word)
+        if not (most := max(seconds.values())):
+            return str(max(near, key=lambda turn: _overlap(turn, word)).speaker)
+        rivals = [
+            turn for turn in near if seconds[turn.speaker] == most and _overlap(turn, word) > 0
+        ]
+        if len(rivals) == 1:
+            return str(rivals[0].speaker)
+        overall = _seconds_by_speaker(self._near(sentence), sentence)
+        most = max(overall[turn.speaker] for turn in rivals)
+        rivals = [turn for turn in rivals if overall[turn.speaker] >= most - SLACK_SECONDS]
+        filled = (turn for turn in rivals if 2 * _overlap(turn, sentence) >= turn.end - turn.start)
+        return str(next(filled, rivals[0]).speaker)
+
+    def _near(self, span: Span) -> list[Turn]:
+        """The turns during the span, with at least the one before it and the one after."""
+        before = max(bisect_left(self._reach, span[0]) - 1, 0)
         first = bisect_left(self._reach, self._reach[before])
-        near = self._turns[first : bisect_left(self._starts, end) + 1]
-        overlaps = [min(end, turn.end) - max(start, turn.start) for turn in near]  # < 0: a gap.
-        seconds: dict[str, float] = defaultdict(float)
-        for turn, overlap in zip(near, overlaps, strict=True):
-            seconds[turn.speaker] += max(overlap, 0)
-        if any(seconds.values()):
-            return str(max(seconds, key=seconds.__getitem__))
-        return str(near[overlaps.index(max(overlaps))].speaker)
+        return self._turns[first : bisect_left(self._starts, span[1]) + 1]
+
+
+def _overlap(turn: Turn, span: Span) -> float:
+    """Below 0, it is the gap between them."""
+    return min(span[1], turn.end) - max(span[0], turn.start)
+
+
+def _seconds_by_speaker(turns: Iterable[Turn], span: Span) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for turn in turns:
+        seconds[turn.speaker] += max(_overlap(turn, span), 0)
+    return seconds
 
 
 def attribute(cues: Sequence[Cue], turns: Iterable[Turn]) -> list[list[Part]]:
@@ -59,10 +87,17 @@ def attribute(cues: Sequence[Cue], turns: Iterable[Turn]) -> list[list[Part]]:
 def _by_word(cue: Cue, timeline: Timeline) -> list[Part]:
     words = cue.words or [Word(0, 0, cue.start, cue.end)]
     stops = [*(word.offset for word in words[1:]), None]
-    return [
-        Part(start, end, cue.text[offset:stop], timeline.speaker(start, end), offset, token)
-        for (offset, token, start, end), stop in zip(words, stops, strict=True)
-    ]
+    texts = [cue.text[word.offset : stop] for word, stop in zip(words, stops, strict=True)]
+    ends = [n for n, text in enumerate(texts[:-1], 1) if ends_sentence(text)]
+    parts = []
+    for first, last in itertools.pairwise([0, *ends, len(words)]):
+        sentence = words[first].start, words[last - 1].end
+        for (offset, token, start, end), text in zip(
+            words[first:last], texts[first:last], strict=True
+        ):
+            speaker = timeline.speaker((start, end), sentence)
+            parts.append(Part(start, end, text, speaker, offset, token))
+    return parts
 
 
 def _move_changes_to_sentence_ends(words: list[Part]) -> None:

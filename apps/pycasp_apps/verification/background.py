@@ -105,7 +105,7 @@ def voices_in(source: Source, rate: int | None) -> list[Voice]:
         return []
     if seconds_in(whole) < ONE_VOICE_SECONDS:
         return [whole]
-    turns = diarize(samples, rate=RATE)
+    turns = diarize(samples, rate=RATE, method="hmm")
     labels = dict.fromkeys(turn.speaker for turn in turns)
     return [voice for label in labels if (voice := recording.pieces(recording.alone(turns, label)))]
 

@@ -40,9 +40,14 @@ class Recording(NamedTuple):
 
     def alone(self, turns: Sequence[Turn], label: str) -> Mask:
         """The frames in which this speaker talks and nobody else does."""
-        own = frames_in((turn[:2] for turn in turns if turn.speaker == label), len(self.frames))
         other = frames_in((turn[:2] for turn in turns if turn.speaker != label), len(self.frames))
-        return own & ~other
+        return self._talking(turns, label) & ~other
+
+    def talk_at_once(self, turns: Sequence[Turn], label: str, other: str) -> bool:
+        return bool((self._talking(turns, label) & self._talking(turns, other)).any())
+
+    def _talking(self, turns: Sequence[Turn], label: str) -> Mask:
+        return frames_in((turn[:2] for turn in turns if turn.speaker == label), len(self.frames))
 
 
 def samples_of(source: Source, rate: int | None) -> NDArray[np.float32]:

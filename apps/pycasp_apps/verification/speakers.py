@@ -145,16 +145,20 @@ class Speakers:
         """The turns, with each speaker identified, or else called unknown_1, unknown_2, ..."""
         turns, voiceprints = list(turns), self._everyone()
         recording = analyse(source, rate)
-        found: dict[str, str] = {}
-        n_unknown = 0
-        for label in dict.fromkeys(turn.speaker for turn in sorted(turns)):
-            name = None
+        labels, claims = dict.fromkeys(turn.speaker for turn in sorted(turns)), []
+        for label in labels:
             if pieces := recording.pieces(recording.alone(turns, label)):
                 supervectors = self._store.space.supervectors(pieces)
-                best = _decide(score_all(voiceprints, supervectors), false_accept).speaker
-                name = best if best and voiceprints[best].is_borne_out(supervectors) else None
-            n_unknown += name is None
-            found[label] = name or names.unknown(n_unknown)
+                name, score, _ = _decide(score_all(voiceprints, supervectors), false_accept)
+                if name and voiceprints[name].is_borne_out(supervectors):
+                    claims.append((score, label, name))
+        found: dict[str, str] = {}
+        for _, label, name in sorted(claims, reverse=True):  # Nobody talks over themselves.
+            others = [other for other in found if found[other] == name]
+            if not any(recording.talk_at_once(turns, label, other) for other in others):
+                found[label] = name
+        unknown = [label for label in labels if label not in found]
+        found |= {label: names.unknown(n) for n, label in enumerate(unknown, 1)}
         return [turn._replace(speaker=found[turn.speaker]) for turn in turns]
 
     @functools.cached_property

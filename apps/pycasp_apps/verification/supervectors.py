@@ -73,7 +73,10 @@ def _without_channel(piece: Piece) -> Vectors:
 
 
 def _telephone_band(piece: Piece) -> Vectors:
-    """MFCCs of the band that a telephone passes, and where speech stands highest above hiss."""
+    """MFCCs of the band that a telephone passes, and where speech stands highest above hiss.
+
+    A store keeps cepstra and no audio, so the band has to be taken from them.
+    """
     spectra = idct(piece[:, 0].astype(np.float32), norm="ortho")
     return _with_slopes(dct(spectra[:, TELEPHONE_FILTERS], norm="ortho"))
 

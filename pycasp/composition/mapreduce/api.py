@@ -165,7 +165,18 @@ def _resumed(function: Function, items: dict[int, Any], options: Options) -> Out
                 yield outcome
 
 
+def _prepared(function: Function, items: list[Any]) -> Function:
+    """With any more keywords that the function wants worked out once, here, for all the items.
+
+    It asks for that by having a `prepare_map(items, keywords)` that returns them.
+    """
+    if items and isinstance(function, functools.partial) and hasattr(function.func, "prepare_map"):
+        return functools.partial(function, **function.func.prepare_map(items, function.keywords))
+    return function
+
+
 def _run(function: Function, items: dict[int, Any], options: Options) -> Outcomes:
+    function = _prepared(function, list(items.values()))
     n_workers, hadoop = min(options.workers, len(items)), hadoop_command(options)
     if not items or (options.runner, options.workers, options.timeout) == ("inline", 1, None):
         yield from inline.here(function, items, hadoop)

@@ -58,7 +58,7 @@ class Parcel:
         sys.path[:0] = [path for path in self.import_path if path not in sys.path]
         sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _Shipped)]
         sys.meta_path.append(_Shipped(self.sources))
-        for name in ("PYCASP_BACKEND", "PYCASP_CACHE_DIR", "PYCASP_CONFIG"):
+        for name in ("PYCASP_BACKEND", "PYCASP_CONFIG", *config.PATH_VARIABLES.values()):
             os.environ.pop(name, None)
         only_gpu = {"cuda_device_id": 0} if has_own_gpu else {}
         config.configure(

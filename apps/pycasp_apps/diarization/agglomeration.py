@@ -1,0 +1,205 @@
+"""From speaker embeddings to speakers, by agglomerative clustering.
+
+The cosine between two pieces of one voice is 0.4 in a lively meeting and 0.7 in a studio, and by
+telephone two people reach 0.35, so no threshold on cosines serves them all. The similarity of two
+clusters here is their pieces' mean cosine, over the geometric mean of the mean cosines within each.
+That is Spearman's correction for attenuation: it is near 1 for one voice, however noisy the pieces.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pycasp_apps.diarization import conditions
+from pycasp_apps.diarization.blocks import Labels
+from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES
+from pycasp_apps.speech.frames import Frames
+from pycasp_apps.speech.masks import Mask
+
+Doubles = NDArray[np.float64]
+
+# Two people on one telephone line reach 0.7, and the parts of one voice seldom fall below 0.8.
+THRESHOLD = 0.77
+# Allowances, each over the square root of the smaller cluster's size. The first is for its noise.
+# The second is for each factor of e between the sizes, since much speech has more odd moments.
+NOISE_ALLOWANCE, IMBALANCE_ALLOWANCE = 0.15, 0.1
+# Clipping or a telephone takes a voice down to about 0.65 with itself. So across a change of
+# speakers, the first of these will do if the others' embeddings move in the same direction there,
+# and the second if there are no others.
+THRESHOLD_AFTER_CHANGE, THRESHOLD_FOR_LONE_VOICE = 0.4, 0.6
+MIN_SHIFT_COSINE = 0.2  # It was 0.3 to 0.6 for a new channel, and under 0.1 for new people.
+# A speaker is halved to make up a count only if the halves could be two people.
+MAX_SIMILARITY_OF_HALVES = 0.85
+
+# Sizes are in pieces of two seconds. A cluster's mean cosine starts from that of so many pairs.
+PRIOR_COSINE, PRIOR_PAIRS, MIN_COSINE = 0.55, 2.0, 0.3
+HALF_RELIABLE_SIZE = 0.5  # A piece this short has half the cosine that an endless one would.
+
+# A cluster is a speaker if it has this many frames of clear speech, or else is this large.
+MIN_CLEAR_FRAMES = 130
+MIN_SIZE, MIN_SHARE = 5.0, 0.05
+
+_PIECES_AT_ONCE = 600  # More are clustered in groups first, which keeps time and memory linear.
+
+
+class Pieces(NamedTuple):
+    """Pieces of speech, in order of time."""
+
+    embeddings: Frames
+    sizes: Doubles
+    """The share of the network's input that each filled."""
+    times: Labels
+    clear_frames: Labels
+
+    @classmethod
+    def of(cls, pieces: list[Labels], embeddings: Frames, clear: Mask) -> "Pieces":
+        sizes = np.array([min(len(piece) / EMBEDDED_FRAMES, 1) for piece in pieces])
+        times = np.array([piece[len(piece) // 2] for piece in pieces])
+        return cls(embeddings, sizes, times, np.array([clear[piece].sum() for piece in pieces]))
+
+    def statistics(self) -> Doubles:
+        """A row for each piece, such that a cluster's row is the sum of its pieces'.
+
+        With w as the size and x as the embedding, scaled to make up for a short piece, the columns
+        are w x, w, w squared and the squared length of w x.
+        """
+        w = self.sizes
+        reliability = w * (1 + HALF_RELIABLE_SIZE) / (w + HALF_RELIABLE_SIZE)
+        vectors = self.embeddings * (w / np.sqrt(reliability))[:, None]
+        return np.column_stack([vectors, w, w**2, (vectors**2).sum(axis=1)])
+
+
+def cluster(pieces: Pieces, least: int, most: int) -> tuple[Labels, Frames]:
+    """Each piece's speaker, of `least` to `most`, and its cosine with each of them."""
+    rows = pieces.statistics()
+    labels = _agglomerated(rows, pieces.clear_frames)
+    labels = _linked(rows, labels, pieces.times)
+    while labels.max() + 1 > most:
+        labels = _without_one(rows, labels)
+    labels = np.where(labels < 0, _cosines(pieces, rows, labels).argmax(axis=1), labels)
+    while labels.max() + 1 < least:
+        labels = _with_one_more(pieces, rows, labels)
+    return labels, _cosines(pieces, rows, labels)
+
+
+def similarities(a: Doubles, b: Doubles) -> Doubles:
+    """Between each two clusters, given rows of their statistics."""
+    return np.asarray(_voices(a) @ _voices(b).T)
+
+
+def _voices(rows: Doubles) -> Doubles:
+    """The clusters' mean embeddings, each over the root of the mean cosine within it."""
+    vectors, (size, squared_sizes, squared_lengths) = rows[:, :-3], rows[:, -3:].T
+    products = (vectors**2).sum(axis=1) - squared_lengths + PRIOR_PAIRS * PRIOR_COSINE
+    within = products / (size**2 - squared_sizes + PRIOR_PAIRS)
+    return np.asarray(vectors / (size * np.sqrt(within.clip(MIN_COSINE)))[:, None])
+
+
+def _agglomerated(rows: Doubles, clear_frames: Labels) -> Labels:
+    """Speakers are numbered from 0. A piece that is in none of them gets -1."""
+    labels = np.empty(0, np.int64)
+    for group in np.array_split(rows, -(-len(rows) // _PIECES_AT_ONCE)):
+        labels = np.append(labels, _merged(group) + labels.max(initial=-1) + 1)
+    if len(rows) > _PIECES_AT_ONCE:
+        labels = _merged(_sums(rows, labels))[labels]
+    sizes = np.bincount(labels, rows[:, -3])
+    is_speaker = np.bincount(labels, clear_frames) >= MIN_CLEAR_FRAMES
+    is_speaker |= sizes >= min(max(MIN_SIZE, MIN_SHARE * sizes.sum()), sizes.max())
+    return np.where(is_speaker, is_speaker.cumsum() - 1, -1)[labels]
+
+
+def _merged(rows: Doubles) -> Labels:
+    """Merge the most similar two clusters, of those that pass the threshold, until none do."""
+    rows, voices, labels = rows.copy(), _voices(rows), np.arange(len(rows))
+
+    def scores_of(k: int) -> Doubles:
+        sizes = rows[:, -3].clip(1)
+        allowance = NOISE_ALLOWANCE + IMBALANCE_ALLOWANCE * abs(np.log(sizes / sizes[k]))
+        own = voices @ voices[k]
+        passes = own + allowance / np.sqrt(sizes.clip(max=sizes[k])) > THRESHOLD
+        passes &= labels == np.arange(len(rows))  # Those that have not been merged away.
+        passes[k] = False
+        return np.where(passes, own, -np.inf)
+
+    scores = np.array([scores_of(k) for k in range(len(rows))])
+    while scores.flat[best := scores.argmax()] > -np.inf:
+        kept, lost = divmod(int(best), len(rows))
+        rows[kept] += rows[lost]
+        voices[kept], labels[labels == lost] = _voices(rows[[kept]]), kept
+        scores[kept] = scores[:, kept] = scores_of(kept)
+        scores[lost] = scores[:, lost] = -np.inf
+    return np.unique(labels, return_inverse=True)[1]
+
+
+def _linked(rows: Doubles, labels: Labels, times: Labels) -> Labels:
+    """Join the speakers who are one person, heard in two conditions."""
+    sums, known = _sums(rows, labels), labels >= 0
+    if (change := conditions.turnover(labels[known], times[known])) is None:
+        return labels
+    if len(sums) == 2:
+        pairs = change.matches(similarities(sums, sums), THRESHOLD_FOR_LONE_VOICE)
+    else:
+        pairs = change.matches(similarities(sums, sums), THRESHOLD_AFTER_CHANGE)
+        sides = (times < change.time, times >= change.time)
+        before, after = (_sums(rows * side[:, None], labels) for side in sides)
+        stays = np.minimum(before, after)[:, -3] >= MIN_SIZE / 2
+        stayers = [
+            (k, k) for k in np.flatnonzero(stays & ~(change.is_before | change.is_after)).tolist()
+        ]
+        shifts = [_voices(after[[k]])[0] - _voices(before[[j]])[0] for j, k in pairs + stayers]
+        pairs = [
+            pair
+            for pair, own in zip(pairs, shifts, strict=False)
+            if _cosine(own, np.sum(shifts, axis=0) - own) > MIN_SHIFT_COSINE
+        ]
+    return np.where(known, conditions.joined(pairs, len(sums))[labels], -1)
+
+
+def _without_one(rows: Doubles, labels: Labels) -> Labels:
+    """Merge two speakers by Ward's criterion, so that one who says little goes first."""
+    sums = _sums(rows, labels)
+    costs = (1 - similarities(sums, sums)) / np.add.outer(1 / sums[:, -3], 1 / sums[:, -3])
+    np.fill_diagonal(costs, np.inf)
+    pair = divmod(int(costs.argmin()), len(sums))
+    return np.where(labels < 0, -1, conditions.joined([pair], len(sums))[labels])
+
+
+def _with_one_more(pieces: Pieces, rows: Doubles, labels: Labels) -> Labels:
+    """Cut a speaker in two across the direction in which they vary most, by Ward's criterion.
+
+    If that only halves one voice, the missing person has said little, and gets the oddest piece.
+    """
+    cuts = []
+    for k in np.flatnonzero(np.bincount(labels) > 1):
+        members = np.flatnonzero(labels == k)
+        w, x = pieces.sizes[members], pieces.embeddings[members]
+        centred = (x - w @ x / w.sum()) * w[:, None]
+        order = np.argsort(centred @ np.linalg.eigh(centred.T @ centred)[1][:, -1] / w)
+        sums, sizes = centred[order].cumsum(axis=0)[:-1], w[order].cumsum()[:-1]
+        gains = (sums**2).sum(axis=1) * (1 / sizes + 1 / (w.sum() - sizes))
+        cuts.append((gains.max(), np.split(members[order], [gains.argmax() + 1])))
+    _, (moved, left) = max(cuts, key=lambda cut: cut[0])
+    halves = np.array([rows[moved].sum(axis=0), rows[left].sum(axis=0)])
+    if similarities(halves, halves)[0, 1] > MAX_SIMILARITY_OF_HALVES:
+        own = _cosines(pieces, rows, labels)[np.arange(len(labels)), labels]
+        moved = np.where(np.bincount(labels)[labels] > 1, own, np.inf).argsort()[:1]
+    labels = labels.copy()
+    labels[moved] = labels.max() + 1
+    return labels
+
+
+def _cosines(pieces: Pieces, rows: Doubles, labels: Labels) -> Frames:
+    centroids = _sums(rows, labels)[:, :-3]
+    centroids /= np.linalg.norm(centroids, axis=1, keepdims=True) + 1e-30
+    return pieces.embeddings @ centroids.T.astype(np.float32)
+
+
+def _cosine(a: Doubles, b: Doubles) -> float:
+    return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-9))
+
+
+def _sums(rows: Doubles, labels: Labels) -> Doubles:
+    sums = np.zeros((labels.max() + 1, rows.shape[1]))
+    np.add.at(sums, labels[labels >= 0], rows[labels >= 0])
+    return sums

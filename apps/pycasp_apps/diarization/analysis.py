@@ -1,0 +1,131 @@
+"""The neural method's one pass over a recording, and the kinds of frame that it finds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from pycasp_apps.diarization.models import Models
+from pycasp_apps.diarization.recording import Recording, Spans
+from pycasp_apps.speech import Source, Speech, embeddings, frames_in, log_spectra
+from pycasp_apps.speech.detector import (
+    CERTAIN,
+    LIKELY,
+    LONGEST_PAUSE_FRAMES,
+    speech_in,
+    speech_odds,
+)
+from pycasp_apps.speech.frames import (
+    HOP,
+    N_FILTERS,
+    RATE,
+    WINDOW,
+    FilterBanks,
+    Frames,
+    Samples,
+    sample_blocks,
+    stretches,
+)
+from pycasp_apps.speech.masks import Mask, bridged, filled, in_runs, runs
+from pycasp_apps.speech.network import Heard, listen
+from pycasp_apps.speech.segmentation import Segmentation, segment
+
+SECTION = 18_000  # Solo frames. GMMs work on one section at a time, so their cost is linear.
+MIN_AGREEMENT = 0.25  # Of a stretch that our own detector finds, for the rest of it to count too.
+REACH = 1000  # Frames. What only the network finds must be this near to what both do.
+CLEARLY_SOLO = 0.7
+
+_FRAMES_AT_ONCE = 2000
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """Each array has a row for each frame. A slice of frames gives the analysis of those."""
+
+    spectra: FilterBanks
+    """For our own detector and the GMMs."""
+    banks: FilterBanks
+    """For the speaker network."""
+    speech: Mask
+    overlap: Mask
+    solo: Mask
+    """Where one voice can be heard, without the pauses that `speech` has."""
+    clear: Mask
+    """Where both detectors are sure of that, as they seldom are of a laugh or a cough."""
+    segmentation: Segmentation
+    is_speech_given: bool
+
+    @classmethod
+    def of(
+        cls, source: Source, rate: int | None, spans: Spans | None, models: Models, progress: bool
+    ) -> "Analysis":
+        """`spans` are the speech in seconds, if known. A file is never all in memory."""
+        probabilities, spectra, banks = _one_pass(sample_blocks(source, rate, progress), models)
+        segmentation = Segmentation(probabilities, 0, len(spectra))
+        nobody, one, two = segmentation.counts().T
+        heard, voiced = listen(spectra), nobody < 0.5
+        clear = (heard.odds > CERTAIN) & (one > CLEARLY_SOLO)
+        speech = _agreed(voiced, heard) if spans is None else frames_in(spans, len(voiced))
+        overlap = speech & (two > 0.5)
+        solo = speech & voiced & ~overlap
+        masks = speech, overlap, solo, clear
+        return cls(spectra, banks, *masks, segmentation, spans is not None)
+
+    def for_gmms(self) -> Recording:
+        """The cepstra of the solo frames."""
+        return Recording.of_spectra(self.spectra, Speech(self.speech, self.solo))
+
+    def sections(self) -> list[slice]:
+        """Slices that cover the recording, with equal shares of its solo frames."""
+        rows = np.flatnonzero(self.solo)
+        starts = [int(part[0]) for part in np.array_split(rows, len(rows) // SECTION + 1)[1:]]
+        return list(map(slice, [0, *starts], [*starts, len(self)]))
+
+    def __len__(self) -> int:
+        return len(self.speech)
+
+    def __getitem__(self, frames: slice) -> "Analysis":
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        parts: dict[str, Any] = {
+            k: v[frames] for k, v in values.items() if isinstance(v, np.ndarray)
+        }
+        return replace(self, **parts, segmentation=self.segmentation.section(frames))
+
+
+def _agreed(voiced: Mask, heard: Heard) -> Mask:
+    """What either detector takes for speech, unless the other is against it.
+
+    The segmentation network hears distant and overlapping voices better. Our own detector knows
+    better where speech ends, and what is a dog, an engine or a tune.
+    """
+    ours, theirs = runs(speech_in(heard).turns), bridged(runs(voiced), LONGEST_PAUSE_FRAMES)
+    ours = ours[in_runs(np.add, voiced, ours) > MIN_AGREEMENT * np.diff(ours)[:, 0]]
+    is_likely = in_runs(np.maximum, speech_odds(heard), theirs) > LIKELY
+    n_near = ours[:, 0].searchsorted(theirs[:, 1] + REACH) - ours[:, 1].searchsorted(
+        theirs[:, 0] - REACH
+    )
+    n_frames = len(voiced)
+    return filled(ours, n_frames) | (voiced & filled(theirs[is_likely & (n_near > 0)], n_frames))
+
+
+def _one_pass(blocks: Iterator[Samples], models: Models) -> tuple[Frames, FilterBanks, FilterBanks]:
+    """The features are worked out as the samples go by on their way to the network."""
+    assert models.segmentation is not None
+    spectra, banks = bytearray(), bytearray()  # Grown in place, so never in memory twice.
+
+    def passing() -> Iterator[Samples]:
+        step, seen = _FRAMES_AT_ONCE * HOP, 0
+        for samples in stretches(blocks, step + WINDOW - HOP, step):
+            own = log_spectra(samples, RATE)
+            spectra.extend(own.astype(np.float16).tobytes())
+            if models.speaker is not None:
+                banks.extend(embeddings.filter_banks(samples)[: len(own)].tobytes())
+            yield samples[seen:]
+            seen = WINDOW - HOP
+
+    return (
+        segment(passing(), models.segmentation),
+        np.frombuffer(spectra, np.float16).reshape(-1, N_FILTERS),
+        np.frombuffer(banks, np.float16).reshape(-1, embeddings.N_FILTERS),
+    )

@@ -1,0 +1,102 @@
+"""The `hmm` method: cluster the frames with adapted GMMs, and place the changes with an HMM."""
+
+import sys
+from collections.abc import Callable
+
+import numpy as np
+
+from pycasp_apps.diarization import clustering, conditions
+from pycasp_apps.diarization.background import background_for, whitened
+from pycasp_apps.diarization.blocks import BLOCK_FRAMES, Blocks, Labels
+from pycasp_apps.diarization.recording import DIM, MIN_FRAMES_PER_SPEAKER, Recording
+from pycasp_apps.diarization.repeats import replayed
+from pycasp_apps.diarization.resegmentation import resegmented, voices
+from pycasp_apps.speech.frames import FilterBanks, Frames, cepstra_of
+
+MIN_CHANGED_SHARE = 0.6  # A change of conditions befalls everyone.
+NOISE_QUANTILE = 0.1  # Of a band's power over time.
+MIN_NOISE_CHANGE = 2.3  # In the natural logarithm of that power, in some band: 10 dB.
+MIN_CONTRAST = 0.65  # Half of the pairs of readers pass it when clipped, and strangers seldom 0.55.
+
+
+def label_frames(
+    recording: Recording,
+    least: int = 1,
+    most: int = sys.maxsize,
+    n_first: int | None = None,
+    n_components: int | None = None,
+    begin: Callable[[str], None] = lambda step: None,
+) -> Labels:
+    """Label the frames with `least` to `most` speakers, starting from `n_first` clusters."""
+    if min(len(recording.frames) // MIN_FRAMES_PER_SPEAKER, most) <= 1:
+        return np.zeros(len(recording.frames), np.int64)
+    begin("modelling")
+    frames = whitened(recording.frames)
+    rows = np.flatnonzero(~replayed(frames))
+    if len(rows) < max(least, 2) * MIN_FRAMES_PER_SPEAKER:
+        rows = np.arange(len(frames))[: max(least, 2) * MIN_FRAMES_PER_SPEAKER]
+    fresh = frames[rows]
+    blocks = Blocks(fresh, background_for(fresh, is_mfcc=recording.spectra is not None))
+
+    begin("merging")
+    labels = clustering.cluster(blocks, n_first, least)
+    pairs = same_people(recording, rows, blocks, labels)
+    people = conditions.joined(pairs, labels.max() + 1)
+    if people.max() + 1 > most:
+        labels = clustering.merged(blocks, people[labels], least, most)
+    if not least <= people.max() + 1 <= most:
+        people = np.arange(labels.max() + 1)
+
+    begin("placing the changes")
+    models = voices(fresh, labels.repeat(BLOCK_FRAMES)[: len(fresh)], n_components)
+    return people[resegmented(frames, models, least)]
+
+
+def same_people(
+    recording: Recording, rows: Labels, blocks: Blocks, labels: Labels
+) -> list[conditions.Pair]:
+    """The pairs of clusters that are one person, before and after a change of conditions.
+
+    `rows` are the recording's frames that make up the blocks.
+    """
+    times = np.flatnonzero(recording.speech.audible)[rows]
+    change = conditions.turnover(labels, times[::BLOCK_FRAMES])
+    if change is None or change.share < MIN_CHANGED_SHARE:
+        return []
+    pairs = _by_contrast(blocks.mean_shifts(labels), change)
+    if recording.spectra is None or (masked := _masked(recording.spectra, times, change)) is None:
+        return pairs
+    frames = whitened(cepstra_of(masked, DIM))
+    scores = Blocks(frames, background_for(frames, is_mfcc=True)).held_out_scores(labels)
+    distances = clustering.separations(scores, labels)
+    return max(change.matches(-distances, -clustering.SEPARATION), pairs, key=len)
+
+
+def _by_contrast(voices: Frames, change: conditions.Turnover) -> list[conditions.Pair]:
+    """Two or more pairs, if the voices on both sides differ from each other in the same way."""
+    for side in (change.is_before, change.is_after):  # A side's mean is mostly its channel's.
+        voices[side] -= voices[side].mean(axis=0)
+    if len(pairs := change.matches(voices @ voices.T, 0)) < 2:
+        return []
+    sides = voices[np.transpose(pairs)]
+    before, after = sides - sides.mean(axis=1, keepdims=True)
+    cosine = (before * after).sum() / np.linalg.norm(before) / np.linalg.norm(after)
+    return pairs if cosine > MIN_CONTRAST else []
+
+
+def _masked(
+    spectra: Frames | FilterBanks, times: Labels, change: conditions.Turnover
+) -> Frames | None:
+    """The spectra at these times with the same noise throughout, or None if it hardly changes.
+
+    This is noise masking (Klatt, 1976). Each band gets twice the louder side's noise.
+    """
+    sides = np.split(spectra, [change.time])
+    floors = np.array(
+        [np.quantile(side[::4].astype(float), NOISE_QUANTILE, axis=0) for side in sides]
+    )
+    if np.ptp(floors, axis=0).max() < MIN_NOISE_CHANGE:
+        return None
+    added = (2 * np.exp(floors.max(axis=0)) - np.exp(floors)).astype(np.float32)
+    power = np.exp(spectra[times], dtype=np.float32) + added[(times >= change.time).astype(int)]
+    return np.asarray(np.log(power), np.float32)

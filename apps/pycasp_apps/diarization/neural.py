@@ -1,0 +1,115 @@
+"""The neural method: two pretrained networks tell the voices, and GMMs and an HMM place each frame.
+
+The segmentation network is good at how many people speak, but often takes two for one. The speaker
+network is good at who, but needs a second or two of one voice. GMMs are weaker at both, but are
+sharp in time and cost nearly nothing. So each does the step that it is good at.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pycasp import HMM, Network, Turn, gmm
+from pycasp_apps.diarization import hmm
+from pycasp_apps.diarization.agglomeration import Pieces, cluster
+from pycasp_apps.diarization.analysis import Analysis
+from pycasp_apps.diarization.background import whitened
+from pycasp_apps.diarization.blocks import Labels
+from pycasp_apps.diarization.resegmentation import voices
+from pycasp_apps.diarization.turns import NOBODY, nearest_label, overlapping_turns
+from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES, embed_pieces
+from pycasp_apps.speech.frames import Frames
+from pycasp_apps.speech.masks import peaks
+
+# In frames of 10 ms.
+MIN_PIECE, MAX_PAUSE_IN_PIECE = 40, 30
+MIN_TURN, MAX_PAUSE_IN_TURN = 20, 50
+MIN_PAUSE = 5
+
+CHANGE_THRESHOLD = 0.3  # Low, since a needless cut costs less than a piece with two voices.
+
+# A frame's score for a speaker, in log-likelihood: the GMM's, of which a stray frame can lose only
+# so much, plus these weights times the cosine of its piece and the log of the network's activity.
+MAX_GMM_PENALTY, EMBEDDING_WEIGHT, ACTIVITY_WEIGHT = 5.0, 3.0, 0.5
+MIN_ACTIVITY = 0.1
+CHANGE_COST, PAUSE_COST = 40.0, 4.0  # The second is paid on the way into a pause, and out of it.
+
+
+def diarize(
+    audio: Analysis, network: Network | None, least: int, most: int, begin: Callable[[str], None]
+) -> list[Turn]:
+    """Without the speaker `network`, the hmm method tells the voices apart."""
+    labels = np.full(len(audio), NOBODY)
+    if network is None or not audio.solo.any():
+        labels[audio.solo] = hmm.label_frames(audio.for_gmms(), least, most, begin=begin)
+    else:
+        begin("embedding the voices")
+        pieces = cut_pieces(audio, least)
+        embeddings = embed_pieces(audio.banks, pieces, network)
+        speakers, cosines = cluster(Pieces.of(pieces, embeddings, audio.clear), least, most)
+        begin("placing the changes")
+        owners = np.full(len(audio), NOBODY)
+        for number, piece in enumerate(pieces):
+            owners[piece] = number
+        for section in audio.sections():
+            labels[section] = resegment(audio[section], owners[section], speakers, cosines)
+        if len(np.unique(labels[labels != NOBODY])) < least:  # More than can be heard.
+            labels = np.where(owners == NOBODY, NOBODY, speakers[owners])
+    first = np.where(audio.speech, nearest_label(labels), NOBODY)
+    second = np.full(len(audio), NOBODY)
+    for section in audio.sections():
+        second[section] = second_speakers(audio[section], labels[section], first[section])
+    return overlapping_turns(first, second, 0 if audio.is_speech_given else MAX_PAUSE_IN_TURN)
+
+
+def cut_pieces(audio: Analysis, least: int) -> list[Labels]:
+    """The frames of `least` or more pieces, each about two seconds of one person speaking alone."""
+    pieces = []
+    for section in audio.sections():
+        rows = np.flatnonzero(audio.solo[section])
+        # A pause, the segmentation network or the GMMs may each be enough for a cut.
+        evidence = audio[section].segmentation.changes(rows)
+        evidence[1:] += np.diff(rows) > MAX_PAUSE_IN_PIECE
+        evidence[1:] += CHANGE_THRESHOLD * (
+            np.diff(hmm.label_frames(audio[section].for_gmms())) != 0
+        )
+        for run in np.split(
+            section.start + rows, peaks(evidence, CHANGE_THRESHOLD, MAX_PAUSE_IN_PIECE)
+        ):
+            if len(run) >= MIN_PIECE:
+                pieces += np.array_split(run, max(round(len(run) / EMBEDDED_FRAMES), 1))
+    return pieces if len(pieces) >= least else np.array_split(np.flatnonzero(audio.solo), least)
+
+
+def resegment(audio: Analysis, owners: Labels, speakers: Labels, cosines: Frames) -> Labels:
+    """The speaker of each solo frame, by Viterbi decoding. `owners` gives each frame's piece."""
+    in_piece, solo = owners != NOBODY, audio.solo
+    labels = np.full(len(audio), NOBODY)
+    present, labels[in_piece] = np.unique(speakers[owners[in_piece]], return_inverse=True)
+    if (K := len(present)) < 2:
+        return np.where(solo, present[0] if K else NOBODY, NOBODY)
+
+    frames = whitened(audio.for_gmms().frames)
+    likelihoods = gmm.score_many(voices(frames[in_piece[solo]], labels[in_piece], None), frames).T
+    scores = ACTIVITY_WEIGHT * np.log(audio.segmentation.activities(labels, K) + MIN_ACTIVITY)
+    scores[in_piece] += EMBEDDING_WEIGHT * cosines[:, present][owners[in_piece]]
+    scores[solo] += (likelihoods - likelihoods.max(axis=1, keepdims=True)).clip(-MAX_GMM_PENALTY)
+
+    # State K is a pause, which only frames without a lone voice can be in.
+    scores = np.column_stack([scores * solo[:, None], np.where(solo, -np.inf, 0)])
+    costs = np.pad(np.full((K, K), CHANGE_COST), (0, 1), constant_values=PAUSE_COST)
+    transitions = np.exp(-costs * (1 - np.eye(K + 1)))
+    transitions /= transitions.sum(axis=1, keepdims=True)
+    path = HMM(transitions, min_duration=[MIN_TURN] * K + [MIN_PAUSE]).decode(scores)
+    return np.where(solo, np.append(present, NOBODY)[path], NOBODY)
+
+
+def second_speakers(audio: Analysis, labels: Labels, first: Labels) -> Labels:
+    """Where two speak at once, the one whom the network finds likeliest besides the first."""
+    present = np.unique(labels[labels != NOBODY])
+    if len(present) < 2:
+        return np.full(len(audio), NOBODY)
+    local = np.where(labels == NOBODY, NOBODY, present.searchsorted(labels))
+    activities = audio.segmentation.activities(local, len(present))
+    activities[first[:, None] == present] = -1
+    return np.where(audio.overlap, present[activities.argmax(axis=1)], NOBODY)

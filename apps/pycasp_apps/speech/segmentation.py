@@ -1,0 +1,130 @@
+"""What the segmentation network says: how many people speak in each frame, and who, locally.
+
+The network (Plaquet and Bredin, 2023) hears a window of 10 s. For each moment it gives the
+probabilities of seven classes: nobody, each of three local speakers, and each pair of them. A local
+speaker means nothing outside its window. Windows overlap by 3 s, and their answers are averaged.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pycasp import Network
+from pycasp_apps import pretrained
+from pycasp_apps.speech.frames import HOP, WINDOW, Frames, Samples, stretches
+
+WINDOW_FRAMES, STEP_FRAMES = 1000, 700  # Steps of 5 s were no more accurate.
+
+# Which local speakers each class holds, and whether that makes none, one or two.
+_MEMBERS = np.array([[0, 0, 0], *np.eye(3), [1, 1, 0], [1, 0, 1], [0, 1, 1]], np.float32)
+_COUNTS = np.eye(3, dtype=np.float32)[_MEMBERS.sum(axis=1).astype(int)]
+
+# The network's frames are 270 samples apart and 991 long. This is the nearest to each of ours.
+_NEAREST = ((np.arange(WINDOW_FRAMES) * HOP + (WINDOW - 991) / 2) / 270).round().astype(int)
+_NEAREST = _NEAREST.clip(0, 588)
+_WEIGHTS = np.hamming(WINDOW_FRAMES).astype(np.float32)  # It is least sure at a window's ends.
+
+_LEVEL = 0.1  # The RMS that the loudest window is given. The network is deaf below about 0.003.
+_CHANGE_FRAMES = 25  # Of speech on each side of a possible change of speaker.
+_PRIOR = 0.02  # What mere presence in a section counts for, against a frame of agreement.
+
+
+class Window(NamedTuple):
+    frames: slice
+    probabilities: Frames
+    """(frames, 7)."""
+    weights: Frames
+
+
+class Segmentation(NamedTuple):
+    """Of the recording's frames from `start` to `stop`. Its methods count frames from `start`."""
+
+    probabilities: Frames
+    """(windows, 589, 7), for the whole recording."""
+    start: int
+    stop: int
+
+    def section(self, frames: slice) -> "Segmentation":
+        return self._replace(start=frames.start, stop=frames.stop)
+
+    def counts(self) -> Frames:
+        """(frames, 3): the probabilities that nobody speaks, that one does, and that two do."""
+        return self._averaged((window.probabilities @ _COUNTS for window in self._windows()), 3)
+
+    def changes(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
+        """For frames of one speaker: how much the speakers before each differ from those after.
+
+        It is from 0 to 1, and is 1 where no window hears both sides.
+        """
+        totals, weights = np.zeros((2, len(rows)))
+        for frames, probabilities, own_weights in self._windows():
+            first, last = rows.searchsorted([frames.start, frames.stop])
+            inside, n = rows[first:last] - frames.start, last - first
+            sums = np.pad(probabilities[inside, 1:4], [(1, 0), (0, 0)]).cumsum(axis=0)
+            k = np.arange(1, n)
+            before = _shares(sums[k] - sums[(k - _CHANGE_FRAMES).clip(0)])
+            after = _shares(sums[(k + _CHANGE_FRAMES).clip(0, n)] - sums[k])
+            weight = own_weights[inside[k]] * (np.minimum(k, n - k) / _CHANGE_FRAMES).clip(0, 1)
+            totals[first + k] += weight * abs(before - after).sum(axis=1) / 2
+            weights[first + k] += weight
+        return np.divide(totals, weights, out=np.ones(len(rows)), where=weights > 0)
+
+    def activities(self, labels: NDArray[np.int64], n_speakers: int) -> Frames:
+        """(frames, speakers): the probability that each speaks, given a label or -1 for each frame.
+
+        In each window, a local speaker is taken for the one whose labels it agrees with most.
+        """
+        labelled = (labels[:, None] == np.arange(n_speakers)).astype(np.float32)
+        presence = _PRIOR * _shares(labelled.sum(axis=0))
+
+        def renamed(window: Window) -> Frames:
+            local = window.probabilities @ _MEMBERS
+            agreement = window.probabilities[:, 1:4].T @ labelled[window.frames]
+            agreement += np.outer(local.sum(axis=0), presence)
+            result = np.zeros((len(local), n_speakers), np.float32)
+            for _ in range(min(agreement.shape)):
+                j, k = divmod(agreement.argmax(), n_speakers)
+                result[:, k] = local[:, j]
+                agreement[j] = agreement[:, k] = -1
+            return result
+
+        return self._averaged(map(renamed, self._windows()), n_speakers)
+
+    def _windows(self) -> Iterator[Window]:
+        first = max((self.start - WINDOW_FRAMES) // STEP_FRAMES + 1, 0)
+        for n in range(first, min(-(-self.stop // STEP_FRAMES), len(self.probabilities))):
+            offset = n * STEP_FRAMES
+            start, stop = max(offset, self.start), min(offset + WINDOW_FRAMES, self.stop)
+            own = slice(start - offset, stop - offset)
+            frames = slice(start - self.start, stop - self.start)
+            yield Window(frames, self.probabilities[n, _NEAREST[own]], _WEIGHTS[own])
+
+    def _averaged(self, values: Iterable[Frames], n_columns: int) -> Frames:
+        totals = np.zeros((self.stop - self.start, n_columns), np.float32)
+        weights = np.zeros((len(totals), 1), np.float32)
+        for window, value in zip(self._windows(), values, strict=True):
+            totals[window.frames] += window.weights[:, None] * value
+            weights[window.frames, 0] += window.weights
+        return totals / weights
+
+
+def segment(blocks: Iterable[Samples], network: Network) -> Frames:
+    """(windows, 589, 7): the probabilities for a stream of samples at 16 kHz."""
+    logits = pretrained.run(pretrained.SEGMENTATION, network, _inputs(blocks))
+    powers = (np.exp(each - each.max(axis=1, keepdims=True)) for each in logits)
+    return np.fromiter(map(_shares, powers), np.dtype((np.float32, (589, 7))))
+
+
+def _inputs(blocks: Iterable[Samples]) -> Iterator[Samples]:
+    """The windows, at a level that does not depend on the recording's. Zeros fill the last."""
+    length, loudest = WINDOW_FRAMES * HOP, 1e-30
+    for samples in stretches(blocks, length, STEP_FRAMES * HOP):
+        centred = samples - samples.mean()
+        loudest = max(loudest, float(centred.std(dtype=np.float64)))
+        yield np.pad(centred * (_LEVEL / loudest), (0, length - len(samples)))[None]
+
+
+def _shares(values: Frames) -> Frames:
+    return np.asarray(values / (values.sum(axis=-1, keepdims=True) + 1e-9))

@@ -1,0 +1,1 @@
+"""Neural networks, which ONNX Runtime runs."""

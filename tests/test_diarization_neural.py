@@ -1,0 +1,186 @@
+"""The neural method's own steps, and then the whole of it on the pretrained networks."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+import soundfile
+from numpy.testing import assert_allclose, assert_array_equal
+
+import pycasp
+from pycasp import Turn
+from pycasp_apps.diarization import Errors, Models, agglomeration, der, diarize, load_models
+from pycasp_apps.diarization.agglomeration import Pieces, cluster
+from pycasp_apps.diarization.turns import overlapping_turns
+from pycasp_apps.speech.frames import stretches
+from pycasp_apps.speech.segmentation import STEP_FRAMES, Segmentation
+from pycasp_apps.verification import Speakers
+from speech_support import RATE, labelled, speakers_of, voices
+from support import DEMO, command, encode
+
+with_models = pytest.mark.usefixtures("networks")
+
+
+def embedded(who, *, noise=0.8, channel=0.0, clear=200):
+    """Pieces of these speakers in turn. `channel` is how much of one more direction each has."""
+    rng, who = np.random.default_rng(0), np.asarray(who)
+    directions = rng.normal(size=(who.max() + 2, 192))
+    rows = (
+        directions[who] + np.c_[channel] * directions[-1] + noise * rng.normal(size=(len(who), 192))
+    )
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    ones = np.ones(len(who), int)
+    return Pieces(rows.astype(np.float32), ones * 1.0, 200 * np.arange(len(who)), ones * clear)
+
+
+def same_partition(a, b):
+    return len(set(zip(a, b, strict=True))) == len(set(a)) == len(set(b))
+
+
+@pytest.mark.parametrize(("noise", "channel"), [(0.5, 0), (1.3, 0), (0.8, 1.1)])
+def test_one_threshold_serves_a_studio_a_meeting_and_a_shared_telephone(noise, channel):
+    """The cosines within and between voices are 0.8 and 0, 0.37 and 0, and 0.77 and 0.42."""
+    who = np.arange(90) % 3
+    assert same_partition(cluster(embedded(who, noise=noise, channel=channel), 1, 99)[0], who)
+
+
+def test_clustering_in_groups_finds_the_same_speakers(monkeypatch):
+    monkeypatch.setattr(agglomeration, "_PIECES_AT_ONCE", 50)
+    who = np.random.default_rng(0).permutation(400) % 40
+    assert same_partition(cluster(embedded(who), 1, 99)[0], who)
+
+
+@pytest.mark.parametrize(("clear", "n_speakers"), [(200, 3), (0, 2)])
+def test_a_brief_sound_is_a_speaker_only_if_it_is_clearly_speech(clear, n_speakers):
+    who = np.insert(np.arange(60) % 2, 9, [2, 2])
+    assert cluster(embedded(who, clear=clear), 1, 99)[0].max() + 1 == n_speakers
+
+
+def test_a_stated_count_takes_the_least_from_the_rest():
+    who = np.insert(np.arange(60) % 2, 9, [2, 2])
+    pieces, is_host = embedded(who, channel=1.1), who < 2
+    assert same_partition(cluster(pieces, 2, 2)[0][is_host], who[is_host])
+    assert sorted(np.bincount(cluster(pieces, 4, 4)[0])) == [1, 2, 29, 30]
+    alike = embedded(who[is_host], noise=0.8, channel=2)
+    assert (
+        cluster(alike, 1, 99)[0].max(),
+        same_partition(cluster(alike, 2, 2)[0], who[is_host]),
+    ) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "channel"),
+    [([0, 1], [0, 1], 1.3), ([0], [0], 1.0), ([0, 1], [2, 3], 1.3), ([0, 1], [0, 2], 0)],
+)
+def test_a_change_of_channel_is_told_from_a_change_of_people(before, after, channel):
+    who = np.append(np.resize(before, 40), np.resize(after, 40))
+    pieces = embedded(who, channel=np.repeat([0, channel], 40))
+    assert same_partition(cluster(pieces, 1, 99)[0], who)
+
+
+def test_local_speakers_are_renamed_window_by_window():
+    """Speaker 0 has the first 8.5 s and speaker 1 the last 9 s, under other local names in each."""
+    seconds = (np.arange(589) * 270 + 495) / RATE + np.c_[[0, STEP_FRAMES / 100]]
+    classes = np.where(seconds < 8, [[1], [3]], np.where(seconds < 8.5, [[4], [5]], [[2], [1]]))
+    whole = Segmentation(np.eye(7, dtype=np.float32)[classes], 0, 1700)
+    segmentation, frames = whole.section(slice(100, 1600)), np.arange(100, 1600)
+    is_sure = (abs(frames - 800) > 3) & (abs(frames - 850) > 3)
+    truth = np.column_stack([frames < 850, frames >= 800])
+    assert_allclose(segmentation.counts()[is_sure], np.eye(3)[truth.sum(axis=1)][is_sure])
+    labels = np.where(truth.all(axis=1), -1, truth.argmax(axis=1))
+    assert_allclose(segmentation.activities(labels, 2)[is_sure], truth[is_sure])
+    solo = np.flatnonzero(segmentation.counts()[:, 1] > 0.5)
+    assert frames[solo[1:][segmentation.changes(solo)[1:].argmax()]] == pytest.approx(850, abs=3)
+
+
+@pytest.mark.parametrize("n_samples", [0, 1, 10, 11, 17, 18, 100])
+@pytest.mark.parametrize("block", [1, 7, 1000])
+def test_windows_cover_a_stream_however_it_is_cut(n_samples, block):
+    samples = np.arange(n_samples, dtype=np.float32)
+    found = stretches((samples[n : n + block] for n in range(0, n_samples, block)), 10, 7)
+    expected = [
+        samples[n : n + 10].tolist() for n in range(0, n_samples, 7) if not n or n + 3 < n_samples
+    ]
+    assert [window.tolist() for window in found] == expected
+
+
+def test_turns_may_overlap_and_each_speaker_s_short_pauses_are_bridged():
+    first, second = (
+        [".ba".index(c) - 1 for c in row] for row in ("aaaabb.bb...b", "..bb..a......")
+    )
+    assert overlapping_turns(np.array(first), np.array(second), longest_pause=1) == [
+        Turn(0.01, 0.05, "speaker_1"),
+        Turn(0.03, 0.10, "speaker_2"),
+        Turn(0.07, 0.08, "speaker_1"),
+        Turn(0.13, 0.14, "speaker_2"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def interrupted(conversation):
+    """Two voices, the second of which begins 2 s before the first ends."""
+    first, second = (voices(conversation, name)[: 14 * RATE] for name in ("john", "cori"))
+    return np.pad(first, (0, 12 * RATE)) + np.pad(second, (12 * RATE, 0))
+
+
+def seconds_of_overlap(turns):
+    pairs = itertools.combinations(turns, 2)
+    return sum(max(min(a.end, b.end) - max(a.start, b.start), 0) for a, b in pairs)
+
+
+@pytest.mark.models
+@with_models
+def test_overlap_reaches_every_output(interrupted, conversation, tmp_path):
+    soundfile.write(tmp_path / "a.wav", interrupted, RATE)
+    turns = diarize(tmp_path / "a.wav")
+    assert (len(speakers_of(turns)), seconds_of_overlap(turns)) == (2, pytest.approx(2, abs=0.7))
+    assert command("diarize", tmp_path / "a.wav").stdout == pycasp.format_rttm({"a": turns})
+
+    store = Speakers.create(tmp_path / "store", DEMO)
+    store.enroll("John", voices(conversation, "john")[14 * RATE :], rate=RATE)
+    options = "--known", "store", "--format", "json", "--plot", "a.png"
+    rows = json.loads(command("diarize", "a.wav", *options, cwd=tmp_path).stdout)
+    names = {"speaker_1": "John", "speaker_2": "unknown_1"}
+    found = [(row["start"], row["end"], row["speaker"]) for row in rows]
+    assert found == [(start, end, names[speaker]) for start, end, speaker in turns]
+    assert (tmp_path / "a.png").stat().st_size > 1000
+
+
+@pytest.mark.models
+@with_models
+def test_the_segmentation_network_alone_beats_hmm(data):
+    files = sorted(data.glob("speech/diarization/ami_*.opus"))
+    alone = Models(load_models().segmentation, None)
+    rates = []
+    for options in ({"models": alone}, {"method": "hmm"}):
+        errors = (
+            der(turns, diarize(f, **options), regions=uem) for f, turns, uem in labelled(files)
+        )
+        rates.append(sum(errors, Errors()).rate)
+    assert rates[0] < rates[1] - 0.03
+
+
+@pytest.mark.models
+@with_models
+@pytest.mark.parametrize("name", ["ami_es2004a", "call_c", "gap_meeting"])
+def test_the_count_survives_trimming_and_encoding(data, tmp_path, name):
+    ((file, reference, _),) = labelled([data / f"speech/real/{name}.opus"])
+    samples = pycasp.load_audio(file)
+    copies = [samples[int(seconds * RATE) :] for seconds in (0.1, 0.25, 0.4)]
+    copies.append(pycasp.load_audio(encode(tmp_path / "a.mp3", samples, RATE, "mp3")))
+    counts = [len(speakers_of(diarize(copy, rate=RATE))) for copy in copies]
+    assert_array_equal(counts, len(speakers_of(reference)))
+
+
+@pytest.mark.models
+@with_models
+def test_what_only_the_segmentation_network_takes_for_speech_is_not(data):
+    kinds = ("chainsaw", "crying_baby", "rooster")
+    clips = [
+        pycasp.load_audio(f)
+        for kind in kinds
+        for f in sorted(data.glob(f"events/{kind}/*.opus"))[:4]
+    ]
+    assert len(clips) == 12
+    assert diarize(np.concatenate(clips), rate=RATE) == []

@@ -1,0 +1,257 @@
+"""Getting the pretrained models, from a stand-in for the hub that serves stand-ins for them."""
+
+import hashlib
+import http.server
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pycasp
+from map_support import recordings
+from onnx_support import dense, embedder, segmenter
+from pycasp import PyCASPError, PyCASPWarning
+from pycasp_apps import pretrained
+from pycasp_apps.diarization import Models, diarize, load_models, models
+from speech_support import RATE, speakers_of
+from support import command, python
+
+# The command, with the stand-ins' hashes pinned in place of the real ones.
+PINNED = """
+import json, os, sys
+from pycasp_apps import pretrained as p
+pins = json.loads(os.environ["PINS"])
+p.MODELS = p.SEGMENTATION, p.SPEAKER = [m._replace(sha256=pins[m.role]) for m in p.MODELS]
+p.PROBE_SECONDS = float(os.environ.get("PROBE_SECONDS", 60))
+from pycasp_apps.cli import main
+main(sys.argv[1:], "pycasp")
+"""
+
+
+class Hub(http.server.ThreadingHTTPServer):
+    """`files` maps a role to its bytes, to a status, or to None for no answer at all."""
+
+    def __init__(self, files):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files, self.requests, self.closing = files, [], threading.Event()
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        paths = {f"/{m.repository}/resolve/{m.revision}/{m.filename}": m for m in pretrained.MODELS}
+        model = paths.get(self.path)
+        self.server.requests.append((self.command, model.role if model else self.path))
+        if (content := self.server.files[model.role] if model else 404) is None:
+            self.server.closing.wait()
+        elif isinstance(content, int):
+            self.send_error(content)
+        else:
+            self.send_response(200)
+            self.send_header("X-Repo-Commit", model.revision)
+            self.send_header("ETag", f'"{model.sha256}"')
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def files(tmp_path):
+    return {
+        "segmentation": segmenter(tmp_path / "a.onnx"),
+        "speaker": embedder(tmp_path / "b.onnx"),
+    }
+
+
+@pytest.fixture
+def hub(files):
+    with Hub({role: path.read_bytes() for role, path in files.items()}) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def run(hub, files, tmp_path, conversation):
+    recordings(tmp_path, conversation, ["in/a.wav", "in/b.wav"])
+    pins = {role: hashlib.sha256(path.read_bytes()).hexdigest() for role, path in files.items()}
+    usual = {
+        "PINS": json.dumps(pins),
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": tmp_path / "hub",
+        "HF_HUB_OFFLINE": None,
+        "no_proxy": "127.0.0.1",
+    }
+
+    def run(line, **variables):
+        result = python("-c", PINNED, *line.split(), cwd=tmp_path, **usual | variables)
+        assert "Traceback" not in result.stderr, result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture
+def named(files, monkeypatch):
+    for role, path in files.items():
+        monkeypatch.setenv(f"PYCASP_{role.upper()}_MODEL", str(path))
+    return files
+
+
+@pytest.fixture(autouse=True)
+def _nothing_announced(monkeypatch):
+    monkeypatch.setattr(models, "_announced", set())
+
+
+def count_speakers(result):
+    """The stand-in for the speaker model hears one, and GMMs hear more."""
+    return len({line.split()[7] for line in result.stdout.splitlines()})
+
+
+def test_the_first_run_downloads_both_and_a_later_one_asks_nothing(run, hub):
+    first = run("diarize in")
+    assert (first.returncode, count_speakers(first)) == (0, 1)
+    assert "Downloading the speaker model (28 MB)" in first.stderr
+    assert "Warning" not in first.stderr
+    assert [role for verb, role in hub.requests if verb == "GET"] == ["segmentation", "speaker"]
+    hub.requests.clear()
+    second = run("diarize in --method neural")
+    assert (second.stdout, second.stderr, hub.requests) == (first.stdout, "", [])
+
+
+def test_a_silent_hub_is_asked_once_in_a_batch_and_hmm_takes_over(run, hub):
+    hub.files["segmentation"] = None
+    result = run("diarize in --workers 2", PROBE_SECONDS=2)
+    assert (result.returncode, result.stdout) == (0, run("diarize in --method hmm").stdout)
+    assert hub.requests == [("HEAD", "segmentation")]
+    (warning,) = result.stderr.splitlines()
+    assert warning.startswith("Warning: Using the hmm method")
+    assert "did not answer in 2 s). Run `pycasp models download FOLDER`" in warning
+
+
+def test_without_the_speaker_model_auto_goes_on_and_neural_stops(run, hub):
+    hub.files["speaker"] = 403
+    result = run("diarize in")
+    assert (result.returncode, result.stderr.count("Warning: Telling voices apart")) == (0, 1)
+    assert count_speakers(result) > 1
+    result = run("diarize in --method neural")
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert "Error: The speaker model cannot be downloaded (the hub answered 403)" in result.stderr
+
+
+def test_the_hub_is_not_asked_offline_nor_when_there_is_no_audio(run, hub, tmp_path):
+    assert "(HF_HUB_OFFLINE is set)" in run("diarize in", HF_HUB_OFFLINE=1).stderr
+    np.save(tmp_path / "a.npy", np.random.default_rng(0).normal(size=(500, 5)))
+    result = run("diarize a.npy absent.wav")
+    assert (result.returncode, count_speakers(result), hub.requests) == (1, 1, [])
+
+
+def test_a_folder_serves_a_closed_site_and_download_mends_it(run, hub, tmp_path):
+    assert run("models list").stdout.count("not downloaded") == 2
+    _, speaker = run("models download site/models").stdout.split()
+    shutil.rmtree(tmp_path / "hub")
+    hub.requests.clear()
+    site = {"PYCASP_MODEL_DIR": "site/models"}
+    assert run("models list", **site).stdout.count("state   ready") == 2
+    assert (count_speakers(run("diarize in", **site)), hub.requests) == (1, [])
+
+    (tmp_path / speaker).write_bytes(b"")
+    result = run("diarize in", **site)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert f"{speaker} is damaged: its hash is wrong. Run `pycasp models download" in result.stderr
+    assert run("models download", **site).returncode == 0
+    assert (tmp_path / speaker).read_bytes() == hub.files["speaker"]
+
+
+def test_a_download_with_another_hash_is_never_run_and_can_be_replaced(run, hub, tmp_path):
+    good, hub.files["segmentation"] = (
+        hub.files["segmentation"],
+        segmenter(tmp_path / "c", 1).read_bytes(),
+    )
+    result = run("diarize in")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "onnx/model.onnx is damaged" in result.stderr
+    assert run("models download copy").returncode == 1
+    assert [path.name[:7] for path in (tmp_path / "copy").iterdir()] == ["speaker"]
+    hub.files["segmentation"] = good
+    assert Path(run("models download").stdout.split()[0]).read_bytes() == good
+
+
+@pytest.mark.parametrize(
+    ("role", "spoil", "message"),
+    [
+        ("speaker", Path.unlink, r"Cannot read .*b\.onnx: No such file.*PYCASP_SPEAKER_MODEL"),
+        ("speaker", lambda path: path.write_text("<html>"), r"b\.onnx is damaged"),
+        (
+            "speaker",
+            lambda path: embedder(path, 40),
+            r"b\.onnx is not a speaker.*\(None, None, 40\)",
+        ),
+        ("speaker", segmenter, r"b\.onnx is not a speaker model"),
+        ("segmentation", embedder, r"a\.onnx is not a segmentation model"),
+        ("segmentation", lambda path: dense(path, np.eye(7, dtype="f4")), r"a\.onnx is not a seg"),
+        ("segmentation", lambda path: segmenter(path, np.nan), r"a\.onnx gave NaN"),
+    ],
+)
+def test_a_model_that_the_user_names_is_never_replaced(named, conversation, role, spoil, message):
+    clip = conversation[0][: 5 * RATE]
+    assert speakers_of(diarize(clip, rate=RATE)) == ["speaker_1"]
+    spoil(named[role])
+    with pytest.raises(PyCASPError, match=message):
+        diarize(clip, rate=RATE)
+
+
+def test_models_are_named_relative_to_the_configuration(files, tmp_path):
+    (tmp_path / "c.yaml").write_text("Segmentation_Model: a.onnx\nspeaker_model: b.onnx\n")
+    listed = command("models", "list", "--config", tmp_path / "c.yaml").stdout
+    assert all(f"file    {path}\n  state   ready, as named" in listed for path in files.values())
+
+
+def test_auto_warns_once_and_is_hmm_unasked_for_options_that_only_gmms_have(conversation):
+    clip = conversation[0][: 30 * RATE]
+    for options in ({"dim": 19}, {"components": 4}, {"clusters": 6}):
+        expected = diarize(clip, rate=RATE, method="hmm", **options)
+        assert diarize(clip, rate=RATE, **options) == expected
+    with pytest.warns(PyCASPWarning, match="Using the hmm method") as caught:
+        results = [diarize(clip, rate=RATE, method=method) for method in ("auto", None, "hmm")]
+    assert (len(caught), results[0], results[1]) == (1, results[2], results[2])
+    with pytest.raises(PyCASPError, match="segmentation model cannot be downloaded"):
+        diarize(clip, rate=RATE, method="neural", models=Models(None, None))
+
+
+def test_auto_says_so_if_the_networks_cannot_follow_the_kernels_to_a_gpu(named, monkeypatch):
+    from pycasp.specializers.network import runtime
+
+    monkeypatch.setattr(runtime.onnxruntime, "get_available_providers", list)
+    monkeypatch.setenv("PYCASP_BACKEND", "cuda")
+    with pytest.warns(PyCASPWarning, match="on the CPU.*onnxruntime-gpu") as caught:
+        network = load_models().speaker
+    assert (len(caught), network(np.ones((1, 9, 80))).sum()) == (1, 80)
+    with pytest.raises(pycasp.BackendError):
+        load_models(required=True)
+
+
+@pytest.mark.parametrize("runner", ["inline", "local"])
+def test_workers_receive_the_models_from_the_caller(
+    named, runner, tmp_path, conversation, monkeypatch
+):
+    paths = recordings(tmp_path, conversation, ["a.wav", "b.wav"])
+    expected, loaded = [diarize(path) for path in paths], []
+
+    def load_and_remove(**options):
+        loaded.append(load_models(**options))
+        for path in named.values():
+            path.unlink()
+        return loaded[0]
+
+    monkeypatch.setattr("pycasp_apps.diarization.diarizer.load_models", load_and_remove)
+    assert pycasp.map(diarize, paths, runner=runner, options={"workers": 2}) == expected
+    assert len(loaded) == 1

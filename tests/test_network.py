@@ -1,0 +1,194 @@
+import functools
+import itertools
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from onnx import TensorProto
+
+import pycasp
+from onnx_support import dense, save
+from pycasp import BackendError, Network, Pipeline
+from pycasp.specializers.network import runtime
+from support import python
+
+RNG = np.random.default_rng(0)
+WEIGHTS = RNG.normal(0, 0.1, (80, 7)).astype(np.float32)
+X = RNG.normal(size=(300, 80)).astype(np.float32)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return dense(tmp_path / "dense é.onnx", WEIGHTS)
+
+
+@pytest.fixture
+def pair(tmp_path):
+    """Of a row of floats and some whole numbers: its negative, and its values at those places."""
+    nodes = [("Neg", "x", "negative"), ("Gather", "x at", "chosen")]
+    inputs = {"x": [3], "at": (TensorProto.INT64, ["K"])}
+    return Network(save(tmp_path / "pair.onnx", nodes, inputs, {"negative": [3], "chosen": ["K"]}))
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The options and providers of each session that is started. A GPU is pretended."""
+    calls, real = [], runtime.onnxruntime.InferenceSession
+
+    def start(content, options, providers, **keywords):
+        calls.append((options, providers))
+        session = real(content, options, providers[-1:], **keywords)
+        session.get_providers = lambda: [p if isinstance(p, str) else p[0] for p in providers]
+        return session
+
+    monkeypatch.setattr(runtime.onnxruntime, "InferenceSession", start)
+    monkeypatch.setattr(runtime.onnxruntime, "get_available_providers", lambda: [runtime._CUDA])
+    return calls
+
+
+def test_a_network_is_a_function_of_any_real_array(path):
+    network = Network(path)
+    assert (network.inputs, network.outputs) == ({"x": (None, 80)}, {"y": (None, 7)})
+    for x in (X, X.astype(float), X.tolist(), np.asfortranarray(X)):
+        assert_allclose(network(x), np.tanh(X @ WEIGHTS), atol=1e-5)
+
+
+def test_several_inputs_and_outputs_are_tuples(pair):
+    for negative, chosen in (pair([1, 2, 3], [2, 0]), *pair.map([([1, 2, 3], [2.0, 0.0])])):
+        assert (negative.tolist(), chosen.tolist()) == ([-1, -2, -3], [3, 1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([[1, 2, 3]], "each of 'x', 'at', and was given 1"),
+        ([[1, 2], [0]], r"'x' of .*pair.onnx has the shape \(3,\).*given \(2,\)"),
+        ([[1, 2, np.nan], [0]], "'x' .* is NaN"),
+        ([[1, 2, 1e60], [0]], "beyond float32"),
+        ([[1, 2, 3], [0.5]], "'at' .* takes int64"),
+        ([["a", "b", "c"], [0]], "real numbers"),
+        ([[1, 2, 3], [9]], r"pair.onnx cannot run on the shape \(3,\) and \(1,\): .*idx=9"),
+    ],
+)
+def test_bad_input_is_refused_in_silence(pair, capfd, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        pair(*arguments)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("kept", [0, 10, 2000])
+def test_a_damaged_file_is_named(path, kept):
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"dense é\.onnx is damaged"):
+        Network(path)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        Network(path.with_name("absent.onnx"))
+
+
+def test_weights_may_lie_in_a_file_beside_the_model(path):
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="w", size_threshold=0)
+    assert path.stat().st_size < WEIGHTS.nbytes
+    assert_allclose(Network(path)(X), np.tanh(X @ WEIGHTS), atol=1e-5)
+
+
+def test_a_pickle_needs_no_file_and_a_later_edit_changes_nothing(path):
+    network = Network(path)
+    dense(path, -WEIGHTS)
+    copy = pickle.loads(pickle.dumps(network))
+    path.unlink()
+    for each in (network, copy):
+        assert_allclose(each(X), np.tanh(X @ WEIGHTS), atol=1e-5)
+
+
+def test_it_is_a_stage_of_a_pipeline(backend, path, conversation):
+    samples, features = conversation[0][:16000], functools.partial(pycasp.fbank, rate=16000)
+    model = pycasp.GMM(1, 7, ([1], np.zeros((1, 7)), np.ones((1, 7))))
+    expected = model.score(np.tanh(features(samples) @ WEIGHTS))
+    assert_allclose(
+        Pipeline(features, Network(path, backend="auto"), model.score)(samples), expected, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("same_shapes", [False, True])
+def test_map_keeps_the_order_and_the_bits_with_any_threads(path, same_shapes):
+    def refilled(size):
+        batch = np.empty((size, 80), np.float32)
+        for part in X.reshape(-1, size, 80):
+            batch[:] = part
+            yield batch
+
+    network, results = Network(path), []
+    for threads, size in [(1, 10), (5, 10), (2, 3)]:
+        pycasp.configure({"threads": threads})
+        results.append(np.concatenate(list(network.map(refilled(size), same_shapes=same_shapes))))
+        assert_allclose(results[-1], np.tanh(X @ WEIGHTS), atol=1e-5)
+    assert_array_equal(results[0], results[1])
+
+
+def test_map_reads_only_a_little_ahead(path):
+    pycasp.configure({"threads": 2})
+    counter = itertools.count()
+    next(Network(path).map(X for _ in counter))
+    assert next(counter) <= 8
+
+
+def test_threads_and_the_device_follow_the_configuration(path, started):
+    network = Network(path)
+    pycasp.configure({"threads": 3})
+    network(X)
+    assert (started[-1][0].intra_op_num_threads, started[-1][1]) == (3, [runtime._CPU])
+    pycasp.configure({"Network": {"name_of_backend_to_use": "cuda", "cuda_device_id": 2}})
+    network(X)
+    assert started[-1][1][0] == (runtime._CUDA, {"device_id": 2})
+    Network(path, backend="numpy")(X)
+    assert started[-1][1] == [runtime._CPU]
+
+
+def test_a_gpu_that_was_asked_for_is_never_replaced_by_the_cpu(path, monkeypatch):
+    monkeypatch.setattr(runtime.onnxruntime, "get_available_providers", lambda: [runtime._CPU])
+    with pytest.raises(BackendError, match="pip install onnxruntime-gpu"):
+        Network(path, backend="cuda")
+
+
+FORKS = """
+import os, sys, numpy, pycasp
+pycasp.configure({"threads": 4})
+network, x = pycasp.Network(sys.argv[1]), numpy.ones((50_000, 80))
+expected = network(x)
+if os.fork() == 0:  # The child leaves in the ordinary way, which frees what it inherited.
+    sys.exit(not ((network(x) == expected).all() and len(list(network.map([x, x]))) == 2))
+print(os.wait()[1], (network(x) == expected).all())
+"""
+
+
+def test_it_runs_in_a_forked_child_and_then_in_the_parent(path):
+    assert python("-c", FORKS, path, timeout=60).stdout == "0 True\n"
+
+
+INTERRUPTED = """
+import os, signal, sys, threading, numpy, pycasp
+network = pycasp.Network(sys.argv[1])
+for run in (network, lambda x: list(network.map([x] * 9))):
+    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+    try:
+        run(numpy.ones((20_000, 500)))
+    except KeyboardInterrupt:
+        print(network(numpy.ones((1, 500))).sum())
+"""
+
+
+def test_ctrl_c_stops_a_run_that_would_take_minutes_and_leaves_it_usable(tmp_path):
+    nodes = [("MatMul", f"h{n} w", f"h{n + 1}") for n in range(3000)]
+    shapes = {"h0": ["N", 500]}, {"h3000": ["N", 500]}
+    path = save(tmp_path / "deep.onnx", nodes, *shapes, w=np.eye(500, dtype=np.float32))
+    assert python("-c", INTERRUPTED, path, timeout=60).stdout == "500.0\n500.0\n"
+
+
+def test_onnx_runtime_keeps_no_record_of_its_use(path, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    script = "import sys, numpy, pycasp; pycasp.Network(sys.argv[1])(numpy.ones((1, 80)))"
+    unset = dict.fromkeys(["ORT_DISABLE_TELEMETRY", "XDG_CACHE_HOME"])
+    assert python("-c", script, path, HOME=home, **unset).returncode == 0
+    assert list(home.iterdir()) == []
