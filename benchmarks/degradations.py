@@ -1,5 +1,7 @@
 """Ways to spoil a recording at 16 kHz, which leave its times as they are."""
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy import signal
 
@@ -11,8 +13,20 @@ def clean(samples: np.ndarray) -> np.ndarray:
     return samples
 
 
-def noisy(samples: np.ndarray) -> np.ndarray:
-    return samples + rng.standard_normal(len(samples)) * samples.std() * 10 ** (-15 / 20)
+def noisy(samples: np.ndarray, decibels: float = 15) -> np.ndarray:
+    return samples + rng.standard_normal(len(samples)) * samples.std() * 10 ** (-decibels / 20)
+
+
+def hissing(samples: np.ndarray) -> np.ndarray:
+    return noisy(samples, 10)
+
+
+def clipped(samples: np.ndarray) -> np.ndarray:
+    return samples.clip(-samples.std(), samples.std())
+
+
+def from_half_way(degrade: Callable) -> Callable:
+    return lambda x: np.concatenate([x[: len(x) // 2], degrade(x)[len(x) // 2 :]])
 
 
 def reverberant(samples: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Accuracy of both diarizers on recordings that each lie beside their RTTM, and on variations."""
+"""Accuracy of each method on recordings that lie beside their RTTM, and on variations."""
 
 import argparse
 import functools
@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 from common import Table
-from degradations import RATE, clean, noisy, reverberant, telephone
+from degradations import RATE, clean, clipped, from_half_way, hissing, noisy, reverberant, telephone
 
 import pycasp
-from pycasp_apps.diarization import Errors, Turn, der, diarize
+from pycasp_apps.diarization import Errors, Models, Turn, der, diarize, load_models
 
 Labelled = tuple[np.ndarray, list[Turn]]
 
@@ -37,19 +37,31 @@ VARIATIONS = {
     "white noise at 15 dB": functools.partial(degraded, noisy),
     "reverberation": functools.partial(degraded, reverberant),
     "telephone band": functools.partial(degraded, telephone),
+    "hiss from half-way": functools.partial(degraded, from_half_way(hissing)),
+    "clipping from half-way": functools.partial(degraded, from_half_way(clipped)),
     "turns of 1 to 3 s": with_short_turns,
 }
 
 
+def labels_of(file: Path) -> tuple[list[Turn], list[tuple[float, float]] | None]:
+    """The true turns, and the regions to score if those are given."""
+    (turns,), uem = pycasp.read_rttm(file.with_suffix(".rttm")).values(), file.with_suffix(".uem")
+    return turns, pycasp.read_uem(uem)[file.stem] if uem.exists() else None
+
+
 def scored(file: Path, vary: Callable) -> dict[str, tuple[Errors, bool]]:
     """For each method, its errors, and whether it found as many speakers as there are."""
-    (turns,) = pycasp.read_rttm(file.with_suffix(".rttm")).values()
+    turns, regions = labels_of(file)
     samples, reference = vary(pycasp.load_audio(file), turns)
-    uem = file.with_suffix(".uem")
-    regions = pycasp.read_uem(uem)[file.stem] if uem.exists() else None
+    methods = {
+        "neural": {"method": "neural"},
+        "segmentation only": {"models": Models(load_models(required=True).segmentation, None)},
+        "hmm": {"method": "hmm"},
+        "thesis": {"method": "thesis"},
+    }
     results = {}
-    for method in ("hmm", "thesis"):
-        found = diarize(samples, rate=RATE, method=method)
+    for method, options in methods.items():
+        found = diarize(samples, rate=RATE, **options)
         n_found, n_true = (len({turn.speaker for turn in side}) for side in (found, reference))
         results[method] = der(reference, found, regions=regions), n_found == n_true
     return results

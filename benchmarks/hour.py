@@ -1,7 +1,7 @@
 """Time and peak memory of the whole `pycasp diarize` process, on an hour of WAV and other lengths.
 
-The recordings are joined, and played as often as need be. The diarizer clusters a replay only once,
-so give an hour of different speech to see its full cost.
+The recordings are joined, and played as often as need be. The hmm method clusters a replay only
+once, so give an hour of different speech to see its full cost.
 """
 
 import argparse
@@ -12,11 +12,13 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 from common import Table, print_machine
 
 N_TURNS = 3
+MAX_MINUTES_TIMED_AGAIN = 240
 CASES = [
+    (60, "openmp", "neural"),
+    (600, "openmp", "neural"),
     (60, "openmp", "hmm"),
     (60, "numpy", "hmm"),
     (60, "openmp", "thesis"),
@@ -53,8 +55,12 @@ def main(files: list[Path]) -> None:
         wavs = {minutes: Path(folder, f"{minutes}.wav") for minutes, *_ in CASES}
         for minutes, wav in wavs.items():
             subprocess.run([sys.executable, "-c", WRITE, wav, str(minutes), *files], check=True)
-        turns = [[run(wavs[minutes], *rest) for minutes, *rest in CASES] for _ in range(N_TURNS)]
-    seconds = dict(zip(CASES, np.min(turns, axis=0)[:, 0], strict=True))
+        turns: dict[tuple[int, str, str], list[tuple[float, float]]] = {case: [] for case in CASES}
+        for _ in range(N_TURNS):
+            for (minutes, *rest), results in turns.items():
+                if not results or minutes <= MAX_MINUTES_TIMED_AGAIN:
+                    results.append(run(wavs[minutes], *rest))
+    seconds = {case: min(results)[0] for case, results in turns.items()}
     table = Table(
         "The whole process",
         "minutes",
@@ -65,7 +71,8 @@ def main(files: list[Path]) -> None:
         "x NumPy",
         "MB",
     )
-    for case, megabytes in zip(CASES, np.max(turns, axis=0)[:, 1], strict=True):
+    for case, results in turns.items():
+        megabytes = max(peak for _, peak in results)
         (minutes, backend, method), own = case, seconds[case]
         twin = seconds.get((minutes, "numpy", method))
         ratios = f"{60 * minutes / own:.0f}", f"{twin / own:.1f}" if twin else ""

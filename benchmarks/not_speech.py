@@ -7,15 +7,19 @@ from pathlib import Path
 import numpy as np
 from common import Table
 
-from pycasp_apps.speech import detect_speech, log_spectra
+import pycasp
+from pycasp_apps.diarization import diarize
+from pycasp_apps.speech import frames_in
 
 
-def main(folders: list[Path]) -> None:
+def main(folders: list[Path], method: str) -> None:
     table = Table("Taken for speech", "recordings", "files", "with any speech", "time")
     for folder in folders:
         kinds = defaultdict(list)
         for file in sorted(folder.glob("*/*.opus")):
-            kinds[file.parent.name].append(detect_speech(log_spectra(file, None)).turns)
+            samples = pycasp.load_audio(file)
+            spans = [turn[:2] for turn in diarize(samples, rate=16000, method=method)]
+            kinds[file.parent.name].append(frames_in(spans, len(samples) // 160))
         kinds[f"all of {folder.name}"] = [mask for masks in kinds.values() for mask in masks]
         for kind, masks in kinds.items():
             n_wrong = sum(mask.any() for mask in masks)
@@ -25,4 +29,5 @@ def main(folders: list[Path]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path, help="each holds KIND/*.opus")
+    parser.add_argument("--method", default="neural")
     main(**vars(parser.parse_args()))

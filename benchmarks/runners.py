@@ -4,6 +4,7 @@ Run it inside hadoop/cluster.py. A worker has one thread, as a task on a cluster
 """
 
 import argparse
+import functools
 import time
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ from pycasp_apps.diarization import diarize
 
 RUNNERS = ("inline", "local", "spark", "hadoop")
 N_TASKS, N_FILES, EM_STEPS = 5, 64, 3
+
+
+by_hmm = functools.partial(diarize, method="hmm")
 
 
 def timed(runner: str, function: Any, items: list, workers: int, tasks: int) -> tuple[float, list]:
@@ -50,13 +54,13 @@ def em_step(runner: str) -> float:
 
 def main(recording: Path, runners: list[str]) -> None:
     print_machine()
-    files, expected = [recording] * N_FILES, diarize(recording)
+    files, expected = [recording] * N_FILES, by_hmm(recording)
     columns = "a job", "each task", "one worker", "two workers", "speed-up", "less the job"
     table = Table(f"Seconds. The workers diarize {N_FILES} files.", "runner", *columns, "EM step")
     for runner in runners:
         fixed = min(timed(runner, abs, [0], 1, 1)[0] for _ in range(2))  # The first is cold.
         each = (timed(runner, abs, [0] * N_TASKS, 1, N_TASKS)[0] - fixed) / (N_TASKS - 1)
-        (one, first), (two, second) = (timed(runner, diarize, files, n, n) for n in (1, 2))
+        (one, first), (two, second) = (timed(runner, by_hmm, files, n, n) for n in (1, 2))
         if not first == second == [expected] * N_FILES:
             raise SystemExit(f"The {runner} runner's turns differ from a direct run's.")
         step = "a job" if runner == "hadoop" else em_step(runner)

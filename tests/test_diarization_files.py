@@ -26,8 +26,12 @@ def talk(conversation):
 
 
 def changes(turns):
-    """Each is in the middle of any pause, whose ends move when a band loses a fricative."""
-    pairs = itertools.pairwise(turns)
+    """Of who has the floor, which a turn inside another's does not take.
+
+    Each is in the middle of any pause, whose ends move when a band loses a fricative.
+    """
+    floor = [t for t in turns if not any(u.start < t.start and t.end < u.end for u in turns)]
+    pairs = itertools.pairwise(floor)
     return [(before.end + now.start) / 2 for before, now in pairs if now.speaker != before.speaker]
 
 

@@ -57,6 +57,17 @@ def test_a_brief_sound_is_a_speaker_only_if_it_is_clearly_speech(clear, n_speake
     assert cluster(embedded(who, clear=clear), 1, 99)[0].max() + 1 == n_speakers
 
 
+@pytest.mark.parametrize(("clear", "n_speakers"), [(200, 3), (100, 2)])
+def test_a_voice_between_two_others_is_their_mixture_unless_it_is_clear(clear, n_speakers):
+    first, second, own = np.eye(192)[:3]
+    centres = np.array([first, second, 0.6 * (first + second) + 0.53 * own])
+    who = np.resize([0, 1, 0, 1, 2], 100)
+    rows = centres[who] + np.random.default_rng(0).normal(0, 0.05, (100, 192))
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    pieces = embedded(who, clear=clear)._replace(embeddings=rows.astype(np.float32))
+    assert cluster(pieces, 1, 99)[0].max() + 1 == n_speakers
+
+
 def test_a_stated_count_takes_the_least_from_the_rest():
     who = np.insert(np.arange(60) % 2, 9, [2, 2])
     pieces, is_host = embedded(who, channel=1.1), who < 2

@@ -152,7 +152,7 @@ def test_the_example_of_a_specializer_runs_on_the_other_back_ends(name, tmp_path
 
 
 def test_the_docs_link_to_pages_and_headings_that_exist():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {name}"

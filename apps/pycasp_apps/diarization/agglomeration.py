@@ -39,6 +39,7 @@ HALF_RELIABLE_SIZE = 0.5  # A piece this short has half the cosine that an endle
 # A cluster is a speaker if it has this many frames of clear speech, or else is this large.
 MIN_CLEAR_FRAMES = 130
 MIN_SIZE, MIN_SHARE = 5.0, 0.05
+MAX_CLEAR_IN_BLEND = 0.65  # A cluster with a greater share of clear speech is one person's.
 
 _PIECES_AT_ONCE = 600  # More are clustered in groups first, which keeps time and memory linear.
 
@@ -103,10 +104,25 @@ def _agglomerated(rows: Doubles, clear_frames: Labels) -> Labels:
         labels = np.append(labels, _merged(group) + labels.max(initial=-1) + 1)
     if len(rows) > _PIECES_AT_ONCE:
         labels = _merged(_sums(rows, labels))[labels]
-    sizes = np.bincount(labels, rows[:, -3])
-    is_speaker = np.bincount(labels, clear_frames) >= MIN_CLEAR_FRAMES
+    sums, clear = _sums(rows, labels), np.bincount(labels, clear_frames)
+    sizes = sums[:, -3]
+    is_speaker = clear >= MIN_CLEAR_FRAMES
     is_speaker |= sizes >= min(max(MIN_SIZE, MIN_SHARE * sizes.sum()), sizes.max())
+    for k in np.flatnonzero(is_speaker & (clear < MAX_CLEAR_IN_BLEND * EMBEDDED_FRAMES * sizes)):
+        is_speaker[k] = not _is_blend(sums[[k]], sums[is_speaker & (sizes > sizes[k])])
     return np.where(is_speaker, is_speaker.cumsum() - 1, -1)[labels]
+
+
+def _is_blend(cluster: Doubles, larger: Doubles) -> bool:
+    """Whether it would pass for the mean of two larger speakers, as their mixed voices do."""
+    if len(larger) < 2:
+        return False
+    alike = similarities(cluster, larger)[0]
+    j, k = alike.argsort()[-2:]
+    length = np.sqrt(max(2 + 2 * similarities(larger, larger)[j, k], 1))
+    return bool(
+        (alike[j] + alike[k]) / length > THRESHOLD - NOISE_ALLOWANCE / cluster[0, -3] ** 0.5
+    )
 
 
 def _merged(rows: Doubles) -> Labels:

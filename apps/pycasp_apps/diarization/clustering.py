@@ -1,4 +1,4 @@
-"""The default method: cut the speech into too many clusters, and merge those that sound alike.
+"""The hmm method's core: cut the speech into too many clusters, and merge those that sound alike.
 
 Score each half-second of two clusters under one's model against the other's. They are one voice if
 their scores lie no farther apart than those of any one voice, cut in two, would. That distance, d',
