@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import onnx
 import soundfile
 from common import Table, print_machine
@@ -19,9 +20,9 @@ from diarization import labels_of
 
 import pycasp
 from pycasp.experimental import describe
-from pycasp_apps.diarization import Errors, der, load_models
+from pycasp_apps.diarization import Errors, Turn, der, load_models
 
-THRESHOLDS = (0.6, 0.7, 0.8, 0.9, 1.0)
+THRESHOLDS = (0.7, 0.75, 0.8, 0.85)
 
 # What sherpa-onnx reads from the segmentation model, and the hub's export does not state.
 METADATA = {
@@ -66,11 +67,24 @@ def run(arguments: list[object], files: list[Path], folder: Path) -> tuple[float
     return seconds, errors.rate
 
 
-def main(files: list[Path]) -> None:
+def join(files: list[Path], folder: Path) -> Path:
+    """One recording of them all. Nobody may speak in two of the files."""
+    parts, turns = [pycasp.load_audio(file) for file in files], []
+    for file, offset in zip(files, np.cumsum([0, *map(len, parts)]) / 16000, strict=False):
+        turns += [
+            Turn(a + offset, b + offset, f"{file.stem}_{who}") for a, b, who in labels_of(file)[0]
+        ]
+    soundfile.write(path := folder / "joined.flac", np.concatenate(parts), 16000)
+    pycasp.write_rttm(path.with_suffix(".rttm"), {"joined": turns})
+    return path
+
+
+def main(files: list[Path], joined: bool) -> None:
     print_machine()
     models = load_models(required=True)
     with tempfile.TemporaryDirectory() as name:
         folder, audio = Path(name), 0.0
+        files = [join(files, folder)] if joined else files
         for file in files:
             soundfile.write(folder / f"{file.stem}.wav", samples := pycasp.load_audio(file), 16000)
             audio += len(samples) / 16000
@@ -98,4 +112,5 @@ def main(files: list[Path]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="ten minutes or more, with no repeats")
+    parser.add_argument("--joined", action="store_true", help="as one long recording")
     main(**vars(parser.parse_args()))

@@ -24,6 +24,7 @@ from pycasp_apps.diarization.turns import turns_of
 from pycasp_apps.files import is_hdfs
 from pycasp_apps.speech import Source
 from pycasp_apps.speech.frames import HOP_SECONDS, checked
+from pycasp_apps.threads import small_products
 
 METHODS = ("auto", "neural", "hmm", "thesis")
 GMM_OPTIONS = ("components", "dim", "clusters")
@@ -70,10 +71,13 @@ def diarize(
             raise ValueError("The neural method needs audio, not features. Use the hmm method.")
         recording = Recording.of_features(features, spans, dim)
     elif wants_networks and (models := _networks(source, method, models)).segmentation:
-        audio = Analysis.of(source, rate, spans, models, progress)
-        least = _feasible(least, audio.solo.sum()) if audio.speech.any() else 0
-        with _steps(progress) as begin:
-            return neural.diarize(audio, models.speaker, least, most, begin) if least else []
+        with small_products():
+            audio = Analysis.of(source, rate, spans, models, progress)
+            if not audio.speech.any():
+                return []
+            least = _feasible(least, int(audio.solo.sum()))
+            with _steps(progress) as begin:
+                return neural.diarize(audio, models.speaker, least, most, begin)
     else:
         recording = Recording.of_audio(source, rate, spans, dim, progress)
     if not recording.speech.turns.any():
