@@ -136,6 +136,18 @@ def test_loudness_and_sample_type_make_no_difference(conversation, method):
         assert der(reference, diarize(form, rate=RATE, method=method)).rate < 0.01
 
 
+def test_a_long_passage_that_is_40_db_quieter_is_kept(data, method):
+    ((file, reference, _),) = labelled([data / "speech/real/gap_meeting.opus"])
+    quiet = pycasp.load_audio(file)[: 60 * RATE]
+    loud = pycasp.load_audio(data / "speech/real/call_b.opus")
+    joined = np.concatenate([quiet, loud * (100 * quiet.std() / loud.std())])
+    alone, together = (
+        der(reference, diarize(x, rate=RATE, method=method), regions=[(0, 60)]).missed
+        for x in (quiet, joined)
+    )
+    assert together < alone + 2
+
+
 def test_long_silences_leave_the_times_true(conversation):
     samples, reference = conversation
     silence = np.zeros(600 * RATE, np.float32)

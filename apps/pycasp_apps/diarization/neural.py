@@ -66,19 +66,20 @@ def cut_pieces(audio: Analysis, least: int) -> list[Labels]:
     """The frames of `least` or more pieces, each about two seconds of one person speaking alone."""
     pieces = []
     for section in audio.sections():
-        rows = np.flatnonzero(audio.solo[section])
-        # A pause, the segmentation network or the GMMs may each be enough for a cut.
-        evidence = audio[section].segmentation.changes(rows)
-        evidence[1:] += np.diff(rows) > MAX_PAUSE_IN_PIECE
-        evidence[1:] += CHANGE_THRESHOLD * (
-            np.diff(hmm.label_frames(audio[section].for_gmms())) != 0
-        )
-        for run in np.split(
-            section.start + rows, peaks(evidence, CHANGE_THRESHOLD, MAX_PAUSE_IN_PIECE)
-        ):
+        rows = section.start + np.flatnonzero(audio.solo[section])
+        for run in np.split(rows, change_points(audio[section])):
             if len(run) >= MIN_PIECE:
                 pieces += np.array_split(run, max(round(len(run) / EMBEDDED_FRAMES), 1))
     return pieces if len(pieces) >= least else np.array_split(np.flatnonzero(audio.solo), least)
+
+
+def change_points(audio: Analysis) -> list[int]:
+    """Where among the solo frames the network, a pause or the GMMs suggest a new speaker."""
+    rows, by_gmms = np.flatnonzero(audio.solo), hmm.label_frames(audio.for_gmms())
+    evidence = audio.segmentation.changes(rows)
+    evidence[1:] += np.diff(rows) > MAX_PAUSE_IN_PIECE
+    evidence[1:] += CHANGE_THRESHOLD * (np.diff(by_gmms) != 0)
+    return peaks(evidence, CHANGE_THRESHOLD, MAX_PAUSE_IN_PIECE)
 
 
 def resegment(audio: Analysis, owners: Labels, speakers: Labels, cosines: Frames) -> Labels:

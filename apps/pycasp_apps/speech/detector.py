@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.speech.masks import Mask, filled, in_runs, runs
@@ -15,10 +17,12 @@ CERTAIN_FRAMES = 10
 LONGEST_PAUSE_FRAMES = 50
 
 # Talk in the next room is speech too, but nobody wants it. So beyond this far below the
-# recording's own speech, a sound loses log-odds for each dB. A clear voice can spare them.
+# speech around it, a sound loses log-odds for each dB. A clear voice can spare them.
 FAINT_DB, ODDS_PER_DB = 15.0, 0.3
+AROUND_FRAMES = 6000  # Of certain speech. Quiet talk that lasts half as long sets its own level.
 
 _LEAST_AUDIBLE_SHARE = 0.25
+_LEVEL_STEP = 20
 
 
 class Speech(NamedTuple):
@@ -37,7 +41,7 @@ def speech_odds(heard: Heard) -> Frames:
     odds, sounds = heard.odds.copy(), runs(heard.odds > POSSIBLE)
     levels, lengths = in_runs(np.maximum, heard.decibels, sounds), np.diff(sounds)[:, 0]
     if (n_certain := in_runs(np.add, odds > CERTAIN, sounds)).any():
-        faintness = (np.median(levels.repeat(n_certain)) - levels - FAINT_DB).clip(0)
+        faintness = (_usual_levels(levels, n_certain) - levels - FAINT_DB).clip(0)
         odds[odds > POSSIBLE] -= (ODDS_PER_DB * faintness).repeat(lengths)
     return odds
 
@@ -58,6 +62,16 @@ def speech_in(heard: Heard) -> Speech:
 def given_speech(spectra: Frames, turns: Mask) -> Speech:
     """For speech whose place is known."""
     return Speech(turns, _audible(turns, listen(spectra).voice_odds > POSSIBLE))
+
+
+def _usual_levels(levels: Frames, n_certain: NDArray[np.int64]) -> Frames:
+    """For each sound, the median level of the certain speech around it."""
+    sampled = levels.repeat(n_certain)[::_LEVEL_STEP]
+    width = min(AROUND_FRAMES // _LEVEL_STEP, len(sampled))
+    firsts = ((n_certain.cumsum() - n_certain // 2) // _LEVEL_STEP - width // 2).clip(
+        0, len(sampled) - width
+    )
+    return np.asarray(np.median(sliding_window_view(sampled, width)[firsts], axis=1))
 
 
 def _audible(turns: Mask, clear: Mask) -> Mask:

@@ -26,7 +26,7 @@ _NEAREST = ((np.arange(WINDOW_FRAMES) * HOP + (WINDOW - 991) / 2) / 270).round()
 _NEAREST = _NEAREST.clip(0, 588)
 _WEIGHTS = np.hamming(WINDOW_FRAMES).astype(np.float32)  # It is least sure at a window's ends.
 
-_LEVEL = 0.1  # The RMS that the loudest window is given. The network is deaf below about 0.003.
+_LEVEL = 0.1  # RMS. The network evens out levels itself, but only from about 0.003 up.
 _CHANGE_FRAMES = 25  # Of speech on each side of a possible change of speaker.
 _PRIOR = 0.02  # What mere presence in a section counts for, against a frame of agreement.
 
@@ -118,12 +118,12 @@ def segment(blocks: Iterable[Samples], network: Network) -> Frames:
 
 
 def _inputs(blocks: Iterable[Samples]) -> Iterator[Samples]:
-    """The windows, at a level that does not depend on the recording's. Zeros fill the last."""
-    length, loudest = WINDOW_FRAMES * HOP, 1e-30
+    """The windows, all at one level. Zeros fill the last."""
+    length = WINDOW_FRAMES * HOP
     for samples in stretches(blocks, length, STEP_FRAMES * HOP):
         centred = samples - samples.mean()
-        loudest = max(loudest, float(centred.std(dtype=np.float64)))
-        yield np.pad(centred * (_LEVEL / loudest), (0, length - len(samples)))[None]
+        gain = _LEVEL / max(float(centred.std(dtype=np.float64)), 1e-30)
+        yield np.pad(centred * gain, (0, length - len(samples)))[None]
 
 
 def _shares(values: Frames) -> Frames:
