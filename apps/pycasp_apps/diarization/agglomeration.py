@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from pycasp_apps.diarization import conditions
 from pycasp_apps.diarization.blocks import Labels
+from pycasp_apps.diarization.conditions import Pair
 from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.speech.masks import Mask
 
 Doubles = NDArray[np.float64]
 
-# Two people on one telephone line reach 0.7, and the parts of one voice seldom fall below 0.8.
+# Two people on one telephone line reach 0.7, and at 0.8 some voices are split in noise.
 THRESHOLD = 0.77
 # Allowances, each over the square root of the smaller cluster's size. The first is for its noise.
 # The second is for each factor of e between the sizes, since much speech has more odd moments.
@@ -40,6 +41,8 @@ HALF_RELIABLE_SIZE = 0.5  # A piece this short has half the cosine that an endle
 MIN_CLEAR_FRAMES = 130
 MIN_SIZE, MIN_SHARE = 5.0, 0.05
 MAX_CLEAR_IN_BLEND = 0.65  # A cluster with a greater share of clear speech is one person's.
+
+SIZE = -3  # The column of a row of statistics that holds the size.
 
 _PIECES_AT_ONCE = 600  # More are clustered in groups first, which keeps time and memory linear.
 
@@ -91,7 +94,7 @@ def similarities(a: Doubles, b: Doubles) -> Doubles:
 
 def _voices(rows: Doubles) -> Doubles:
     """The clusters' mean embeddings, each over the root of the mean cosine within it."""
-    vectors, (size, squared_sizes, squared_lengths) = rows[:, :-3], rows[:, -3:].T
+    vectors, (size, squared_sizes, squared_lengths) = rows[:, :SIZE], rows[:, SIZE:].T
     products = (vectors**2).sum(axis=1) - squared_lengths + PRIOR_PAIRS * PRIOR_COSINE
     within = products / (size**2 - squared_sizes + PRIOR_PAIRS)
     return np.asarray(vectors / (size * np.sqrt(within.clip(MIN_COSINE)))[:, None])
@@ -105,7 +108,7 @@ def _agglomerated(rows: Doubles, clear_frames: Labels) -> Labels:
     if len(rows) > _PIECES_AT_ONCE:
         labels = _merged(_sums(rows, labels))[labels]
     sums, clear = _sums(rows, labels), np.bincount(labels, clear_frames)
-    sizes = sums[:, -3]
+    sizes = sums[:, SIZE]
     is_speaker = clear >= MIN_CLEAR_FRAMES
     is_speaker |= sizes >= min(max(MIN_SIZE, MIN_SHARE * sizes.sum()), sizes.max())
     for k in np.flatnonzero(is_speaker & (clear < MAX_CLEAR_IN_BLEND * EMBEDDED_FRAMES * sizes)):
@@ -119,10 +122,9 @@ def _is_blend(cluster: Doubles, larger: Doubles) -> bool:
         return False
     alike = similarities(cluster, larger)[0]
     j, k = alike.argsort()[-2:]
-    length = np.sqrt(max(2 + 2 * similarities(larger, larger)[j, k], 1))
-    return bool(
-        (alike[j] + alike[k]) / length > THRESHOLD - NOISE_ALLOWANCE / cluster[0, -3] ** 0.5
-    )
+    length = np.sqrt(max(2 + 2 * similarities(larger, larger)[j, k], 1))  # Of the sum of the two.
+    allowance = NOISE_ALLOWANCE / np.sqrt(cluster[0, SIZE])
+    return bool((alike[j] + alike[k]) / length + allowance > THRESHOLD)
 
 
 def _merged(rows: Doubles) -> Labels:
@@ -130,7 +132,7 @@ def _merged(rows: Doubles) -> Labels:
     rows, voices, labels = rows.copy(), _voices(rows), np.arange(len(rows))
 
     def scores_of(k: int) -> Doubles:
-        sizes = rows[:, -3].clip(1)
+        sizes = rows[:, SIZE].clip(1)
         allowance = NOISE_ALLOWANCE + IMBALANCE_ALLOWANCE * abs(np.log(sizes / sizes[k]))
         own = voices @ voices[k]
         passes = own + allowance / np.sqrt(sizes.clip(max=sizes[k])) > THRESHOLD
@@ -157,25 +159,25 @@ def _linked(rows: Doubles, labels: Labels, times: Labels) -> Labels:
         pairs = change.matches(similarities(sums, sums), THRESHOLD_FOR_LONE_VOICE)
     else:
         pairs = change.matches(similarities(sums, sums), THRESHOLD_AFTER_CHANGE)
-        sides = (times < change.time, times >= change.time)
-        before, after = (_sums(rows * side[:, None], labels) for side in sides)
-        stays = np.minimum(before, after)[:, -3] >= MIN_SIZE / 2
-        stayers = [
-            (k, k) for k in np.flatnonzero(stays & ~(change.is_before | change.is_after)).tolist()
-        ]
-        shifts = [_voices(after[[k]])[0] - _voices(before[[j]])[0] for j, k in pairs + stayers]
-        pairs = [
-            pair
-            for pair, own in zip(pairs, shifts, strict=False)
-            if _cosine(own, np.sum(shifts, axis=0) - own) > MIN_SHIFT_COSINE
-        ]
+        sides = times < change.time, times >= change.time
+        pairs = _moving_alike(pairs, *(_sums(rows * side[:, None], labels) for side in sides))
     return np.where(known, conditions.joined(pairs, len(sums))[labels], -1)
+
+
+def _moving_alike(pairs: list[Pair], before: Doubles, after: Doubles) -> list[Pair]:
+    """The pairs whose embeddings move as do those of the other pairs, and of anyone who stays."""
+    stays = np.minimum(before, after)[:, SIZE] >= MIN_SIZE / 2
+    stays[[k for pair in pairs for k in pair]] = False
+    everyone = pairs + [(k, k) for k in np.flatnonzero(stays).tolist()]
+    shifts = [_voices(after[[k]])[0] - _voices(before[[j]])[0] for j, k in everyone]
+    cosines = (_cosine(own, np.sum(shifts, axis=0) - own) for own in shifts)
+    return [pair for pair, cosine in zip(pairs, cosines, strict=False) if cosine > MIN_SHIFT_COSINE]
 
 
 def _without_one(rows: Doubles, labels: Labels) -> Labels:
     """Merge two speakers by Ward's criterion, so that one who says little goes first."""
     sums = _sums(rows, labels)
-    costs = (1 - similarities(sums, sums)) / np.add.outer(1 / sums[:, -3], 1 / sums[:, -3])
+    costs = (1 - similarities(sums, sums)) / np.add.outer(1 / sums[:, SIZE], 1 / sums[:, SIZE])
     np.fill_diagonal(costs, np.inf)
     pair = divmod(int(costs.argmin()), len(sums))
     return np.where(labels < 0, -1, conditions.joined([pair], len(sums))[labels])
@@ -206,7 +208,7 @@ def _with_one_more(pieces: Pieces, rows: Doubles, labels: Labels) -> Labels:
 
 
 def _cosines(pieces: Pieces, rows: Doubles, labels: Labels) -> Frames:
-    centroids = _sums(rows, labels)[:, :-3]
+    centroids = _sums(rows, labels)[:, :SIZE]
     centroids /= np.linalg.norm(centroids, axis=1, keepdims=True) + 1e-30
     return pieces.embeddings @ centroids.T.astype(np.float32)
 

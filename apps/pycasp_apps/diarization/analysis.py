@@ -1,7 +1,7 @@
 """The neural method's one pass over a recording, and the kinds of frame that it finds."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ from pycasp_apps.speech.segmentation import Segmentation, segment
 SECTION = 18_000  # Solo frames. GMMs work on one section at a time, so their cost is linear.
 MIN_AGREEMENT = 0.25  # Of a stretch that our own detector finds, for the rest of it to count too.
 REACH = 1000  # Frames. What only the network finds must be this near to what both do.
-CLEARLY_SOLO = 0.7
+CLEARLY_SOLO = 0.7  # A probability.
 
 _FRAMES_AT_ONCE = 2000
 
@@ -86,9 +86,10 @@ class Analysis:
         return len(self.speech)
 
     def __getitem__(self, frames: slice) -> "Analysis":
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
         parts: dict[str, Any] = {
-            k: v[frames] for k, v in values.items() if isinstance(v, np.ndarray)
+            name: value[frames]
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray)
         }
         return replace(self, **parts, segmentation=self.segmentation.section(frames))
 
@@ -102,11 +103,10 @@ def _agreed(voiced: Mask, heard: Heard) -> Mask:
     ours, theirs = runs(speech_in(heard).turns), bridged(runs(voiced), LONGEST_PAUSE_FRAMES)
     ours = ours[in_runs(np.add, voiced, ours) > MIN_AGREEMENT * np.diff(ours)[:, 0]]
     is_likely = in_runs(np.maximum, speech_odds(heard), theirs) > LIKELY
-    n_near = ours[:, 0].searchsorted(theirs[:, 1] + REACH) - ours[:, 1].searchsorted(
-        theirs[:, 0] - REACH
-    )
-    n_frames = len(voiced)
-    return filled(ours, n_frames) | (voiced & filled(theirs[is_likely & (n_near > 0)], n_frames))
+    n_begun = ours[:, 0].searchsorted(theirs[:, 1] + REACH)
+    n_ended = ours[:, 1].searchsorted(theirs[:, 0] - REACH)
+    theirs = theirs[is_likely & (n_begun > n_ended)]
+    return filled(ours, len(voiced)) | (voiced & filled(theirs, len(voiced)))
 
 
 def _one_pass(blocks: Iterator[Samples], models: Models) -> tuple[Frames, FilterBanks, FilterBanks]:

@@ -83,10 +83,8 @@ def diarize(
     if not recording.speech.turns.any():
         return []
 
-    least, method = (
-        _feasible(least, len(recording.frames)),
-        "thesis" if method == "thesis" else "hmm",
-    )
+    least = _feasible(least, len(recording.frames))
+    method = "thesis" if method == "thesis" else "hmm"
     with _steps(progress) as begin:
         label_frames = thesis.label_frames if method == "thesis" else hmm.label_frames
         labels = label_frames(recording, least, most, clusters, components, begin)
@@ -122,10 +120,10 @@ def _wants_networks(method: str | None, **gmm_options: int | None) -> bool:
 def _networks(source: Source, method: str | None, given: Models | None) -> Models:
     if isinstance(source, str | os.PathLike):
         Path(source).stat()  # A mistyped name should not cost a download.
+    if not isinstance(given, Models | None):
+        raise ValueError(f"models must be what load_models() returns, not {given!r}.")
     if given is None or (method == "neural" and None in given):
         return load_models(required=method == "neural")
-    if not isinstance(given, Models):
-        raise ValueError(f"models must be what load_models() returns, not {given!r}.")
     return given
 
 

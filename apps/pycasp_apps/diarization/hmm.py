@@ -16,7 +16,7 @@ from pycasp_apps.speech.frames import FilterBanks, Frames, cepstra_of
 MIN_CHANGED_SHARE = 0.6  # A change of conditions befalls everyone.
 NOISE_QUANTILE = 0.1  # Of a band's power over time.
 MIN_NOISE_CHANGE = 2.3  # In the natural logarithm of that power, in some band: 10 dB.
-MIN_CONTRAST = 0.65  # Half of the pairs of readers pass it when clipped, and strangers seldom 0.55.
+MIN_CONTRAST = 0.65  # A cosine. At 0.5, 2 of 15 pairs of different conversations were joined.
 
 
 def label_frames(

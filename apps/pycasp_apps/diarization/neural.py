@@ -23,8 +23,8 @@ from pycasp_apps.speech.masks import peaks
 
 # In frames of 10 ms.
 MIN_PIECE, MAX_PAUSE_IN_PIECE = 40, 30
-MIN_TURN, MAX_PAUSE_IN_TURN = 20, 50
-MIN_PAUSE = 5
+MIN_TURN, MIN_PAUSE = 20, 5  # In the HMM.
+MIN_REPORTED_TURN, MAX_PAUSE_IN_TURN = 10, 50
 
 CHANGE_THRESHOLD = 0.3  # Low, since a needless cut costs less than a piece with two voices.
 
@@ -59,7 +59,9 @@ def diarize(
     second = np.full(len(audio), NOBODY)
     for section in audio.sections():
         second[section] = second_speakers(audio[section], labels[section], first[section])
-    return overlapping_turns(first, second, 0 if audio.is_speech_given else MAX_PAUSE_IN_TURN)
+    if audio.is_speech_given:  # Then the turns cover it exactly.
+        return overlapping_turns(first, second, 1, 0)
+    return overlapping_turns(first, second, MIN_REPORTED_TURN, MAX_PAUSE_IN_TURN)
 
 
 def cut_pieces(audio: Analysis, least: int) -> list[Labels]:

@@ -30,12 +30,14 @@ def turns_of(speech: Speech, labels: Labels, shortest: int, longest_pause: int) 
     return _named(spans)
 
 
-def overlapping_turns(first: Labels, second: Labels, longest_pause: int) -> list[Turn]:
+def overlapping_turns(
+    first: Labels, second: Labels, shortest: int, longest_pause: int
+) -> list[Turn]:
     """From two labels for each frame, either of which may be NOBODY."""
     spans = []
     for label in range(max(first.max(initial=-1), second.max(initial=-1)) + 1):
         own = bridged(runs((first == label) | (second == label)), longest_pause)
-        spans += [[start, stop, label] for start, stop in own.tolist()]
+        spans += [[start, stop, label] for start, stop in own.tolist() if stop - start >= shortest]
     return _named(sorted(spans))
 
 
