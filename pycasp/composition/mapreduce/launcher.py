@@ -15,6 +15,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -101,7 +102,7 @@ class _Abandoned(BaseException):
 
 
 def _stop_when_abandoned() -> None:
-    launcher = os.getpid()
+    launcher, main_thread = os.getpid(), threading.get_ident()
 
     def interrupt(*_: object) -> None:
         if os.getpid() != launcher:  # One of the local runner's pool, which has this handler too.
@@ -112,6 +113,10 @@ def _stop_when_abandoned() -> None:
     def watch() -> None:
         os.read(0, 1)
         os.killpg(launcher, signal.SIGTERM)
+        # Any thread may have been given that signal, and then the main one would sleep on.
+        while signal.getsignal(signal.SIGTERM) is interrupt:
+            signal.pthread_kill(main_thread, signal.SIGTERM)
+            time.sleep(_LOCAL_POLL_SECONDS)
 
     signal.signal(signal.SIGTERM, interrupt)
     threading.Thread(target=watch, daemon=True).start()
