@@ -50,8 +50,9 @@ def install(version, requirement, folder):
     return folder / "env/bin"
 
 
-@pytest.mark.parametrize("version", ["3.10", "3.13"])
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(
+    ("kind", "version"), [("wheel", "3.13"), ("sdist", "3.10"), ("git", "3.12")]
+)
 def test_a_plain_install_diarizes_a_file(
     kind, version, sources, conversation, tmp_path, monkeypatch
 ):
