@@ -18,9 +18,9 @@ from common import Table, best_times, print_machine
 from events_videos import RATE, assemble, write_video
 
 import pycasp
+from pycasp_apps.common.files import media_files
 from pycasp_apps.events.soundtrack import soundtrack
 from pycasp_apps.events.vocabulary import Vocabulary
-from pycasp_apps.files import media_files
 
 LENGTHS = {5: 24, 60: 4, 120: 3, 300: 2}  # Seconds, and the number of such videos.
 SIZES = 25, 50, 100, 200

@@ -13,7 +13,7 @@ from common import Table, print_machine
 from music_million import N_TIMBRES, generate
 
 import pycasp
-from pycasp_apps.files import media_files
+from pycasp_apps.common.files import media_files
 from pycasp_apps.music import Library, features, index, reading
 from pycasp_apps.music.model import Model, unit
 from pycasp_apps.music.sound import Sound

@@ -79,7 +79,7 @@ def data():
 @pytest.fixture(scope="session")
 def network_files():
     """Where the user's own settings find the two models, which are downloaded if need be."""
-    script = "import pycasp_apps.pretrained as p\nfor m in p.MODELS:\n"
+    script = "import pycasp_apps.common.pretrained as p\nfor m in p.MODELS:\n"
     script += "    print(p.locate(m) or p.download(m, None))"
     result = python("-c", script, **dict.fromkeys(os.environ) | ORIGINAL_ENVIRONMENT)
     assert result.returncode == 0, result.stderr

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from pycasp_apps.cli.batch import Input, find_inputs
-from pycasp_apps.files import media_files, replacing, text_lines
+from pycasp_apps.common.files import media_files, replacing, text_lines
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import pycasp
 from map_support import recordings
 from onnx_support import dense, embedder, segmenter
 from pycasp import PyCASPError, PyCASPWarning
-from pycasp_apps import pretrained
+from pycasp_apps.common import pretrained
 from pycasp_apps.diarization import Models, diarize, load_models, models
 from speech_support import RATE, speakers_of
 from support import command, python

@@ -63,7 +63,7 @@ def test_applications_use_only_public_names():
     public = set(importlib.import_module("pycasp").__all__)
     for path in (ROOT / "apps").rglob("*.py"):
         allowed = public | {"experimental"} if path.parent.name == "cli" else public
-        if path.parent.name == "pycasp_apps" and path.stem in PLUMBING:
+        if path.parent.name == "common" and path.stem in PLUMBING:
             allowed = public | {PLUMBING[path.stem]}
         used = {name.split(".")[1] for name in imported_names(path) if name.startswith("pycasp.")}
         assert used <= allowed, path

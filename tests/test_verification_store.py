@@ -97,7 +97,7 @@ def test_writers_at_once_give_what_they_would_one_after_another(path, writer, tm
 
 
 def test_a_store_that_stays_locked_is_not_called_damaged(path, monkeypatch):
-    monkeypatch.setattr("pycasp_apps.database.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("pycasp_apps.common.database.PATIENCE_SECONDS", 0)
     with contextlib.closing(sqlite3.connect(path)) as other:
         other.execute("BEGIN IMMEDIATE")
         with pytest.raises(OSError, match="Another program is holding"):

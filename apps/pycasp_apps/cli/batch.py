@@ -89,7 +89,7 @@ def find_inputs(
 
 
 def _found(given: str, in_hdfs_too: bool) -> Iterator[Input]:
-    from pycasp_apps.files import hdfs_media_files, is_hdfs, media_files
+    from pycasp_apps.common.files import hdfs_media_files, is_hdfs, media_files
 
     # As for rsync, what follows "/./" is the part of a path that is mirrored.
     top, mark, _ = given.rpartition("/./")
@@ -107,7 +107,7 @@ def _found(given: str, in_hdfs_too: bool) -> Iterator[Input]:
 
 
 def _listed(name: str) -> list[str]:
-    from pycasp_apps.files import is_hdfs, listed_lines, stream_lines, text_lines
+    from pycasp_apps.common.files import is_hdfs, listed_lines, stream_lines, text_lines
 
     if name == "-":
         name, folder = "standard input", Path()

@@ -46,7 +46,7 @@ class SpeechFile:
 
 
 def _read_regions(path: Path) -> dict[str, Regions]:
-    from pycasp_apps.files import text_lines
+    from pycasp_apps.common.files import text_lines
 
     rows = (
         re.split(r'[\s;,"]+', line.partition(";;")[0].strip(' \t"')) for _, line in text_lines(path)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pycasp_apps.cli.batch import Input
 from pycasp_apps.cli.common import tell
-from pycasp_apps.files import replacing
+from pycasp_apps.common.files import replacing
 
 USUAL_NAME = "failures.list"
 

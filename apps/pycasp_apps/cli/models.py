@@ -15,7 +15,7 @@ def models() -> None:
 @models.command("list", cls=Command)
 def list_models() -> None:
     """Show each model's source, and the file that would be used. Nothing is downloaded."""
-    from pycasp_apps import pretrained
+    from pycasp_apps.common import pretrained
 
     for n, model in enumerate(pretrained.MODELS):
         state = "not downloaded"
@@ -46,7 +46,7 @@ def download(folder: Path | None) -> None:
     machine without the internet, copy FOLDER there and set PYCASP_MODEL_DIR to it.
     """
     from pycasp import experimental
-    from pycasp_apps import pretrained
+    from pycasp_apps.common import pretrained
 
     has_failed = False
     for model in pretrained.MODELS:

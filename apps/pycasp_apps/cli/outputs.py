@@ -79,7 +79,7 @@ def emit(text: str, destination: Path | None) -> None:
     """Write UTF-8, whatever the terminal's encoding, to a file or else to standard output."""
     from tqdm import tqdm
 
-    from pycasp_apps.files import replacing
+    from pycasp_apps.common.files import replacing
 
     # A file name's bytes that are not UTF-8 become \udcXX, which in JSON reads back as they were.
     data = text.encode(errors="backslashreplace")

@@ -50,7 +50,7 @@ def evaluate(
     _check_outputs(scores, plot, [background, enroll, trials])
     import numpy as np
 
-    from pycasp_apps.files import replacing
+    from pycasp_apps.common.files import replacing
     from pycasp_apps.verification import detection, lists
     from pycasp_apps.verification.voiceprint import threshold
 
@@ -112,7 +112,7 @@ def _score(
     batch: Batch,
 ) -> dict[Path, dict[str, float]]:
     """Every speaker's score for each test file that can be used."""
-    from pycasp_apps.files import media_files
+    from pycasp_apps.common.files import media_files
     from pycasp_apps.verification import Speakers
 
     with tempfile.TemporaryDirectory() as folder:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import soundfile
 
+from pycasp_apps.common.files import replacing
+from pycasp_apps.common.media import stream_blocks
 from pycasp_apps.denoising.spectra import Samples
-from pycasp_apps.files import replacing
-from pycasp_apps.media import stream_blocks
 
 FORMATS = {
     ".wav": ("WAV", None),

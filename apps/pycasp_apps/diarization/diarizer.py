@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from pycasp import PyCASPWarning, Turn
+from pycasp_apps.common.files import is_hdfs
+from pycasp_apps.common.threads import small_products
 from pycasp_apps.diarization import hmm, neural, thesis
 from pycasp_apps.diarization.analysis import Analysis
 from pycasp_apps.diarization.models import Models, load_models
@@ -21,10 +23,8 @@ from pycasp_apps.diarization.recording import (
     spans_of,
 )
 from pycasp_apps.diarization.turns import turns_of
-from pycasp_apps.files import is_hdfs
 from pycasp_apps.speech import Source
 from pycasp_apps.speech.frames import HOP_SECONDS, checked
-from pycasp_apps.threads import small_products
 
 METHODS = ("auto", "neural", "hmm", "thesis")
 GMM_OPTIONS = ("components", "dim", "clusters")

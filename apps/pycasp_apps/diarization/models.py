@@ -4,8 +4,8 @@ import warnings
 from typing import NamedTuple
 
 from pycasp import BackendError, Network, PyCASPWarning
-from pycasp_apps import pretrained
-from pycasp_apps.pretrained import SEGMENTATION, SPEAKER, Pretrained
+from pycasp_apps.common import pretrained
+from pycasp_apps.common.pretrained import SEGMENTATION, SPEAKER, Pretrained
 
 _WITHOUT = {
     SEGMENTATION: "Using the hmm method, which is less accurate (choose it by name to skip this).",

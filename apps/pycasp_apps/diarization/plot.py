@@ -14,7 +14,7 @@ from matplotlib.font_manager import fontManager
 from matplotlib.ticker import MultipleLocator
 
 from pycasp import PyCASPWarning, Turn
-from pycasp_apps.files import replacing
+from pycasp_apps.common.files import replacing
 
 # A long recording is folded like lines of text, since at 30 minutes a second is about one pixel.
 PANEL_SECONDS, MOST_PANELS = 1800, 8

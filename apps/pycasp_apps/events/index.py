@@ -7,12 +7,12 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from pycasp_apps.common.files import hdfs_media_files, is_hdfs, media_files
 from pycasp_apps.events.batch import Running, Warner
 from pycasp_apps.events.search import METHODS, Match, times
 from pycasp_apps.events.soundtrack import soundtrack
 from pycasp_apps.events.store import Store, Videos
 from pycasp_apps.events.vocabulary import Vocabulary
-from pycasp_apps.files import hdfs_media_files, is_hdfs, media_files
 from pycasp_apps.speech.frames import Source
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from pycasp_apps.common.files import text_lines
 from pycasp_apps.events.model import NONE
-from pycasp_apps.files import text_lines
 
 COLUMNS = "path", "label", "fold"
 _DELIMITERS = ",;\t|"

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from pycasp import SVM
-from pycasp_apps.database import Format, column, pack, unpack
+from pycasp_apps.common.database import Format, column, pack, unpack
+from pycasp_apps.common.files import replacing
 from pycasp_apps.events.classifier import Classifier, Doubles, Evidence, Verdict
-from pycasp_apps.files import replacing
 from pycasp_apps.speech.masks import Mask
 
 NONE = "none"

@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from pycasp_apps.database import Format, column, pack, unpack
+from pycasp_apps.common.database import Format, column, pack, unpack
+from pycasp_apps.common.files import is_hdfs
 from pycasp_apps.events.batch import Running
 from pycasp_apps.events.soundtrack import Passages, Sounds, Soundtrack, soundtrack
 from pycasp_apps.events.vocabulary import Vocabulary
-from pycasp_apps.files import is_hdfs
 
 _SCHEMA = """
 -- A path is the file system's own bytes. The stamp tells whether the file has changed.

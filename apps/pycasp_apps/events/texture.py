@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.fft import rfft
 
+from pycasp_apps.common.threads import small_products
 from pycasp_apps.events.spectra import N_BANDS
 from pycasp_apps.speech.frames import Frames, dct_matrix
 from pycasp_apps.speech.masks import Mask
-from pycasp_apps.threads import small_products
 
 WINDOW, STEP = 128, 32  # Frames.
 N_FEATURES = 273

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pycasp import Outcome
-from pycasp_apps.files import media_files
+from pycasp_apps.common.files import media_files
 from pycasp_apps.music import indexing
 from pycasp_apps.music.indexing import Changes
 from pycasp_apps.music.recommender import Query, Recommender

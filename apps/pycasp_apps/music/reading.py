@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 import pycasp
-from pycasp_apps.media import open_container
+from pycasp_apps.common.media import open_container
 from pycasp_apps.music import extras, features
 from pycasp_apps.music.names import Tags
 from pycasp_apps.music.sound import Sound

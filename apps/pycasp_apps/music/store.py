@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp_apps.database import Format, column, pack, unpack
+from pycasp_apps.common.database import Format, column, pack, unpack
 from pycasp_apps.music.model import Adapted
 from pycasp_apps.music.names import Tags, fold
 from pycasp_apps.music.reading import Kind, Reading

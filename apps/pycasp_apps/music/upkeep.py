@@ -14,7 +14,7 @@ import xxhash
 from tqdm import tqdm
 
 from pycasp import PyCASPWarning
-from pycasp_apps.database import column, pack, unpack
+from pycasp_apps.common.database import column, pack, unpack
 from pycasp_apps.music import extras, store
 from pycasp_apps.music.features import SUMMARY
 from pycasp_apps.music.model import Model, unit

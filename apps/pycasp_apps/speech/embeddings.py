@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycasp
-from pycasp_apps import pretrained
+from pycasp_apps.common import pretrained
 from pycasp_apps.speech.frames import RATE, FilterBanks, Frames, Samples
 
 EMBEDDED_FRAMES, N_FILTERS = pretrained.SPEAKER.takes

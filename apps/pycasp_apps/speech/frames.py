@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pycasp
+from pycasp_apps.common.threads import small_products
 from pycasp_apps.speech.masks import Mask
-from pycasp_apps.threads import small_products
 
 Source = str | os.PathLike[str] | ArrayLike
 Frames = NDArray[np.float32]
@@ -59,7 +59,7 @@ def at_16_khz(source: Source, rate: int | None) -> str | os.PathLike[str] | Samp
 
 def sample_blocks(source: Source, rate: int | None, progress: bool) -> Iterator[Samples]:
     """The samples at `RATE`, a block at a time."""
-    from pycasp_apps.media import resample, stream_audio  # Its decoders are slow to import.
+    from pycasp_apps.common.media import resample, stream_audio  # Its decoders are slow to import.
 
     sound = checked(source, rate)
     if not isinstance(sound, np.ndarray):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import Network
-from pycasp_apps import pretrained
+from pycasp_apps.common import pretrained
 from pycasp_apps.speech.frames import HOP, WINDOW, Frames, Samples, stretches
 
 WINDOW_FRAMES, STEP_FRAMES = 1000, 700  # Steps of 5 s were no more accurate.

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pycasp_apps.files import listed_lines, text_lines
+from pycasp_apps.common.files import listed_lines, text_lines
 from pycasp_apps.verification import names
 
 _ANSWERS = {"target": True, "nontarget": False, "non-target": False}

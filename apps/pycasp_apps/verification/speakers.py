@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pycasp import PyCASPWarning, Turn
-from pycasp_apps.files import media_files
+from pycasp_apps.common.files import media_files
 from pycasp_apps.speech import Source
 from pycasp_apps.verification import names, store
 from pycasp_apps.verification.background import Background, voices_in

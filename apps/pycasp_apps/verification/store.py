@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from pycasp import GMM
-from pycasp_apps.database import Format, column, pack, unpack
+from pycasp_apps.common.database import Format, column, pack, unpack
 from pycasp_apps.verification.background import Background
 from pycasp_apps.verification.pieces import Piece, seconds_in
 from pycasp_apps.verification.supervectors import Space

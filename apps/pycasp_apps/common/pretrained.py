@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 import pycasp
 from pycasp.config import PATH_VARIABLES, settings
-from pycasp_apps.files import replacing
+from pycasp_apps.common.files import replacing
 
 PROBE_SECONDS = 4.0  # How long an ordinary run waits to hear from the hub.
 PATIENT_SECONDS = 30.0  # How long `pycasp models download` does.

@@ -1,0 +1,1 @@
+"""What the applications share: batches, files, SQLite and pretrained models."""
