@@ -1,8 +1,11 @@
 """What PyCASP raises and warns with, besides ValueError for bad data and OSError for files."""
 
+import contextlib
 import inspect
 import os
+import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -57,3 +60,53 @@ def warn(message: str, category: type[PyCASPWarning] = PyCASPWarning) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+class _Recorder:
+    """Stands in for `warnings.showwarning` while any thread is recording."""
+
+    def __init__(self) -> None:
+        self._lock, self._show = threading.Lock(), warnings.showwarning
+        self._records: dict[int, list[dict[object, Warning]]] = {}  # A stack for each thread.
+
+    def __call__(self, message: Any, category: Any, *place: Any, **more: Any) -> None:
+        if stack := self._records.get(threading.get_ident()):
+            warning = message if isinstance(message, Warning) else category(message)
+            stack[-1].setdefault((category, str(message), *place[:2]), warning)
+            _forget_shown()
+        else:
+            self._show(message, category, *place, **more)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[dict[object, Warning]]:
+        thread, record = threading.get_ident(), dict[object, Warning]()
+        with self._lock:
+            if warnings.showwarning is not self:
+                self._show, warnings.showwarning = warnings.showwarning, self
+            self._records.setdefault(thread, []).append(record)
+        _forget_shown()
+        try:
+            yield record
+        finally:
+            with self._lock:
+                self._records[thread].pop()
+                if not self._records[thread]:
+                    del self._records[thread]
+                if not self._records and warnings.showwarning is self:
+                    warnings.showwarning = self._show
+
+
+class _Unused(Warning):
+    pass
+
+
+def _forget_shown() -> None:
+    """Python shows a warning once from each line, until its filters are touched."""
+    warnings.simplefilter("default", _Unused, append=True)
+
+
+recorded_warnings = _Recorder().recording
+"""A block whose warnings are kept, each once, instead of being shown.
+
+Unlike `warnings.catch_warnings`, it leaves those of other threads alone.
+"""

@@ -25,3 +25,11 @@ def check_model(n_components: int, n_features: int, *, is_full: bool = False) ->
                 f"The model would have {size:,} {what}, and the limit is {most:,}. Use fewer, and "
                 "check that the data has a row for each frame and not a column."
             )
+
+
+def check_channels(name: str, n_channels: int) -> None:
+    if n_channels > MOST_CHANNELS:
+        raise OSError(
+            f"{name} claims {n_channels:,} channels, and the limit is {MOST_CHANNELS:,}. If its "
+            "header is not damaged, mix it down first."
+        )

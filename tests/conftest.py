@@ -16,6 +16,7 @@ def _own_folders(tmp_path_factory):
     """Keeps the tests from the user's settings, cache and models. CC stays, to test others."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("PYCASP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
         patch.setenv("HF_HUB_OFFLINE", "1")  # Only `network_files` reaches the real hub.

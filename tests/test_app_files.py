@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from pycasp_apps.cli.batch import Input, find_inputs
-from pycasp_apps.common.files import media_files, replacing, text_lines
+from pycasp_apps.cli.batch import find_inputs
+from pycasp_apps.common.files import media_files, replacing
 
 
 @pytest.fixture
@@ -17,19 +17,6 @@ def touch(tmp_path, monkeypatch):
             path.touch()
 
     return make
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_text_reads_alike_however_it_was_saved(tmp_path, encoding, end):
-    (tmp_path / "list").write_bytes(f"Zoë {end}{end}b".encode(encoding))
-    assert list(text_lines(tmp_path / "list")) == [(1, "Zoë "), (2, ""), (3, "b")]
-
-
-def test_text_that_is_not_unicode_is_refused_at_its_line(tmp_path):
-    (tmp_path / "list").write_bytes("a\nZoë\n".encode("latin-1"))
-    with pytest.raises(ValueError, match=r"line 2.*Save the file as UTF-8"):
-        list(text_lines(tmp_path / "list"))
 
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path):
@@ -61,14 +48,8 @@ def test_a_folder_without_recordings_is_an_error(touch):
 def test_a_list_holds_files_and_folders_relative_to_itself(touch):
     touch("set/#1.wav", "set/day/am/a.wav", "set/b c.wav")
     Path("set/list").write_text('# Takes\n#1.wav\n\n  day \n"b c.wav"\n')
-    assert find_inputs([], "set/list") == [
-        Input(Path("set/#1.wav"), Path("#1.wav")),
-        Input(Path("set/day/am/a.wav"), Path("am/a.wav")),
-        Input(Path("set/b c.wav"), Path("b c.wav")),
+    assert [file[:2] for file in find_inputs([], "set/list")] == [
+        (Path("set/#1.wav"), Path("#1.wav")),
+        (Path("set/day/am/a.wav"), Path("am/a.wav")),
+        (Path("set/b c.wav"), Path("b c.wav")),
     ]
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_replacement_character_is_text_like_any_other(tmp_path):
-    (tmp_path / "list").write_text("caf\ufffd\n", "utf-8")
-    assert list(text_lines(tmp_path / "list")) == [(1, "caf\ufffd")]

@@ -50,7 +50,7 @@ def test_a_batch_does_its_good_files_and_names_the_others(tmp_path, clip):
     assert absent == "Error: absent.wav: No such file or directory."
     assert junk.startswith("Error: junk.wav is not audio")
     assert silent == "Warning: Found no speech in silent.wav."
-    written = {path.name: list(read_rttm(path)) for path in (tmp_path / "out/new").iterdir()}
+    written = {path.name: list(read_rttm(path)) for path in tmp_path.glob("out/new/[!.]*")}
     assert written == {"silent.rttm": [], "my talk.v2.rttm": ["my_talk.v2"]}
 
 

@@ -59,6 +59,23 @@ def test_a_streaming_job_on_yarn_diarizes_files_in_hdfs_as_a_direct_run_does(hel
     assert "mrjob/" not in hadoop("fs", "-ls", "-R", "/user")
 
 
+def test_a_result_is_resumed_until_its_file_in_hdfs_is_replaced(tmp_path):
+    def put(text):
+        (tmp_path / "file").write_text(text)
+        hadoop("fs", "-put", "-f", tmp_path / "file", "/replaced")
+
+    def run():
+        return pycasp.map(read, ["hdfs:///replaced"], options={"resume": tmp_path / "kept"})
+
+    def read(path):
+        return Path(path).read_text(), os.urandom(8)
+
+    put("one")
+    assert run() == run()
+    put("two")
+    assert run()[0][0] == "two"
+
+
 @pytest.mark.usefixtures("networks")
 @pytest.mark.parametrize(("runner", "options"), [("hadoop", {}), ("spark", SPARK)])
 def test_a_task_that_is_killed_part_way_is_retried_by_the_engine(runner, options, held, tmp_path):

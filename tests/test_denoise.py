@@ -74,7 +74,8 @@ def test_the_sound_of_a_video(tmp_path, noisy):
         (["in.wav", "out.opus"], "write a .wav"),
         (["in.wav", "old.wav", "--reduction", "nan"], "0 decibels or more"),
         (["old.wav", "out.wav"], "not audio or video"),
-        (["absent.wav", "old.wav"], "absent.wav"),
+        (["absent.wav", "old.wav", "--force"], "absent.wav"),
+        (["in.wav", "old.wav"], "did not write, or what has been changed since: old.wav"),
     ],
 )
 def test_a_refusal_says_why_and_touches_nothing(tmp_path, noisy, arguments, message):

@@ -47,7 +47,7 @@ def make(*names, text=SRT):
 
 
 def tree(folder="."):
-    return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    return {str(path): path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 
 
 def test_options_reach_the_diarizer_and_there_is_no_progress_off_a_terminal(calls):
@@ -236,5 +236,6 @@ def test_a_timeline_has_a_row_for_each_speaker_and_folds_when_long(seconds, n_pa
 
 @pytest.mark.parametrize("turns", [[], [Turn(0, 1, r"$\unknown{$ _x^")]])
 def test_a_timeline_draws_any_text_as_it_is(turns):
-    save_timeline(turns, "a.png", title=os.fsdecode(b"$^$\n\xff.wav"))
+    with Path("a.png").open("wb") as file:
+        save_timeline(turns, file, title=os.fsdecode(b"$^$\n\xff.wav"))
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")

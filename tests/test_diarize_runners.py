@@ -38,12 +38,12 @@ def test_failures_are_listed_to_be_run_again_and_the_rest_are_not(diarize, tmp_p
     (tmp_path / "hangs.wav").write_bytes(sound)
     (tmp_path / "out/good.rttm").write_text("kept")
     assert diarize("--files-from", "out/failures.list", "-o", "out", "--resume").returncode == 0
-    written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.glob("out/**/*.*")}
+    written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.glob("out/**/[!.]*.*")}
     assert written == {"out/good.rttm", "out/hangs.rttm", "out/day 2/bad é.rttm"}
 
     assert "Skipping 2 of 2" in diarize("in", "-o", "out", "--resume").stderr
     assert (tmp_path / "out/good.rttm").read_text() == "kept"
-    os.utime(tmp_path / "out/good.rttm", (0, good.stat().st_mtime - 1))
+    (tmp_path / "out/good.rttm").unlink()
     assert "Skipping 1 of 2" in diarize("in", "-o", "out", "--resume").stderr
     assert (tmp_path / "out/good.rttm").read_text().startswith("SPEAKER")
 

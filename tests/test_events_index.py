@@ -124,7 +124,7 @@ def test_a_newer_or_damaged_file_is_refused_and_left_alone(tmp_path, name, use):
     whole, path = (ROOT / f"tests/stored/events-1.{name}").read_bytes(), tmp_path / name
     path.write_bytes(whole)
     with contextlib.closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 99")
     cases = {
         path.read_bytes(): "Upgrade PyCASP",
         whole[: len(whole) // 2]: "is damaged",

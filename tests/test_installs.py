@@ -1,5 +1,6 @@
 """PyCASP in clean environments outside the checkout, on other versions of Python."""
 
+import configparser
 import shutil
 import subprocess
 import sys
@@ -40,30 +41,45 @@ def sources(tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{copy.as_uri()}"}
 
 
-def install(version, requirement, folder):
+def install(version, folder, *requirements):
     """The folder of programs in a new environment."""
     found = shutil.which(f"python{version}")
     assert found, f"Put python{version} on the PATH."
     run(found, "-m", "venv", "--without-pip", "env", cwd=folder)
     pip = sys.executable, "-m", "pip", "--python", "env/bin/python"
-    run(*pip, "install", "--no-compile", requirement, cwd=folder)
+    run(*pip, "install", "--no-compile", *requirements, cwd=folder)
     return folder / "env/bin"
 
 
+def lowest_versions():
+    (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    return setup["options"]["install_requires"].replace(">=", "==").split()
+
+
 @pytest.mark.parametrize(
-    ("kind", "version"), [("wheel", "3.13"), ("sdist", "3.10"), ("git", "3.12")]
+    ("kind", "version", "more"),
+    [
+        ("wheel", "3.13", []),
+        pytest.param("sdist", "3.10", [*lowest_versions(), "pytest"], id="lowest versions"),
+        ("git", "3.12", []),
+    ],
 )
 def test_a_plain_install_diarizes_a_file(
-    kind, version, sources, conversation, tmp_path, monkeypatch
+    kind, version, more, sources, conversation, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("PYCASP_SEGMENTATION_MODEL", str(segmenter(tmp_path / "stand-in.onnx")))
-    programs = install(version, sources[kind], tmp_path)
+    programs = install(version, tmp_path, sources[kind], *more)
     done = run(programs / "pycasp", "diarize", "--backend", "openmp", DEMO, "-o", ".", cwd=tmp_path)
     # The stand-in has ONNX Runtime run, and the missing model the hub's client.
     (warning,) = done.stderr.splitlines()
     assert "speaker model cannot be downloaded (HF_HUB_OFFLINE is set)" in warning
     (turns,) = pycasp.read_rttm(tmp_path / "conversation.rttm").values()
     assert der(conversation[1], turns).rate < 0.05
+    if more:  # Reading files leans the most on what libraries do.
+        tests = (
+            ROOT / f"tests/test_{name}.py" for name in ("timestamps", "rttm", "tables", "resume")
+        )
+        run(programs / "pytest", "-p", "no:cacheprovider", *tests, cwd=tmp_path)
 
     (packages,) = programs.parent.glob("lib/*/site-packages")
     for base, name in ((ROOT, "pycasp"), (ROOT / "apps", "pycasp_apps")):
@@ -79,7 +95,7 @@ def files_in(folder):
 
 @pytest.mark.parametrize("version", ["3.12", "3.13"])
 def test_mrjob_runs_on_the_pythons_that_lack_what_it_imports(version, sources, tmp_path):
-    python = install(version, f"{sources['wheel']}[cluster]", tmp_path) / "python"
+    python = install(version, tmp_path, f"{sources['wheel']}[cluster]") / "python"
     done = run(python, "-c", JOBS, cwd=tmp_path)
     assert (done.stdout, done.stderr) == ("[-1]\n[-1]\n", "")
     shutil.rmtree(tmp_path / "env")

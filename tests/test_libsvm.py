@@ -76,7 +76,7 @@ def test_a_very_wide_table_is_read_only_as_a_sparse_one(read):
         ("1 2:1 1:1 2:3", "index 2 appears twice"),
         ("1 0:1", "zero_based=True"),
         ("1 6:1", "index 6 is past the 5 features"),
-        (b"1 1:1 # \xe9", "line 1: this is not UTF-8"),
+        (b"1 1:1 \0\x81", "is not UTF-8 text"),
         (gzip.compress(TEXT.encode())[:-9], "damaged or cut short"),
         (b"BZh9 and no more", "damaged or cut short"),
     ],

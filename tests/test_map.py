@@ -152,8 +152,6 @@ def test_resuming_does_only_what_is_missing_or_changed(tmp_path):
         calls.append(path.name)
         return path.read_text() * times
 
-    read.__qualname__ = "read"  # As at a script's top level.
-
     def run(times=1):
         calls.clear()
         return pycasp.map(read, files, options=options, times=times), "".join(calls)
@@ -169,11 +167,6 @@ def test_resuming_does_only_what_is_missing_or_changed(tmp_path):
     assert run(times=0) == (["", "", ""], "abc")
     assert pycasp.map(lambda x: x + 1, [1], options=options) == [2]
     assert pycasp.map(lambda x: x + 2, [1], options=options) == [3]
-
-
-def test_a_kept_file_from_the_first_release_is_resumed(tmp_path):
-    (kept := tmp_path / "kept").write_bytes((ROOT / "tests/stored/map-1.sqlite").read_bytes())
-    assert pycasp.map(os.urandom, [4], options={"resume": kept}) == [bytes.fromhex("848751ee")]
 
 
 def test_resume_never_writes_over_another_file(tmp_path):

@@ -22,7 +22,7 @@ from support import command, python
 # The command, with the stand-ins' hashes pinned in place of the real ones.
 PINNED = """
 import json, os, sys
-from pycasp_apps import pretrained as p
+from pycasp_apps.common import pretrained as p
 pins = json.loads(os.environ["PINS"])
 p.MODELS = p.SEGMENTATION, p.SPEAKER = [m._replace(sha256=pins[m.role]) for m in p.MODELS]
 p.PROBE_SECONDS = float(os.environ.get("PROBE_SECONDS", 60))

@@ -77,7 +77,7 @@ def test_songs_are_forgotten_only_when_asked_and_never_all(path):
     assert (update(path, prune=True).pruned, len(Library(path))) == (4, 8)
     assert "Bells" not in {artist for artist, *_ in ranking(path)}
     shutil.rmtree(path.with_suffix(""))
-    with pytest.raises(FileNotFoundError, match="every song is missing"):
+    with pytest.raises(FileNotFoundError, match="every file is missing"):
         index(path, prune=True)
     assert len(Library(path)) == 8
 
@@ -144,9 +144,9 @@ def test_a_damaged_library_is_reported_and_left_untouched(path, damage):
 
 def test_a_library_from_a_newer_version_is_reported_and_left_untouched(path):
     with contextlib.closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 99")
     data = path.read_bytes()
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade PyCASP"):
+    with pytest.raises(ValueError, match=r"format 99.*Upgrade PyCASP"):
         update(path, prune=True)
     assert path.read_bytes() == data
 

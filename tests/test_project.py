@@ -27,8 +27,9 @@ LAYERS = [
     "experimental",
     "sklearn",
 ]
-# The applications' modules that pass on a private helper, and the layer that each takes it from.
-PLUMBING = {"files": "io", "media": "io", "pretrained": "config", "threads": "backends"}
+# The applications' modules that pass on a private helper, and the layers that they come from.
+PLUMBING = {name: {"io"} for name in ("clock", "files", "media", "text")}
+PLUMBING |= {"pretrained": {"config"}, "stamps": {"io", "composition"}, "threads": {"backends"}}
 PUBLIC_MODULES = [
     "pycasp",
     "pycasp.gmm",
@@ -64,7 +65,7 @@ def test_applications_use_only_public_names():
     for path in (ROOT / "apps").rglob("*.py"):
         allowed = public | {"experimental"} if path.parent.name == "cli" else public
         if path.parent.name == "common" and path.stem in PLUMBING:
-            allowed = public | {PLUMBING[path.stem]}
+            allowed = public | PLUMBING[path.stem]
         used = {name.split(".")[1] for name in imported_names(path) if name.startswith("pycasp.")}
         assert used <= allowed, path
 

@@ -1,3 +1,5 @@
+import io
+
 import pytest
 
 from pycasp import Turn, format_rttm, read_rttm, read_uem, write_rttm
@@ -18,6 +20,12 @@ def test_what_is_written_is_read_back(tmp_path):
     [
         LINE.encode("utf-8-sig"),
         LINE.encode("utf-16"),
+        LINE.encode("cp1252"),
+        LINE.replace(".", ",").encode(),
+        LINE.replace(".", ",").replace(" ", ";").encode("cp1252"),
+        LINE.replace(" ", ";").replace("<NA>", "").encode(),
+        LINE.replace(" ", ",").encode(),
+        LINE.replace("\n", ";;;\n").encode(),
         LINE.replace("\n", "\r\n\r\n").encode(),
         LINE.replace(" ", "\t ").encode(),
         LINE.replace("SPEAKER", "speaker").encode(),
@@ -34,11 +42,11 @@ def test_other_spellings_read_the_same(tmp_path, content):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (LINE.replace("0.500", "0,500"), "seconds.*'0,500'"),
+        (LINE.replace("0.500", "0,500"), "'0,500' has a comma, and other times have a point"),
         (LINE.replace("2.250", "-1"), "seconds.*'-1'"),
         (LINE.replace("2.250", "nan"), "seconds.*'nan'"),
-        (LINE.replace("Zoë", "Zoë Smith"), "no spaces"),
-        (LINE.replace("Zoë <NA>", "Zoë Smith"), "no spaces"),
+        (LINE.strip() + LINE, "expected `SPEAKER"),
+        (LINE.replace("talk", "talk 2"), "no spaces"),
         (LINE.replace("talk", "a talk"), "no spaces"),
         (LINE.replace("SPEAKER", "SPEKAER"), "expected `SPEAKER"),
         (LINE[:28], "expected `SPEAKER"),
@@ -50,10 +58,43 @@ def test_a_faulty_line_is_named(tmp_path, line, message):
         read_rttm(tmp_path / "a.rttm")
 
 
-def test_another_encoding_is_not_guessed(tmp_path):
-    (tmp_path / "a.rttm").write_text(LINE, encoding="cp1252")
-    with pytest.raises(ValueError, match=r"line 1.*UTF-8"):
-        read_rttm(tmp_path / "a.rttm")
+@pytest.mark.parametrize("after", ["", " <NA>", " <NA> <NA>"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["Speaker 1", "Speaker 2", "Speaker 1"],
+        ["Speaker 0", "Speaker 1"],
+        ["Host 1", "Guest 1", "Guest 2", "Ann"],
+        ["Ann Lee", "Ann Ray"],
+    ],
+)
+def test_names_with_spaces_stay_whole_and_apart(names, after):
+    text = "".join(f"SPEAKER a 1 0 1 <NA> <NA> {name}{after}\n" for name in names)
+    assert [turn.speaker for turn in read_rttm(io.StringIO(text))["a"]] == names
+
+
+def test_a_confidence_is_no_part_of_a_name():
+    def names(*ends):
+        text = "".join(f"SPEAKER a 1 0 1 <NA> <NA> {end}\n" for end in ends)
+        return [turn.speaker for turn in read_rttm(io.StringIO(text))["a"]]
+
+    assert names("Ann 1", "Bo 1 <NA>") == names("Ann 1", "Bo 0.5") == ["Ann", "Bo"]
+    assert names("Ann 1", "Ann 0.9") == ["Ann", "Ann"]
+    with pytest.raises(ValueError, match="line 1: 87 may be the end of the name Ann, or a conf"):
+        names("Ann 87", "Ann 100", "Bo 95")
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("my talk,1,0,2.5\nmy talk,1,3,9", "my talk"),
+        ("Id;Channel;Start;End\ntalk;1;0;2,5\ntalk;1;3,0;9", "talk"),
+        ('talk,1,0,"2,5"\ntalk,1,3,9', "talk"),
+        ("# id 1 2 3\n# 1 0 4\n#notes\n#12_show 1 0 2.5\n#12_show 1 3 9", "#12_show"),
+    ],
+)
+def test_no_row_of_a_uem_is_lost(text, name):
+    assert read_uem(io.BytesIO(text.encode())) == {name: [(0, 2.5), (3, 9)]}
 
 
 @pytest.mark.parametrize(

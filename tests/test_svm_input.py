@@ -220,3 +220,11 @@ def test_a_bad_question_is_named(backend, call, message):
 def test_a_gpu_asked_for_by_name_is_one_error():
     with pytest.raises(BackendError, match="CUDA"):
         trained(X, Y, backend="cuda")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"), [("gausian", "not 'gausian'"), (np.dot, "elementwise")]
+)
+def test_a_mistyped_kernel_is_named_before_anything_else(kernel, words):
+    with pytest.raises(ValueError, match=words):
+        SVM().train(np.eye(2), [1, 1], kernel, gamma=2.0)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import pycasp
+from pycasp.io.rttm import read_regions
 from pycasp_apps.cli.batch import find_inputs
-from pycasp_apps.cli.companions import _read_regions
 from pycasp_apps.verification import lists
 
 RTTM = [f"SPEAKER talk 1 {start} 2.5 <NA> <NA> Zoë <NA> <NA>".split() for start in (0, 3)]
@@ -15,8 +15,8 @@ FILES = "my clips/é.wav", "b.wav"
 TABLES = {
     "rttm": (pycasp.read_rttm, "Type File Channel Start Duration - - Name", RTTM),
     "uem": (pycasp.read_uem, "File Channel Start End", UEM),
-    "speech as rttm": (_read_regions, "Type File Channel", RTTM),
-    "speech as uem": (_read_regions, "File Channel Start End", UEM),
+    "speech as rttm": (read_regions, "Type File Channel", RTTM),
+    "speech as uem": (read_regions, "File Channel Start End", UEM),
     "libsvm": (
         lambda path: [part.tolist() for part in pycasp.read_libsvm(path)],
         "Label Features",
@@ -46,15 +46,16 @@ def table(text, encoding="utf-8"):
     return Path("table")
 
 
-@pytest.mark.parametrize("mark", [" ", ";"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("mark", " ;,\t")
 @pytest.mark.parametrize("kind", TABLES)
-def test_a_spreadsheet_s_table_reads_as_a_plain_one(kind, mark):
+def test_a_spreadsheet_s_table_reads_as_a_plain_one(kind, mark, encoding):
     read, header, rows = TABLES[kind]
     expected = read(table("".join(" ".join(row) + "\n" for row in rows)))
     blank = [""] * len(rows[0])
     saved = [["Our recordings", *blank[1:]], blank, header.split(), rows[0], blank, rows[1], blank]
-    assert read(table("\r\n".join(map(mark.join, saved)), "utf-8-sig")) == expected
-    assert read(table("\n".join(map(mark.join, rows)))) == expected
+    assert read(table("\r\n".join(map(mark.join, saved)), encoding)) == expected
+    assert read(table("\r".join(map(mark.join, rows)))) == expected
 
 
 @pytest.mark.parametrize(

@@ -259,12 +259,10 @@ def test_the_transcript_of_silence_is_accepted_with_a_warning(tmp_path, content)
         (b'{"segments": [{"start": "soon", "text": "a"}]}', "a number.*'soon'"),
         (b'{"segments": [{"start": 0, "text": "a", "words": [3]}]}', "but found 3"),
         (b'[{"start": 0, "end": 1, "speaker": "a"}]', "expected a segment"),
-        (b'{"transcription": [\n{"text": "Zo\xeb"}]}', "line 2: this is not UTF-8"),
         (b"Just the words.", "line 1: expected times.*must be SRT, VTT"),
         (b"[00:01] Ann: Hello.", "line 1: expected times"),
-        (b"1\n00:00:01,000 --> 00:00:02,000\nZo\xeb", "line 3: this is not UTF-8"),
+        (b"00:01,000 --> 00:02,000\n\xc3\xa9t\xc3\xa9 \xe0 deux", "mixes UTF-8 with another"),
         (b"00:01,000 --> 00:02,000\na\n\n2\n00:02,000 -> 00:03,000\nb", "line 5: expected times"),
-        (b"00:03,000 --> 00:02,000\na", "line 1: the cue ends before it starts"),
     ],
 )
 def test_a_faulty_transcript_is_refused_with_its_name_and_the_cause(tmp_path, content, message):

@@ -172,8 +172,8 @@ def test_a_damaged_store_is_reported_and_left_untouched(path, damage):
 
 
 def test_a_store_from_a_newer_version_is_reported_and_left_untouched(path):
-    edit(path, "PRAGMA user_version = 2")
+    edit(path, "PRAGMA user_version = 99")
     data = path.read_bytes()
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade PyCASP"):
+    with pytest.raises(ValueError, match=r"format 99.*Upgrade PyCASP"):
         Speakers(path).remove("Zoë")
     assert path.read_bytes() == data

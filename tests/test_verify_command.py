@@ -90,8 +90,8 @@ def test_a_speaker_is_enrolled_from_an_rttm_listed_and_removed():
         ("enroll store Ann 0.wav absent.wav", 1, "absent.wav"),
         ("enroll store Ann 0.wav --label x", 2, "--rttm"),
         ("enroll store Ann 0.wav 3.wav --rttm x", 2, "one recording"),
-        (f"{EVALUATE} --scores lists/trials", 2, "in use"),
-        (f"{EVALUATE} --scores absent/scores", 2, "no folder absent"),
+        (f"{EVALUATE} --scores lists/trials", 2, "overwrite the input"),
+        (f"{EVALUATE} --scores 0.wav", 2, "0.wav"),
         (f"{EVALUATE} --plot det.txt", 2, ".png"),
     ],
 )
@@ -175,7 +175,7 @@ def test_a_listed_path_is_found_however_its_accents_are_encoded():
     ("text", "words"),
     [
         ("", "lists nothing"),
-        ("john my clips/0.wav", "line 1: expected `speaker path target`"),
+        ("john my clips/0.wav", "line 1: expected `speaker path target|nontarget`"),
         ("\njohn absent.wav target", "line 2: there is no file 'absent.wav'"),
         ("ann my clips/0.wav target", "line 1: 'ann' is not in the enrolment list"),
         ("john my clips/0.wav target", "both target and nontarget"),

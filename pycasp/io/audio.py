@@ -11,8 +11,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import av
 import numpy as np
@@ -21,22 +20,17 @@ import soundfile
 from pycasp import limits
 from pycasp.errors import warn
 from pycasp.io.channels import Block, Samples, mixed_down, window_length
-from pycasp.io.containers import open_container
+from pycasp.io.containers import frames
+from pycasp.io.files import File, name_of, reading
+from pycasp.io.timing import synchronised
 
 _RATES = range(1000, 768_001)
 _UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"NIST", b".snd", b"caff")
 _LONGEST_BARE_HEADER = 8192
 
-# Containers round their timestamps and codecs pad their ends, but by less than this.
-_SLACK_SECONDS = 0.2
-# A longer jump in the timestamps is a clock that was reset, not a stretch without sound.
-_LONGEST_GAP_SECONDS = 3600
-# Formats that may lack a length, in which case FFmpeg guesses one from the first few frames.
-_LENGTH_GUESSED = ("mp3", "aac", "ac3", "eac3", "mpeg", "mpegts")
 
-
-def load_audio(path: str | os.PathLike[str], rate: int = 16000) -> Samples:
-    """The sound of an audio or video file, as mono float32 samples at `rate` Hz.
+def load_audio(path: File, rate: int = 16000) -> Samples:
+    """The sound of an audio or video file, or file object, as mono float32 samples at `rate` Hz.
 
     Channels are averaged, after any in opposite phase is turned over. Full scale is 1, and sample
     i sounds i / rate seconds into the file. A file that is cut short or partly damaged gives what
@@ -48,9 +42,7 @@ def load_audio(path: str | os.PathLike[str], rate: int = 16000) -> Samples:
     return np.frombuffer(samples, np.float32)
 
 
-def stream_audio(
-    path: str | os.PathLike[str], rate: int, *, progress: bool = False
-) -> Iterator[Samples]:
+def stream_audio(path: File, rate: int, *, progress: bool = False) -> Iterator[Samples]:
     """The same, a block at a time. A warning of damage comes at the end."""
     if rate not in _RATES:
         raise ValueError(
@@ -59,16 +51,16 @@ def stream_audio(
     yield from _resampled(stream_blocks(path, mono=True, progress=progress), int(rate))
 
 
-def stream_blocks(path: str | os.PathLike[str], *, mono: bool, progress: bool) -> Iterator[Block]:
+def stream_blocks(path: File, *, mono: bool, progress: bool) -> Iterator[Block]:
     """At the file's own rate: samples, or else (samples, channels)."""
-    name = os.fspath(path)
+    name = name_of(path)
     faults: dict[str, None] = {}  # An ordered set.
     seconds = 0.0
-    with _open(name) as file, _watched(file, progress) as show:
+    with _open(path) as file, _watched(file, progress) as show:
         blocks = _decoded(file, name, faults)
         for samples, rate in _repaired(mixed_down(blocks) if mono else blocks, name, faults):
             seconds += len(samples) / rate
-            _check_size(name, seconds, 1)
+            _check_length(name, seconds)
             show()
             yield samples, rate
     if faults and not seconds:
@@ -77,30 +69,28 @@ def stream_blocks(path: str | os.PathLike[str], *, mono: bool, progress: bool) -
         warn(f"{name} is damaged: {'; '.join(faults)}. Using the {seconds:.2f} s that remain.")
 
 
-def _check_size(name: str, seconds: float, n_channels: int) -> None:
+def _check_length(name: str, seconds: float) -> None:
     if seconds > limits.MOST_HOURS * 3600:
         raise OSError(f"{name} is longer than the limit of {limits.MOST_HOURS} hours. Split it.")
-    if n_channels > limits.MOST_CHANNELS:
-        raise OSError(
-            f"{name} claims {n_channels:,} channels, and the limit is {limits.MOST_CHANNELS:,}. If "
-            "its header is not damaged, mix it down first."
-        )
-
-
-def _open(name: str) -> BinaryIO:
-    """The file, unbuffered. Decoders need to seek, so a pipe is first drained into a real file."""
-    file = Path(name).open("rb", buffering=0)  # noqa: SIM115
-    if file.seekable():
-        return file
-    with file:
-        copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        shutil.copyfileobj(file, copy)
-    copy.seek(0)
-    return copy
 
 
 @contextlib.contextmanager
-def _watched(file: BinaryIO, wanted: bool) -> Iterator[Callable[[], object]]:
+def _open(source: File) -> Iterator[IO[bytes]]:
+    """Unbuffered. Decoders seek through a descriptor, so a pipe or an object is copied first."""
+    with reading(source) as file:
+        if file is not source and file.seekable():
+            yield file
+            return
+        if isinstance(file.read(0), str):
+            raise ValueError(f"{name_of(source)} is open as text. Open it with mode='rb'.")
+        with tempfile.TemporaryFile(buffering=0) as copy:
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            yield copy
+
+
+@contextlib.contextmanager
+def _watched(file: IO[bytes], wanted: bool) -> Iterator[Callable[[], object]]:
     """Gives a function that moves a bar to the file's position, which suits every format."""
     if not wanted:
         yield lambda: None
@@ -112,7 +102,7 @@ def _watched(file: BinaryIO, wanted: bool) -> Iterator[Callable[[], object]]:
         yield lambda: bar.update(file.tell() - bar.n)
 
 
-def _decoded(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator[Block]:
+def _decoded(file: IO[bytes], name: str, faults: dict[str, None]) -> Iterator[Block]:
     """Blocks of (samples, channels)."""
     magic = file.read(4)
     if not magic:
@@ -129,14 +119,15 @@ def _decoded(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator[Blo
                 return _from_libsndfile(sound, name, faults)
             sound.close()
         file.seek(0)
-    return _from_ffmpeg(file, name, faults)
+    return synchronised(frames(file, name, faults), name, faults)
 
 
 def _from_libsndfile(
     sound: soundfile.SoundFile, name: str, faults: dict[str, None]
 ) -> Iterator[Block]:
     with sound:
-        _check_size(name, sound.frames / max(sound.samplerate, _RATES[0]), sound.channels)
+        _check_length(name, sound.frames / max(sound.samplerate, _RATES[0]))
+        limits.check_channels(name, sound.channels)
         # Its log is the only place where it tells of a header that promises too much. Programs
         # that write to a pipe cannot know the length, and promise about 2 or 4 GiB on purpose.
         claim = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info)
@@ -150,90 +141,6 @@ def _from_libsndfile(
                 yield np.multiply(block, scale, dtype=np.float32), sound.samplerate
         except soundfile.LibsndfileError as error:
             faults[error.error_string.rstrip(".")] = None
-
-
-def _from_ffmpeg(file: BinaryIO, name: str, faults: dict[str, None]) -> Iterator[Block]:
-    try:
-        container = open_container(file)
-    except av.FFmpegError as error:
-        raise OSError(
-            f"{name} is not audio or video in a known format, or its header is damaged "
-            f"({error.strerror})."
-        ) from error
-    with container:
-        stream = _main_track(container, name)
-        _check_size(name, 0, stream.codec_context.layout.nb_channels)
-
-        # A video's sound may start after its picture, and a broadcast's may have gaps.
-        zero = (container.start_time or 0) / av.time_base
-        seconds = gaps = 0.0
-        for frame in _frames(container, stream, faults):
-            gap = 0.0 if frame.time is None else frame.time - zero - seconds
-            if not -_SLACK_SECONDS < gap < _LONGEST_GAP_SECONDS:
-                zero += gap
-            elif gap > _SLACK_SECONDS:
-                if (gaps := gaps + gap) > limits.MOST_HOURS_OF_GAPS * 3600:
-                    raise OSError(
-                        f"The gaps in {name}'s timestamps pass the limit of "
-                        f"{limits.MOST_HOURS_OF_GAPS} hours. Convert it to WAV, which closes them."
-                    )
-                yield from _silence(gap, frame.sample_rate, frame.layout.nb_channels)
-                seconds += gap
-            yield _channels(frame), frame.sample_rate
-            seconds += frame.samples / max(frame.sample_rate, 1)
-
-        if stream.duration and stream.time_base:
-            promised = float(stream.duration * stream.time_base)
-            if container.format.name not in _LENGTH_GUESSED and promised > seconds + _SLACK_SECONDS:
-                faults["it is shorter than its header says"] = None
-        if not seconds:
-            faults["it ends before any sound"] = None
-
-
-def _main_track(container: av.container.InputContainer, name: str) -> av.AudioStream:
-    tracks = [track.index for track in container.streams.audio]
-    if not tracks:
-        raise OSError(f"{name} has no sound track.")
-    stream = container.streams.best("audio")
-    if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
-        raise OSError(f"There is no decoder for the sound in {name}. Convert it to WAV.")
-    if len(tracks) > 1:
-        warn(
-            f"{name} has {len(tracks)} sound tracks, and only track "
-            f"{tracks.index(stream.index) + 1} is used. To use another, or all, export it or "
-            "their mix to a file of its own."
-        )
-    return stream
-
-
-def _frames(
-    container: av.container.InputContainer, stream: av.AudioStream, faults: dict[str, None]
-) -> Iterator[av.AudioFrame]:
-    try:
-        for packet in container.demux(stream):
-            try:
-                yield from packet.decode()
-            except av.FFmpegError:
-                faults["some of it cannot be decoded"] = None
-    except (av.FFmpegError, IndexError):  # PyAV's IndexError is a stream that appears midway.
-        faults["it cannot be read to the end"] = None
-
-
-def _channels(frame: av.AudioFrame) -> Samples:
-    """(samples, channels), with full scale at 1."""
-    if frame.format.name not in ("flt", "fltp") or frame.layout.nb_channels >= 8:
-        # PyAV cannot reach the planes of eight channels or more, so those are interleaved too.
-        (frame,) = av.AudioResampler("flt").resample(frame)
-    planes: list[Samples] = [np.frombuffer(memoryview(p), np.float32) for p in frame.planes]
-    if frame.format.is_planar:
-        return np.array([plane[: frame.samples] for plane in planes]).T
-    return planes[0][: frame.samples * frame.layout.nb_channels].reshape(frame.samples, -1)
-
-
-def _silence(seconds: float, rate: int, n_channels: int) -> Iterator[Block]:
-    n_samples, length = round(seconds * rate), window_length(rate, n_channels)
-    for start in range(0, n_samples, length):
-        yield np.zeros((min(length, n_samples - start), n_channels), np.float32), rate
 
 
 def _repaired(blocks: Iterable[Block], name: str, faults: dict[str, None]) -> Iterator[Block]:

@@ -1,30 +1,208 @@
-"""Opening a file that nobody vouches for with FFmpeg."""
+"""Reading the sound of a file that nobody vouches for, with FFmpeg."""
 
-import os
-from typing import Any, BinaryIO
+import itertools
+import math
+import mmap
+import re
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from typing import IO, Any
 
 import av
+import numpy as np
+from av.container import InputContainer
 
-# With no protocols, a playlist cannot make FFmpeg open other files or the network.
-_OPENING: dict[str, Any] = {"options": {"protocol_whitelist": "none"}}
-if int(av.__version__.split(".")[0]) < 19:  # These fail on tags that are not UTF-8, unless told.
-    _OPENING["metadata_errors"] = "replace"
+from pycasp import limits
+from pycasp.errors import warn
+from pycasp.io.channels import Samples
+from pycasp.io.timing import Frame
+
+_OPTIONS = {
+    "protocol_whitelist": "fd",  # So a playlist cannot make FFmpeg open files or the network.
+    "resync_size": str(2**31 - 1),  # A transport stream goes on after a hole of any length.
+}
+# Older releases fail on tags that are not UTF-8, unless told.
+_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
+
+# A longer jump in the timestamps is a clock that was reset, not a stretch without sound.
+_MAX_GAP_SECONDS = 3600
+# Broadcasts are spliced at will. The ffmpeg command draws the same line (dts_delta_threshold).
+_SPLICED, _MAX_SPLICED_GAP_SECONDS = ("mpeg", "mpegts"), 10
+# Formats that may lack a length, in which case FFmpeg guesses one from the first few frames.
+_LENGTH_GUESSED = ("mp3", "aac", "ac3", "eac3", *_SPLICED)
+# Codecs pad their ends, and a last picture may stay for long without saying so.
+_SOUND_SLACK_SECONDS, _PICTURE_SLACK_SECONDS = 0.2, 3.0
+_MAX_FAILURES_IN_A_ROW = 100
+_MAX_TRAILER_BYTES = 4096
+# The first page of an Ogg stream (RFC 3533): its flag, with position and sequence number 0.
+_OGG_BEGINNING = re.compile(rb"OggS\0\x02\0{8}.{4}\0{4}", re.DOTALL)
 
 
-def open_container(file: BinaryIO) -> av.container.InputContainer:
-    """By its content alone. Raises av.FFmpegError if that is in no known format."""
-    container: av.container.InputContainer = av.open(_Nameless(file), "r", **_OPENING)
+def open_container(file: IO[bytes]) -> InputContainer:
+    """An unbuffered file, by its content alone. Raises av.FFmpegError for an unknown format.
+
+    FFmpeg gets its descriptor, since Ctrl-C would be lost in calls back to a Python object.
+    """
+    options = _OPTIONS | {"fd": str(file.fileno())}
+    container: InputContainer = av.open("fd:", "r", container_options=options, **_TAGS)
     return container
 
 
-class _Nameless:
-    """A file without its name, from which FFmpeg would guess a format."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.read, self.tell, self._seek = file.read, file.tell, file.seek
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+def frames(file: IO[bytes], name: str, faults: dict[str, None]) -> Iterator[Frame]:
+    """Those of the main sound track. Damage is noted in `faults`."""
+    start = 0.0
+    for number, link in enumerate(_links(file)):
         try:
-            return self._seek(offset, whence)
-        except (OSError, ValueError, OverflowError):  # A damaged header; C expects -1.
-            return -1
+            container = open_container(link)
+        except av.FFmpegError as error:
+            if not number:
+                raise OSError(
+                    f"{name} is not audio or video in a known format, or its header is damaged "
+                    f"({error.strerror})."
+                ) from error
+            faults["some of it cannot be read"] = None
+            continue
+        with container:
+            track = _Track(container, _main_stream(container, name), faults)
+            yield from track.frames(start)
+            start += track.seconds
+    if not start:
+        faults["it ends before any sound"] = None
+
+
+def _links(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    """The file or, if it is a chain of Ogg files, each of those. FFmpeg fails where they differ."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        pages = [] if data[:4] != b"OggS" else [m.start() for m in _OGG_BEGINNING.finditer(data)]
+        # The streams of one link, such as its picture and its sound, begin one after the other.
+        starts = [b for a, b in itertools.pairwise(pages) if data.find(b"OggS", a + 1) != b]
+        for start, stop in itertools.pairwise([0, *starts, len(data)] if starts else []):
+            with tempfile.TemporaryFile(buffering=0) as link:
+                link.write(data[start:stop])
+                link.seek(0)
+                yield link
+    if not starts:
+        yield file
+
+
+def _main_stream(container: InputContainer, name: str) -> av.AudioStream:
+    tracks = [track.index for track in container.streams.audio]
+    if not tracks:
+        raise OSError(f"{name} has no sound track.")
+    stream = container.streams.best("audio")
+    if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
+        raise OSError(f"There is no decoder for the sound in {name}. Convert it to WAV.")
+    limits.check_channels(name, stream.codec_context.layout.nb_channels)
+    if len(tracks) > 1:
+        warn(
+            f"{name} has {len(tracks)} sound tracks, and only track "
+            f"{tracks.index(stream.index) + 1} is used. To use another, or all, export it or "
+            "their mix to a file of its own."
+        )
+    return stream
+
+
+class _Track:
+    """A sound track, with what the rest of its file says of each jump in its timestamps.
+
+    Time has really passed if another stream ran on meanwhile. Sound was lost if bytes were passed
+    over, or could not be decoded.
+    """
+
+    def __init__(
+        self, container: InputContainer, stream: av.AudioStream, faults: dict[str, None]
+    ) -> None:
+        self.seconds = 0.0
+        self._container, self._stream, self._faults = container, stream, faults
+        self._format = container.format.name
+        self._ends: dict[int, float] = {}  # Of each stream's latest packet.
+        self._passed: dict[int, float] = {}  # In each other stream, since the last frame.
+        self._lately = deque([0.0], 3)  # The most of those, by frame. A parser holds some back.
+        self._position = self._expected = 0  # Of the latest packet, and of the next.
+        self._skipped = 0  # The bytes before it that were in no packet.
+
+    def frames(self, start: float) -> Iterator[Frame]:
+        zero, has_failed = (self._container.start_time or 0) / av.time_base, False
+        for packet in self._packets():
+            self._account_for(packet)
+            if packet.stream is not self._stream:
+                continue
+            try:
+                decoded = packet.decode()
+            except av.FFmpegError:
+                self._faults["some of it cannot be decoded"], has_failed = None, True
+                continue
+            for frame in decoded:
+                time = None if frame.time is None else frame.time - zero + start
+                yield Frame(_channels(frame), frame.sample_rate, time, *self._bounds(has_failed))
+                self.seconds += frame.samples / max(frame.sample_rate, 1)
+                has_failed = False
+        if self._is_cut_short():
+            self._faults["it is shorter than its header says"] = None
+        elif (
+            self._format == "ogg"
+            and (self._container.size or 0) - self._expected > _MAX_TRAILER_BYTES
+        ):
+            self._faults["its end is missing"] = None  # It has no header that gives a length.
+
+    def _packets(self) -> Iterator[Any]:
+        """Those of every stream. An error need not be the end."""
+        streams, n_failures = list(self._container.streams), 0
+        while n_failures < _MAX_FAILURES_IN_A_ROW:
+            try:
+                for packet in self._container.demux(streams):
+                    n_failures = 0
+                    yield packet
+                return
+            except IndexError:  # PyAV's, for a stream that appears midway.
+                n_failures += 1
+            except av.FFmpegError:
+                self._faults["some of it cannot be read"], n_failures = None, n_failures + 1
+
+    def _account_for(self, packet: Any) -> None:
+        if (position := packet.pos) is not None and position > self._position:
+            self._skipped = position - self._expected if self._expected else 0
+            self._position = self._expected = position
+        self._expected += packet.size
+        if (stamp := packet.pts) is not None:
+            index, unit = packet.stream_index, packet.time_base
+            end = (stamp + (packet.duration or 0)) * unit.numerator / unit.denominator
+            step = end - self._ends.get(index, end)
+            self._ends[index] = end
+            if packet.stream is not self._stream and abs(step) < _MAX_SPLICED_GAP_SECONDS:
+                self._passed[index] = self._passed.get(index, 0) + step
+
+    def _bounds(self, has_failed: bool) -> tuple[float, float]:
+        """The next frame's `max_gap` and `loss`. Bit rates vary, so bytes count generously."""
+        self._lately.append(max(self._passed.values(), default=0))
+        passed, self._passed = max(self._lately), {}
+        loss = 4 * self._skipped * self.seconds / max(self._position, 1)
+        if has_failed or self._format == "flac":  # Which has no way to mark a pause.
+            loss = math.inf
+        max_gap: float = _MAX_GAP_SECONDS
+        if self._format in _SPLICED:
+            max_gap = min(_MAX_SPLICED_GAP_SECONDS + passed + (0 if has_failed else loss), max_gap)
+        return max_gap, loss if has_failed or loss > 2 * passed else 0
+
+    def _is_cut_short(self) -> bool:
+        """A length may be that of the longest stream, and may count from 0 or from its start."""
+        if self._format in _LENGTH_GUESSED or not self._container.duration:
+            return False
+        is_alone = len(self._ends) == 1 and self._format != "asf"
+        slack = _SOUND_SLACK_SECONDS if is_alone else _PICTURE_SLACK_SECONDS
+        reached = max([self.seconds, *self._ends.values()])
+        return self._container.duration / av.time_base > reached + slack
+
+
+def _channels(frame: av.AudioFrame) -> Samples:
+    """(samples, channels), with full scale at 1."""
+    if frame.format.name not in ("flt", "fltp") or frame.layout.nb_channels >= 8:
+        # PyAV cannot reach the planes of eight channels or more, so those are interleaved too.
+        (frame,) = av.AudioResampler("flt").resample(frame)
+    planes: list[Samples] = [np.frombuffer(memoryview(p), np.float32) for p in frame.planes]
+    if frame.format.is_planar:
+        return np.array([plane[: frame.samples] for plane in planes]).T
+    return planes[0][: frame.samples * frame.layout.nb_channels].reshape(frame.samples, -1)

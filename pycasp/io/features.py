@@ -17,6 +17,11 @@ def read_features(path: str | os.PathLike[str]) -> Utterances:
     The content decides the format, and the values are read only when they are asked for. Raises
     FormatError for any other kind of file, such as audio, and ValueError for one that is damaged.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(
+            f"read_features needs a path, not {type(path).__name__}, since it opens the file again "
+            "for each utterance. Save it to a file first."
+        )
     path = Path(path).absolute()
     with open_regular(path) as file:
         size, head = bytes_left(file), file.read(_HEAD_BYTES)

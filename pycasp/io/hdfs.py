@@ -4,10 +4,13 @@ import os
 import re
 import shutil
 import subprocess
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 _LISTED_FILE = re.compile(rb"^-\S+ .*? \d{4}-\d\d-\d\d \d\d:\d\d (.+?)\r?$", re.MULTILINE)
+_STATUS = re.compile(rb"^(\d+) (\d+) (.*?)\r?$", re.MULTILINE)
+_FILES_AT_ONCE = 2000  # Their names must fit a command line.
 
 
 def is_uri(value: object) -> bool:
@@ -30,6 +33,28 @@ def files_below(uri: str, command: Sequence[str] | None = None) -> list[str]:
     return sorted(authority + re.sub("^hdfs:(//[^/]*)?", "", path) for path in paths)
 
 
+def sizes_and_times(
+    uris: Sequence[str], command: Sequence[str] | None = None
+) -> dict[str, tuple[int, int]]:
+    """The bytes, and the time of change in ns, of those that are there. Many share one JVM."""
+    found: dict[str, tuple[int, int]] = {}
+    for first in range(0, len(uris), _FILES_AT_ONCE):
+        some = uris[first : first + _FILES_AT_ONCE]
+        try:
+            done = _run(command, "-stat", "%b %Y %n", *map(_literal, some))
+        except OSError:  # Fetching them will say why.
+            break
+        asked, told = defaultdict(list), defaultdict(list)
+        for uri in some:
+            asked[_name(uri)].append(uri)
+        for size, milliseconds, name in _STATUS.findall(done.stdout):
+            told[os.fsdecode(name)].append((int(size), int(milliseconds) * 10**6))
+        for name, namesakes in asked.items():  # It gives only names, in order.
+            if len(told[name]) == len(namesakes):
+                found |= zip(namesakes, told[name], strict=True)
+    return found
+
+
 def fetch(
     uris: Sequence[str], folder: Path, command: Sequence[str] | None = None
 ) -> dict[str, str | OSError]:
@@ -39,7 +64,7 @@ def fetch(
     """
     calls: list[dict[str, str]] = []
     for uri in dict.fromkeys(uris):
-        name = uri.rstrip("/").rpartition("/")[2]
+        name = _name(uri)
         if (call := next((call for call in calls if name not in call), None)) is None:
             calls.append(call := {})
         call[name] = uri
@@ -66,6 +91,10 @@ def _run(command: Sequence[str] | None, *arguments: str) -> "subprocess.Complete
     return subprocess.run(
         [*command, "fs", *arguments], stdin=subprocess.DEVNULL, capture_output=True, env=environment
     )
+
+
+def _name(uri: str) -> str:
+    return uri.rstrip("/").rpartition("/")[2]
 
 
 def _literal(uri: str) -> str:

@@ -11,19 +11,19 @@ import re
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.io.files import replacing
-from pycasp.io.text import below_heading, excerpt, numbered_lines
+from pycasp.io.files import File, name_of, read_whole, replacing
+from pycasp.io.tables import below_heading, filled_lines, split
+from pycasp.io.text import decode, excerpt
 
-_OPENERS: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
+_DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
+    b"\x1f\x8b": gzip.decompress,
+    b"BZh": bz2.decompress,
+    b"\xfd7zXZ": lzma.decompress,
 }
 _NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _ENTRY = rf"[0-9]{{1,18}}:{_NUMBER}"
@@ -33,7 +33,7 @@ _MOST_DENSE_BYTES = 1 << 32
 
 
 def read_libsvm(
-    path: str | os.PathLike[str],
+    path: File,
     n_features: int | None = None,
     *,
     sparse: bool = False,
@@ -57,7 +57,7 @@ def read_libsvm(
         values.extend(row_values)
         starts.append(len(values))
     if not labels:
-        raise ValueError(f"{os.fspath(path)} has no rows.")
+        raise ValueError(f"{name_of(path)} has no rows.")
 
     y, columns = np.array(labels), np.array(indices) - first
     y = y.astype(np.int64) if (y == y.round()).all() and abs(y).max() < 2**53 else y
@@ -68,7 +68,7 @@ def read_libsvm(
         return csr_array((np.array(values), columns, np.array(starts)), shape).sorted_indices(), y
     if math.prod(shape) * 8 > max(_MOST_DENSE_BYTES, 32 * len(values)):
         raise ValueError(
-            f"{os.fspath(path)} has {shape[0]:,} rows of {shape[1]:,} features, mostly zeros, "
+            f"{name_of(path)} has {shape[0]:,} rows of {shape[1]:,} features, mostly zeros, "
             f"which would fill {math.prod(shape) * 8e-9:,.0f} GB. Pass sparse=True."
         )
     x = np.zeros(shape)
@@ -98,21 +98,29 @@ def write_model(
             file.write(f"{' '.join(map(str, fields))}\n".encode())
 
 
-def _lines(path: str | os.PathLike[str]) -> Iterator[tuple[str, str]]:
-    """The place and the text of each line that is not blank or a comment."""
-    name = os.fspath(path)
-    with Path(path).open("rb") as file:
-        magic = file.peek(8)
-        opener = next((o for start, o in _OPENERS.items() if magic.startswith(start)), None)
-        try:
-            lines = numbered_lines(opener(file) if opener else file, name)
-            rows = ((n, line.partition("#")[0].replace(";", " ")) for n, line in lines)
-            for number, row in below_heading(rows, lambda row: bool(_LIKE_A_ROW.search(row))):
-                yield f"{name}, line {number}", row.strip()
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            if not opener or getattr(error, "errno", None):
-                raise
-            raise ValueError(f"{name} is damaged or cut short: {error}. Fetch it again.") from None
+def _lines(file: File) -> Iterator[tuple[str, str]]:
+    """The place of each row, and its cells with a space between them."""
+    name = name_of(file)
+    lines = (line for line in filled_lines(_text(file), name) if not line.is_commented)
+    rows = (line._replace(text=line.text.partition("#")[0]) for line in lines)
+    for row in below_heading(rows, lambda text: bool(_LIKE_A_ROW.search(text))):
+        if cells := split(row.text, lambda cells: _ROW.fullmatch(" ".join(cells))):
+            yield row.where, " ".join(cells)
+
+
+def _text(file: File) -> str:
+    content, name = read_whole(file), name_of(file)
+    if isinstance(content, str):
+        return content
+    for magic, decompress in _DECOMPRESSORS.items():
+        if content.startswith(magic):
+            try:
+                return decode(decompress(content), name)
+            except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+                raise ValueError(
+                    f"{name} is damaged or cut short: {error}. Fetch it again."
+                ) from None
+    return decode(content, name)
 
 
 def _parse(where: str, line: str) -> tuple[float, list[int], list[float]]:

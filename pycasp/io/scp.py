@@ -1,6 +1,5 @@
 """Kaldi's scripts: lines of `key archive:offset`, which say where each utterance's matrix lies."""
 
-import codecs
 import contextlib
 import re
 from collections.abc import Iterator
@@ -12,7 +11,8 @@ from numpy.typing import NDArray
 
 from pycasp.io import ark
 from pycasp.io.binary import bytes_left, open_regular
-from pycasp.io.text import excerpt, numbered_lines
+from pycasp.io.tables import filled_lines
+from pycasp.io.text import decode, excerpt, read_text
 from pycasp.io.utterances import Reader, Utterances
 
 # A range of rows, and perhaps of columns, may follow. It includes both ends, and ":" is all.
@@ -28,8 +28,12 @@ _ROWS_FORGIVEN = 3  # Kaldi lets a range overshoot, as ranges are made from roun
 
 def recognises(head: bytes, path: Path) -> bool:
     """Whether this is text, and its first line a command or the place of a matrix."""
-    is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = head.decode("utf-16" if is_wide else "utf-8-sig", "replace").strip()
+    if b"\0\0" in head:  # As in the header of nearly any audio.
+        return False
+    try:
+        text = decode(head, str(path)).strip()
+    except ValueError:
+        return False
     line = None if _CONTROL.search(text) else _LINE.fullmatch(re.split("[\r\n]", text)[0].strip())
     if line is None:
         return False
@@ -47,21 +51,18 @@ def read(path: Path) -> Utterances:
 
 def _entries(path: Path) -> Iterator[tuple[str, Reader]]:
     archives: dict[str, tuple[Path, int]] = {}
-    with open_regular(path) as file:
-        for number, text in numbered_lines(file, str(path)):
-            if not text.strip():
-                continue
-            where = f"{path}, line {number}:"
-            line = _parse(text.strip(), where)
-            if line["file"] not in archives:
-                archives[line["file"]] = _measure(_find(line["file"], path), where)
-            (archive, size), offset = archives[line["file"]], int(line["offset"] or 0)
-            if offset >= size:
-                raise ValueError(
-                    f"{where} {archive} has only {size:,} bytes. It is cut short, or the script "
-                    "was made for another version of it."
-                )
-            yield line["key"], partial(_frames, archive, offset, where, *line.groups()[-2:])
+    for row in filled_lines(read_text(path), str(path)):
+        where = f"{row.where}:"
+        line = _parse(row.text.strip(), where)
+        if line["file"] not in archives:
+            archives[line["file"]] = _measure(_find(line["file"], path), where)
+        (archive, size), offset = archives[line["file"]], int(line["offset"] or 0)
+        if offset >= size:
+            raise ValueError(
+                f"{where} {archive} has only {size:,} bytes. It is cut short, or the script "
+                "was made for another version of it."
+            )
+        yield line["key"], partial(_frames, archive, offset, where, *line.groups()[-2:])
 
 
 def _parse(text: str, where: str) -> re.Match[str]:

@@ -1,53 +1,26 @@
-"""Reading text files that people type or save, a line at a time."""
+"""Text that people type or save."""
 
-import codecs
-import io
-import itertools
-import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import logging
 
-_LONGEST_HEADING = 8  # Lines.
-_CONTENT = re.compile(r'[^\s;,"]')
-# An encoding, what to make of bytes that do not fit it, and how to find those afterwards.
-_UTF_8 = "utf-8", "surrogateescape", re.compile("[\udc80-\udcff]")
-_UTF_16 = "utf-16", "replace", re.compile("\ufffd")
+from pycasp.io.files import File, name_of, read_whole
+
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # We raise where it complains.
 
 
-def numbered_lines(file: Any, name: str) -> Iterator[tuple[int, str]]:
-    """The lines of a buffered binary file of UTF-8, or of UTF-16 with its byte-order mark."""
-    is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding, errors, undecodable = _UTF_16 if is_wide else _UTF_8
-    text = io.TextIOWrapper(file, encoding, errors)
-    try:
-        for number, line in enumerate(text, 1):
-            if not line.isascii() and undecodable.search(line):
-                raise ValueError(
-                    f"{name}, line {number}: this is not UTF-8 text. Save the file as UTF-8."
-                )
-            # Files that were joined together can have byte-order marks on any line.
-            yield number, line.replace("\ufeff", "")
-    finally:
-        if not text.closed:  # It is the caller's to close.
-            text.detach()
+def read_text(file: File) -> str:
+    content = read_whole(file)
+    return content if isinstance(content, str) else decode(content, name_of(file))
 
 
-def below_heading(
-    lines: Iterable[tuple[int, str]],
-    might_be_row: Callable[[str], bool],
-    names_columns: Callable[[str], bool] | None = None,
-) -> Iterator[tuple[int, str]]:
-    """The lines of a table, less its blank rows and any title and header above the first row.
+def decode(data: bytes, name: str) -> str:
+    """In the encoding that a byte-order mark names, or else UTF-8, or else Windows-1252."""
+    from bs4 import UnicodeDammit  # Slow to import, and most runs read no text.
 
-    A line that might be a mistyped row is never dropped. Where a title cannot be told from one,
-    give `names_columns`: then the heading must end with a header.
-    """
-    filled = (line for line in lines if _CONTENT.search(line[1]))
-    top = list(itertools.islice(filled, _LONGEST_HEADING + 1))
-    first = next((k for k, (_, text) in enumerate(top) if might_be_row(text)), 0)
-    while first and names_columns and not names_columns(top[first - 1][1]):
-        first -= 1
-    return itertools.chain(top[first:], filled)
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
+    text = decoded.unicode_markup or ""
+    if "\0" in text or (text and decoded.contains_replacement_characters):
+        raise ValueError(f"{name} is not UTF-8 text, nor UTF-16 or Windows-1252. Save it as UTF-8.")
+    return text.replace("\ufeff", "")  # Files that were joined have a mark where each began.
 
 
 def excerpt(text: str) -> str:

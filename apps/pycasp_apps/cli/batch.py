@@ -1,24 +1,20 @@
-"""What the commands that take many recordings share: finding them, and going on after a fault."""
+"""What the commands that take many recordings share: their options, and finding them."""
 
-import contextlib
 import os
-import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from io import BufferedReader
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
 from pycasp import PyCASPError
-from pycasp_apps.cli.common import INPUT_ERRORS, explain, tell, warn
+from pycasp_apps.cli.common import explain, tell
 
 if TYPE_CHECKING:
-    from pycasp import Outcome
+    from pycasp_apps.common.batch import Batch
 
-Item = TypeVar("Item")
+_FILES_WORTH_WORKERS = 16  # They take about a second to start.
 
 files_from_option = click.option(
     "--files-from",
@@ -52,14 +48,48 @@ def runner_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def map_options(n_files: int, workers: int | None, timeout: float | None) -> dict[str, Any]:
-    """Those of `pycasp.map`, with a bar if there are several files and a terminal."""
+def start_batch(
+    n_files: int,
+    *,
+    runner: str | None = None,
+    workers: int | str | None = None,
+    timeout: float | None = None,
+) -> "Batch":
+    """It tells of each failure at once, and has a bar if there are several files and a terminal."""
+    from pycasp_apps.common.batch import Batch, naming
+
+    def report(source: Path | str, error: Exception) -> None:
+        tell(f"Error: {naming(source, cause(error))}")
+
     given = {
         "workers": workers,
         "timeout": timeout,
         "progress": n_files > 1 and sys.stderr.isatty(),
     }
-    return {name: value for name, value in given.items() if value is not None}
+    return Batch(runner, {name: v for name, v in given.items() if v is not None}, report)
+
+
+def start_quick_batch(
+    n_files: int, *, runner: str | None, workers: int | None, timeout: float | None
+) -> "Batch":
+    """For work that is too light to keep several threads busy, so that each core takes a file."""
+    is_shared = runner in (None, "inline") and n_files >= _FILES_WORTH_WORKERS
+    return start_batch(
+        n_files, runner=runner, workers=workers or ("auto" if is_shared else None), timeout=timeout
+    )
+
+
+def cause(error: Exception) -> str:
+    from pycasp_apps.common.batch import INPUT_ERRORS
+
+    is_expected = isinstance(error, (*INPUT_ERRORS, PyCASPError))
+    return explain(error) if is_expected else f"{type(error).__name__}: {error}"
+
+
+def finish(batch: "Batch") -> None:
+    """Exit with status 1 if any file failed."""
+    if batch.failures:
+        raise click.exceptions.Exit(1)
 
 
 class Input(NamedTuple):
@@ -68,6 +98,8 @@ class Input(NamedTuple):
     """Its place below the folder in which it was found, or else just its name."""
     uri: str | None = None
     """For a file in HDFS, whose `path` only gives it a name."""
+    named: str = ""
+    """The argument or the line of a list that led to it."""
 
     @property
     def source(self) -> Path | str:
@@ -103,85 +135,14 @@ def _found(given: str, in_hdfs_too: bool) -> Iterator[Input]:
     for source in sources:
         path, root = Path(source), Path(top + mark if mark else given)
         relative = Path(path.name) if path == root else path.relative_to(root)
-        yield Input(path, relative, source if isinstance(source, str) else None)
+        yield Input(path, relative, source if isinstance(source, str) else None, given)
 
 
 def _listed(name: str) -> list[str]:
-    from pycasp_apps.common.files import is_hdfs, listed_lines, stream_lines, text_lines
+    from pycasp_apps.common.text import locate, read_list
 
-    if name == "-":
-        name, folder = "standard input", Path()
-        lines = stream_lines(cast(BufferedReader, sys.stdin.buffer), name)
-    else:  # A pipe, as from the shell's <(...), lies in no folder of the user's.
-        folder = Path(name).parent if Path(name).is_file() else Path()
-        lines = text_lines(name)
-    paths = []
-    for number, line in listed_lines(lines, folder):
-        if "\0" in line:
-            raise ValueError(f"{name}, line {number}: expected UTF-8 text with one path a line.")
-        line = os.fsdecode(line.encode())  # As an argument would be, even in an ASCII locale.
-        # Windows quotes a path that it copies, and a spreadsheet may leave empty cells after it.
-        typed = line if os.path.lexists(folder / line) else line.strip().rstrip(";,").strip('"')
-        is_whole = is_hdfs(typed) or Path(typed).is_absolute()
-        paths.append(typed if is_whole else f"{folder}{os.sep}{typed.removeprefix('./')}")
-    if not paths:
-        raise ValueError(f"There are no paths in {name}. Put one on each line.")
-    return paths
-
-
-class Batch:
-    """Work on many files, in which one that fails is named and the rest are still done.
-
-    Do each inside `with attempt(path)`, or pass its outcome to `accept`, and then call `finish()`.
-    """
-
-    def __init__(self) -> None:
-        self.failures: dict[Path | str, str] = {}
-
-    def progress(self, items: Sequence[Item]) -> Iterator[Item]:
-        """The items, with a bar if there are several and standard error is a terminal."""
-        if len(items) > 1 and sys.stderr.isatty():
-            from tqdm import tqdm
-
-            yield from tqdm(items, unit="file", leave=False)
-        else:
-            yield from items
-
-    @contextlib.contextmanager
-    def attempt(self, path: Path | str) -> Iterator[None]:
-        """Tell the block's warnings, and any error that the input caused, naming the file."""
-        show: Callable[..., Any] = warnings.showwarning
-        warnings.showwarning = lambda message, *_, **__: warn(_named(path, str(message)))
-        try:
-            yield
-        except BrokenPipeError:  # Nobody is reading, so the rest need not be done.
-            raise
-        except INPUT_ERRORS as error:
-            self.fail(path, error)
-        finally:
-            warnings.showwarning = show
-
-    def accept(self, path: Path | str, outcome: "Outcome") -> bool:
-        """Tell what went wrong with a file in `pycasp.map_outcomes`. Whether it has a value."""
-        for warning in outcome.warnings:
-            warn(_named(path, str(warning)))
-        if outcome.error is not None:
-            self.fail(path, outcome.error)
-        return outcome.error is None
-
-    def fail(self, path: Path | str, error: Exception) -> None:
-        cause = explain(error)
-        if not isinstance(error, (*INPUT_ERRORS, PyCASPError)):
-            cause = f"{type(error).__name__}: {error}"
-        self.failures[path] = cause
-        tell(f"Error: {_named(path, cause)}")
-
-    def finish(self) -> None:
-        """Exit with status 1 if any file failed."""
-        if self.failures:
-            raise click.exceptions.Exit(1)
-
-
-def _named(path: Path | str, message: str) -> str:
-    is_named = re.search(rf"(?<!\S){re.escape(str(path))}[:,.]?(?!\S)", message)
-    return message if is_named else f"{path}: {message}"
+    file = sys.stdin.buffer if name == "-" else name
+    if not (rows := read_list(file)):
+        where = "standard input" if name == "-" else name
+        raise ValueError(f"There are no paths in {where}. Put one on each line.")
+    return [locate(file, row.cells[0]) for row in rows]

@@ -9,9 +9,6 @@ import click
 
 import pycasp
 
-INPUT_ERRORS = (ValueError, OSError, MemoryError)
-"""What one bad input can raise. The rest of a batch can still be done."""
-
 
 def configuration_options() -> list[click.Parameter]:
     """Options that may stand before or after the subcommand."""
@@ -45,8 +42,10 @@ class Command(click.Command):
                 return super().invoke(ctx)
             except BrokenPipeError:  # As in `| head`, which click ends quietly.
                 raise
-            except (pycasp.PyCASPError, *INPUT_ERRORS) as error:
-                raise click.ClickException(explain(error)) from error
+            except (pycasp.PyCASPError, ValueError, OSError, MemoryError) as error:
+                raise click.ClickException(_harmless(explain(error))) from error
+            except click.UsageError as error:
+                raise click.UsageError(_harmless(error.format_message()), ctx) from error
 
 
 def warn(message: str) -> None:
@@ -58,13 +57,20 @@ def tell(message: str) -> None:
     from tqdm import tqdm
 
     with tqdm.external_write_mode(sys.stderr):
-        click.echo(message, err=True)
+        click.echo(_harmless(message), err=True)
 
 
 def explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}."
     return str(error) or "Out of memory."
+
+
+def _harmless(message: str) -> str:
+    """Without the escape codes that a file's name may hold."""
+    from pycasp_apps.common.text import printable
+
+    return "\n".join(map(printable, message.split("\n")))
 
 
 def _configure(file: str | None, backend: str | None) -> None:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import click
 
-import pycasp
 from pycasp_apps.cli.batch import Input
 from pycasp_apps.cli.common import warn
 from pycasp_apps.cli.ids import one_word
+from pycasp_apps.common.text import read_regions
 
 Regions = list[tuple[float, float]]
 
@@ -27,12 +27,12 @@ class SpeechFile:
     def __init__(self, path: Path, n_recordings: int) -> None:
         _require_file(path)
         self._path, self._is_alone = path, n_recordings == 1
-        self._regions = {_composed(name): found for name, found in _read_regions(path).items()}
+        self._regions = {_as_id(name): found for name, found in read_regions(path).items()}
         if not self._regions:
             raise ValueError(f"There are no regions in {path}. Leave out --speech to detect them.")
 
     def regions(self, recording: str, file: Path) -> Regions:
-        for name in map(_composed, (recording, one_word(file.name))):
+        for name in map(_as_id, (recording, file.name)):
             if name in self._regions:
                 return self._regions[name]
         first = next(iter(self._regions))
@@ -43,20 +43,6 @@ class SpeechFile:
             f"{self._path} has no regions with the id {recording}; its first id is {first}. Make "
             "the ids agree, or leave out --speech."
         )
-
-
-def _read_regions(path: Path) -> dict[str, Regions]:
-    from pycasp_apps.common.files import text_lines
-
-    rows = (
-        re.split(r'[\s;,"]+', line.partition(";;")[0].strip(' \t"')) for _, line in text_lines(path)
-    )
-    if not any(
-        row[0] == "SPEAKER" or (len(row) >= 8 and row[0].upper() == "SPEAKER") for row in rows
-    ):
-        return pycasp.read_uem(path)
-    recordings = pycasp.read_rttm(path)
-    return {name: [(turn.start, turn.end) for turn in turns] for name, turns in recordings.items()}
 
 
 class TranscriptFinder:
@@ -120,6 +106,10 @@ def _transcripts_by_stem(folder: Path) -> dict[str, list[tuple[str, Path]]]:
             if _LANGUAGE.fullmatch(language):
                 found[base].append((language, path))
     return found
+
+
+def _as_id(name: str) -> str:
+    return one_word(_composed(name))
 
 
 def _composed(name: str) -> str:

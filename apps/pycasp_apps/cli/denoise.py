@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from pycasp_apps.cli.common import Command
+from pycasp_apps.cli.outputs import force_option
 
 
 @click.command(cls=Command)
@@ -18,20 +19,24 @@ from pycasp_apps.cli.common import Command
     show_default=True,
     help="The most that any sound is turned down by. Less leaves speech more natural.",
 )
-def denoise(source: Path, destination: Path, reduction: float) -> None:
+@force_option
+def denoise(source: Path, destination: Path, reduction: float, force: bool) -> None:
     """Take steady noise, such as hiss, hum or a fan, out of a recording of speech.
 
     IN is audio or video. OUT has its rate, its length and its channels, in the format that the
     ending names: .wav, .flac, .aiff, .caf, .w64, .ogg, .opus or .mp3.
     """
+    from pycasp_apps.cli.results import Results, check_places
     from pycasp_apps.denoising import recordings, wiener
 
     if not reduction >= 0:
         raise click.BadParameter("give 0 decibels or more.", param_hint="--reduction")
-    if destination.exists() and source.exists() and destination.samefile(source):
-        raise click.UsageError(f"OUT would overwrite the input {source}. Give it another name.")
     if destination.suffix.lower() not in recordings.FORMATS:
         raise click.UsageError(f"OUT must end in one of {', '.join(recordings.FORMATS)}.")
+    check_places([(source, destination)], [source])
+    (results := Results(force=force)).claim([destination])
 
     sound = recordings.read(source)
-    recordings.write(destination, wiener.denoise(sound.blocks, sound.rate, reduction), sound)
+    blocks = wiener.denoise(sound.blocks, sound.rate, reduction)
+    with results.writing(destination) as file:
+        recordings.write(file, destination, blocks, sound)

@@ -7,7 +7,7 @@ import click
 
 from pycasp_apps.cli.batch import files_from_option, find_inputs, runner_options
 from pycasp_apps.cli.common import Command
-from pycasp_apps.cli.outputs import check_plot
+from pycasp_apps.cli.outputs import check_plot, force_option
 
 _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
 
@@ -52,7 +52,10 @@ _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
     "fastest. auto (default) is neural if that can run.",
 )
 @runner_options
-@click.option("--resume", is_flag=True, help="Skip the files whose results are in -o's folder.")
+@click.option(
+    "--resume", is_flag=True, help="Skip the files whose results in -o's folder are up to date."
+)
+@force_option
 @click.option(
     "--failures",
     "failure_list",
@@ -70,6 +73,8 @@ def diarize(
     plot: Path | None,
     speech: Path | None,
     failure_list: Path | None,
+    resume: bool,
+    force: bool,
     **options: Any,
 ) -> None:
     """Print who spoke when in audio, video or feature files, or in folders of them.
@@ -81,8 +86,8 @@ def diarize(
     """
     _check_counts(options["speakers"], options["min_speakers"], options["max_speakers"])
     _check_format(format, transcript)
-    running = {name: options.pop(name) for name in ("runner", "workers", "timeout", "resume")}
-    if running["resume"] and output is None:
+    running = {name: options.pop(name) for name in ("runner", "workers", "timeout")}
+    if resume and output is None:
         raise click.UsageError("--resume looks for results in a folder. Add -o DIR.")
     inputs = find_inputs(files, files_from, in_hdfs_too=True)
     if transcript is not None and output is None and len(inputs) > 1:
@@ -101,11 +106,14 @@ def diarize(
         speech=speech,
         transcript=transcript,
         known=known,
+        options=options,
+        force=force,
     )
-    if failure_list is None and output is not None and (running["runner"] or running["resume"]):
+    if failure_list is None and output is not None and (running["runner"] or resume):
         failure_list = output / USUAL_NAME
-    run.prepare(None if files_from is None else Path(files_from), failure_list)
-    run.execute(options, **running)
+    files_left = run.unfinished() if resume else inputs
+    run.claim(files_left, None if files_from is None else Path(files_from), failure_list)
+    run.execute(files_left, failure_list, **running)
 
 
 def _check_counts(exact: int | None, least: int | None, most: int | None) -> None:

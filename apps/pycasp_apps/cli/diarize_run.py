@@ -1,24 +1,29 @@
 """One run of `pycasp diarize`: what each recording reads and writes, and the loop over them."""
 
-import contextlib
+import functools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import pycasp
-from pycasp import Outcome, Turn, format_rttm
+from pycasp import Turn, format_rttm
 from pycasp_apps.cli import failures, outputs
-from pycasp_apps.cli.batch import Batch, Input, map_options
+from pycasp_apps.cli.batch import Input, finish, start_batch
 from pycasp_apps.cli.common import tell, warn
 from pycasp_apps.cli.companions import SpeechFile, TranscriptFinder
 from pycasp_apps.cli.ids import recording_ids, speaker_ids
 from pycasp_apps.cli.job import Request, diarize_file
+from pycasp_apps.cli.results import Results, check_places
+from pycasp_apps.common.stamps import content, fingerprint, stamps
+from pycasp_apps.diarization.diarizer import prepare_map
 from pycasp_apps.transcripts.transcript import file_format
 
 
 class Run:
-    """Takes the command's options. What the recordings share is read, and may fail, at once."""
+    """Takes the command's options, of which `options` are those of `diarize`.
+
+    What the recordings share is read, and may fail, at once.
+    """
 
     def __init__(
         self,
@@ -30,6 +35,8 @@ class Run:
         speech: Path | None,
         transcript: Path | None,
         known: Path | None,
+        options: dict[str, Any],
+        force: bool,
     ) -> None:
         self._ids = dict(zip(inputs, recording_ids([file.path for file in inputs]), strict=True))
         self._output, self._format, self._plot, self._known = output, format, plot, known
@@ -37,120 +44,146 @@ class Run:
         self._transcripts = None if transcript is None else TranscriptFinder(transcript, inputs)
         self._enrolled = [] if known is None else _enrolled(known)
         self._read = [path for path in (speech, known) if path is not None]
-        self._failure_list: Path | None = None
+        self._options, self._results = options, Results(force=force)
         self._rows: list[dict[str, Any]] = []  # JSON for standard output, which is one array.
 
-    def prepare(self, files_from: Path | None, failure_list: Path | None) -> None:
-        """Refuse results that would overwrite an input or each other, and make their folders."""
-        read, written = [*self._read, *filter(None, [files_from])], []
-        for file in self._ids:
-            matches = self._transcripts.matches(file) if self._transcripts else []
-            read += [file.path, *matches]
-            destinations = [self._picture(file)]
-            if matches or not self._transcripts:
-                with contextlib.suppress(OSError):  # An unreadable transcript fails in its turn.
-                    destinations.append(self._destination(file, matches[0] if matches else None))
-            written += [(file.path, path) for path in destinations if path is not None]
-        if failure_list is not None and not failures.is_ours(failure_list):
-            written.append((Path("the failures"), failure_list))
-        outputs.prepare(written, read)
-        self._failure_list = failure_list
+        # Before anything is read, so that a result is never put down to a file's later content.
+        self._endings: dict[Input, str] = {}
+        self._requests = {file: self._request(file) for file in inputs}
+        read = [known, *(file.source for file in inputs)]
+        read += [each.transcript for each in self._requests.values() if isinstance(each, Request)]
+        sources = list(filter(None, read)) if output else []
+        self._stamps = dict(zip(sources, stamps(sources), strict=True))
 
-    def execute(
-        self,
-        options: dict[str, Any],
-        *,
-        runner: str | None,
-        workers: int | None,
-        timeout: float | None,
-        resume: bool,
+    def unfinished(self) -> list[Input]:
+        """Those whose results are missing, or were made from something else."""
+        files = [
+            file
+            for file, request in self._requests.items()
+            if not isinstance(request, Request)
+            or not self._results.are_finished(
+                self._paths(file), functools.partial(self._recipe, file)
+            )
+        ]
+        if n_skipped := len(self._ids) - len(files):
+            tell(f"Skipping {n_skipped} of {len(self._ids)} files, which are finished.")
+        return files
+
+    def claim(
+        self, files: Sequence[Input], files_from: Path | None, failure_list: Path | None
     ) -> None:
-        """Diarize each recording with these options of `diarize`, and write its results."""
-        batch = Batch()
-        requests = self._requests(batch, resume)
+        """Refuse results that would lose anything, and make their folders."""
+        read = [*self._read, *(file.path for file in self._ids)]
+        if self._transcripts:
+            read += [path for file in self._ids for path in self._transcripts.matches(file)]
+        if files_from and not failures.is_earlier_list(self._results, files_from, failure_list):
+            read.append(files_from)
+        written = [(str(file.path), path) for file in self._ids for path in self._paths(file)]
+        check_places(written + ([("the failures", failure_list)] if failure_list else []), read)
+        wanted = [path for file in files for path in self._paths(file)]
+        self._results.claim([*wanted, *filter(None, [failure_list])])
+
+    def execute(self, files: Sequence[Input], failure_list: Path | None, **where: Any) -> None:
+        """Diarize these recordings, and write their results."""
+        batch, requests = start_batch(len(files), **where), {}
+        for file in files:
+            if isinstance(request := self._requests[file], Request):
+                requests[file] = request
+            else:
+                batch.fail(file.source, request)
         files = list(requests)
-        outcomes = pycasp.map_outcomes(
+        for k, (turns, text) in batch.map(
             diarize_file,
+            [file.source for file in files],
             requests.values(),
-            runner=runner,
-            options=map_options(len(files), workers, timeout),
+            in_order=self._output is None,
             known=self._known,
             format=self._format,
-            progress=sys.stderr.isatty() and (workers or 1) == 1,
-            **options,
-        )
-        with contextlib.closing(outcomes):
-            for outcome in outcomes if self._output else _in_order(outcomes):
-                file = files[outcome.index]
-                if isinstance(outcome.error, pycasp.PyCASPError) and runner in (None, "inline"):
-                    raise outcome.error  # The fault is the machine's, so the rest would fail too.
-                if batch.accept(file.source, outcome):
-                    with batch.attempt(file.source):
-                        turns, text = outcome.value
-                        destination = self._destination(file, outcome.item.transcript)
-                        self._write(file, turns, text, destination)
+            progress=sys.stderr.isatty() and (where["workers"] or 1) == 1,
+            **self._options,
+            **(self._models if files else {}),
+        ):
+            with batch.attempt(files[k].source):
+                self._write(files[k], turns, text)
         if self._format == "json" and not (self._output or self._transcripts):
-            outputs.emit(outputs.json_array(self._rows), None)
-        if self._failure_list is not None:
-            failures.write(self._failure_list, list(self._ids), batch.failures)
-        batch.finish()
+            outputs.emit(outputs.json_array(self._rows))
+        if failure_list is not None:
+            failures.write(self._results, failure_list, list(self._ids), batch.failures)
+        finish(batch)
 
-    def _requests(self, batch: Batch, resume: bool) -> dict[Input, Request]:
-        requests, n_skipped = {}, 0
-        for file, recording in self._ids.items():
-            with batch.attempt(file.source):
-                transcript = self._transcripts.best(file) if self._transcripts else None
-                speech = self._speech.regions(recording, file.path) if self._speech else None
-                results = self._destination(file, transcript), self._picture(file)
-                if resume and outputs.are_current(results, [file.path, transcript]):
-                    n_skipped += 1
-                else:
-                    requests[file] = Request(file.source, transcript, speech)
-        if n_skipped:
-            tell(f"Skipping {n_skipped} of {len(self._ids)} files, which are finished.")
-        return requests
+    def _request(self, file: Input) -> Request | Exception:
+        """A recording that lacks a companion fails in its turn."""
+        try:
+            transcript = self._transcripts.best(file) if self._transcripts else None
+            speech = self._speech.regions(self._ids[file], file.path) if self._speech else None
+            if transcript and self._output and not self._format:
+                self._endings[file] = file_format(transcript)
+        except (ValueError, OSError) as error:
+            return error
+        return Request(file.source, transcript, speech)
 
-    def _write(
-        self, file: Input, turns: list[Turn], transcript: str | None, destination: Path | None
-    ) -> None:
+    @functools.cached_property
+    def _models(self) -> dict[str, Any]:
+        """The keyword that gives them, if the method needs any. Nodes then need not get them."""
+        return prepare_map([file.source for file in self._ids], self._options)
+
+    @functools.cached_property
+    def _method(self) -> str | None:
+        """A digest of what all the recordings' results depend on, PyCASP's own code included."""
+        known = self._known and content(self._known, self._stamps[self._known])
+        if self._known and not known:
+            return None
+        return fingerprint(diarize_file, self._options, self._models, self._format, known)
+
+    def _recipe(self, file: Input) -> str | None:
+        """A digest of all that a recording's results depend on, unless something is unknown."""
+        request = self._requests[file]
+        if not isinstance(request, Request) or not self._output:
+            return None
+        read = filter(None, [request.source, request.transcript])
+        parts = [self._method, *(content(path, self._stamps[path]) for path in read)]
+        shown = str(file.source) if self._format == "json" else file.path.name
+        return fingerprint(parts, request.speech, self._ids[file], shown) if all(parts) else None
+
+    def _write(self, file: Input, turns: list[Turn], text: str | None) -> None:
         if not turns:
             warn(f"Found no speech in {file.source}.")
-        recording = self._ids[file]
-        if transcript is not None:
-            outputs.emit(transcript, destination)
-        elif self._format != "json":
+        recording, destination, recipe = (
+            self._ids[file],
+            self._destination(file),
+            self._recipe(file),
+        )
+        if text is None and self._format != "json":
             # With everyone enrolled, so that a name becomes the same word in every recording.
             ids = speaker_ids([*self._enrolled, *(turn.speaker for turn in turns)])
-            renamed = [turn._replace(speaker=ids[turn.speaker]) for turn in turns]
-            outputs.emit(format_rttm({recording: renamed}), destination)
-        elif destination is None:
+            text = format_rttm({recording: [t._replace(speaker=ids[t.speaker]) for t in turns]})
+        if destination is not None:
+            text = (
+                outputs.json_array(_rows(file.source, recording, turns)) if text is None else text
+            )
+            self._results.write(destination, text, recipe)
+        elif text is None:
             self._rows += _rows(file.source, recording, turns)
         else:
-            outputs.emit(outputs.json_array(_rows(file.source, recording, turns)), destination)
+            outputs.emit(text)
         if picture := self._picture(file):
             from pycasp_apps.diarization.plot import save_timeline
 
-            save_timeline(turns, picture, title=file.path.name)
+            with self._results.writing(picture, recipe) as png:
+                save_timeline(turns, png, title=file.path.name)
 
-    def _destination(self, file: Input, transcript: Path | None) -> Path | None:
-        if self._output is None:
-            return None
-        format = self._format or (file_format(transcript) if transcript else "rttm")
-        return outputs.mirrored(file, self._output, format)
+    def _paths(self, file: Input) -> list[Path]:
+        """Those that the recording's results will have."""
+        if not isinstance(self._requests[file], Request):
+            return []
+        return list(filter(None, [self._destination(file), self._picture(file)]))
+
+    def _destination(self, file: Input) -> Path | None:
+        ending = self._format or self._endings.get(file, "rttm")
+        return self._output and outputs.mirrored(file, self._output, ending)
 
     def _picture(self, file: Input) -> Path | None:
-        if self._plot is None or outputs.names_a_file(self._plot):
-            return self._plot
-        return outputs.mirrored(file, self._plot, "png")
-
-
-def _in_order(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
-    early, wanted = {}, 0
-    for outcome in outcomes:
-        early[outcome.index] = outcome
-        while wanted in early:
-            yield early.pop(wanted)
-            wanted += 1
+        return outputs.picture(file, self._plot)
 
 
 def _enrolled(store: Path) -> list[str]:

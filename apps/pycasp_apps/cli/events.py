@@ -6,11 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pycasp_apps.cli.batch import Batch, files_from_option, find_inputs, runner_options
+from pycasp_apps.cli.batch import (
+    files_from_option,
+    find_inputs,
+    finish,
+    runner_options,
+    start_batch,
+    start_quick_batch,
+)
 from pycasp_apps.cli.common import Command, configuration_options, tell
-from pycasp_apps.cli.events_common import json_option, running
 from pycasp_apps.cli.events_detect import detect
-from pycasp_apps.cli.outputs import emit, json_array
+from pycasp_apps.cli.outputs import emit, json_array, json_option, tabbed
 
 if TYPE_CHECKING:
     from pycasp_apps.events.model import Model
@@ -41,15 +47,16 @@ def index(index: Path, paths: tuple[str, ...], files_from: str | None, **where: 
     """
     from pycasp_apps.events.store import Store
 
-    sources = [file.source for file in find_inputs(paths, files_from, in_hdfs_too=True)]
-    store, batch = Store(index, create=True), Batch()
-    n_added = store.add(sources, running(batch, len(sources), **where))
+    inputs = find_inputs(paths, files_from, in_hdfs_too=True)
+    sources = [file.source for file in inputs]
+    store, batch = Store(index, create=True), start_quick_batch(len(sources), **where)
+    n_added = store.add({file.named for file in inputs}, sources, batch)
     n_failed = len(batch.failures)
     tell(
         f"{n_added} indexed, {len(sources) - n_added - n_failed} unchanged, {n_failed} failed. "
-        f"{index} holds {len(store.stamps())}."
+        f"{index} holds {len(store.paths())}."
     )
-    batch.finish()
+    finish(batch)
 
 
 @events.command(cls=Command)
@@ -70,15 +77,14 @@ def search(index: Path, like: Path, top: int, method: str, as_json: bool) -> Non
     """
     from pycasp_apps.events import Index
 
-    collection, batch = Index(index), Batch()
-    with batch.attempt(like):
-        matches = collection.search(like, top=top, method=method)
-    batch.finish()
-    if as_json:
-        emit(json_array([match._asdict() for match in matches]), None)
-    else:
-        for path, score, times in matches:
-            emit(f"{path}\t{score:.3f}\t{' '.join(f'{a:.1f}-{b:.1f}' for a, b in times)}\n", None)
+    batch = start_batch(1, runner="inline", workers=1)
+    for _, matches in batch.map(Index(index).search, [like], top=top, method=method):
+        rows = (
+            (path, f"{score:.3f}", " ".join(f"{a:.1f}-{b:.1f}" for a, b in times))
+            for path, score, times in matches
+        )
+        emit(json_array([match._asdict() for match in matches]) if as_json else tabbed(rows))
+    finish(batch)
 
 
 @events.command("list", cls=Command)
@@ -87,7 +93,7 @@ def list_videos(index: Path) -> None:
     """Print the paths in an index."""
     from pycasp_apps.events import Index
 
-    emit("".join(f"{path}\n" for path in Index(index).paths()), None)
+    emit(tabbed([path] for path in Index(index).paths()))
 
 
 @events.command(cls=Command)
@@ -124,24 +130,29 @@ def train(destination: Path, labels: Path, **where: Any) -> None:
     from pycasp_apps.events.labels import read_labels
 
     model.check_destination(destination)
-    batch = Batch()
-    clips = read_labels(labels, batch.fail)
-    trained = training.train(clips, running(batch, len(clips), **where))
+    absent: dict[Path, Exception] = {}
+    clips = read_labels(labels, absent.__setitem__)
+    batch = start_quick_batch(len(clips), **where)
+    for path, error in absent.items():
+        batch.fail(path, error)
+    trained = training.train(clips, batch)
     model.save(trained, destination)
-    emit(_report(trained), None)
-    batch.finish()
+    emit(_report(trained))
+    finish(batch)
 
 
 def _report(model: "Model") -> str:
-    counts = model.confusion
-    name_width, cell_width = max(map(len, model.labels)), len(str(max(counts.max(), len(counts))))
+    from pycasp_apps.common.text import printable
+
+    counts, labels = model.confusion, list(map(printable, model.labels))
+    name_width, cell_width = max(map(len, labels)), len(str(max(counts.max(), len(counts))))
 
     def line(name: str, cells: Sequence[object]) -> str:
         return f"{name:<{name_width + 4}}{''.join(f'{cell:>{cell_width + 2}}' for cell in cells)}"
 
     rows = [
         f"{line(f'{k + 1:>3} {label}', counts[k].tolist())}  {counts[k, k] / counts[k].sum():4.0%}"
-        for k, label in enumerate(model.labels)
+        for k, label in enumerate(labels)
     ]
     lines = [
         f"Cross-validated accuracy: {model.accuracy:.1%} "

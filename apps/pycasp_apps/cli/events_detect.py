@@ -8,9 +8,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pycasp_apps.cli import outputs
-from pycasp_apps.cli.batch import Batch, Input, files_from_option, find_inputs, runner_options
+from pycasp_apps.cli.batch import (
+    Input,
+    files_from_option,
+    find_inputs,
+    finish,
+    runner_options,
+    start_quick_batch,
+)
 from pycasp_apps.cli.common import Command
-from pycasp_apps.cli.events_common import json_option, running
 
 if TYPE_CHECKING:
     from pycasp_apps.events import Event
@@ -24,7 +30,7 @@ Row = dict[str, Any]
 @click.argument("files", metavar="FILE...", nargs=-1)
 @files_from_option
 @click.option("--timeline", is_flag=True, help="Give each event, with its start and its end.")
-@json_option
+@outputs.json_option
 @click.option(
     "--format",
     type=click.Choice(["txt", "json", "vtt"]),
@@ -47,6 +53,7 @@ Row = dict[str, Any]
     "0.02, or 0.05 in a timeline.",
 )
 @runner_options
+@outputs.force_option
 def detect(
     model_file: Path,
     files: tuple[str, ...],
@@ -57,6 +64,7 @@ def detect(
     output: Path | None,
     plot: Path | None,
     miss_rate: float | None,
+    force: bool,
     **where: Any,
 ) -> None:
     """Name what is heard in files, or in folders of them.
@@ -64,6 +72,7 @@ def detect(
     Each line has the path, the label and the score, and with --timeline the start and the end, with
     tabs between. Sound unlike any that was trained on is none, and is left out of a timeline.
     """
+    from pycasp_apps.cli.results import Results, check_places
     from pycasp_apps.events import model
 
     if as_json and format not in (None, "json"):
@@ -80,40 +89,40 @@ def detect(
         miss_rate = model.TIMELINE_MISS_RATE if timeline else model.MISS_RATE
     least = trained.calibration.least_typicality(miss_rate)
 
-    places = [_destinations(file, output, format, plot) for file in inputs]
-    outputs.prepare(
-        [
-            (file.path, path)
-            for file, own in zip(inputs, places, strict=True)
-            for path in own
-            if path
-        ],
-        [model_file, *(file.path for file in inputs), *([Path(files_from)] if files_from else [])],
-    )
-    batch, printed = Batch(), dict[int, list[Row]]()
-    results = running(batch, len(inputs), **where).results(
+    places = [
+        (output and outputs.mirrored(file, output, format), outputs.picture(file, plot))
+        for file in inputs
+    ]
+    written = [(f.path, p) for f, own in zip(inputs, places, strict=True) for p in own if p]
+    read = [model_file, *(file.path for file in inputs), *map(Path, filter(None, [files_from]))]
+    check_places(written, read)
+    (results := Results(force=force)).claim([path for _, path in written])
+
+    batch, printed = start_quick_batch(len(inputs), **where), list[Row]()
+    for k, (events, levels) in batch.map(
         _listen,
         [file.source for file in inputs],
+        in_order=output is None,
         model=trained,
         least=least,
         with_times=timeline,
         with_levels=plot is not None,
-    )
-    for k, (events, levels) in results:
+    ):
         file, (destination, picture) = inputs[k], places[k]
         rows = [_row(file, event, timeline) for event in events]
         with batch.attempt(file.source):
             if destination is None:
-                printed[k] = rows
+                printed += rows
             else:
-                outputs.emit(_text(rows, format), destination)
+                results.write(destination, _text(rows, format))
             if picture is not None:
                 from pycasp_apps.events.plot import save_timeline
 
-                save_timeline(events, levels, picture, title=file.path.name)
-    if output is None and (printed or format == "json"):
-        outputs.emit(_text([row for k in sorted(printed) for row in printed[k]], format), None)
-    batch.finish()
+                with results.writing(picture) as png:
+                    save_timeline(events, levels, png, title=file.path.name)
+    if output is None and (len(batch.failures) < len(inputs) or format == "json"):
+        outputs.emit(_text(printed, format))
+    finish(batch)
 
 
 def _listen(
@@ -128,20 +137,13 @@ def _listen(
     return events, levels(power) if with_levels else None
 
 
-def _destinations(
-    file: Input, output: Path | None, format: str, plot: Path | None
-) -> tuple[Path | None, Path | None]:
-    if plot is not None and not outputs.names_a_file(plot):
-        plot = outputs.mirrored(file, plot, "png")
-    return output and outputs.mirrored(file, output, format), plot
-
-
 def _row(file: Input, event: "Event", with_times: bool) -> Row:
     row = {"path": str(file.source), "label": event.label, "score": event.score}
     return row | ({"start": event.start, "end": event.end} if with_times else {})
 
 
 def _text(rows: Sequence[Row], format: str) -> str:
+    from pycasp_apps.common.text import printable
     from pycasp_apps.transcripts.cues import timestamp
 
     if format == "json":
@@ -149,8 +151,8 @@ def _text(rows: Sequence[Row], format: str) -> str:
     if format == "vtt":  # Captions put sounds in brackets.
         return "WEBVTT\n" + "".join(
             f"\n{timestamp(row['start'], '.')} --> {timestamp(row['end'], '.')}\n"
-            f"[{html.escape(row['label'], quote=False)}]\n"
+            f"[{html.escape(printable(row['label']), quote=False)}]\n"
             for row in rows
         )
     cells = ([f"{v:.2f}" if isinstance(v, float) else v for v in row.values()] for row in rows)
-    return "".join("\t".join(line) + "\n" for line in cells)
+    return outputs.tabbed(cells)

@@ -3,37 +3,35 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pycasp_apps.cli.batch import Input
+from pycasp_apps.cli.batch import Input, cause
 from pycasp_apps.cli.common import tell
-from pycasp_apps.common.files import replacing
+from pycasp_apps.cli.results import Results
 
 USUAL_NAME = "failures.list"
 
-_TITLE = b"# Files on which pycasp failed. Give this list to --files-from to try them again.\n"
+_TITLE = "# Files on which pycasp failed. Give this list to --files-from to try them again.\n"
 
 
-def write(path: Path, files: Sequence[Input], causes: Mapping[Path | str, str]) -> None:
+def write(
+    results: Results, path: Path, files: Sequence[Input], errors: Mapping[Path | str, Exception]
+) -> None:
     """With no failures, remove any list that an earlier run left."""
-    failed = [file for file in files if file.source in causes]
-    if not failed:
-        if is_ours(path):
-            path.unlink()
+    if not (failed := [file for file in files if file.source in errors]):
+        results.remove(path)
         return
-    with replacing(path) as out:
-        out.write(_TITLE)
-        for file in failed:
-            cause, line = " ".join(causes[file.source].split()), _marked(file)
-            if "\n" in line or "\r" in line:  # It would be read as two other files.
-                line = f"# {line!r}"
-            out.write(f"\n# {cause}\n{line}\n".encode(errors="backslashreplace"))
+    entries = []
+    for file in failed:
+        line = _marked(file)
+        if "\n" in line or "\r" in line:  # It would be read as two other files.
+            line = f"# {line!r}"
+        entries.append(f"\n# {' '.join(cause(errors[file.source]).split())}\n{line}\n")
+    results.write(path, _TITLE + "".join(entries))
     tell(f"{len(failed)} of {len(files)} files failed. They are listed in {path}.")
 
 
-def is_ours(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(_TITLE)) == _TITLE
+def is_earlier_list(results: Results, given: Path, path: Path | None) -> bool:
+    """Whether a list of inputs is the last run's failures, which may give way to this run's."""
+    return path is not None and given.resolve() == path.resolve() and results.is_ours(given)
 
 
 def _marked(file: Input) -> str:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from pycasp import Turn
 from pycasp_apps.diarization import diarize
-from pycasp_apps.diarization.diarizer import prepare_map
 from pycasp_apps.transcripts import Transcript
 
 
@@ -30,10 +29,3 @@ def diarize_file(
 
         turns = Speakers(known).name_turns(path, turns)
     return turns, None if words is None else words.label(turns, format=format)
-
-
-def _prepare_map(requests: list[Request], keywords: dict[str, Any]) -> dict[str, Any]:
-    return prepare_map([request.source for request in requests], keywords)
-
-
-diarize_file.prepare_map = _prepare_map  # type: ignore[attr-defined]

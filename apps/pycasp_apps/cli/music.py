@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pycasp_apps.cli import music_formats, outputs
-from pycasp_apps.cli.batch import Batch, files_from_option, find_inputs, map_options, runner_options
+from pycasp_apps.cli.batch import (
+    files_from_option,
+    find_inputs,
+    finish,
+    runner_options,
+    start_batch,
+)
 from pycasp_apps.cli.common import Command, configuration_options, tell, warn
 
 if TYPE_CHECKING:
@@ -25,7 +31,10 @@ def music() -> None:
 @click.argument("library", type=Path)
 @click.argument("paths", metavar="PATH...", nargs=-1, type=Path)
 @files_from_option
-@click.option("--prune", is_flag=True, help="Forget every song whose file is gone.")
+@click.option("--prune", is_flag=True, help="Forget the songs whose files were deleted.")
+@click.option(
+    "--force", is_flag=True, help="With --prune, also those whose disk or folder is missing."
+)
 @click.option("--relearn", is_flag=True, help="Learn the model again. Nothing is decoded.")
 @click.option(
     "--search",
@@ -37,6 +46,7 @@ def index(
     library: Path,
     paths: tuple[Path, ...],
     files_from: str | None,
+    runner: str | None,
     workers: int | None,
     timeout: float | None,
     **options: Any,
@@ -48,21 +58,18 @@ def index(
     """
     from pycasp_apps.music import Library, indexing
 
+    if options["force"] and not options["prune"]:
+        raise click.UsageError("--force goes with --prune.")
     is_upkeep = options["prune"] or options["relearn"] or options["search"]
     if library.is_dir() or (is_upkeep and not paths and files_from is None):
-        files = []
+        inputs = []
     else:
-        files = [file.path for file in find_inputs(paths, files_from)]
-    batch = Batch()
-    changes = indexing.update(
-        library,
-        files,
-        options=map_options(len(files) or 2, workers, timeout),
-        report=lambda outcome: batch.accept(outcome.item, outcome),
-        **options,
-    )
+        inputs = find_inputs(paths, files_from)
+    batch = start_batch(len(inputs) or 2, runner=runner, workers=workers or "auto", timeout=timeout)
+    named, files = {file.named for file in inputs}, [file.path for file in inputs]
+    changes = indexing.update(library, named, files, batch, **options)
     tell(_summary(library, len(Library(library)), changes))
-    batch.finish()
+    finish(batch)
 
 
 @music.command(cls=Command)
@@ -107,7 +114,7 @@ def recommend(library: Path, as_json: bool, as_m3u: bool, **query: Any) -> None:
     if as_m3u:
         click.echo(music_formats.m3u(songs), nl=False)
     else:
-        outputs.emit((music_formats.json_array if as_json else music_formats.table)(songs), None)
+        outputs.emit((music_formats.json_array if as_json else music_formats.table)(songs))
 
 
 @music.command(cls=Command)

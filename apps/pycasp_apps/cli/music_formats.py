@@ -12,12 +12,13 @@ if TYPE_CHECKING:
 
 
 def table(songs: "Sequence[Recommendation]") -> str:
+    from pycasp_apps.common.text import printable
+
     if not songs:
         return ""
     rows = [("Score", "Artist", "Title", "Path")]
     for song in songs:
-        path = "".join(letter if letter.isprintable() else "?" for letter in _short(song))
-        rows.append((f"{song.score:5.2f}", song.artist, song.title, path))
+        rows.append((f"{song.score:5.2f}", song.artist, song.title, printable(_short(song))))
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     padded = (
         (cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))

@@ -1,10 +1,8 @@
-"""Where a command's results go, and making sure beforehand that writing them loses nothing."""
+"""Where a command's results go, and how they are printed."""
 
 import importlib.util
 import json
-import os
 import sys
-import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,11 @@ from typing import Any
 import click
 
 from pycasp_apps.cli.batch import Input
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one array of objects.")
+force_option = click.option(
+    "--force", is_flag=True, help="Replace files that PyCASP did not write, or that were changed."
+)
 
 
 def names_a_file(path: Path) -> bool:
@@ -27,6 +30,10 @@ def check_plot(plot: Path, n_inputs: int) -> None:
             raise click.UsageError(
                 f"{n_inputs} recordings cannot share one picture. Give --plot a folder instead."
             )
+    require_matplotlib()
+
+
+def require_matplotlib() -> None:
     if importlib.util.find_spec("matplotlib") is None:
         raise click.ClickException(
             '--plot needs matplotlib. In your clone of PyCASP, run: pip install ".[plot]"'
@@ -37,63 +44,33 @@ def mirrored(file: Input, folder: Path, ending: str) -> Path:
     return folder / file.relative.parent / f"{file.relative.stem}.{ending}"
 
 
-def prepare(outputs: Iterable[tuple[Path, Path]], inputs: Iterable[Path]) -> None:
-    """Make the folders for (source, destination) pairs, unless a destination is taken."""
-    protected = {_identity(path): path for path in inputs}
-    sources: dict[str, Path] = {}
-    folders = set()
-    for source, destination in outputs:
-        identity = _identity(destination)
-        if identity in protected:
-            raise click.UsageError(
-                f"The result for {source} would overwrite the input {protected[identity]}. "
-                "Write it somewhere else."
-            )
-        if identity in sources:
-            raise click.UsageError(
-                f"{sources[identity]} and {source} would both be written to {destination}. "
-                "Rename one, or give the folder that holds both, whose subfolders are mirrored."
-            )
-        nearest = next(folder for folder in destination.parents if folder.exists())
-        if not nearest.is_dir():
-            raise click.UsageError(f"Results need a folder, but {nearest} is a file.")
-        sources[identity] = source
-        folders.add(destination.parent)
-    for folder in folders:
-        folder.mkdir(parents=True, exist_ok=True)
-
-
-def are_current(results: Iterable[Path | None], sources: Iterable[Path | None]) -> bool:
-    """Whether the results are there, and no older than any source that is on a disk."""
-    changed = max((path.stat().st_mtime for path in sources if path and path.exists()), default=0)
-    return all(path.is_file() and path.stat().st_mtime >= changed for path in results if path)
+def picture(file: Input, plot: Path | None) -> Path | None:
+    return plot if plot is None or names_a_file(plot) else mirrored(file, plot, "png")
 
 
 def json_array(rows: Sequence[dict[str, Any]]) -> str:
     """An array with a row on each line."""
-    lines = ",\n".join(f"  {json.dumps(row, ensure_ascii=False)}" for row in rows)
+    from pycasp_apps.common.text import printable
+
+    lines = ",\n".join(f"  {printable(json.dumps(row, ensure_ascii=False))}" for row in rows)
     return f"[\n{lines}\n]\n" if rows else "[]\n"
 
 
-def emit(text: str, destination: Path | None) -> None:
-    """Write UTF-8, whatever the terminal's encoding, to a file or else to standard output."""
+def tabbed(rows: Iterable[Iterable[object]]) -> str:
+    """A line for each row. No name can break one, or reach the terminal as an escape code."""
+    from pycasp_apps.common.text import printable
+
+    return "".join("\t".join(printable(str(cell)) for cell in row) + "\n" for row in rows)
+
+
+def encoded(text: str) -> bytes:
+    """A file name's bytes that are not UTF-8 become \\udcXX, which JSON reads back as they were."""
+    return text.encode(errors="backslashreplace")
+
+
+def emit(text: str) -> None:
+    """Write UTF-8 to standard output, whatever the terminal's encoding."""
     from tqdm import tqdm
 
-    from pycasp_apps.common.files import replacing
-
-    # A file name's bytes that are not UTF-8 become \udcXX, which in JSON reads back as they were.
-    data = text.encode(errors="backslashreplace")
-    if destination is None:
-        with tqdm.external_write_mode(sys.stdout):
-            click.echo(data, nl=False)
-    else:
-        with replacing(destination) as file:
-            file.write(data)
-
-
-def _identity(path: Path) -> str:
-    """The same for two names of one file, even if it does not exist yet."""
-    real = os.path.realpath(path)
-    if sys.platform in ("darwin", "win32"):  # Their disks usually ignore case.
-        real = unicodedata.normalize("NFC", real).casefold()
-    return real
+    with tqdm.external_write_mode(sys.stdout):
+        click.echo(encoded(text), nl=False)

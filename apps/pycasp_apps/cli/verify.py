@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 import pycasp
-from pycasp_apps.cli.batch import Batch, files_from_option, find_inputs
+from pycasp_apps.cli.batch import files_from_option, find_inputs, finish, start_batch
 from pycasp_apps.cli.common import Command, configuration_options, tell, warn
 from pycasp_apps.cli.verify_evaluate import evaluate, false_accept_option
 
@@ -40,11 +40,10 @@ def init(store: Path, paths: tuple[Path, ...], files_from: str | None) -> None:
     from pycasp_apps.verification.store import FORMAT, create
 
     FORMAT.check_vacant(store)
-    batch, voices = Batch(), []
-    for path, *_ in batch.progress(find_inputs(paths, files_from)):
-        with batch.attempt(path):
-            voices += voices_in(path, None)
-    background = Background.train(voices)
+    files = [file.path for file in find_inputs(paths, files_from)]
+    batch = start_batch(len(files), runner="inline")
+    found = batch.map(voices_in, files, in_order=True, rate=None)
+    background = Background.train([voice for _, voices in found for voice in voices])
     create(store, background)
 
     n_voices, minutes = len(background.voices), sum(map(seconds_in, background.voices)) / 60
@@ -57,7 +56,7 @@ def init(store: Path, paths: tuple[Path, ...], files_from: str | None) -> None:
             f"With under {FEW_VOICES} voices, the false-accept rate is only a rough guide, and "
             "can be several times the one set. Recordings of other people would help."
         )
-    batch.finish()
+    finish(batch)
 
 
 @verify.command(cls=Command)

@@ -1,14 +1,18 @@
 """pycasp verify evaluate"""
 
-import importlib.util
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from pycasp_apps.cli.batch import Batch
+from pycasp_apps.cli import outputs
+from pycasp_apps.cli.batch import finish, start_batch
 from pycasp_apps.cli.common import Command
+
+if TYPE_CHECKING:
+    from pycasp_apps.common.batch import Batch
 
 PICTURES = (".png", ".svg", ".pdf")
 
@@ -35,6 +39,7 @@ false_accept_option = click.option(
 @click.option("--scores", metavar="OUT", type=Path, help="Write: speaker path score, by trial.")
 @click.option("--plot", metavar="FILE.png", type=Path, help="Draw the DET curve.")
 @false_accept_option
+@outputs.force_option
 def evaluate(
     background: Path,
     enroll: Path,
@@ -42,23 +47,29 @@ def evaluate(
     scores: Path | None,
     plot: Path | None,
     false_accept: float,
+    force: bool,
 ) -> None:
     """Measure EER and minDCF on a list of trials.
 
     Paths are relative to their list. No store is kept.
     """
-    _check_outputs(scores, plot, [background, enroll, trials])
+    _check_plot(plot)
     import numpy as np
 
-    from pycasp_apps.common.files import replacing
+    from pycasp_apps.cli.results import Results, check_places
     from pycasp_apps.verification import detection, lists
     from pycasp_apps.verification.voiceprint import threshold
 
     bar = threshold(false_accept)
     recordings, enrolments = lists.read_background(background), lists.read_enrolments(enroll)
     listed = lists.read_trials(trials, enrolments)
-    batch = Batch()
-    by_file = _score(recordings, enrolments, [trial.path for trial in listed], batch)
+    tests = list(dict.fromkeys(trial.path for trial in listed))
+    written = {name: path for name, path in [("--scores", scores), ("--plot", plot)] if path}
+    clips = [path for paths in enrolments.values() for path in paths]
+    check_places(written.items(), [background, enroll, trials, *recordings, *clips, *tests])
+    (results := Results(force=force)).claim(list(written.values()))
+    batch = start_batch(len(tests), runner="inline", workers=1)
+    by_file = _score(recordings, enrolments, tests, batch)
 
     # A file that cannot be scored is rejected, as it would be in use.
     lowest = min((min(row.values()) for row in by_file.values()), default=0) - 1
@@ -75,41 +86,31 @@ def evaluate(
         f"{'misses':<14}{np.mean(values[is_target] <= bar):7.2%}  at that threshold"
     )
     if scores is not None:
-        with replacing(scores) as file:
+        with results.writing(scores) as file:
             for trial, value in zip(listed, values, strict=True):
                 file.write(f"{trial.speaker} {trial.written} {value:.6f}\n".encode())
     if plot is not None:
         from pycasp_apps.verification.det_plot import plot_det
 
-        plot_det(plot, tradeoff, f"{trials.name}: {counts}")
-    batch.finish()
+        with results.writing(plot) as file:
+            plot_det(file, plot.suffix[1:].lower(), tradeoff, f"{trials.name}: {counts}")
+    finish(batch)
 
 
-def _check_outputs(scores: Path | None, plot: Path | None, inputs: Sequence[Path]) -> None:
+def _check_plot(plot: Path | None) -> None:
     if plot is not None and plot.suffix.lower() not in PICTURES:
         raise click.BadParameter(
             f"{plot} must end in {' or '.join(PICTURES)}.", param_hint="--plot"
         )
-    if plot is not None and importlib.util.find_spec("matplotlib") is None:
-        raise click.ClickException(
-            '--plot needs matplotlib. In your clone of PyCASP, run: pip install ".[plot]"'
-        )
-    taken = [path.resolve() for path in inputs]
-    for output in filter(None, [scores, plot]):
-        if output.resolve() in taken or output.is_dir():
-            raise click.UsageError(f"{output} is a folder, or is in use. Choose another file name.")
-        if not output.absolute().parent.is_dir():
-            raise click.UsageError(
-                f"There is no folder {output.parent} for {output.name}. Make it."
-            )
-        taken.append(output.resolve())
+    if plot is not None:
+        outputs.require_matplotlib()
 
 
 def _score(
     background: Sequence[Path],
     enrolments: Mapping[str, Sequence[Path]],
     tests: Sequence[Path],
-    batch: Batch,
+    batch: "Batch",
 ) -> dict[Path, dict[str, float]]:
     """Every speaker's score for each test file that can be used."""
     from pycasp_apps.common.files import media_files
@@ -117,10 +118,6 @@ def _score(
 
     with tempfile.TemporaryDirectory() as folder:
         speakers = Speakers.create(Path(folder, "store"), *background)
-        for name in batch.progress(list(enrolments)):
-            speakers.enroll(name, *media_files(enrolments[name]))
-        scores = {}
-        for path in batch.progress(list(dict.fromkeys(tests))):
-            with batch.attempt(path):
-                scores[path] = speakers.scores(path)
-        return scores
+        for name, paths in enrolments.items():
+            speakers.enroll(name, *media_files(paths))
+        return {tests[k]: scores for k, scores in batch.map(speakers.scores, tests)}

@@ -1,6 +1,7 @@
 """The applications' SQLite files: marked, versioned, and changed all or nothing.
 
-Arrays are held as .npz archives, which have checksums and no pickle.
+Arrays are held by name in .npz archives, which have checksums and no pickle. A file of an older
+format is read as it is, and is upgraded by the first change to it.
 """
 
 import contextlib
@@ -8,14 +9,18 @@ import io
 import os
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 PATIENCE_SECONDS = 120  # For another writer.
+
+_EXTRACTOR = "CREATE TABLE extractor (name TEXT NOT NULL)"
+
+Record = TypeVar("Record", bound=NamedTuple)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,12 @@ class Format:
     """Four bytes, for SQLite's application_id."""
     version: int
     schema: str
+    extractor: str
+    """The name of the features that are stored. Any change to them needs a new one."""
+    extractor_in_1: str
+    """Format 1 did not say."""
+    migrations: Mapping[int, Sequence[str]]
+    """By version, the statements that lead to the next."""
 
     @contextlib.contextmanager
     def transaction(self, path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
@@ -50,26 +61,36 @@ class Format:
                     f"{path} is {self._one} of format {version}, and this PyCASP reads format "
                     f"{self.version}. Upgrade PyCASP."
                 )
+            self._check_extractor(path, database, version)
+            if write and version < self.version:
+                self._upgrade(database, version)
             yield database
             database.commit()
+
+    def ensure(self, path: Path) -> None:
+        """Make an empty one, unless there is a file. Any number of processes may race to do so."""
+        if not path.is_file():
+            try:
+                with self.creation(path):
+                    pass
+            except FileExistsError:
+                if not path.is_file():
+                    raise
 
     @contextlib.contextmanager
     def creation(self, path: Path) -> Iterator[sqlite3.Connection]:
         """A new database to fill. The file appears whole, and only where there was none."""
         self.check_vacant(path)
+        # The journal of a file that was killed and then deleted would be played into this one.
+        Path(f"{path}-journal").unlink(missing_ok=True)
         with tempfile.TemporaryDirectory(prefix=".pycasp-", dir=path.absolute().parent) as folder:
             draft = Path(folder, "draft")
             with self._explained(path), contextlib.closing(sqlite3.connect(draft)) as database:
-                database.execute(f"PRAGMA application_id = {int.from_bytes(self.mark, 'big')}")
-                database.execute(f"PRAGMA user_version = {self.version}")
-                database.executescript(self.schema)
+                self._fill(database)
                 yield database
                 database.commit()
             self.check_vacant(path)
-            path.touch(exist_ok=False)  # Of two that race, this lets one through.
-            # The journal of a file that was killed and then deleted would be played into this one.
-            Path(f"{path}-journal").unlink(missing_ok=True)
-            draft.replace(path)
+            _publish(draft, path)
 
     def check_vacant(self, path: Path) -> None:
         """Raise now what `creation` would raise later."""
@@ -84,6 +105,31 @@ class Format:
             )
         if not os.access(path.absolute().parent, os.W_OK):
             raise PermissionError(f"Cannot write in the folder {path.parent}. Choose another.")
+
+    def _fill(self, database: sqlite3.Connection) -> None:
+        database.executescript(f"{_EXTRACTOR}; {self.schema}")
+        database.execute("INSERT INTO extractor VALUES (?)", [self.extractor])
+        database.execute(f"PRAGMA application_id = {int.from_bytes(self.mark, 'big')}")
+        database.execute(f"PRAGMA user_version = {self.version}")
+
+    def _upgrade(self, database: sqlite3.Connection, version: int) -> None:
+        if version == 1:
+            database.execute(_EXTRACTOR)
+            database.execute("INSERT INTO extractor VALUES (?)", [self.extractor_in_1])
+        for older in range(version, self.version):
+            for statement in self.migrations.get(older, ()):
+                database.execute(statement)
+        database.execute(f"PRAGMA user_version = {self.version}")
+
+    def _check_extractor(self, path: Path, database: sqlite3.Connection, version: int) -> None:
+        found = self.extractor_in_1
+        if version > 1:
+            found = column(database, "SELECT name FROM extractor")[0]
+        if found != self.extractor:
+            raise ValueError(
+                f"{path} holds the features {found!r}, and this PyCASP makes {self.extractor!r}. "
+                f"Use the release that made it, or make a new one with `{self.maker}`."
+            )
 
     @property
     def _one(self) -> str:
@@ -110,6 +156,17 @@ class Format:
             ) from error
 
 
+def _publish(draft: Path, path: Path) -> None:
+    """Of two that race, this lets one through, and raises FileExistsError for the other."""
+    try:
+        path.hardlink_to(draft)
+    except FileExistsError:
+        raise
+    except OSError:  # FAT has no links. There the file is empty for a moment.
+        path.touch(exist_ok=False)
+        draft.replace(path)
+
+
 def column(database: sqlite3.Connection, query: str) -> list[Any]:
     """The values that a query gives. In a sound file there is at least one."""
     if values := [value for (value,) in database.execute(query)]:
@@ -117,17 +174,32 @@ def column(database: sqlite3.Connection, query: str) -> list[Any]:
     raise sqlite3.DatabaseError("rows are missing")
 
 
-def pack(arrays: Sequence[Any]) -> bytes:
+class Arrays(dict[str, Any]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise sqlite3.DatabaseError(f"it lacks the array {name}")
+
+    def record(self, kind: type[Record]) -> Record:
+        """With each field from the array of its name."""
+        return kind._make(self[name] for name in kind._fields)
+
+
+def pack(arrays: Mapping[str, Any]) -> bytes:
     archive = io.BytesIO()
-    np.savez(archive, *arrays)
+    np.savez(archive, **arrays)
     return archive.getvalue()
 
 
-def unpack(blob: bytes) -> list[Any]:
-    """Call it inside a transaction, which explains any damage."""
+def unpack(blob: bytes, order_in_1: Iterable[str]) -> Arrays:
+    """Format 1 numbered its arrays, and `order_in_1` names those. They are never written again.
+
+    Call it inside a transaction, which explains any damage.
+    """
     try:
         with np.load(io.BytesIO(blob), allow_pickle=False) as archive:
-            return [archive[f"arr_{number}"] for number in range(len(archive.files))]
+            if "arr_0" not in archive:
+                return Arrays(archive)
+            numbered = (archive[f"arr_{number}"] for number in range(len(archive.files)))
+            return Arrays(zip(order_in_1, numbered, strict=False))
     except MemoryError:
         raise
     except Exception as error:  # A damaged archive can raise nearly anything.

@@ -1,25 +1,23 @@
-"""Files, for all the applications: finding recordings, reading text, and writing safely."""
+"""Finding recordings in folders, and what else the applications need of files."""
 
 import os
-import re
 import warnings
 from collections.abc import Iterable, Iterator
-from io import BufferedReader
 from pathlib import Path
 
 from pycasp import PyCASPWarning
 from pycasp.io import hdfs
-from pycasp.io.files import replacing
-from pycasp.io.text import below_heading, numbered_lines
+from pycasp.io.files import File, is_file, name_of, read_whole, replacing
 
 __all__ = [
+    "File",
     "hdfs_media_files",
+    "is_file",
     "is_hdfs",
-    "listed_lines",
     "media_files",
+    "name_of",
+    "read_whole",
     "replacing",
-    "stream_lines",
-    "text_lines",
 ]
 
 is_hdfs = hdfs.is_uri
@@ -42,41 +40,6 @@ _NOT_MEDIA = frozenset(
     )
     for ending in kind.split()
 )
-
-_LIKE_A_PATH = re.compile(r"[/\\]|\.[A-Za-z]")
-_COLUMN_NAME = re.compile(
-    "answer|audio|file(name|s)?|id|key|label|model|name|paths?|recording|speaker|target|test|truth"
-)
-
-
-def text_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, str]]:
-    """(number, line) of a text file that people type or save, from 1 and without line ends.
-
-    It may be UTF-8, or UTF-16 with a byte-order mark. Otherwise ValueError names the line.
-    """
-    with Path(path).open("rb") as file:
-        yield from stream_lines(file, os.fspath(path))
-
-
-def stream_lines(file: BufferedReader, name: str) -> Iterator[tuple[int, str]]:
-    """The same, of an open file such as standard input. Errors call it `name`."""
-    for number, line in numbered_lines(file, name):
-        yield number, line.removesuffix("\n")
-
-
-def listed_lines(lines: Iterable[tuple[int, str]], folder: Path) -> Iterator[tuple[int, str]]:
-    """The lines of a list of files in `folder`, less blank rows, comments and any heading."""
-
-    def exists(line: str) -> bool:
-        return os.path.lexists(folder / os.fsdecode(line.encode()))
-
-    def names_columns(line: str) -> bool:
-        return all(map(_COLUMN_NAME.fullmatch, re.findall(r"[^\W_]+", line.lower()) or [""]))
-
-    rows = (row for row in lines if not row[1].lstrip().startswith("#") or exists(row[1]))
-    return below_heading(
-        rows, lambda line: bool(_LIKE_A_PATH.search(line)) or exists(line), names_columns
-    )
 
 
 def media_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:

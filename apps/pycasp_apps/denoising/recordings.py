@@ -6,12 +6,11 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import soundfile
 
-from pycasp_apps.common.files import replacing
 from pycasp_apps.common.media import stream_blocks
 from pycasp_apps.denoising.spectra import Samples
 
@@ -59,22 +58,21 @@ def read(path: Path) -> Recording:
     return Recording(*form, subtype, steady())
 
 
-def write(path: Path, blocks: Iterable[Samples], like: Recording) -> None:
-    """In the format that the ending names. The file is either complete or untouched."""
+def write(file: BinaryIO, path: Path, blocks: Iterable[Samples], like: Recording) -> None:
+    """To a file that will be called `path`, in the format that its ending names."""
     kind, subtype = FORMATS[path.suffix.lower()]
     if subtype is None:
         wanted = [like.subtype, "PCM_24"] if like.subtype in _DEEP else []
         subtype = next((s for s in wanted if soundfile.check_format(kind, s)), "PCM_16")
-    with replacing(path) as file:
-        try:
-            form = like.rate, like.n_channels, subtype
-            with soundfile.SoundFile(os.dup(file.fileno()), "w", *form, format=kind) as sound:
-                for block in blocks:
-                    sound.write(block)
-        except soundfile.LibsndfileError as error:
-            raise ValueError(
-                f"Cannot write {path}, at {like.rate} Hz with channels: {like.n_channels} "
-                f"({error.error_string.rstrip('.')}). Check for room on the disk, or write a .wav."
-            ) from error
-        if os.fstat(file.fileno()).st_size >= _MOST_BYTES.get(kind, np.inf):
-            raise ValueError(f"The sound is too long for {path}. Write a .flac or a .w64 instead.")
+    try:
+        form = like.rate, like.n_channels, subtype
+        with soundfile.SoundFile(os.dup(file.fileno()), "w", *form, format=kind) as sound:
+            for block in blocks:
+                sound.write(block)
+    except soundfile.LibsndfileError as error:
+        raise ValueError(
+            f"Cannot write {path}, at {like.rate} Hz with channels: {like.n_channels} "
+            f"({error.error_string.rstrip('.')}). Check for room on the disk, or write a .wav."
+        ) from error
+    if os.fstat(file.fileno()).st_size >= _MOST_BYTES.get(kind, np.inf):
+        raise ValueError(f"The sound is too long for {path}. Write a .flac or a .w64 instead.")

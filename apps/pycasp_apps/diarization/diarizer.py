@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pycasp import PyCASPWarning, Turn
+from pycasp_apps.common.clock import watched_clock, with_clock
 from pycasp_apps.common.files import is_hdfs
 from pycasp_apps.common.threads import small_products
 from pycasp_apps.diarization import hmm, neural, thesis
@@ -19,6 +20,7 @@ from pycasp_apps.diarization.recording import (
     MIN_FRAMES_PER_SPEAKER,
     Recording,
     Regions,
+    Spans,
     features_in,
     spans_of,
 )
@@ -66,20 +68,16 @@ def diarize(
     spans = None if speech is None else spans_of(speech)
     source = checked(source, rate)
 
-    if (features := features_in(source)) is not None:
-        if method == "neural":
-            raise ValueError("The neural method needs audio, not features. Use the hmm method.")
-        recording = Recording.of_features(features, spans, dim)
-    elif wants_networks and (models := _networks(source, method, models)).segmentation:
-        with small_products():
-            audio = Analysis.of(source, rate, spans, models, progress)
-            if not audio.speech.any():
-                return []
-            least = _feasible(least, int(audio.solo.sum()))
-            with _steps(progress) as begin:
-                return neural.diarize(audio, models.speaker, least, most, begin)
-    else:
-        recording = Recording.of_audio(source, rate, spans, dim, progress)
+    with watched_clock() as clock:
+        if (features := features_in(source)) is not None:
+            if method == "neural":
+                raise ValueError("The neural method needs audio, not features. Use the hmm method.")
+            recording = Recording.of_features(features, spans, dim)
+        elif wants_networks and (models := _networks(source, method, models)).segmentation:
+            turns = _with_networks(source, rate, spans, models, least, most, progress)
+            return with_clock(turns, clock)
+        else:
+            recording = Recording.of_audio(source, rate, spans, dim, progress)
     if not recording.speech.turns.any():
         return []
 
@@ -91,8 +89,26 @@ def diarize(
     longest_pause = LONGEST_PAUSE_FRAMES if speech is None else 0
     turns = turns_of(recording.speech, labels, SHORTEST_TURN_FRAMES[method], longest_pause)
     if len({turn.speaker for turn in turns}) < least:  # One of those asked for has only slivers.
-        return turns_of(recording.speech, labels, 1, longest_pause)
-    return turns
+        turns = turns_of(recording.speech, labels, 1, longest_pause)
+    return with_clock(turns, clock)
+
+
+def _with_networks(
+    source: Source,
+    rate: int | None,
+    spans: Spans | None,
+    models: Models,
+    least: int,
+    most: int,
+    progress: bool,
+) -> list[Turn]:
+    with small_products():
+        audio = Analysis.of(source, rate, spans, models, progress)
+        if not audio.speech.any():
+            return []
+        least = _feasible(least, int(audio.solo.sum()), stacklevel=4)
+        with _steps(progress) as begin:
+            return neural.diarize(audio, models.speaker, least, most, begin)
 
 
 def prepare_map(sources: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
@@ -136,7 +152,7 @@ def _may_be_audio(source: Any) -> bool:
         return False
 
 
-def _feasible(least: int, n_frames: int) -> int:
+def _feasible(least: int, n_frames: int, stacklevel: int = 3) -> int:
     """The fewest speakers to find, given so many frames of speech."""
     room = max(n_frames // MIN_FRAMES_PER_SPEAKER, 1)
     if room < least:
@@ -144,7 +160,7 @@ def _feasible(least: int, n_frames: int) -> int:
             f"{n_frames * HOP_SECONDS:.1f} s of speech is too little to tell {least} speakers "
             f"apart, so the result has {room}.",
             PyCASPWarning,
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
     return min(least, room)
 

@@ -1,11 +1,11 @@
 """A picture of who spoke when. This module needs the extra `plot`."""
 
 import math
-import os
 import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import BinaryIO
 
 import matplotlib.style
 from matplotlib.axes import Axes
@@ -14,7 +14,6 @@ from matplotlib.font_manager import fontManager
 from matplotlib.ticker import MultipleLocator
 
 from pycasp import PyCASPWarning, Turn
-from pycasp_apps.common.files import replacing
 
 # A long recording is folded like lines of text, since at 30 minutes a second is about one pixel.
 PANEL_SECONDS, MOST_PANELS = 1800, 8
@@ -29,11 +28,11 @@ _FALLBACK_FONTS = (
 )
 
 
-def save_timeline(turns: Sequence[Turn], path: str | os.PathLike[str], *, title: str) -> None:
-    save_figure(lambda: timeline(turns, title), path)
+def save_timeline(turns: Sequence[Turn], file: BinaryIO, *, title: str) -> None:
+    save_figure(lambda: timeline(turns, title), file)
 
 
-def save_figure(draw: Callable[[], Figure], path: str | os.PathLike[str]) -> None:
+def save_figure(draw: Callable[[], Figure], file: BinaryIO) -> None:
     """Write a PNG file, which looks the same whatever the user's matplotlibrc."""
     installed = {font.name for font in fontManager.ttflist}
     fonts = ["DejaVu Sans", *(name for name in _FALLBACK_FONTS if name in installed)]
@@ -41,13 +40,12 @@ def save_figure(draw: Callable[[], Figure], path: str | os.PathLike[str]) -> Non
     with (
         warnings.catch_warnings(record=True) as caught,
         matplotlib.style.context(["default", style]),
-        replacing(path) as file,
     ):
         warnings.simplefilter("always")
         draw().savefig(file, format="png", dpi=DPI)
     if any("Glyph" in str(warning.message) for warning in caught):  # One for each character.
         warnings.warn(
-            f"Some characters in {os.fspath(path)} are drawn as boxes, since no font has them. "
+            "Some characters in the picture are drawn as boxes, since no font has them. "
             "Install the Noto fonts, and clear matplotlib's font cache.",
             PyCASPWarning,
             stacklevel=2,

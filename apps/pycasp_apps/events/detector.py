@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pycasp_apps.common.batch import Batch
 from pycasp_apps.events import model, timeline, training
-from pycasp_apps.events.batch import Running, Warner
 from pycasp_apps.events.labels import read_labels
 from pycasp_apps.events.model import MISS_RATE, TIMELINE_MISS_RATE, Model
 from pycasp_apps.events.spectra import powers
@@ -41,9 +41,8 @@ class Detector:
 
         A clip that cannot be used is named in a warning. `runner` and `options` are `pycasp.map`'s.
         """
-        warner = Warner()
-        clips = read_labels(Path(labels), warner.fail)
-        return cls(training.train(clips, Running(warner, runner, options)))
+        batch = Batch(runner, options)
+        return cls(training.train(read_labels(Path(labels), batch.fail), batch))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Detector":

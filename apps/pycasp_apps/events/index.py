@@ -7,8 +7,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.files import hdfs_media_files, is_hdfs, media_files
-from pycasp_apps.events.batch import Running, Warner
 from pycasp_apps.events.search import METHODS, Match, times
 from pycasp_apps.events.soundtrack import soundtrack
 from pycasp_apps.events.store import Store, Videos
@@ -24,7 +24,7 @@ class Index:
 
     def paths(self) -> list[str]:
         """The videos, in order."""
-        return list(self._store.stamps())
+        return self._store.paths()
 
     def add(
         self,
@@ -37,11 +37,11 @@ class Index:
         A file that fails is named in a warning, and returned with its error. `runner` and
         `options` are `pycasp.map`'s.
         """
-        sources: list[Path | str] = []
-        for path in [os.fspath(path) for path in paths]:
+        named, sources = [os.fspath(path) for path in paths], list[Path | str]()
+        for path in named:
             sources += hdfs_media_files(path) if is_hdfs(path) else media_files([path])
-        self._store.add(sources, Running(warner := Warner(), runner, options))
-        return warner.failures
+        self._store.add(named, sources, batch := Batch(runner, options))
+        return {str(source): error for source, error in batch.failures.items()}
 
     def remove(self, *paths: str | os.PathLike[str]) -> None:
         """Forget videos, or folders of them. The files need not exist."""

@@ -26,7 +26,20 @@ TIMELINE_MISS_RATE = 0.05  # A long recording gives many more chances of a false
 TOO_FAR = 3.0
 
 _SCHEMA = "CREATE TABLE model (svm BLOB NOT NULL, arrays BLOB NOT NULL);"
-FORMAT = Format("event model", "pycasp events train", b"PCem", 1, _SCHEMA)
+FORMAT = Format(
+    "event model",
+    "pycasp events train",
+    b"PCem",
+    version=2,
+    schema=_SCHEMA,
+    extractor="textures-1",
+    extractor_in_1="textures-1",
+    migrations={},
+)
+_ARRAYS_IN_1 = (
+    *("labels", "confusion", "n_folds", "centre", "unit", "support_codes"),
+    *("sigmoid", "typicalities", "farthest"),
+)
 
 
 class Calibration(NamedTuple):
@@ -107,11 +120,12 @@ def check_destination(path: Path) -> None:
 def save(model: Model, path: Path) -> None:
     check_destination(path)
     centre, unit, svm, support_codes = model.classifier
-    arrays = [model.labels, model.confusion, model.n_folds, centre, unit, support_codes]
+    arrays = {"labels": model.labels, "confusion": model.confusion, "n_folds": model.n_folds}
+    arrays |= {"centre": centre, "unit": unit, "support_codes": support_codes}
     with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
         svm.save(machine := Path(folder, "svm"))
         with FORMAT.creation(draft := Path(folder, "model")) as database:
-            row = machine.read_bytes(), pack([*arrays, *model.calibration])
+            row = machine.read_bytes(), pack(arrays | model.calibration._asdict())
             database.execute("INSERT INTO model VALUES (?, ?)", row)
         with replacing(path) as file:
             file.write(draft.read_bytes())
@@ -119,12 +133,15 @@ def save(model: Model, path: Path) -> None:
 
 def load(path: Path) -> Model:
     with FORMAT.transaction(path) as database:
-        arrays = unpack(column(database, "SELECT arrays FROM model")[0])
-        labels, confusion, n_folds, centre, unit, support_codes, *calibration = arrays
+        arrays = unpack(column(database, "SELECT arrays FROM model")[0], _ARRAYS_IN_1)
         svm = _svm(column(database, "SELECT svm FROM model")[0])
-    classifier = Classifier(centre, unit, svm, support_codes)
-    names = tuple(labels.tolist())
-    return Model(names, classifier, Calibration(*calibration), confusion, int(n_folds))
+        return Model(
+            tuple(arrays["labels"].tolist()),
+            Classifier(arrays["centre"], arrays["unit"], svm, arrays["support_codes"]),
+            arrays.record(Calibration),
+            arrays["confusion"],
+            int(arrays["n_folds"]),
+        )
 
 
 def _svm(saved: bytes) -> SVM:

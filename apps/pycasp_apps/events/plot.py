@@ -1,7 +1,7 @@
 """A picture of a recording's events, under its loudness. This module needs the extra `plot`."""
 
-import os
 from collections.abc import Sequence
+from typing import BinaryIO
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -20,10 +20,8 @@ POINTS = 1500  # Of loudness in a panel: about one a pixel.
 SCORE_WIDTH = 0.035  # Of a panel. An event that is narrower has its score beside it, if it fits.
 
 
-def save_timeline(
-    events: Sequence[Event], levels: Doubles, path: str | os.PathLike[str], *, title: str
-) -> None:
-    plot.save_figure(lambda: timeline(events, levels, title), path)
+def save_timeline(events: Sequence[Event], levels: Doubles, file: BinaryIO, *, title: str) -> None:
+    plot.save_figure(lambda: timeline(events, levels, title), file)
 
 
 def timeline(events: Sequence[Event], levels: Doubles, title: str) -> Figure:

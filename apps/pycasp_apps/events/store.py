@@ -10,19 +10,42 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from pycasp_apps.common import filetable
+from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.database import Format, column, pack, unpack
 from pycasp_apps.common.files import is_hdfs
-from pycasp_apps.events.batch import Running
+from pycasp_apps.common.filetable import FileTable
 from pycasp_apps.events.soundtrack import Passages, Sounds, Soundtrack, soundtrack
 from pycasp_apps.events.vocabulary import Vocabulary
 
-_SCHEMA = """
--- A path is the file system's own bytes. The stamp tells whether the file has changed.
-CREATE TABLE videos (path BLOB NOT NULL UNIQUE, stamp TEXT NOT NULL, soundtrack BLOB NOT NULL);
+_VIDEOS = f"CREATE TABLE videos ({filetable.COLUMNS}, soundtrack BLOB NOT NULL)"
+_SCHEMA = f"""
+{_VIDEOS};
+{";".join(filetable.SCHEMA)};
 CREATE TABLE vocabulary (words_asked_for INTEGER, arrays BLOB);  -- One row.
 INSERT INTO vocabulary VALUES (NULL, NULL);
 """
-FORMAT = Format("event index", "pycasp events index", b"PCei", 1, _SCHEMA)
+# Format 1 had absolute paths, and stamps such as "12 bytes, changed at 34 ns".
+_FROM_1 = (
+    "ALTER TABLE videos RENAME TO videos_1",
+    _VIDEOS,
+    "INSERT INTO videos SELECT path, CAST(stamp AS INTEGER),"
+    " CAST(substr(stamp, instr(stamp, ' at ') + 4) AS INTEGER), soundtrack FROM videos_1",
+    "DROP TABLE videos_1",
+    *filetable.SCHEMA,
+)
+_SOUNDTRACK_IN_1 = "supervectors", "turns", "owners", "spans", "textures"
+_VOCABULARY_IN_1 = "sound_scale", "centres", "rarities", "texture_scale"
+FORMAT = Format(
+    "event index",
+    "pycasp events index",
+    b"PCei",
+    version=2,
+    schema=_SCHEMA,
+    extractor="lfcc-supervectors-1, textures-1",
+    extractor_in_1="lfcc-supervectors-1, textures-1",
+    migrations={1: _FROM_1},
+)
 
 Videos = Iterator[tuple[str, Soundtrack]]
 Result = TypeVar("Result")
@@ -32,48 +55,47 @@ class Store:
     """Holds nothing open between calls, so it always sees what other processes have written."""
 
     def __init__(self, path: Path, *, create: bool = False) -> None:
-        if create and not path.is_file():
-            with FORMAT.creation(path):
-                pass
+        if create:
+            FORMAT.ensure(path)
         with FORMAT.transaction(path):
             self.path = path.absolute()
 
-    def stamps(self) -> dict[str, str]:
-        """By name, in order."""
+    def paths(self) -> list[str]:
         with FORMAT.transaction(self.path) as database:
-            rows = database.execute("SELECT path, stamp FROM videos ORDER BY path")
-            return {os.fsdecode(path): stamp for path, stamp in rows}
+            return sorted(FileTable(database, "videos").paths().values())
 
-    def add(self, sources: Sequence[Path | str], running: Running) -> int:
-        """Index those that are new or have changed, and say how many that was."""
-        known = self.stamps()
-        stamps = {source: _stamp(source) for source in {_name(s): s for s in sources}.values()}
-        wanted = [source for source, stamp in stamps.items() if known.get(_name(source)) != stamp]
+    def add(self, named: Collection[str], sources: Sequence[Path | str], batch: Batch) -> int:
+        """Index those of the sources that are new or have changed, and say how many that was."""
+        with FORMAT.transaction(self.path, write=True) as database:
+            FileTable(database, "videos").prepare(named, sources)
+        with FORMAT.transaction(self.path) as database:
+            wanted, _ = FileTable(database, "videos").changed(sources)
         n_added = 0
-        for k, (sounds, passages) in running.results(soundtrack, wanted):
-            row = os.fsencode(_name(wanted[k])), stamps[wanted[k]], pack([*sounds, *passages])
+        for k, (sounds, passages) in batch.map(soundtrack, [entry.source for entry in wanted]):
+            row = *wanted[k].values, pack(sounds._asdict() | passages._asdict())
             with FORMAT.transaction(self.path, write=True) as database:
-                database.execute("INSERT OR REPLACE INTO videos VALUES (?, ?, ?)", row)
+                database.execute("INSERT OR REPLACE INTO videos VALUES (?, ?, ?, ?)", row)
                 database.execute("UPDATE vocabulary SET arrays = NULL")
             n_added += 1
         with FORMAT.transaction(self.path, write=True) as database:
             _keep_vocabulary(database)
         return n_added
 
-    def remove(self, paths: Collection[Path | str]) -> int:
+    def remove(self, paths: Collection[str]) -> int:
         """Forget these videos, and all below these folders, and say how many that was."""
-        known, names = self.stamps(), set()
-        for top in map(_name, paths):
-            folder = f"{top.removesuffix('/')}/"
-            if not (found := {name for name in known if name == top or name.startswith(folder)}):
-                raise ValueError(f"{top} is not in the index {self.path}. Nothing was removed.")
-            names |= found
         with FORMAT.transaction(self.path, write=True) as database:
-            rows = [[os.fsencode(name)] for name in names]
-            database.executemany("DELETE FROM videos WHERE path = ?", rows)
+            (files := FileTable(database, "videos")).prepare([], [])
+            known, unwanted = files.paths(), set()
+            for top in paths:
+                folder = (top if is_hdfs(top) else os.path.realpath(top)).removesuffix("/") + "/"
+                found = {stored for stored, name in known.items() if name.startswith(folder)}
+                if not (found := found | ({files.stored(top)} & known.keys())):
+                    raise ValueError(f"{top} is not in the index {self.path}. Nothing was removed.")
+                unwanted |= found
+            files.forget(unwanted)
             database.execute("UPDATE vocabulary SET arrays = NULL")
             _keep_vocabulary(database)
-        return len(names)
+        return len(unwanted)
 
     def relearn(self, n_words: int | None) -> int:
         """The number of words that are learned."""
@@ -92,14 +114,15 @@ class Store:
 
 def _videos(database: sqlite3.Connection) -> Videos:
     """In the order of their paths, so the order in which they were added changes nothing."""
+    files = FileTable(database, "videos")
     for path, blob in database.execute("SELECT path, soundtrack FROM videos ORDER BY path"):
-        *sounds, spans, textures = unpack(blob)
-        yield os.fsdecode(path), Soundtrack(Sounds(*sounds), Passages(spans, textures))
+        arrays = unpack(blob, _SOUNDTRACK_IN_1)
+        yield files.absolute(path), Soundtrack(arrays.record(Sounds), arrays.record(Passages))
 
 
 def _kept_vocabulary(database: sqlite3.Connection) -> Vocabulary | None:
     blob = column(database, "SELECT arrays FROM vocabulary")[0]
-    return None if blob is None else Vocabulary(*unpack(blob))
+    return None if blob is None else unpack(blob, _VOCABULARY_IN_1).record(Vocabulary)
 
 
 def _new_vocabulary(database: sqlite3.Connection) -> Vocabulary | None:
@@ -112,20 +135,5 @@ def _new_vocabulary(database: sqlite3.Connection) -> Vocabulary | None:
 def _keep_vocabulary(database: sqlite3.Connection) -> Vocabulary | None:
     vocabulary = _kept_vocabulary(database)
     if vocabulary is None and (vocabulary := _new_vocabulary(database)):
-        database.execute("UPDATE vocabulary SET arrays = ?", [pack(vocabulary)])
+        database.execute("UPDATE vocabulary SET arrays = ?", [pack(vocabulary._asdict())])
     return vocabulary
-
-
-def _name(source: Path | str) -> str:
-    """Absolute. Links are kept, since their names are those that the user knows."""
-    return str(source) if is_hdfs(source) else os.path.abspath(source)  # noqa: PTH100
-
-
-def _stamp(source: Path | str) -> str:
-    if is_hdfs(source):  # Asking would start a JVM for each file.
-        return "hdfs"
-    try:
-        status = Path(source).stat()
-    except OSError:  # Reading it will say why.
-        return "unreadable"
-    return f"{status.st_size} bytes, changed at {status.st_mtime_ns} ns"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pycasp import PyCASPWarning
-from pycasp_apps.events.batch import Running
+from pycasp_apps.common.batch import Batch
 from pycasp_apps.events.classifier import Classifier, Codes, Verdict
 from pycasp_apps.events.examples import Example, example
 from pycasp_apps.events.labels import Clip
@@ -15,8 +15,8 @@ from pycasp_apps.events.model import Calibration, Model
 N_FOLDS = 5  # When the list gives none.
 
 
-def train(clips: Sequence[Clip], running: Running) -> Model:
-    examples = dict(running.results(example, [clip.path for clip in clips]))
+def train(clips: Sequence[Clip], batch: Batch) -> Model:
+    examples = dict(batch.map(example, [clip.path for clip in clips]))
     usable = [k for k in range(len(clips)) if k in examples]
     if lost := {clip.label for clip in clips} - {clips[k].label for k in usable}:
         _warn(f"No clip of {_listed(lost)} could be used, so the model goes without.")

@@ -1,19 +1,14 @@
 """Bringing a library up to date with files: those that are new, changed, moved or gone."""
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import pycasp
-from pycasp import Outcome
+from pycasp_apps.common.batch import Batch
+from pycasp_apps.common.filetable import FileTable
 from pycasp_apps.music import extras, reading, store, upkeep
 from pycasp_apps.music.reading import Kind
-from pycasp_apps.music.store import FORMAT, Database, Folder
-
-Stamp = tuple[int, int]
-"""A file's size and time."""
+from pycasp_apps.music.store import FORMAT, Database
 
 
 @dataclass
@@ -31,59 +26,44 @@ class Changes:
 
 def update(
     library: Path,
+    named: Collection[Path | str],
     files: Sequence[Path],
+    batch: Batch,
     *,
     prune: bool,
+    force: bool,
     relearn: bool,
     search: str | None,
-    runner: str | None,
-    options: Mapping[str, Any],
-    report: Callable[[Outcome], object],
 ) -> Changes:
-    """`report` is given each file's outcome, once any song from it is safely in the library."""
+    """`files` are those that were found in what the user `named`."""
     own = {library.absolute(), library.resolve(), Path(f"{library.resolve()}-journal")}
     files = [file for file in map(Path.absolute, files) if file not in own]
-    kind, folder, changes = _prepare(library, files, search), Folder(library), Changes()
+    kind, changes = _prepare(library, files, search), Changes()
+    with FORMAT.transaction(library, write=True) as database:
+        FileTable(database, "songs").prepare(named, files)
     with FORMAT.transaction(library) as database:
-        rows = database.execute("SELECT path, size, modified_ns FROM songs")
-        stored = {path: (size, modified) for path, size, modified in rows}
+        work, changes.unchanged = FileTable(database, "songs").changed(files)
         known = frozenset(value for (value,) in database.execute("SELECT fingerprint FROM sounds"))
-    # Stamps are taken first, so a file that changes while it is read is read again next time.
-    found = {folder.relative(file): (file, _stamp(file)) for file in files}
-    work = [(path, *entry) for path, entry in found.items() if stored.get(path) != entry[1]]
-    changes.unchanged = len(found) - len(work)
 
-    outcomes = pycasp.map_outcomes(
-        reading.read,
-        [file for _, file, _ in work],
-        runner=runner,
-        options={"workers": "auto", **options},
-        kind=kind,
-        known=known,
-    )
-    with contextlib.closing(outcomes):
-        for outcome in outcomes:
-            path, file, stamp = work[outcome.index]
-            if outcome.error is None:
-                with FORMAT.transaction(library, write=True) as database:
-                    if not store.put_song(database, path, stamp, outcome.value):
-                        lost = OSError("Another run pruned its sound meanwhile. Index it again.")
-                        outcome = replace(outcome, error=lost)
-            if outcome.error is not None:
-                changes.failures[file] = outcome.error
-            elif outcome.value.fingerprint in known:
-                changes.recognised += 1
-            else:
-                changes.added += 1
-            report(outcome)
+    for k, song in batch.map(reading.read, [each.source for each in work], kind=kind, known=known):
+        with FORMAT.transaction(library, write=True) as database:
+            is_stored = store.put_song(database, work[k], song)
+        if not is_stored:
+            lost = OSError("Another run pruned its sound meanwhile. Index it again.")
+            batch.fail(work[k].source, lost)
+        elif song.fingerprint in known:
+            changes.recognised += 1
+        else:
+            changes.added += 1
+    changes.failures = {Path(file): error for file, error in batch.failures.items()}
 
     with FORMAT.transaction(library, write=True) as database:
-        _forget_moved(database, folder)
-        changes.pruned = _prune(database, folder) if prune else 0
+        songs = FileTable(database, "songs")
+        _forget_moved(database, songs)
+        changes.pruned = songs.prune(force=force) if prune else 0
         _forget_unused_sounds(database)
-    changes.relearned = upkeep.update(
-        library, relearn=relearn, progress=bool(options.get("progress"))
-    )
+    progress = bool(batch.options.get("progress"))
+    changes.relearned = upkeep.update(library, relearn=relearn, progress=progress)
     return changes
 
 
@@ -102,8 +82,7 @@ def _prepare(library: Path, files: Sequence[Path], search: str | None) -> Kind:
     kind: Kind = "msd" if kinds.count("msd") > kinds.count("audio") else "audio"
     if files and not library.exists():
         reading.check_readable(kind)
-        with FORMAT.creation(library):
-            pass
+        FORMAT.ensure(library)
     with FORMAT.transaction(library, write=True) as database:
         if not files or database.execute("SELECT 1 FROM sounds").fetchone():
             kind = store.kind(database)
@@ -117,45 +96,15 @@ def _prepare(library: Path, files: Sequence[Path], search: str | None) -> Kind:
     return kind
 
 
-def _stamp(file: Path) -> Stamp:
-    try:
-        status = file.stat()
-    except OSError:  # Reading it will say why.
-        return -1, -1
-    return status.st_size, status.st_mtime_ns
-
-
-def _is_gone(file: Path) -> bool:
-    try:
-        file.stat()
-    except OSError as error:  # One that is forbidden, or on a failing disk, may yet come back.
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
-    return False
-
-
-def _forget_moved(database: Database, folder: Folder) -> None:
-    """A file has moved if it is gone, and another with its sound is not."""
+def _forget_moved(database: Database, files: FileTable) -> None:
+    """A file has moved if it is missing, and another with its sound is not."""
     rows = database.execute(
-        "SELECT id, sound, path FROM songs"
+        "SELECT path, sound FROM songs"
         " WHERE sound IN (SELECT sound FROM songs GROUP BY sound HAVING count(*) > 1)"
     )
-    songs = [(song, sound, _is_gone(folder.absolute(path))) for song, sound, path in rows]
-    present = {sound for _, sound, is_gone in songs if not is_gone}
-    moved = ([song] for song, sound, is_gone in songs if is_gone and sound in present)
-    database.executemany("DELETE FROM songs WHERE id = ?", moved)
-
-
-def _prune(database: Database, folder: Folder) -> int:
-    songs = database.execute("SELECT id, path FROM songs").fetchall()
-    gone = [[song] for song, path in songs if _is_gone(folder.absolute(path))]
-    if gone and len(gone) == len(songs):
-        raise FileNotFoundError(
-            f"Nothing was pruned, because every song is missing, such as "
-            f"{folder.absolute(songs[0][1])}. Connect their disk, or index the folder "
-            "that they are in now."
-        )
-    database.executemany("DELETE FROM songs WHERE id = ?", gone)
-    return len(gone)
+    songs = [(path, sound, files.is_missing(path)) for path, sound in rows]
+    present = {sound for _, sound, is_missing in songs if not is_missing}
+    files.forget(path for path, sound, is_missing in songs if is_missing and sound in present)
 
 
 def _forget_unused_sounds(database: Database) -> None:

@@ -1,13 +1,12 @@
 """The recommender, from Python."""
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pycasp import Outcome
+from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.files import media_files
 from pycasp_apps.music import indexing
 from pycasp_apps.music.indexing import Changes
@@ -22,6 +21,7 @@ def index(
     library: PathLike,
     *paths: PathLike,
     prune: bool = False,
+    force: bool = False,
     relearn: bool = False,
     search: str | None = None,
     runner: str | None = None,
@@ -30,24 +30,20 @@ def index(
     """Add the new and changed songs among these files and folders to a library, or make one.
 
     A file that cannot be used is skipped, and is in the result's `failures`. `prune` forgets songs
-    whose files are gone, and `relearn` learns the model again. `search` is "auto", "exact", "faiss"
-    or "lsh", and is remembered. `runner` and `options` are those of `pycasp.map`, except that
-    "workers" is "auto" unless it is given.
+    whose files were deleted, and with `force` those on missing disks too. `relearn` learns the
+    model again. `search` is "auto", "exact", "faiss" or "lsh", and is remembered. `runner` and
+    `options` are those of `pycasp.map`, except that "workers" is "auto" unless it is given.
     """
-
-    def pass_on_warnings(outcome: Outcome) -> None:
-        for warning in outcome.warnings:
-            warnings.warn(warning, stacklevel=4)
-
+    batch = Batch(runner, {"workers": "auto", **(options or {})}, report=lambda *_: None)
     return indexing.update(
         Path(library),
+        list(map(Path, paths)),
         media_files(paths),
+        batch,
         prune=prune,
+        force=force,
         relearn=relearn,
         search=search,
-        runner=runner,
-        options=options or {},
-        report=pass_on_warnings,
     )
 
 
@@ -93,9 +89,8 @@ class Library:
         query = Query(
             _several(artist), _several(title), files, (), top, max_per_artist, other_artists
         )
-        absolute = self._recommender.folder.absolute
         return [
-            Recommendation(absolute(song.path), score, *song.tags, song.outline.seconds)
+            Recommendation(song.file, score, *song.tags, song.outline.seconds)
             for song, score in self._recommender.recommend(query)
         ]
 

@@ -4,7 +4,7 @@ A song is the means of a background model, MAP-adapted to its frames, followed b
 library's mean song is subtracted, and two songs are scored by the cosine between what is left.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ _LEAST_DEVIATION = 0.02  # Any less is an accident of a very small library.
 _MOST_DIRECTIONS = 128
 _RIDGE = 0.1  # As a share of the mean variance along the five strongest directions.
 _BETWEEN_SONGS = 0.35  # The weight of how songs differ, beside how their halves do.
+
+_OWN_ARRAYS = "deviations", "centre", "scales", "directions", "gains"
 
 
 class Adapted(NamedTuple):
@@ -81,14 +83,15 @@ class Model:
         means = (rows[:, :n_means] * shares).sum(axis=0)
         return self._normalised(np.append(means, rows[:, n_means:].mean(axis=0)))
 
-    def arrays(self) -> list[Any]:
-        own = self.deviations, self.centre, self.scales, self.directions, self.gains
-        return [*self.background.get_parameters(), *own]
+    def arrays(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in _OWN_ARRAYS}
+        return self.background.get_parameters()._asdict() | own
 
     @classmethod
-    def from_arrays(cls, arrays: Sequence[Any]) -> "Model":
-        weights, means, covars, *own = arrays
-        return cls(GMM(len(means), means.shape[1], (weights, means, covars)), *own)
+    def from_arrays(cls, arrays: Mapping[str, Any]) -> "Model":
+        weights, means, covars = (arrays[name] for name in ("weights", "means", "covars"))
+        background = GMM(len(means), means.shape[1], (weights, means, covars))
+        return cls(background, **{name: arrays[name] for name in _OWN_ARRAYS})
 
     def _normalised(self, row: Floats) -> Floats:
         return self._stretched((row - self.centre) * self.scales, self.gains)

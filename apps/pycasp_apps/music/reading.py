@@ -64,7 +64,7 @@ def read(path: Path, *, kind: Kind, known: Container[int]) -> Reading:
 
 def _identify(path: Path) -> tuple[Tags, int]:
     """From the container alone, without decoding."""
-    with path.open("rb") as file:
+    with path.open("rb", buffering=0) as file:
         with contextlib.suppress(av.FFmpegError, OSError, IndexError), open_container(file) as c:
             if (stream := c.streams.best("audio")) and (digest := _hash_packets(c, stream)):
                 # Ogg keeps its tags in the stream, where other formats name the track there.

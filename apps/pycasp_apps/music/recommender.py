@@ -16,7 +16,7 @@ from pycasp_apps.music import lookup, reading, store, upkeep
 from pycasp_apps.music.model import Adapted, Model, unit
 from pycasp_apps.music.names import Tags, fold
 from pycasp_apps.music.sound import Floats, Outline
-from pycasp_apps.music.store import FORMAT, Database, Folder, Ids, Song
+from pycasp_apps.music.store import FORMAT, Database, Ids, Song
 
 _WIDENING = 4
 
@@ -64,7 +64,7 @@ class Recommender:
     """Keeps the model and the search in memory, and follows the file as it is indexed again."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.folder = path.absolute(), Folder(path)
+        self.path = path.absolute()
         self._space: _Space | None = None
         self._lock = threading.Lock()
 

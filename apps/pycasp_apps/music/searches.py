@@ -1,12 +1,14 @@
 """Three ways to find the vectors near a query. The caller ranks what they find exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
 from pycasp_apps.music.sound import Floats
 from pycasp_apps.music.store import Ids
+
+_HASH_ARRAYS = "slopes", "offsets", "mixers", "ids", "keys"
 
 
 class Search(Protocol):
@@ -75,16 +77,16 @@ class Faiss:
         _, (ids,) = self._index.search(query[None], self._SURPLUS * count + self._MARGIN)
         return np.asarray(ids[ids >= 0])
 
-    def arrays(self) -> list[Any]:
+    def arrays(self) -> dict[str, Any]:
         import faiss
 
-        return [faiss.serialize_index(self._index)]
+        return {"faiss": faiss.serialize_index(self._index)}
 
     @classmethod
-    def from_arrays(cls, arrays: Sequence[Any]) -> "Faiss":
+    def from_arrays(cls, arrays: Mapping[str, Any]) -> "Faiss":
         import faiss
 
-        return cls(faiss.deserialize_index(arrays[0]))
+        return cls(faiss.deserialize_index(arrays["faiss"]))
 
 
 class Hashes:
@@ -129,12 +131,13 @@ class Hashes:
             found[rows[keys.searchsorted(key) : keys.searchsorted(key, "right")]] = True
         return self._ids[0][found]
 
-    def arrays(self) -> list[Any]:
-        return [*self._functions, np.concatenate(self._ids), np.concatenate(self._keys)]
+    def arrays(self) -> dict[str, Any]:
+        arrays = *self._functions, np.concatenate(self._ids), np.concatenate(self._keys)
+        return dict(zip(_HASH_ARRAYS, arrays, strict=True))
 
     @classmethod
-    def from_arrays(cls, arrays: Sequence[Any]) -> "Hashes":
-        return cls(*arrays)
+    def from_arrays(cls, arrays: Mapping[str, Any]) -> "Hashes":
+        return cls(*(arrays[name] for name in _HASH_ARRAYS))
 
     def _hash(self, vectors: Floats) -> Any:
         slopes, offsets, mixers = self._functions

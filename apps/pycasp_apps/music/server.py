@@ -100,7 +100,7 @@ def application(recommender: Recommender, hosts: list[str]) -> Starlette:
             song = lookup.numbered(database, request.path_params["song"])
             if store.kind(database) != "audio":
                 raise NotFoundError("The Million Song Dataset has no sound to play.")
-        path = recommender.folder.absolute(song.path)
+        path = song.file
         if not (os.access(path, os.R_OK) and path.is_file()):
             raise NotFoundError("The song's file has gone. Index the collection again.")
         media_type = _MEDIA_TYPES.get(path.suffix.lower(), "application/octet-stream")

@@ -4,7 +4,6 @@ A *song* is a file with its tags, and a *sound* is what was decoded. They are ap
 can move, be copied or be retagged and keep its sound.
 """
 
-import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +12,9 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from pycasp_apps.common import filetable
 from pycasp_apps.common.database import Format, column, pack, unpack
+from pycasp_apps.common.filetable import Entry, FileTable
 from pycasp_apps.music.model import Adapted
 from pycasp_apps.music.names import Tags, fold
 from pycasp_apps.music.reading import Kind, Reading
@@ -22,19 +23,19 @@ from pycasp_apps.music.sound import Features, Floats, Outline, Sound
 Database = sqlite3.Connection
 Ids = NDArray[np.int64]
 
-_SCHEMA = """
+_SCHEMA = f"""
 CREATE TABLE settings (kind TEXT NOT NULL, search TEXT NOT NULL);
 INSERT INTO settings VALUES ('audio', 'auto');
 
 CREATE TABLE songs (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
-    path BLOB NOT NULL UNIQUE,  -- From the library's folder, with slashes.
-    size INTEGER NOT NULL, modified_ns INTEGER NOT NULL, sound INTEGER NOT NULL,
+    {filetable.COLUMNS}, sound INTEGER NOT NULL,
     artist TEXT NOT NULL, title TEXT NOT NULL, album TEXT NOT NULL,
     artist_key TEXT NOT NULL, title_key TEXT NOT NULL, album_key TEXT NOT NULL);
 CREATE INDEX songs_by_sound ON songs (sound);
 CREATE INDEX songs_by_artist ON songs (artist_key, title_key);
 CREATE INDEX songs_by_title ON songs (title_key);
+{";".join(filetable.SCHEMA)};
 
 CREATE TABLE sounds (
     id INTEGER PRIMARY KEY AUTOINCREMENT,  -- Never used again, so a search may keep a stale one.
@@ -52,7 +53,17 @@ CREATE TABLE searches (
     model INTEGER PRIMARY KEY, method TEXT NOT NULL, last_sound INTEGER NOT NULL,
     arrays BLOB NOT NULL);
 """
-FORMAT = Format("music library", "pycasp music index", b"PCml", 1, _SCHEMA)
+FORMAT = Format(
+    "music library",
+    "pycasp music index",
+    b"PCml",
+    version=2,
+    schema=_SCHEMA,
+    extractor="song-features-1",
+    extractor_in_1="song-features-1",
+    migrations={1: filetable.SCHEMA},
+)
+_FEATURES_IN_1 = "frames", "summary", "drift"
 
 _HALF = np.dtype("<f2")  # Three digits are plenty for a cosine.
 _ROWS_AT_ONCE = 4096
@@ -64,25 +75,10 @@ class Song(NamedTuple):
     id: int
     path: bytes
     """As it is stored."""
+    file: Path
     sound: int
     tags: Tags
     outline: Outline
-
-
-class Folder:
-    """The one that a library really lies in, from which its paths start."""
-
-    def __init__(self, library: Path) -> None:
-        self._root = library.resolve().parent
-        self._relative: dict[Path, Path] = {}
-
-    def relative(self, file: Path) -> bytes:
-        if file.parent not in self._relative:
-            self._relative[file.parent] = Path(os.path.relpath(file.parent.resolve(), self._root))
-        return os.fsencode((self._relative[file.parent] / file.name).as_posix())
-
-    def absolute(self, stored: bytes) -> Path:
-        return Path(os.path.normpath(self._root / os.fsdecode(stored)))
 
 
 def kind(database: Database) -> Kind:
@@ -92,14 +88,15 @@ def kind(database: Database) -> Kind:
 def songs(database: Database, clause: str, values: Sequence[object] = ()) -> list[Song]:
     """`clause` is SQL of ours, which follows WHERE. Anything of a user's goes in `values`."""
     rows = database.execute(f"{_SONGS} WHERE {clause}", values)
+    files = FileTable(database, "songs")
     return [
-        Song(number, path, sound, Tags(*tags), Outline(seconds, bits))
+        Song(number, path, Path(files.absolute(path)), sound, Tags(*tags), Outline(seconds, bits))
         for number, path, sound, *tags, seconds, bits in rows
     ]
 
 
-def put_song(database: Database, path: bytes, stamp: tuple[int, int], reading: Reading) -> bool:
-    """`stamp` is the file's size and time. False if its sound is neither given nor here."""
+def put_song(database: Database, entry: Entry, reading: Reading) -> bool:
+    """False if its sound is neither given nor here."""
     found = find_sound(database, reading.fingerprint)
     if found is None:
         if reading.sound is None:
@@ -108,7 +105,7 @@ def put_song(database: Database, path: bytes, stamp: tuple[int, int], reading: R
     database.execute(
         "INSERT OR REPLACE INTO songs VALUES"
         " ((SELECT id FROM songs WHERE path = ?1), ?1, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        [path, *stamp, found, *reading.tags, *map(fold, reading.tags)],
+        [*entry.values, found, *reading.tags, *map(fold, reading.tags)],
     )
     return True
 
@@ -121,13 +118,15 @@ def find_sound(database: Database, fingerprint: int) -> int | None:
 def _add_sound(database: Database, fingerprint: int, sound: Sound) -> int:
     row = fingerprint, *sound.outline
     number = cast(int, database.execute("INSERT INTO sounds VALUES (NULL, ?, ?, ?)", row).lastrowid)
-    arrays = pack([array.astype(_HALF) for array in sound.features])
+    arrays = pack({name: array.astype(_HALF) for name, array in sound.features._asdict().items()})
     database.execute("INSERT INTO features VALUES (?, ?)", [number, arrays])
     return number
 
 
 def features(blob: bytes) -> Features:
-    return Features(*(array.astype(np.float32) for array in unpack(blob)))
+    return Features(
+        *(array.astype(np.float32) for array in unpack(blob, _FEATURES_IN_1).record(Features))
+    )
 
 
 def put_vector(database: Database, model: int, sound: int, adapted: Adapted) -> None:

@@ -30,6 +30,20 @@ _FEWEST_FOR_FAISS = 1000  # It cannot be trained on many fewer.
 _SOUNDS_LEARNED_FROM = 1000
 _SOUNDS_PER_TRANSACTION = 500
 _STORED: dict[str, type[Faiss | Hashes]] = {"faiss": Faiss, "lsh": Hashes}
+_ARRAYS_IN_1 = {
+    "model": (
+        "weights",
+        "means",
+        "covars",
+        "deviations",
+        "centre",
+        "scales",
+        "directions",
+        "gains",
+    ),
+    "faiss": ("faiss",),
+    "lsh": ("slopes", "offsets", "mixers", "ids", "keys"),
+}
 
 
 class Loaded(NamedTuple):
@@ -53,7 +67,7 @@ def update(path: Path, *, relearn: bool, progress: bool) -> bool:
 
 def model(database: Database, version: int) -> Model:
     (blob,) = column(database, f"SELECT arrays FROM models WHERE version = {version:d}")
-    return Model.from_arrays(unpack(blob))
+    return Model.from_arrays(unpack(blob, _ARRAYS_IN_1["model"]))
 
 
 def add_model(database: Database, model: Model) -> None:
@@ -74,7 +88,7 @@ def load_search(database: Database, version: int) -> Loaded:
         _warn_of_exact("FAISS is not installed")
         return Loaded(Exact(), 0)
     try:
-        return Loaded(_STORED[method].from_arrays(unpack(arrays)), last_sound)
+        return Loaded(_STORED[method].from_arrays(unpack(arrays, _ARRAYS_IN_1[method])), last_sound)
     except RuntimeError:
         _warn_of_exact("This FAISS is older than the one that indexed the library")
         return Loaded(Exact(), 0)

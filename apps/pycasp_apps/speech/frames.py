@@ -1,16 +1,16 @@
 """From a recording to frames, and between frames and seconds."""
 
-import os
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pycasp
+from pycasp_apps.common.files import File, is_file
 from pycasp_apps.common.threads import small_products
 from pycasp_apps.speech.masks import Mask
 
-Source = str | os.PathLike[str] | ArrayLike
+Source = File | ArrayLike
 Frames = NDArray[np.float32]
 Samples = NDArray[np.float32]
 FilterBanks = NDArray[np.float16]
@@ -49,8 +49,8 @@ def dct_matrix(n_filters: int) -> Frames:
     return np.asarray(cosines * np.sqrt(np.where(orders == 0, 1, 2) / n_filters), np.float32)
 
 
-def at_16_khz(source: Source, rate: int | None) -> str | os.PathLike[str] | Samples:
-    """A path, or samples at `RATE`."""
+def at_16_khz(source: Source, rate: int | None) -> File | Samples:
+    """A file, or samples at `RATE`."""
     sound = checked(source, rate)
     if not isinstance(sound, np.ndarray) or rate == RATE:
         return sound
@@ -68,16 +68,18 @@ def sample_blocks(source: Source, rate: int | None, progress: bool) -> Iterator[
     return blocks if rate in (RATE, None) else resample(blocks, round(rate), RATE)
 
 
-def checked(source: Source, rate: int | None) -> str | os.PathLike[str] | Samples:
-    """A path, or finite float32 samples whose rate is given."""
-    if isinstance(source, str | os.PathLike):
+def checked(source: Source, rate: int | None) -> File | Samples:
+    """A file, or finite float32 samples whose rate is given."""
+    if is_file(source):
         if rate is not None:
             raise ValueError("rate goes with samples. A file gives its own, so leave it out.")
         return source
+    if isinstance(source, bytes | bytearray):
+        raise ValueError("source is bytes. Wrap a file's content in io.BytesIO, or give an array.")
     samples = np.asarray(source)
     if samples.ndim != 1 or samples.dtype.kind not in "iuf":
         raise ValueError(
-            "source must be a path, or mono samples in one dimension, not values of type "
+            "source must be a file, or mono samples in one dimension, not values of type "
             f"{samples.dtype} and shape {samples.shape}. Average the channels of a recording first."
         )
     if rate is None or not 1000 <= rate <= 768_000:

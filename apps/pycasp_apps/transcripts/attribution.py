@@ -2,86 +2,63 @@
 
 import itertools
 import math
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from pycasp import Turn
+from pycasp_apps.common.clock import Clock
+from pycasp_apps.transcripts.clocks import as_transcribed, with_pauses
 from pycasp_apps.transcripts.cues import Cue, Part, Word
-from pycasp_apps.transcripts.words import ends_sentence
+from pycasp_apps.transcripts.timeline import SLACK_SECONDS, Timeline
+from pycasp_apps.transcripts.words import continues, ends_sentence
 
-# The edges of a word and of a turn are each commonly off by a quarter of a second, which is the
-# collar that scoring allows. Within their sum, the end of a sentence is the better evidence.
-SLACK_SECONDS = 0.5
 MOST_WORDS_MOVED = 3
 
-Span = tuple[float, float]
 
-
-class Timeline:
-    """Who speaks when. Turns may overlap and come in any order, and there is at least one."""
-
-    def __init__(self, turns: Iterable[Turn]) -> None:
-        self._turns = sorted(Turn(*turn) for turn in turns)
-        for start, end, _ in self._turns:
-            if not -math.inf < start <= end < math.inf:
-                raise ValueError(f"A turn needs start <= end, in seconds, not {start} and {end}.")
-        self._starts = [turn.start for turn in self._turns]
-        self._reach = list(itertools.accumulate((turn.end for turn in self._turns), max))
-
-    def speaker(self, word: Span, sentence: Span) -> str:
-        """Whoever speaks most during the word, or else nearest to it.
-
-        Of those who talk at once, it is whoever speaks most during its sentence. If that is equal
-        too, it is one whose turn is mostly that sentence, or else whoever began first.
-        """
-        near = self._near(word)
-        seconds = _seconds_by_speaker(near, word)
-        if not (most := max(seconds.values())):
-            return str(max(near, key=lambda turn: _overlap(turn, word)).speaker)
-        rivals = [
-            turn for turn in near if seconds[turn.speaker] == most and _overlap(turn, word) > 0
-        ]
-        if len(rivals) == 1:
-            return str(rivals[0].speaker)
-        overall = _seconds_by_speaker(self._near(sentence), sentence)
-        most = max(overall[turn.speaker] for turn in rivals)
-        rivals = [turn for turn in rivals if overall[turn.speaker] >= most - SLACK_SECONDS]
-        filled = (turn for turn in rivals if 2 * _overlap(turn, sentence) >= turn.end - turn.start)
-        return str(next(filled, rivals[0]).speaker)
-
-    def _near(self, span: Span) -> list[Turn]:
-        """The turns during the span, with at least the one before it and the one after."""
-        before = max(bisect_left(self._reach, span[0]) - 1, 0)
-        first = bisect_left(self._reach, self._reach[before])
-        return self._turns[first : bisect_left(self._starts, span[1]) + 1]
-
-
-def _overlap(turn: Turn, span: Span) -> float:
-    """Below 0, it is the gap between them."""
-    return min(span[1], turn.end) - max(span[0], turn.start)
-
-
-def _seconds_by_speaker(turns: Iterable[Turn], span: Span) -> dict[str, float]:
-    seconds: dict[str, float] = defaultdict(float)
-    for turn in turns:
-        seconds[turn.speaker] += max(_overlap(turn, span), 0)
-    return seconds
-
-
-def attribute(cues: Sequence[Cue], turns: Iterable[Turn]) -> list[list[Part]]:
+def attribute(cues: Sequence[Cue], turns: Iterable[Turn], clock: Clock | None) -> list[list[Part]]:
     """The parts of each cue. Without any turns, cues stay whole and keep the speakers they had."""
     if not (turns := list(turns)):
         return [[Part(cue.start, cue.end, cue.text, cue.speaker)] for cue in cues]
-    timeline = Timeline(turns)
-    by_cue = [_by_word(cue, timeline) for cue in cues]
-    words = [word for of_cue in by_cue for word in of_cue]
+    timeline = as_transcribed(turns, clock, cues)
+    by_cue = [_by_word(with_pauses(cue, timeline), timeline) for cue in cues]
+    groups = _whole_words(by_cue)
+    words = [_as_one(pieces, timeline) for pieces in groups]
     _move_changes_to_sentence_ends(words)
-    remaining = iter(words)
+    remaining = (
+        piece._replace(speaker=word.speaker)
+        for word, pieces in zip(words, groups, strict=True)
+        for piece in pieces
+    )
     return [
         _joined(cue, itertools.islice(remaining, len(of_cue)))
         for cue, of_cue in zip(cues, by_cue, strict=True)
     ]
+
+
+def _whole_words(by_cue: Sequence[Sequence[Part]]) -> list[list[Part]]:
+    """The pieces of each word. With --max-len, whisper.cpp ends cues in the middle of words.
+
+    That shows only where most cues bring their own space, as Whisper's do.
+    """
+    texts = [first.text for first, *_ in by_cue if first.text]
+    are_spaced = 3 * sum(text[0] == " " for text in texts) > len(texts)
+    groups: list[list[Part]] = []
+    for first, *others in by_cue:
+        before = "".join(piece.text for piece in groups[-1]) if are_spaced and groups else ""
+        if continues(before, first.text) and len(f"{before}{first.text}".split()) == 1:
+            groups[-1].append(first)
+        else:
+            groups.append([first])
+        groups += [[word] for word in others]
+    return groups
+
+
+def _as_one(pieces: Sequence[Part], timeline: Timeline) -> Part:
+    """Punctuation is not spoken, so its time does not count."""
+    if len(pieces) == 1:
+        return pieces[0]
+    spoken = [piece for piece in pieces if any(map(str.isalnum, piece.text))] or pieces
+    span = spoken[0].start, max(piece.end for piece in spoken)
+    return Part(*span, "".join(piece.text for piece in pieces), timeline.speaker(span, span))
 
 
 def _by_word(cue: Cue, timeline: Timeline) -> list[Part]:

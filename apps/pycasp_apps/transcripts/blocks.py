@@ -40,8 +40,7 @@ def parse(text: str, format: str, name: str) -> tuple[list[Block], list[str]]:
         is_number = line.strip().isdecimal()
         if timing := _TIMING.fullmatch(line):
             start, end, settings = seconds(timing[1]), seconds(timing[2]), timing[3] or ""
-            if end < start:
-                raise ValueError(f"{name}, line {n + 1}: the cue ends before it starts. Mend it.")
+            end = max(start, end)  # whisper.cpp writes some cues that end before they start.
             shows_hours = format == "srt" or timing[1].count(":") == 2
             blocks.append(Block(start, end, identifier, settings.rstrip(), shows_hours, notes))
             notes, identifier = [], None

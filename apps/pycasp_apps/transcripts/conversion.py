@@ -3,11 +3,12 @@
 import html
 from collections.abc import Callable, Iterator, Sequence
 
+from pycasp_apps.common.text import printable
 from pycasp_apps.transcripts.cues import Part, timestamp
-from pycasp_apps.transcripts.markup import labelled
+from pycasp_apps.transcripts.markup import as_srt_text, labelled
 from pycasp_apps.transcripts.subtitles import timing
 from pycasp_apps.transcripts.whisper_json import dumps
-from pycasp_apps.transcripts.words import ends_sentence, join
+from pycasp_apps.transcripts.words import continues, ends_sentence, join
 
 # Two lines of 42 characters is the usual limit of a subtitle.
 SUBTITLE_CHARACTERS = 84
@@ -18,10 +19,11 @@ PARAGRAPH_CHARACTERS = 600
 
 
 def _srt(parts: Sequence[Part]) -> str:
-    return "".join(
-        f"{number}\n{timing(part, 'srt')}\n{labelled(part.text, part.speaker, 'srt')}\n\n"
-        for number, part in enumerate(_phrases(parts), 1)
-    )
+    blocks = []
+    for number, part in enumerate(_phrases(parts), 1):
+        text = labelled(as_srt_text(part.text), part.speaker, "srt")
+        blocks.append(f"{number}\n{timing(part, 'srt')}\n{text}\n\n")
+    return "".join(blocks)
 
 
 def _vtt(parts: Sequence[Part]) -> str:
@@ -50,7 +52,7 @@ def _txt(parts: Sequence[Part]) -> str:
     paragraphs = []
     for run in _runs(phrases, is_full):
         clock = timestamp(run[0].start, ".", hours=hours).partition(".")[0]
-        name = f"{join([run[0].speaker])}: " if run[0].speaker else ""
+        name = f"{printable(join([run[0].speaker]))}: " if run[0].speaker else ""
         paragraphs.append(f"[{clock}] {name}{join(part.text for part in run)}\n")
     return "\n".join(paragraphs)
 
@@ -66,13 +68,14 @@ def _phrases(parts: Sequence[Part]) -> list[Part]:
             ends_sentence(run[-1].text)
             or _length([*run, word]) > SUBTITLE_CHARACTERS
             or word.start - run[-1].end > PAUSE_SECONDS
-        )
+        ) and not (are_spaced and continues(run[-1].text, word.text))
 
     parts = [part for part in parts if part.text.strip()]
     n_brief = sum(part.end - part.start < PAUSE_SECONDS for part in parts)
     if 2 * n_brief > len(parts) and all(len(part.text.split()) == 1 for part in parts):
         # Where words bring their own spaces, one without any is the rest of the word before.
-        glue = "".join if any(part.text != part.text.strip() for part in parts[1:]) else join
+        are_spaced = any(part.text != part.text.strip() for part in parts[1:])
+        glue = "".join if are_spaced else join
         parts = [
             run[0]._replace(end=run[-1].end, text=glue([word.text for word in run]))
             for run in _runs(parts, is_full)

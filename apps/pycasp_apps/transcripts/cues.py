@@ -30,6 +30,8 @@ class Cue(NamedTuple):
     text: str
     words: Sequence[Word] = ()
     speaker: str | None = None
+    lacks_pauses: bool = False
+    """Whether its words were timed on another clock, which stands still when nobody speaks."""
 
 
 class Part(NamedTuple):

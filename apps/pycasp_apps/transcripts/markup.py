@@ -4,6 +4,8 @@ import html
 import re
 from typing import NamedTuple
 
+from pycasp_apps.common.text import printable
+
 TIME = r"(?:\d{1,4}:)?\d{1,4}:\d{1,2}(?:[.,]\d+)?"
 
 # Only the tags that the formats define: Whisper does not escape text, so any other < is text.
@@ -34,12 +36,20 @@ def labelled(text: str, speaker: str | None, format: str) -> str:
     """Marked-up text, as said by a speaker."""
     if not (text and speaker):
         return text
-    name = " ".join(speaker.split())
+    name = printable(" ".join(speaker.split()))
     if format == "vtt":
         return f"<v {html.escape(name, quote=False)}>{text}"
-    if not LABEL.fullmatch(f"[{name}]: "):  # SRT has no escapes, so stray brackets become wide.
-        name = name.replace("[", "\uff3b").replace("]", "\uff3d")
+    name = _widened(name, "<>{}\\" if LABEL.fullmatch(f"[{name}]: ") else "<>{}\\[]")
     return f"[{name}]: {text}"
+
+
+def as_srt_text(plain: str) -> str:
+    return _MARKUP["srt"].sub(lambda tag: _widened(tag[0], "<>{}"), plain)
+
+
+def _widened(text: str, marks: str) -> str:
+    """SRT has no escapes, so what a player would act on becomes its full-width twin."""
+    return text.translate({ord(mark): ord(mark) + 0xFEE0 for mark in marks})
 
 
 class Markup:

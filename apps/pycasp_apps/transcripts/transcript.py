@@ -1,16 +1,19 @@
 """The public class, which tells a transcript's format and joins the steps."""
 
 import json
-import os
 import warnings
+from collections import deque
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from pycasp import PyCASPWarning, Turn
+from pycasp_apps.common.clock import Clock, clock_of, watched_clock
+from pycasp_apps.common.files import File, is_file, name_of, read_whole
+from pycasp_apps.common.text import decode
 from pycasp_apps.transcripts.attribution import attribute
 from pycasp_apps.transcripts.conversion import WRITERS
 from pycasp_apps.transcripts.subtitles import Subtitles
+from pycasp_apps.transcripts.whisper_cpp import with_whole_characters
 from pycasp_apps.transcripts.whisper_json import WhisperJSON
 
 
@@ -20,10 +23,10 @@ class Transcript:
     Raises OSError if the file cannot be read, and ValueError if it is none of these.
     """
 
-    def __init__(self, source: str | os.PathLike[str] | dict[str, Any] | list[Any]) -> None:
+    def __init__(self, source: File | dict[str, Any] | list[Any]) -> None:
         self._document: Subtitles | WhisperJSON
-        if isinstance(source, str | os.PathLike):
-            self._document = _read(os.fspath(source))
+        if is_file(source):
+            self._document = _read(source)
         else:
             self._document = WhisperJSON(source, "The transcript")
 
@@ -32,24 +35,29 @@ class Transcript:
         """`"srt"`, `"vtt"` or `"json"`."""
         return self._document.format
 
-    def label(self, turns: Iterable[Turn], *, format: str | None = None) -> str:
+    def label(
+        self, turns: Iterable[Turn], *, format: str | None = None, recording: File | None = None
+    ) -> str:
         """The text of the transcript with the speakers of `turns`.
 
         `format` is `"srt"`, `"vtt"`, `"json"` or `"txt"`. By default it is the transcript's own,
         in which all but the speakers and the splitting of cues stays as it was.
+
+        Whisper leaves a late start and any gaps out of its times. The list that `diarize` gave
+        knows of those. For turns from anywhere else, name their `recording`.
         """
         if format is not None and format not in WRITERS:
             raise ValueError(f"format must be one of {', '.join(WRITERS)} or None, not {format!r}.")
-        parts = attribute(self._document.cues, turns)
+        clock = clock_of(turns) if recording is None else _clock(recording)
+        parts = attribute(self._document.cues, turns, clock)
         if format is None or format == self.format:
             return self._document.write(parts)
         return WRITERS[format]([part for of_cue in parts for part in of_cue])
 
 
-def file_format(path: str | os.PathLike[str]) -> str:
+def file_format(path: File) -> str:
     """What `Transcript(path).format` would be, without the work of parsing."""
-    data = Path(path).read_bytes()
-    return _format(data.decode(json.detect_encoding(data), "replace"))
+    return _format(_text(path))
 
 
 def _format(text: str) -> str:
@@ -59,8 +67,8 @@ def _format(text: str) -> str:
     return "vtt" if start[:6].upper() == "WEBVTT" else "srt"
 
 
-def _read(name: str) -> Subtitles | WhisperJSON:
-    text = _decode(Path(name).read_bytes(), name)
+def _read(file: File) -> Subtitles | WhisperJSON:
+    text, name = _text(file), name_of(file)
     format = _format(text)
     document: Subtitles | WhisperJSON
     if format == "json":
@@ -80,25 +88,16 @@ def _read(name: str) -> Subtitles | WhisperJSON:
     return document
 
 
-def _decode(data: bytes, name: str) -> str:
-    """Unlike `text_lines` this allows U+FFFD, which Whisper writes for half a character."""
-    encoding = json.detect_encoding(data)  # By byte-order mark, or else UTF-8.
-    try:
-        return data.decode(encoding).replace("\ufeff", "")
-    except UnicodeDecodeError as error:
-        text = data.decode(encoding, "replace")
-        if _is_broken_only_in_tokens(text):
-            return text
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise ValueError(
-            f"{name}, line {line}: this is not UTF-8 text. Save the file as UTF-8."
-        ) from None
+def _text(file: File) -> str:
+    content, name = read_whole(file), name_of(file)
+    return (
+        content if isinstance(content, str) else decode(with_whole_characters(content, name), name)
+    )
 
 
-def _is_broken_only_in_tokens(text: str) -> bool:
-    """whisper.cpp cuts characters between tokens, but has them whole in the segment's text."""
-    try:
-        segments = json.loads(text, strict=False)["transcription"]
-        return not any("\ufffd" in segment["text"] for segment in segments)
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return False
+def _clock(recording: File) -> Clock:
+    from pycasp_apps.common.media import stream_blocks  # Its decoders are slow to import.
+
+    with watched_clock() as clock:
+        deque(stream_blocks(recording, mono=False, progress=False), maxlen=0)
+    return clock

@@ -25,6 +25,8 @@ _LISTS_OF_WORDS = ("words", "word_segments")
 _NOT_TEXT = re.compile(r"\[_\w+\]|<\|\w+\|>|\ufffd")
 # Ordinary speech, for guessing the end that Hugging Face leaves out of a last chunk.
 _CHARACTERS_PER_SECOND = 15
+# Without --vad, whisper.cpp keeps tokens within their segment to less than this.
+_VAD_SECONDS = 0.25
 
 
 class WhisperJSON:
@@ -65,10 +67,13 @@ class WhisperJSON:
         words = [find_words(t, own, locate(t, own)) for t, own in zip(texts, tokens, strict=True)]
         times = list(map(_times, self._segments, words))
         speakers = [segment.get("speaker") for segment in self._segments]
-        return [
+        cues = [
             Cue(start, end, texts[n], words[n], None if speakers[n] is None else str(speakers[n]))
             for n, (start, end) in enumerate(_spans(times, texts))
         ]
+        if self._key == "transcription" and any(map(_shows_vad, cues, self._segments)):
+            return [cue._replace(lacks_pauses=True) for cue in cues]
+        return cues
 
     def _words(self, n: int) -> list[Item]:
         """Those of segment n: its own, or else its share of a list beside the segments."""
@@ -113,6 +118,18 @@ def _tokens(items: Sequence[Item]) -> list[Token]:
         start, end = fields.times(item)
         tokens.append(Token(text, None if start is None else (start, max(start, end or 0))))
     return tokens
+
+
+def _shows_vad(cue: Cue, segment: Item) -> bool:
+    """With --vad, whisper.cpp times tokens on the speech alone, and segments on the recording.
+
+    So its words begin before their segment does, or the token that closes it comes too early.
+    """
+    if not cue.words or fields.words_key(segment) != "tokens":
+        return False
+    last = segment["tokens"][-1]
+    closed = fields.times(last)[1] if fields.text(last).startswith("[_TT_") else None
+    return max(cue.start - cue.words[0].start, cue.end - (closed or cue.end)) > _VAD_SECONDS
 
 
 def _times(segment: Item, words: Sequence[Word]) -> fields.Times:

@@ -27,6 +27,13 @@ def ends_sentence(text: str) -> bool:
     return bool(_SENTENCE_END.search(text[-8:]))
 
 
+def continues(before: str, text: str) -> bool:
+    """Whether the text is the rest of the word before it, or that word's punctuation."""
+    if not before.strip() or before[-1].isspace() or text[:1].isspace():
+        return False
+    return not (text[:1].isalnum() and _UNSPACED.search(before[-1] + text[0]))
+
+
 def join(texts: Iterable[str]) -> str:
     """One line, with spaces between the texts' lines unless their script has none."""
     pieces: list[str] = []

@@ -1,18 +1,17 @@
 """The detection error trade-off curve, as a picture. Needs the extra `plot`."""
 
-from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from matplotlib.figure import Figure
 from scipy.special import ndtri
 
-from pycasp_apps.common.files import replacing
 from pycasp_apps.verification.detection import Tradeoff
 
 TICKS_PERCENT = np.array([0.01, 0.1, 0.5, 1, 2, 5, 10, 20, 40, 60])
 
 
-def plot_det(path: Path, tradeoff: Tradeoff, title: str) -> None:
+def plot_det(file: BinaryIO, format: str, tradeoff: Tradeoff, title: str) -> None:
     """Both axes are in normal deviates, on which Gaussian scores give a straight line."""
     ticks, eer = ndtri(TICKS_PERCENT / 100), tradeoff.equal_error_rate
     limits = ticks[0], ticks[-1]
@@ -31,5 +30,4 @@ def plot_det(path: Path, tradeoff: Tradeoff, title: str) -> None:
     axes.set_title(title, parse_math=False)
     axes.grid(color="0.9")
     axes.legend(loc="upper right")
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower())
+    figure.savefig(file, format=format)

@@ -1,20 +1,14 @@
 """The lists of an evaluation. A path is relative to its list, and may hold spaces."""
 
-import contextlib
-import csv
 import os
-import re
-import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pycasp_apps.common.files import listed_lines, text_lines
+from pycasp_apps.common.text import Listed, excerpt, locate, read_list
 from pycasp_apps.verification import names
 
 _ANSWERS = {"target": True, "nontarget": False, "non-target": False}
-# A name has spaces only if it is in quotes, or a tab follows it.
-_NAME_AND_PATH = r'("[^"]+"|[^\t]+(?=\t)|\S+)\s+(\S.*?)'
 
 
 class Trial(NamedTuple):
@@ -27,88 +21,60 @@ class Trial(NamedTuple):
 
 def read_background(file: Path) -> list[Path]:
     """Lines of `path`, which may be a folder."""
-    return [_path(file, where, line) for where, line in _lines(file, 1)]
+    return [_path(file, row, 0) for row in _rows(file, "path")]
 
 
 def read_enrolments(file: Path) -> dict[str, list[Path]]:
     """Lines of `speaker path`."""
     speakers: dict[str, list[Path]] = {}
-    for where, line in _lines(file, 2):
-        if not (fields := re.fullmatch(_NAME_AND_PATH, line)):
-            raise ValueError(f"{where}: expected `speaker path`, but found {line[:100]!r}.")
-        speakers.setdefault(_name(where, fields[1]), []).append(_path(file, where, fields[2]))
+    for row in _rows(file, "speaker path"):
+        speakers.setdefault(_speaker(row), []).append(_path(file, row, 1))
     return speakers
 
 
 def read_trials(file: Path, speakers: Collection[str]) -> list[Trial]:
     """Lines of `speaker path target|nontarget`, of which there must be both kinds."""
-    trials = []
-    for where, line in _lines(file, 3):
-        rest, answer = (line.rsplit(maxsplit=1) * 2)[:2]
-        fields, is_target = (
-            re.fullmatch(_NAME_AND_PATH, rest),
-            _ANSWERS.get(answer.strip('"').lower()),
-        )
-        if not fields or is_target is None:
+    trials, layout = [], "speaker path target|nontarget"
+    for row in _rows(file, layout):
+        if (is_target := _ANSWERS.get(row.cells[2].lower())) is None:
+            raise _unexpected(row, layout)
+        if (speaker := _speaker(row)) not in speakers:
             raise ValueError(
-                f"{where}: expected `speaker path target` or `speaker path nontarget`, "
-                f"but found {line[:100]!r}."
+                f"{row.line.where}: {speaker!r} is not in the enrolment list. Add them to it."
             )
-        if (speaker := _name(where, fields[1])) not in speakers:
-            raise ValueError(f"{where}: {speaker!r} is not in the enrolment list. Add them to it.")
-        trials.append(Trial(speaker, fields[2], _path(file, where, fields[2]), is_target))
+        trials.append(Trial(speaker, row.cells[1], _path(file, row, 1), is_target))
     if len({trial.is_target for trial in trials}) < 2:
         raise ValueError(f"{file} needs both target and nontarget trials, to give an error rate.")
     return trials
 
 
-def _lines(file: Path, n_columns: int) -> Iterator[tuple[str, str]]:
-    """The place and the text of each line that is not blank or a comment."""
-    if not (lines := list(listed_lines(text_lines(file), _folder(file)))):
+def _rows(file: Path, layout: str) -> Iterator[Listed]:
+    columns = layout.split()
+    before = columns.index("path")
+    if not (rows := read_list(file, before=before, after=len(columns) - before - 1)):
         raise ValueError(f"{file} lists nothing. Put one recording on each line.")
-    return ((f"{file}, line {n}", _with_tabs(file, line.strip(), n_columns)) for n, line in lines)
+    for row in rows:
+        if len(row.cells) != len(columns):
+            raise _unexpected(row, layout)
+        yield row
 
 
-def _with_tabs(file: Path, line: str, n_columns: int) -> str:
-    """A spreadsheet's semicolons or commas part the fields, unless they are in a file's name."""
-    if not (marks := [mark for mark in ";," if mark in line]):
-        return line
-    plain = re.fullmatch(_NAME_AND_PATH + r"\s+\S+" * (n_columns == 3), line)
-    if _found(file, plain[2] if plain and n_columns > 1 else line):
-        return line
-    for mark in marks:
-        with contextlib.suppress(csv.Error):
-            (cells,) = csv.reader([line.rstrip(mark)], delimiter=mark, skipinitialspace=True)
-            if len(cells) == n_columns:
-                return "\t".join(cell.strip() for cell in cells)
-    return line
+def _unexpected(row: Listed, layout: str) -> ValueError:
+    return ValueError(f"{row.line.where}: expected `{layout}`, but found {excerpt(row.line.text)}.")
 
 
-def _name(where: str, field: str) -> str:
+def _speaker(row: Listed) -> str:
     try:
-        return names.checked(field.strip('"'))
+        return names.checked(row.cells[0])
     except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
+        raise ValueError(f"{row.line.where}: {error}") from None
 
 
-def _folder(file: Path) -> Path:
-    return file.parent if file.is_file() else Path()  # A pipe lies in no folder of the user's.
-
-
-def _found(file: Path, field: str) -> Path | None:
-    plain = field.strip('"').replace("\\", "/")  # Windows adds quotes, and a Mac splits accents.
-    for spelling in (field, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))):
-        path = _folder(file) / os.fsdecode(
-            spelling.encode()
-        )  # The list's own bytes, in any locale.
-        if os.path.lexists(path):
-            return path
-    return None
-
-
-def _path(file: Path, where: str, field: str) -> Path:
-    if field.strip('"') and (path := _found(file, field)):
-        return path
+def _path(file: Path, row: Listed, column: int) -> Path:
+    written = row.cells[column]
+    if written and os.path.lexists(path := locate(file, written)):
+        return Path(path)
     raise FileNotFoundError(
-        f"{where}: there is no file {field[:200]!r}. A path is relative to the list's own folder."
+        f"{row.line.where}: there is no file {excerpt(written)}. A path is relative to the list's "
+        "own folder."
     )

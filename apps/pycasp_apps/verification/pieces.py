@@ -3,7 +3,6 @@
 Background, enrolment and test audio are all cut alike, so what one teaches holds for another.
 """
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 import pycasp
 from pycasp import Turn
+from pycasp_apps.common import files
 from pycasp_apps.speech import Source, at_16_khz, detect_speech, frames_in, log_spectra
 from pycasp_apps.speech.frames import HOP_SECONDS, N_FILTERS, RATE
 from pycasp_apps.speech.masks import Mask
@@ -88,7 +88,7 @@ def speech_in(
 
 
 def name_of(source: Source) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "The audio"
+    return files.name_of(source) if files.is_file(source) else "The audio"
 
 
 def seconds_in(pieces: Sequence[Piece]) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pycasp import PyCASPWarning, Turn
+from pycasp_apps.common.clock import clock_of, with_clock
 from pycasp_apps.common.files import media_files
 from pycasp_apps.speech import Source
 from pycasp_apps.verification import names, store
@@ -143,7 +144,7 @@ class Speakers:
         false_accept: float = FALSE_ACCEPT,
     ) -> list[Turn]:
         """The turns, with each speaker identified, or else called unknown_1, unknown_2, ..."""
-        turns, voiceprints = list(turns), self._everyone()
+        clock, turns, voiceprints = clock_of(turns), list(turns), self._everyone()
         recording = analyse(source, rate)
         labels, claims = dict.fromkeys(turn.speaker for turn in sorted(turns)), []
         for label in labels:
@@ -159,7 +160,7 @@ class Speakers:
                 found[label] = name
         unknown = [label for label in labels if label not in found]
         found |= {label: names.unknown(n) for n, label in enumerate(unknown, 1)}
-        return [turn._replace(speaker=found[turn.speaker]) for turn in turns]
+        return with_clock([turn._replace(speaker=found[turn.speaker]) for turn in turns], clock)
 
     @functools.cached_property
     def _background(self) -> Background:

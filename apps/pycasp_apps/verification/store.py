@@ -6,6 +6,7 @@ without the audio.
 
 import contextlib
 import hashlib
+import itertools
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -25,7 +26,18 @@ CREATE TABLE voices (number INTEGER PRIMARY KEY, pieces BLOB NOT NULL);
 CREATE TABLE speakers (name TEXT PRIMARY KEY, seconds REAL NOT NULL, voiceprint BLOB NOT NULL);
 CREATE TABLE clips (name TEXT, digest TEXT, pieces BLOB NOT NULL, PRIMARY KEY (name, digest));
 """
-FORMAT = Format("speaker store", "pycasp verify init", b"PCsv", 1, _SCHEMA)
+FORMAT = Format(
+    "speaker store",
+    "pycasp verify init",
+    b"PCsv",
+    version=2,
+    schema=_SCHEMA,
+    extractor="voice-cepstra-1",
+    extractor_in_1="voice-cepstra-1",
+    migrations={},
+)
+_VOICEPRINT_IN_1 = "direction", "mean", "deviation", "centre", "n_pieces"
+_PARAMETERS = "weights", "means", "covars"
 _MAIN_MODELS = "SELECT models FROM spaces WHERE number = 0"
 
 
@@ -43,7 +55,7 @@ class Store:
         with self._transaction() as database:
             voices = column(database, "SELECT pieces FROM voices ORDER BY number")
             _, *folds = column(database, "SELECT models FROM spaces ORDER BY number")
-            return Background(list(map(unpack, voices)), self.space, list(map(_space, folds)))
+            return Background(list(map(_pieces, voices)), self.space, list(map(_space, folds)))
 
     def seconds(self) -> dict[str, float]:
         with self._transaction() as database:
@@ -61,13 +73,13 @@ class Store:
         with self._transaction(write=True) as database:
             for clip in clips:
                 digest = hashlib.sha256(np.concatenate(clip).tobytes()).hexdigest()
-                row = name, digest, pack(clip)
+                row = name, digest, _pack_pieces(clip)
                 database.execute("INSERT OR IGNORE INTO clips VALUES (?, ?, ?)", row)
             kept = database.execute(
                 "SELECT pieces FROM clips WHERE name = ? ORDER BY digest", [name]
             )
-            pieces = [piece for (blob,) in kept for piece in unpack(blob)]
-            speaker = name, seconds_in(pieces), pack(train(pieces))
+            pieces = [piece for (blob,) in kept for piece in _pieces(blob)]
+            speaker = name, seconds_in(pieces), pack(train(pieces)._asdict())
             database.execute("INSERT OR REPLACE INTO speakers VALUES (?, ?, ?)", speaker)
 
     def remove(self, name: str) -> None:
@@ -90,20 +102,34 @@ def create(path: Path, background: Background) -> None:
     with FORMAT.creation(path) as database:
         spaces = map(_pack_space, [background.space, *background.folds])
         database.executemany("INSERT INTO spaces VALUES (?, ?)", enumerate(spaces))
-        voices = map(pack, background.voices)
+        voices = map(_pack_pieces, background.voices)
         database.executemany("INSERT INTO voices VALUES (?, ?)", enumerate(voices))
 
 
+def _pack_pieces(pieces: Sequence[Piece]) -> bytes:
+    return pack(dict(zip(_numbered("piece"), pieces, strict=False)))
+
+
+def _pieces(blob: bytes) -> list[Piece]:
+    arrays = unpack(blob, _numbered("piece"))
+    return [arrays[name] for name in itertools.islice(_numbered("piece"), len(arrays))]
+
+
 def _pack_space(space: Space) -> bytes:
-    return pack([array for model in space.models for array in model.get_parameters()])
+    arrays = (array for model in space.models for array in model.get_parameters())
+    return pack(dict(zip(_numbered(*_PARAMETERS), arrays, strict=False)))
 
 
 def _space(blob: bytes) -> Space:
-    arrays = unpack(blob)
-    views = zip(arrays[0::3], arrays[1::3], arrays[2::3], strict=True)
+    arrays = unpack(blob, _numbered(*_PARAMETERS))
+    views = ([arrays[f"{name}_{n}"] for name in _PARAMETERS] for n in range(len(arrays) // 3))
     return Space(tuple(GMM(m.shape[0], m.shape[1], (w, m, v)) for w, m, v in views))
 
 
 def _voiceprint(blob: bytes) -> Voiceprint:
-    direction, mean, deviation, centre, n_pieces = unpack(blob)
+    direction, mean, deviation, centre, n_pieces = unpack(blob, _VOICEPRINT_IN_1).record(Voiceprint)
     return Voiceprint(direction, float(mean), float(deviation), centre, int(n_pieces))
+
+
+def _numbered(*names: str) -> Iterator[str]:
+    return (f"{name}_{n}" for n in itertools.count() for name in names)

@@ -12,9 +12,8 @@ from dataclasses import replace
 from typing import Any
 
 from pycasp.composition.mapreduce import engines, inline
-from pycasp.composition.mapreduce.journal import Journal
 from pycasp.composition.mapreduce.options import Options, cores
-from pycasp.composition.mapreduce.outcome import Outcome, decode, encode
+from pycasp.composition.mapreduce.outcome import Outcome, decode
 from pycasp.composition.mapreduce.parcel import Parcel, pickled
 from pycasp.composition.mapreduce.staging import uris_in
 from pycasp.composition.mapreduce.task import Entry, Orders
@@ -46,7 +45,8 @@ def map(
     bound, items = _bound(function, keywords), items_in(data)
     if not items and reduce is not None and _takes_two(reduce):
         raise ValueError("There is nothing to reduce, since data is empty.")
-    results = values_of(outcomes_of(bound, items, Options.check(runner, options)), len(items))
+    outcomes = outcomes_of(bound, items, Options.check(runner, options), is_eager=True)
+    results = values_of(outcomes, len(items))
     if reduce is None:
         return results
     return functools.reduce(reduce, results) if _takes_two(reduce) else reduce(results)
@@ -68,9 +68,13 @@ def map_outcomes(
     return outcomes_of(_bound(function, keywords), items_in(data), Options.check(runner, options))
 
 
-def outcomes_of(function: Function, items: list[Any], options: Options) -> Outcomes:
-    run = _resumed if options.resume else _run
-    return watched(run(function, dict(enumerate(items)), options), len(items), options.progress)
+def outcomes_of(
+    function: Function, items: list[Any], options: Options, *, is_eager: bool = False
+) -> Outcomes:
+    """`is_eager` promises that none of the user's code runs between one outcome and the next."""
+    job = function, dict(enumerate(items)), options
+    stream = _resumed(*job, is_eager) if options.resume else _fresh(*job)
+    return watched(stream, len(items), options.progress)
 
 
 def watched(stream: Outcomes, count: int, progress: bool) -> Outcomes:
@@ -148,21 +152,35 @@ def _takes_two(function: Callable[..., Any]) -> bool:
     return getattr(function, "nin", 1) == 2  # A NumPy ufunc's signature may not say.
 
 
-def _resumed(function: Function, items: dict[int, Any], options: Options) -> Outcomes:
+def _resumed(
+    function: Function, items: dict[int, Any], options: Options, is_eager: bool
+) -> Outcomes:
+    from pycasp.composition.mapreduce.journal import Journal  # Most jobs do without it.
+
     assert options.resume is not None
-    with contextlib.closing(Journal(options.resume, function)) as journal:
-        keys, left = {index: journal.key(item) for index, item in items.items()}, {}
+    prepared = _prepared(function, list(items.values()))
+    journal = Journal(options.resume, prepared, items, hadoop_command(options))
+    with contextlib.closing(journal):
+        journal.adopt_format_1(function)
+        left = {}
         for index, item in items.items():
-            kept = journal.find(keys[index])
-            if kept is not None and (outcome := decode(kept, index, item)).error is None:
-                yield outcome
-            else:
+            if (outcome := journal.find(index)) is None:
                 left[index] = item
-        with contextlib.closing(_run(function, left, options)) as outcomes:
-            for outcome in outcomes:
-                if outcome.error is None:
-                    journal.keep(keys[outcome.index], encode(replace(outcome, warnings=())))
+            else:
                 yield outcome
+        try:
+            with contextlib.closing(_run(prepared, left, options)) as outcomes:
+                for outcome in outcomes:
+                    if outcome.error is None:
+                        journal.keep(outcome)
+                    yield outcome
+        finally:
+            if is_eager and left:  # Otherwise the caller may have changed something meanwhile.
+                journal.note_side_effects()
+
+
+def _fresh(function: Function, items: dict[int, Any], options: Options) -> Outcomes:
+    yield from _run(_prepared(function, list(items.values())), items, options)
 
 
 def _prepared(function: Function, items: list[Any]) -> Function:
@@ -176,7 +194,6 @@ def _prepared(function: Function, items: list[Any]) -> Function:
 
 
 def _run(function: Function, items: dict[int, Any], options: Options) -> Outcomes:
-    function = _prepared(function, list(items.values()))
     n_workers, hadoop = min(options.workers, len(items)), hadoop_command(options)
     if not items or (options.runner, options.workers, options.timeout) == ("inline", 1, None):
         yield from inline.here(function, items, hadoop)

@@ -4,59 +4,174 @@ import contextlib
 import functools
 import hashlib
 import os
+import pickle
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pycasp import config
+from pycasp.composition.mapreduce.fingerprint import Fingerprint
+from pycasp.composition.mapreduce.outcome import Outcome, decode, encode
 from pycasp.composition.mapreduce.parcel import pickled
+from pycasp.composition.mapreduce.trust import Signer, load_data
+from pycasp.io.hdfs import is_uri
+from pycasp.io.stamps import content, digest, stamp, stamps
+
+Function = Callable[[Any], Any]
 
 _APPLICATION_ID = int.from_bytes(b"PCMR", "big")
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+_FORMAT_1 = "CREATE TABLE done (key BLOB PRIMARY KEY, outcome BLOB NOT NULL)"
+_ADDED_IN_2 = (
+    "CREATE TABLE results (key BLOB PRIMARY KEY, files BLOB, outcome BLOB, signature BLOB)",
+    # A job's fingerprint once it had run, and the one that it had before.
+    "CREATE TABLE aliases (after BLOB PRIMARY KEY, before BLOB NOT NULL)",
+    "CREATE TABLE format_1 (modified_ns INTEGER)",  # When `done` was last written.
+)
+
+
+class Job:
+    """A function with its keywords, and the files that those and the configuration name."""
+
+    def __init__(self, function: Function) -> None:
+        settings = config.settings()
+        found = Fingerprint((function, settings.segmentation_model, settings.speaker_model))
+        self.files = {  # A file that is missing or empty may be about to become a log.
+            name: (own.size, digest(name))
+            for name in found.strings
+            if (own := stamp(name))
+            and own.size
+            and Path(name).is_file()
+            and os.access(name, os.R_OK)
+        }
+        self.code_files = found.code_files
+        self.digest = Fingerprint((found.digest, self.files)).digest
+
+    def has_only_grown(self) -> bool:
+        """Whether its files still begin as they did."""
+        return all(
+            stamp(name) and digest(name, size) == old for name, (size, old) in self.files.items()
+        )
 
 
 class Journal:
-    """A result stands for the function's name, its keywords, the item and any file it names."""
+    """A result is reused when the job, the item and the files that the item names are the same."""
 
-    def __init__(self, path: Path, function: Callable[[Any], Any]) -> None:
-        self._path, self._job = path, _identity(function)
+    def __init__(
+        self, path: Path, function: Function, items: Mapping[int, Any], hadoop: Sequence[str] | None
+    ) -> None:
+        self._path, self._function, self._items = path, function, items
+        if isinstance(function, functools.partial):
+            pickled(function.keywords, "A keyword")
+        self._job, self._signer = Job(function), Signer()
+        self._fingerprints = {}
+        for index, item in items.items():
+            pickled(item, f"Item {index}")  # Or else only its type would be known.
+            found = Fingerprint(item)
+            self._fingerprints[index] = found.digest, list(found.strings)
+        names = list({name for _, own in self._fingerprints.values() for name in own})
+        self._stamps = dict(zip(names, stamps(names, hadoop), strict=True))
+        written = stamp(path)
         with self._explained():
-            self._database = database = sqlite3.connect(path, timeout=60, isolation_level=None)
+            self._database = sqlite3.connect(path, timeout=60, isolation_level=None)
             try:
-                self._prepare()
+                self._prepare(written.modified_ns if written else 0)
+                self._name = self._one(
+                    "SELECT before FROM aliases WHERE after = ?", self._job.digest
+                )
+                self._name = self._name or self._job.digest
             except BaseException:
-                database.close()
+                self._database.close()
                 raise
 
-    def key(self, item: Any) -> bytes:
-        parts = item if isinstance(item, tuple) else [item]
-        facts = pickled((item, [_file_facts(part) for part in parts]), "An item")
-        return hashlib.sha256(self._job + facts).digest()
-
-    def find(self, key: bytes) -> bytes | None:
+    def find(self, index: int) -> Outcome | None:
+        key = self._key(index)
         with self._explained():
-            row = self._database.execute("SELECT outcome FROM done WHERE key = ?", [key]).fetchone()
-        return row and row[0]  # type: ignore[no-any-return]
+            query = "SELECT files, outcome, signature FROM results WHERE key = ?"
+            row = self._database.execute(query, [key]).fetchone()
+        if row is None or not all(isinstance(cell, bytes) for cell in row):
+            return None
+        files, message, signature = row
+        if files != self._files(index):
+            return None
+        is_ours = self._signer.has_signed(key + message, signature)
+        return self._decoded(index, message, pickle.loads if is_ours else load_data)
 
-    def keep(self, key: bytes, outcome: bytes) -> None:
+    def keep(self, outcome: Outcome) -> None:
+        key, message = self._key(outcome.index), encode(replace(outcome, warnings=()))
+        row = key, self._files(outcome.index), message, self._signer.signature(key + message)
         with self._explained():
-            self._database.execute("REPLACE INTO done VALUES (?, ?)", [key, outcome])
+            self._database.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", row)
+
+    def note_side_effects(self) -> None:
+        """A function that has filled a cache or added to a log is still the same function."""
+        if (after := Job(self._function).digest) != self._job.digest and self._job.has_only_grown():
+            with self._explained():
+                self._database.execute("REPLACE INTO aliases VALUES (?, ?)", [after, self._name])
+
+    def adopt_format_1(self, function: Function) -> None:
+        """Take over the results that format 1 kept for the function as the user gave it.
+
+        They were kept under its name alone, so they count only if its code is older than they are.
+        """
+        with self._explained():
+            if not self._one("SELECT 1 FROM done"):
+                return
+            written = self._one("SELECT modified_ns FROM format_1")
+            files = stamps([*self._job.code_files, *self._job.files])
+            if not all(own and own.modified_ns <= written for own in files):
+                return
+            job = _job_in_format_1(function)
+            for index, item in self._items.items():
+                key = hashlib.sha256(job + _item_in_format_1(item)).digest()
+                message = self._one("SELECT outcome FROM done WHERE key = ?", key)
+                if message and (outcome := self._decoded(index, message, load_data)):
+                    self.keep(outcome)
+                    self._database.execute("DELETE FROM done WHERE key = ?", [key])
 
     def close(self) -> None:
         self._database.close()
 
-    def _prepare(self) -> None:
+    def _key(self, index: int) -> bytes:
+        return hashlib.sha256(self._name + self._fingerprints[index][0]).digest()
+
+    def _files(self, index: int) -> bytes | None:
+        """A digest of those that the item names, or None if one has changed during the job.
+
+        One that was not there at the start is the function's output, and counts as it is now.
+        """
+        names = self._fingerprints[index][1]
+        there = {name: own for name in names if (own := self._stamps[name] or stamp(name))}
+        contents = {name: content(name, own) for name, own in there.items()}
+        is_known = None not in contents.values() and all(n in there for n in names if is_uri(n))
+        return Fingerprint(contents).digest if is_known else None
+
+    def _decoded(self, index: int, message: bytes, loads: Callable[[bytes], Any]) -> Outcome | None:
+        outcome = decode(message, index, self._items[index], loads)
+        return outcome if outcome.error is None else None
+
+    def _one(self, query: str, *values: object) -> Any:
+        row = self._database.execute(query, values).fetchone()
+        return row and row[0]
+
+    def _prepare(self, modified_ns: int) -> None:
         run = self._database.execute
         run("BEGIN IMMEDIATE")
-        if not run("SELECT 1 FROM sqlite_master").fetchone():
+        if not self._one("SELECT 1 FROM sqlite_master"):
             run(f"PRAGMA application_id = {_APPLICATION_ID}")
-            run(f"PRAGMA user_version = {_FORMAT_VERSION}")
-            run("CREATE TABLE done (key BLOB PRIMARY KEY, outcome BLOB NOT NULL)")
-        run("COMMIT")
-        if run("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+            run(_FORMAT_1)
+        if self._one("PRAGMA application_id") != _APPLICATION_ID:
             raise sqlite3.DatabaseError("it is another program's database")
-        if run("PRAGMA user_version").fetchone()[0] > _FORMAT_VERSION:
+        if (version := self._one("PRAGMA user_version")) > _FORMAT_VERSION:
             raise ValueError(f"{self._path} was written by a newer release. Upgrade PyCASP.")
+        if version < _FORMAT_VERSION:
+            for statement in _ADDED_IN_2:
+                run(statement)
+            run("INSERT INTO format_1 VALUES (?)", [modified_ns])
+            run(f"PRAGMA user_version = {_FORMAT_VERSION}")
+        run("COMMIT")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -69,20 +184,17 @@ class Journal:
             ) from error
 
 
-def _identity(function: Any) -> bytes:
-    """Not the code, which may have been mended since, unless it has no name to go by."""
+def _job_in_format_1(function: Any) -> bytes:
     if isinstance(function, functools.partial):
         keywords = sorted(function.keywords.items())
-        return _identity(function.func) + pickled((function.args, keywords), "A keyword")
+        return _job_in_format_1(function.func) + pickled((function.args, keywords), "A keyword")
     name = getattr(function, "__qualname__", "<lambda>")
     if "<" in name or hasattr(function, "__self__"):
         return pickled(function, "The function")
     return f"{getattr(function, '__module__', '')}.{name}".encode()
 
 
-def _file_facts(value: Any) -> tuple[int, int] | None:
-    if isinstance(value, str | os.PathLike):
-        with contextlib.suppress(OSError, ValueError):
-            facts = Path(value).stat()
-            return facts.st_size, facts.st_mtime_ns
-    return None
+def _item_in_format_1(item: Any) -> bytes:
+    parts = item if isinstance(item, tuple) else [item]
+    found = (stamp(Path(part)) if isinstance(part, str | os.PathLike) else None for part in parts)
+    return pickled((item, [own and tuple(own) for own in found]), "An item")

@@ -4,12 +4,13 @@ import contextlib
 import pickle
 import platform
 import traceback
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
+
+from pycasp.errors import recorded_warnings
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,14 @@ class RemoteTraceback(Exception):
 
 def attempt(function: Callable[[Any], Any], index: int, item: Any) -> Outcome:
     value, failure = None, None
-    with warnings.catch_warnings(record=True) as caught:
+    with recorded_warnings() as caught:
         try:
             value = function(item)
         except Exception as error:
             failure = error
         except SystemExit as error:
             failure = RuntimeError(f"The function called exit({error.code!r}).")
-    issued = tuple(each.message for each in caught if isinstance(each.message, Warning))
-    return Outcome(index, item, value, failure, issued)
+    return Outcome(index, item, value, failure, tuple(caught.values()))
 
 
 def encode(outcome: Outcome) -> bytes:
@@ -54,13 +54,15 @@ def encode(outcome: Outcome) -> bytes:
         return encode(replace(outcome, value=None, error=error))
 
 
-def decode(message: bytes, index: int, item: Any) -> Outcome:
+def decode(
+    message: bytes, index: int, item: Any, loads: Callable[[bytes], Any] = pickle.loads
+) -> Outcome:
     try:
-        value, error, trace, issued, node = pickle.loads(message)
+        value, error, trace, issued, node = loads(message)
+        if trace:
+            error.__cause__ = RemoteTraceback(f"on {node}\n{trace}")
     except Exception as cause:
         return Outcome(index, item, error=ValueError(f"The result cannot be unpickled: {cause}."))
-    if trace:
-        error.__cause__ = RemoteTraceback(f"on {node}\n{trace}")
     return Outcome(index, item, value, error, issued, node)
 
 

@@ -22,6 +22,8 @@ import pycasp
 from pycasp import config
 from pycasp.errors import BackendError
 
+OUR_PACKAGES = "pycasp", "pycasp_apps"
+
 Sources = dict[str, tuple[bytes, bool]]
 """By a module's name, its source and whether it is a package."""
 
@@ -40,7 +42,7 @@ class Parcel:
         return cls(
             pickled(function, "The function or one of its keywords"),
             _own_sources(),
-            [path for path in map(os.path.abspath, sys.path) if not _is_installed(path)],
+            [path for path in map(os.path.abspath, sys.path) if not is_installed(path)],
             os.fspath(Path.cwd()),
             config.as_mapping(),
             _versions(),
@@ -93,7 +95,7 @@ def _installations() -> tuple[str, ...]:
     return tuple(folder + os.sep for folder in folders)
 
 
-def _is_installed(path: str) -> bool:
+def is_installed(path: str) -> bool:
     return (path + os.sep).startswith(_installations()) or "site-packages" in Path(path).parts
 
 
@@ -102,9 +104,9 @@ def _own_sources() -> Sources:
     sources: Sources = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if name.partition(".")[0] in ("__main__", "__mp_main__", "pycasp", "pycasp_apps"):
+        if name.partition(".")[0] in ("__main__", "__mp_main__", *OUR_PACKAGES):
             continue
-        if isinstance(file, str) and file.endswith(".py") and not _is_installed(file):
+        if isinstance(file, str) and file.endswith(".py") and not is_installed(file):
             with contextlib.suppress(OSError):
                 sources[name] = Path(file).read_bytes(), hasattr(module, "__path__")
                 while name := name.rpartition(".")[0]:  # A namespace package has no file.

@@ -11,11 +11,10 @@ import functools
 import inspect
 import linecache
 import sys
-import warnings
 from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType
 
-from pycasp.errors import CompilerError
+from pycasp.errors import CompilerError, recorded_warnings
 
 Tree = ast.FunctionDef | ast.Lambda
 
@@ -45,8 +44,7 @@ def refusal(function: FunctionType, line: int, reason: str) -> str:
 def _find(function: FunctionType) -> Tree:
     code = function.__code__
     for text in _texts(function):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python has already given any about this text.
+        with recorded_warnings():  # Python has already given any about this text.
             if (tree := _match(text, code)) is not None:
                 return ast.increment_lineno(copy.deepcopy(tree), code.co_firstlineno - _start(tree))
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):

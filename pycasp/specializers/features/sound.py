@@ -1,6 +1,5 @@
 """A user's samples or file, cut into pieces of whole frames."""
 
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,10 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 from pycasp.backends.base import Backend, Buffer
 from pycasp.backends.device import DeviceArray
 from pycasp.composition import arrays, memory
+from pycasp.io.files import File, is_file
 from pycasp.specializers.arguments import real_array, whole_number
 from pycasp.specializers.sources import most_bytes_copied, precision
 
-Given = ArrayLike | str | os.PathLike[str]
+Given = ArrayLike | File
 
 _FILE_RATE = 16000
 _DECODED_AT_ONCE = 1 << 19  # Samples: few enough to be still in the cache.
@@ -22,7 +22,7 @@ _DECODED_AT_ONCE = 1 << 19  # Samples: few enough to be still in the cache.
 class Sound:
     def __init__(self, given: Any, rate: int | None, progress: bool) -> None:
         self._progress = progress
-        self._path = given if isinstance(given, str | os.PathLike) else None
+        self._path = given if is_file(given) else None
         self._samples = samples = _as_samples(
             np.empty(0, np.float32) if self._path is not None else given
         )
@@ -74,7 +74,8 @@ class Sound:
     def _blocks(self) -> Iterator[NDArray[np.float32]]:
         from pycasp.io.audio import stream_audio  # Its decoders are slow to import.
 
-        return stream_audio(self._path or "", self.rate, progress=self._progress)
+        assert self._path is not None
+        return stream_audio(self._path, self.rate, progress=self._progress)
 
 
 def _as_samples(given: Any) -> NDArray[Any] | DeviceArray:

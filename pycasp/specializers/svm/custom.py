@@ -29,7 +29,7 @@ class CustomKernel(NamedTuple):
     @classmethod
     def of(cls, function: "Elementwise", table: Table) -> "CustomKernel":
         """Raises ValueError unless it is finite and symmetric, as far as a sample shows."""
-        lowered, name = _lowered(function), function.__name__
+        lowered, name = program_of(function), function.__name__
         rows = _sample(table)
         given = values(_frozen(lowered, in_order=False), rows, rows)
         kernel = cls(name, _frozen(lowered, in_order=True), 0.0)
@@ -62,7 +62,7 @@ class CustomKernel(NamedTuple):
 
 def matches(function: object, vectors: Table, fingerprint: Doubles) -> Program | None:
     """The function's program, if it has this fingerprint."""
-    program, rows = _frozen(_lowered(function), in_order=True), _sample(vectors)
+    program, rows = _frozen(program_of(function), in_order=True), _sample(vectors)
     found = values(program, rows, rows)
     return program if found.shape == fingerprint.shape and _agree(fingerprint, found) else None
 
@@ -82,7 +82,7 @@ def _sums(program: Program, a: NDArray[Any], b: NDArray[Any]) -> Any:
         return np.broadcast_to(terms, np.broadcast_shapes(a.shape, b.shape)).sum(axis=-1)
 
 
-def _lowered(function: object) -> Lowered:
+def program_of(function: object) -> Lowered:
     from pycasp.specializers.custom.elementwise import of_two_numbers  # Most fits do without it.
 
     return of_two_numbers(function)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.specializers.arguments import finite_number, one_of, whole_number
-from pycasp.specializers.svm.custom import CustomKernel
+from pycasp.specializers.svm.custom import CustomKernel, program_of
 from pycasp.specializers.svm.table import Table
 
 NAMES = ("linear", "polynomial", "gaussian", "sigmoid")
@@ -71,6 +71,14 @@ class Kernel(NamedTuple):
             return math.pow(self.gamma * norm + abs(self.coef0), self.degree)
         except OverflowError:
             return math.inf
+
+
+def check_choice(kernel: object) -> None:
+    """Comes before the other checks, whose complaints would be beside the point."""
+    if callable(kernel):
+        program_of(kernel)
+    else:
+        one_of("kernel", kernel, [*NAMES, *_SYNONYMS])
 
 
 PRECOMPUTED = Kernel("precomputed", 1.0, 0.0, 1)

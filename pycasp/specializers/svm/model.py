@@ -23,7 +23,7 @@ from pycasp.specializers.arguments import (
 )
 from pycasp.specializers.svm import labels, platt, stored
 from pycasp.specializers.svm.custom import CustomKernel
-from pycasp.specializers.svm.kernel import Kernel
+from pycasp.specializers.svm.kernel import Kernel, check_choice
 from pycasp.specializers.svm.machine import Decider, Machine, vote
 from pycasp.specializers.svm.smo import HEURISTICS
 from pycasp.specializers.svm.sums import collapse
@@ -89,6 +89,7 @@ class SVM:
             int(finite_number("cache_megabytes", cache_megabytes, least=0, below=1e12) * 1e6),
             None if max_steps is None else min(whole_number("max_steps", max_steps, 1), MOST_STEPS),
         )
+        check_choice(kernel)
         tables = Tables(X)
         classes, codes = labels.encode(labels.as_labels(y, tables.n_rows))
         own, costs = labels.row_costs(classes, codes, cost, class_weight, sample_weight)

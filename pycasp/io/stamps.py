@@ -1,0 +1,75 @@
+"""Telling whether a file has changed.
+
+A stamp costs no reading, and says whether a file must be looked at again. Whether it is the one
+that a result was made from is settled by its content, since copying can keep a size and a time.
+"""
+
+import contextlib
+import itertools
+import os
+import stat
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from pycasp.io import hdfs
+
+_MAX_FILES_IN_FOLDER = 100_000
+
+
+class Stamp(NamedTuple):
+    size: int
+    modified_ns: int
+
+
+def stamps(
+    sources: Iterable[Path | str], hadoop: Sequence[str] | None = None
+) -> list[Stamp | None]:
+    """None stands for what is neither a file nor a folder, on a disk or in HDFS."""
+    sources = list(sources)
+    remote = hdfs.sizes_and_times([str(each) for each in sources if hdfs.is_uri(each)], hadoop)
+    return [Stamp(*remote[each]) if each in remote else stamp(each) for each in sources]
+
+
+def stamp(path: Path | str) -> Stamp | None:
+    with contextlib.suppress(OSError, ValueError):
+        status = os.stat(path)  # noqa: PTH116 (Path would take "" for the working folder.)
+        if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+            return Stamp(status.st_size, status.st_mtime_ns)
+    return None
+
+
+def digest(path: Path | str, size: int = 1 << 62) -> str:
+    """Of a file's content, or of its first `size` bytes."""
+    hashed = xxhash.xxh3_128()
+    with Path(path).open("rb") as file:
+        while block := file.read(min(1 << 20, size - file.tell())):
+            hashed.update(block)
+    return hashed.hexdigest()
+
+
+def content(source: Path | str, earlier: Stamp | None) -> str | None:
+    """A digest of what was there when it had that stamp, or None if that cannot be known now.
+
+    A folder, or a file in HDFS, goes by stamps alone.
+    """
+    if earlier is None or hdfs.is_uri(source):
+        return earlier and repr(tuple(earlier))
+    try:
+        found = _of_folder(Path(source)) if Path(source).is_dir() else digest(source)
+    except OSError:
+        return None
+    return found if stamp(source) == earlier else None
+
+
+def _of_folder(folder: Path) -> str | None:
+    below = (Path(place, name) for place, _, names in os.walk(folder) for name in names)
+    files = sorted(itertools.islice(below, _MAX_FILES_IN_FOLDER))
+    listing = [(file.relative_to(folder).as_posix(), stamp(file)) for file in files]
+    return (
+        xxhash.xxh3_128_hexdigest(ascii(listing).encode())
+        if len(files) < _MAX_FILES_IN_FOLDER
+        else None
+    )

@@ -1,0 +1,154 @@
+"""Sound keeps its file's times, and damage is told from what is only unusual."""
+
+import io
+import signal
+import threading
+
+import numpy as np
+import pytest
+import soundfile
+from numpy.testing import assert_allclose, assert_array_equal
+
+import pycasp
+from media_support import RATE, film, tick_times, ticks, with_one_bad_timestamp, zeroed
+from pycasp import PyCASPWarning, load_audio
+from pycasp.io.containers import open_container
+from support import DEMO
+
+SOUND, TIMES = ticks(30), np.arange(1, 30, 5)
+
+
+def assert_ticks(path, times=TIMES, slack=0.05):
+    """The slack is a codec's delay, which these containers do not record."""
+    assert_allclose(tick_times(load_audio(path)), times, atol=slack)
+
+
+@pytest.mark.parametrize("seconds", [770, 3, 0.5])
+def test_one_bad_timestamp_moves_nothing(tmp_path, seconds):
+    assert_ticks(with_one_bad_timestamp(film(tmp_path / "a.ts", SOUND, "mp2"), seconds))
+
+
+def test_a_broadcast_that_was_spliced_goes_straight_on(tmp_path):
+    def clock(t):
+        return t + 1803 * (t > 13)
+
+    assert_ticks(film(tmp_path / "a.ts", SOUND, "mp2", sound=clock, picture=clock))
+    first = film(tmp_path / "b.ts", SOUND[: 15 * RATE], "mp2").read_bytes()
+    (tmp_path / "twice.ts").write_bytes(first * 2)
+    assert_ticks(tmp_path / "twice.ts")
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "picture"),
+    [("a.ts", "mp2", float), ("a.mkv", "flac", float), ("a.opus", "libopus", None)],
+)
+def test_a_pause_in_the_sound_is_kept_and_is_no_damage(tmp_path, name, codec, picture):
+    path = tmp_path / name
+    film(path, SOUND, codec, sound=lambda t: None if 8 < t < 23 else t, picture=picture)
+    assert_ticks(path, [1, 6, 26])
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "hole", "times"),
+    [
+        ("a.ts", "mp2", (0.4, 0.65), [1, 6, 11, 21, 26]),
+        ("a.ts", "mp2", (0.25, 0.8), [1, 6, 26]),
+        ("a.opus", "libopus", (0.42, 0.47), TIMES),
+        ("a.opus", "libopus", (0.42, 0.421), TIMES),
+        ("a.opus", "libopus", (0.8, 1), TIMES[:-1]),
+        ("a.webm", "libopus", (0.42, 0.47), TIMES),
+        ("a.flac", "flac", (0.42, 0.421), TIMES),
+        ("a.flac", "flac", (0.8, 1), TIMES[:-1]),
+        ("a.m4a", "aac", (0.42, 0.421), TIMES),
+    ],
+)
+def test_a_hole_gives_a_warning_and_what_follows_keeps_its_time(tmp_path, name, codec, hole, times):
+    path = zeroed(film(tmp_path / name, SOUND, codec, picture=None), *hole)
+    with pytest.warns(PyCASPWarning, match=f"{name} is damaged"):
+        assert_ticks(path, times)
+
+
+def test_every_link_of_a_chained_ogg_file_is_read(tmp_path):
+    links = []
+    for codec, n_channels in [("OPUS", 1), ("OPUS", 1), ("OPUS", 2), ("VORBIS", 1)]:
+        samples = np.tile(SOUND[: 5 * RATE, None], n_channels)
+        soundfile.write(link := io.BytesIO(), samples, RATE, codec, format="OGG")
+        links.append(link.getvalue())
+    (tmp_path / "radio.ogg").write_bytes(b"".join(links))
+    assert_ticks(tmp_path / "radio.ogg", TIMES[:4])
+
+
+@pytest.mark.parametrize("pace", [1.001, 0.999])
+def test_sound_whose_clock_is_off_stays_with_the_picture_and_loses_no_event(tmp_path, pace):
+    sound = ticks(300, every=20)[::6]
+    path = film(tmp_path / "a.mkv", sound, "flac", rate=8000, sound=lambda t: t * pace)
+    samples = load_audio(path)
+    assert_allclose(tick_times(samples), np.arange(1, 300, 20) * pace, atol=0.05)  # Of 0.28 s.
+    assert (abs(samples) > 0.25).sum() == pytest.approx(2 * (abs(sound) > 0.25).sum(), rel=0.2)
+
+
+def test_timestamps_that_are_far_off_cost_no_sound(tmp_path):
+    path = film(tmp_path / "a.mkv", SOUND, "flac", sound=lambda t: t * 0.9, seconds=27)
+    assert len(load_audio(path)) / 16000 > 29.6
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options", "start"),
+    [
+        ("a.wmv", "wmav2", {"video": "wmv2", "seconds": 36}, 0),
+        ("a.mkv", "flac", {"sound": lambda t: t + 40, "seconds": 70}, 40),
+        ("a.mkv", "aac", {"sound": lambda t: t + 7, "picture": lambda t: t + 7}, 0),
+        ("a.mp4", "aac", {"sound": lambda t: t + 7, "seconds": 45}, 7),
+    ],
+)
+def test_sound_that_is_shorter_than_its_picture_is_no_damage(tmp_path, name, codec, options, start):
+    assert_ticks(film(tmp_path / name, SOUND, codec, **options), TIMES + start)
+
+
+def test_a_video_that_is_cut_short_says_so(tmp_path):
+    path = film(tmp_path / "a.mkv", SOUND, "aac")
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
+    with pytest.warns(PyCASPWarning, match="shorter than its header says"):
+        assert_ticks(path, TIMES[:4])
+
+
+def test_ctrl_c_is_never_lost_inside_ffmpeg(tmp_path):
+    """Opening an Ogg file seeks many times, so most of these signals come during a seek or read."""
+    path = film(tmp_path / "a.opus", SOUND, "libopus", picture=None)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def open_until_interrupted(timer):
+        timer.start()
+        while timer.is_alive():
+            with path.open("rb", buffering=0) as file:
+                open_container(file).close()
+
+    try:
+        for n in range(100):
+            timer = threading.Timer(0.002 + n * 1e-5, signal.raise_signal, [signal.SIGINT])
+            with pytest.raises(KeyboardInterrupt):
+                open_until_interrupted(timer)
+            timer.join()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_a_file_object_reads_as_its_path_does(conversation):
+    (file := io.BytesIO()).write(DEMO.read_bytes())
+    assert_array_equal(load_audio(file), conversation[0])
+    assert file.tell() == DEMO.stat().st_size
+    with DEMO.open("rb") as opened:
+        assert_array_equal(pycasp.mfcc(opened), pycasp.mfcc(DEMO))
+
+
+def test_what_is_wrong_with_a_file_object_is_named():
+    with pytest.raises(OSError, match="<BytesIO> is not audio"):
+        load_audio(io.BytesIO(b"minutes " * 50))
+    with DEMO.open() as text, pytest.raises(ValueError, match=r"opus is open as text"):
+        load_audio(text)
+    with pytest.raises(ValueError, match="has been closed"):
+        load_audio(text)
+    with pytest.raises(ValueError, match=r"not bytes.*io\.BytesIO"):
+        load_audio(DEMO.read_bytes())
+    with pytest.raises(ValueError, match="needs a path, not BytesIO"):
+        pycasp.read_features(io.BytesIO())
