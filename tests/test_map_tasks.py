@@ -135,6 +135,7 @@ def test_an_interrupted_batch_leaves_nothing_running_and_can_be_resumed(runner, 
     with start() as caller:
         assert caller.stdout.readline() == b"quick\n"
         wait_for(lambda: any(tmp_path.glob("slow.*")))
+        time.sleep(1)  # So that one worker is idle, and holds the lock of the pool's queue.
         caller.send_signal(sign)
     (slow,) = tmp_path.glob("slow.*")
     wait_for(lambda: not is_running(slow.suffix[1:]) and not any(scratch.iterdir()))

@@ -101,12 +101,28 @@ class _Abandoned(BaseException):
     pass
 
 
+def _die_when_abandoned(folder: Path) -> None:
+    """For the local runner, whose pool of processes can deadlock if it is asked to stop."""
+    launcher = os.getpid()
+
+    def watch() -> None:
+        os.read(0, 1)
+        if os.fork() == 0:  # It steps out of the group, to outlive it and remove the files.
+            try:
+                os.setsid()
+                os.killpg(launcher, signal.SIGKILL)
+                time.sleep(_LOCAL_POLL_SECONDS)
+                shutil.rmtree(folder, ignore_errors=True)
+            finally:
+                os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _stop_when_abandoned() -> None:
     launcher, main_thread = os.getpid(), threading.get_ident()
 
     def interrupt(*_: object) -> None:
-        if os.getpid() != launcher:  # One of the local runner's pool, which has this handler too.
-            os._exit(1)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         raise _Abandoned
 
@@ -132,7 +148,10 @@ def main(folder: Path) -> int:
     runner = job.make_runner()
     relay = Relay(runner)
     try:
-        _stop_when_abandoned()
+        if runner.alias == "local":
+            _die_when_abandoned(folder)
+        else:
+            _stop_when_abandoned()
         try:
             runner.run()
         except StepFailedException:
