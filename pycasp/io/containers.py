@@ -118,6 +118,7 @@ class _Track:
         self.seconds = 0.0
         self._container, self._stream, self._faults = container, stream, faults
         self._format = container.format.name
+        self._units = {each.index: float(each.time_base or 0) for each in container.streams}
         self._ends: dict[int, float] = {}  # Of each stream's latest packet.
         self._passed: dict[int, float] = {}  # In each other stream, since the last frame.
         self._lately = deque([0.0], 3)  # The most of those, by frame. A parser holds some back.
@@ -168,8 +169,8 @@ class _Track:
             self._position = self._expected = position
         self._expected += packet.size
         if (stamp := packet.pts) is not None:
-            index, unit = packet.stream_index, packet.time_base
-            end = (stamp + (packet.duration or 0)) * unit.numerator / unit.denominator
+            index = packet.stream_index
+            end = (stamp + (packet.duration or 0)) * self._units[index]
             step = end - self._ends.get(index, end)
             self._ends[index] = end
             if packet.stream is not self._stream and abs(step) < _MAX_SPLICED_GAP_SECONDS:
@@ -203,6 +204,6 @@ def _channels(frame: av.AudioFrame) -> Samples:
         # PyAV cannot reach the planes of eight channels or more, so those are interleaved too.
         (frame,) = av.AudioResampler("flt").resample(frame)
     planes: list[Samples] = [np.frombuffer(memoryview(p), np.float32) for p in frame.planes]
-    if frame.format.is_planar:
+    if len(planes) > 1:
         return np.array([plane[: frame.samples] for plane in planes]).T
     return planes[0][: frame.samples * frame.layout.nb_channels].reshape(frame.samples, -1)
