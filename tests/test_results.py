@@ -79,6 +79,13 @@ def test_results_are_still_known_after_a_copy_but_not_under_another_name():
     run(DIARIZE, 2)
 
 
+def test_a_result_beside_its_transcript_is_not_taken_for_one():
+    for word in ("One", "Two"):
+        Path("m/a.srt").write_text(f"00:00,000 --> 00:01,000\n{word}")
+        run("diarize m/a.wav -o m --method hmm --transcript m --format json")
+        assert word in Path("m/a.json").read_text()
+
+
 def test_a_ledger_of_format_1_is_understood():
     shutil.copy(ROOT / "tests/stored/results-1.ledger", "m/.pycasp-results")
     Path("m/a.rttm").write_text("SPEAKER a 1 0.000 2.000 <NA> <NA> speaker_None <NA> <NA>\n")

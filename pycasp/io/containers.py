@@ -75,17 +75,21 @@ def frames(file: IO[bytes], name: str, faults: dict[str, None]) -> Iterator[Fram
 
 def _links(file: IO[bytes]) -> Iterator[IO[bytes]]:
     """The file or, if it is a chain of Ogg files, each of those. FFmpeg fails where they differ."""
-    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        pages = [] if data[:4] != b"OggS" else [m.start() for m in _OGG_BEGINNING.finditer(data)]
-        # The streams of one link, such as its picture and its sound, begin one after the other.
-        starts = [b for a, b in itertools.pairwise(pages) if data.find(b"OggS", a + 1) != b]
-        for start, stop in itertools.pairwise([0, *starts, len(data)] if starts else []):
-            with tempfile.TemporaryFile(buffering=0) as link:
-                link.write(data[start:stop])
-                link.seek(0)
-                yield link
-    if not starts:
-        yield file
+    is_ogg = file.read(4) == b"OggS"
+    file.seek(0)
+    if is_ogg:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            pages = [page.start() for page in _OGG_BEGINNING.finditer(data)]
+            # The streams of one link, such as its picture and its sound, begin one after the other.
+            starts = [b for a, b in itertools.pairwise(pages) if data.find(b"OggS", a + 1) != b]
+            if starts:
+                for start, stop in itertools.pairwise([0, *starts, len(data)]):
+                    with tempfile.TemporaryFile(buffering=0) as link:
+                        link.write(data[start:stop])
+                        link.seek(0)
+                        yield link
+                return
+    yield file
 
 
 def _main_stream(container: InputContainer, name: str) -> av.AudioStream:

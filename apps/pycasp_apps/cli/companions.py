@@ -12,6 +12,7 @@ import click
 from pycasp_apps.cli.batch import Input
 from pycasp_apps.cli.common import warn
 from pycasp_apps.cli.ids import one_word
+from pycasp_apps.cli.results import Results
 from pycasp_apps.common.text import read_regions
 
 Regions = list[tuple[float, float]]
@@ -48,8 +49,8 @@ class SpeechFile:
 class TranscriptFinder:
     """The one file that was named, or the files of a folder that are named like the recordings."""
 
-    def __init__(self, source: Path, recordings: Sequence[Input]) -> None:
-        self._source = source
+    def __init__(self, source: Path, recordings: Sequence[Input], results: Results) -> None:
+        self._source, self._results = source, results
         self._stems = Counter(_composed(file.path.stem) for file in recordings)
         self._listing = functools.cache(_transcripts_by_stem)
         if not source.is_dir():
@@ -61,7 +62,7 @@ class TranscriptFinder:
                 )
 
     def matches(self, file: Input) -> list[Path]:
-        """Best first: by folder, then by name, then by format."""
+        """Best first: by folder, name and format. An earlier result is a last resort."""
         if not self._source.is_dir():
             return [self._source]
         name, stem = _composed(file.path.name), _composed(file.path.stem)
@@ -73,7 +74,8 @@ class TranscriptFinder:
             # talk.two.srt is not a translation if there is a talk.two.wav.
             if not (language and f"{base}.{language}" in self._stems)
         ]
-        return list(dict.fromkeys(path for *_, path in sorted(ranked)))
+        paths = list(dict.fromkeys(path for *_, path in sorted(ranked)))
+        return [path for path in paths if not self._results.is_ours(path)] or paths
 
     def best(self, file: Input) -> Path:
         if not (matches := self.matches(file)):

@@ -41,15 +41,15 @@ class Run:
         self._ids = dict(zip(inputs, recording_ids([file.path for file in inputs]), strict=True))
         self._output, self._format, self._plot, self._known = output, format, plot, known
         self._speech = None if speech is None else SpeechFile(speech, len(inputs))
-        self._transcripts = None if transcript is None else TranscriptFinder(transcript, inputs)
+        self._options, self._results = options, Results(force=force)
+        self._transcripts = transcript and TranscriptFinder(transcript, inputs, self._results)
         self._enrolled = [] if known is None else _enrolled(known)
         self._read = [path for path in (speech, known) if path is not None]
-        self._options, self._results = options, Results(force=force)
         self._rows: list[dict[str, Any]] = []  # JSON for standard output, which is one array.
 
-        # Before anything is read, so that a result is never put down to a file's later content.
         self._endings: dict[Input, str] = {}
         self._requests = {file: self._request(file) for file in inputs}
+        # Taken first, so that a result is never put down to a file's later content.
         read = [known, *(file.source for file in inputs)]
         read += [each.transcript for each in self._requests.values() if isinstance(each, Request)]
         sources = list(filter(None, read)) if output else []
@@ -148,22 +148,17 @@ class Run:
     def _write(self, file: Input, turns: list[Turn], text: str | None) -> None:
         if not turns:
             warn(f"Found no speech in {file.source}.")
-        recording, destination, recipe = (
-            self._ids[file],
-            self._destination(file),
-            self._recipe(file),
-        )
+        recording, destination = self._ids[file], self._destination(file)
+        rows, recipe = _rows(file.source, recording, turns), self._recipe(file)
         if text is None and self._format != "json":
             # With everyone enrolled, so that a name becomes the same word in every recording.
             ids = speaker_ids([*self._enrolled, *(turn.speaker for turn in turns)])
             text = format_rttm({recording: [t._replace(speaker=ids[t.speaker]) for t in turns]})
         if destination is not None:
-            text = (
-                outputs.json_array(_rows(file.source, recording, turns)) if text is None else text
-            )
+            text = outputs.json_array(rows) if text is None else text
             self._results.write(destination, text, recipe)
         elif text is None:
-            self._rows += _rows(file.source, recording, turns)
+            self._rows += rows
         else:
             outputs.emit(text)
         if picture := self._picture(file):

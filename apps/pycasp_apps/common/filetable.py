@@ -56,6 +56,7 @@ class FileTable:
         self._relative = functools.cache(lambda folder: Path(os.path.relpath(folder, self._folder)))
 
     def absolute(self, stored: bytes) -> str:
+        """After a move, its place from the new folder or the old: the one more nearly there."""
         if is_hdfs(path := os.fsdecode(stored)):
             return path
         here = os.path.normpath(self._folder / path)
@@ -107,11 +108,10 @@ class FileTable:
 
     def is_missing(self, stored: bytes) -> bool:
         try:
-            Path(self.absolute(stored)).stat()
+            if not is_hdfs(path := self.absolute(stored)):
+                Path(path).stat()
         except OSError as error:  # One that is forbidden, or on a failing disk, may yet come back.
-            return isinstance(error, FileNotFoundError | NotADirectoryError) and not is_hdfs(
-                os.fsdecode(stored)
-            )
+            return isinstance(error, FileNotFoundError | NotADirectoryError)
         return False
 
     def prune(self, *, force: bool) -> int:
@@ -127,25 +127,7 @@ class FileTable:
                 f"Nothing was pruned, because every file is missing, such as {paths[missing[0]]}. "
                 "Connect their disk, or index the folder that they are in now."
             )
-        roots, rows = self._roots(), self._database.execute("SELECT * FROM folders")
-        was_mount = {Path(os.fsdecode(path)): is_mount for path, is_mount in rows}
-
-        @functools.cache
-        def lost_above(folder: Path) -> Path | None:
-            above = [folder, *folder.parents]
-            for each in above:
-                if was_mount.get(each) and not os.path.ismount(each):
-                    return each
-            root = next((each for each in above if each in roots), None)
-            if root is None and folder in was_mount and _is_folder(folder):
-                return None  # Its files were named one by one, and its disk is there.
-            return None if _has_entries(root or folder) else root or folder
-
-        away = (
-            {}
-            if force
-            else {p: lost for p in missing if (lost := lost_above(Path(paths[p]).parent))}
-        )
+        away = {} if force else self._away(missing)
         if away:
             warnings.warn(
                 f"{min(away.values())} is missing or empty, as if its disk were unplugged, so "
@@ -160,20 +142,35 @@ class FileTable:
     def forget(self, stored: Iterable[bytes]) -> None:
         self._each(f"DELETE FROM {self._name} WHERE path = ?", stored)
 
+    def _away(self, missing: Iterable[bytes]) -> dict[bytes, Path]:
+        """Those of these files that went with a whole disk or root, and which that is."""
+        roots, rows = self._roots(), self._database.execute("SELECT * FROM folders")
+        was_mount = {Path(os.fsdecode(path)): is_mount for path, is_mount in rows}
+
+        @functools.cache
+        def lost_above(folder: Path) -> Path | None:
+            above = [folder, *folder.parents]
+            for each in above:
+                if was_mount.get(each) and not os.path.ismount(each):
+                    return each
+            root = next((each for each in above if each in roots), None)
+            if root is None and folder in was_mount and _is_folder(folder):
+                return None  # Its files were named one by one, and its disk is there.
+            return None if _has_entries(root or folder) else root or folder
+
+        places = {path: lost_above(Path(self.absolute(path)).parent) for path in missing}
+        return {path: place for path, place in places.items() if place}
+
     @functools.cached_property
     def _came_along(self) -> dict[Path, bool]:
         """After a move, each root's place from the new folder, and whether its files are there."""
-        found = {}
+        found, query = {}, f"SELECT path FROM {self._name} WHERE path > ? AND path < ? LIMIT ?"
         for root in self._column("SELECT path FROM roots"):
             prefix = b"" if root == b"." else root + b"/"
-            query = (
-                f"SELECT path FROM {self._name} WHERE path > ? AND path < ? LIMIT {_FILES_TRIED}"
-            )
-            rows = self._database.execute(query, [prefix, prefix + b"\xff"])
+            rows = self._database.execute(query, [prefix, prefix + b"\xff", _FILES_TRIED])
+            files = (self._folder / os.fsdecode(path) for (path,) in rows)
             place = Path(os.path.normpath(self._folder / os.fsdecode(root)))
-            found[place] = any(
-                os.path.lexists(self._folder / os.fsdecode(path)) for (path,) in rows
-            )
+            found[place] = any(map(os.path.lexists, files))
         return found
 
     def _move_home(self) -> None:

@@ -14,14 +14,14 @@ import os
 import pickle
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from pycasp.composition.mapreduce.parcel import OUR_PACKAGES, is_installed
-from pycasp.io.stamps import digest
+from pycasp.io.stamps import content, digest, stamp
 
 # What Python notes on a class for its own use.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}
@@ -30,8 +30,8 @@ _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "
 class Fingerprint:
     """The user's functions and classes count by their code, and by all that they refer to.
 
-    A library's count by their name and its version, and PyCASP's by its source. What cannot be
-    pickled, such as a lock or a connection, counts by its type.
+    A library's count by their name, its version and their module's source, and PyCASP's by
+    all of its source. What cannot be pickled, such as a lock, counts by its type.
     """
 
     def __init__(self, value: Any) -> None:
@@ -46,11 +46,10 @@ class Fingerprint:
             self.digest = os.urandom(32)
 
     def _of(self, value: Any) -> bytes:
-        if type(value) is str or isinstance(value, os.PathLike):
-            text = os.fsdecode(value)
-            if self._is_data:
-                self.strings[text] = None
-            return _hashed(type(value).__name__, text.encode(errors="surrogatepass"))
+        if self._is_data and isinstance(value, str | os.PathLike):
+            self.strings[os.fsdecode(value)] = None
+        if type(value) is str or isinstance(value, PurePath):
+            return _hashed(type(value).__name__, str(value).encode(errors="surrogatepass"))
         if value is None or type(value) in (bool, int, float, complex, bytes, bytearray):
             return _hashed("plain", pickle.dumps(value, protocol=5))
         if isinstance(value, pickle.PickleBuffer):
@@ -83,13 +82,8 @@ class Fingerprint:
         if isinstance(value, CodeType):
             names = value.co_names, value.co_varnames, value.co_freevars
             shape = value.co_argcount, value.co_kwonlyargcount, value.co_flags
-            return (
-                value.co_code,
-                value.co_consts,
-                names,
-                shape,
-                getattr(value, "co_exceptiontable", 0),
-            )
+            handlers = getattr(value, "co_exceptiontable", None)  # From Python 3.11.
+            return value.co_code, value.co_consts, names, shape, handlers
         if isinstance(value, ModuleType):
             own = {name: each for name, each in vars(value).items() if name[:2] != "__"}
             return value.__name__, self._release(value.__name__) or own
@@ -141,13 +135,16 @@ class Fingerprint:
         if package in OUR_PACKAGES:
             self.code_files.update(_our_files())
             return f"{module} {_our_source()}"
-        file = getattr(sys.modules.get(module or ""), "__file__", None)
-        if package not in sys.stdlib_module_names and (
-            package == "__main__" or not (file and is_installed(file))
-        ):
+        top = sys.modules.get(package)
+        file = getattr(sys.modules.get(module or ""), "__file__", getattr(top, "__file__", None))
+        is_standard = package in sys.stdlib_module_names
+        if package == "__main__" or not (is_installed(file) if file else is_standard):
             return None
         self.code_files.update(filter(None, [file]))
-        return f"{module} {vars(sys.modules.get(package, os)).get('__version__')}"
+        if is_standard or not file:
+            return module
+        source = _source(file) if file.endswith(".py") else None
+        return f"{module} {source} {getattr(top, '__dict__', {}).get('__version__')}"
 
 
 def _hashed(kind: str, data: bytes | memoryview) -> bytes:
@@ -168,12 +165,15 @@ def _own_module(name: str, package: str | None) -> ModuleType | None:
     for spelling in [name, *([f"{package}.{name}".rstrip(".")] if package else [])]:
         with contextlib.suppress(Exception):  # It may be there only on the nodes.
             spec = importlib.util.find_spec(top := spelling.partition(".")[0])
-            is_library = (
-                top in sys.stdlib_module_names or not spec or is_installed(spec.origin or "")
-            )
-            if top in OUR_PACKAGES or not is_library:
+            is_own = spec and not is_installed(spec.origin or "")
+            if top in OUR_PACKAGES or (is_own and top not in sys.stdlib_module_names):
                 return importlib.import_module(spelling)
     return None
+
+
+@functools.cache
+def _source(file: str) -> str | None:
+    return content(file, stamp(file))
 
 
 @functools.cache
