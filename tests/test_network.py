@@ -192,3 +192,15 @@ def test_onnx_runtime_keeps_no_record_of_its_use(path, tmp_path):
     unset = dict.fromkeys(["ORT_DISABLE_TELEMETRY", "XDG_CACHE_HOME"])
     assert python("-c", script, path, HOME=home, **unset).returncode == 0
     assert list(home.iterdir()) == []
+
+
+def test_a_model_s_shapes_are_noted_so_that_opening_it_again_starts_no_session(
+    path, started, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYCASP_CACHE_DIR", str(tmp_path / "cache"))
+    first, second = Network(path), Network(path)
+    assert (second.inputs, second.outputs, len(started)) == (first.inputs, first.outputs, 1)
+    (note,) = tmp_path.glob("cache/network-*.json")
+    note.write_text("[[1]]")
+    assert Network(path).inputs == first.inputs
+    assert Network(dense(path, WEIGHTS[:, :3])).outputs != first.outputs

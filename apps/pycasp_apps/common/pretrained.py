@@ -4,6 +4,7 @@ A model is the file that the configuration names, or else the one in `model_dir`
 the Hugging Face hub's cache, which is downloaded if need be.
 """
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -11,8 +12,10 @@ import queue
 import shlex
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -89,6 +92,7 @@ MODELS = (SEGMENTATION, SPEAKER)
 
 _loaded: dict[str, tuple[object, pycasp.Network]] = {}
 """By role: what the network that was used last was made from, and that network."""
+_warm: "weakref.WeakSet[pycasp.Network]" = weakref.WeakSet()
 
 
 def load(model: Pretrained, *, backend: str | None = None) -> pycasp.Network:
@@ -149,6 +153,17 @@ def run(
         if not np.isfinite(output).all():
             raise ModelError(f"{network.path} gave NaN or infinity, so it may be damaged.")
         yield from output[: counts.popleft()]
+
+
+@contextlib.contextmanager
+def warming_up(model: Pretrained, network: pycasp.Network | None) -> Iterator[None]:
+    """A block beside which a network is made ready. That takes a second, on one core only."""
+    with ThreadPoolExecutor(1) as beside:
+        if network is not None and network not in _warm and settings("Network").threads != 1:
+            _warm.add(network)
+            # Any fault will show again when it is really run.
+            beside.submit(list, run(model, network, [np.zeros(model.takes, np.float32)]))
+        yield
 
 
 def _open(model: Pretrained, path: Path, backend: str | None) -> pycasp.Network:

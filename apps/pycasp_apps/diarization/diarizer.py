@@ -12,6 +12,7 @@ from typing import Any
 from pycasp import PyCASPWarning, Turn
 from pycasp_apps.common.clock import watched_clock, with_clock
 from pycasp_apps.common.files import is_hdfs
+from pycasp_apps.common.pretrained import SPEAKER, warming_up
 from pycasp_apps.common.threads import small_products
 from pycasp_apps.diarization import hmm, neural, thesis
 from pycasp_apps.diarization.analysis import Analysis
@@ -103,7 +104,8 @@ def _with_networks(
     progress: bool,
 ) -> list[Turn]:
     with small_products():
-        audio = Analysis.of(source, rate, spans, models, progress)
+        with warming_up(SPEAKER, models.speaker):
+            audio = Analysis.of(source, rate, spans, models, progress)
         if not audio.speech.any():
             return []
         least = _feasible(least, int(audio.solo.sum()), stacklevel=4)

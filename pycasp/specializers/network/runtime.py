@@ -1,15 +1,20 @@
 """ONNX Runtime, set up to follow our configuration and to keep to itself."""
 
+import contextlib
 import ctypes
+import json
 import os
 import re
 import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import xxhash
+
 from pycasp import config
 from pycasp.backends.threads import available_cores
 from pycasp.errors import BackendError
+from pycasp.jit.cache import Cache
 
 # Its official builds report on their use to Microsoft, unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -55,12 +60,22 @@ class Sessions:
         _everyone.add(self)
 
     def signature(self, placement: Placement) -> tuple[list[Tensor], list[Tensor]]:
-        """Its inputs and outputs, from a session that is not optimised and so opens quickly."""
+        """Its inputs and outputs. Even a session that is not optimised is slow to open, so on the
+        CPU they are noted in the cache."""
+        cache = Cache(config.settings("Network").cache_dir)
+        hashed = xxhash.xxh3_128(self._content)
+        hashed.update(onnxruntime.__version__.encode())
+        note = f"network-{hashed.hexdigest()[:24]}"
+        if placement.gpu is None:
+            with contextlib.suppress(ValueError, TypeError):
+                inputs, outputs = json.loads(cache.read_note(note))
+                return [Tensor(*each) for each in inputs], [Tensor(*each) for each in outputs]
         session = self._start(placement._replace(threads=1), {}, optimise=False)
         inputs, outputs = (
             [Tensor(each.name, each.type, each.shape) for each in side]
             for side in (session.get_inputs(), session.get_outputs())
         )
+        cache.write_note(note, json.dumps([inputs, outputs]))
         return inputs, outputs
 
     def on(self, placement: Placement, lengths: Lengths) -> Any:
