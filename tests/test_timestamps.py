@@ -96,7 +96,8 @@ def test_timestamps_that_are_far_off_cost_no_sound(tmp_path):
     ("name", "codec", "options", "start"),
     [
         ("a.wmv", "wmav2", {"video": "wmv2", "seconds": 36}, 0),
-        ("a.mkv", "flac", {"sound": lambda t: t + 40, "seconds": 70}, 40),
+        ("a.mkv", "flac", {"sound": lambda t: t + 100, "seconds": 150}, 100),
+        ("a.mkv", "pcm_s16le", {"sound": lambda t: t + 8, "seconds": 38}, 8),
         ("a.mkv", "aac", {"sound": lambda t: t + 7, "picture": lambda t: t + 7}, 0),
         ("a.mp4", "aac", {"sound": lambda t: t + 7, "seconds": 45}, 7),
     ],

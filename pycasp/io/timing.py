@@ -128,7 +128,7 @@ def _lasting(offset: float, source: Iterator[Frame], ahead: deque[Frame], due: f
                 return 0.0
             offset = min(offset, later, key=abs)
         seconds += ahead[n].seconds
-    return offset if n > 1 else 0.0  # Nothing bears out a last frame.
+    return offset if n > 1 or seconds >= _LOOKAHEAD_SECONDS else 0.0  # Not of one last frame.
 
 
 def _joined(ahead: deque[Frame]) -> Frame:
