@@ -262,7 +262,7 @@ def test_pairs_are_ranked_by_their_true_divergence():
     [
         ({"source": np.zeros((RATE, 2))}, "mono samples"),
         ({"source": np.full(RATE, np.nan), "rate": 8000}, "Sample 0 is NaN"),
-        ({"source": None}, "must be a path"),
+        ({"source": None}, "must be a file"),
         ({"source": "a.wav"}, "rate goes with samples"),
         ({"rate": None}, "need their rate"),
         ({"speakers": 0}, "speakers must be"),

@@ -169,6 +169,7 @@ def test_it_runs_in_a_forked_child_and_then_in_the_parent(path):
 
 INTERRUPTED = """
 import os, signal, sys, threading, numpy, pycasp
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
 network = pycasp.Network(sys.argv[1])
 for run in (network, lambda x: list(network.map([x] * 9))):
     threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()

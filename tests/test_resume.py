@@ -166,7 +166,7 @@ def test_data_is_loaded_whole_and_nothing_else_is():
             load_data(cloudpickle.dumps(value))
 
 
-@pytest.mark.parametrize(("version", "kept"), [(1, "848751ee"), (2, "c27fc74b")])
+@pytest.mark.parametrize(("version", "kept"), [(1, "848751ee"), (2, "0a17a50d")])
 def test_a_journal_of_each_format_is_resumed(version, kept):
     shutil.copy(ROOT / f"tests/stored/map-{version}.sqlite", "kept")
     for _ in range(2):

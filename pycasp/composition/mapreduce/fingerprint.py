@@ -2,6 +2,8 @@
 
 A pickle will not do. It holds only the name of an importable function, and its bytes depend on line
 numbers, on the order of sets and on which objects happen to be shared.
+
+Journals and ledgers hold these digests, so a change to how one is made discards their results.
 """
 
 import contextlib
