@@ -26,7 +26,7 @@ def film(
     """`sound` and `picture` give the timestamp of each moment, or None to leave it out."""
     with av.open(str(path), "w") as container:
         tracks = [container.add_stream(codec, rate, layout="mono")]
-        tracks[0].bit_rate = 96000
+        tracks[0].codec_context.bit_rate = 96000
         frame = av.AudioFrame.from_ndarray(np.float32([samples]), "flt", "mono")
         frame.sample_rate, frame.pts, frame.time_base = rate, 0, Fraction(1, rate)
         timed = [(packet, sound) for packet in tracks[0].encode(frame) + tracks[0].encode(None)]

@@ -68,6 +68,14 @@ def test_a_hole_gives_a_warning_and_what_follows_keeps_its_time(tmp_path, name, 
         assert_ticks(path, times)
 
 
+def test_a_broadcast_goes_on_after_a_hole_of_many_megabytes(tmp_path):
+    data = film(tmp_path / "a.ts", SOUND, "mp2").read_bytes()
+    half = len(data) // 376 * 188
+    (tmp_path / "a.ts").write_bytes(data[:half] + bytes(20_000_000) + data[half:])
+    with pytest.warns(PyCASPWarning, match="is damaged"):
+        assert_ticks(tmp_path / "a.ts")
+
+
 def test_every_link_of_a_chained_ogg_file_is_read(tmp_path):
     links = []
     for codec, n_channels in [("OPUS", 1), ("OPUS", 1), ("OPUS", 2), ("VORBIS", 1)]:

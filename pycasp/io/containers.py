@@ -18,10 +18,6 @@ from pycasp.errors import warn
 from pycasp.io.channels import Samples
 from pycasp.io.timing import Frame
 
-_OPTIONS = {
-    "protocol_whitelist": "fd",  # So a playlist cannot make FFmpeg open files or the network.
-    "resync_size": str(2**31 - 1),  # A transport stream goes on after a hole of any length.
-}
 # Older releases fail on tags that are not UTF-8, unless told.
 _TAGS: dict[str, Any] = (
     {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
@@ -46,7 +42,8 @@ def open_container(file: IO[bytes]) -> InputContainer:
 
     FFmpeg gets its descriptor, since Ctrl-C would be lost in calls back to a Python object.
     """
-    options = _OPTIONS | {"fd": str(file.fileno())}
+    # With no other protocol, a playlist cannot make FFmpeg open files or the network.
+    options = {"fd": str(file.fileno()), "protocol_whitelist": "fd"}
     container: InputContainer = av.open("fd:", "r", container_options=options, **_TAGS)
     return container
 
@@ -66,7 +63,7 @@ def frames(file: IO[bytes], name: str, faults: dict[str, None]) -> Iterator[Fram
             faults["some of it cannot be read"] = None
             continue
         with container:
-            track = _Track(container, _main_stream(container, name), faults)
+            track = _Track(link, container, _main_stream(container, name), faults)
             yield from track.frames(start)
             start += track.seconds
     if not start:
@@ -117,10 +114,14 @@ class _Track:
     """
 
     def __init__(
-        self, container: InputContainer, stream: av.AudioStream, faults: dict[str, None]
+        self,
+        file: IO[bytes],
+        container: InputContainer,
+        stream: av.AudioStream,
+        faults: dict[str, None],
     ) -> None:
         self.seconds = 0.0
-        self._container, self._stream, self._faults = container, stream, faults
+        self._file, self._container, self._stream, self._faults = file, container, stream, faults
         self._format = container.format.name
         self._units = {each.index: float(each.time_base or 0) for each in container.streams}
         self._ends: dict[int, float] = {}  # Of each stream's latest packet.
@@ -154,9 +155,12 @@ class _Track:
             self._faults["its end is missing"] = None  # It has no header that gives a length.
 
     def _packets(self) -> Iterator[Any]:
-        """Those of every stream. An error need not be the end."""
+        """Those of every stream. An error need not be the end: a long hole gives many."""
         streams, n_failures = list(self._container.streams), 0
+        farthest = 0
         while n_failures < _MAX_FAILURES_IN_A_ROW:
+            if self._file.tell() > farthest:
+                farthest, n_failures = self._file.tell(), 0
             try:
                 for packet in self._container.demux(streams):
                     n_failures = 0

@@ -104,7 +104,7 @@ def resegment(audio: Analysis, owners: Labels, speakers: Labels, cosines: Frames
     transitions = np.exp(-costs * (1 - np.eye(K + 1)))
     transitions /= transitions.sum(axis=1, keepdims=True)
     path = HMM(transitions, min_duration=[MIN_TURN] * K + [MIN_PAUSE]).decode(scores)
-    return np.where(solo, np.append(present, NOBODY)[path], NOBODY)
+    return np.where(solo, np.append(present, [NOBODY])[path], NOBODY)
 
 
 def second_speakers(audio: Analysis, labels: Labels, first: Labels) -> Labels:

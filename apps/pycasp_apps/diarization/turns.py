@@ -18,7 +18,7 @@ def turns_of(speech: Speech, labels: Labels, shortest: int, longest_pause: int) 
     changes = np.flatnonzero(np.diff(labels)) + 1
     middles = (heard[changes - 1] + heard[changes] + 1) // 2
     lengths = np.diff(middles, prepend=0, append=len(speech.turns))
-    by_frame = np.append(labels[0] if len(labels) else 0, labels[changes]).repeat(lengths)
+    by_frame = np.append(labels[:1] if len(labels) else [0], labels[changes]).repeat(lengths)
 
     spans: list[list[int]] = []
     for offset, end in runs(speech.turns).tolist():

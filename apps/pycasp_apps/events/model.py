@@ -62,8 +62,8 @@ class Calibration(NamedTuple):
         n_right, n_wrong = is_right.sum(), (~is_right).sum()
         targets = np.where(is_right, (n_right + 1) / (n_right + 2), 1 / (n_wrong + 2))
         # One more case, a tie that is right half of the time, gives a slope even with no errors.
-        x = np.column_stack([np.append(margins, 0), np.ones(len(margins) + 1)])
-        targets = np.append(targets, 0.5)
+        x = np.column_stack([np.append(margins, [0]), np.ones(len(margins) + 1)])
+        targets = np.append(targets, [0.5])
 
         def loss(theta: Doubles) -> tuple[float, Doubles]:
             z = x @ theta
@@ -79,7 +79,7 @@ class Calibration(NamedTuple):
         """A new clip falls below the k-th of n with probability k / (n + 1)."""
         if not (isinstance(miss_rate, int | float | np.floating) and 0 <= miss_rate < 1):
             raise ValueError(f"miss_rate must be from 0 to under 1, as in 0.05, not {miss_rate!r}.")
-        known = np.append(0, self.typicalities)
+        known = np.append([0], self.typicalities)
         return float(np.interp(miss_rate * len(known), np.arange(len(known)), known))
 
 

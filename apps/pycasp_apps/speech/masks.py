@@ -42,4 +42,4 @@ def peaks(values: NDArray[Any], threshold: float, reach: int) -> list[int]:
 
 def in_runs(function: np.ufunc, values: NDArray[Any], intervals: Intervals) -> NDArray[Any]:
     """The sum, say, or the maximum of the values in each interval."""
-    return function.reduceat(np.append(values, 0), intervals.ravel())[::2]
+    return function.reduceat(np.append(values, [0]), intervals.ravel())[::2]

@@ -46,7 +46,7 @@ def with_pauses(cue: Cue, timeline: Timeline) -> Cue:
     edges = np.array([cue.start, *itertools.chain(*pauses), cue.end])
     lengths = np.diff(edges)
     lengths[1::2] *= kept
-    marks = first + np.append(0, lengths.cumsum()) * (last - first) / max(lengths.sum(), 1e-9)
+    marks = first + np.append([0], lengths.cumsum()) * (last - first) / max(lengths.sum(), 1e-9)
     starts, ends = np.interp([word[2:] for word in cue.words], marks, edges).T.tolist()
     words = [
         w._replace(start=round(a, 3), end=round(b, 3))

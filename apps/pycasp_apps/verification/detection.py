@@ -19,7 +19,7 @@ class Tradeoff(NamedTuple):
     def of(cls, scores: ArrayLike, is_target: ArrayLike) -> "Tradeoff":
         scores, is_target = np.asarray(scores, float), np.asarray(is_target, bool)
         targets, others = np.sort(scores[is_target]), np.sort(scores[~is_target])
-        thresholds = np.append(np.inf, np.unique(scores)[::-1])
+        thresholds = np.append([np.inf], np.unique(scores)[::-1])
         return cls(
             1 - others.searchsorted(thresholds) / len(others),
             targets.searchsorted(thresholds) / len(targets),

@@ -88,13 +88,13 @@ class Recipe:
 
     def _filters(self, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64], Doubles]:
         """Triangles up to half the rate, as the starts, bins and gains of a CSR matrix."""
-        hertz = np.append(_LOWEST_HZ, np.fft.rfftfreq(self.n_fft, 1 / self.rate))
+        hertz = np.append([_LOWEST_HZ], np.fft.rfftfreq(self.n_fft, 1 / self.rate))
         scaled = np.log1p(hertz / 700) if self.scale == "mel" else hertz
         places = (scaled[1:-1] - scaled[0]) / (scaled[-1] - scaled[0]) * (count + 1)
         # Filter f rises from the place f to f + 1, and falls to f + 2.
         firsts = places.searchsorted(np.arange(count), "right")
         lengths = places.searchsorted(np.arange(count) + 2) - firsts
-        starts, filters = np.append(0, lengths.cumsum()), np.arange(count).repeat(lengths)
+        starts, filters = np.append([0], lengths.cumsum()), np.arange(count).repeat(lengths)
         bins = np.arange(starts[-1]) + (firsts - starts[:-1])[filters]
         return starts, bins, 1 - np.abs(places[bins] - filters - 1)
 

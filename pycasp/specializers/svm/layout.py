@@ -109,7 +109,7 @@ class Layout:
         if (used := self.used_columns) is None:
             return columns
         places = used.searchsorted(columns)
-        return np.where(np.append(used, -1)[places] == columns, places, len(used))
+        return np.where(np.append(used, [-1])[places] == columns, places, len(used))
 
 
 def compress(x: Any) -> tuple[Indices, Indices, Any]:

@@ -45,7 +45,7 @@ class Classes:
     def of(cls, codes: Indices, costs: Doubles) -> "Classes":
         members = np.argsort(codes, kind="stable")
         members = members[costs[members] > 0]
-        return cls(members, np.append(0, np.bincount(codes[members]).cumsum()), costs[members])
+        return cls(members, np.append([0], np.bincount(codes[members]).cumsum()), costs[members])
 
     def sizes(self, pairs: Indices) -> Indices:
         sizes = self.starts[1:] - self.starts[:-1]

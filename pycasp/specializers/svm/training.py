@@ -100,8 +100,8 @@ class Training:
 
         is_support = np.zeros(len(classes.members), bool)
         is_support[members] = True
-        support, before = classes.members[is_support], np.append(0, is_support.cumsum())
-        weights = Weights(np.append(0, counts.cumsum()), before[members], values)
+        support, before = classes.members[is_support], np.append([0], is_support.cumsum())
+        weights = Weights(np.append([0], counts.cumsum()), before[members], values)
         vectors, by_class = self._take(support), np.diff(before[classes.starts])
         machine = Machine(task.kernel, labels, vectors, by_class, support, weights, biases)
         return machine, objective, Progress(steps, gaps)
