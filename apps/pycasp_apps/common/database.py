@@ -50,7 +50,9 @@ class Format:
         address = f"{path.absolute().as_uri()}?mode=rw"  # Which never makes a file.
         with (
             self._explained(path),
-            contextlib.closing(sqlite3.connect(address, PATIENCE_SECONDS, uri=True)) as database,
+            contextlib.closing(
+                sqlite3.connect(address, timeout=PATIENCE_SECONDS, uri=True)
+            ) as database,
         ):
             database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             if column(database, "PRAGMA application_id") != [int.from_bytes(self.mark, "big")]:
