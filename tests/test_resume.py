@@ -151,6 +151,13 @@ def test_a_journal_that_someone_else_wrote_runs_no_code(monkeypatch, tmp_path):
     assert not Path("touched").exists()
 
 
+def test_with_no_home_no_key_is_kept_in_the_working_folder(monkeypatch):
+    monkeypatch.setattr("platformdirs.user_state_path", lambda *_, **__: Path("~/state"))
+    first = pycasp.map(os.urandom, [8], options=OPTIONS)
+    assert pycasp.map(os.urandom, [8], options=OPTIONS) == first
+    assert list(Path().iterdir()) == [Path("kept")]
+
+
 def test_data_is_loaded_whole_and_nothing_else_is():
     arrays = [
         np.arange(6.0).reshape(2, 3).T,

@@ -4,6 +4,7 @@ What this user's PyCASP wrote bears a signature, and may hold anything. The rest
 """
 
 import collections
+import contextlib
 import datetime
 import hmac
 import io
@@ -17,6 +18,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
+from pycasp.config import user_folder
 from pycasp.io.rttm import Turn
 
 _KEY_BYTES = 32
@@ -27,19 +29,18 @@ class Signer:
 
     def __init__(self) -> None:
         self._key = secrets.token_bytes(_KEY_BYTES)
-        path = platformdirs.user_state_path("pycasp") / "resume.key"
-        try:
+        path = user_folder(platformdirs.user_state_path) / "resume.key"
+        if not path.is_absolute():  # With no home, it would lie in the working folder.
+            return
+        with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             # Appending lets jobs that start together all agree on the first key.
-            with os.fdopen(
-                os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "a+b", 0
-            ) as file:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+            with os.fdopen(descriptor, "a+b", buffering=0) as file:
                 if file.tell() < _KEY_BYTES:
                     file.write(self._key)
                 file.seek(0)
                 self._key = (file.read(_KEY_BYTES) + self._key)[:_KEY_BYTES]
-        except OSError:
-            pass
 
     def signature(self, message: bytes) -> bytes:
         return hmac.digest(self._key, message, "sha256")
