@@ -1,9 +1,13 @@
 """Ways to spoil a recording at 16 kHz, which leave its times as they are."""
 
+import io
 from collections.abc import Callable
 
+import av
 import numpy as np
 from scipy import signal
+
+import pycasp
 
 RATE = 16000
 rng = np.random.default_rng(0)
@@ -29,12 +33,27 @@ def from_half_way(degrade: Callable) -> Callable:
     return lambda x: np.concatenate([x[: len(x) // 2], degrade(x)[len(x) // 2 :]])
 
 
-def reverberant(samples: np.ndarray) -> np.ndarray:
-    """A new room each time, whose echoes are as strong as the voice and fall 60 dB in 0.5 s."""
-    response = rng.standard_normal(RATE // 2) * np.logspace(0, -3, RATE // 2)
+def room(seconds: float = 0.5) -> Callable:
+    """A new room, whose echoes are as strong as the voice and fall 60 dB in this time."""
+    length = round(seconds * RATE)
+    response = rng.standard_normal(length) * np.logspace(0, -3, length)
     response /= np.linalg.norm(response)
     response[0] = 1
-    return signal.fftconvolve(samples, response)[: len(samples)]
+    return lambda samples: signal.fftconvolve(samples, response)[: len(samples)]
+
+
+def reverberant(samples: np.ndarray) -> np.ndarray:
+    return room()(samples)
+
+
+def mp3(samples: np.ndarray) -> np.ndarray:
+    """At 24 kbit/s."""
+    file, frame = io.BytesIO(), av.AudioFrame.from_ndarray(np.float32([samples]), "flt", "mono")
+    frame.sample_rate = RATE
+    with av.open(file, "w", format="mp3") as container:
+        stream = container.add_stream("libmp3lame", rate=RATE, layout="mono", bit_rate=24_000)
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return pycasp.load_audio(file)
 
 
 def telephone(samples: np.ndarray) -> np.ndarray:

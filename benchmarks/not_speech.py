@@ -9,7 +9,7 @@ from common import Table
 
 import pycasp
 from pycasp_apps.diarization import diarize
-from pycasp_apps.speech import frames_in
+from pycasp_apps.speech.frames import frames_in
 
 
 def main(folders: list[Path], method: str) -> None:

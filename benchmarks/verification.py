@@ -1,12 +1,14 @@
-"""Accuracy and speed of speaker verification, beside a plain GMM-UBM.
+"""Accuracy and speed of speaker verification, beside sherpa-onnx's extractor and a plain cosine.
 
 FOLDER holds background.txt, enroll.txt and trials*.txt, as `pycasp verify evaluate` takes them.
-With --episodes, it also names the voices in recordings that lie beside their RTTM files.
+Every system gets the same samples, and sherpa-onnx gets the same network. With --episodes, it names
+the voices in recordings that lie beside their RTTM files instead.
 """
 
 import argparse
 import functools
-import itertools
+import os
+import shutil
 import tempfile
 import time
 import warnings
@@ -15,138 +17,183 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+import sherpa_onnx
 from common import Table, print_machine
-from degradations import RATE, clean, noisy, reverberant, telephone
+from degradations import RATE, clean, clipped, mp3, noisy, reverberant, room, telephone
 
 import pycasp
-from pycasp_apps.speech import detect_speech, log_spectra
+from pycasp_apps.common import pretrained
+from pycasp_apps.speech.embeddings import unit
+from pycasp_apps.speech.utterance import Utterance
 from pycasp_apps.verification import Speakers, lists
 from pycasp_apps.verification.detection import Tradeoff
-from pycasp_apps.verification.voiceprint import threshold
+from pycasp_apps.verification.gallery import Gallery
+from pycasp_apps.verification.pieces import pieces_of
+from pycasp_apps.verification.verifier import Verifier
 
+METHODS = "neural", "thesis"
 load = functools.cache(pycasp.load_audio)
+one_room = room(0.6)
 
 
 def shortened(samples: np.ndarray) -> np.ndarray:
     return samples[len(samples) // 2 - 3 * RATE // 4 :][: 3 * RATE // 2]
 
 
-DEGRADATIONS = {
-    "white noise at 15 dB": noisy,
-    "reverberation": reverberant,
-    "telephone band": telephone,
-    "cut to 1.5 s": shortened,
+def bad_call(samples: np.ndarray) -> np.ndarray:
+    return telephone(noisy(one_room(samples), 20))
+
+
+# The channels of the background, the enrolment and the test.
+ROWS = {
+    "as recorded": (clean, clean, clean),
+    "test: cut to 1.5 s": (clean, clean, shortened),
+    "test: reverberation": (clean, clean, reverberant),
+    "test: telephone band": (clean, clean, telephone),
+    "test: white noise": (clean, clean, noisy),
+    "both: telephone band": (clean, telephone, telephone),
+    "both: white noise": (clean, noisy, noisy),
+    "both: one room": (clean, one_room, one_room),
+    "both: room, noise and telephone": (clean, bad_call, bad_call),
+    "both: MP3 at 24 kbit/s": (clean, mp3, mp3),
+    "both: clipped": (clean, clipped, clipped),
+    "background too: telephone band": (telephone, telephone, telephone),
+    "background too: white noise": (noisy, noisy, noisy),
+    "background only: telephone band": (telephone, clean, clean),
 }
 
 
-class Plain:
-    """32 Gaussians over 19 MFCCs and their slopes, less their means, and a likelihood ratio."""
-
-    def __init__(self, background: Sequence[np.ndarray]) -> None:
-        self.background, self.models = pycasp.GMM(32, 38), {}
-        self.background.train(self._frames(background, RATE), max_em_iters=20)
-
-    def enroll(self, name: str, *clips: np.ndarray, rate: int) -> None:
-        self.models[name] = self.background.adapt(self._frames(clips, rate))
-
-    def scores(self, clip: np.ndarray, rate: int) -> dict[str, float]:
-        models = [self.background, *self.models.values()]
-        base, *own = pycasp.gmm.score_many(models, self._frames([clip], rate)).mean(axis=1)
-        return dict(zip(self.models, np.array(own) - base, strict=True))
-
-    @staticmethod
-    def _frames(clips: Sequence[np.ndarray], rate: int) -> np.ndarray:
-        parts = [
-            pycasp.mfcc(x, rate, deltas=1)[detect_speech(log_spectra(x, rate)).audible]
-            for x in clips
-        ]
-        parts = [part - part.mean(axis=0) for part in parts if len(part)]
-        return np.concatenate(parts, dtype=np.float32)  # ValueError if there is no speech.
+@functools.cache
+def heard(path: Path, degrade: Callable) -> np.ndarray:
+    return np.float32(degrade(load(path)))
 
 
-def create(scratch: Path, recordings: Sequence[np.ndarray]) -> Speakers:
-    return Speakers.create(Path(tempfile.mkdtemp(dir=scratch), "store"), *recordings, rate=RATE)
+class Sherpa:
+    """A speaker is the mean of the embeddings of their clips."""
+
+    def __init__(self) -> None:
+        model = str(pretrained.load(pretrained.SPEAKER).path)
+        config = sherpa_onnx.SpeakerEmbeddingExtractorConfig(model, len(os.sched_getaffinity(0)))
+        self._extractor = sherpa_onnx.SpeakerEmbeddingExtractor(config)
+        self.embed = functools.cache(self._embed)
+
+    def scores(self, enrolments: dict, trials: list, enrolled: Callable, tested: Callable) -> list:
+        speakers = {
+            name: unit(sum(self.embed(path, enrolled) for path in paths))
+            for name, paths in enrolments.items()
+        }
+        return [speakers[trial.speaker] @ self.embed(trial.path, tested) for trial in trials]
+
+    def _embed(self, path: Path, degrade: Callable) -> np.ndarray:
+        stream = self._extractor.create_stream()
+        stream.accept_waveform(RATE, heard(path, degrade))
+        stream.input_finished()
+        return unit(np.array(self._extractor.compute(stream)))
 
 
-def timed(function: Callable, *arguments: object) -> tuple[object, float]:
-    began = time.perf_counter()
-    return function(*arguments), time.perf_counter() - began
+def create(scratch: Path, recordings: Sequence[np.ndarray], method: str) -> Path:
+    path = Path(tempfile.mkdtemp(dir=scratch), "store")
+    Speakers.create(path, *recordings, rate=RATE, method=method)
+    return path
 
 
-def enroll_all(system: Speakers | Plain, enrolments: dict, degrade: Callable = clean) -> None:
-    for name, paths in enrolments.items():
-        system.enroll(name, *(degrade(load(path)) for path in paths), rate=RATE)
-
-
-def score_all(system: Speakers | Plain, trials: list, degrade: Callable = clean) -> np.ndarray:
-    """A clip with too little speech is rejected."""
-    by_file = {}
+def embed_all(verifier: Verifier, trials: list, degrade: Callable) -> dict:
+    """A clip with too little speech is left out, and so is rejected."""
+    speech = {}
     for path in dict.fromkeys(trial.path for trial in trials):
         try:
-            by_file[path] = system.scores(degrade(load(path)), rate=RATE)
+            pieces = pieces_of(Utterance.of(heard(path, degrade), RATE))
         except ValueError:
-            by_file[path] = {}
-    return np.array([by_file[trial.path].get(trial.speaker, -99) for trial in trials])
+            continue
+        (speech[path],) = verifier.method.embed([pieces])
+    return speech
 
 
-def accuracy(folder: Path, scratch: Path) -> Speakers:
-    background = [load(path) for path in lists.read_background(folder / "background.txt")]
+def try_in_groups(verifier: Verifier, size: int, trials: list, speech: dict) -> np.ndarray:
+    """The score and the threshold of each trial, when so many are enrolled at a time."""
+    names, found = list(verifier.voiceprints), {}
+    for first in range(0, len(names), size):
+        group = {name: verifier.voiceprints[name] for name in names[first : first + size]}
+        few = Verifier(verifier.method, group, verifier.calibration)
+        for path, each in speech.items():
+            for name, score in few.score_speech(each).items():
+                found[name, path] = score.value, few.threshold(score, 0.01)
+    return np.array([found.get((trial.speaker, trial.path), (-99, 0)) for trial in trials]).T
+
+
+def identify_all(verifier: Verifier, trials: list, speech: dict) -> tuple[float, float]:
+    """The shares of clips that get a name without their speaker enrolled, and none with them."""
+    names, targets = set(verifier.voiceprints), [t for t in trials if t.is_target]
+    named = missed = 0
+    for speaker, _, path, _ in targets:
+        named += path in speech and bool(verifier.best(speech[path], [*names - {speaker}])[1])
+        missed += path not in speech or verifier.best(speech[path], [*names])[1].speaker != speaker
+    return 100 * named / len(targets), 100 * missed / len(targets)
+
+
+def accuracy(folder: Path, scratch: Path, rows: Sequence[str]) -> None:
+    background = lists.read_background(folder / "background.txt")
     enrolments = lists.read_enrolments(folder / "enroll.txt")
-    trials = lists.read_trials(folder / "trials.txt", enrolments)
-    for path in [*(trial.path for trial in trials), *itertools.chain(*enrolments.values())]:
-        load(path)
-    enroll_all(create(scratch, background), dict([next(iter(enrolments.items()))]))  # Compiles.
+    trials = {f.name: lists.read_trials(f, enrolments) for f in sorted(folder.glob("trials*.txt"))}
+    sherpa, seconds = Sherpa(), {}
 
-    table, systems = Table("Seconds, after decoding", "system", "init", "enrol", "test"), []
-    for name, make in {"PyCASP": functools.partial(create, scratch), "plain": Plain}.items():
-        system, to_make = timed(make, background)
-        to_enroll, to_test = timed(enroll_all, system, enrolments), timed(score_all, system, trials)
-        table.row(name, to_make, to_enroll[1], to_test[1])
-        systems.append(system)
+    def timed(step: tuple, function: Callable, *arguments: object) -> object:
+        began, result = time.perf_counter(), function(*arguments)
+        seconds.setdefault(step, time.perf_counter() - began)
+        return result
+
+    @functools.cache
+    def empty(method: str, degrade: Callable) -> Path:
+        recordings = [heard(path, degrade) for path in background]
+        return timed((method, "init"), create, scratch, recordings, method)
+
+    @functools.cache
+    def enrolled(method: str, of_background: Callable, degrade: Callable) -> Verifier:
+        speakers = Speakers(path := shutil.copy(empty(method, of_background), scratch / "store"))
+        clips = {name: [heard(p, degrade) for p in paths] for name, paths in enrolments.items()}
+        enroll = functools.partial(speakers.enroll, rate=RATE, force=True)
+        timed((method, "enrol"), lambda: [enroll(name, *clips[name]) for name in clips])
+        return Gallery(path).verifier()
 
     table = Table(
-        "Errors in percent. The last three are at the threshold for 1% or 0.1% false accepts.",
-        *("trials".ljust(44), "plain EER", "EER", "minDCF", "misses", "FA at 1%", "FA at 0.1%"),
+        "Errors in percent. False accepts are at the default of 1%, with 1, 3 or all enrolled.\n"
+        "worst is for the one speaker with most. named and unnamed are the errors of identify.",
+        *("trials".ljust(42), "method", "sherpa EER", "EER", "minDCF", "misses"),
+        *("FA 1", "FA 3", "FA all", "worst", "named", "unnamed"),
     )
 
-    def row(name: str, systems: Sequence, trials: list, degrade: Callable) -> None:
-        ours, plain = (score_all(system, trials, degrade) for system in systems)
-        is_target = np.array([trial.is_target for trial in trials])
-        tradeoff = Tradeoff.of(ours, is_target)
+    def report(name: str, verifier: Verifier, listed: list, speech: dict, peer: list) -> None:
+        is_target, who = (np.array([t[k] for t in listed]) for k in (3, 0))
+        results = [try_in_groups(verifier, n, listed, speech) for n in (1, 3, len(enrolments))]
+        accepted = [scores > thresholds for scores, thresholds in results]
+        tradeoff = Tradeoff.of(results[0][0], is_target)
         table.row(
-            name,
-            100 * Tradeoff.of(plain, is_target).equal_error_rate,
-            100 * tradeoff.equal_error_rate,
+            *(name, verifier.method.name),
+            *(
+                f"{100 * each.equal_error_rate:.2f}"
+                for each in (Tradeoff.of(peer, is_target), tradeoff)
+            ),
             f"{tradeoff.least_cost:.3f}",
-            100 * np.mean(ours[is_target] <= threshold(0.01)),
-            *(100 * np.mean(ours[~is_target] > threshold(rate)) for rate in (0.01, 0.001)),
+            100 * max(np.mean(~each[is_target]) for each in accepted),
+            *(f"{100 * np.mean(each[~is_target]):.2f}" for each in accepted),
+            100 * max(np.mean(accepted[0][~is_target & (who == each)]) for each in enrolments),
+            *identify_all(verifier, listed, speech),
         )
 
-    for file in sorted(folder.glob("trials*.txt")):
-        row(file.name, systems, lists.read_trials(file, enrolments), clean)
-    for name, degrade in DEGRADATIONS.items():
-        row(f"test: {name}", systems, trials, degrade)
-    for name, of_background, degrade in [
-        ("enrolment and test: white noise", clean, noisy),
-        ("enrolment and test: telephone band", clean, telephone),
-        ("background too: white noise", noisy, noisy),
-        ("background too: telephone band", telephone, telephone),
-    ]:
-        recordings = list(map(of_background, background))
-        others = create(scratch, recordings), Plain(recordings)
-        for system in others:
-            enroll_all(system, enrolments, degrade)
-        row(name, others, trials, degrade)
+    for row in rows:
+        of_background, of_enrolment, of_test = ROWS[row]
+        for method in METHODS:
+            verifier = enrolled(method, of_background, of_enrolment)
+            speech = timed((method, "test"), embed_all, verifier, trials["trials.txt"], of_test)
+            for file in trials if row == "as recorded" else ["trials.txt"]:
+                arguments = enrolments, trials[file], of_enrolment, of_test
+                peer = timed(("sherpa-onnx", "all"), sherpa.scores, *arguments)
+                name = row if file == "trials.txt" else file
+                report(name, verifier, trials[file], speech, peer)
 
-    # Without a clip's own speaker, it is a stranger to all the others.
-    scores, is_target = score_all(systems[0], trials), np.array([t.is_target for t in trials])
-    passed = scores > threshold(0.01, len(enrolments) - 1)
-    named = {trial.path for trial, wrong in zip(trials, passed & ~is_target, strict=True) if wrong}
-    print(
-        f"\nidentify at 1%: {len(named)} of {len({trial.path for trial in trials})} strangers are "
-        f"given a name, and {np.sum(is_target & ~passed)} of {is_target.sum()} speakers are missed."
-    )
-    return systems[0]
+    table = Table("Seconds for the first row.", "system".ljust(12), "step".ljust(6), "seconds")
+    for (system, step), taken in seconds.items():
+        table.row(system, step, taken)
 
 
 def name_voices(speakers: Speakers, known: Sequence[Path], others: Sequence[Path]) -> Counter:
@@ -154,11 +201,8 @@ def name_voices(speakers: Speakers, known: Sequence[Path], others: Sequence[Path
     turns = {}
     for episode in [*known, *others]:
         (turns[episode],) = pycasp.read_rttm(episode.with_suffix(".rttm")).values()
-    for name in speakers.enrolled():
-        speakers.remove(name)
     for episode in known:
-        for name in {turn.speaker for turn in turns[episode]}:
-            speakers.enroll(name, load(episode), rate=RATE, turns=turns[episode])
+        speakers.enroll_all(load(episode), turns[episode], rate=RATE, force=True)
     counts, enrolled = Counter(), speakers.enrolled()
     for episode in others:
         named = speakers.name_turns(load(episode), turns[episode], rate=RATE)
@@ -170,43 +214,40 @@ def name_voices(speakers: Speakers, known: Sequence[Path], others: Sequence[Path
     return counts
 
 
-def podcasts(episodes: Sequence[Path], large: Speakers, folder: Path, scratch: Path) -> None:
-    """FA is of `test` at 1%, on 4 s of each recording in background.txt, who are all strangers."""
-    strangers = [
-        load(path)[: 4 * RATE] for path in lists.read_background(folder / "background.txt")
-    ]
+def podcasts(episodes: Sequence[Path], folder: Path, scratch: Path) -> None:
+    """Each episode in turn is the background and the enrolment.
+
+    FA is of `test` at 1%, on 4 s of each recording in background.txt, who are all strangers.
+    """
+    strangers = [load(p)[: 4 * RATE] for p in lists.read_background(folder / "background.txt")]
     outcomes = ["right", "missed", "wrong", "strangers unnamed"]
-    table = Table(
-        "Voices named in the other episodes, over each run of so many episodes.",
-        *("background".ljust(34), "voices", *outcomes, "FA"),
-    )
-    for n_known in (1, 3):
-        own, given, sizes, scores = Counter(), Counter(), [], []
-        for first in range(len(episodes)):
-            order = [*episodes[first:], *episodes[:first]]
-            known, others = order[:n_known], order[n_known:]
+    table = Table("Voices named in the other episodes.", "method", "voices", *outcomes, "FA")
+    for method in METHODS:
+        counts, sizes, accepted = Counter(), [], []
+        for episode in episodes:
             try:
-                speakers = create(scratch, list(map(load, known)))
+                speakers = Speakers(path := create(scratch, [load(episode)], method))
             except ValueError:  # Only one voice.
                 continue
-            own += name_voices(speakers, known, others)
-            given += name_voices(large, known, others)
-            scores += [s for clip in strangers for s in speakers.scores(clip, rate=RATE).values()]
+            counts += name_voices(speakers, [episode], [e for e in episodes if e != episode])
+            verifier = Gallery(path).verifier()
+            scores = [score for x in strangers for score in verifier.score(x, RATE).values()]
+            accepted += [score.value > verifier.threshold(score, 0.01) for score in scores]
             sizes.append(speakers.background_voices)
         span = f"{min(sizes)} to {max(sizes)}"
-        false_accepts = 100 * np.mean(np.array(scores) > threshold(0.01))
-        table.row(f"the {n_known} enrolled from", span, *(own[o] for o in outcomes), false_accepts)
-        table.row("background.txt", large.background_voices, *(given[o] for o in outcomes))
+        table.row(method, span, *(counts[each] for each in outcomes), 100 * np.mean(accepted))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, metavar="ROW")
     parser.add_argument("--episodes", type=Path, nargs="+", metavar="FILE")
     options = parser.parse_args()
     print_machine()
     warnings.filterwarnings("ignore", "This speech of|The audio has little")
     with tempfile.TemporaryDirectory() as scratch:
-        large = accuracy(options.folder, Path(scratch))
         if options.episodes:
-            podcasts(options.episodes, large, options.folder, Path(scratch))
+            podcasts(options.episodes, options.folder, Path(scratch))
+        else:
+            accuracy(options.folder, Path(scratch), options.rows)

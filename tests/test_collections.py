@@ -18,7 +18,9 @@ from pycasp_apps import music
 from pycasp_apps.events import Detector, Index, store
 from pycasp_apps.verification import Speakers
 from support import ROOT
-from verification_support import JOHN, turn
+from verification_support import CORI, turn, without_the_network
+
+pytestmark = without_the_network
 
 STORED = ROOT / "tests/stored"
 
@@ -122,13 +124,13 @@ USES = {
     "music-{}.library": lambda path: (
         music.Library(path).recommend(artist="Bells", title="Dawn")[0].title
     ),
-    "speakers-{}.store": lambda path: Speakers(path).identify(turn(JOHN), rate=16000).speaker,
+    "speakers-{}.store": lambda path: Speakers(path).identify(turn(CORI), rate=16000).speaker,
 }
 
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
-    ("name", "expected"), [*zip(USES, ["a.wav", "hiss", "Rain", "John Doe"], strict=True)]
+    ("name", "expected"), [*zip(USES, ["a.wav", "hiss", "Rain", "Zoë"], strict=True)]
 )
 def test_every_format_opens_and_reading_changes_nothing(name, expected, version):
     path = Path(shutil.copy(STORED / name.format(version), "file"))
@@ -142,7 +144,7 @@ def test_every_format_opens_and_reading_changes_nothing(name, expected, version)
     [
         ("events-{}.index", lambda path: Index(path).relearn()),
         ("music-{}.library", lambda path: music.index(path, relearn=True)),
-        ("speakers-{}.store", lambda path: Speakers(path).remove("Zoë")),
+        ("speakers-{}.store", lambda path: Speakers(path).remove("John Doe")),
     ],
 )
 def test_the_first_change_upgrades_format_1_to_what_a_new_file_has(name, change):
@@ -150,10 +152,11 @@ def test_the_first_change_upgrades_format_1_to_what_a_new_file_has(name, change)
         sql = "SELECT t.name || '.' || c.name FROM sqlite_master t, pragma_table_info(t.name) c"
         return sorted(query(path, sql)), query(path, "SELECT name FROM extractor")
 
-    old, new = (shutil.copy(STORED / name.format(n), f"{n}") for n in (1, 2))
+    version = max(int(file.stem[-1]) for file in STORED.glob(name.format("?")))
+    old, new = (shutil.copy(STORED / name.format(n), f"{n}") for n in (1, version))
     before = USES[name](old)
     change(old)
-    assert (USES[name](old), query(old, "PRAGMA user_version")) == (before, [2])
+    assert (USES[name](old), query(old, "PRAGMA user_version")) == (before, [version])
     assert columns(old) == columns(new)
 
 
@@ -182,6 +185,12 @@ def add_song(path):
             lambda path: Speakers(path).enroll("Al", turn(4), rate=16000),
             "pieces FROM clips",
             "piece_0",
+        ),
+        (
+            "speakers-3.store",
+            lambda path: Speakers(path).enroll("Al", turn(4), rate=16000),
+            "pieces FROM clips",
+            "banks_0",
         ),
     ],
 )

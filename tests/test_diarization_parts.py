@@ -10,7 +10,7 @@ from pycasp_apps.diarization import blocks, clustering
 from pycasp_apps.diarization.background import LOCAL_FRAMES, less_local_mean, whitened
 from pycasp_apps.diarization.repeats import REACH, replayed
 from pycasp_apps.diarization.turns import turns_of
-from pycasp_apps.speech import Speech
+from pycasp_apps.speech.detector import Speech
 
 
 def noise(*shape):

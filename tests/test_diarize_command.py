@@ -14,6 +14,8 @@ from click.testing import CliRunner
 from pycasp import PyCASPWarning, Turn, read_rttm
 from pycasp_apps.cli import job, main
 from pycasp_apps.diarization.plot import save_timeline, timeline
+from pycasp_apps.verification import Speakers
+from verification_support import stored_copy
 
 TURNS = [Turn(0, 2, "speaker_1"), Turn(2, 4.5, "speaker_2")]
 SRT = "1\n00:00:00,000 --> 00:00:01,000\n{}\n\n"
@@ -202,11 +204,12 @@ def store(monkeypatch):
     """The names in a stand-in for a store, of which the first two are found in any recording."""
     names = ["Ann Lee", "Zoë\n<B>"]
 
-    def name_turns(source, turns):
-        return [turn._replace(speaker=name) for turn, name in zip(turns, names, strict=False)]
+    def name_turns(source, turns, false_accept):
+        found = names if false_accept > 1e-9 else ["unknown_1", "unknown_2"]
+        return [turn._replace(speaker=name) for turn, name in zip(turns, found, strict=False)]
 
-    speakers = SimpleNamespace(enrolled=lambda: names, name_turns=name_turns)
-    monkeypatch.setattr("pycasp_apps.verification.Speakers", lambda path: speakers)
+    verifier = SimpleNamespace(voiceprints=names, name_turns=name_turns)
+    monkeypatch.setattr("pycasp_apps.cli.diarize_run.open_verifier", lambda *_: verifier)
     return names
 
 
@@ -220,8 +223,15 @@ def test_known_names_are_whole_except_in_rttm_where_they_stay_distinct(store):
     assert "[Ann Lee]: " in run("a.wav --known store --transcript a.srt").stdout
 
 
-def test_a_store_with_nobody_in_it_is_refused_before_any_work(store, calls):
-    store.clear()
+def test_the_false_accept_rate_reaches_the_naming(store):
+    rttm = run("a.wav --known store --false-accept 1e-10").stdout
+    assert [line.split()[7] for line in rttm.splitlines()] == ["unknown_1", "unknown_2"]
+
+
+def test_a_store_with_nobody_in_it_is_refused_before_any_work(calls):
+    speakers = Speakers(stored_copy(Path()))
+    for name in speakers.enrolled():
+        speakers.remove(name)
     result = run("a.wav b.wav --known store")
     assert (result.exit_code, calls, result.stderr.count("Nobody is enrolled")) == (1, {}, 1)
 

@@ -15,7 +15,7 @@ from map_support import recordings
 from onnx_support import dense, embedder, segmenter
 from pycasp import PyCASPError, PyCASPWarning
 from pycasp_apps.common import pretrained
-from pycasp_apps.diarization import Models, diarize, load_models, models
+from pycasp_apps.diarization import Models, diarize, load_models
 from speech_support import RATE, speakers_of
 from support import command, python
 
@@ -108,7 +108,7 @@ def named(files, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _nothing_announced(monkeypatch):
-    monkeypatch.setattr(models, "_announced", set())
+    monkeypatch.setattr(pretrained, "_announced", set())
 
 
 def count_speakers(result):

@@ -38,6 +38,7 @@ PUBLIC_MODULES = [
     "pycasp_apps.diarization",
     "pycasp_apps.events",
     "pycasp_apps.music",
+    "pycasp_apps.speech",
     "pycasp_apps.transcripts",
     "pycasp_apps.verification",
 ]
@@ -140,8 +141,8 @@ def test_the_python_in_the_docs_runs(page, tmp_path):
         labelled(tmp_path, 2)
         write(tmp_path / "Videos/walk.wav", story("beep", 2, "knock"))
     # With no models at hand, the default method says that it falls back.
-    quiet = "ignore:Using the hmm method"
-    result = python("-W", quiet, "-c", "\n".join(examples(page)), cwd=tmp_path)
+    quiet = "-Wignore:Using the hmm method", "-Wignore:Verifying with the thesis method"
+    result = python(*quiet, "-c", "\n".join(examples(page)), cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
 
 

@@ -6,8 +6,9 @@ from scipy.signal import lfilter
 
 from pycasp import Turn, load_audio
 from pycasp_apps.diarization import der
-from pycasp_apps.speech import detect_speech, log_spectra, network
-from pycasp_apps.speech.frames import seconds
+from pycasp_apps.speech import network
+from pycasp_apps.speech.detector import detect_speech
+from pycasp_apps.speech.frames import log_spectra, seconds
 from pycasp_apps.speech.masks import filled, in_runs, runs
 from speech_support import RATE, voices
 

@@ -1,32 +1,53 @@
 import math
+import re
 import shutil
 from statistics import median_low
 
 import numpy as np
 import pytest
+import soundfile
 from scipy.signal import resample_poly
 
 import pycasp
 from pycasp import Turn
+from pycasp_apps.speech import embed
 from pycasp_apps.verification import Speakers
-from pycasp_apps.verification.voiceprint import Voiceprint, score_all
+from pycasp_apps.verification.verifier import Calibration, Score, Verifier
+from pycasp_apps.verification.voiceprint import Embedded, Voiceprint, corrected_cosine, quantile
 from support import DEMO
-from verification_support import CORI, JOHN, LJSPEECH, TURNS, demo, stored_copy, turn
+from verification_support import (
+    CORI,
+    JOHN,
+    LJSPEECH,
+    TURNS,
+    demo,
+    stored_copy,
+    turn,
+    without_advice,
+    without_the_network,
+)
+
+pytestmark = [without_advice, without_the_network]
 
 
 @pytest.fixture(scope="module")
-def episode_store(tmp_path_factory):
+def stores():
+    return {}
+
+
+@pytest.fixture(params=["thesis", pytest.param("neural", marks=pytest.mark.models)])
+def speakers(request, stores, tmp_path_factory, tmp_path):
     """As a podcaster makes it: the background is an episode, with the hosts in it."""
-    path = tmp_path_factory.mktemp("speakers") / "store"
-    speakers = Speakers.create(path, demo(), rate=16000)
-    for name in ("john", "cori"):
-        speakers.enroll(name, demo(), rate=16000, turns=TURNS[:6])
-    return path
-
-
-@pytest.fixture
-def speakers(episode_store, tmp_path):
-    return Speakers(shutil.copyfile(episode_store, tmp_path / "episode"))
+    if (method := request.param) == "neural":
+        request.getfixturevalue("networks")
+    if method not in stores:
+        path = tmp_path_factory.mktemp("speakers") / "store"
+        made = Speakers.create(path, demo(), rate=16000, method=method)
+        made.enroll_all(demo(), [t for t in TURNS[:6] if t.speaker != "ljspeech"], rate=16000)
+        stores[method] = path
+    opened = Speakers(shutil.copyfile(stores[method], tmp_path / "episode"))
+    assert opened.method == method
+    return opened
 
 
 def test_a_speaker_is_accepted_though_their_voice_is_in_the_background(speakers):
@@ -91,25 +112,135 @@ def test_speech_that_passes_for_someone_else_is_enrolled_with_a_warning(speakers
     assert speakers.identify(turn(9), rate=16000).speaker in ("Jack", "john")
 
 
-def voiceprint(direction):
-    direction = np.array(direction, np.float32)
-    return Voiceprint(direction, mean=0, deviation=0.05, centre=direction, n_pieces=50)
+def verifier_of(n_speakers, margin=0.0, calibration=()):
+    """Speaker k's score is about 1,000 times the k-th element of a vector."""
+    voiceprints = {
+        k: Voiceprint(np.zeros((1, n_speakers + 1)), row, 0, 1e-3, margin, row, 50)
+        for k, row in enumerate(np.eye(n_speakers + 1)[:-1])
+    }
+    return Verifier(None, voiceprints, Calibration(*calibration))
 
 
 @pytest.mark.parametrize("n_speakers", [2, 3, 4, 7])
 @pytest.mark.parametrize("shared", [-9, 9])
-def test_what_the_other_speakers_score_too_is_taken_off(n_speakers, shared):
-    voiceprints = dict(enumerate(map(voiceprint, np.eye(n_speakers))))
+def test_what_the_other_speakers_score_too_raises_the_threshold(n_speakers, shared):
     alone = np.random.default_rng(0).normal(shared, size=n_speakers)
-    others = [median_low(np.delete(alone, k)) for k in voiceprints]
-    expected = alone - others if shared > 0 and n_speakers > 2 else alone
-    assert list(score_all(voiceprints, alone[None] * 0.05).values()) == pytest.approx(expected)
+    others = [median_low(np.delete(alone, k)) for k in range(n_speakers)]
+    verifier = verifier_of(n_speakers, margin=0.5)
+    scores = verifier.score_speech(Embedded(np.append(alone / 1000, [1])[None], 3)).values()
+    assert [score.value for score in scores] == pytest.approx(alone, rel=1e-3)
+    expected = others if shared > 0 and n_speakers > 2 else [0.5] * n_speakers
+    found = [verifier.threshold(score, 0.01) - quantile(0.01) for score in scores]
+    assert found == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_likeness_that_much_speech_does_not_bear_out_earns_no_name():
-    speaker, piece = voiceprint([1, 0]), np.array([[0.3, 0.95]])
-    assert speaker.is_borne_out(piece)
-    assert not speaker.is_borne_out(piece.repeat(50, axis=0))
+def test_a_calibrated_threshold_lets_in_new_strangers_at_the_rate_that_was_asked():
+    rng, rates = np.random.default_rng(0), []
+    for _ in range(2000):
+        calibration = Calibration.fit([Score(x, 1) for x in 5 + rng.random(59)], 0.05)
+        rates.append(6 - verifier_of(1, calibration=calibration).threshold(Score(0, 1), 0.05))
+    assert np.mean(rates) == pytest.approx(0.05, abs=0.002)  # Three standard errors.
+
+
+def test_calibration_does_not_cover_a_channel_that_its_trials_lacked():
+    verifier = verifier_of(1, calibration=Calibration.fit([Score(1, 0.5)] * 99, 0.01))
+    thresholds = [verifier.threshold(Score(0, margin), 0.01) for margin in (0, 0.5, 2)]
+    assert thresholds == pytest.approx([1, 1, 2.5])
+
+
+def test_calibration_is_kept_and_can_be_undone(speakers, tmp_path):
+    def threshold():
+        opened = Speakers(tmp_path / "episode")
+        return opened.test("john", turn(JOHN), rate=16000, false_accept=0.25).threshold
+
+    strangers, before = [(turn(k), ["john", "cori"]) for k in (0, 3)], threshold()
+    with pytest.raises(ValueError, match=r"4 nontarget trials cannot show .* Give 100 or more"):
+        speakers.calibrate(strangers, rate=16000)
+    speakers.calibrate(strangers, rate=16000, false_accept=0.25)
+    scores = [s for clip, _ in strangers for s in speakers.scores(clip, rate=16000).values()]
+    assert threshold() == pytest.approx(max(scores))
+    speakers.calibrate(None)
+    assert threshold() == before
+
+
+def test_a_threshold_that_is_given_decides(speakers):
+    score = speakers.scores(turn(CORI), rate=16000)["john"]
+    found = [speakers.test("john", turn(CORI), rate=16000, threshold=score + d) for d in (-1, 1)]
+    assert found == [("john", score, score - 1), (None, score, score + 1)]
+    with pytest.raises(ValueError, match="finite"):
+        speakers.identify(turn(CORI), rate=16000, threshold=math.nan)
+
+
+def test_a_likeness_that_much_speech_does_not_bear_out_counts_for_less():
+    speaker, piece = Embedded(np.array([[1.0, 0]]), 150), np.array([[0.3, 0.95]])
+    brief, long = (corrected_cosine(speaker, Embedded(piece, s), 9) for s in (3, 150))
+    assert long < 0.4 < brief
+
+
+def test_someone_elses_clip_is_refused_by_its_name_unless_forced_and_can_be_removed(
+    speakers, tmp_path
+):
+    soundfile.write(wrong := tmp_path / "wrong.wav", turn(LJSPEECH), 16000)
+    soundfile.write(right := tmp_path / "right.wav", turn(JOHN), 16000)
+    content, scores = (tmp_path / "episode").read_bytes(), speakers.scores(right)
+    with pytest.raises(ValueError, match=r"^\S*wrong.wav does not sound like john in their earl"):
+        speakers.enroll("john", right, wrong)
+    assert (tmp_path / "episode").read_bytes() == content
+
+    speakers.enroll("john", wrong, force=True)
+    assert {clip.source for clip in speakers.clips("john")} == {None, str(wrong)}
+    speakers.remove("john", clip=wrong)
+    assert speakers.scores(right) == pytest.approx(scores, abs=1e-3)
+    assert b"wrong.wav" not in (tmp_path / "episode").read_bytes()
+    with pytest.raises(ValueError, match="john has no clips called"):
+        speakers.remove("john", clip=wrong)
+    speakers.remove("john", clip=speakers.clips("john")[0].id)
+    assert list(speakers.enrolled()) == ["cori"]
+
+
+def test_the_odd_one_among_a_new_speakers_clips_is_named(speakers):
+    with pytest.raises(ValueError, match=r"^Clip 1 does not sound like Linda in Clip [23]"):
+        speakers.enroll("Linda", turn(CORI), turn(0), turn(3), rate=16000)
+
+
+def test_a_clip_with_two_voices_is_refused(speakers):
+    both = np.concatenate([turn(LJSPEECH), turn(JOHN)])
+    with pytest.raises(ValueError, match="Clip 1 has two voices") as error:
+        speakers.enroll("Linda", both, rate=16000)
+    second = float(re.search(r"and ([\d.]+) s", str(error.value))[1])
+    assert second == pytest.approx(len(turn(LJSPEECH)) / 16000, abs=0.5)
+    assert "Linda" not in speakers.enrolled()
+
+
+def test_names_are_found_as_rttm_has_them_and_anonymous_labels_are_passed_over(speakers):
+    speakers.enroll("Ann Lee", demo(), rate=16000, turns=[TURNS[0]._replace(speaker="Ann_Lee")])
+    labels = {3: "Ann_Lee", JOHN: "john", CORI: "speaker_2", 9: "unknown_1", 10: "SPEAKER_00"}
+    before = speakers.enrolled()
+    speakers.enroll_all(DEMO, [TURNS[k]._replace(speaker=name) for k, name in labels.items()])
+    after = speakers.enrolled()
+    assert [name for name in after if after[name] != before[name]] == ["Ann Lee", "john"]
+
+
+def test_one_wrong_name_in_the_turns_enrols_nobody(speakers):
+    before = speakers.enrolled()
+    turns = [TURNS[0]._replace(speaker="Ann"), TURNS[CORI]._replace(speaker="john")]
+    with pytest.raises(ValueError, match="where john talks alone, does not sound like john"):
+        speakers.enroll_all(demo(), turns, rate=16000)
+    assert speakers.enrolled() == before
+
+
+@pytest.mark.models
+@pytest.mark.usefixtures("networks")
+def test_embeddings_are_unit_vectors_that_tell_voices_apart(tmp_path):
+    soundfile.write(tmp_path / "john.wav", resample_poly(turn(JOHN), 3, 1) / 4, 48000)
+    john, same, again, other = (
+        embed(tmp_path / "john.wav"),
+        *(embed(turn(k), rate=16000) for k in (JOHN, 4, CORI)),
+    )
+    assert (john.shape, john @ john) == ((192,), pytest.approx(1))
+    assert john @ same > 0.98 > john @ again > 0.7 > 0.4 > john @ other
+    with pytest.raises(ValueError, match="has no speech"):
+        embed(np.zeros(48_000), rate=16000)
 
 
 def test_enrolling_again_adds_what_is_new(speakers):
@@ -166,15 +297,17 @@ def test_a_background_needs_enough_speech_and_a_second_voice(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_real_voices_in_one_episode_are_named_in_another(data, tmp_path):
+@pytest.mark.parametrize("method", ["thesis", pytest.param("neural", marks=pytest.mark.models)])
+def test_real_voices_in_one_episode_are_named_in_another(data, tmp_path, method, request):
+    if method == "neural":
+        request.getfixturevalue("networks")
     known, new = (data / f"speech/diarization/assembled_{n}.opus" for n in ("3spk", "8spk"))
     (known_turns,), (new_turns,) = (
         pycasp.read_rttm(path.with_suffix(".rttm")).values() for path in (known, new)
     )
     samples = pycasp.load_audio(known)
-    speakers = Speakers.create(tmp_path / "store", samples, rate=16000)
-    for name in {t.speaker for t in known_turns}:
-        speakers.enroll(name, samples, rate=16000, turns=known_turns)
+    speakers = Speakers.create(tmp_path / "store", samples, rate=16000, method=method)
+    speakers.enroll_all(samples, known_turns, rate=16000)
     pairs = zip(new_turns, speakers.name_turns(new, new_turns), strict=True)
     named = {(true.speaker, given.speaker) for true, given in pairs if given.speaker[:2] == "ls"}
     assert ("ls1867", "ls1867") in named

@@ -6,24 +6,42 @@ import sys
 import numpy as np
 import pytest
 
-from pycasp_apps.verification import Speakers, store
-from verification_support import CORI, JOHN, LJSPEECH, STORED, demo, stored_copy, turn
+from onnx_support import embedder, save
+from pycasp import PyCASPError, PyCASPWarning
+from pycasp_apps.common import pretrained
+from pycasp_apps.verification import Speakers, gallery, store
+from pycasp_apps.verification.thesis import Thesis
+from verification_support import (
+    CORI,
+    JOHN,
+    LJSPEECH,
+    STORED,
+    demo,
+    stored_copy,
+    turn,
+    without_advice,
+    without_the_network,
+)
+
+pytestmark = [without_advice, without_the_network]
 
 ENROL = """
 import sys, time, numpy as np
-from pycasp_apps.verification import Speakers, voiceprint
+from pycasp_apps.verification import Speakers, thesis
 path, name, clips, pause = sys.argv[1:]
-train = voiceprint.Voiceprint.train
+train = thesis.Thesis.voiceprint
 
 def slowly(*arguments):
     print("writing", flush=True)
     time.sleep(float(pause))
     return train(*arguments)
 
-voiceprint.Voiceprint.train = slowly
+speakers = Speakers(path, method="thesis")
+speakers.scores(np.load(clips)[0], rate=16000)  # It works out the others' voiceprints.
+thesis.Thesis.voiceprint = slowly
 print("ready", flush=True)
 input()
-Speakers(path).enroll(name, *np.load(clips), rate=16000)
+speakers.enroll(name, *np.load(clips), rate=16000, force=True)
 """
 
 
@@ -54,14 +72,95 @@ def edit(path, statement):
         database.execute(statement)
 
 
-def test_a_store_of_format_1_opens_recognises_and_enrols(path):
+def identified(speakers):
+    """The samples are too small for the thesis's method to vouch for its default thresholds."""
+    options = {"threshold": 2} if speakers.method == "thesis" else {}
+    clips = map(turn, (JOHN, CORI, LJSPEECH))
+    return [speakers.identify(clip, rate=16000, **options).speaker for clip in clips]
+
+
+def forbid_training(monkeypatch):
+    monkeypatch.setattr(Thesis, "voiceprint", None)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("method", ["thesis", pytest.param("neural", marks=pytest.mark.models)])
+def test_a_store_of_any_format_opens_recognises_and_enrols(tmp_path, version, method, request):
+    if method == "neural":
+        request.getfixturevalue("networks")
+    content = (path := stored_copy(tmp_path, version)).read_bytes()
     speakers = Speakers(path)
-    assert list(speakers.enrolled()) == ["John Doe", "Zoë"]
-    found = [speakers.identify(turn(k), rate=16000).speaker for k in (JOHN, CORI, LJSPEECH)]
-    assert found == ["John Doe", "Zoë", None]
-    assert path.read_bytes() == STORED.read_bytes()
+    assert (speakers.method, list(speakers.enrolled())) == (method, ["John Doe", "Zoë"])
+    assert identified(speakers) == ["John Doe", "Zoë", None]
+    assert path.read_bytes() == content
     speakers.enroll("Linda", turn(3), rate=16000)
-    assert Speakers(path).identify(turn(LJSPEECH), rate=16000).speaker == "Linda"
+    assert identified(Speakers(path)) == ["John Doe", "Zoë", "Linda"]
+
+
+def test_three_voices_and_seconds_of_speech_do_not_always_support_one_percent_with_gmms(path):
+    speakers = Speakers(path, method="thesis")
+    assert speakers.identify(turn(CORI), rate=16000).speaker == "Zoë"
+    with pytest.warns(PyCASPWarning, match="may be John Doe, but it is rejected.*Enrol more"):
+        assert not speakers.test("John Doe", turn(9), rate=16000)
+
+
+def test_an_upgrade_keeps_all_the_speech_and_saves_the_new_voiceprints(path, monkeypatch):
+    def speech():
+        tables = "spaces", "voices", "clips"
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            return [database.execute(f"SELECT * FROM {table}").fetchall() for table in tables]
+
+    speakers = Speakers(path)
+    before = speech(), speakers.enrolled(), speakers.scores(turn(JOHN), rate=16000)
+    speakers.update()
+    forbid_training(monkeypatch)
+    assert (speech(), speakers.enrolled(), Speakers(path).scores(turn(JOHN), rate=16000)) == before
+
+
+def test_stored_voiceprints_are_still_what_their_models_name_stands_for(tmp_path, monkeypatch):
+    """If this fails after a change to a method, give it a new `model`."""
+    path = stored_copy(tmp_path, 3)
+    monkeypatch.setenv("PYCASP_SPEAKER_MODEL", str(embedder(tmp_path / "model.onnx")))
+    edit(
+        path,
+        f"UPDATE records SET model = '{gallery.Gallery(path).method.model}' WHERE model LIKE 'n%'",
+    )
+    stored = [Speakers(path, method=m).scores(turn(JOHN), rate=16000) for m in ("thesis", "neural")]
+    edit(path, "DELETE FROM records")
+    for method, scores in zip(("thesis", "neural"), stored, strict=True):
+        anew = Speakers(path, method=method).scores(turn(JOHN), rate=16000)
+        assert anew == pytest.approx(scores, abs=0.1)  # The fitted channel varies with rounding.
+
+
+def test_vectors_of_two_models_are_never_compared(tmp_path, monkeypatch):
+    def scores(path, model):
+        monkeypatch.setenv("PYCASP_SPEAKER_MODEL", str(model))
+        return Speakers(path).scores(turn(JOHN), rate=16000)
+
+    nodes = [("Relu", "x", "rises"), ("ReduceMax", "rises", "y", {"axes": [1], "keepdims": 0})]
+    first = embedder(tmp_path / "first.onnx")
+    second = save(tmp_path / "second.onnx", nodes, {"x": ["N", 200, 80]}, {"y": ["N", 80]})
+    path = stored_copy(tmp_path, 3)
+    by_second, by_first = scores(path, second), scores(path, first)
+    assert by_first != pytest.approx(by_second, abs=0.1)
+    Speakers(path).calibrate([(turn(0), "Zoë")], rate=16000, false_accept=0.5)
+    assert scores(path, second) == by_second
+    assert gallery.Gallery(path).verifier().calibration == (0, 0)
+
+    # A change under one model must not leave another's voiceprint as it was.
+    Speakers(path).enroll("John Doe", turn(JOHN), rate=16000, force=True)
+    assert scores(path, first)["John Doe"] != pytest.approx(by_first["John Doe"], abs=0.01)
+
+
+def test_only_auto_falls_back_and_it_says_so_once(path, monkeypatch):
+    monkeypatch.setattr(pretrained, "_announced", set())
+    with pytest.raises(PyCASPError, match="pycasp models download"):
+        Speakers(path, method="neural").scores(turn(JOHN), rate=16000)
+    with pytest.warns(PyCASPWarning, match="Verifying with the thesis method") as warnings:
+        assert [Speakers(path).method for _ in range(2)] == ["thesis"] * 2
+    assert len(warnings) == 1
+    with pytest.raises(ValueError, match="method must be"):
+        Speakers(path, method="hmm")
 
 
 def test_a_kill_during_enrolment_leaves_the_store_as_it_was(path, writer):
@@ -82,7 +181,7 @@ def test_writers_at_once_give_what_they_would_one_after_another(path, writer, tm
     work = [("Linda", turn(0)), ("Linda", turn(3)), ("Zoë", turn(CORI))]
     in_turn = Speakers(stored_copy(tmp_path_factory.mktemp("other")))
     for name, clip in work:
-        in_turn.enroll(name, clip, rate=16000)
+        in_turn.enroll(name, clip, rate=16000, force=True)
 
     children = [writer(name, [clip], pause=0.3) for name, clip in work]
     assert [child.stdout.readline() for child in children] == ["ready\n"] * 3
@@ -137,7 +236,7 @@ def test_creating_never_overwrites_and_opening_never_creates(path, tmp_path):
     with pytest.raises(FileExistsError, match="never replaces"):
         Speakers.create(path, demo(), rate=16000)
     with pytest.raises(FileExistsError, match="never replaces"):  # It came during the training.
-        store.create(path, store.Store(path).background())
+        gallery.create(path, store.Store(path).background(), "thesis", None)
     with pytest.raises(FileNotFoundError, match="pycasp verify init"):
         Speakers(tmp_path / "absent")
     assert path.read_bytes() == STORED.read_bytes()

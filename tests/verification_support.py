@@ -3,13 +3,20 @@
 import functools
 import shutil
 
+import pytest
+
 import pycasp
 from support import DEMO, ROOT
 
 # Made from the demo: turns 0 to 2 are the background, "John Doe" is turn 4 and "Zoë" turn 5.
 STORED = ROOT / "tests/stored/speakers-1.store"
+# Format 3 has the voiceprints of both methods, the neural one from `onnx_support.embedder`.
 TURNS = pycasp.read_rttm(DEMO.with_suffix(".rttm"))["conversation"]
 JOHN, CORI, LJSPEECH = 6, 8, 7  # A turn of each, from which nobody is enrolled.
+
+# The tests have no hub, so a store that does not name its method falls back to the thesis's.
+without_the_network = pytest.mark.filterwarnings("ignore:Verifying with the thesis method")
+without_advice = pytest.mark.filterwarnings("ignore:.*This may be .* but it is rejected")
 
 
 @functools.cache
@@ -22,5 +29,5 @@ def turn(number):
     return demo()[int(TURNS[number].start * 16000) : int(TURNS[number].end * 16000)]
 
 
-def stored_copy(folder):
-    return shutil.copyfile(STORED, folder / "store")
+def stored_copy(folder, version=1):
+    return shutil.copyfile(STORED.with_name(f"speakers-{version}.store"), folder / "store")

@@ -8,6 +8,7 @@ import click
 from pycasp_apps.cli.batch import files_from_option, find_inputs, runner_options
 from pycasp_apps.cli.common import Command
 from pycasp_apps.cli.outputs import check_plot, force_option
+from pycasp_apps.cli.verify_options import false_accept_option, is_given
 
 _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
 
@@ -22,6 +23,7 @@ _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
 @click.option("--min-speakers", **_COUNT, help="At least this many speak.")
 @click.option("--max-speakers", **_COUNT, help="At most this many speak.")
 @click.option("--known", metavar="STORE", type=Path, help="Name the speakers enrolled in STORE.")
+@false_accept_option
 @click.option(
     "--transcript",
     metavar="FILE|DIR",
@@ -68,6 +70,7 @@ def diarize(
     files_from: str | None,
     output: Path | None,
     known: Path | None,
+    false_accept: float,
     transcript: Path | None,
     format: str | None,
     plot: Path | None,
@@ -87,6 +90,8 @@ def diarize(
     _check_counts(options["speakers"], options["min_speakers"], options["max_speakers"])
     _check_format(format, transcript)
     running = {name: options.pop(name) for name in ("runner", "workers", "timeout")}
+    if known is None and is_given("false_accept"):
+        raise click.UsageError("--false-accept is for naming speakers. Add --known STORE.")
     if resume and output is None:
         raise click.UsageError("--resume looks for results in a folder. Add -o DIR.")
     inputs = find_inputs(files, files_from, in_hdfs_too=True)
@@ -106,6 +111,7 @@ def diarize(
         speech=speech,
         transcript=transcript,
         known=known,
+        false_accept=false_accept,
         options=options,
         force=force,
     )

@@ -11,9 +11,10 @@ from pycasp_apps.cli import failures, outputs
 from pycasp_apps.cli.batch import Input, finish, start_batch
 from pycasp_apps.cli.common import tell, warn
 from pycasp_apps.cli.companions import SpeechFile, TranscriptFinder
-from pycasp_apps.cli.ids import recording_ids, speaker_ids
 from pycasp_apps.cli.job import Request, diarize_file
 from pycasp_apps.cli.results import Results, check_places
+from pycasp_apps.cli.verify_options import open_verifier
+from pycasp_apps.common.ids import recording_ids, speaker_ids
 from pycasp_apps.common.stamps import content, fingerprint, stamps
 from pycasp_apps.diarization.diarizer import prepare_map
 from pycasp_apps.transcripts.transcript import file_format
@@ -35,6 +36,7 @@ class Run:
         speech: Path | None,
         transcript: Path | None,
         known: Path | None,
+        false_accept: float,
         options: dict[str, Any],
         force: bool,
     ) -> None:
@@ -43,7 +45,7 @@ class Run:
         self._speech = None if speech is None else SpeechFile(speech, len(inputs))
         self._options, self._results = options, Results(force=force)
         self._transcripts = transcript and TranscriptFinder(transcript, inputs, self._results)
-        self._enrolled = [] if known is None else _enrolled(known)
+        self._false_accept = false_accept
         self._read = [path for path in (speech, known) if path is not None]
         self._rows: list[dict[str, Any]] = []  # JSON for standard output, which is one array.
 
@@ -54,6 +56,7 @@ class Run:
         read += [each.transcript for each in self._requests.values() if isinstance(each, Request)]
         sources = list(filter(None, read)) if output else []
         self._stamps = dict(zip(sources, stamps(sources), strict=True))
+        self._verifier = None if known is None else open_verifier(known, None)
 
     def unfinished(self) -> list[Input]:
         """Those whose results are missing, or were made from something else."""
@@ -97,7 +100,8 @@ class Run:
             [file.source for file in files],
             requests.values(),
             in_order=self._output is None,
-            known=self._known,
+            verifier=self._verifier,
+            false_accept=self._false_accept,
             format=self._format,
             progress=sys.stderr.isatty() and (where["workers"] or 1) == 1,
             **self._options,
@@ -133,7 +137,8 @@ class Run:
         known = self._known and content(self._known, self._stamps[self._known])
         if self._known and not known:
             return None
-        return fingerprint(diarize_file, self._options, self._models, self._format, known)
+        naming = self._verifier and (known, self._verifier.method.model, self._false_accept)
+        return fingerprint(diarize_file, self._options, self._models, self._format, naming)
 
     def _recipe(self, file: Input) -> str | None:
         """A digest of all that a recording's results depend on, unless something is unknown."""
@@ -152,7 +157,8 @@ class Run:
         rows, recipe = _rows(file.source, recording, turns), self._recipe(file)
         if text is None and self._format != "json":
             # With everyone enrolled, so that a name becomes the same word in every recording.
-            ids = speaker_ids([*self._enrolled, *(turn.speaker for turn in turns)])
+            enrolled = self._verifier.voiceprints if self._verifier else ()
+            ids = speaker_ids([*enrolled, *(turn.speaker for turn in turns)])
             text = format_rttm({recording: [t._replace(speaker=ids[t.speaker]) for t in turns]})
         if destination is not None:
             text = outputs.json_array(rows) if text is None else text
@@ -179,14 +185,6 @@ class Run:
 
     def _picture(self, file: Input) -> Path | None:
         return outputs.picture(file, self._plot)
-
-
-def _enrolled(store: Path) -> list[str]:
-    from pycasp_apps.verification import Speakers
-
-    if names := list(Speakers(store).enrolled()):
-        return names
-    raise ValueError(f"Nobody is enrolled in {store}. Use `pycasp verify enroll`, or omit --known.")
 
 
 def _rows(path: Path | str, recording: str, turns: Sequence[Turn]) -> list[dict[str, Any]]:

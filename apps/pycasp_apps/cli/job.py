@@ -1,11 +1,14 @@
 """The work of `pycasp diarize` on one recording, as a function that another process can run."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pycasp import Turn
 from pycasp_apps.diarization import diarize
 from pycasp_apps.transcripts import Transcript
+
+if TYPE_CHECKING:
+    from pycasp_apps.verification.verifier import Verifier
 
 
 class Request(NamedTuple):
@@ -15,7 +18,12 @@ class Request(NamedTuple):
 
 
 def diarize_file(
-    request: Request, *, known: Path | None, format: str | None, **options: Any
+    request: Request,
+    *,
+    verifier: "Verifier | None",
+    false_accept: float,
+    format: str | None,
+    **options: Any,
 ) -> tuple[list[Turn], str | None]:
     """The turns, and the text of any transcript with their speakers. Nothing is written.
 
@@ -24,8 +32,6 @@ def diarize_file(
     path, transcript, speech = request
     words = None if transcript is None else Transcript(transcript)  # Its faults are told first.
     turns = diarize(path, speech=speech, **options)
-    if known is not None:
-        from pycasp_apps.verification import Speakers
-
-        turns = Speakers(known).name_turns(path, turns)
+    if verifier is not None:
+        turns = verifier.name_turns(path, turns, false_accept=false_accept)
     return turns, None if words is None else words.label(turns, format=format)

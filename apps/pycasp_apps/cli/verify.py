@@ -1,27 +1,40 @@
 """pycasp verify"""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
 import pycasp
-from pycasp_apps.cli.batch import files_from_option, find_inputs, finish, start_batch
+from pycasp_apps.cli import outputs
+from pycasp_apps.cli.batch import (
+    files_from_option,
+    find_inputs,
+    finish,
+    runner_options,
+    start_batch,
+)
 from pycasp_apps.cli.common import Command, configuration_options, tell, warn
-from pycasp_apps.cli.verify_evaluate import evaluate, false_accept_option
-
-if TYPE_CHECKING:
-    from pycasp_apps.verification import Decision
+from pycasp_apps.cli.verify_options import (
+    false_accept_option,
+    is_given,
+    method_option,
+    open_verifier,
+)
+from pycasp_apps.cli.verify_trials import calibrate, evaluate
+from pycasp_apps.common.ids import one_word
 
 FEW_VOICES = 20
 
 
-@click.group(commands=[evaluate], params=configuration_options())
+@click.group(commands=[calibrate, evaluate], params=configuration_options())
 def verify() -> None:
     """Enrol people's voices, and recognise them.
 
-    Make a STORE with init, add people with enroll, and then test or identify a recording. The exit
-    status is 0 whether it is accepted or rejected.
+    Make a STORE with init, add people with enroll, and then test or identify recordings. The exit
+    status is 0 whether they are accepted or rejected.
     """
 
 
@@ -29,22 +42,25 @@ def verify() -> None:
 @click.argument("store", type=Path)
 @click.argument("paths", metavar="PATH...", nargs=-1, type=Path)
 @files_from_option
-def init(store: Path, paths: tuple[Path, ...], files_from: str | None) -> None:
+@method_option
+def init(store: Path, paths: tuple[Path, ...], files_from: str | None, method: str | None) -> None:
     """Make a new store from unlabelled recordings.
 
-    They should be of many people, and sound like the audio that you will test. They may be long,
-    and may hold the people whom you will enrol.
+    They should be of many people, and at best sound like the audio that you will test. They may be
+    long, and may hold the people whom you will enrol.
     """
+    from pycasp_apps.verification import gallery
     from pycasp_apps.verification.background import Background, voices_in
     from pycasp_apps.verification.pieces import seconds_in
-    from pycasp_apps.verification.store import FORMAT, create
+    from pycasp_apps.verification.store import FORMAT
 
     FORMAT.check_vacant(store)
     files = [file.path for file in find_inputs(paths, files_from)]
+    network = gallery.network_for(method or "auto")
     batch = start_batch(len(files), runner="inline")
     found = batch.map(voices_in, files, in_order=True, rate=None)
     background = Background.train([voice for _, voices in found for voice in voices])
-    create(store, background)
+    gallery.create(store, background, method or "auto", network)
 
     n_voices, minutes = len(background.voices), sum(map(seconds_in, background.voices)) / 60
     tell(
@@ -53,8 +69,8 @@ def init(store: Path, paths: tuple[Path, ...], files_from: str | None) -> None:
     )
     if n_voices < FEW_VOICES:
         warn(
-            f"With under {FEW_VOICES} voices, the false-accept rate is only a rough guide, and "
-            "can be several times the one set. Recordings of other people would help."
+            f"With under {FEW_VOICES} voices, the false-accept rate is only a rough guide, so "
+            "thresholds are cautious. With recordings of other people, fewer would be missed."
         )
     finish(batch)
 
@@ -64,8 +80,10 @@ def init(store: Path, paths: tuple[Path, ...], files_from: str | None) -> None:
 @click.argument("name")
 @click.argument("paths", metavar="FILE...", nargs=-1, type=Path)
 @files_from_option
-@click.option("--rttm", metavar="FILE", type=Path, help="Take only one speaker's turns in this.")
-@click.option("--label", metavar="LABEL", help="That speaker's label there, if it is not NAME.")
+@click.option("--rttm", metavar="FILE", type=Path, help="Take only each speaker's turns in this.")
+@click.option("--label", metavar="LABEL", help="NAME's label there, if it is not NAME.")
+@click.option("--force", is_flag=True, help="Add clips that seem to be of someone else, or of two.")
+@method_option
 def enroll(
     store: Path,
     name: str,
@@ -73,84 +91,171 @@ def enroll(
     files_from: str | None,
     rttm: Path | None,
     label: str | None,
+    force: bool,
+    method: str | None,
 ) -> None:
     """Enrol a person, or add to their speech.
 
-    About 30 s is good. If any file cannot be used, nothing is added.
-    """
-    from pycasp_apps.verification import Speakers, names
+    About 30 s is good. If any file cannot be used, nothing is added. With --rttm, leave out NAME to
+    enrol everyone who has a name there.
 
-    files = [path for path, *_ in find_inputs(paths, files_from)]
+    \b
+      pycasp verify enroll voices "Ann Lee" ann-1.wav ann-2.wav
+      pycasp verify enroll voices episode.mp3 --rttm corrected.rttm
+    """
+    from pycasp_apps.verification import Speakers
+
+    is_everyone = rttm is not None and not (paths or files_from or label)
+    files = [path for path, *_ in find_inputs([name] if is_everyone else paths, files_from)]
     if label is not None and rttm is None:
         raise click.UsageError("--label picks a speaker in an RTTM file, so give --rttm too.")
     if rttm is not None and len(files) > 1:
         raise click.UsageError("--rttm goes with one recording. Enrol from each in its turn.")
-    speakers, name = Speakers(store), names.checked(name)
+    speakers = Speakers(store, method=method)
     turns = None if rttm is None else _turns_of(files[0], rttm)
-    before = speakers.enrolled().get(name, 0)
-    speakers.enroll(name, *files, turns=turns, label=label)
-    after = speakers.enrolled().get(name, 0)
-    tell(f"Added {after - before:.1f} s of speech to {name}, who now has {after:.1f} s.")
+    before = speakers.enrolled()
+    if is_everyone:
+        speakers.enroll_all(files[0], turns or [], force=force)
+    else:
+        speakers.enroll(name, *files, turns=turns, label=label, force=force)
+    after = speakers.enrolled()
+    for person, seconds in after.items():
+        if added := seconds - before.get(person, 0):
+            tell(f"Added {added:.1f} s of speech to {person}, who now has {seconds:.1f} s.")
+    if after == before:
+        tell("Added nothing, since all of that speech is enrolled already.")
+
+
+def _decision_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        runner_options,
+        method_option,
+        outputs.json_option,
+        click.option(
+            "--threshold", type=float, help="Accept scores above this, whatever the channel."
+        ),
+        false_accept_option,
+        files_from_option,
+        click.argument("paths", metavar="FILE...", nargs=-1, type=Path),
+    ):
+        command = option(command)
+    return command
 
 
 @verify.command(cls=Command)
 @click.argument("store", type=Path)
 @click.argument("name")
-@click.argument("file", type=Path)
-@false_accept_option
-def test(store: Path, name: str, file: Path, false_accept: float) -> None:
-    """Say whether a recording is of one person.
+@_decision_options
+def test(store: Path, name: str, **options: Any) -> None:
+    """Say whether recordings are of one person.
 
-    Prints accept or reject, the score and the threshold, with tabs between.
+    Prints accept or reject, the score and the threshold, with tabs between. For several files or a
+    folder, the path follows.
     """
-    from pycasp_apps.verification import Speakers
-
-    decision = Speakers(store).test(name, file, false_accept=false_accept)
-    _show("accept" if decision.accepted else "reject", decision)
+    _decide(store, name, **options)
 
 
 @verify.command(cls=Command)
 @click.argument("store", type=Path)
-@click.argument("file", type=Path)
-@false_accept_option
-def identify(store: Path, file: Path, false_accept: float) -> None:
-    """Say whom a recording is of.
+@_decision_options
+def identify(store: Path, **options: Any) -> None:
+    """Say whom recordings are of.
 
-    Prints a name or nobody, the best score and the threshold, with tabs between.
+    Prints a name or nobody, the best score and the threshold, with tabs between. For several files
+    or a folder, the path follows.
     """
-    from pycasp_apps.verification import Speakers, names
-
-    decision = Speakers(store).identify(file, false_accept=false_accept)
-    _show(decision.speaker or names.NOBODY, decision)
+    _decide(store, None, **options)
 
 
 @verify.command("list", cls=Command)
 @click.argument("store", type=Path)
-def list_speakers(store: Path) -> None:
-    """Print each name, and its seconds of speech."""
+@click.argument("name", required=False)
+def list_speakers(store: Path, name: str | None) -> None:
+    """Print each name, and its seconds of speech.
+
+    With a NAME, print the id, the seconds and the source of each of that person's clips.
+    """
     from pycasp_apps.verification import Speakers
 
-    for name, seconds in Speakers(store).enrolled().items():
-        click.echo(f"{name}\t{seconds:.1f}".encode())
+    speakers = Speakers(store)
+    if name is None:
+        rows = [[person, f"{seconds:.1f}"] for person, seconds in speakers.enrolled().items()]
+    else:
+        rows = [[c.id, f"{c.seconds:.1f}", c.source or ""] for c in speakers.clips(name)]
+    outputs.emit(outputs.tabbed(rows))
 
 
 @verify.command(cls=Command)
 @click.argument("store", type=Path)
 @click.argument("name")
-def remove(store: Path, name: str) -> None:
-    """Forget a person."""
+@click.option("--clip", metavar="ID|FILE", help="Forget only this, as `list STORE NAME` shows it.")
+def remove(store: Path, name: str, clip: str | None) -> None:
+    """Forget a person, or one of their clips."""
     from pycasp_apps.verification import Speakers
 
-    Speakers(store).remove(name)
+    Speakers(store).remove(name, clip=clip)
 
 
-def _show(answer: str, decision: "Decision") -> None:
-    """As bytes, since a name is UTF-8 whatever the terminal's encoding."""
-    click.echo(f"{answer}\t{decision.score:.2f}\t{decision.threshold:.2f}".encode())
+@verify.command(cls=Command)
+@click.argument("store", type=Path)
+@method_option
+def update(store: Path, method: str | None) -> None:
+    """Keep the voiceprints that a store lacks.
+
+    They are lacking in a store from an earlier release, and for another method or model. Every
+    command then works them out again, which takes about a second for each person.
+    """
+    from pycasp_apps.verification import Speakers
+
+    (speakers := Speakers(store, method=method)).update()
+    tell(f"{store} has everyone's voiceprint for the {speakers.method} method.")
+
+
+def _decide(
+    store: Path,
+    name: str | None,
+    paths: tuple[Path, ...],
+    files_from: str | None,
+    false_accept: float,
+    threshold: float | None,
+    as_json: bool,
+    method: str | None,
+    **running: Any,
+) -> None:
+    if threshold is not None and is_given("false_accept"):
+        raise click.UsageError("--threshold takes the place of --false-accept. Give only one.")
+    if threshold is not None and not math.isfinite(threshold):
+        raise click.BadParameter("It must be a finite number.", param_hint="--threshold")
+    files = [file.path for file in find_inputs(paths, files_from)]
+    is_one_file = len(paths) == 1 and files == list(paths) and files_from is None
+
+    from pycasp_apps.verification import names
+
+    verifier, rows = open_verifier(store, method), []
+    claim = {} if name is None else {"name": names.among(name, verifier.voiceprints)}
+    batch = start_batch(len(files), **running)
+    for k, (speaker, score, bar) in batch.map(
+        verifier.decide,
+        files,
+        in_order=True,
+        false_accept=false_accept,
+        threshold=threshold,
+        **claim,
+    ):
+        if as_json:
+            found = {"accepted": speaker is not None, "speaker": speaker}
+            rows.append({"path": str(files[k]), **found, "score": score, "threshold": bar})
+        else:
+            answer = ("accept" if speaker else "reject") if claim else speaker or names.NOBODY
+            cells = [answer, f"{score:.2f}", f"{bar:.2f}", files[k]]
+            outputs.emit(outputs.tabbed([cells[:3] if is_one_file else cells]))
+    if as_json:
+        outputs.emit(outputs.json_array(rows))
+    finish(batch)
 
 
 def _turns_of(file: Path, rttm: Path) -> "list[pycasp.Turn]":
-    recordings, recording = pycasp.read_rttm(rttm), "_".join(file.stem.split())
+    recordings, recording = pycasp.read_rttm(rttm), one_word(file.stem)
     if recording in recordings:
         return recordings[recording]
     if len(recordings) != 1:

@@ -12,6 +12,7 @@ import queue
 import shlex
 import sys
 import threading
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -90,6 +91,9 @@ SPEAKER = Pretrained(
 )
 MODELS = (SEGMENTATION, SPEAKER)
 
+_announced: set[str] = set()
+"""The fallbacks that this process has warned of. The hub is not asked again after one."""
+_digests: "weakref.WeakKeyDictionary[pycasp.Network, str]" = weakref.WeakKeyDictionary()
 _loaded: dict[str, tuple[object, pycasp.Network]] = {}
 """By role: what the network that was used last was made from, and that network."""
 _warm: "weakref.WeakSet[pycasp.Network]" = weakref.WeakSet()
@@ -100,8 +104,30 @@ def load(model: Pretrained, *, backend: str | None = None) -> pycasp.Network:
     path = locate(model) or _from_hub(model, PROBE_SECONDS)
     key = path, _checked_digest(model, path), backend or settings("Network")
     if model.role not in _loaded or _loaded[model.role][0] != key:
-        _loaded[model.role] = key, _open(model, path, backend)
+        network = _open(model, path, backend)
+        _loaded[model.role], _digests[network] = (key, network), key[1]
     return _loaded[model.role][1]
+
+
+def load_if_possible(
+    model: Pretrained, fallback: str, *, may_download: bool = True
+) -> pycasp.Network | None:
+    """None if the hub does not give it. The `fallback` is then told, once, as a warning."""
+    if (fallback in _announced or not may_download) and locate(model) is None:
+        return None
+    try:
+        return load(model)
+    except NotDownloadedError as error:
+        _announce(fallback, error)
+        return None
+    except pycasp.BackendError as error:  # The kernels may still have their GPU.
+        _announce("Running the networks on the CPU.", error)
+        return load(model, backend="auto")
+
+
+def digest_of(network: pycasp.Network) -> str:
+    """The SHA-256 of the file that `load` made it from."""
+    return _digests[network]
 
 
 def locate(model: Pretrained) -> Path | None:
@@ -147,12 +173,15 @@ def run(
             yield np.resize(some, (size, *model.takes))  # Rows are repeated to fill the last.
 
     for result in network.map(batches(), same_shapes=True):
-        output = result[0] if isinstance(result, tuple) else result
-        if not _agree(output.shape[1:], model.gives):
-            raise _wrong_shape(model, network, f"gave {output.shape}")
-        if not np.isfinite(output).all():
-            raise ModelError(f"{network.path} gave NaN or infinity, so it may be damaged.")
-        yield from output[: counts.popleft()]
+        yield from _output(model, network, result)[: counts.popleft()]
+
+
+def run_singly(
+    model: Pretrained, network: pycasp.Network, rows: Iterable[NDArray[np.float32]]
+) -> Iterator[NDArray[np.float32]]:
+    """The same for rows of different lengths."""
+    for result in network.map(row[None] for row in rows):
+        yield _output(model, network, result)[0]
 
 
 @contextlib.contextmanager
@@ -164,6 +193,21 @@ def warming_up(model: Pretrained, network: pycasp.Network | None) -> Iterator[No
             # Any fault will show again when it is really run.
             beside.submit(list, run(model, network, [np.zeros(model.takes, np.float32)]))
         yield
+
+
+def _announce(fallback: str, cause: Exception) -> None:
+    if fallback not in _announced:
+        _announced.add(fallback)
+        warnings.warn(f"{fallback} {cause}", pycasp.PyCASPWarning, stacklevel=4)
+
+
+def _output(model: Pretrained, network: pycasp.Network, result: Any) -> NDArray[np.float32]:
+    output: NDArray[np.float32] = result[0] if isinstance(result, tuple) else result
+    if not _agree(output.shape[1:], model.gives):
+        raise _wrong_shape(model, network, f"gave {output.shape}")
+    if not np.isfinite(output).all():
+        raise ModelError(f"{network.path} gave NaN or infinity, so it may be damaged.")
+    return output
 
 
 def _open(model: Pretrained, path: Path, backend: str | None) -> pycasp.Network:

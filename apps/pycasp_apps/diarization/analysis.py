@@ -8,11 +8,12 @@ import numpy as np
 
 from pycasp_apps.diarization.models import Models
 from pycasp_apps.diarization.recording import Recording, Spans
-from pycasp_apps.speech import Source, Speech, embeddings, frames_in, log_spectra
+from pycasp_apps.speech import embeddings
 from pycasp_apps.speech.detector import (
     CERTAIN,
     LIKELY,
     LONGEST_PAUSE_FRAMES,
+    Speech,
     speech_in,
     speech_odds,
 )
@@ -24,6 +25,9 @@ from pycasp_apps.speech.frames import (
     FilterBanks,
     Frames,
     Samples,
+    Source,
+    frames_in,
+    log_spectra,
     sample_blocks,
     stretches,
 )

@@ -26,8 +26,7 @@ from pycasp_apps.diarization.recording import (
     spans_of,
 )
 from pycasp_apps.diarization.turns import turns_of
-from pycasp_apps.speech import Source
-from pycasp_apps.speech.frames import HOP_SECONDS, checked
+from pycasp_apps.speech.frames import HOP_SECONDS, Source, checked
 
 METHODS = ("auto", "neural", "hmm", "thesis")
 GMM_OPTIONS = ("components", "dim", "clusters")

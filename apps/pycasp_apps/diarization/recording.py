@@ -11,8 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 import pycasp
-from pycasp_apps.speech import Source, Speech, detect_speech, frames_in, given_speech, log_spectra
-from pycasp_apps.speech.frames import HOP_SECONDS, N_FILTERS, FilterBanks, Frames, cepstra_of
+from pycasp_apps.speech.detector import Speech, detect_speech, given_speech
+from pycasp_apps.speech.frames import (
+    HOP_SECONDS,
+    N_FILTERS,
+    FilterBanks,
+    Frames,
+    Source,
+    cepstra_of,
+    frames_in,
+    log_spectra,
+)
 from pycasp_apps.speech.masks import Mask
 
 Regions = Iterable[tuple[float, float] | pycasp.Turn]

@@ -4,7 +4,7 @@ import numpy as np
 
 from pycasp import Turn
 from pycasp_apps.diarization.blocks import Labels
-from pycasp_apps.speech import Speech
+from pycasp_apps.speech.detector import Speech
 from pycasp_apps.speech.frames import seconds
 from pycasp_apps.speech.masks import bridged, runs
 

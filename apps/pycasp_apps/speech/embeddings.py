@@ -1,20 +1,36 @@
-"""Speaker embeddings: a unit vector for two seconds of a voice, from the speaker network."""
+"""Speaker embeddings: a unit vector for a voice, from the speaker network."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 import pycasp
 from pycasp_apps.common import pretrained
-from pycasp_apps.speech.frames import RATE, FilterBanks, Frames, Samples
+from pycasp_apps.speech.frames import RATE, FilterBanks, Frames, Samples, Source, filter_centres
+from pycasp_apps.speech.utterance import Utterance
 
 EMBEDDED_FRAMES, N_FILTERS = pretrained.SPEAKER.takes
+MAX_EMBEDDED_FRAMES = 3 * EMBEDDED_FRAMES
 
 # What lies 35 dB under a piece's mean power is the channel's, such as the empty band above a
 # telephone's. Masking it took the equal error rate between the telephone band and the whole band,
 # on two seconds of read speech, from 6.6% to 3.2%, and cost nothing on clean speech.
 _FLOOR = 10 ** (-35 / 10)
+# Longer speech has detail to lose under that floor. There only the empty bands are masked.
+_EMPTY_BAND, _MIN_EMPTY_HZ = 10 ** (-30 / 10), 2000
+
+
+def embed(source: Source, *, rate: int | None = None) -> Frames:
+    """A vector of length 1 for the voice in a file, or in mono samples at `rate` Hz.
+
+    The dot product of two is higher for one person than for two. It rises with any microphone, room
+    or line that they share, so no fixed threshold is safe: `Speakers` sets one that is.
+    """
+    utterance = Utterance.of(source, rate)
+    banks = filter_banks(utterance.samples)[np.flatnonzero(utterance.checked().around_speech())]
+    (rows,) = embed_stretches([banks], pretrained.load(pretrained.SPEAKER))
+    return unit(rows.mean(axis=0))
 
 
 def filter_banks(samples: Samples) -> FilterBanks:
@@ -24,10 +40,40 @@ def filter_banks(samples: Samples) -> FilterBanks:
 def embed_pieces(
     banks: FilterBanks, pieces: Iterable[NDArray[np.int64]], network: pycasp.Network
 ) -> Frames:
-    """A row for each piece, which lists its frames. The middle of a long one stands for it all."""
+    """A row for each piece, which lists its frames. Its middle two seconds stand for it all."""
     inputs = (_normalised(banks[_middle(piece)]) for piece in pieces)
-    rows = np.array(list(pretrained.run(pretrained.SPEAKER, network, inputs)), np.float32)
-    return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30))
+    return unit(np.array(list(pretrained.run(pretrained.SPEAKER, network, inputs))))
+
+
+def embed_stretches(
+    stretches: Sequence[NDArray[np.floating]], network: pycasp.Network
+) -> list[Frames]:
+    """For each stretch of filter banks, a row for every six seconds or less."""
+    ((_, fixed_length, _),) = network.inputs.values()
+    longest = fixed_length or MAX_EMBEDDED_FRAMES
+    parts = [np.array_split(banks, -(-len(banks) // longest)) for banks in stretches]
+    inputs = (_filled(without_empty_bands(part)) for some in parts for part in some)
+    rows = np.array(list(pretrained.run_singly(pretrained.SPEAKER, network, inputs)))
+    return np.split(unit(rows), np.cumsum(list(map(len, parts)))[:-1])
+
+
+def without_empty_bands(spectra: NDArray[np.floating], hertz: Frames | None = None) -> Frames:
+    """Log spectra in which the high bands that hold next to nothing are steady.
+
+    What is left in such a band comes from the filter or the resampler, and not from the voice.
+    `hertz` are the filters' centres, if they are not the network's.
+    """
+    hertz = filter_centres(N_FILTERS) if hertz is None else hertz
+    power = np.exp(spectra - spectra.max(), dtype=np.float32)
+    means = power.mean(axis=0)
+    floor = _EMPTY_BAND * means.max()
+    return np.asarray(np.log(power + floor * ((means < floor) & (hertz > _MIN_EMPTY_HZ))))
+
+
+def unit(vectors: NDArray[np.floating]) -> Frames:
+    """Each vector at length 1, unless it is 0."""
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return np.asarray(vectors / np.where(lengths > 0, lengths, 1), np.float32)
 
 
 def _middle(piece: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -39,3 +85,9 @@ def _normalised(banks: FilterBanks) -> Frames:
     power = np.exp(banks - banks.max(), dtype=np.float32)
     logs = np.log(power + _FLOOR * power.mean())
     return np.asarray(logs - logs.mean(axis=0))
+
+
+def _filled(banks: Frames) -> Frames:
+    """Repeated up to a length that the network takes, and less their mean."""
+    filled = np.resize(banks, (len(banks) + -len(banks) % EMBEDDED_FRAMES, N_FILTERS))
+    return np.asarray(filled - filled.mean(axis=0))

@@ -49,6 +49,13 @@ def dct_matrix(n_filters: int) -> Frames:
     return np.asarray(cosines * np.sqrt(np.where(orders == 0, 1, 2) / n_filters), np.float32)
 
 
+def filter_centres(n_filters: int, scale: str = "mel") -> Frames:
+    """In Hz, for filters from 20 Hz to half the rate that are evenly spaced on this scale."""
+    if scale == "linear":
+        return np.linspace(20, RATE / 2, n_filters + 2, dtype=np.float32)[1:-1]
+    return np.geomspace(720, RATE / 2 + 700, n_filters + 2, dtype=np.float32)[1:-1] - 700
+
+
 def at_16_khz(source: Source, rate: int | None) -> File | Samples:
     """A file, or samples at `RATE`."""
     sound = checked(source, rate)

@@ -33,18 +33,15 @@ def read_enrolments(file: Path) -> dict[str, list[Path]]:
 
 
 def read_trials(file: Path, speakers: Collection[str]) -> list[Trial]:
-    """Lines of `speaker path target|nontarget`, of which there must be both kinds."""
+    """Lines of `speaker path target|nontarget`. `Ann_Lee` may stand for `Ann Lee`."""
     trials, layout = [], "speaker path target|nontarget"
+    whole = names.by_word(speakers)
     for row in _rows(file, layout):
         if (is_target := _ANSWERS.get(row.cells[2].lower())) is None:
             raise _unexpected(row, layout)
-        if (speaker := _speaker(row)) not in speakers:
-            raise ValueError(
-                f"{row.line.where}: {speaker!r} is not in the enrolment list. Add them to it."
-            )
+        if (speaker := whole.get(speaker := _speaker(row), speaker)) not in speakers:
+            raise ValueError(f"{row.line.where}: {speaker!r} is not enrolled. Enrol them first.")
         trials.append(Trial(speaker, row.cells[1], _path(file, row, 1), is_target))
-    if len({trial.is_target for trial in trials}) < 2:
-        raise ValueError(f"{file} needs both target and nontarget trials, to give an error rate.")
     return trials
 
 

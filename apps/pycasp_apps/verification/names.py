@@ -5,11 +5,28 @@ import re
 import unicodedata
 from collections.abc import Collection
 
+from pycasp_apps.common.ids import speaker_ids
+
 NOBODY = "nobody"
 
 
 def unknown(number: int) -> str:
     return f"unknown_{number}"
+
+
+def is_anonymous(label: str) -> bool:
+    """Whether it is a label that a diarizer gives, ours or another, and so nobody's name."""
+    return bool(re.fullmatch(rf"{NOBODY}|(speaker|spk|unknown|s)?[-_\s]?\d+|<na>", label.lower()))
+
+
+def by_word(enrolled: Collection[str]) -> dict[str, str]:
+    """The names by the one word that each is in RTTM, such as `Ann_Lee`."""
+    return {word: name for name, word in speaker_ids(enrolled).items()}
+
+
+def written_as(label: str, enrolled: Collection[str]) -> str:
+    """The enrolled name that a label stands for, or else the label as a new name."""
+    return by_word(enrolled).get(checked(label), checked(label))
 
 
 def checked(name: str) -> str:
@@ -21,7 +38,11 @@ def checked(name: str) -> str:
         raise ValueError(f"A speaker's name must be one line of text, not {name!r}.")
     if re.fullmatch(rf"{NOBODY}|unknown[_\s]\d+", name.strip()):
         raise ValueError(f"{name!r} is kept for voices that are not enrolled. Choose another name.")
-    return unicodedata.normalize("NFC", name.strip())
+    return composed(name.strip())
+
+
+def composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
 
 
 def among(name: str, enrolled: Collection[str]) -> str:

@@ -1,66 +1,64 @@
-"""The public class, which joins the audio, the models and the store."""
+"""The public class."""
 
-import functools
 import os
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pycasp import PyCASPWarning, Turn
-from pycasp_apps.common.clock import clock_of, with_clock
+from pycasp import Turn
 from pycasp_apps.common.files import media_files
-from pycasp_apps.speech import Source
-from pycasp_apps.verification import names, store
+from pycasp_apps.common.ids import speaker_ids
+from pycasp_apps.speech.frames import Source
+from pycasp_apps.verification import gallery, names, store
 from pycasp_apps.verification.background import Background, voices_in
-from pycasp_apps.verification.pieces import Piece, analyse, seconds_in, speech_in
-from pycasp_apps.verification.supervectors import Vectors
-from pycasp_apps.verification.voiceprint import Voiceprint, score_all, threshold
-
-FALSE_ACCEPT = 0.01
-FEWEST_SECONDS_TO_ENROLL = 2
+from pycasp_apps.verification.enrolment import Offer
+from pycasp_apps.verification.pieces import seconds_in
+from pycasp_apps.verification.verifier import FALSE_ACCEPT, Calibration, Decision
 
 
-class Decision(NamedTuple):
-    speaker: str | None
-    """Who was accepted, or None."""
-    score: float
-    """In deviations above the score of a stranger."""
-    threshold: float
-
-    @property
-    def accepted(self) -> bool:
-        return self.speaker is not None
-
-    def __bool__(self) -> bool:
-        """`accepted`. As a plain tuple, a rejection would be true."""
-        return self.accepted
+class Clip(NamedTuple):
+    id: str
+    seconds: float
+    """Of speech."""
+    source: str | None
+    """The file that it came from, if that is known."""
 
 
 class Speakers:
     """The people enrolled in a store.
 
     A source is the path of an audio or video file, or mono samples at `rate` Hz. `false_accept` is
-    the share of strangers that may be taken for someone enrolled.
+    the share of strangers that may be taken for someone enrolled. `method` is "neural", "thesis" or
+    "auto", which is "neural" if the speaker network can be had. By default it is the store's.
     """
 
-    def __init__(self, store_path: str | os.PathLike[str]) -> None:
-        self._store = store.Store(Path(store_path))
+    def __init__(self, store_path: str | os.PathLike[str], *, method: str | None = None) -> None:
+        self._gallery = gallery.Gallery(Path(store_path), method)
+        self._store = self._gallery.store
 
     @classmethod
     def create(
-        cls, store_path: str | os.PathLike[str], *sources: Source, rate: int | None = None
+        cls,
+        store_path: str | os.PathLike[str],
+        *sources: Source,
+        rate: int | None = None,
+        method: str = "auto",
     ) -> "Speakers":
         """Make a store from unlabelled recordings, or folders of them, of two or more people."""
         store.FORMAT.check_vacant(Path(store_path))
-        voices = []
+        network, voices = gallery.network_for(method), []
         for source in sources:
             recordings = (
                 media_files([source]) if isinstance(source, str | os.PathLike) else [source]
             )
             voices += [voice for recording in recordings for voice in voices_in(recording, rate)]
-        store.create(Path(store_path), Background.train(voices))
+        gallery.create(Path(store_path), Background.train(voices), method, network)
         return cls(store_path)
+
+    @property
+    def method(self) -> str:
+        """The one in use: "neural" or "thesis"."""
+        return self._gallery.method.name
 
     @property
     def background_voices(self) -> int:
@@ -69,7 +67,14 @@ class Speakers:
 
     def enrolled(self) -> dict[str, float]:
         """The seconds of speech that are kept for each name, in order of name."""
-        return self._store.seconds()
+        with self._store.transaction() as tables:
+            return tables.seconds()
+
+    def clips(self, name: str) -> list[Clip]:
+        """What a speaker was enrolled from."""
+        with self._store.transaction() as tables:
+            clips = tables.clips(names.among(name, tables.seconds()))
+        return [Clip(clip.id, seconds_in(clip.pieces), clip.source) for clip in clips]
 
     def enroll(
         self,
@@ -78,42 +83,83 @@ class Speakers:
         rate: int | None = None,
         turns: Iterable[Turn] | None = None,
         label: str | None = None,
+        force: bool = False,
     ) -> None:
         """Add speech to a new or enrolled speaker: all of it or, after an error, none.
 
         With the `turns` of one recording, take only where `label` (or else `name`) talks alone.
+        A clip of someone else, or with two voices, is a ValueError unless there is `force`.
         """
         name = names.checked(name)
         if not sources:
             raise ValueError(f"Give at least one recording of {name}.")
-        if turns is not None:
-            if len(sources) > 1:
-                raise ValueError("Turns belong to one recording. Enrol from each in its turn.")
-            clips = [speech_in(sources[0], rate, list(turns), label or name)]
-        elif label is not None:
-            raise ValueError("label picks a speaker's turns, so give turns as well.")
+        if turns is None:
+            if label is not None:
+                raise ValueError("label picks a speaker's turns, so give turns as well.")
+            method = None if force else self._gallery.method
+            offers = [
+                Offer.of_recording(each, rate, n, method) for n, each in enumerate(sources, 1)
+            ]
+        elif len(sources) > 1:
+            raise ValueError("Turns belong to one recording. Enrol from each in its turn.")
         else:
-            clips = [speech_in(source, rate) for source in sources]
-        background = self._background
-        self._warn_of_doubles(name, [piece for clip in clips for piece in clip])
+            turns, enrolled = list(turns), self.enrolled()
+            name = names.written_as(name, enrolled)
+            label = _label_in(turns, label or name, list(enrolled))
+            offers = Offer.of_speakers(sources[0], rate, turns, [label])
+        self._gallery.add({name: offers}, force)
 
-        def train(pieces: list[Piece]) -> Voiceprint:
-            if seconds_in(pieces) < FEWEST_SECONDS_TO_ENROLL:
-                raise ValueError(
-                    f"{seconds_in(pieces)} s of speech is too short to enrol {name}. "
-                    f"Give at least {FEWEST_SECONDS_TO_ENROLL} s, and 30 s if you can."
-                )
-            return Voiceprint.train(pieces, background)
+    def enroll_all(
+        self, source: Source, turns: Iterable[Turn], *, rate: int | None = None, force: bool = False
+    ) -> None:
+        """`enroll` everyone whom the turns name. Labels such as speaker_1 are passed over."""
+        turns, enrolled = list(turns), self.enrolled()
+        labels = sorted({turn.speaker for turn in turns if not names.is_anonymous(turn.speaker)})
+        if not labels:
+            raise ValueError("No turn has a name. Replace labels such as speaker_1 with names.")
+        offers: dict[str, list[Offer]] = {}
+        for label, offer in zip(
+            labels, Offer.of_speakers(source, rate, turns, labels), strict=True
+        ):
+            offers.setdefault(names.written_as(label, enrolled), []).append(offer)
+        self._gallery.add(offers, force)
 
-        self._store.add(name, clips, train)
+    def remove(self, name: str, *, clip: str | os.PathLike[str] | None = None) -> None:
+        """Forget a speaker, or one of their clips by its id or its source, and wipe the speech."""
+        if clip is None:
+            self._gallery.remove(name)
+        else:
+            self._gallery.remove_clip(name, os.fspath(clip))
 
-    def remove(self, name: str) -> None:
-        """Forget a speaker, and wipe the speech that they were enrolled from."""
-        self._store.remove(names.among(name, self.enrolled()))
+    def update(self) -> None:
+        """Keep in the store any voiceprints that would have to be worked out at every opening."""
+        with self._gallery.changing():
+            pass
+
+    def calibrate(
+        self,
+        strangers: Iterable[tuple[Source, Iterable[str]]] | None,
+        *,
+        rate: int | None = None,
+        false_accept: float = FALSE_ACCEPT,
+    ) -> None:
+        """Set the thresholds from recordings, each with the enrolled names that it is not of.
+
+        None goes back to the default thresholds.
+        """
+        if strangers is None:
+            return self._gallery.set_calibration(Calibration())
+        verifier, found = self._gallery.everyone(), []
+        for source, others in strangers:
+            scores = verifier.score(source, rate)
+            listed = [others] if isinstance(others, str) else others
+            found += [scores[names.among(name, scores)] for name in listed]
+        return self._gallery.set_calibration(Calibration.fit(found, false_accept))
 
     def scores(self, source: Source, *, rate: int | None = None) -> dict[str, float]:
         """Each enrolled speaker's score for a recording of one person."""
-        return score_all(self._store.voiceprints(), self._supervectors(source, rate))
+        scores = self._gallery.verifier().score(source, rate)
+        return {name: score.value for name, score in scores.items()}
 
     def test(
         self,
@@ -122,18 +168,22 @@ class Speakers:
         *,
         rate: int | None = None,
         false_accept: float = FALSE_ACCEPT,
+        threshold: float | None = None,
     ) -> Decision:
-        """Whether a recording of one person is of this one."""
-        voiceprints = self._store.voiceprints()
-        name = names.among(name, voiceprints)
-        scores = score_all(voiceprints, self._supervectors(source, rate))
-        return _decide({name: scores[name]}, false_accept)
+        """Whether a recording of one person is of this one. `threshold` overrides the rate."""
+        name = names.among(name, self.enrolled())
+        return self._gallery.verifier().decide(source, name, rate, false_accept, threshold)
 
     def identify(
-        self, source: Source, *, rate: int | None = None, false_accept: float = FALSE_ACCEPT
+        self,
+        source: Source,
+        *,
+        rate: int | None = None,
+        false_accept: float = FALSE_ACCEPT,
+        threshold: float | None = None,
     ) -> Decision:
         """Which enrolled speaker, if any, a recording of one person is of."""
-        return _decide(score_all(self._everyone(), self._supervectors(source, rate)), false_accept)
+        return self._gallery.everyone().decide(source, None, rate, false_accept, threshold)
 
     def name_turns(
         self,
@@ -144,50 +194,14 @@ class Speakers:
         false_accept: float = FALSE_ACCEPT,
     ) -> list[Turn]:
         """The turns, with each speaker identified, or else called unknown_1, unknown_2, ..."""
-        clock, turns, voiceprints = clock_of(turns), list(turns), self._everyone()
-        recording = analyse(source, rate)
-        labels, claims = dict.fromkeys(turn.speaker for turn in sorted(turns)), []
-        for label in labels:
-            if pieces := recording.pieces(recording.alone(turns, label)):
-                supervectors = self._store.space.supervectors(pieces)
-                name, score, _ = _decide(score_all(voiceprints, supervectors), false_accept)
-                if name and voiceprints[name].is_borne_out(supervectors):
-                    claims.append((score, label, name))
-        found: dict[str, str] = {}
-        for _, label, name in sorted(claims, reverse=True):  # Nobody talks over themselves.
-            others = [other for other in found if found[other] == name]
-            if not any(recording.talk_at_once(turns, label, other) for other in others):
-                found[label] = name
-        unknown = [label for label in labels if label not in found]
-        found |= {label: names.unknown(n) for n, label in enumerate(unknown, 1)}
-        return with_clock([turn._replace(speaker=found[turn.speaker]) for turn in turns], clock)
-
-    @functools.cached_property
-    def _background(self) -> Background:
-        return self._store.background()
-
-    def _everyone(self) -> dict[str, Voiceprint]:
-        if voiceprints := self._store.voiceprints():
-            return voiceprints
-        raise ValueError(f"Nobody is enrolled in {self._store.path}. Use `pycasp verify enroll`.")
-
-    def _supervectors(self, source: Source, rate: int | None) -> Vectors:
-        return self._store.space.supervectors(speech_in(source, rate))
-
-    def _warn_of_doubles(self, name: str, pieces: list[Piece]) -> None:
-        supervectors = self._store.space.supervectors(pieces)
-        others = self._store.voiceprints()
-        scores = {other: others[other].score(supervectors) for other in others.keys() - {name}}
-        if scores and (double := _decide(scores, FALSE_ACCEPT).speaker):
-            warnings.warn(
-                f"This speech of {name} passes for {double}. Unless they are one person, strangers "
-                "may too. Make a store whose background has people in the same room, or on the "
-                "same kind of microphone.",
-                PyCASPWarning,
-                stacklevel=3,
-            )
+        return self._gallery.everyone().name_turns(source, turns, rate, false_accept)
 
 
-def _decide(scores: Mapping[str, float], false_accept: float) -> Decision:
-    best, bar = max(scores, key=scores.__getitem__), threshold(false_accept, len(scores))
-    return Decision(best if scores[best] > bar else None, scores[best], bar)
+def _label_in(turns: Sequence[Turn], label: str, known: Sequence[str]) -> str:
+    """The label as the turns have it: whole, or as the one word that PyCASP writes in RTTM."""
+    labels = sorted({turn.speaker for turn in turns})
+    for spelling in (label, speaker_ids([*known, label])[label]):
+        for found in labels:
+            if names.composed(found) == names.composed(spelling):
+                return found
+    raise ValueError(f"No turn is labelled {label!r}. Give one of the labels {labels}.")

@@ -1,0 +1,200 @@
+"""The gallery: a store's speakers as one method sees them, kept in step with their speech."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from pycasp import Network, PyCASPWarning
+from pycasp_apps.common import pretrained
+from pycasp_apps.common.threads import small_products
+from pycasp_apps.verification import names, store
+from pycasp_apps.verification.background import Background
+from pycasp_apps.verification.enrolment import Offer, check_one_person, check_one_voice
+from pycasp_apps.verification.neural import Baseline, Neural
+from pycasp_apps.verification.pieces import seconds_in
+from pycasp_apps.verification.store import StoredClip, Tables
+from pycasp_apps.verification.thesis import Thesis
+from pycasp_apps.verification.verifier import Calibration, Verifier
+from pycasp_apps.verification.voiceprint import Embedded, Method, Voiceprint
+
+METHODS = ("auto", "neural", "thesis")
+MIN_SECONDS_TO_ENROLL = 2
+
+
+class Gallery:
+    """Voiceprints that the store lacks for the method are worked out, and kept at the next change.
+
+    Reading never changes a store. `method` is by default the one that the store was made with.
+    """
+
+    def __init__(self, path: Path, method: str | None = None) -> None:
+        self.store = store.Store(path)
+        self._wanted = _checked(self.store.method if method is None else method)
+        self._unsaved: dict[tuple[str, ...], Voiceprint] = {}  # By name and the clips' digests.
+
+    @functools.cached_property
+    def method(self) -> Method:
+        if (network := network_for(self._wanted)) is None:
+            return Thesis(self.store.space, self.store.background)
+        method = _neural(network, self.store.background, self.store.has_banks)
+        with self.store.transaction() as tables:
+            for baseline in tables.records(Baseline, method.model).values():
+                method.baseline = baseline
+        return method
+
+    @property
+    def n_unsaved(self) -> int:
+        return len(self._unsaved)
+
+    def verifier(self) -> Verifier:
+        model = self.method.model
+        with self.store.transaction() as tables:
+            voiceprints = tables.records(Voiceprint, model)
+            calibration = tables.records(Calibration, model).get("", Calibration())
+            lacking = [(n, *tables.digests(n)) for n in tables.seconds() if n not in voiceprints]
+        known, self._unsaved = self._unsaved, {}
+        for key in lacking:
+            name = key[0]
+            if key not in known:
+                with self.store.transaction() as tables:  # A short one, which holds up no writer.
+                    clips = tables.clips(name)
+                if not clips:  # They have just been removed.
+                    continue
+                key = name, *(clip.digest for clip in clips)
+                known[key] = self._train(name, clips)[0]
+            voiceprints[name] = self._unsaved[key] = known[key]
+        return Verifier(self.method, dict(sorted(voiceprints.items())), calibration)
+
+    def everyone(self) -> Verifier:
+        """The same, for a task that needs someone to be enrolled."""
+        with self.store.transaction() as tables:
+            is_anyone = bool(tables.seconds())  # An empty store should not cost a download.
+        if is_anyone and (verifier := self.verifier()).voiceprints:
+            return verifier
+        raise ValueError(f"Nobody is enrolled in {self.store.path}. Use `pycasp verify enroll`.")
+
+    def add(self, offers: Mapping[str, Sequence[Offer]], force: bool) -> None:
+        """Enrol each name from its clips: all of them or, after an error, none."""
+        before = self.verifier()
+        with small_products(), self.changing() as tables:
+            for name, offered in offers.items():
+                if speech := self._add(tables, name, offered, force):
+                    _warn_of_double(name, Embedded.joined(speech), before)
+
+    def remove(self, name: str) -> None:
+        with self.store.transaction(write=True) as tables:
+            for digest in tables.digests(name := names.among(name, tables.seconds())):
+                tables.remove_clip(name, digest)
+            tables.renew(name, [])
+
+    def remove_clip(self, name: str, id_or_source: str) -> None:
+        with self.changing() as tables:
+            clips = tables.clips(name := names.among(name, tables.seconds()))
+            found = [clip for clip in clips if id_or_source in (clip.id, clip.source)]
+            if len(found) != 1:
+                raise ValueError(
+                    f"{name} has {len(found) or 'no'} clips called {id_or_source!r}. Give one of "
+                    f"the ids {', '.join(clip.id for clip in clips)}."
+                )
+            clips = [clip for clip in clips if clip is not found[0]]
+            tables.remove_clip(name, found[0].digest)
+            tables.renew(name, clips)
+            if clips:
+                tables.put(self._train(name, clips)[0], self.method.model, name)
+
+    def set_calibration(self, calibration: Calibration) -> None:
+        with self.changing() as tables:
+            tables.put(calibration, self.method.model)
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[Tables]:
+        """A transaction that keeps what the store lacks. That is worked out before it begins."""
+        self.verifier()
+        self.store.background()  # Inside the transaction, it could not be read.
+        baseline = self.method.baseline if isinstance(self.method, Neural) else None
+        with self.store.transaction(write=True) as tables:
+            if baseline:
+                tables.put(baseline, self.method.model)
+            for (name, *digests), voiceprint in self._unsaved.items():
+                if digests == tables.digests(name):
+                    tables.put(voiceprint, self.method.model, name)
+            yield tables
+
+    def _add(
+        self, tables: Tables, name: str, offers: Sequence[Offer], force: bool
+    ) -> list[Embedded]:
+        """Returns the speech that is new."""
+        earlier, digests = tables.clips(name), tables.digests(name)
+        new = {offer.clip.digest: offer for offer in offers if offer.clip.digest not in digests}
+        if not new:
+            return []
+        for offer in new.values():
+            tables.add_clip(name, offer.clip)
+        tables.renew(name, clips := tables.clips(name))
+        voiceprint, speech = self._train(name, clips)
+        if not force:
+            for offer in new.values():
+                check_one_voice(offer, self.method)
+            check_one_person(name, earlier, list(new.values()), speech, self.method)
+        tables.put(voiceprint, self.method.model, name)
+        return [speech[digest] for digest in new]
+
+    def _train(
+        self, name: str, clips: Sequence[StoredClip]
+    ) -> tuple[Voiceprint, dict[str, Embedded]]:
+        """Also gives each clip's speech, by its digest."""
+        digests, _, voices = zip(*clips, strict=True)
+        if (seconds := round(sum(map(seconds_in, voices)), 2)) < MIN_SECONDS_TO_ENROLL:
+            raise ValueError(
+                f"{seconds} s of speech is too short to enrol {name}. "
+                f"Give at least {MIN_SECONDS_TO_ENROLL} s, and 30 s if you can."
+            )
+        with small_products():
+            speech = self.method.embed(voices)
+            voiceprint = self.method.voiceprint(voices, Embedded.joined(speech))
+        return voiceprint, dict(zip(digests, speech, strict=True))
+
+
+def create(path: Path, background: Background, method: str, network: Network | None) -> None:
+    """`network` is what `network_for` gave for the method."""
+    neural = network and _neural(network, lambda: background, has_banks=True)
+    with small_products(), store.creation(path, background, method) as tables:
+        if neural:
+            tables.put(neural.baseline, neural.model)
+
+
+def network_for(method: str) -> Network | None:
+    """The speaker network, or None if the thesis's method is to run."""
+    if _checked(method) == "thesis":
+        return None
+    if method == "neural":
+        return pretrained.load(pretrained.SPEAKER)
+    fallback = (
+        "Verifying with the thesis method, which is less accurate (choose it by name to skip this)."
+    )
+    return pretrained.load_if_possible(pretrained.SPEAKER, fallback)
+
+
+def _neural(network: Network, background: Callable[[], Background], has_banks: bool) -> Neural:
+    return Neural(network, pretrained.digest_of(network), background, has_banks=has_banks)
+
+
+def _checked(method: str) -> str:
+    if method not in METHODS:
+        raise ValueError(f"method must be 'auto', 'neural' or 'thesis', not {method!r}.")
+    return method
+
+
+def _warn_of_double(name: str, speech: Embedded, verifier: Verifier) -> None:
+    if others := [other for other in verifier.voiceprints if other != name]:
+        other, decision = verifier.best(speech, others)
+        if decision:
+            warnings.warn(
+                f"This speech of {name} passes for {other}. Unless they are one person, strangers "
+                "may too. Make a store whose background has people in the same room, or on the "
+                "same kind of microphone.",
+                PyCASPWarning,
+                stacklevel=4,
+            )

@@ -1,0 +1,131 @@
+"""The thesis's method: GMM supervectors, and a linear SVM for each speaker.
+
+Both of the classic back ends are linear in a piece's supervector x. An SVM gives w . x. The
+log-likelihood ratio of the speaker's adapted model to the background model is, on average over
+frames like the piece's, m . x less a constant, where m is the speaker's own supervector. So the
+two fuse into one direction.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pycasp import SVM
+from pycasp_apps.speech.embeddings import unit, without_empty_bands
+from pycasp_apps.speech.frames import Frames
+from pycasp_apps.speech.masks import Mask
+from pycasp_apps.verification.background import SAME_VOICE_COSINE, Background
+from pycasp_apps.verification.channel import levelled
+from pycasp_apps.verification.cohort import Cohort
+from pycasp_apps.verification.pieces import CEPSTRAL, Voice, seconds_in
+from pycasp_apps.verification.supervectors import Space, Views, views, views_of
+from pycasp_apps.verification.voiceprint import (
+    Embedded,
+    Voiceprint,
+    basis,
+    corrected_cosine,
+    fisher,
+    projected,
+    trust,
+)
+
+COHORT_SIZE, EXCERPT_FRAMES = 100, 300
+WORDS_SECONDS = 9.0
+MIN_SCORE = 1.5  # For a new clip. It is low, since a true speaker's often lie under the threshold.
+# Measured on LibriSpeech for 4 to 64 components: this, over the cube root of their number.
+USUAL_DEVIATION = 0.18
+# The imitation of a channel leaves some of it out. That lifts strangers' scores by up to the
+# squared distance that the cohort moved, less what it moves for any microphone. The latter was
+# measured as this, times the number of components to the power of -0.45.
+USUAL_SHIFT = 0.8
+MAX_MARGIN = 2.0  # No channel that was tried needed more, with 4 to 100 voices.
+
+
+class Thesis:
+    name, model = "thesis", "thesis-1"
+
+    def __init__(self, space: Space, background: Callable[[], Background]) -> None:
+        self._space, self._background = space, background
+
+    def embed(self, voices: Sequence[Voice]) -> list[Embedded]:
+        return [Embedded(self._space.supervectors(views_of(v)), seconds_in(v)) for v in voices]
+
+    def voiceprint(self, clips: Sequence[Voice], speech: Embedded) -> Voiceprint:
+        owners, folds = self._cohort.owners, self._background().folds
+        others = self._others(speech)  # The speaker may well be in the background.
+        own, cohort = [x for clip in clips for x in views_of(clip)], self._imitation(clips)
+
+        # A voice that the models were trained on scores lower than a stranger would. So enrol the
+        # speaker in each fold as well, and try the voices that it has never heard.
+        scores = np.empty(len(owners))
+        for number, fold in enumerate(folds):
+            rows, unheard = fold.supervectors(cohort), owners % len(folds) == number
+            nuisance = basis(rows[others].mean(axis=0))
+            rows = projected(rows, nuisance)
+            mine = projected(fold.supervectors(own), nuisance)
+            scores[unheard] = fisher(rows[unheard] @ _direction(mine, rows[others & ~unheard]))
+
+        rows = self._space.supervectors(cohort)[others]
+        nuisance = basis(rows.mean(axis=0))
+        mine = projected(speech.vectors, nuisance)
+        shift = float(np.sum((rows - self._as_stored[others]).mean(axis=0) ** 2))
+        weight, size = trust(len(set(owners[others]))), self._space.n_components
+        usual = USUAL_DEVIATION / size ** (1 / 3)
+        deviation = math.sqrt(weight * scores[others].var() + (1 - weight) * usual**2)
+        return Voiceprint(
+            nuisance,
+            _direction(mine, projected(rows, nuisance)),
+            mean=weight * scores[others].mean(),
+            deviation=deviation,
+            margin=min(max(shift - USUAL_SHIFT * size**-0.45, 0) / deviation, MAX_MARGIN),
+            centre=speech.centre,
+            seconds=speech.seconds,
+        )
+
+    def likeness(self, speech: Embedded, other: Embedded) -> float:
+        return corrected_cosine(speech, other, WORDS_SECONDS) / SAME_VOICE_COSINE
+
+    def matcher(self, clips: Sequence[Voice], speech: Embedded) -> Callable[[Embedded], float]:
+        """In a channel that the background lacks, the cosine takes everyone for one person."""
+        voiceprint = self.voiceprint(clips, speech)
+        return lambda other: min(self.likeness(speech, other), voiceprint.score(other) / MIN_SCORE)
+
+    @functools.cached_property
+    def _cohort(self) -> Cohort:
+        return Cohort(self._background().voices, CEPSTRAL, COHORT_SIZE, EXCERPT_FRAMES)
+
+    @functools.cached_property
+    def _as_stored(self) -> Frames:
+        return self._space.supervectors(map(views, self._cohort.stored))
+
+    def _others(self, speech: Embedded) -> Mask:
+        """Which of the cohort's excerpts are of someone else."""
+        owners = self._cohort.owners
+        centres = unit((owners[:, None] == owners).astype(np.float32) @ self._as_stored)
+        others = centres @ speech.centre < SAME_VOICE_COSINE
+        return np.asarray(others if others.any() else ~others)
+
+    def _imitation(self, clips: Sequence[Voice]) -> list[Views]:
+        """Supervectors notice small things, so what synthesis and fitting got wrong is undone."""
+        cohort = self._cohort
+        spectra = np.array(
+            list(map(_canonical, cohort.like(clips) + cohort.stored - cohort.synthesised))
+        )
+        own = np.concatenate([_canonical(CEPSTRAL.of_piece(p)) for clip in clips for p in clip])
+        return list(map(views, spectra + (own.mean(axis=0) - spectra.mean(axis=(0, 1)))))
+
+
+def _canonical(spectra: Frames) -> Frames:
+    return levelled(without_empty_bands(spectra, CEPSTRAL.hertz))
+
+
+def _direction(own: Frames, impostors: Frames) -> Frames:
+    likelihood_ratio = unit(own.mean(axis=0))
+    if len(impostors) == 0:  # A fold that has heard only the speaker.
+        return likelihood_ratio
+    is_own = np.arange(len(own) + len(impostors)) < len(own)
+    svm = SVM()
+    svm.train(np.vstack([own, impostors]), is_own, "linear", class_weight="balanced")
+    return unit(likelihood_ratio + unit(svm.weights[0]))

@@ -1,0 +1,131 @@
+"""Strangers are kept out on a channel that the background lacks."""
+
+import functools
+import shutil
+
+import numpy as np
+import pytest
+from scipy import signal
+
+import pycasp
+from pycasp import PyCASPWarning
+from pycasp_apps.speech.embeddings import unit
+from pycasp_apps.speech.utterance import Utterance
+from pycasp_apps.verification import Speakers, channel, lists
+from pycasp_apps.verification.gallery import Gallery
+from pycasp_apps.verification.pieces import CEPSTRAL, NETWORK, banks_from, pieces_of
+from pycasp_apps.verification.verifier import Verifier
+from verification_support import JOHN, turn
+
+RATE = 16000
+load = functools.cache(pycasp.load_audio)
+
+
+def telephone(samples):
+    band = signal.butter(6, [300, 3400], "bandpass", fs=RATE // 2, output="sos")
+    return signal.resample_poly(signal.sosfilt(band, signal.resample_poly(samples, 1, 2)), 2, 1)
+
+
+def noise(samples):
+    rumble = signal.lfilter([1], [1, -0.8], np.random.default_rng(0).standard_normal(len(samples)))
+    return samples + rumble * samples.std() / rumble.std() / 4
+
+
+def room(samples):
+    response = np.random.default_rng(1).standard_normal(RATE // 2) * np.logspace(0, -3, RATE // 2)
+    response[0] = np.linalg.norm(response)
+    return signal.fftconvolve(samples, response / response[0])[: len(samples)]
+
+
+def outline(spectra):
+    """Without the fine detail, which is random in noise and in echoes."""
+    return signal.convolve2d(channel.levelled(spectra), np.full((8, 8), 1 / 64), "valid")
+
+
+@pytest.mark.parametrize("front_end", [NETWORK, CEPSTRAL], ids=["banks", "cepstra"])
+def test_synthesised_samples_have_the_spectra_that_they_were_made_from(front_end):
+    spectra = channel.levelled(front_end.of_samples(turn(JOHN)))
+    again = front_end.of_samples(channel.synthesise(spectra, front_end))
+    assert np.median(abs(again - spectra)) * 10 / np.log(10) < 1  # dB
+
+
+@pytest.mark.parametrize("degrade", [telephone, noise, room])
+def test_a_channel_is_recovered_from_its_spectra_alone(degrade):
+    speech = turn(JOHN)[: 8 * RATE + 240]
+    real, clean = (NETWORK.of_samples(np.float32(x)) for x in (degrade(speech), speech))
+    (imitation,) = channel.imitate(speech[None], real, NETWORK)
+    errors = [abs(outline(x) - outline(real)).mean() for x in (imitation, clean)]
+    assert errors[0] < errors[1] / 2
+
+
+def test_filter_banks_can_be_estimated_from_an_old_stores_cepstra():
+    true, estimate = NETWORK.of_samples(turn(JOHN)), banks_from(CEPSTRAL.of_samples(turn(JOHN)))
+    a, b = (unit((x - x.mean(axis=0)).ravel()) for x in (true[: len(estimate)], estimate))
+    assert a @ b > 0.95
+
+
+@pytest.fixture(scope="module")
+def folder(data):
+    return data / "speech/verification/librispeech"
+
+
+@pytest.fixture(scope="module")
+def stores():
+    return {}
+
+
+@pytest.fixture(params=["thesis", pytest.param("neural", marks=pytest.mark.models)])
+def store(request, stores, folder, tmp_path_factory, tmp_path):
+    """An empty one, from 50 clean voices."""
+    if (method := request.param) == "neural":
+        request.getfixturevalue("networks")
+    if method not in stores:
+        stores[method] = tmp_path_factory.mktemp("readers") / "store"
+        background = lists.read_background(folder / "background.txt")[::2]
+        Speakers.create(stores[method], *background, method=method)
+    return shutil.copyfile(stores[method], tmp_path / "store")
+
+
+@pytest.mark.parametrize("degrade", [np.asarray, telephone, noise, room])
+def test_the_false_accept_rate_holds_with_one_and_with_three_enrolled(store, folder, degrade):
+    enrolments = lists.read_enrolments(folder / "enroll.txt")
+    trials = [t for t in lists.read_trials(folder / "trials.txt", enrolments) if t.is_target]
+    speakers, names = Speakers(store), list(enrolments)[:3]
+    for name in names:
+        speakers.enroll(name, *(degrade(load(path)) for path in enrolments[name]), rate=RATE)
+    three = Gallery(store).verifier()
+    trials = [t for k, t in enumerate(trials) if t.speaker in names or k % 2]
+    clips = [pieces_of(Utterance.of(degrade(load(trial.path)), RATE)) for trial in trials]
+    speech = three.method.embed(clips)
+    is_target = np.array([[trial.speaker == name for trial in trials] for name in names])
+
+    alone = [Verifier(three.method, {n: three.voiceprints[n]}, three.calibration) for n in names]
+    for verifiers in (alone, [three] * 3):
+        pairs = zip(verifiers, names, strict=True)
+        accepted = np.array([[bool(v.best(x, [name])[1]) for x in speech] for v, name in pairs])
+        assert accepted[~is_target].mean() <= 0.02
+        if speakers.method == "neural":
+            assert (~accepted[is_target]).mean() <= (0.05 if degrade is np.asarray else 0.2)
+        assert accepted[is_target].any()
+
+
+def test_a_wrong_readers_clip_is_refused(store, folder):
+    speakers = Speakers(store)
+    speakers.enroll("A", folder / "19/19-227-0000.opus", folder / "19/19-227-0001.opus")
+    before = store.read_bytes()
+    with pytest.raises(ValueError, match=r"26-495-0001\.opus does not sound like A"):
+        speakers.enroll("A", folder / "26/26-495-0001.opus")
+    assert store.read_bytes() == before
+
+
+def test_a_rejection_that_only_the_channel_causes_says_what_would_help(store, folder):
+    speakers = Speakers(store)
+    speakers.enroll("A", noise(load(folder / "19/19-227-0000.opus")), rate=RATE)
+    verifier = Gallery(store).verifier()
+    clip = noise(load(folder / "19/19-227-0068.opus"))
+    (score,) = verifier.score(clip, RATE).values()
+    assert score.margin > 0
+    offset = score.value - verifier.threshold(score, 0.01) + score.margin / 2
+    verifier.calibration = verifier.calibration._replace(offset=offset)
+    with pytest.warns(PyCASPWarning, match="may be A, but it is rejected.*verify calibrate"):
+        assert not verifier.decide(clip, "A", RATE)
