@@ -164,6 +164,26 @@ def test_the_cache_can_be_listed_and_cleared_and_other_files_are_left(tmp_path, 
     assert library.call("answer") == 42
 
 
+def test_a_full_cache_drops_what_was_unused_longest_and_keeps_notes(tmp_path, mock, monkeypatch):
+    def answers():
+        sources = [(entry / "kernel.c").read_text() for entry in cache.entries()]
+        return sorted(int(re.search(r"return (\d+)", source)[1]) for source in sources)
+
+    cache = Cache(tmp_path / "cache")
+    libraries = [load(cache.folder, mock, SOURCE.replace("42", f"{n}")) for n in (10, 11, 12)]
+    cache.write_note(note := f"tuning-{'0' * 24}", "{}")
+    (mine := cache.folder / "thesis-draft").mkdir()
+    for path in cache.folder.iterdir():
+        os.utime(path, (0, 0))
+    for n in (12, 10):
+        load(cache.folder, mock, SOURCE.replace("42", f"{n}"))
+    monkeypatch.setattr("pycasp.jit.cache.MAX_BYTES", 2.5 * cache.usage(cache.entries()[0])[1])
+
+    load(cache.folder, mock)
+    assert (answers(), cache.read_note(note), mine.exists()) == ([10, 12, 42], "{}", True)
+    assert libraries[1].call("answer") == 11  # A program that has it loaded goes on.
+
+
 def test_processes_racing_on_an_empty_cache_leave_one_entry_for_each_kernel(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda _: python("-c", SCORE, PYCASP_CACHE_DIR=tmp_path), range(8)))

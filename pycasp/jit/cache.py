@@ -4,6 +4,9 @@ An entry is a folder, `<name>-<key>`, with the source, the library, its checksum
 It is made under another name and renamed into place, so there are no locks, and a process that
 is killed or loses a race leaves nothing that could block or mislead the next one. A note
 is one small file, `<name>-<key>.json`, and is made in the same way.
+
+A folder's time of change is when it was last loaded, and those unused for longest make way for new
+ones. Notes stay, since they are tiny and tuning is slow.
 """
 
 import atexit
@@ -27,6 +30,8 @@ from pycasp.errors import CompilerError, warn
 from pycasp.jit import processor
 from pycasp.jit.compiler import Compiler
 from pycasp.jit.library import Library
+
+MAX_BYTES = 500_000_000  # Some thousands of libraries for a processor, or hundreds for a GPU.
 
 _LIBRARY, _CHECKSUM, _LOG = "kernel.so", "kernel.sha256", "build.log"
 
@@ -55,6 +60,15 @@ class Cache:
                 ):
                     found.append(path)
         return found
+
+    @staticmethod
+    def usage(path: Path) -> tuple[float, int]:
+        """When one of the contents was last used, and its bytes."""
+        try:
+            files = path.iterdir() if path.is_dir() else [path]
+            return path.lstat().st_mtime, sum(file.lstat().st_size for file in files)
+        except OSError:  # Another process has just replaced it, or it is damaged.
+            return 0.0, 0
 
     def clear(self) -> int:
         """Remove the contents, and say how many there were. Running programs are not disturbed."""
@@ -90,6 +104,8 @@ class Cache:
         try:
             # The loader would crash on a library that was cut short, so it must not see one.
             if _checksum(entry, source) == (entry / _CHECKSUM).read_bytes():
+                with contextlib.suppress(OSError):  # The cache may be read-only.
+                    os.utime(entry)
                 return Library(entry / _LIBRARY, source)
         except OSError:
             pass
@@ -99,6 +115,7 @@ class Cache:
         """Load the library, building it first if need be."""
         if library := self.find(name, source, compiler, flags):
             return library
+        self._trim()
         scratch = self._scratch_folder()
         entry = scratch.with_name(_entry_name(name, source, compiler, flags))
         try:
@@ -126,6 +143,13 @@ class Cache:
             ) from error
         finally:
             _remove(scratch)
+
+    def _trim(self) -> None:
+        total = 0
+        folders = [(*self.usage(path), path) for path in self.contents() if path.suffix != ".json"]
+        for _, size, path in sorted(folders, reverse=True):
+            if (total := total + size) > MAX_BYTES:
+                _remove(path)
 
     def _scratch_folder(self) -> Path:
         name = f".building-{uuid.uuid4().hex}"

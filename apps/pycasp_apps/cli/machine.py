@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -74,15 +73,15 @@ def cache() -> None:
 
 @cache.command("list", cls=Command)
 def list_cache() -> None:
-    """Show each entry's size, date and path."""
+    """Show each entry's size, last use and path."""
     from pycasp import experimental
 
     store, total = experimental.cache(), 0
     contents = store.contents()
     for path in contents:
-        size, changed = _measure(path)
+        used, size = store.usage(path)
         total += size
-        date = time.strftime("%Y-%m-%d %H:%M", time.localtime(changed))
+        date = time.strftime("%Y-%m-%d %H:%M", time.localtime(used))
         click.echo(f"{size / 1e3:7.0f} kB  {date}  {click.format_filename(path)}")
     folder = click.format_filename(store.folder)
     click.echo(f"Entries in {folder}: {len(contents)}, {total / 1e6:.1f} MB", err=True)
@@ -97,12 +96,3 @@ def clear() -> None:
     click.echo(
         f"Entries removed from {click.format_filename(store.folder)}: {store.clear()}", err=True
     )
-
-
-def _measure(path: Path) -> tuple[int, float]:
-    """An entry's bytes, and when it was made."""
-    try:
-        files = path.iterdir() if path.is_dir() else [path]
-        return sum(file.lstat().st_size for file in files), path.lstat().st_mtime
-    except OSError:  # Another process has just replaced it, or it is damaged.
-        return 0, 0.0
