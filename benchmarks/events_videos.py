@@ -12,7 +12,7 @@ import pycasp
 
 RATE, FRAME = 48000, 2400
 CODECS = {".mp4": ("mpeg4", "aac"), ".webm": ("libvpx", "libopus")}
-BED_DECIBELS = -55
+NOISE_DECIBELS = -55
 
 
 class Placed(NamedTuple):
@@ -54,8 +54,8 @@ def assemble(
         place += len(samples) + pause
     sound = np.concatenate(parts)
     hertz = np.fft.rfftfreq(10 * RATE, 1 / RATE)
-    bed = np.fft.irfft(np.exp(2j * np.pi * rng.random(len(hertz))) / np.sqrt(hertz.clip(20)))
-    sound += np.resize(bed * 10 ** (BED_DECIBELS / 20) / bed.std(), len(sound))
+    noise = np.fft.irfft(np.exp(2j * np.pi * rng.random(len(hertz))) / np.sqrt(hertz.clip(20)))
+    sound += np.resize(noise * 10 ** (NOISE_DECIBELS / 20) / noise.std(), len(sound))
     return sound.astype(np.float32), truth
 
 

@@ -25,8 +25,9 @@ import numpy as np
 from common import Table, milliseconds, print_machine
 
 from pycasp import GMM
+from pycasp_apps.common.vectors import unit
 from pycasp_apps.music import store, upkeep
-from pycasp_apps.music.model import N_COMPONENTS, Adapted, Model, unit
+from pycasp_apps.music.model import N_COMPONENTS, Adapted, Model
 from pycasp_apps.music.searches import Hashes
 
 N_TIMBRES = 12

@@ -23,7 +23,7 @@ from degradations import RATE, clean, clipped, mp3, noisy, reverberant, room, te
 
 import pycasp
 from pycasp_apps.common import pretrained
-from pycasp_apps.speech.embeddings import unit
+from pycasp_apps.common.vectors import unit
 from pycasp_apps.speech.utterance import Utterance
 from pycasp_apps.verification import Speakers, lists
 from pycasp_apps.verification.detection import Tradeoff

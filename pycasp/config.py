@@ -27,7 +27,7 @@ PATH_VARIABLES = {
     for key in ("cache_dir", "model_dir", "segmentation_model", "speaker_model")
 }
 _VARIABLES = ("PYCASP_BACKEND", "PYCASP_CONFIG", "OMP_NUM_THREADS", "CC", *PATH_VARIABLES.values())
-_MOST_THREADS = 1024  # OpenMP ends the process when it cannot start the threads asked for.
+_MAX_THREADS = 1024  # OpenMP ends the process when it cannot start the threads asked for.
 
 _Layer = dict[str, dict[str, Any]]
 
@@ -157,10 +157,10 @@ class _Loader(yaml.SafeLoader):
         is_alias = isinstance(event, yaml.AliasEvent)
         self._count += self._counts.get(event.anchor, 1) if is_alias else 1
         self._depth += 1
-        if self._depth > limits.MOST_YAML_DEPTH or self._count > limits.MOST_YAML_VALUES:
+        if self._depth > limits.MAX_YAML_DEPTH or self._count > limits.MAX_YAML_VALUES:
             raise ValueError(
-                f"line {event.start_mark.line + 1} passes the limit of {limits.MOST_YAML_DEPTH} "
-                f"levels or {limits.MOST_YAML_VALUES:,} values"
+                f"line {event.start_mark.line + 1} passes the limit of {limits.MAX_YAML_DEPTH} "
+                f"levels or {limits.MAX_YAML_VALUES:,} values"
             )
         node = super().compose_node(parent, index)
         self._depth -= 1
@@ -181,9 +181,9 @@ class _Loader(yaml.SafeLoader):
 def _read(path: Path) -> _Layer:
     try:
         with path.open("rb") as file:
-            content = file.read(limits.MOST_YAML_BYTES + 1)
-        if len(content) > limits.MOST_YAML_BYTES:
-            raise ValueError(f"it passes the limit of {limits.MOST_YAML_BYTES:,} bytes")
+            content = file.read(limits.MAX_YAML_BYTES + 1)
+        if len(content) > limits.MAX_YAML_BYTES:
+            raise ValueError(f"it passes the limit of {limits.MAX_YAML_BYTES:,} bytes")
         document = yaml.load(content, _Loader)
     except OSError as error:
         raise ConfigurationError(
@@ -263,7 +263,7 @@ def _whole_number(value: object, least: int, most: int) -> int:
 
 
 def _thread_count(value: object) -> int:
-    return _whole_number(value, 1, _MOST_THREADS)
+    return _whole_number(value, 1, _MAX_THREADS)
 
 
 def _path(value: object) -> Path:

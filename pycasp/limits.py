@@ -1,23 +1,23 @@
 """The largest sizes that PyCASP takes. They lie far above real use, and catch a slip or damage."""
 
-MOST_COMPONENTS = 1 << 20
-MOST_FEATURES = 1 << 24
-MOST_PARAMETERS = 1 << 31
+MAX_COMPONENTS = 1 << 20
+MAX_FEATURES = 1 << 24
+MAX_PARAMETERS = 1 << 31
 """The numbers in one model's means, or in its covariances."""
 
-MOST_CHANNELS = 1024
-MOST_HOURS = 200
-MOST_HOURS_OF_GAPS = 6
+MAX_CHANNELS = 1024
+MAX_HOURS = 200
+MAX_HOURS_OF_GAPS = 6
 """Silence that is made up for gaps in a file's timestamps, which take no room in the file."""
 
-MOST_YAML_BYTES, MOST_YAML_DEPTH, MOST_YAML_VALUES = 1 << 20, 32, 100_000
+MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_VALUES = 1 << 20, 32, 100_000
 
 
 def check_model(n_components: int, n_features: int, *, is_full: bool = False) -> None:
     sizes = {
-        "components or clusters": (n_components, MOST_COMPONENTS),
-        "features": (n_features, MOST_FEATURES),
-        "parameters": (n_components * n_features ** (1 + is_full), MOST_PARAMETERS),
+        "components or clusters": (n_components, MAX_COMPONENTS),
+        "features": (n_features, MAX_FEATURES),
+        "parameters": (n_components * n_features ** (1 + is_full), MAX_PARAMETERS),
     }
     for what, (size, most) in sizes.items():
         if size > most:
@@ -28,8 +28,8 @@ def check_model(n_components: int, n_features: int, *, is_full: bool = False) ->
 
 
 def check_channels(name: str, n_channels: int) -> None:
-    if n_channels > MOST_CHANNELS:
+    if n_channels > MAX_CHANNELS:
         raise OSError(
-            f"{name} claims {n_channels:,} channels, and the limit is {MOST_CHANNELS:,}. If its "
+            f"{name} claims {n_channels:,} channels, and the limit is {MAX_CHANNELS:,}. If its "
             "header is not damaged, mix it down first."
         )

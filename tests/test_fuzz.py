@@ -21,7 +21,7 @@ from pycasp_apps.verification import lists
 from support import DEMO, ROOT
 
 N_ROUNDS = 300
-MOST_BYTES = 1 << 25
+MAX_BYTES = 1 << 25
 SPLICES = [
     *(
         b"\0",
@@ -113,4 +113,4 @@ def test_damage_gives_a_result_or_an_error_that_names_the_file(kind, tmp_path, m
         tracemalloc.stop()
     assert messages
     assert [message[:200] for message in messages if "the-input" not in message] == []
-    assert peak < MOST_BYTES
+    assert peak < MAX_BYTES

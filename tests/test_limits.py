@@ -55,7 +55,7 @@ def test_a_recording_that_is_too_long_or_too_wide(n_channels, n_frames, words, t
 
 
 def test_a_small_file_cannot_stand_for_endless_silence(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_HOURS_OF_GAPS", 0.01)
+    monkeypatch.setattr(limits, "MAX_HOURS_OF_GAPS", 0.01)
     with av.open(str(tmp_path / "a.mkv"), "w") as container:
         stream = container.add_stream("pcm_s16le", 8000, layout="mono")
         for seconds in range(0, 100, 20):

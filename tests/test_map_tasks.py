@@ -17,16 +17,23 @@ from map_support import is_running, wait_for
 from pycasp import PyCASPWarning, config
 from pycasp.composition.mapreduce import job, task
 from pycasp.composition.mapreduce.outcome import decode
-from pycasp.composition.mapreduce.parcel import Parcel, pickled
+from pycasp.composition.mapreduce.payload import Payload, pickled
 from support import MockCompiler, mixture
 
 
-def mapper(folder, parcel, items, **variables):
+def mapper(folder, payload, items, **variables):
     """Run one mapper as Hadoop streaming would. Gives its outcomes and its standard error."""
-    (folder / "orders").write_text(task.to_text(task.Orders(parcel, None, 0.1, None, None)))
+    (folder / "job_spec").write_text(task.to_text(task.JobSpec(payload, None, 0.1, None, None)))
     entries = [task.Entry(k, pickled(item, ""), []) for k, item in enumerate(items)]
     done = subprocess.run(
-        [sys.executable, job.__file__, "--mapper", "--step-num=0", "--orders", folder / "orders"],
+        [
+            sys.executable,
+            job.__file__,
+            "--mapper",
+            "--step-num=0",
+            "--job-spec",
+            folder / "job_spec",
+        ],
         input=f"0\t{task.to_text(entries)}\n".encode(),
         env=os.environ | variables,
         capture_output=True,
@@ -47,7 +54,7 @@ def test_a_mapper_s_output_holds_only_records_however_much_is_printed(tmp_path, 
     expected = pycasp.map(fit, [0, 1])
     compiler = MockCompiler(tmp_path, before='case "$*" in *-shared*) echo chatter; esac')
     monkeypatch.setenv("PYCASP_CACHE_DIR", str(tmp_path / "empty"))
-    outcomes, log = mapper(tmp_path, Parcel.of(fit), [0, None, 1], CC=str(compiler.path))
+    outcomes, log = mapper(tmp_path, Payload.of(fit), [0, None, 1], CC=str(compiler.path))
     assert [outcome.value for outcome in outcomes[::2]] == expected
     assert isinstance(outcomes[1].error, EOFError)
     assert compiler.calls
@@ -55,13 +62,13 @@ def test_a_mapper_s_output_holds_only_records_however_much_is_printed(tmp_path, 
 
 
 def test_a_slow_task_says_that_it_is_alive(tmp_path):
-    _, log = mapper(tmp_path, Parcel.of(time.sleep), [0, 1])
+    _, log = mapper(tmp_path, Payload.of(time.sleep), [0, 1])
     assert log.splitlines().count("reporter:status:1 items done") >= 2
 
 
 def test_a_node_with_another_python_or_release_says_so(tmp_path):
-    parcel = replace(Parcel.of(abs), versions="Python 3.0 and PyCASP 0")
-    ((outcome,), _) = mapper(tmp_path, parcel, [1])
+    payload = replace(Payload.of(abs), versions="Python 3.0 and PyCASP 0")
+    ((outcome,), _) = mapper(tmp_path, payload, [1])
     assert "sent from Python 3.0" in str(outcome.error)
 
 
@@ -69,7 +76,7 @@ def test_a_task_takes_the_caller_s_configuration_and_the_engine_s_cores(tmp_path
     monkeypatch.setenv("PYCASP_CACHE_DIR", str(tmp_path / "caller's"))
     pycasp.configure({"threads": 9, "SVM": {"name_of_backend_to_use": "numpy", "autotune": True}})
     node = {"mapreduce_map_cpu_vcores": "3", "PYCASP_BACKEND": "cuda", "PYCASP_CACHE_DIR": "/x"}
-    outcomes, _ = mapper(tmp_path, Parcel.of(config.settings), ["SVM", "GMM"], **node)
+    outcomes, _ = mapper(tmp_path, Payload.of(config.settings), ["SVM", "GMM"], **node)
     for outcome in outcomes:
         assert outcome.value == replace(config.settings(outcome.item), threads=3)
 

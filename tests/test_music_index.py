@@ -10,8 +10,8 @@ import pytest
 
 import pycasp
 from music_support import ALONE, collection, tune, write_song
+from pycasp_apps.common.vectors import unit
 from pycasp_apps.music import Changes, Library, index, upkeep
-from pycasp_apps.music.model import unit
 from pycasp_apps.music.searches import Exact, Faiss, Hashes
 from support import python
 

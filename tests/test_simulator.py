@@ -38,7 +38,7 @@ LAUNCHES = {
     "call.launch<Room>(k0, 1, 1025, in.data, out.data);": "cannot have 1025 threads",
     "call.launch<Room>(k0, dim3(1, 65536), 64, in.data, out.data);": "grid cannot be 1 by 65536",
     "LAUNCH(k0, 1, 64, 49 << 10, nullptr, in.data, out.data);": "too much shared memory",
-    "cudaFuncSetAttribute(k0, 0, MOST_SHARED_BYTES + 1);": "too much shared memory",
+    "cudaFuncSetAttribute(k0, 0, MAX_SHARED_BYTES + 1);": "too much shared memory",
     "call.launch(k0, 2, 64, in.data, out.data);": "outside every array",
     "call.launch<Room>(k0, 2, 64, (const float *)context.data, out.data);": "outside every array",
     "out.data[0] = 1;": "the host touches device memory",

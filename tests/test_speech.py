@@ -76,9 +76,9 @@ def test_the_odds_depend_neither_on_loudness_nor_on_where_the_work_is_cut(
     conversation, monkeypatch
 ):
     samples = conversation[0][: 20 * RATE + 333]
-    whole = network.listen(log_spectra(samples, RATE))
+    whole = network.voice_activity(log_spectra(samples, RATE))
     monkeypatch.setattr(network, "_STEPS_AT_ONCE", 37)
-    parts = network.listen(log_spectra(samples * 100, RATE))
+    parts = network.voice_activity(log_spectra(samples * 100, RATE))
     np.testing.assert_allclose(parts.odds, whole.odds, atol=0.02)  # float32, through eight layers
     np.testing.assert_allclose(parts.decibels, whole.decibels + 40, atol=0.01)
 

@@ -9,7 +9,7 @@ from scipy import signal
 
 import pycasp
 from pycasp import PyCASPWarning
-from pycasp_apps.speech.embeddings import unit
+from pycasp_apps.common.vectors import unit
 from pycasp_apps.speech.utterance import Utterance
 from pycasp_apps.verification import Speakers, channel, lists
 from pycasp_apps.verification.gallery import Gallery

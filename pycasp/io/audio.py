@@ -70,8 +70,8 @@ def stream_blocks(path: File, *, mono: bool, progress: bool) -> Iterator[Block]:
 
 
 def _check_length(name: str, seconds: float) -> None:
-    if seconds > limits.MOST_HOURS * 3600:
-        raise OSError(f"{name} is longer than the limit of {limits.MOST_HOURS} hours. Split it.")
+    if seconds > limits.MAX_HOURS * 3600:
+        raise OSError(f"{name} is longer than the limit of {limits.MAX_HOURS} hours. Split it.")
 
 
 @contextlib.contextmanager

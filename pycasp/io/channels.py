@@ -15,7 +15,7 @@ Block = tuple[Samples, int]
 """Samples and their rate, which can change within a file."""
 
 _WINDOW_SECONDS = 2
-_MOST_WINDOW_VALUES = 1 << 22
+_MAX_WINDOW_VALUES = 1 << 22
 _SHORTEST_JUDGED = 1 / 8  # Of a window. In less, any two channels may oppose by chance.
 _SAMPLES_JUDGED = 8192
 _FADE_SECONDS = 0.02
@@ -28,7 +28,7 @@ _OPPOSED, _AGREED = -0.8, 0.3
 
 def window_length(rate: int, n_channels: int) -> int:
     """The samples that are mixed at once. Blocks of this length need not be joined."""
-    return max(min(_WINDOW_SECONDS * rate, _MOST_WINDOW_VALUES // n_channels), 1)
+    return max(min(_WINDOW_SECONDS * rate, _MAX_WINDOW_VALUES // n_channels), 1)
 
 
 def mixed_down(blocks: Iterable[Block]) -> Iterator[Block]:

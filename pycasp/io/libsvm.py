@@ -29,7 +29,7 @@ _NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _ENTRY = rf"[0-9]{{1,18}}:{_NUMBER}"
 _ROW = re.compile(rf"{_NUMBER}(?:\s+{_ENTRY})*")
 _LIKE_A_ROW = re.compile(r"^\s*[-+.0-9]|[0-9]:")
-_MOST_DENSE_BYTES = 1 << 32
+_MAX_DENSE_BYTES = 1 << 32
 
 
 def read_libsvm(
@@ -66,7 +66,7 @@ def read_libsvm(
         from scipy.sparse import csr_array
 
         return csr_array((np.array(values), columns, np.array(starts)), shape).sorted_indices(), y
-    if math.prod(shape) * 8 > max(_MOST_DENSE_BYTES, 32 * len(values)):
+    if math.prod(shape) * 8 > max(_MAX_DENSE_BYTES, 32 * len(values)):
         raise ValueError(
             f"{name_of(path)} has {shape[0]:,} rows of {shape[1]:,} features, mostly zeros, "
             f"which would fill {math.prod(shape) * 8e-9:,.0f} GB. Pass sparse=True."

@@ -14,7 +14,7 @@ from pycasp.io.binary import check_holds, open_regular, read_array
 from pycasp.io.utterances import Utterances
 
 _LONGEST_HEADER = 1 << 14
-_MOST_BYTES_LOADED = 1 << 26  # A larger array is mapped, so it need not fit in memory.
+_MAX_BYTES_LOADED = 1 << 26  # A larger array is mapped, so it need not fit in memory.
 
 
 def recognises(head: bytes) -> bool:
@@ -31,7 +31,7 @@ def _frames(path: Path) -> NDArray[Any]:
     with open_regular(path) as file:
         shape, by_column, dtype = _header(file, str(path))
         stored = shape[::-1] if by_column else shape
-        if math.prod(shape) * dtype.itemsize <= _MOST_BYTES_LOADED:
+        if math.prod(shape) * dtype.itemsize <= _MAX_BYTES_LOADED:
             values = read_array(file, str(path), dtype, *stored)
         else:
             values = np.memmap(file, dtype, "r", file.tell(), stored)

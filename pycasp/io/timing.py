@@ -91,10 +91,10 @@ def synchronised(frames: Iterable[Frame], name: str, faults: dict[str, None]) ->
         elif is_slight and 0 < -offset < _MAX_DRIFT_SECONDS + _MAX_SHARE_CUT * seconds - cut:
             frame, cut = _stretched(_joined(ahead), offset, seconds, clock), cut - offset
         elif 0 < offset <= frame.max_gap:
-            if (filled := filled + offset) > limits.MOST_HOURS_OF_GAPS * 3600:
+            if (filled := filled + offset) > limits.MAX_HOURS_OF_GAPS * 3600:
                 raise OSError(
                     f"The gaps in {name}'s timestamps pass the limit of "
-                    f"{limits.MOST_HOURS_OF_GAPS} hours. Convert it to WAV, which closes them."
+                    f"{limits.MAX_HOURS_OF_GAPS} hours. Convert it to WAV, which closes them."
                 )
             if offset <= frame.loss and seconds:
                 faults["some of it is missing"] = None

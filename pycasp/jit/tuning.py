@@ -12,7 +12,7 @@ from pycasp.jit.cache import Cache
 Seconds = Mapping[str, float]
 """Each candidate's shortest time, by its name."""
 
-_LEAST_ROUNDS, _MOST_ROUNDS = 5, 40
+_MIN_ROUNDS, _MAX_ROUNDS = 5, 40
 _ENOUGH_SECONDS, _PLENTY_SECONDS = 1.0, 20.0
 _HOPELESS = 1.5  # Times the best so far.
 
@@ -21,7 +21,7 @@ def race(trials: Mapping[str, Callable[[], object]]) -> Seconds:
     """Time the trials in turn, so that a busy moment falls on all alike, and drop the hopeless."""
     seconds = dict.fromkeys(trials, math.inf)
     running, began = list(trials), time.perf_counter()
-    for rounds in range(1, _MOST_ROUNDS + 1):
+    for rounds in range(1, _MAX_ROUNDS + 1):
         for name in running:
             start = time.perf_counter()
             trials[name]()
@@ -30,7 +30,7 @@ def race(trials: Mapping[str, Callable[[], object]]) -> Seconds:
             running = [
                 name for name in running if seconds[name] < _HOPELESS * min(seconds.values())
             ]
-        enough = _ENOUGH_SECONDS if rounds >= _LEAST_ROUNDS else _PLENTY_SECONDS
+        enough = _ENOUGH_SECONDS if rounds >= _MIN_ROUNDS else _PLENTY_SECONDS
         if rounds > 1 and time.perf_counter() - began > enough:
             break
     return seconds

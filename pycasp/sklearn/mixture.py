@@ -17,7 +17,7 @@ from pycasp.sklearn import start
 from pycasp.sklearn.regularised import Recipe, Regularised
 from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.gmm.choice import choose
-from pycasp.specializers.gmm.em import Going, StoppingRule, run_em
+from pycasp.specializers.gmm.em import Active, StoppingRule, run_em
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.passes import Evaluation, Passes
 from pycasp.specializers.rows import Rows
@@ -127,7 +127,7 @@ class GaussianMixture(_Base):  # type: ignore[misc]
 
 
 class _Run:
-    """EM from one start, as evidence for the EM loop.
+    """EM from one start, as training_set for the EM loop.
 
     scikit-learn judges a step by the likelihood that it began with, and keeps the step at which it
     stops. So the likelihoods given to the loop lag one step behind the mixtures, and begin with the
@@ -148,7 +148,7 @@ class _Run:
 
         run_em(self.mixtures, self, StoppingRule(1, max_iter, tol), wants_more)
 
-    def improve(self, mixtures: Mixtures, going: Going) -> tuple[Doubles, Mixtures]:
+    def improve(self, mixtures: Mixtures, active: Active) -> tuple[Doubles, Mixtures]:
         if self._has_begun:
             (bound,), estimate = self._passes.improve(mixtures, None)
             self.bounds.append(bound)
@@ -156,8 +156,8 @@ class _Run:
         self._has_begun = True
         return np.array(self.bounds[-1:]), self.mixtures
 
-    def assess(self, mixtures: Mixtures, going: Going) -> Doubles:
-        return self.improve(mixtures, going)[0]
+    def assess(self, mixtures: Mixtures, active: Active) -> Doubles:
+        return self.improve(mixtures, active)[0]
 
 
 def _checked(mixtures: Regularised) -> Regularised:

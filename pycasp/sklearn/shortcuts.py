@@ -8,7 +8,7 @@ from sklearn import svm
 
 _Base: Any = svm.SVC
 _SCALARS = {type(None), bool, int, float, str, np.int64, np.float64}
-_MOST_REMEMBERED = 4096
+_MAX_REMEMBERED = 4096
 
 _valid: set[tuple[Any, ...]] = set()
 """Parameters that have passed. Each fold of a search has the same."""
@@ -29,7 +29,7 @@ class QuickSVC(_Base):  # type: ignore[misc]
             super()._validate_params()
         elif key not in _valid:
             super()._validate_params()
-            if len(_valid) < _MOST_REMEMBERED:
+            if len(_valid) < _MAX_REMEMBERED:
                 _valid.add(key)
 
     def _validate_targets(self, y: Any) -> Any:

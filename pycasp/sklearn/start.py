@@ -14,7 +14,7 @@ from pycasp.specializers.gmm.mixtures import members
 from pycasp.specializers.kmeans.lloyd import Lloyd
 from pycasp.specializers.rows import Rows
 
-_MOST_STEPS, _TOLERANCE = 300, 1e-4
+_MAX_STEPS, _TOLERANCE = 300, 1e-4
 
 
 def kmeans_labels(
@@ -29,7 +29,7 @@ def kmeans_labels(
         )
     lloyd, centres = Lloyd(backends.select("KMeans"), rows, n_clusters), X[seeds].astype(np.float64)
     least_shift = _TOLERANCE * norms.mean() / X.shape[1]
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         before, (_, centres) = centres, lloyd.step(centres)
         if np.square(centres - before).sum() <= least_shift:
             break

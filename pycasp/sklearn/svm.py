@@ -14,14 +14,14 @@ from pycasp.sklearn.shortcuts import QuickSVC
 from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.svm import platt
 from pycasp.specializers.svm.kernel import PRECOMPUTED, Kernel
-from pycasp.specializers.svm.labels import MOST_CLASSES
+from pycasp.specializers.svm.labels import MAX_CLASSES
 from pycasp.specializers.svm.machine import Decider, Machine, vote
 from pycasp.specializers.svm.table import Table, Tables
-from pycasp.specializers.svm.training import MOST_STEPS, Options, Training
+from pycasp.specializers.svm.training import MAX_STEPS, Options, Training
 
 _EPSILON = 1e-5
 _FEW_TERMS = 500_000
-_SAMPLED_ROWS, _MOST_ASYMMETRY = 32, 1e-6
+_SAMPLED_ROWS, _MAX_ASYMMETRY = 32, 1e-6
 
 
 class SVC(QuickSVC):
@@ -116,7 +116,7 @@ class SVC(QuickSVC):
         with np.errstate(all="ignore"):
             costs = own * self.class_weight_[codes] * self.C
         is_weighed = own.ndim == 1 and np.bincount(codes, costs).min() > 0 and costs.min() >= 0
-        if not is_weighed or len(self.classes_) > MOST_CLASSES:
+        if not is_weighed or len(self.classes_) > MAX_CLASSES:
             raise ValueError
         if self._is_precomputed():
             backend, table = backends.select_host("SVM"), _gram_table(X, len(codes))
@@ -124,7 +124,7 @@ class SVC(QuickSVC):
             backend = backends.select("SVM")
             table = Tables(X).whole() if self._sparse else Table.of(np.require(X, requirements="A"))
         room = int(min(self.cache_size, 1e12) * 2**20)
-        limit = MOST_STEPS if self.max_iter < 0 else min(int(self.max_iter), MOST_STEPS)
+        limit = MAX_STEPS if self.max_iter < 0 else min(int(self.max_iter), MAX_STEPS)
         options = Options("adaptive", float(self.tol), _EPSILON, room, limit)
         return Training(backend, table, self._kernel(), codes, costs, options), own
 
@@ -167,7 +167,7 @@ def _gram_table(K: Doubles, n_rows: int) -> Table:
     """SMO may never end on a matrix that is not symmetric."""
     step = n_rows // _SAMPLED_ROWS + 1
     if K.shape != (n_rows, n_rows) or not (
-        abs(K[::step] - K[:, ::step].T).max() <= _MOST_ASYMMETRY * abs(K.diagonal()).max()
+        abs(K[::step] - K[:, ::step].T).max() <= _MAX_ASYMMETRY * abs(K.diagonal()).max()
         and np.isfinite(K.sum())
     ):
         raise ValueError

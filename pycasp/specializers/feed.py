@@ -19,7 +19,7 @@ _WHOLE_TILES = 128  # Rows: a multiple of every tile size.
 
 # Enough slices to balance the threads; none so long that its own sums lose digits.
 _WANTED_SLICES, _SHORTEST_SLICE, _LONGEST_SLICE = 32, 256, 4096
-_MOST_WORK_IN_A_SLICE = 1 << 29
+_MAX_WORK_IN_A_SLICE = 1 << 29
 
 
 class Job(NamedTuple):
@@ -33,7 +33,7 @@ class Job(NamedTuple):
 
     @classmethod
     def sliced(cls, n_components: int, n_rows: int, work: int) -> "Job":
-        wanted = min(n_rows // _WANTED_SLICES + _WHOLE_TILES - 1, _MOST_WORK_IN_A_SLICE // work)
+        wanted = min(n_rows // _WANTED_SLICES + _WHOLE_TILES - 1, _MAX_WORK_IN_A_SLICE // work)
         return cls(n_components, n_rows, work, whole_tiles(wanted, _LONGEST_SLICE))
 
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 from pycasp.backends.base import Hardware, Target
 from pycasp.backends.device import GPU
 
-_MOST_FIXED_FEATURES = 128  # Wider models share one library, which takes the count at run time.
+_MAX_FIXED_FEATURES = 128  # Wider models share one library, which takes the count at run time.
 
 
 WARP, WARPS = 32, 8
 """The threads in a GPU's warp, and the warps in our blocks."""
 
 
-class Block(NamedTuple):
+class RegisterBlock(NamedTuple):
     """The accumulators that a loop keeps in registers: so many lines of so many vectors."""
 
     height: int
@@ -24,7 +24,7 @@ class Block(NamedTuple):
 
 def fixed_features(n_features: int) -> int | None:
     """The feature count that a library is built for, or None for any."""
-    return n_features if n_features <= _MOST_FIXED_FEATURES else None
+    return n_features if n_features <= _MAX_FIXED_FEATURES else None
 
 
 def lanes(target: Target, itemsize: int) -> int:

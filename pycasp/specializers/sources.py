@@ -19,14 +19,14 @@ from pycasp.specializers.intervals import Intervals, count_rows, first_rows, gat
 Matrix = NDArray[np.floating[Any]]
 Data = ArrayLike | Iterable[ArrayLike] | DeviceArray
 
-MOST_BYTES_COPIED = 1 << 24
+MAX_BYTES_COPIED = 1 << 24
 """What has to be converted or joined is copied whole up to this size, and otherwise in pieces."""
 
 
 def most_bytes_copied(backend: Backend) -> int:
     """The same limit, for a piece that goes to this back end. Its device may be small."""
     device = backend.device
-    return MOST_BYTES_COPIED if device is None else min(MOST_BYTES_COPIED, device.capacity // 16)
+    return MAX_BYTES_COPIED if device is None else min(MAX_BYTES_COPIED, device.capacity // 16)
 
 
 class Source(ABC):
@@ -69,14 +69,14 @@ class Source(ABC):
         if self.whole is not None:
             copy.write(self.whole)
         else:
-            parts = list(split(first_rows(self.n_rows), MOST_BYTES_COPIED // row_bytes + 1))
+            parts = list(split(first_rows(self.n_rows), MAX_BYTES_COPIED // row_bytes + 1))
             for (place, _), x in zip(parts, self.read(piece for _, piece in parts), strict=True):
                 copy[place].write(x)
         copy.read_only = True
         return copy
 
     def _copy_if_small(self) -> None:
-        if self.n_rows * self.n_features * self.dtype.itemsize <= MOST_BYTES_COPIED:
+        if self.n_rows * self.n_features * self.dtype.itemsize <= MAX_BYTES_COPIED:
             (self.whole,) = self.read([first_rows(self.n_rows)])
 
 

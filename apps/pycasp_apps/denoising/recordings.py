@@ -28,11 +28,11 @@ FORMATS = {
 """By the file's ending: libsndfile's format, and its codec if there is no choice."""
 
 _LOUDEST = 1e9  # Far beyond full scale, and its power still fits in float32.
-_MOST_BYTES = {"WAV": 1 << 32, "AIFF": 1 << 31}  # What their headers can count.
+_MAX_BYTES = {"WAV": 1 << 32, "AIFF": 1 << 31}  # What their headers can count.
 _DEEP = ("PCM_24", "PCM_32", "FLOAT", "DOUBLE")
 
 
-class Recording(NamedTuple):
+class AudioStream(NamedTuple):
     rate: int
     n_channels: int
     subtype: str | None
@@ -40,7 +40,7 @@ class Recording(NamedTuple):
     blocks: Iterator[Samples]
 
 
-def read(path: Path) -> Recording:
+def read(path: Path) -> AudioStream:
     blocks = stream_blocks(path, mono=False, progress=sys.stderr.isatty())
     if (first := next(blocks, None)) is None:
         raise ValueError(f"{path} holds no sound.")
@@ -55,10 +55,10 @@ def read(path: Path) -> Recording:
                 raise ValueError(f"{path} changes its rate or its channels. Convert it to WAV.")
             yield samples.clip(-_LOUDEST, _LOUDEST)
 
-    return Recording(*form, subtype, steady())
+    return AudioStream(*form, subtype, steady())
 
 
-def write(file: BinaryIO, path: Path, blocks: Iterable[Samples], like: Recording) -> None:
+def write(file: BinaryIO, path: Path, blocks: Iterable[Samples], like: AudioStream) -> None:
     """To a file that will be called `path`, in the format that its ending names."""
     kind, subtype = FORMATS[path.suffix.lower()]
     if subtype is None:
@@ -74,5 +74,5 @@ def write(file: BinaryIO, path: Path, blocks: Iterable[Samples], like: Recording
             f"Cannot write {path}, at {like.rate} Hz with channels: {like.n_channels} "
             f"({error.error_string.rstrip('.')}). Check for room on the disk, or write a .wav."
         ) from error
-    if os.fstat(file.fileno()).st_size >= _MOST_BYTES.get(kind, np.inf):
+    if os.fstat(file.fileno()).st_size >= _MAX_BYTES.get(kind, np.inf):
         raise ValueError(f"The sound is too long for {path}. Write a .flac or a .w64 instead.")

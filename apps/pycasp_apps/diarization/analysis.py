@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pycasp_apps.diarization.models import Models
-from pycasp_apps.diarization.recording import Recording, Spans
+from pycasp_apps.diarization.recording import Spans, SpeechFeatures
 from pycasp_apps.speech import embeddings
 from pycasp_apps.speech.detector import (
     CERTAIN,
@@ -32,7 +32,7 @@ from pycasp_apps.speech.frames import (
     stretches,
 )
 from pycasp_apps.speech.masks import Mask, bridged, filled, in_runs, runs
-from pycasp_apps.speech.network import Heard, listen
+from pycasp_apps.speech.network import Activity, voice_activity
 from pycasp_apps.speech.segmentation import Segmentation, segment
 
 SECTION = 18_000  # Solo frames. GMMs work on one section at a time, so their cost is linear.
@@ -68,17 +68,17 @@ class Analysis:
         probabilities, spectra, banks = _one_pass(sample_blocks(source, rate, progress), models)
         segmentation = Segmentation(probabilities, 0, len(spectra))
         nobody, one, two = segmentation.counts().T
-        heard, voiced = listen(spectra), nobody < 0.5
-        clear = (heard.odds > CERTAIN) & (one > CLEARLY_SOLO)
-        speech = _agreed(voiced, heard) if spans is None else frames_in(spans, len(voiced))
+        activity, voiced = voice_activity(spectra), nobody < 0.5
+        clear = (activity.odds > CERTAIN) & (one > CLEARLY_SOLO)
+        speech = _agreed(voiced, activity) if spans is None else frames_in(spans, len(voiced))
         overlap = speech & (two > 0.5)
         solo = speech & voiced & ~overlap
         masks = speech, overlap, solo, clear
         return cls(spectra, banks, *masks, segmentation, spans is not None)
 
-    def for_gmms(self) -> Recording:
+    def for_gmms(self) -> SpeechFeatures:
         """The cepstra of the solo frames."""
-        return Recording.of_spectra(self.spectra, Speech(self.speech, self.solo))
+        return SpeechFeatures.of_spectra(self.spectra, Speech(self.speech, self.solo))
 
     def sections(self) -> list[slice]:
         """Slices that cover the recording, with equal shares of its solo frames."""
@@ -98,15 +98,15 @@ class Analysis:
         return replace(self, **parts, segmentation=self.segmentation.section(frames))
 
 
-def _agreed(voiced: Mask, heard: Heard) -> Mask:
+def _agreed(voiced: Mask, activity: Activity) -> Mask:
     """What either detector takes for speech, unless the other is against it.
 
     The segmentation network hears distant and overlapping voices better. Our own detector knows
     better where speech ends, and what is a dog, an engine or a tune.
     """
-    ours, theirs = runs(speech_in(heard).turns), bridged(runs(voiced), LONGEST_PAUSE_FRAMES)
+    ours, theirs = runs(speech_in(activity).turns), bridged(runs(voiced), LONGEST_PAUSE_FRAMES)
     ours = ours[in_runs(np.add, voiced, ours) > MIN_AGREEMENT * np.diff(ours)[:, 0]]
-    is_likely = in_runs(np.maximum, speech_odds(heard), theirs) > LIKELY
+    is_likely = in_runs(np.maximum, speech_odds(activity), theirs) > LIKELY
     n_begun = ours[:, 0].searchsorted(theirs[:, 1] + REACH)
     n_ended = ours[:, 1].searchsorted(theirs[:, 0] - REACH)
     theirs = theirs[is_likely & (n_begun > n_ended)]

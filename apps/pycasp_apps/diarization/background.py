@@ -11,7 +11,7 @@ from pycasp_apps.speech.frames import Frames
 LOCAL_FRAMES = 200  # Long enough to average the sounds out, and mostly within one turn.
 OWN_COMPONENTS = 16  # More would each learn one voice.
 
-_MOST_FRAMES_SAMPLED = 50_000
+_MAX_FRAMES_SAMPLED = 50_000
 
 
 def background_for(frames: Frames, *, is_mfcc: bool) -> GMM:
@@ -51,7 +51,7 @@ def less_local_mean(frames: Frames, rows: slice) -> Frames:
 def _local_sample(frames: Frames) -> Frames:
     """Stretches from all over the recording, less their local means."""
     length = 5 * LOCAL_FRAMES
-    starts = range(0, len(frames), length * (len(frames) // _MOST_FRAMES_SAMPLED + 1))
+    starts = range(0, len(frames), length * (len(frames) // _MAX_FRAMES_SAMPLED + 1))
     return np.concatenate([less_local_mean(frames, slice(s, s + length)) for s in starts])
 
 

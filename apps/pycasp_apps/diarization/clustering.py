@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import KMeans
+from pycasp_apps.common.vectors import unit
 from pycasp_apps.diarization.blocks import BLOCK_FRAMES, Blocks, Labels
 from pycasp_apps.diarization.conditions import joined, mutual_best
 from pycasp_apps.diarization.resegmentation import likeliest_turns
@@ -18,8 +19,8 @@ from pycasp_apps.speech.frames import HOP_SECONDS, Frames
 
 Matrix = NDArray[np.float64]
 
-CLUSTERS_PER_ROOT_SECOND, MOST_CLUSTERS = 2.0, 64
-PIECE_BLOCKS, MOST_PIECES = 8, 4000
+CLUSTERS_PER_ROOT_SECOND, MAX_CLUSTERS = 2.0, 64
+PIECE_BLOCKS, MAX_PIECES = 8, 4000
 DIRECTIONS = 19  # As many as there are features, so that k-means needs no new kernel.
 
 SHORTEST_TURN_BLOCKS = 3
@@ -29,7 +30,9 @@ CHANGE_COST = 25.0
 # chosen on other conversations than those that docs/benchmarks.md scores.
 SEPARATION = 3.3
 UNEVENNESS = 0.45  # Taken off d' for each factor of e between the clusters' sizes.
-DOUBT = 1.2  # Added to the variance, over the size: a few blocks may agree by chance.
+SMALL_SAMPLE_VARIANCE = (
+    1.2  # Added to the variance, over the size: a few blocks may agree by chance.
+)
 
 # The tail of a voice is scattered over the recording. A cluster that is one short turn is no tail.
 GUEST_BLOCKS, GUEST_UNEVENNESS = range(12, 21), 0.4
@@ -48,7 +51,7 @@ def cluster(blocks: Blocks, n_first: int | None, least: int) -> Labels:
     """Label the blocks with `least` or more speakers, starting from `n_first` clusters."""
     # With more speech there are more clusters, and each has more of it.
     seconds = len(blocks) * BLOCK_FRAMES * HOP_SECONDS
-    usual = max(min(round(CLUSTERS_PER_ROOT_SECOND * seconds**0.5), MOST_CLUSTERS), 2 * least)
+    usual = max(min(round(CLUSTERS_PER_ROOT_SECOND * seconds**0.5), MAX_CLUSTERS), 2 * least)
     labels, _ = _purified(
         blocks, _first_clusters(blocks, min(n_first or usual, len(blocks))), least
     )
@@ -83,7 +86,7 @@ def separations(scores: Frames, labels: Labels) -> Matrix:
         gaps[k] = margins.mean(axis=0)
         squares[k] = ((half_seconds - gaps[k]) ** 2).mean(axis=0) * size
     variances = (squares + squares.T) / (sizes + sizes[:, None])
-    variances += DOUBT * (1 / sizes + 1 / sizes[:, None])
+    variances += SMALL_SAMPLE_VARIANCE * (1 / sizes + 1 / sizes[:, None])
     unevenness = abs(np.log(sizes / sizes[:, None]))
     is_guest = _is_one_short_turn(labels)
     unevenness[np.where(sizes[:, None] < sizes, is_guest[:, None], is_guest)] *= GUEST_UNEVENNESS
@@ -107,9 +110,9 @@ class Probes(NamedTuple):
 
     @classmethod
     def of(cls, blocks: Blocks) -> "Probes":
-        starts = np.arange(0, len(blocks) - 2 * PROBE_BLOCKS, max(len(blocks) // MOST_PIECES, 2))
+        starts = np.arange(0, len(blocks) - 2 * PROBE_BLOCKS, max(len(blocks) // MAX_PIECES, 2))
         own, later = (
-            _unit(blocks.supervectors(starts + n, PROBE_BLOCKS)) for n in (0, PROBE_BLOCKS)
+            unit(blocks.supervectors(starts + n, PROBE_BLOCKS)) for n in (0, PROBE_BLOCKS)
         )
         return cls(starts, own, float(np.einsum("ij,ij", own, later)) / len(starts))
 
@@ -146,12 +149,12 @@ def _first_clusters(blocks: Blocks, count: int) -> Labels:
     """k-means of short pieces, along the directions in which their supervectors vary most."""
     n = len(blocks)
     length = max(min(PIECE_BLOCKS, n // count), 1)
-    step = max(length // 2, n // MOST_PIECES, 1)
-    rows = _unit(blocks.supervectors(np.arange(0, n - length + 1, step), length))
+    step = max(length // 2, n // MAX_PIECES, 1)
+    rows = unit(blocks.supervectors(np.arange(0, n - length + 1, step), length))
     basis = np.random.default_rng(0).standard_normal((rows.shape[1], DIRECTIONS), np.float32)
     for _ in range(4):  # Subspace iteration.
         basis = np.linalg.qr(rows.T @ (rows @ basis))[0]
-    points = _unit(rows @ basis)
+    points = unit(rows @ basis)
     model = KMeans(min(count, len(np.unique(points, axis=0))))
     model.train(points, max_iters=30)
     nearest = ((np.arange(n) - (length - step) // 2) // step).clip(0, len(points) - 1)
@@ -181,7 +184,3 @@ def _pairs_to_merge(distances: Matrix, least: int, most: int) -> list[tuple[int,
         if is_mutual and distances[j, k] < limit and K - len(pairs) > least:
             pairs.append((j, k))
     return pairs
-
-
-def _unit(rows: Frames) -> Frames:
-    return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-9))

@@ -19,9 +19,9 @@ from pycasp_apps.diarization.analysis import Analysis
 from pycasp_apps.diarization.models import Models, load_models
 from pycasp_apps.diarization.recording import (
     MIN_FRAMES_PER_SPEAKER,
-    Recording,
     Regions,
     Spans,
+    SpeechFeatures,
     features_in,
     spans_of,
 )
@@ -72,12 +72,12 @@ def diarize(
         if (features := features_in(source)) is not None:
             if method == "neural":
                 raise ValueError("The neural method needs audio, not features. Use the hmm method.")
-            recording = Recording.of_features(features, spans, dim)
+            recording = SpeechFeatures.of_features(features, spans, dim)
         elif wants_networks and (models := _networks(source, method, models)).segmentation:
             turns = _with_networks(source, rate, spans, models, least, most, progress)
             return with_clock(turns, clock)
         else:
-            recording = Recording.of_audio(source, rate, spans, dim, progress)
+            recording = SpeechFeatures.of_audio(source, rate, spans, dim, progress)
     if not recording.speech.turns.any():
         return []
 

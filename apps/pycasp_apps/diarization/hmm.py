@@ -8,7 +8,7 @@ import numpy as np
 from pycasp_apps.diarization import clustering, conditions
 from pycasp_apps.diarization.background import background_for, whitened
 from pycasp_apps.diarization.blocks import BLOCK_FRAMES, Blocks, Labels
-from pycasp_apps.diarization.recording import DIM, MIN_FRAMES_PER_SPEAKER, Recording
+from pycasp_apps.diarization.recording import DIM, MIN_FRAMES_PER_SPEAKER, SpeechFeatures
 from pycasp_apps.diarization.repeats import replayed
 from pycasp_apps.diarization.resegmentation import resegmented, voices
 from pycasp_apps.speech.frames import FilterBanks, Frames, cepstra_of
@@ -20,7 +20,7 @@ MIN_CONTRAST = 0.65  # A cosine. At 0.5, 2 of 15 pairs of different conversation
 
 
 def label_frames(
-    recording: Recording,
+    recording: SpeechFeatures,
     least: int = 1,
     most: int = sys.maxsize,
     n_first: int | None = None,
@@ -53,7 +53,7 @@ def label_frames(
 
 
 def same_people(
-    recording: Recording, rows: Labels, blocks: Blocks, labels: Labels
+    recording: SpeechFeatures, rows: Labels, blocks: Blocks, labels: Labels
 ) -> list[conditions.Pair]:
     """The pairs of clusters that are one person, before and after a change of conditions.
 

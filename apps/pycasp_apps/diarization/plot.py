@@ -16,8 +16,8 @@ from matplotlib.ticker import MultipleLocator
 from pycasp import PyCASPWarning, Turn
 
 # A long recording is folded like lines of text, since at 30 minutes a second is about one pixel.
-PANEL_SECONDS, MOST_PANELS = 1800, 8
-TICK_SECONDS, MOST_TICKS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800), 12
+PANEL_SECONDS, MAX_PANELS = 1800, 8
+TICK_SECONDS, MAX_TICKS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800), 12
 WIDTH_INCHES, ROW_INCHES, DPI = 12, 0.3, 150
 LABEL_CHARACTERS = 36
 
@@ -60,7 +60,7 @@ def timeline(
     for start, end, speaker in sorted(turns):
         bars[speaker].append((start, end - start))
     duration = max([duration, *(turn.end for turn in turns)])
-    folded = PANEL_SECONDS * math.ceil(duration / PANEL_SECONDS / MOST_PANELS)
+    folded = PANEL_SECONDS * math.ceil(duration / PANEL_SECONDS / MAX_PANELS)
     span = folded if duration > 1.5 * folded else duration
     n_panels = math.ceil(duration / span)
 
@@ -86,7 +86,7 @@ def timeline(
 
 
 def _time_axis(axes: Axes, start: float, span: float, *, hours: bool) -> None:
-    enough = (step for step in TICK_SECONDS if span / step <= MOST_TICKS)
+    enough = (step for step in TICK_SECONDS if span / step <= MAX_TICKS)
     axes.xaxis.set_major_locator(MultipleLocator(next(enough, 3600)))
     axes.xaxis.set_major_formatter(lambda seconds, _: _clock(seconds, hours=hours))
     axes.set_xlim(start, start + span)

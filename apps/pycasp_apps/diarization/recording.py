@@ -30,11 +30,11 @@ Spans = list[tuple[float, float]]
 DIM = 19  # From the thesis.
 MIN_FRAMES_PER_SPEAKER = 50
 
-_MOST_COLUMNS = 1024
+_MAX_COLUMNS = 1024
 _LONGEST_HOP_SECONDS = 0.25
 
 
-class Recording(NamedTuple):
+class SpeechFeatures(NamedTuple):
     frames: Frames
     """Only the audible ones."""
     speech: Speech
@@ -44,13 +44,13 @@ class Recording(NamedTuple):
     @classmethod
     def of_spectra(
         cls, spectra: Frames | FilterBanks, speech: Speech, dim: int | None = None
-    ) -> "Recording":
+    ) -> "SpeechFeatures":
         return cls(cepstra_of(spectra, dim or DIM)[speech.audible], speech, spectra)
 
     @classmethod
     def of_audio(
         cls, source: Source, rate: int | None, spans: Spans | None, dim: int | None, progress: bool
-    ) -> "Recording":
+    ) -> "SpeechFeatures":
         if dim and dim >= N_FILTERS:
             raise ValueError(f"dim can be at most {N_FILTERS - 1} for audio, not {dim}.")
         spectra = log_spectra(source, rate, progress=progress)
@@ -62,7 +62,7 @@ class Recording(NamedTuple):
     @classmethod
     def of_features(
         cls, file: pycasp.Utterances, spans: Spans | None, dim: int | None
-    ) -> "Recording":
+    ) -> "SpeechFeatures":
         frames, hop = _only_matrix(file, dim), file.hop_seconds or HOP_SECONDS
         if hop > _LONGEST_HOP_SECONDS:
             raise ValueError(
@@ -100,10 +100,10 @@ def _only_matrix(file: pycasp.Utterances, dim: int | None) -> Frames:
     frames = file[0]
     if dim and dim > frames.shape[1]:
         raise ValueError(f"dim is {dim}, but the file has only {frames.shape[1]} features.")
-    if (dim or frames.shape[1]) > _MOST_COLUMNS:
+    if (dim or frames.shape[1]) > _MAX_COLUMNS:
         raise ValueError(
             f"The file has {len(frames)} frames of {frames.shape[1]} features, and at most "
-            f"{_MOST_COLUMNS} features can be used. If the frames are its columns, transpose it."
+            f"{_MAX_COLUMNS} features can be used. If the frames are its columns, transpose it."
         )
     with np.errstate(over="ignore"):
         frames = np.asarray(frames[:, :dim], np.float32)

@@ -14,7 +14,7 @@ SLOPE_FRAMES = 8  # A slope is between the sums of twice so many, which evens ou
 COLUMNS, SIGNS = 16, 10  # Of the features, those that are compared, and those in a fingerprint.
 GAP = 12  # Signs are taken twice, so many frames apart.
 COMPARED = np.arange(-16, 41, 8)
-LEAST_CORRELATION = 0.7  # A word that is said again seldom comes to this.
+MIN_CORRELATION = 0.7  # A word that is said again seldom comes to this.
 REACH = 50  # A match vouches for this many frames on each side, as most fingerprints have an error.
 
 _MATCHES_AT_ONCE = 1000
@@ -36,7 +36,7 @@ def replayed(frames: Frames) -> Mask:
     for some in np.array_split(matches, len(matches) // _MATCHES_AT_ONCE + 1):
         now, then = (slopes.take(places[each, None] + COMPARED, 0) for each in (some, some - 1))
         agreement, power = _dots(now, then), (_dots(now, now) + _dots(then, then)) / 2
-        found[places[some[agreement > LEAST_CORRELATION * power]] + SLOPE_FRAMES] = True
+        found[places[some[agreement > MIN_CORRELATION * power]] + SLOPE_FRAMES] = True
     totals = np.pad(found, (REACH + 1, REACH)).cumsum()
     return totals[2 * REACH + 1 :] > totals[: len(frames)]
 

@@ -9,7 +9,7 @@ from pycasp_apps.speech.frames import Frames
 SHORTEST_TURN_FRAMES = 40
 CHANGE_COST = 40.0  # In log-likelihood. Frames are far from independent, so it is large.
 
-FRAMES_PER_COMPONENT, MOST_COMPONENTS = 300, 32
+FRAMES_PER_COMPONENT, MAX_COMPONENTS = 300, 32
 EM_STEPS = 5
 VARIANCE_FLOOR = 0.01
 
@@ -26,7 +26,7 @@ def voices(frames: Frames, labels: Labels, n_components: int | None) -> list[GMM
     models = []
     for k in range(labels.max() + 1):
         rows = np.flatnonzero(labels == k)
-        size = n_components or min(len(rows) // FRAMES_PER_COMPONENT + 1, MOST_COMPONENTS)
+        size = n_components or min(len(rows) // FRAMES_PER_COMPONENT + 1, MAX_COMPONENTS)
         sample = frames[rows[:: max(len(rows) // (size * FRAMES_PER_COMPONENT), 1)]]
         models.append(GMM(min(size, len(sample)), frames.shape[1], variance_floor=VARIANCE_FLOOR))
         models[-1].train(sample, max_em_iters=EM_STEPS)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pycasp import GMM, gmm, resident
 from pycasp_apps.diarization.blocks import Labels
-from pycasp_apps.diarization.recording import MIN_FRAMES_PER_SPEAKER, Recording
+from pycasp_apps.diarization.recording import MIN_FRAMES_PER_SPEAKER, SpeechFeatures
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.speech.masks import Intervals, runs
 
@@ -46,7 +46,7 @@ class Merge(NamedTuple):
 
 
 def label_frames(
-    recording: Recording,
+    recording: SpeechFeatures,
     least: int,
     most: int,
     n_first: int | None,

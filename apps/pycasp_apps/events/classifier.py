@@ -15,7 +15,7 @@ Codes = NDArray[np.int64]
 """Places in a list of labels."""
 
 COST = 10.0  # With gamma at 1/D, the usual setting for standardised columns. Neither was tuned.
-LEAST_UNIT = 0.01  # Keeps a column that barely varies in training from ruling the distances.
+MIN_UNIT = 0.01  # Keeps a column that barely varies in training from ruling the distances.
 
 _ROWS_AT_ONCE = 512
 
@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
         return max(self.margin, 0) / self.distance
 
 
-class Evidence(NamedTuple):
+class WindowScores(NamedTuple):
     """A row for each window. The columns are those of `Classifier.codes`, or of their pairs."""
 
     decisions: Doubles
@@ -47,8 +47,8 @@ class Evidence(NamedTuple):
         table[:, first, second], table[:, second, first] = self.decisions, -self.decisions
         return np.asarray(table.min(axis=2))
 
-    def of(self, windows: NDArray[np.int64]) -> "Evidence":
-        return Evidence(self.decisions[windows], self.distances[windows])
+    def of(self, windows: NDArray[np.int64]) -> "WindowScores":
+        return WindowScores(self.decisions[windows], self.distances[windows])
 
 
 class Classifier(NamedTuple):
@@ -61,7 +61,7 @@ class Classifier(NamedTuple):
     def train(cls, examples: Sequence[Example], codes: Codes) -> "Classifier":
         rows = np.vstack([part for example in examples for part in example])
         y = codes.repeat([sum(map(len, example)) for example in examples])
-        centre, unit, svm = rows.mean(axis=0), rows.std(axis=0).clip(LEAST_UNIT), SVM()
+        centre, unit, svm = rows.mean(axis=0), rows.std(axis=0).clip(MIN_UNIT), SVM()
         svm.train((rows - centre) / unit, y, cost=COST, class_weight="balanced")
         return cls(centre, unit, svm, y[svm.support])
 
@@ -69,7 +69,7 @@ class Classifier(NamedTuple):
     def codes(self) -> Codes:
         return self.svm.classes
 
-    def evidence(self, rows: Frames) -> Evidence:
+    def score_windows(self, rows: Frames) -> WindowScores:
         z, vectors = (rows - self.centre) / self.unit, self.svm.get_support_vectors()
         decisions = self.svm.decision_function(z)
         if decisions.ndim == 1:  # With two classes it is positive for the second.
@@ -80,10 +80,10 @@ class Classifier(NamedTuple):
             for part in np.array_split(z, len(z) // _ROWS_AT_ONCE + 1)
         ]
         squares = np.vstack(nearest) + np.square(z).sum(axis=1, keepdims=True)
-        return Evidence(decisions, (squares / z.shape[1]).clip(1e-3))
+        return WindowScores(decisions, (squares / z.shape[1]).clip(1e-3))
 
-    def verdict(self, evidence: Evidence) -> Verdict:
-        mean = Evidence(*(part.mean(axis=0, keepdims=True) for part in evidence))
+    def verdict(self, window_scores: WindowScores) -> Verdict:
+        mean = WindowScores(*(part.mean(axis=0, keepdims=True) for part in window_scores))
         (margins,), (distances,) = mean.margins(), mean.distances
         best = margins.argmax()
         return Verdict(int(self.codes[best]), float(margins[best]), float(distances[best]))

@@ -1,4 +1,4 @@
-"""A labelled clip as rows to train on, with a noisy copy that teaches hearing through a bed."""
+"""A labelled clip as rows to train on, with a noisy copy that teaches it to ignore steady noise."""
 
 import functools
 from pathlib import Path
@@ -11,7 +11,7 @@ from pycasp_apps.events.texture import WINDOW, salient_windows, textures
 from pycasp_apps.speech.frames import RATE, Frames
 from pycasp_apps.speech.masks import Mask
 
-MOST_WINDOWS = 64  # Of one clip, so that a long one cannot outweigh the others.
+MAX_WINDOWS = 64  # Of one clip, so that a long one cannot outweigh the others.
 
 NOISE_DECIBELS = 20, 50  # Under the clip's loudest frame.
 NOISE_TILTS = -2, 9  # The logarithm of the highest band's power over the lowest's: brown to white.
@@ -33,7 +33,7 @@ def example(path: Path) -> Example:
 
 def _rows(power: Frames, heard: Mask, stride: int) -> Frames:
     starts = salient_windows(power, heard, 0, len(power))
-    return textures(power, starts[:: stride * -(-len(starts) // MOST_WINDOWS)])
+    return textures(power, starts[:: stride * -(-len(starts) // MAX_WINDOWS)])
 
 
 def _noisy(power: Frames) -> Frames:

@@ -14,7 +14,7 @@ from scipy.special import expit
 from pycasp import SVM
 from pycasp_apps.common.database import Format, column, pack, unpack
 from pycasp_apps.common.files import replacing
-from pycasp_apps.events.classifier import Classifier, Doubles, Evidence, Verdict
+from pycasp_apps.events.classifier import Classifier, Doubles, Verdict, WindowScores
 from pycasp_apps.speech.masks import Mask
 
 NONE = "none"
@@ -95,9 +95,9 @@ class Model(NamedTuple):
     def accuracy(self) -> float:
         return float(self.confusion.trace() / self.confusion.sum())
 
-    def judge(self, evidence: Evidence, least_typicality: float) -> tuple[str, float]:
+    def judge(self, window_scores: WindowScores, least_typicality: float) -> tuple[str, float]:
         """A label or `NONE`, and the score of the likeliest label."""
-        verdict = self.classifier.verdict(evidence)
+        verdict = self.classifier.verdict(window_scores)
         is_too_far = verdict.distance > TOO_FAR * self.calibration.farthest
         is_known = (0 if is_too_far else verdict.typicality) >= least_typicality
         score = round(self.calibration.score(verdict.margin), 4)

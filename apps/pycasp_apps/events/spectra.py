@@ -17,13 +17,13 @@ SHORTEST_SECONDS, RELIABLE_SECONDS = 0.5, 1.0
 SILENT = "It is silent, or holds only faint noise."
 LONGEST_PAUSE = 120  # Frames. A clock that ticks once a second is one sound.
 
-# In decibels. The bed is the steady sound that lies under a recording and fills its pauses.
+# In decibels. The noise floor is the steady sound that lies under a recording and fills its pauses.
 SILENCE = -75.0  # From full scale.
-FAINT_BED = -55.0  # From full scale.
-BED_UNDER_LOUDEST = 25.0
-ABOVE_BED = 6.0  # A sound lasts while it is this far above the bed, and must reach twice as far.
+FAINT_NOISE = -55.0  # From full scale.
+NOISE_UNDER_LOUDEST = 25.0
+ABOVE_NOISE = 6.0  # A sound lasts while it is this far above that, and must reach twice as far.
 UNDER_NEIGHBOURS = 40.0  # What is this far under a sound within 5 s of it is that sound's room.
-_BED_PERCENTILE, _SMOOTHED_FRAMES, _NEIGHBOURS = 5, 5, 1001
+_NOISE_PERCENTILE, _SMOOTHED_FRAMES, _NEIGHBOURS = 5, 5, 1001
 
 # What turns a band's power into its share of the mean square: undo fbank's window and pre-emphasis.
 _CENTRES = 700 * (np.geomspace(1 + 20 / 700, 1 + RATE / 2 / 700, N_BANDS + 2)[1:-1] - 1)
@@ -60,16 +60,18 @@ def levels(power: Frames, weights: Frames = _TO_MEAN_SQUARE) -> NDArray[np.float
 
 
 def audible(power: Frames) -> Mask:
-    """The frames that are neither silence nor a bed that is faint, or far under the rest."""
+    """The frames that are neither silence nor noise that is faint, or far under the rest."""
     level = levels(power)
     heard: Mask = level > (maximum_filter1d(level, _NEIGHBOURS) - UNDER_NEIGHBOURS).clip(SILENCE)
-    bed = np.percentile(level, _BED_PERCENTILE)
-    if bed >= max(FAINT_BED, level.max() - BED_UNDER_LOUDEST):  # Like rain, it is the event.
+    noise_floor = np.percentile(level, _NOISE_PERCENTILE)
+    if noise_floor >= max(
+        FAINT_NOISE, level.max() - NOISE_UNDER_LOUDEST
+    ):  # Like rain, it is the event.
         return heard
     # Band by band, so that a rumble does not hide a crackle.
-    excess = levels(power, 1 / (N_BANDS * power[level <= bed].mean(axis=0)))
-    sounds = runs(heard & (excess > ABOVE_BED))
-    return filled(sounds[in_runs(np.maximum, excess, sounds) > 2 * ABOVE_BED], len(level))
+    excess = levels(power, 1 / (N_BANDS * power[level <= noise_floor].mean(axis=0)))
+    sounds = runs(heard & (excess > ABOVE_NOISE))
+    return filled(sounds[in_runs(np.maximum, excess, sounds) > 2 * ABOVE_NOISE], len(level))
 
 
 def stretches(heard: Mask) -> Intervals:

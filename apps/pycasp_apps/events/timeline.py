@@ -13,7 +13,7 @@ import numpy as np
 
 from pycasp import PyCASPWarning
 from pycasp_apps.diarization.resegmentation import likeliest_turns
-from pycasp_apps.events.classifier import Evidence
+from pycasp_apps.events.classifier import WindowScores
 from pycasp_apps.events.model import NONE, Model
 from pycasp_apps.events.spectra import SILENT, audible, seconds, stretches
 from pycasp_apps.events.texture import WINDOW, salient, salient_windows, textures, windows_over
@@ -42,7 +42,9 @@ def whole(model: Model, power: Frames, least: float) -> Event:
         warnings.warn(SILENT, PyCASPWarning, stacklevel=3)
         return Event(0.0, seconds(len(power)), NONE, 0.0)
     rows = textures(power, salient_windows(power, heard, 0, len(power)))
-    return Event(0.0, seconds(len(power)), *model.judge(model.classifier.evidence(rows), least))
+    return Event(
+        0.0, seconds(len(power)), *model.judge(model.classifier.score_windows(rows), least)
+    )
 
 
 def timeline(model: Model, power: Frames, least: float) -> list[Event]:
@@ -63,13 +65,13 @@ def _events(
 ) -> Iterator[Event]:
     """Those of one stretch."""
     starts = windows_over(start, stop)
-    evidence = model.classifier.evidence(textures(power, starts))
+    window_scores = model.classifier.score_windows(textures(power, starts))
 
     def judge(first: int, last: int) -> tuple[str, float]:
         own = first + np.flatnonzero(salient(power, heard, starts[first:last]))
-        return model.judge(evidence.of(own), least)
+        return model.judge(window_scores.of(own), least)
 
-    changes = _changes(evidence, least) if stop - start > WINDOW else []
+    changes = _changes(window_scores, least) if stop - start > WINDOW else []
     # Neighbours that are given the same label are one event.
     labels = [judge(*part)[0] for part in itertools.pairwise([0, *changes, len(starts)])]
     changes = [k for k, (a, b) in zip(changes, itertools.pairwise(labels), strict=True) if a != b]
@@ -85,10 +87,10 @@ def _events(
             yield Event(seconds(int(frames[0])), seconds(int(frames[-1]) + 1), *judge(*part))
 
 
-def _changes(evidence: Evidence, least: float) -> list[int]:
+def _changes(window_scores: WindowScores, least: float) -> list[int]:
     """The windows at which the label changes. Strange sound is one more state."""
-    margins = evidence.margins()
-    distances = np.take_along_axis(evidence.distances, margins.argmax(axis=1)[:, None], axis=1)
+    margins = window_scores.margins()
+    distances = np.take_along_axis(window_scores.distances, margins.argmax(axis=1)[:, None], axis=1)
     scores = np.hstack([margins, least * distances]).astype(np.float32)
     states = likeliest_turns(scores, SHORTEST_VISIT, CHANGE_COST)
     return (np.flatnonzero(np.diff(states)) + 1).tolist()

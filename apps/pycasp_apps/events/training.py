@@ -77,7 +77,7 @@ def _held_out(examples: Sequence[Example], codes: Codes, folds: Codes) -> list[V
             )
         classifier = Classifier.train([examples[k] for k in others], codes[others])
         for k in np.flatnonzero(folds == fold).tolist():
-            verdicts[k] = classifier.verdict(classifier.evidence(examples[k].rows))
+            verdicts[k] = classifier.verdict(classifier.score_windows(examples[k].rows))
     return [verdicts[k] for k in sorted(verdicts)]
 
 

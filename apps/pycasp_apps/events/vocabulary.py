@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import KMeans
-from pycasp_apps.events.classifier import LEAST_UNIT, Doubles
+from pycasp_apps.events.classifier import MIN_UNIT, Doubles
 from pycasp_apps.events.soundtrack import Passages, Sounds, Soundtrack
 from pycasp_apps.events.texture import N_FEATURES
 from pycasp_apps.speech.frames import Frames
 
 # Words grow as the root of the clusters. These bounds keep the time to learn them linear.
-MOST_WORDS, MOST_STEPS = 256, 30
+MAX_WORDS, MAX_STEPS = 256, 30
 
 
 class Vocabulary(NamedTuple):
@@ -40,9 +40,9 @@ class Vocabulary(NamedTuple):
         points = np.vstack(parts)
         sound_scale = _scale(points.mean(axis=0, dtype=float), points.var(axis=0, dtype=float))
         points = (points - sound_scale[0]) / sound_scale[1]
-        wanted = n_words or min(round(2 * math.sqrt(len(points))), MOST_WORDS)
+        wanted = n_words or min(round(2 * math.sqrt(len(points))), MAX_WORDS)
         kmeans = KMeans(min(wanted, len(np.unique(points, axis=0))))
-        kmeans.train(points, max_iters=MOST_STEPS)
+        kmeans.train(points, max_iters=MAX_STEPS)
         assert kmeans.centers is not None
 
         words = np.split(kmeans.predict(points), np.cumsum([len(part) for part in parts[:-1]]))
@@ -74,4 +74,4 @@ def _points(sounds: Sounds) -> Frames:
 
 
 def _scale(means: Doubles, variances: Doubles) -> Frames:
-    return np.array([means, np.sqrt(variances.clip(LEAST_UNIT**2))], np.float32)
+    return np.array([means, np.sqrt(variances.clip(MIN_UNIT**2))], np.float32)

@@ -14,7 +14,7 @@ from pycasp_apps.music.sound import Floats, Sound, evenly
 
 RATE = 16000  # Above 8 kHz, encoders differ more than songs do.
 
-_PASSAGE_SECONDS, _MOST_PASSAGES, _SHORTEST_SECONDS = 10, 10, 1
+_PASSAGE_SECONDS, _MAX_PASSAGES, _SHORTEST_SECONDS = 10, 10, 1
 _SILENCE = 0.01  # A passage 40 dB under the loudest is left out.
 _LEVEL = 0.1  # The rest are brought to this, so that only the "dynamics" know the volume.
 _WINDOW, _HOP = 1024, 512
@@ -75,7 +75,7 @@ def _passages(samples: Floats, name: str) -> Floats:
     levels = np.ptp(passages, axis=1)
     if levels.max() < 2**-14:
         raise ValueError(f"{name} is silent, so there is nothing to compare.")
-    passages = evenly(passages[levels > _SILENCE * levels.max()], _MOST_PASSAGES)
+    passages = evenly(passages[levels > _SILENCE * levels.max()], _MAX_PASSAGES)
     return np.asarray(passages - passages.mean(axis=1, keepdims=True))
 
 

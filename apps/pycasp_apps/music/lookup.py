@@ -7,7 +7,7 @@ from pycasp_apps.music import names, store
 from pycasp_apps.music.names import fold
 from pycasp_apps.music.store import Database, Song
 
-_MOST_WORDS = 20
+_MAX_WORDS = 20
 
 
 class NotFoundError(ValueError):
@@ -39,7 +39,7 @@ def numbered(database: Database, number: int) -> Song:
 
 def containing(database: Database, text: str, limit: int) -> list[Song]:
     """The first songs whose names hold every word of the text, sorted by artist and title."""
-    words = fold(text).split()[:_MOST_WORDS]
+    words = fold(text).split()[:_MAX_WORDS]
     tests = ["instr(artist_key || ' ' || title_key || ' ' || album_key, ?)"] * len(words)
     found = store.songs(database, f"{' AND '.join(tests) or 'TRUE'} LIMIT ?", [*words, limit])
     return sorted(found, key=lambda song: (not song.tags.artist, *map(fold, song.tags)))

@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycasp import GMM
+from pycasp_apps.common.vectors import unit
 from pycasp_apps.music.sound import Features, Floats, evenly
 
 N_COMPONENTS = 64
 RELEVANCE = 8.0
 
-_TRAINING_FRAMES, _FEWEST_FRAMES_PER_COMPONENT = 100_000, 8
+_TRAINING_FRAMES, _MIN_FRAMES_PER_COMPONENT = 100_000, 8
 # Each part of a vector gets this much variance, or 1, however many numbers it has.
 _WEIGHTS = {"supervector": 2, "covariance": 2, "spectrum": 2}
 _IN_ONE_UNIT = ("supervector", "covariance")  # The other parts' columns are standardised too.
-_LEAST_DEVIATION = 0.02  # Any less is an accident of a very small library.
-_MOST_DIRECTIONS = 128
+_MIN_DEVIATION = 0.02  # Any less is an accident of a very small library.
+_MAX_DIRECTIONS = 128
 _RIDGE = 0.1  # As a share of the mean variance along the five strongest directions.
 _BETWEEN_SONGS = 0.35  # The weight of how songs differ, beside how their halves do.
 
@@ -53,8 +54,8 @@ class Model:
     def learn(cls, songs: Sequence[Features], summary: dict[str, int]) -> "Model":
         """`summary` names the parts of the songs' summaries, and gives their lengths."""
         frames = np.concatenate([evenly(s.frames, _TRAINING_FRAMES // len(songs)) for s in songs])
-        deviations = frames.std(axis=0).clip(min=_LEAST_DEVIATION)
-        n_components = min(N_COMPONENTS, len(frames) // _FEWEST_FRAMES_PER_COMPONENT + 1)
+        deviations = frames.std(axis=0).clip(min=_MIN_DEVIATION)
+        n_components = min(N_COMPONENTS, len(frames) // _MIN_FRAMES_PER_COMPONENT + 1)
         background = GMM(n_components, frames.shape[1], variance_floor=1e-2)
         background.train(frames / deviations, max_em_iters=20)
 
@@ -100,13 +101,6 @@ class Model:
         return np.asarray(rows + (rows @ self.directions.T * (gains - 1)) @ self.directions)
 
 
-def unit(vectors: Floats) -> Floats:
-    """Each on the sphere, as float32. The mean song, which has no direction, stays at zero."""
-    vectors = np.array(vectors, np.float32)
-    vectors /= np.sqrt(np.einsum("...i,...i", vectors, vectors)).clip(min=1e-6)[..., None]
-    return vectors
-
-
 def _adapt(background: GMM, deviations: Floats, song: Features) -> Adapted:
     """With a plain vector: how far each mean moves, scaled as by Campbell et al. (2006)."""
     weights, means, variances = background.get_parameters()
@@ -123,9 +117,9 @@ def _scales(rows: Floats, parts: dict[str, int]) -> Floats:
     columns = np.split(rows.var(axis=0), np.cumsum(list(parts.values()))[:-1])
     for name, variances in zip(parts, columns, strict=True):
         if name in _IN_ONE_UNIT:
-            totals = np.full(len(variances), max(variances.sum(), _LEAST_DEVIATION**2))
+            totals = np.full(len(variances), max(variances.sum(), _MIN_DEVIATION**2))
         else:
-            totals = variances.clip(min=_LEAST_DEVIATION**2) * len(variances)
+            totals = variances.clip(min=_MIN_DEVIATION**2) * len(variances)
         scales.append(np.sqrt(_WEIGHTS.get(name, 1) / totals))
     return np.concatenate(scales, dtype=np.float32)
 
@@ -140,6 +134,6 @@ def _damping(changes: Floats) -> tuple[Floats, Floats]:
         return changes[:0], np.empty(0, np.float32)
     wide = changes.astype(np.float64)
     variances, mixtures = (part[..., ::-1] for part in np.linalg.eigh(wide @ wide.T))
-    count = min((variances > 1e-6 * variances[0]).sum(), _MOST_DIRECTIONS)
+    count = min((variances > 1e-6 * variances[0]).sum(), _MAX_DIRECTIONS)
     gains = 1 / np.sqrt(1 + variances[:count] / (_RIDGE * variances[:5].mean()))
     return unit(mixtures[:, :count].T @ wide), gains.astype(np.float32)

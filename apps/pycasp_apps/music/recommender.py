@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pycasp_apps.common.vectors import unit
 from pycasp_apps.music import lookup, reading, store, upkeep
-from pycasp_apps.music.model import Adapted, Model, unit
+from pycasp_apps.music.model import Adapted, Model
 from pycasp_apps.music.names import Tags, fold
 from pycasp_apps.music.sound import Floats, Outline
 from pycasp_apps.music.store import FORMAT, Database, Ids, Song

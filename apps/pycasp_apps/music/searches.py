@@ -42,8 +42,8 @@ class Faiss:
     """FAISS's inverted lists of 4-bit product codes, of the leading principal components."""
 
     _SHARE_OF_LISTS = 1 / 8
-    _FEWEST_LISTS = 64
-    _MOST_DIMENSIONS = 512
+    _MIN_LISTS = 64
+    _MAX_DIMENSIONS = 512
     _TRAINING_ROWS_PER_LIST = 40  # FAISS complains of under 39.
     # The codes rank roughly, so this many times as many are fetched, and so many more.
     _SURPLUS, _MARGIN = 3, 50
@@ -52,7 +52,7 @@ class Faiss:
         import faiss
 
         self._index, lists = index, faiss.extract_index_ivf(index)
-        lists.nprobe = max(round(lists.nlist * self._SHARE_OF_LISTS), self._FEWEST_LISTS)
+        lists.nprobe = max(round(lists.nlist * self._SHARE_OF_LISTS), self._MIN_LISTS)
 
     @classmethod
     def sample_size(cls, n_vectors: int) -> int:
@@ -64,7 +64,7 @@ class Faiss:
 
         length = sample.shape[1]
         n_lists = min(round(n_vectors**0.5), len(sample) // cls._TRAINING_ROWS_PER_LIST)
-        n_codes = min(length // 2, cls._MOST_DIMENSIONS, len(sample) // 2) // 2
+        n_codes = min(length // 2, cls._MAX_DIMENSIONS, len(sample) // 2) // 2
         recipe = f"PCAR{2 * n_codes},IVF{n_lists},PQ{n_codes}x4fs"
         index = faiss.index_factory(length, recipe, faiss.METRIC_INNER_PRODUCT)
         index.train(sample)

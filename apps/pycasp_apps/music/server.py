@@ -22,7 +22,7 @@ from pycasp_apps.music.lookup import NotFoundError
 from pycasp_apps.music.recommender import Query, Recommender
 from pycasp_apps.music.store import Song
 
-_MOST_RESULTS = 1000
+_MAX_RESULTS = 1000
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
@@ -151,8 +151,8 @@ def _whole(name: str, value: str) -> int:
 def _count(request: Request, name: str) -> int | None:
     if not (value := request.query_params.get(name)):
         return None
-    if not 1 <= (count := _whole(name, value)) <= _MOST_RESULTS:
-        raise ValueError(f"{name} must be from 1 to {_MOST_RESULTS}, not {count}.")
+    if not 1 <= (count := _whole(name, value)) <= _MAX_RESULTS:
+        raise ValueError(f"{name} must be from 1 to {_MAX_RESULTS}, not {count}.")
     return count
 
 

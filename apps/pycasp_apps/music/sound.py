@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
-MOST_FRAMES = 1024  # Sixteen for each component of the background model.
+MAX_FRAMES = 1024  # Sixteen for each component of the background model.
 
 _SLICES, _COLUMNS = 33, slice(1, 9)  # These make an outline of 256 bits.
 # Unrelated songs differ in 128 bits, give or take 10, and two encodings of one in far fewer.
-_MOST_DIFFERENT_BITS = 56
+_MAX_DIFFERENT_BITS = 56
 _PADDING_SECONDS = 2.0
 
 
@@ -36,7 +36,7 @@ class Outline(NamedTuple):
         if abs(self.seconds - other.seconds) > _PADDING_SECONDS:
             return False
         different = int.from_bytes(self.bits, "big") ^ int.from_bytes(other.bits, "big")
-        return different.bit_count() <= _MOST_DIFFERENT_BITS
+        return different.bit_count() <= _MAX_DIFFERENT_BITS
 
 
 class Sound(NamedTuple):
@@ -50,7 +50,7 @@ class Sound(NamedTuple):
         some = np.resize(frames, (max(len(frames), _SLICES), frames.shape[1]))[:, _COLUMNS]
         means = [part.mean(axis=0) for part in np.array_split(some, _SLICES)]
         bits = np.packbits(np.diff(means, axis=0) > 0).tobytes()
-        features = Features(evenly(frames, MOST_FRAMES), summary, drift)
+        features = Features(evenly(frames, MAX_FRAMES), summary, drift)
         return cls(features, Outline(seconds, bits))
 
 

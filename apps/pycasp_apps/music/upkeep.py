@@ -15,9 +15,10 @@ from tqdm import tqdm
 
 from pycasp import PyCASPWarning
 from pycasp_apps.common.database import column, pack, unpack
+from pycasp_apps.common.vectors import unit
 from pycasp_apps.music import extras, store
 from pycasp_apps.music.features import SUMMARY
-from pycasp_apps.music.model import Model, unit
+from pycasp_apps.music.model import Model
 from pycasp_apps.music.searches import Exact, Faiss, Hashes, Search
 from pycasp_apps.music.sound import Floats
 from pycasp_apps.music.store import FORMAT, Database, Ids
@@ -26,7 +27,7 @@ METHODS = ("auto", "exact", "faiss", "lsh")
 LARGE = 50_000
 """From so many sounds, "auto" means FAISS."""
 
-_FEWEST_FOR_FAISS = 1000  # It cannot be trained on many fewer.
+_MIN_FOR_FAISS = 1000  # It cannot be trained on many fewer.
 _SOUNDS_LEARNED_FROM = 1000
 _SOUNDS_PER_TRANSACTION = 500
 _STORED: dict[str, type[Faiss | Hashes]] = {"faiss": Faiss, "lsh": Hashes}
@@ -182,7 +183,7 @@ def _method(database: Database) -> str | None:
     (wanted,), count = column(database, "SELECT search FROM settings"), _count(database)
     if wanted in ("exact", "lsh"):
         return str(wanted)
-    if count < (LARGE if wanted == "auto" else _FEWEST_FOR_FAISS):
+    if count < (LARGE if wanted == "auto" else _MIN_FOR_FAISS):
         return "exact"
     if extras.is_installed("faiss"):
         return "faiss"

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.speech.masks import Mask, filled, in_runs, runs
-from pycasp_apps.speech.network import Heard, listen
+from pycasp_apps.speech.network import Activity, voice_activity
 
 # Log-odds. A sound lasts as far as it might be speech, but counts only if it is likelier than not
 # somewhere. A stretch of such sounds must be nearly certain for a while, which music seldom is.
@@ -21,7 +21,7 @@ LONGEST_PAUSE_FRAMES = 50
 FAINT_DB, ODDS_PER_DB = 15.0, 0.3
 AROUND_FRAMES = 6000  # Of certain speech. Quiet talk that lasts half as long sets its own level.
 
-_LEAST_AUDIBLE_SHARE = 0.25
+_MIN_AUDIBLE_SHARE = 0.25
 _LEVEL_STEP = 20
 
 
@@ -33,21 +33,21 @@ class Speech(NamedTuple):
 
 
 def detect_speech(spectra: Frames) -> Speech:
-    return speech_in(listen(spectra))
+    return speech_in(voice_activity(spectra))
 
 
-def speech_odds(heard: Heard) -> Frames:
+def speech_odds(activity: Activity) -> Frames:
     """The network's odds, less what faint sounds lose."""
-    odds, sounds = heard.odds.copy(), runs(heard.odds > POSSIBLE)
-    levels, lengths = in_runs(np.maximum, heard.decibels, sounds), np.diff(sounds)[:, 0]
+    odds, sounds = activity.odds.copy(), runs(activity.odds > POSSIBLE)
+    levels, lengths = in_runs(np.maximum, activity.decibels, sounds), np.diff(sounds)[:, 0]
     if (n_certain := in_runs(np.add, odds > CERTAIN, sounds)).any():
         faintness = (_usual_levels(levels, n_certain) - levels - FAINT_DB).clip(0)
         odds[odds > POSSIBLE] -= (ODDS_PER_DB * faintness).repeat(lengths)
     return odds
 
 
-def speech_in(heard: Heard) -> Speech:
-    odds, sounds = speech_odds(heard), runs(heard.odds > POSSIBLE)
+def speech_in(activity: Activity) -> Speech:
+    odds, sounds = speech_odds(activity), runs(activity.odds > POSSIBLE)
     if not (odds > CERTAIN).any():
         return Speech(*np.zeros((2, len(odds)), bool))
     speaking = filled(sounds[in_runs(np.maximum, odds, sounds) > LIKELY], len(odds))
@@ -56,12 +56,12 @@ def speech_in(heard: Heard) -> Speech:
     stretches = runs(speaking | filled(pauses[is_short], len(odds)))
     is_certain = in_runs(np.add, odds > CERTAIN, stretches) >= CERTAIN_FRAMES
     turns = filled(stretches[is_certain], len(odds))
-    return Speech(turns, _audible(turns, speaking & (heard.voice_odds > POSSIBLE)))
+    return Speech(turns, _audible(turns, speaking & (activity.voice_odds > POSSIBLE)))
 
 
 def given_speech(spectra: Frames, turns: Mask) -> Speech:
     """For speech whose place is known."""
-    return Speech(turns, _audible(turns, listen(spectra).voice_odds > POSSIBLE))
+    return Speech(turns, _audible(turns, voice_activity(spectra).voice_odds > POSSIBLE))
 
 
 def _usual_levels(levels: Frames, n_certain: NDArray[np.int64]) -> Frames:
@@ -77,5 +77,5 @@ def _usual_levels(levels: Frames, n_certain: NDArray[np.int64]) -> Frames:
 def _audible(turns: Mask, clear: Mask) -> Mask:
     """The clear frames of each stretch, or all of them if it has few."""
     stretches = runs(turns)
-    is_murky = in_runs(np.add, clear, stretches) < _LEAST_AUDIBLE_SHARE * np.diff(stretches)[:, 0]
+    is_murky = in_runs(np.add, clear, stretches) < _MIN_AUDIBLE_SHARE * np.diff(stretches)[:, 0]
     return (turns & clear) | filled(stretches[is_murky], len(turns))

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 import pycasp
 from pycasp_apps.common import pretrained
+from pycasp_apps.common.vectors import unit
 from pycasp_apps.speech.frames import RATE, FilterBanks, Frames, Samples, Source, filter_centres
 from pycasp_apps.speech.utterance import Utterance
 
@@ -68,12 +69,6 @@ def without_empty_bands(spectra: NDArray[np.floating], hertz: Frames | None = No
     means = power.mean(axis=0)
     floor = _EMPTY_BAND * means.max()
     return np.asarray(np.log(power + floor * ((means < floor) & (hertz > _MIN_EMPTY_HZ))))
-
-
-def unit(vectors: NDArray[np.floating]) -> Frames:
-    """Each vector at length 1, unless it is 0."""
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    return np.asarray(vectors / np.where(lengths > 0, lengths, 1), np.float32)
 
 
 def _middle(piece: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -25,7 +25,7 @@ _RANGE = 18.0  # In natural logarithms of power: 78 dB.
 _STEPS_AT_ONCE = 1024  # Few enough to stay in the cache.
 
 
-class Heard(NamedTuple):
+class Activity(NamedTuple):
     """For each frame."""
 
     odds: Frames
@@ -34,7 +34,7 @@ class Heard(NamedTuple):
     """In the loudest filter of its step."""
 
 
-def listen(spectra: Frames | FilterBanks) -> Heard:
+def voice_activity(spectra: Frames | FilterBanks) -> Activity:
     """A stretch at a time, so that little memory is used."""
     margin, stretch = (CONTEXT + _LEVEL_STEPS) * STEP, _STEPS_AT_ONCE * STEP
     result = np.empty((3, len(spectra)), np.float32)
@@ -46,7 +46,7 @@ def listen(spectra: Frames | FilterBanks) -> Heard:
         outputs = forward(_weights(), steps[_LEVEL_STEPS:-_LEVEL_STEPS])
         result[:2, first : first + count] = outputs.reshape(-1, 2)[:count].T
         result[2, first : first + count] = peaks.repeat(STEP)[margin:][:count] * (10 / np.log(10))
-    return Heard(*result)
+    return Activity(*result)
 
 
 def relative_steps(spectra: Frames) -> tuple[Frames, Frames]:

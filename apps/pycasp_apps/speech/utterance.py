@@ -19,7 +19,7 @@ from pycasp_apps.speech.frames import (
     log_spectra,
 )
 from pycasp_apps.speech.masks import Mask
-from pycasp_apps.speech.network import listen
+from pycasp_apps.speech.network import voice_activity
 
 MIN_SECONDS = 0.5  # Of speech: two or three syllables.
 MARGIN_FRAMES = 30  # The speaker network was trained on speech with its pauses.
@@ -38,12 +38,12 @@ class Utterance(NamedTuple):
     def of(cls, source: Source, rate: int | None) -> "Utterance":
         audio = at_16_khz(source, rate)
         samples = audio if isinstance(audio, np.ndarray) else pycasp.load_audio(audio, RATE)
-        heard = listen(log_spectra(samples, RATE))
-        speech = speech_in(heard)
-        if len(heard.odds) < BRIEF_FRAMES and speech.audible.sum() * HOP_SECONDS < MIN_SECONDS:
-            speech = Speech(heard.odds > LIKELY, heard.odds > LIKELY)
+        activity = voice_activity(log_spectra(samples, RATE))
+        speech = speech_in(activity)
+        if len(activity.odds) < BRIEF_FRAMES and speech.audible.sum() * HOP_SECONDS < MIN_SECONDS:
+            speech = Speech(activity.odds > LIKELY, activity.odds > LIKELY)
         name = files.name_of(source) if files.is_file(source) else "The audio"
-        return cls(name, samples, speech, np.ones(len(heard.odds), bool))
+        return cls(name, samples, speech, np.ones(len(activity.odds), bool))
 
     def part_of(self, label: str, turns: Sequence[Turn]) -> "Utterance":
         """Where this speaker talks and nobody else does."""

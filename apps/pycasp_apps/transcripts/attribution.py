@@ -11,7 +11,7 @@ from pycasp_apps.transcripts.cues import Cue, Part, Word
 from pycasp_apps.transcripts.timeline import SLACK_SECONDS, Timeline
 from pycasp_apps.transcripts.words import continues, ends_sentence
 
-MOST_WORDS_MOVED = 3
+MAX_WORDS_MOVED = 3
 
 
 def attribute(cues: Sequence[Cue], turns: Iterable[Turn], clock: Clock | None) -> list[list[Part]]:
@@ -87,7 +87,7 @@ def _move_changes_to_sentence_ends(words: list[Part]) -> None:
             continue
         moves = [
             (_shift(words[min(edge, change) : max(edge, change)], is_back=edge < change), edge)
-            for edge in range(change - MOST_WORDS_MOVED, change + MOST_WORDS_MOVED + 1)
+            for edge in range(change - MAX_WORDS_MOVED, change + MAX_WORDS_MOVED + 1)
             if edges[n - 1] < edge < edges[n + 1] and ends_sentence(words[edge - 1].text)
         ]
         seconds, edge = min(moves, default=(math.inf, change))

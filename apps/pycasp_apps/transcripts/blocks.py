@@ -13,7 +13,7 @@ _NOT_A_CUE = re.compile(r"\s*((?i:WEBVTT)|NOTE|STYLE|REGION)(\s|$)")
 
 
 @dataclass
-class Block:
+class SubtitleBlock:
     """One subtitle, as it stands in the file."""
 
     start: float
@@ -26,10 +26,10 @@ class Block:
     lines: list[str] = field(default_factory=list)
 
 
-def parse(text: str, format: str, name: str) -> tuple[list[Block], list[str]]:
+def parse(text: str, format: str, name: str) -> tuple[list[SubtitleBlock], list[str]]:
     """The subtitles, and the notes that follow the last."""
     lines = re.split(r"\r*\n|\r", text)
-    blocks: list[Block] = []
+    blocks: list[SubtitleBlock] = []
     notes: list[str] = []
     identifier = None
     for n, line in enumerate(lines):
@@ -42,7 +42,9 @@ def parse(text: str, format: str, name: str) -> tuple[list[Block], list[str]]:
             start, end, settings = seconds(timing[1]), seconds(timing[2]), timing[3] or ""
             end = max(start, end)  # whisper.cpp writes some cues that end before they start.
             shows_hours = format == "srt" or timing[1].count(":") == 2
-            blocks.append(Block(start, end, identifier, settings.rstrip(), shows_hours, notes))
+            blocks.append(
+                SubtitleBlock(start, end, identifier, settings.rstrip(), shows_hours, notes)
+            )
             notes, identifier = [], None
         elif format == "vtt" and is_first and _NOT_A_CUE.match(line):
             notes.append(line.lstrip())

@@ -6,14 +6,14 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pycasp_apps.transcripts.blocks import Block, parse
+from pycasp_apps.transcripts.blocks import SubtitleBlock, parse
 from pycasp_apps.transcripts.cues import Cue, Part, Token, timestamp
 from pycasp_apps.transcripts.markup import LABEL, VOICE, Markup, labelled
 from pycasp_apps.transcripts.words import find_words
 
 
 class Subtitle(NamedTuple):
-    block: Block
+    block: SubtitleBlock
     markup: Markup
     speaker: str | None
 
@@ -50,7 +50,7 @@ def timing(part: Part, format: str, *, hours: bool = True) -> str:
     return " --> ".join(timestamp(time, mark, hours=hours) for time in (part.start, part.end))
 
 
-def _without_labels(blocks: Sequence[Block], format: str) -> Iterator[Subtitle]:
+def _without_labels(blocks: Sequence[SubtitleBlock], format: str) -> Iterator[Subtitle]:
     texts = ["\n".join(block.lines) for block in blocks]
     # Where few cues begin so, `[Laughs]: ` is something that the transcript says.
     has_labels = 2 * sum(bool(LABEL.match(text)) for text in texts) > sum(map(bool, texts))

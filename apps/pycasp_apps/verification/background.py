@@ -10,8 +10,8 @@ from scipy.cluster.hierarchy import fcluster, linkage
 
 from pycasp import PyCASPWarning
 from pycasp_apps.common.threads import small_products
+from pycasp_apps.common.vectors import unit
 from pycasp_apps.diarization import diarize
-from pycasp_apps.speech.embeddings import unit
 from pycasp_apps.speech.frames import RATE, Source
 from pycasp_apps.speech.utterance import Utterance
 from pycasp_apps.verification.pieces import MAX_PIECES, Features, Voice, seconds_in, spread

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pycasp import Network
+from pycasp_apps.common.vectors import unit
 from pycasp_apps.speech.embeddings import (
     EMBEDDED_FRAMES,
     MAX_EMBEDDED_FRAMES,
     embed_stretches,
-    unit,
 )
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.verification.background import Background

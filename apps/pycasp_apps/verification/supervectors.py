@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pycasp import GMM
-from pycasp_apps.speech.embeddings import unit, without_empty_bands
+from pycasp_apps.common.vectors import unit
+from pycasp_apps.speech.embeddings import without_empty_bands
 from pycasp_apps.speech.frames import Frames, dct_matrix
 from pycasp_apps.verification.pieces import CEPSTRAL, Piece
 

@@ -13,7 +13,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pycasp import SVM
-from pycasp_apps.speech.embeddings import unit, without_empty_bands
+from pycasp_apps.common.vectors import unit
+from pycasp_apps.speech.embeddings import without_empty_bands
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.speech.masks import Mask
 from pycasp_apps.verification.background import SAME_VOICE_COSINE, Background

@@ -18,7 +18,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from scipy.special import stdtrit
 
-from pycasp_apps.speech.embeddings import unit
+from pycasp_apps.common.vectors import unit
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.verification.pieces import Voice
 

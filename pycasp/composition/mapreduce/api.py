@@ -14,9 +14,9 @@ from typing import Any
 from pycasp.composition.mapreduce import engines, inline
 from pycasp.composition.mapreduce.options import Options, cores
 from pycasp.composition.mapreduce.outcome import Outcome, decode
-from pycasp.composition.mapreduce.parcel import Parcel, pickled
+from pycasp.composition.mapreduce.payload import Payload, pickled
 from pycasp.composition.mapreduce.staging import uris_in
-from pycasp.composition.mapreduce.task import Entry, Orders
+from pycasp.composition.mapreduce.task import Entry, JobSpec
 from pycasp.errors import BackendError, FallbackWarning, MapError, warn
 
 Function = Callable[[Any], Any]
@@ -199,13 +199,15 @@ def _run(function: Function, items: dict[int, Any], options: Options) -> Outcome
         yield from inline.here(function, items, hadoop)
         return
     threads = max(cores() // n_workers, 1) if options.is_one_machine else None
-    orders = Orders(Parcel.of(function), options.timeout, options.status_seconds, hadoop, threads)
+    job_spec = JobSpec(
+        Payload.of(function), options.timeout, options.status_seconds, hadoop, threads
+    )
     entries = [Entry(k, pickled(item, f"Item {k}"), uris_in(item)) for k, item in items.items()]
     answers: Iterator[tuple[int, bytes]]
     if options.runner == "inline":
-        answers = inline.beside(orders, entries, n_workers)
+        answers = inline.beside(job_spec, entries, n_workers)
     else:
-        answers = engines.run(orders, entries, options)
+        answers = engines.run(job_spec, entries, options)
 
     left = dict(items)
     lost = BackendError(f"The {options.runner} job ended without this item's result.")

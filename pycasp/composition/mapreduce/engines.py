@@ -23,13 +23,13 @@ _COMPLAINT = re.compile(r"(?i)error|exception|failed|denied|no such|: not found"
 
 
 def run(
-    orders: task.Orders, entries: Sequence[task.Entry], options: Options
+    job_spec: task.JobSpec, entries: Sequence[task.Entry], options: Options
 ) -> Iterator[tuple[int, bytes]]:
     """Each entry's place and encoded outcome, as it arrives. BackendError if the job fails."""
     _check_programs(options)
     folder, has_failed = Path(tempfile.mkdtemp(prefix="pycasp-job-")), False
     try:
-        _write_files(folder, orders, entries, options)
+        _write_files(folder, job_spec, entries, options)
         command = [sys.executable, "-m", f"{__package__}.launcher", os.fspath(folder)]
         with (
             (folder / "log").open("wb") as log,
@@ -78,17 +78,17 @@ def _check_programs(options: Options) -> None:
 
 
 def _write_files(
-    folder: Path, orders: task.Orders, entries: Sequence[task.Entry], options: Options
+    folder: Path, job_spec: task.JobSpec, entries: Sequence[task.Entry], options: Options
 ) -> None:
     runner, n_tasks = options.runner, options.count_tasks(len(entries))
     # Dealt like cards, since files that lie together tend to be alike in length.
     lines = [task.to_text(list(entries[k::n_tasks])) + "\n" for k in range(n_tasks)]
     arguments = [f"--runner={runner}"]
     if runner == "spark":
-        lines.insert(0, task.to_text(orders) + "\n")
+        lines.insert(0, task.to_text(job_spec) + "\n")
     else:
-        (folder / "orders").write_text(task.to_text(orders))
-        arguments.append(f"--orders={folder / 'orders'}")
+        (folder / "job_spec").write_text(task.to_text(job_spec))
+        arguments.append(f"--job-spec={folder / 'job_spec'}")
     if runner == "local":  # It makes a task of each file, and a cluster of each line.
         (folder / "tasks").mkdir()
         for number, line in enumerate(lines):

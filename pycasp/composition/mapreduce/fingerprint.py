@@ -22,7 +22,7 @@ from typing import Any
 
 import cloudpickle
 
-from pycasp.composition.mapreduce.parcel import OUR_PACKAGES, is_installed
+from pycasp.composition.mapreduce.payload import OUR_PACKAGES, is_installed
 from pycasp.io.stamps import content, digest, stamp
 
 # What Python notes on a class for its own use.

@@ -11,7 +11,7 @@ from typing import Any
 from pycasp.composition.mapreduce import node
 from pycasp.composition.mapreduce.outcome import Outcome, attempt
 from pycasp.composition.mapreduce.staging import localised, staged, uris_in
-from pycasp.composition.mapreduce.task import Entry, Orders, Supervisor
+from pycasp.composition.mapreduce.task import Entry, JobSpec, Supervisor
 
 
 def here(
@@ -23,7 +23,9 @@ def here(
         yield replace(outcome, item=item)
 
 
-def beside(orders: Orders, entries: Sequence[Entry], n_workers: int) -> Iterator[tuple[int, bytes]]:
+def beside(
+    job_spec: JobSpec, entries: Sequence[Entry], n_workers: int
+) -> Iterator[tuple[int, bytes]]:
     """Each entry's place and encoded outcome, as it is finished."""
     idle: queue.SimpleQueue[Supervisor] = queue.SimpleQueue()
 
@@ -35,14 +37,14 @@ def beside(orders: Orders, entries: Sequence[Entry], n_workers: int) -> Iterator
         finally:
             idle.put(supervisor)
 
-    hadoop, waiting = orders.hadoop, iter(entries)
+    hadoop, waiting = job_spec.hadoop, iter(entries)
     with contextlib.ExitStack() as stack:
         supervisors = []
         for _ in range(n_workers):
-            variables = stack.enter_context(node.share(orders.threads or 1))
+            variables = stack.enter_context(node.share(job_spec.threads or 1))
             if n_workers == 1:  # It has the machine to itself, so the configured GPU stands.
                 variables.pop(node.GPUS, None)
-            supervisors.append(Supervisor(orders, variables))
+            supervisors.append(Supervisor(job_spec, variables))
             stack.callback(supervisors[-1].close)
             idle.put(supervisors[-1])
         pool = ThreadPoolExecutor(n_workers)

@@ -18,7 +18,7 @@ class Job(MRJob):  # type: ignore[misc]
 
     def configure_args(self) -> None:
         super().configure_args()
-        self.add_file_arg("--orders", help="Without it, they are the first line of the input.")
+        self.add_file_arg("--job-spec", help="Without it, this is the first line of the input.")
         self.add_passthru_arg("--line-per-task", action="store_true")
 
     def hadoop_input_format(self) -> str | None:
@@ -26,11 +26,11 @@ class Job(MRJob):  # type: ignore[misc]
         return by_line if self.options.line_per_task else None
 
     def steps(self) -> list[Any]:
-        return [MRStep(mapper=self.stream) if self.options.orders else SparkStep(self.on_spark)]
+        return [MRStep(mapper=self.stream) if self.options.job_spec else SparkStep(self.on_spark)]
 
     def stream(self, _: None, line: str) -> Iterator[tuple[None, str]]:
-        orders = task.from_text(Path(self.options.orders).read_text())
-        for record in task.run(orders, line, int(os.environ.get("mapreduce_map_cpu_vcores", 1))):  # noqa: SIM112
+        job_spec = task.from_text(Path(self.options.job_spec).read_text())
+        for record in task.run(job_spec, line, int(os.environ.get("mapreduce_map_cpu_vcores", 1))):  # noqa: SIM112
             yield None, record
             self.stdout.flush()
 
@@ -38,8 +38,8 @@ class Job(MRJob):  # type: ignore[misc]
         from pyspark import SparkContext
 
         with SparkContext(appName="pycasp.map") as context:
-            orders, *lines = context.textFile(source).collect()
-            run = functools.partial(spark.run_task, context.broadcast(orders))
+            job_spec, *lines = context.textFile(source).collect()
+            run = functools.partial(spark.run_task, context.broadcast(job_spec))
             context.parallelize(lines, len(lines)).flatMap(run).saveAsTextFile(destination)
 
 

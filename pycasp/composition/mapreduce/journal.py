@@ -14,7 +14,7 @@ from typing import Any
 from pycasp import config
 from pycasp.composition.mapreduce.fingerprint import Fingerprint
 from pycasp.composition.mapreduce.outcome import Outcome, decode, encode
-from pycasp.composition.mapreduce.parcel import pickled
+from pycasp.composition.mapreduce.payload import pickled
 from pycasp.composition.mapreduce.trust import Signer, load_data
 from pycasp.io.hdfs import is_uri
 from pycasp.io.stamps import content, digest, stamp, stamps

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 GPUS = "CUDA_VISIBLE_DEVICES"
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_MOST_SLOTS = 4096
+_MAX_SLOTS = 4096
 
 
 @contextlib.contextmanager
@@ -48,7 +48,7 @@ def _slot() -> Iterator[int]:
     """
     if sys.platform == "linux":
         with socket.socket(socket.AF_UNIX) as claim:
-            for number in range(_MOST_SLOTS):
+            for number in range(_MAX_SLOTS):
                 try:
                     claim.bind(f"\0pycasp-gpu-slot-{number}")
                 except OSError:

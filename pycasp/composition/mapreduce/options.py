@@ -16,7 +16,7 @@ from pycasp.errors import BackendError, ConfigurationError
 RUNNERS = ("inline", "local", "hadoop", "spark")
 
 _ITEMS_WORTH_A_TASK = 32  # A task takes most of a second to start.
-_MOST_TASKS_PER_WORKER = 4  # More than one, so that a worker with quick items takes on others.
+_MAX_TASKS_PER_WORKER = 4  # More than one, so that a worker with quick items takes on others.
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Options:
     def count_tasks(self, n_items: int) -> int:
         if self.is_one_machine:
             rounds = math.ceil(n_items / (self.workers * _ITEMS_WORTH_A_TASK))
-            usual = self.workers * min(rounds, _MOST_TASKS_PER_WORKER)
+            usual = self.workers * min(rounds, _MAX_TASKS_PER_WORKER)
         else:  # The cluster's size is unknown. With more items there are more tasks, and longer.
             usual = math.ceil(2 * math.sqrt(n_items))
         return min(self.tasks or usual, n_items)

@@ -14,7 +14,7 @@ from pycasp.composition.mapreduce import engines, spark
 from pycasp.composition.mapreduce.api import Outcomes, watched
 from pycasp.composition.mapreduce.options import Options
 from pycasp.composition.mapreduce.outcome import decode
-from pycasp.composition.mapreduce.parcel import Parcel
+from pycasp.composition.mapreduce.payload import Payload
 from pycasp.errors import BackendError, ConfigurationError
 
 Work = Callable[[Iterable[Any]], Any]
@@ -29,14 +29,14 @@ def cached(
 ) -> Iterator[Callable[[Work], Outcomes]]:
     """Gives a function that does some work on each group's contents, which are loaded once."""
     with _context(options) as context:
-        parcel = context.broadcast(Parcel.of(contents))
+        payload = context.broadcast(Payload.of(contents))
         records = context.parallelize(groups, len(groups))
-        records = records.flatMap(functools.partial(spark.load, parcel))
+        records = records.flatMap(functools.partial(spark.load, payload))
         records.persist(StorageLevel.MEMORY_AND_DISK)
 
         def run(work: Work) -> Outcomes:
             try:
-                answers = records.mapPartitions(functools.partial(spark.visit, parcel, work))
+                answers = records.mapPartitions(functools.partial(spark.visit, payload, work))
                 for index, answer in enumerate(answers.collect()):
                     yield decode(answer, index, groups[index])
             except Py4JError as error:
@@ -48,7 +48,7 @@ def cached(
         finally:
             with contextlib.suppress(Py4JError, OSError):  # Ctrl-C reaches the JVM too.
                 records.unpersist()
-                parcel.destroy()
+                payload.destroy()
 
 
 @contextlib.contextmanager

@@ -8,27 +8,27 @@ from typing import Any
 
 from pycasp.composition.mapreduce import node, task
 from pycasp.composition.mapreduce.outcome import Outcome, attempt, decode, encode
-from pycasp.composition.mapreduce.parcel import Parcel
+from pycasp.composition.mapreduce.payload import Payload
 
-# Spark keeps a Python process for many tasks, so it keeps its share of the node, and its parcel.
+# Spark keeps a Python process for many tasks, so it keeps its share of the node, and its payload.
 _held = contextlib.ExitStack()
 _shared: dict[str, str] = {}
-_opened: list[tuple[Parcel, Callable[[Any], Any]]] = []
+_opened: list[tuple[Payload, Callable[[Any], Any]]] = []
 
 
-def run_task(orders: Any, line: str) -> Iterator[str]:
-    """`orders` are a broadcast of their text."""
-    return task.run(task.from_text(orders.value), line, *_granted())
+def run_task(job_spec: Any, line: str) -> Iterator[str]:
+    """`job_spec` is a broadcast of its text."""
+    return task.run(task.from_text(job_spec.value), line, *_granted())
 
 
-def load(parcel: Any, group: Any) -> Iterator[Outcome | bytes]:
+def load(payload: Any, group: Any) -> Iterator[Outcome | bytes]:
     """The group's contents as outcomes, and then any failure, encoded.
 
     Spark would answer an exception with more attempts, and then with a Java stack trace.
     """
 
     def contents() -> Iterator[Any]:
-        yield from _open(parcel.value)(group)
+        yield from _open(payload.value)(group)
 
     stream = contents()
     while (outcome := attempt(lambda _: next(stream, None), 0, None)).value is not None:
@@ -38,13 +38,13 @@ def load(parcel: Any, group: Any) -> Iterator[Outcome | bytes]:
 
 
 def visit(
-    parcel: Any, work: Callable[[Iterable[Any]], Any], records: Iterable[Outcome | bytes]
+    payload: Any, work: Callable[[Iterable[Any]], Any], records: Iterable[Outcome | bytes]
 ) -> list[bytes]:
     """The encoded outcome of some work on what `load` gave."""
     issued: list[Warning] = []
 
     def contents() -> Iterator[Any]:
-        _open(parcel.value)
+        _open(payload.value)
         for record in records:
             outcome = decode(record, 0, None) if isinstance(record, bytes) else record
             if outcome.error is not None:
@@ -56,12 +56,12 @@ def visit(
     return [encode(replace(outcome, warnings=(*issued, *outcome.warnings)))]
 
 
-def _open(parcel: Parcel) -> Callable[[Any], Any]:
+def _open(payload: Payload) -> Callable[[Any], Any]:
     if not _shared:
         _shared.update(_held.enter_context(node.share(*_granted())))
         os.environ.update(_shared)
-    if not _opened or _opened[0][0] != parcel:
-        _opened[:] = [(parcel, parcel.open(has_own_gpu=node.GPUS in _shared))]
+    if not _opened or _opened[0][0] != payload:
+        _opened[:] = [(payload, payload.open(has_own_gpu=node.GPUS in _shared))]
     return _opened[0][1]
 
 

@@ -21,7 +21,7 @@ from typing import IO, Any, NamedTuple, cast
 
 from pycasp.composition.mapreduce import node, worker
 from pycasp.composition.mapreduce.outcome import Outcome, encode
-from pycasp.composition.mapreduce.parcel import Parcel
+from pycasp.composition.mapreduce.payload import Payload
 from pycasp.composition.mapreduce.staging import Copies, staged
 
 _LOOK_SECONDS = 0.2
@@ -35,10 +35,10 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Orders:
+class JobSpec:
     """The same for every task of a job."""
 
-    parcel: Parcel
+    payload: Payload
     timeout: float | None
     status_seconds: float
     hadoop: list[str] | None
@@ -54,14 +54,14 @@ def from_text(text: str) -> Any:
     return pickle.loads(base64.b64decode(text))
 
 
-def run(orders: Orders, line: str, threads: int, gpus: list[str] | None = None) -> Iterator[str]:
+def run(job_spec: JobSpec, line: str, threads: int, gpus: list[str] | None = None) -> Iterator[str]:
     """`threads` and `gpus` are what the engine has granted."""
     entries: list[Entry] = from_text(line.rpartition("\t")[2])  # Hadoop puts a key in front.
-    copies = staged([entry.uris for entry in entries], orders.hadoop)
+    copies = staged([entry.uris for entry in entries], job_spec.hadoop)
     with (
-        _status_lines(orders.status_seconds) as done,
-        node.share(orders.threads or threads, gpus) as variables,
-        contextlib.closing(Supervisor(orders, variables)) as supervisor,
+        _status_lines(job_spec.status_seconds) as done,
+        node.share(job_spec.threads or threads, gpus) as variables,
+        contextlib.closing(Supervisor(job_spec, variables)) as supervisor,
     ):
         for own, entry in zip(copies, entries, strict=True):
             answer = supervisor.process(entry.item, own)
@@ -95,8 +95,8 @@ def _status_lines(interval: float) -> Iterator[list[int]]:
 class Supervisor:
     """Keeps a worker process, whose environment has these variables besides."""
 
-    def __init__(self, orders: Orders, variables: dict[str, str]) -> None:
-        self._orders, self._variables = orders, variables
+    def __init__(self, job_spec: JobSpec, variables: dict[str, str]) -> None:
+        self._orders, self._variables = job_spec, variables
         self._child: subprocess.Popen[bytes] | None = None
         self._is_cancelled = False
 
@@ -146,7 +146,7 @@ class Supervisor:
         )
         self._requests = cast("IO[bytes]", child.stdin)
         self._answers = worker.listen(cast("IO[bytes]", child.stdout), at_end=lambda: None)
-        self._ask((self._orders.parcel, node.GPUS in self._variables), None)
+        self._ask((self._orders.payload, node.GPUS in self._variables), None)
 
     def _send(self, message: Any) -> None:
         worker.send(self._requests, message)

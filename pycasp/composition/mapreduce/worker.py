@@ -1,6 +1,6 @@
 """The process in which the user's function runs, so that a crash or a hang costs only one item.
 
-It is sent a parcel and then items, on standard input, and answers each on standard output.
+It is sent a payload and then items, on standard input, and answers each on standard output.
 """
 
 import contextlib
@@ -57,8 +57,8 @@ def main() -> None:
     faulthandler.enable()
     warnings.simplefilter("always", PyCASPWarning)
 
-    parcel, has_own_gpu = requests.get()
-    opened = attempt(lambda _: parcel.open(has_own_gpu=has_own_gpu), 0, None)
+    payload, has_own_gpu = requests.get()
+    opened = attempt(lambda _: payload.open(has_own_gpu=has_own_gpu), 0, None)
 
     def run(request: tuple[bytes, Copies]) -> Any:
         if opened.error is not None:

@@ -24,7 +24,7 @@ _OPERATORS = {
     "and": "{} & {}",
     "or": "{} | {}",
 }
-_MOST_INLINED_CALLS = 16  # With more, the compiler's time grows faster than the kernel's shrinks.
+_MAX_INLINED_CALLS = 16  # With more, the compiler's time grows faster than the kernel's shrinks.
 
 
 def variables(program: Program, itemsize: int, copies: int = 1) -> dict[str, object]:
@@ -33,7 +33,7 @@ def variables(program: Program, itemsize: int, copies: int = 1) -> dict[str, obj
         "statements": list(_statements(program, itemsize)),
         "result": f"v{len(program.steps) - 1}",
         "guarded": GUARDED,
-        "inline_maths": program.n_calls * copies <= _MOST_INLINED_CALLS,
+        "inline_maths": program.n_calls * copies <= _MAX_INLINED_CALLS,
     }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from pycasp.specializers.custom.operands import Operands
 from pycasp.specializers.custom.program import Builder, Lowered
 
-MOST_INPUTS = 32  # A kernel keeps a tile of each on its stack.
+MAX_INPUTS = 32  # A kernel keeps a tile of each on its stack.
 
 
 class Chain(NamedTuple):
@@ -34,7 +34,7 @@ class Chain(NamedTuple):
         stand_in = np.broadcast_to(mine.dtype.type(0), mine.shape)
         theirs = Operands.check({k: stand_in if v is self else v for k, v in given.items()})
         arrays = [*mine.arrays, *theirs.arrays[:slot], *theirs.arrays[slot + 1 :]]
-        if (theirs.dtype, backend) != (mine.dtype, self.backend) or len(arrays) > MOST_INPUTS:
+        if (theirs.dtype, backend) != (mine.dtype, self.backend) or len(arrays) > MAX_INPUTS:
             return None
         joined = _join(self.lowered, lowered, slot)
         return Chain(joined, Operands(arrays, theirs.shape, mine.dtype), backend)

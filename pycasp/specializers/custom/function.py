@@ -13,7 +13,7 @@ from pycasp import config
 from pycasp.errors import CompilerError
 from pycasp.specializers.custom import source
 from pycasp.specializers.custom.captured import Reads, Undefined
-from pycasp.specializers.custom.chain import MOST_INPUTS
+from pycasp.specializers.custom.chain import MAX_INPUTS
 from pycasp.specializers.custom.expressions import Context
 from pycasp.specializers.custom.lowering import lower, signature_of
 from pycasp.specializers.custom.program import Lowered
@@ -74,8 +74,8 @@ class Function:
             lowered = lower(function, context, as_stencil=self._is_stencil)
         except RecursionError:
             raise self._refusal("it is nested too deeply. Split its longest expression.") from None
-        if not 0 < len(signature.parameters) <= MOST_INPUTS:
-            raise self._refusal(f"it must have from 1 to {MOST_INPUTS} parameters.")
+        if not 0 < len(signature.parameters) <= MAX_INPUTS:
+            raise self._refusal(f"it must have from 1 to {MAX_INPUTS} parameters.")
         if self._is_stencil and context.n_dimensions is None:
             raise self._refusal("it indexes no array, as in a[-1]. Make it elementwise instead.")
         return Snapshot(lowered, signature, context.n_dimensions, context.reads, context.trees)

@@ -28,7 +28,7 @@ from pycasp.specializers.custom.values import (
     describe,
 )
 
-_MOST_TURNS = 20_000
+_MAX_TURNS = 20_000
 
 
 class Callee:
@@ -201,8 +201,8 @@ def _elements(value: Value) -> Sequence[Value]:
         return value
     if not (isinstance(value, Known) and isinstance(value.value, SEQUENCES)):
         raise Refusal(f"a constant range or a tuple is needed here, not {describe(value)}.")
-    if len(value.value[: _MOST_TURNS + 1]) > _MOST_TURNS:
-        raise Refusal(f"loops are unrolled, so one cannot have over {_MOST_TURNS:,} turns.")
+    if len(value.value[: _MAX_TURNS + 1]) > _MAX_TURNS:
+        raise Refusal(f"loops are unrolled, so one cannot have over {_MAX_TURNS:,} turns.")
     return [Known.of(each, value.is_captured) for each in value.value]
 
 

@@ -7,7 +7,7 @@ KINDS = ("sum", "min", "max")
 
 _PIECE = 1 << 15  # Elements, unless that would make too many pieces.
 _ENOUGH_PIECES = 256
-_FEWEST_ROWS = 64  # Of a slice, which keeps the partial results small beside the data.
+_MIN_ROWS = 64  # Of a slice, which keeps the partial results small beside the data.
 
 
 class Plan(NamedTuple):
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
         chunks = _parts(inner, tile)
         columns = inner if chunks == 1 else _parts(inner, 16 * chunks) * 16  # Whole vectors.
         slices = _parts(_ENOUGH_PIECES, outer * chunks)
-        rows = min(max(_parts(length, slices), _PIECE // columns, _FEWEST_ROWS), length)
+        rows = min(max(_parts(length, slices), _PIECE // columns, _MIN_ROWS), length)
         return cls(outer, length, inner, max(_PIECE // (length * columns), 1), rows, columns)
 
     @property

@@ -21,7 +21,7 @@ Tree = ast.FunctionDef | ast.Lambda
 trees: dict[Hashable, Tree] = {}
 """By `key_of` their code: those found so far, and those that came in pickles."""
 
-_MOST_HISTORY = 300  # Lines typed at the prompt.
+_MAX_HISTORY = 300  # Lines typed at the prompt.
 
 
 def key_of(code: CodeType) -> Hashable:
@@ -69,7 +69,7 @@ def _texts(function: FunctionType) -> Iterator[str]:
         yield from sys.orig_argv[1:]
     if file == "<stdin>" and (readline := sys.modules.get("readline")):  # The prompt, until 3.13.
         last = readline.get_current_history_length()
-        numbers = range(max(last - _MOST_HISTORY, 0) + 1, last + 1)
+        numbers = range(max(last - _MAX_HISTORY, 0) + 1, last + 1)
         lines = [readline.get_history_item(number) or "" for number in numbers]
         starts = [k for k, line in enumerate(lines) if not line[:1].isspace()]
         for start, stop in reversed(list(zip(starts, [*starts[1:], None], strict=False))):

@@ -9,7 +9,7 @@ import numpy as np
 
 from pycasp.specializers.custom.program import TRUTHS, Builder
 
-_MOST_STEPS = 20_000  # A compiler takes some tens of seconds over so many.
+_MAX_STEPS = 20_000  # A compiler takes some tens of seconds over so many.
 
 SEQUENCES = (tuple, list, range, np.ndarray)
 
@@ -63,9 +63,9 @@ class Steps:
         self._captured: dict[Known, int] = {}
 
     def add(self, operation: str, *operands: int, detail: object = None) -> Varying:
-        if len(self.builder.steps) > _MOST_STEPS:
+        if len(self.builder.steps) > _MAX_STEPS:
             raise Refusal(
-                f"with its loops unrolled it has over {_MOST_STEPS:,} operations. Shorten them, or "
+                f"with its loops unrolled it has over {_MAX_STEPS:,} operations. Shorten them, or "
                 "loop in Python around the call."
             )
         return Varying(self.builder.add(operation, *operands, detail=detail))

@@ -15,7 +15,7 @@ from pycasp.specializers.features.recipe import Recipe
 from pycasp.specializers.features.spec import TrajectoriesSpec
 
 _SLOPE = np.arange(-2, 3) / 10  # Of the best line through five frames, as in Kaldi and HTK.
-_MOST_DELTAS, _LONGEST_WARP = 3, 6001
+_MAX_DELTAS, _LONGEST_WARP = 3, 6001
 
 
 class Trajectories(NamedTuple):
@@ -25,8 +25,8 @@ class Trajectories(NamedTuple):
 
     @classmethod
     def check(cls, recipe: Recipe, deltas: int, warp_seconds: float | None) -> "Trajectories":
-        if (deltas := whole_number("deltas", deltas, 0)) > _MOST_DELTAS:
-            raise ValueError(f"deltas counts orders, from 0 to {_MOST_DELTAS}, and is {deltas}.")
+        if (deltas := whole_number("deltas", deltas, 0)) > _MAX_DELTAS:
+            raise ValueError(f"deltas counts orders, from 0 to {_MAX_DELTAS}, and is {deltas}.")
         if warp_seconds is None:
             return cls(deltas, 0)
         step = recipe.hop / recipe.rate

@@ -14,12 +14,12 @@ from pycasp.specializers.gmm.passes import Passes
 from pycasp.specializers.gmm.records import Parameters
 from pycasp.specializers.gmm.spec import GMMSpec
 from pycasp.specializers.rows import Rows
-from pycasp.specializers.shapes import WARP, Block, fixed_features, lanes, warp_rows
+from pycasp.specializers.shapes import WARP, RegisterBlock, fixed_features, lanes, warp_rows
 
 # A trial is about this many multiply-adds, within these bounds on its rows.
-_TRIAL_WORK, _FEWEST_TRIAL_ROWS, _MOST_TRIAL_ROWS = 1 << 31, 1024, 1 << 16
+_TRIAL_WORK, _MIN_TRIAL_ROWS, _MAX_TRIAL_ROWS = 1 << 31, 1024, 1 << 16
 
-_FEWEST_TILE_VECTORS = 4  # The widest block.
+_MIN_TILE_VECTORS = 4  # The widest block.
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class Shape:
     def candidates(self, target: Hardware) -> list[GMMSpec]:
         fused = self.spec("fused", target)
         if isinstance(target, GPU):
-            half = Block(fused.costs.height, fused.costs.vectors // 2)
+            half = RegisterBlock(fused.costs.height, fused.costs.vectors // 2)
             tilings = [fused, replace(fused, tile_rows=fused.tile_rows // 2, costs=half)]
         else:
-            least = _FEWEST_TILE_VECTORS * lanes(target, self.itemsize)
+            least = _MIN_TILE_VECTORS * lanes(target, self.itemsize)
             tilings = [replace(fused, tile_rows=n) for n in (32, 64, 128) if n >= least]
             tilings.append(replace(fused, costs=self._blocks(target)[1]))
         return [
@@ -69,18 +69,20 @@ class Shape:
         """One variant, with the rule's tile sizes."""
         if isinstance(target, GPU):  # A thread's block is so many components by so many rows.
             tile_rows = warp_rows(self.itemsize)
-            costs = Block(4 if self.covariance == "diag" else 1, tile_rows // WARP)
+            costs = RegisterBlock(4 if self.covariance == "diag" else 1, tile_rows // WARP)
         else:
             tile_rows, costs = 64, self._blocks(target)[0]
         n_features = fixed_features(self.n_features)
         return GMMSpec(self.covariance, n_features, self.itemsize, variant, tile_rows, costs)
 
-    def _blocks(self, target: Target) -> tuple[Block, Block]:
+    def _blocks(self, target: Target) -> tuple[RegisterBlock, RegisterBlock]:
         """The rule's block of costs, and a rival. Each leaves registers for what it multiplies."""
         if target.vector_registers >= 32:
-            return Block(6, 4), Block(4, 4)
+            return RegisterBlock(6, 4), RegisterBlock(4, 4)
         return (
-            (Block(2, 4), Block(5, 2)) if self.covariance == "diag" else (Block(6, 2), Block(4, 2))
+            (RegisterBlock(2, 4), RegisterBlock(5, 2))
+            if self.covariance == "diag"
+            else (RegisterBlock(6, 2), RegisterBlock(4, 2))
         )
 
 
@@ -101,7 +103,7 @@ def tune(backend: Backend, mixtures: Mixtures, rows: Rows) -> Choice[GMMSpec]:
     """Time an E-step of each candidate on a sample of the rows, repeated if they are few."""
     shape = shape_of(mixtures, rows)
     work = shape.spec("fused", backend.target).work(mixtures.sizes[0], shape.n_features)
-    n_rows = min(max(_TRIAL_WORK // work, _FEWEST_TRIAL_ROWS), _MOST_TRIAL_ROWS)
+    n_rows = min(max(_TRIAL_WORK // work, _MIN_TRIAL_ROWS), _MAX_TRIAL_ROWS)
     x, _ = rows.sample(backend, n_rows, np.random.default_rng(0))
     sample = Rows.check(np.resize(x, (n_rows, shape.n_features)), shape.n_features)
 
@@ -118,7 +120,7 @@ def made_up(shape: Shape) -> tuple[Mixtures, Rows]:
     covar = TYPES[shape.covariance].uncorrelated(np.ones(D))
     params = Parameters(np.full(M, 1 / M), rng.normal(0, 4 / D**0.5, (M, D)), np.array([covar] * M))
     mixtures = Mixtures.of(params, 1e-6)
-    x = mixtures.draw(_FEWEST_TRIAL_ROWS * 8, rng).astype(f"f{shape.itemsize}")
+    x = mixtures.draw(_MIN_TRIAL_ROWS * 8, rng).astype(f"f{shape.itemsize}")
     return mixtures, Rows.check(x, D)
 
 

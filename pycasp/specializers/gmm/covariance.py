@@ -14,8 +14,8 @@ from pycasp.specializers.arguments import Doubles
 # No direction of a full covariance is thinner than this share of its features' variances. Much
 # below it, rounding alone could leave a matrix that has no Cholesky factor.
 _RELATIVE_FLOOR = 1e-10
-_MOST_ASYMMETRY = 1e-4  # In correlation. Room for matrices that were computed in float32.
-_FEWEST_THREADED_FEATURES = 64  # Below this, LAPACK uses one thread unasked.
+_MAX_ASYMMETRY = 1e-4  # In correlation. Room for matrices that were computed in float32.
+_MIN_THREADED_FEATURES = 64  # Below this, LAPACK uses one thread unasked.
 
 
 class Factors(NamedTuple):
@@ -144,7 +144,7 @@ class Full(Covariance):
     def checked(self, covars: Doubles) -> Doubles:
         deviations = np.sqrt(DIAGONAL.checked(_diagonals(covars)))
         gaps = np.abs(covars - _transposed(covars)) / self.outer(deviations, deviations)
-        if gaps.max() > _MOST_ASYMMETRY:
+        if gaps.max() > _MAX_ASYMMETRY:
             m = gaps.max(axis=(1, 2)).argmax()
             raise ValueError(f"covars[{m}] is not symmetric. Give the whole covariance matrix.")
         covars = np.where(gaps == 0, covars, (covars + _transposed(covars)) / 2)
@@ -226,7 +226,7 @@ def _transposed(matrices: NDArray[np.floating]) -> Doubles:
 
 def _repeatable(matrices: Doubles) -> contextlib.AbstractContextManager[None]:
     """Keeps LAPACK's results from depending on the thread count."""
-    small = matrices.shape[1] < _FEWEST_THREADED_FEATURES
+    small = matrices.shape[1] < _MIN_THREADED_FEATURES
     return contextlib.nullcontext() if small else blas_threads(1)
 
 

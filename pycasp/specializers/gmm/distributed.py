@@ -10,14 +10,14 @@ import numpy as np
 import pycasp
 from pycasp import backends
 from pycasp.specializers.arguments import Doubles
-from pycasp.specializers.gmm.em import Going, StoppingRule
+from pycasp.specializers.gmm.em import Active, StoppingRule
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.model import GMM, Step, check_callback
 from pycasp.specializers.gmm.records import Statistics
 from pycasp.specializers.rows import Rows
 from pycasp.specializers.sources import Data, Matrix
 
-_FEWEST_SAMPLED, _SAMPLED_PER_COMPONENT = 50_000, 200
+_MIN_SAMPLED, _SAMPLED_PER_COMPONENT = 50_000, 200
 
 
 def train_distributed(
@@ -52,9 +52,9 @@ def train_distributed(
 
     arrays = functools.partial(_arrays, load or pycasp.read_features)
     with partitioned(arrays, items, Options.check(runner, options)) as total:
-        evidence = _Spread(model, total)
-        start = evidence.start() if model.params is None else model._mixtures()
-        return model._fit(start, evidence, rule, callback, lambda: evidence.n_rows)
+        training_set = _Spread(model, total)
+        start = training_set.start() if model.params is None else model._mixtures()
+        return model._fit(start, training_set, rule, callback, lambda: training_set.n_rows)
 
 
 def _arrays(load: Callable[[Any], Data], item: Any) -> Any:
@@ -64,7 +64,7 @@ def _arrays(load: Callable[[Any], Data], item: Any) -> Any:
 
 
 class _Spread:
-    """The evidence of rows that lie in other processes."""
+    """A training set of rows that lie in other processes."""
 
     def __init__(self, model: GMM, total: Callable[[Callable[[int, Any], Any]], Any]) -> None:
         self._model, self._total = model, total
@@ -74,13 +74,13 @@ class _Spread:
         """From an even sample, which does not depend on how the files are shared out."""
         M, D, seed = self._model.n_components, self._model.n_features, self._model._seed
         n_rows = self._total(functools.partial(_count, D))
-        share = max(_FEWEST_SAMPLED, _SAMPLED_PER_COMPONENT * M) / max(n_rows, 1)
+        share = max(_MIN_SAMPLED, _SAMPLED_PER_COMPONENT * M) / max(n_rows, 1)
         sample = self._total(functools.partial(_sample, D, share, seed))
         rows = Rows.check(np.concatenate(sample), D)
         rows.check_any()
         return self._model._start(rows)
 
-    def improve(self, mixtures: Mixtures, going: Going) -> tuple[Doubles, Mixtures]:
+    def improve(self, mixtures: Mixtures, active: Active) -> tuple[Doubles, Mixtures]:
         model = copy.copy(self._model)._take(mixtures)
         stats: Statistics = self._total(functools.partial(_statistics, model))
         if stats.n_rows == 0:
@@ -88,8 +88,8 @@ class _Spread:
         self.n_rows = stats.n_rows
         return np.array([stats.log_likelihood / stats.n_rows]), mixtures.maximised(stats)
 
-    def assess(self, mixtures: Mixtures, going: Going) -> Doubles:
-        return self.improve(mixtures, going)[0]
+    def assess(self, mixtures: Mixtures, active: Active) -> Doubles:
+        return self.improve(mixtures, active)[0]
 
 
 def _count(n_features: int, _: int, X: Data) -> int:

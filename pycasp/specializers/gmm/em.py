@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pycasp.specializers.arguments import Doubles, check_tolerance, whole_number
 from pycasp.specializers.gmm.mixtures import Mixtures
 
-Going = NDArray[np.bool_] | None
+Active = NDArray[np.bool_] | None
 """The mixtures that are still being trained, or None for all. Results for others mean nothing."""
 
 
@@ -31,19 +31,19 @@ class StoppingRule:
         check_tolerance(self.tolerance)
 
 
-class Evidence(Protocol):
+class TrainingSet(Protocol):
     """Some rows for each of K mixtures."""
 
-    def improve(self, mixtures: Mixtures, going: Going) -> tuple[Doubles, Mixtures]:
+    def improve(self, mixtures: Mixtures, active: Active) -> tuple[Doubles, Mixtures]:
         """The mixtures' (K,) mean log-likelihoods, and what one EM step makes of them."""
 
-    def assess(self, mixtures: Mixtures, going: Going) -> Doubles:
+    def assess(self, mixtures: Mixtures, active: Active) -> Doubles:
         """The same likelihoods alone, which is quicker."""
 
 
 def run_em(
     mixtures: Mixtures,
-    evidence: Evidence,
+    training_set: TrainingSet,
     rule: StoppingRule,
     wants_more: Callable[[int, Mixtures, Doubles], bool] | None = None,
 ) -> tuple[Mixtures, Doubles]:
@@ -52,18 +52,18 @@ def run_em(
     `wants_more` is given the number and the results of each step.
     """
     if rule.max_em_iters == 0:
-        return mixtures, evidence.assess(mixtures, None)
-    going: Going = None
-    likelihoods, proposal = evidence.improve(mixtures, going)
+        return mixtures, training_set.assess(mixtures, None)
+    active: Active = None
+    likelihoods, proposal = training_set.improve(mixtures, active)
     for step in range(1, rule.max_em_iters + 1):
-        mixtures = proposal if going is None else mixtures.replaced(proposal, going)
+        mixtures = proposal if active is None else mixtures.replaced(proposal, active)
         before = likelihoods
         if step == rule.max_em_iters:
-            likelihoods = evidence.assess(mixtures, going)
+            likelihoods = training_set.assess(mixtures, active)
         else:
-            likelihoods, proposal = evidence.improve(mixtures, going)
-        if going is not None:
-            likelihoods = np.where(going, likelihoods, before)
+            likelihoods, proposal = training_set.improve(mixtures, active)
+        if active is not None:
+            likelihoods = np.where(active, likelihoods, before)
         if wants_more and not wants_more(step, mixtures, likelihoods):
             break
         if step >= rule.min_em_iters:
@@ -71,5 +71,5 @@ def run_em(
             n_moving = np.count_nonzero(moving)
             if n_moving == 0:
                 break
-            going = moving if n_moving < len(moving) else None
+            active = moving if n_moving < len(moving) else None
     return mixtures, likelihoods

@@ -24,7 +24,7 @@ from pycasp.specializers.arguments import (
 )
 from pycasp.specializers.gmm import covariance
 from pycasp.specializers.gmm.choice import choose
-from pycasp.specializers.gmm.em import Evidence, StoppingRule, run_em
+from pycasp.specializers.gmm.em import StoppingRule, TrainingSet, run_em
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.passes import Evaluation, Passes
 from pycasp.specializers.gmm.records import Parameters, Statistics
@@ -309,7 +309,7 @@ class GMM:
     def _fit(
         self,
         mixtures: Mixtures,
-        evidence: Evidence,
+        training_set: TrainingSet,
         rule: StoppingRule,
         callback: Callable[[Step], object] | None,
         total_weight: Callable[[], float],
@@ -325,7 +325,7 @@ class GMM:
 
         before = self._values, self._stack
         try:
-            mixtures, likelihoods = run_em(mixtures, evidence, rule, wants_more)
+            mixtures, likelihoods = run_em(mixtures, training_set, rule, wants_more)
         finally:
             self._values, self._stack = before
         self._take(mixtures)

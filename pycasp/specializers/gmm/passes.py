@@ -14,7 +14,7 @@ from pycasp.composition.arrays import is_finite
 from pycasp.composition.memory import share_constant
 from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.feed import Feed, Job
-from pycasp.specializers.gmm.em import Going
+from pycasp.specializers.gmm.em import Active
 from pycasp.specializers.gmm.mixtures import STARVED, Mixtures
 from pycasp.specializers.gmm.records import Statistics
 from pycasp.specializers.gmm.spec import GMMSpec
@@ -98,23 +98,25 @@ class Passes:
         self._feed = Feed(backend, rows, jobs)
         self._jobs = backend.upload(self._feed.jobs)
 
-    def improve(self, mixtures: Mixtures, going: Going) -> tuple[Doubles, Mixtures]:
-        totals, _, estimate = self.step(mixtures, going)
+    def improve(self, mixtures: Mixtures, active: Active) -> tuple[Doubles, Mixtures]:
+        totals, _, estimate = self.step(mixtures, active)
         return totals / self._counts, estimate
 
-    def assess(self, mixtures: Mixtures, going: Going) -> Doubles:
+    def assess(self, mixtures: Mixtures, active: Active) -> Doubles:
         with np.errstate(**_QUIETLY):
             terms = terms_of(mixtures, self._rows.source.dtype)
-        return self._accumulate(terms, (0, 0), going, self._advance)[0] / self._counts
+        return self._accumulate(terms, (0, 0), active, self._advance)[0] / self._counts
 
-    def step(self, mixtures: Mixtures, going: Going = None) -> tuple[Doubles, Statistics, Mixtures]:
+    def step(
+        self, mixtures: Mixtures, active: Active = None
+    ) -> tuple[Doubles, Statistics, Mixtures]:
         """The total log-likelihoods, the E-step, and the M-step that shows if it lost digits."""
         with np.errstate(**_QUIETLY):
             terms = terms_of(mixtures, self._rows.source.dtype)
-            totals, stats = self._expect(mixtures, terms, going, self._advance)
+            totals, stats = self._expect(mixtures, terms, active, self._advance)
             estimate = mixtures.maximised(stats)
             if careful := second_try(mixtures, terms, stats.counts, estimate):
-                again = self._expect(mixtures, careful, going, unwatched)[1]
+                again = self._expect(mixtures, careful, active, unwatched)[1]
                 stats = replace(again, log_likelihood=stats.log_likelihood)
                 estimate = mixtures.maximised(stats)
         return totals, stats, estimate
@@ -138,28 +140,28 @@ class Passes:
         return means
 
     def _expect(
-        self, mixtures: Mixtures, terms: Terms, going: Going, advance: Advance
+        self, mixtures: Mixtures, terms: Terms, active: Active, advance: Advance
     ) -> tuple[Doubles, Statistics]:
         form, (M, D) = mixtures.form, terms.origin.shape
-        totals, sums = self._accumulate(terms, (M, form.n_cells(D)), going, advance)
+        totals, sums = self._accumulate(terms, (M, form.n_cells(D)), active, advance)
         total = sum(totals.tolist())
         first, second = sums[:, :D], form.unpack(sums[:, D:-1], D)
         return totals, Statistics(self._rows.count, total, sums[:, -1], terms.origin, first, second)
 
     def _accumulate(
-        self, terms: Terms, shape: tuple[int, int], going: Going, advance: Advance
+        self, terms: Terms, shape: tuple[int, int], active: Active, advance: Advance
     ) -> tuple[Doubles, Doubles]:
-        sums, totals = map(self.backend.download, self._launch(terms, shape, going, advance))
+        sums, totals = map(self.backend.download, self._launch(terms, shape, active, advance))
         self._rows.check_result(np.isfinite(sum(totals.tolist(), sums.sum())))
         return totals, sums
 
     def _launch(
-        self, terms: Terms, shape: tuple[int, int], going: Going, advance: Advance
+        self, terms: Terms, shape: tuple[int, int], active: Active, advance: Advance
     ) -> tuple[Buffer, Buffer]:
         backend, jobs = self.backend, self._jobs
-        if going is not None:
+        if active is not None:
             fewer = self._feed.jobs.copy()
-            fewer[~going, 2] = fewer[~going, 1]  # They stop where they start.
+            fewer[~active, 2] = fewer[~active, 1]  # They stop where they start.
             jobs = backend.upload(fewer)
         table = share_constant(backend, terms.table)
         results = backend.zeros(shape), backend.zeros(self._counts.shape)

@@ -8,7 +8,7 @@ from pycasp.backends.device import GPU
 from pycasp.specializers.feed import Job, whole_tiles
 from pycasp.specializers.gmm.covariance import TYPES
 from pycasp.specializers.gmm.twins import TWINS
-from pycasp.specializers.shapes import Block, lanes, row_variables, tile_variables
+from pycasp.specializers.shapes import RegisterBlock, lanes, row_variables, tile_variables
 
 VARIANTS = ("fused", "V1", "V2", "V3", "V4")
 
@@ -28,7 +28,7 @@ class GMMSpec:
     itemsize: int
     variant: str
     tile_rows: int
-    costs: Block
+    costs: RegisterBlock
     row_parts: int = 32
     """What V4 cuts a chunk into."""
 
@@ -81,12 +81,12 @@ class GMMSpec:
         return TYPES[self.covariance].n_cells(n_features)
 
 
-def _panel(needed: int, target: Target) -> tuple[Block, int]:
+def _panel(needed: int, target: Target) -> tuple[RegisterBlock, int]:
     """The block of sums, and the vectors in a panel, that spend least on `needed` vectors."""
     # A panel of 64 rows fits in a first-level cache, and one row of it in the registers.
     widest = min(_PANEL_BYTES // (64 * target.vector_bits // 8), 15)
 
-    def time(choice: tuple[Block, int]) -> float:
+    def time(choice: tuple[RegisterBlock, int]) -> float:
         block, panel_vectors = choice
         products, loads = block.height * block.vectors, sum(block)
         # Eight products must be in flight to hide their latency. Loads cost a little, and so
@@ -96,7 +96,7 @@ def _panel(needed: int, target: Target) -> tuple[Block, int]:
 
     # A register for each accumulator, for each line of the shorter side, and for one of the other.
     blocks = [
-        Block(height, vectors)
+        RegisterBlock(height, vectors)
         for height in range(1, 11)
         for vectors in range(1, 8)
         if height * vectors + min(height, vectors) + 1 <= target.vector_registers

@@ -16,7 +16,7 @@ BIAS, CUTOFF, FAR, ORIGIN = range(4)
 
 # A variance taken from moments about a point k deviations from the mean loses k^2 units in the
 # last place. These limits on k^2, by item size, keep that to about 1e-4 and 1e-10.
-_MOST_LOSS = {4: 30.0**2, 8: 1000.0**2}
+_MAX_LOSS = {4: 30.0**2, 8: 1000.0**2}
 
 # A row may be left out of a component's sums if its posterior is under this share of the
 # component's weight. All such rows together come to less than that share of its count, which is
@@ -25,7 +25,7 @@ _NEGLIGIBLE = {4: 2.0**-20, 8: 2.0**-49}
 
 # That holds while the count is about what the weight foretold. If it is this many times less, and
 # the weight foretold more than a handful of rows, those that were left out are needed after all.
-_MOST_SHORTFALL = 1000
+_MAX_SHORTFALL = 1000
 
 # No pass is repeated for a component that has less than a handful of rows, if that is also less
 # than this share of them, or less than half a row. Its variances are then good to 1e-4 of what
@@ -68,7 +68,7 @@ def second_try(
     """
     dtype, offsets = terms.table.dtype, estimate.params.means - terms.origin
     lost = _is_far(offsets, estimate, dtype.itemsize)
-    fell = mixtures.params.weights > _MOST_SHORTFALL * estimate.params.weights
+    fell = mixtures.params.weights > _MAX_SHORTFALL * estimate.params.weights
     if lost is None and not np.count_nonzero(fell):
         return None
 
@@ -77,7 +77,7 @@ def second_try(
     if lost is not None:
         if terms.far is not None:  # Those were summed in double.
             losses = offsets[terms.far] ** 2 * estimate.factors.precisions[terms.far]
-            lost[terms.far] = (losses > _MOST_LOSS[8]).any(axis=1)
+            lost[terms.far] = (losses > _MAX_LOSS[8]).any(axis=1)
         doubtful |= lost & (counts >= (n_rows * _SMALL_SHARE).clip(0.5, _HANDFUL))
     if not np.count_nonzero(doubtful):
         return None
@@ -96,7 +96,7 @@ def _is_far(offsets: Doubles, mixtures: Mixtures, itemsize: int) -> NDArray[np.b
     One whose features all but determine each other loses them about any origin.
     """
     factors = mixtures.factors
-    too_far = offsets * offsets * factors.precisions > _MOST_LOSS[itemsize] - factors.inflation
+    too_far = offsets * offsets * factors.precisions > _MAX_LOSS[itemsize] - factors.inflation
     return np.asarray(too_far.any(axis=1)) if np.count_nonzero(too_far) else None
 
 

@@ -11,7 +11,7 @@ from pycasp.specializers.arguments import (
     real_array,
     whole_number,
 )
-from pycasp.specializers.hmm.viterbi import MOST_STATES, likeliest_path
+from pycasp.specializers.hmm.viterbi import MAX_STATES, likeliest_path
 
 _SUM_TOLERANCE = 1e-4  # Enough for probabilities that were worked out in float32.
 
@@ -63,9 +63,9 @@ class HMM:
 
 def _transitions(value: ArrayLike) -> Doubles:
     matrix = _probabilities("transitions", value)
-    if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1] <= MOST_STATES:
+    if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1] <= MAX_STATES:
         raise ValueError(
-            f"transitions must be a square matrix of 1 to {MOST_STATES} states, not of the shape "
+            f"transitions must be a square matrix of 1 to {MAX_STATES} states, not of the shape "
             f"{matrix.shape}."
         )
     sums = matrix.sum(axis=1)

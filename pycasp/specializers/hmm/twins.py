@@ -8,7 +8,7 @@ from pycasp.specializers.arguments import Doubles, Indices
 Trail = NDArray[np.int16]
 
 _TABLE_SIZE = 1 << 17  # Elements held at once: few enough to stay in the cache.
-_LEAST_EXACT = -(2.0**28)  # A running sum below this cannot be subtracted without rounding.
+_MIN_EXACT = -(2.0**28)  # A running sum below this cannot be subtracted without rounding.
 
 
 def viterbi_start(initial: Doubles, ready: Doubles, entries: Doubles) -> None:
@@ -61,7 +61,7 @@ def viterbi_trace(trail: Trail, durations: Indices, state: int, path: Indices) -
 def _running_best(before: Doubles, gains: Doubles, fresh: Doubles) -> Doubles:
     """s[0] = before, and s[i + 1] = max(s[i] + gains[i], fresh[i])."""
     scores, totals = np.concatenate([before[None], fresh]), gains.cumsum(axis=0)
-    if len(gains) > 1 and totals[-1].min() > _LEAST_EXACT:
+    if len(gains) > 1 and totals[-1].min() > _MIN_EXACT:
         scores[1:] -= totals
         np.maximum.accumulate(scores, out=scores)
         scores[1:] += totals

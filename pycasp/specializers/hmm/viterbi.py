@@ -9,7 +9,7 @@ from pycasp.backends.base import Backend
 from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.hmm.spec import ViterbiSpec
 
-MOST_STATES = 1 << 14  # The trail keeps a state and a flag in 16 bits.
+MAX_STATES = 1 << 14  # The trail keeps a state and a flag in 16 bits.
 
 _VALUES_AT_ONCE = 50_000  # Few enough to stay in the cache.
 _WIDEST_BLOCK = 16  # The states that a kernel takes at once: two vectors of 512 bits.

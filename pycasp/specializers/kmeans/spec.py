@@ -7,7 +7,7 @@ from pycasp.backends.base import Hardware
 from pycasp.backends.device import GPU
 from pycasp.specializers.kmeans import twins
 from pycasp.specializers.shapes import (
-    Block,
+    RegisterBlock,
     fixed_features,
     row_variables,
     tile_variables,
@@ -43,5 +43,5 @@ class KMeansSpec:
         if isinstance(target, GPU):
             shape = self.itemsize, self.n_features, warp_rows(self.itemsize)
             return tile_variables(target, *shape, height=4, staged=4) | {"direct": True}
-        block = Block(6, 4) if target.vector_registers >= 32 else Block(6, 2)
+        block = RegisterBlock(6, 4) if target.vector_registers >= 32 else RegisterBlock(6, 2)
         return row_variables(target, self.itemsize, self.n_features, _TILE_ROWS) | {"block": block}

@@ -13,7 +13,7 @@ from pycasp.specializers.svm.smo import Task
 from pycasp.specializers.svm.spec import SVMSpec
 
 _SIZES = (256, 512, 1024, 2048, 4096)
-_MOST_TRIAL_ROWS, _MOST_TRIAL_STEPS = 1 << 14, 1 << 20
+_MAX_TRIAL_ROWS, _MAX_TRIAL_STEPS = 1 << 14, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Shape:
         sizes: list[int | None] = [size for size in _SIZES if 4 * size <= self.most_rows]
         if isinstance(target, GPU):  # It holds a set's whole matrix, so the rule's size is a limit.
             sizes = [size for size in sizes if size and size <= (self.ruled or size)]
-        elif self.most_rows <= _MOST_TRIAL_ROWS:  # A sample would flatter plain SMO.
+        elif self.most_rows <= _MAX_TRIAL_ROWS:  # A sample would flatter plain SMO.
             sizes.append(None)
         return [replace(self.spec, working_set=n) for n in dict.fromkeys([self.ruled, *sizes])]
 
@@ -74,8 +74,8 @@ def working_sets(task: Task, classes: Classes, pairs: Indices) -> Indices:
 def _tune(task: Task, shape: Shape, classes: Classes, pairs: Indices) -> Choice[SVMSpec]:
     """Time whole fits of a few of the pairs, on an even sample of their rows if they are many."""
     pairs = pairs[: 2 * task.backend.threads]
-    sample = classes.thinned(-(-shape.most_rows // _MOST_TRIAL_ROWS))
-    most_steps = np.full(len(pairs), _MOST_TRIAL_STEPS)
+    sample = classes.thinned(-(-shape.most_rows // _MAX_TRIAL_ROWS))
+    most_steps = np.full(len(pairs), _MAX_TRIAL_STEPS)
 
     def trial(spec: SVMSpec) -> Callable[[], object]:
         sizes = np.full(len(pairs), spec.working_set or 0)

@@ -16,7 +16,7 @@ from pycasp.specializers.arguments import (
     real_array,
 )
 
-MOST_CLASSES = 1024  # Half a million pairs.
+MAX_CLASSES = 1024  # Half a million pairs.
 
 ClassWeight = Mapping[Any, float] | str | None
 
@@ -58,9 +58,9 @@ def encode(labels: NDArray[Any]) -> tuple[NDArray[Any], Indices]:
     if len(classes) < 2:
         found = f"only the class {classes.tolist()[0]!r}" if len(classes) else "no rows"
         raise ValueError(f"Training needs at least two classes, but y has {found}.")
-    if len(classes) > MOST_CLASSES:
+    if len(classes) > MAX_CLASSES:
         raise ValueError(
-            f"y has {len(classes)} different labels, and the limit is {MOST_CLASSES}. If they are "
+            f"y has {len(classes)} different labels, and the limit is {MAX_CLASSES}. If they are "
             "measurements, put them in bins. Otherwise train one model for each against the rest."
         )
     return classes, codes

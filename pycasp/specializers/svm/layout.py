@@ -15,13 +15,13 @@ from pycasp.specializers.svm.spec import SVMSpec
 from pycasp.specializers.svm.table import Table
 
 # A sparse product does a term at about half the speed of a dense one.
-_MOST_SPARSE_DENSITY, _FEWEST_SPARSE_FEATURES = 1 / 3, 32
+_MAX_SPARSE_DENSITY, _MIN_SPARSE_FEATURES = 1 / 3, 32
 _ALWAYS_AFFORDABLE_BYTES = 1 << 22
 
 # The most that rounding in kernel values may add to a decision value, by the bytes of a number.
 # The estimate of it is high by some tens of times. Margins are 1 wide.
-_MOST_NOISE = {4: 1e-2, 8: 1e-7}
-_LEAST_SCALE = 1e3  # Small coefficients are no excuse for poor kernel values.
+_MAX_NOISE = {4: 1e-2, 8: 1e-7}
+_MIN_SCALE = 1e3  # Small coefficients are no excuse for poor kernel values.
 _LARGEST = {4: 1e30, 8: 1e100}  # With room for the sums and squares that follow.
 
 
@@ -57,13 +57,13 @@ class Layout:
             return cls(SVMSpec(kernel.name, None, 8, "lookup", csr=False), 0, 1)
         D, density = table.n_features, table.density()
         term = kernel.custom.program if kernel.custom else None  # It need not be 0 at a zero.
-        few_values = density <= _MOST_SPARSE_DENSITY and D >= _FEWEST_SPARSE_FEATURES and not term
+        few_values = density <= _MAX_SPARSE_DENSITY and D >= _MIN_SPARSE_FEATURES and not term
         csr = table.is_sparse and few_values and len(table) * D * 8 > _ALWAYS_AFFORDABLE_BYTES
         products = ["sparse" if csr or (few_values and backend.device is None) else "dense"]
         if kernel.name == "gaussian" and not csr:
             products.append("direct")
         options = [(size, p) for size in (4, 8) for p in products if size >= dtype.itemsize]
-        exact = (o for o in options if _is_exact(table, kernel, max(scale, _LEAST_SCALE), *o))
+        exact = (o for o in options if _is_exact(table, kernel, max(scale, _MIN_SCALE), *o))
         itemsize, product = next(exact, options[-1])
 
         sparse = product == "sparse"
@@ -141,4 +141,4 @@ def _is_exact(table: Table, kernel: Kernel, scale: float, itemsize: int, product
     if kernel.name == "gaussian" and product != "direct":
         size += kernel.gamma * norm  # |x|^2 + |z|^2 - 2 x.z cancels.
     noise = float(np.finfo(f"f{itemsize}").epsneg) * scale * size
-    return noise <= _MOST_NOISE[itemsize] and max(magnitudes) < _LARGEST[itemsize]
+    return noise <= _MAX_NOISE[itemsize] and max(magnitudes) < _LARGEST[itemsize]

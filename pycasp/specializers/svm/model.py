@@ -28,7 +28,7 @@ from pycasp.specializers.svm.machine import Decider, Machine, vote
 from pycasp.specializers.svm.smo import HEURISTICS
 from pycasp.specializers.svm.sums import collapse
 from pycasp.specializers.svm.table import Tables
-from pycasp.specializers.svm.training import MOST_STEPS, Options, Training
+from pycasp.specializers.svm.training import MAX_STEPS, Options, Training
 
 if TYPE_CHECKING:
     from pycasp.specializers.custom.elementwise import Elementwise
@@ -87,7 +87,7 @@ class SVM:
             finite_number("tolerance", tolerance, above=0),
             finite_number("epsilon", epsilon, least=0, below=0.5),
             int(finite_number("cache_megabytes", cache_megabytes, least=0, below=1e12) * 1e6),
-            None if max_steps is None else min(whole_number("max_steps", max_steps, 1), MOST_STEPS),
+            None if max_steps is None else min(whole_number("max_steps", max_steps, 1), MAX_STEPS),
         )
         check_choice(kernel)
         tables = Tables(X)

@@ -7,9 +7,9 @@ from pycasp.specializers.svm.pairs import all_pairs
 
 FOLDS = 5
 
-_MOST_NEWTON_STEPS, _FLAT, _SHORTEST_STEP, _RIDGE = 100, 1e-9, 1e-10, 1e-12
+_MAX_NEWTON_STEPS, _FLAT, _SHORTEST_STEP, _RIDGE = 100, 1e-9, 1e-10, 1e-12
 _SUREST = 1e-7  # As in LIBSVM. It keeps the coupling well posed.
-_MOST_COUPLED_VALUES = 1 << 20
+_MAX_COUPLED_VALUES = 1 << 20
 
 
 def deal_folds(starts: Indices, seed: int | None) -> Indices:
@@ -37,7 +37,7 @@ def fit_sigmoid(values: Doubles, y: Doubles, weights: Doubles) -> tuple[float, f
         return float((weights * (np.logaddexp(0, z) - targets * z)).sum())
 
     theta, least = flat, loss(flat)
-    for _ in range(_MOST_NEWTON_STEPS):
+    for _ in range(_MAX_NEWTON_STEPS):
         p = sigmoid(theta[0] * x[0] + theta[1])
         gradient = (x * (weights * (p - targets))).sum(axis=1)
         hessian = np.einsum("in,jn->ij", x * (weights * p * (1 - p)), x) + _RIDGE * np.eye(2)
@@ -60,7 +60,7 @@ def probabilities(decisions: Doubles, sigmoids: Doubles, n_classes: int) -> Doub
     z = decisions * sigmoids[:, 0] + sigmoids[:, 1]
     if n_classes == 2:
         return sigmoid(np.hstack([z, -z]))
-    parts = np.array_split(z, len(z) * n_classes**2 // _MOST_COUPLED_VALUES + 1)
+    parts = np.array_split(z, len(z) * n_classes**2 // _MAX_COUPLED_VALUES + 1)
     return np.vstack(
         [_couple(sigmoid(part).clip(_SUREST, 1 - _SUREST), n_classes) for part in parts]
     )

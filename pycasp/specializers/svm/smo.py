@@ -19,7 +19,7 @@ HEURISTICS = ("first", "second", "adaptive")
 _SECONDS_FOR_A_LAUNCH = 0.1  # Python sees Ctrl-C between launches.
 # A worker that could not cache one row in so many would do more harm than good.
 _ROWS_FOR_EACH_CACHED = 6
-_VECTORS_OF_A_WORKER, _FEWEST_CACHED_ROWS, _PADDING = 11, 8, 64
+_VECTORS_OF_A_WORKER, _MIN_CACHED_ROWS, _PADDING = 11, 8, 64
 
 
 class State(NamedTuple):
@@ -148,7 +148,7 @@ class Solver:
         row_bytes = n * itemsize
         # A quarter of its rows are packed, so a third more holds them all.
         rows = min(self._own_bytes // workers // row_bytes, n + n // 3 + 2)
-        cache_words = max(rows, _FEWEST_CACHED_ROWS) * row_bytes // 8
+        cache_words = max(rows, _MIN_CACHED_ROWS) * row_bytes // 8
         return workers, _VECTORS_OF_A_WORKER * n + cache_words + _PADDING
 
 

@@ -7,7 +7,14 @@ from pycasp.backends.base import Hardware, Target
 from pycasp.backends.device import GPU
 from pycasp.specializers.custom import ccode
 from pycasp.specializers.custom.program import Program
-from pycasp.specializers.shapes import WARP, Block, lanes, row_variables, tile_variables, warp_rows
+from pycasp.specializers.shapes import (
+    WARP,
+    RegisterBlock,
+    lanes,
+    row_variables,
+    tile_variables,
+    warp_rows,
+)
 from pycasp.specializers.svm.twins import Twins
 
 _TILE_VECTORS = 8
@@ -58,7 +65,7 @@ class SVMSpec:
                 "longest_problem": LONGEST_ON_A_GPU,
                 **self._term_variables(height * rows // WARP),
             }
-        block = Block(6, 4) if target.vector_registers >= 32 else Block(6, 2)
+        block = RegisterBlock(6, 4) if target.vector_registers >= 32 else RegisterBlock(6, 2)
         block = block._replace(height=2) if self.term else block  # The term needs registers too.
         shared = row_variables(target, self.itemsize, self.n_features, self.tile_rows(target))
         own = {"kernel": self.kernel, "product": self.product, "csr": self.csr, "block": block}

@@ -11,7 +11,7 @@ from pycasp.specializers.svm.layout import Layout, Points, compress
 from pycasp.specializers.svm.table import Table
 
 _ROWS_FOR_A_THREAD = 128  # The largest tile.
-_MOST_RESULTS, _MOST_PLANE_VALUES = 1 << 21, 1 << 22
+_MAX_RESULTS, _MAX_PLANE_VALUES = 1 << 21, 1 << 22
 
 
 class Weights(NamedTuple):
@@ -46,7 +46,7 @@ class Sums:
     ) -> None:
         self.backend, self.layout, self._n_sums = backend, layout, len(offsets)
         self._launch = launch
-        rows = min(backend.work_per_launch // max(work, 1), _MOST_RESULTS // len(offsets))
+        rows = min(backend.work_per_launch // max(work, 1), _MAX_RESULTS // len(offsets))
         unit = _ROWS_FOR_A_THREAD * backend.threads
         self.rows_per_launch = max(rows // unit, 1) * unit
 
@@ -83,7 +83,7 @@ class Sums:
 
 def can_collapse(layout: Layout, n_sums: int, n_pivots: int) -> bool:
     """Whether linear sums are better held as planes than as their pivots."""
-    room = max(_MOST_PLANE_VALUES, 2 * n_pivots * layout.terms)
+    room = max(_MAX_PLANE_VALUES, 2 * n_pivots * layout.terms)
     return layout.spec.kernel == "linear" and n_sums * layout.n_features <= room
 
 

@@ -21,14 +21,14 @@ from pycasp.specializers.svm.smo import Task
 from pycasp.specializers.svm.sums import Weights
 from pycasp.specializers.svm.table import Table
 
-MOST_STEPS = 1 << 62
+MAX_STEPS = 1 << 62
 
 # The default limit on a pair's steps, as the seconds that short steps would take for each row: so
 # many for the first rows, and so many for the rest.
 _FIRST_ROWS, _SECONDS_FOR_FIRST, _SECONDS_FOR_REST = 1000, 1e-2, 5e-4
 
 # With fewer terms in a product, float32 saves less than it costs to work out the gradients again.
-_FEWEST_ROUGH_TERMS = 64
+_MIN_ROUGH_TERMS = 64
 
 
 class Options(NamedTuple):
@@ -71,7 +71,7 @@ class Training:
         self._task = Task(
             backend, layout, kernel, table, points, heuristic, tolerance, *margins, cache_bytes
         )
-        is_large = sizes.max() > self._task.longest and layout.terms >= _FEWEST_ROUGH_TERMS
+        is_large = sizes.max() > self._task.longest and layout.terms >= _MIN_ROUGH_TERMS
         if is_large and layout.spec.itemsize == 8:
             rough = Layout.choose(backend, table, kernel, scale, np.dtype(np.float32))
             if rough.spec == replace(layout.spec, itemsize=4):

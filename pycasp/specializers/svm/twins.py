@@ -15,7 +15,7 @@ from pycasp.specializers.svm.kernel import Kernel
 Array = NDArray[Any]
 
 _VALUES_AT_ONCE, _PIVOTS_AT_ONCE = 1 << 18, 1024
-_LEAST_CURVATURE = 1e-12
+_MIN_CURVATURE = 1e-12
 _FIRST_ORDER = 0
 
 
@@ -127,14 +127,12 @@ def _smo(
             return steps
         Ki = row(i)
         if heuristic != _FIRST_ORDER:
-            curvatures = np.maximum(diagonal[i] + diagonal - 2 * Ki, _LEAST_CURVATURE)
+            curvatures = np.maximum(diagonal[i] + diagonal - 2 * Ki, _MIN_CURVATURE)
             j = int((slopes * abs(slopes) / curvatures).argmax())
         difference = np.subtract(Ki, row(j), dtype=np.float64)
         curvature = difference[i] - difference[j]
         headroom, footroom = upper[i] - beta[i], beta[j] - lower[j]
-        step = min(
-            slopes[j] / (curvature if curvature > 0 else _LEAST_CURVATURE), headroom, footroom
-        )
+        step = min(slopes[j] / (curvature if curvature > 0 else _MIN_CURVATURE), headroom, footroom)
         beta[i] = upper[i] if step == headroom else beta[i] + step
         beta[j] = lower[j] if step == footroom else beta[j] - step
         gradient -= step * difference

@@ -26,11 +26,11 @@ static const char *evaluate(host_array context, real_array x, index_array interv
     Call call(context);
     const Pass pass = {plan_walk(call, x, intervals), terms.data, nullptr};
     if (posteriors)
-        results.norms = call.take<Norm>(smaller(pass.walk.n_rows, MOST_ROWS));
+        results.norms = call.take<Norm>(smaller(pass.walk.n_rows, MAX_ROWS));
     if (!call.is_room())
         return call.finish();
     begin_walk(call, pass.walk);
-    const auto uncut = [](int64_t) { return Cut{MOST_ROWS, 1}; };
+    const auto uncut = [](int64_t) { return Cut{MAX_ROWS, 1}; };
     for_each_batch(pass.walk, offset, jobs, 0, uncut, [&](const Batch &batch) {
         const dim3 grid(batch.most_tiles, batch.count);
         call.launch<Scoring>(score_rows, grid, THREADS, pass, batch, results);

@@ -72,7 +72,7 @@ static __global__ void sum_clusters(Walk walk, Part part, const real *centres, c
 
 /* ---- Launchers ----------------------------------------------------------------------------- */
 
-static Cut cut_of(int64_t M) { return {MOST_ROWS, parts_of(FULL_GRID * WARPS, M)}; }
+static Cut cut_of(int64_t M) { return {MAX_ROWS, parts_of(FULL_GRID * WARPS, M)}; }
 
 EXPORT const char *kmeans_predict(
     host_array context, ${real}_array x, index_array intervals, int64_t offset, index_array jobs,
@@ -97,7 +97,7 @@ EXPORT const char *kmeans_accumulate(
 {
     Call call(context);
     const Walk walk = plan_walk(call, x, intervals);
-    const int64_t M = centres.rows, n_rows = smaller(walk.n_rows, MOST_ROWS);
+    const int64_t M = centres.rows, n_rows = smaller(walk.n_rows, MAX_ROWS);
     const int64_t n_tiles = parts_of(n_rows, TILE);
     int64_t *labels = call.take<int64_t>(n_rows);
     double *tile_totals = call.take<double>(n_tiles);

@@ -29,7 +29,7 @@ typedef ${real} real;
 typedef ${real}_array real_array;
 
 constexpr int WARP = 32, WARPS = 8, THREADS = WARP * WARPS;
-constexpr int MOST_SHARED_BYTES = ${gpu.shared_bytes};
+constexpr int MAX_SHARED_BYTES = ${gpu.shared_bytes};
 constexpr int FULL_GRID = ${4 * gpu.multiprocessors};  /* Enough blocks to keep the card busy. */
 
 template <typename T> BOTH T lesser(T a, T b) { return b < a ? b : a; }
@@ -74,7 +74,7 @@ public:
     void launch(void (*kernel)(Parameters...), dim3 grid, int threads,
                 const Arguments &...arguments)
     {
-        static_assert(sizeof(Shared) <= MOST_SHARED_BYTES, "too much shared memory for this card");
+        static_assert(sizeof(Shared) <= MAX_SHARED_BYTES, "too much shared memory for this card");
         const int bytes = sizeof(Shared);
         if (bytes > 48 << 10)
             note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));

@@ -64,8 +64,8 @@ static void begin_walk(Call &call, const Walk &walk)
                              (int64_t *)walk.ends);
 }
 
-constexpr int MOST_PARTS = 32;
-constexpr int64_t MOST_ROWS = 1 << 22, MOST_SLOTS = 1 << 23;  /* in a batch of several parts */
+constexpr int MAX_PARTS = 32;
+constexpr int64_t MAX_ROWS = 1 << 22, MAX_SLOTS = 1 << 23;  /* in a batch of several parts */
 
 struct Part {
     int64_t job, first, n_components;  /* `first` numbers its first component among all jobs'. */
@@ -74,7 +74,7 @@ struct Part {
 };
 
 struct Batch {
-    Part parts[MOST_PARTS];
+    Part parts[MAX_PARTS];
     int count;
     int64_t n_rows, n_slots, most_tiles, most_slices, most_components;
 };
@@ -98,8 +98,8 @@ static void for_each_batch(const Walk &walk, int64_t offset, index_array jobs, i
             const int64_t n = smaller(stop - start, cut.part_rows), tiles = parts_of(n, TILE);
             Part part = {job, first, M, start, n, TILE * parts_of(tiles, cut.slices)};
             const int64_t slots = n_slices(part) * M * n_cells;
-            const bool fits = batch.count < MOST_PARTS && batch.n_rows + n <= MOST_ROWS
-                              && batch.n_slots + slots <= MOST_SLOTS;
+            const bool fits = batch.count < MAX_PARTS && batch.n_rows + n <= MAX_ROWS
+                              && batch.n_slots + slots <= MAX_SLOTS;
             if (batch.count && (!fits || batch.parts[batch.count - 1].job == job))
                 run(batch), batch = {};
             part.at = batch.n_rows, part.slots = batch.n_slots;

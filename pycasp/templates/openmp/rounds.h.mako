@@ -7,7 +7,7 @@
  *   sum_slice(pass, slice, slot)  adds to a slot that starts at 0, and returns a total
  *   fold(pass, job, m, slot)      adds component m's part of a slot to the results */
 
-enum { ROUND_BYTES = 1 << 20, LEAST_SLICES_PER_THREAD = 4 };
+enum { ROUND_BYTES = 1 << 20, MIN_SLICES_PER_THREAD = 4 };
 
 typedef struct { int64_t place; double total; } Slot;
 
@@ -21,7 +21,7 @@ static bool sum_in_rounds(const Pass *pass, double *totals)
     for (int64_t s = 0, first = 0, used = 0; slots && s < n; s++) {
         const int64_t size = slot_bytes(pass, slices[s].job) + CACHE_LINE;
         const bool even = (s - first) % threads == 0;
-        if (used + size > ROUND_BYTES && even && s - first >= LEAST_SLICES_PER_THREAD * threads)
+        if (used + size > ROUND_BYTES && even && s - first >= MIN_SLICES_PER_THREAD * threads)
             first = s, used = 0;
         slots[s].place = used;  /* So a round starts wherever the place is 0. */
         bytes = larger(bytes, used += size);

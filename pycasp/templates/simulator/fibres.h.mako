@@ -6,7 +6,7 @@ enum { STACK_BYTES = (128 << 10) + 320 };  /* Not a power of 2, so that stacks s
 
 struct Fibre { void *resume[5]; State state; int line; uint64_t offer; };
 
-static Fibre fibres[MOST_THREADS], *running;
+static Fibre fibres[MAX_THREADS], *running;
 static char *stacks;
 static int n_made;
 static void *scheduler[5];
@@ -79,7 +79,7 @@ UNCHECKED static void *zeroed_pages(size_t bytes)
 UNCHECKED static void make_fibres(int count)
 {
     if (!stacks)
-        stacks = (char *)zeroed_pages((size_t)MOST_THREADS * STACK_BYTES);
+        stacks = (char *)zeroed_pages((size_t)MAX_THREADS * STACK_BYTES);
     for (; stacks && n_made < count; n_made++) {
         ucontext_t context;
         getcontext(&context);

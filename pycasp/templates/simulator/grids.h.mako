@@ -60,7 +60,7 @@ UNCHECKED static void allow_shared(const void *kernel, int bytes)
 
 UNCHECKED static void run_grid(const void *kernel, const dim3 &grid, int threads, int bytes)
 {
-    if (threads < 1 || threads > MOST_THREADS)
+    if (threads < 1 || threads > MAX_THREADS)
         fault("a block cannot have %d threads", threads);
     if (grid.x - 1 >= 0x7FFFFFFF || grid.y - 1 >= 0xFFFF || grid.z - 1 >= 0xFFFF)
         fault("a grid cannot be %u by %u by %u", grid.x, grid.y, grid.z);

@@ -11,7 +11,7 @@ struct Stream {
     struct { uintptr_t start, bytes, writable; } arrays[];
 };
 
-enum { MOST_ARRAYS = 64, WORD = 4, STAMP_THREADS = 2 * MOST_THREADS, SEVERAL = STAMP_THREADS - 1 };
+enum { MAX_ARRAYS = 64, WORD = 4, STAMP_THREADS = 2 * MAX_THREADS, SEVERAL = STAMP_THREADS - 1 };
 
 struct Shadow { uint64_t write, read; };
 struct Region { uintptr_t start, bytes; Shadow *shadow; };
@@ -19,7 +19,7 @@ struct Region { uintptr_t start, bytes; Shadow *shadow; };
 alignas(16) static char shared_memory[SHARED_BYTES];
 static Shadow shared_shadow[SHARED_BYTES / WORD];
 static Region shared = {(uintptr_t)shared_memory, 0, shared_shadow};
-static Region regions[MOST_ARRAYS], *recent = regions;
+static Region regions[MAX_ARRAYS], *recent = regions;
 static int n_regions;
 static bool backwards;
 static uint64_t stamp, epoch = STAMP_THREADS, block_began, kernel_began;
@@ -37,7 +37,7 @@ UNCHECKED static void close()
 UNCHECKED static void open(const Stream *stream)
 {
     failed = false, backwards = stream->backwards;
-    if (stream->n_arrays > MOST_ARRAYS)
+    if (stream->n_arrays > MAX_ARRAYS)
         return fault("a launcher has more arrays than are simulated");
     for (; n_regions < stream->n_arrays; n_regions++) {
         const auto &array = stream->arrays[n_regions];

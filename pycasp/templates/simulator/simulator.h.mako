@@ -20,7 +20,7 @@ struct dim3 {
 };
 
 namespace sim {
-enum { MOST_THREADS = 1024, WARP = 32, SHARED_BYTES = ${gpu.shared_bytes}, UNASKED_BYTES = 48 << 10 };
+enum { MAX_THREADS = 1024, WARP = 32, SHARED_BYTES = ${gpu.shared_bytes}, UNASKED_BYTES = 48 << 10 };
 <%include file="fibres.h.mako"/>
 <%include file="memory.h.mako"/>
 <%include file="grids.h.mako"/>

@@ -6,7 +6,7 @@
 constexpr bool HAS_SLOTS = true;
 constexpr int LONGEST_SUM = 512;  /* Rows, before it goes into double. */
 
-static Cut cut_of(int64_t M, int) { return {MOST_ROWS, parts_of(FULL_GRID, parts_of(M, GROUP))}; }
+static Cut cut_of(int64_t M, int) { return {MAX_ROWS, parts_of(FULL_GRID, parts_of(M, GROUP))}; }
 static int64_t spare_reals(const Batch &, int) { return 0; }
 
 /* Some of a tile's rows, as bit `lane` of lanes[r]. */

@@ -8,7 +8,7 @@
 
 constexpr int LONGEST = ${longest_problem}, ITEMS = 4;  /* variables for each thread */
 constexpr int FIRST_ORDER = 0;
-constexpr double LEAST_CURVATURE = 1e-12;
+constexpr double MIN_CURVATURE = 1e-12;
 
 enum { BETA, GRADIENT, LOWER, UPPER, DIAGONAL };
 
@@ -166,7 +166,7 @@ void solve(Task task, Settings settings, double_array start, double_array result
                 is_unsolved |= slope >= settings.tolerance;
                 const double curvature =
                     ((double)i.diagonal - Ki[item]) + ((double)diagonal[item] - Ki[item]);
-                const double gain = slope * slope / greater(curvature, LEAST_CURVATURE);
+                const double gain = slope * slope / greater(curvature, MIN_CURVATURE);
                 if (const double key = key_of(settings.heuristic == FIRST_ORDER ? slope : gain, p);
                     key > own.key)
                     own = {key, gradient[item], beta[item], diagonal[item], Ki[item]};
@@ -180,7 +180,7 @@ void solve(Task task, Settings settings, double_array start, double_array result
         const double curvature = ((double)i.diagonal - j.with_i) + ((double)j.diagonal - j.with_i);
         const double ceiling = shared.upper[position_of(i)], bottom = shared.lower[position_of(j)];
         const double headroom = ceiling - i.beta, footroom = j.beta - bottom;
-        const double best = (i.gradient - j.gradient) / (curvature > 0 ? curvature : LEAST_CURVATURE);
+        const double best = (i.gradient - j.gradient) / (curvature > 0 ? curvature : MIN_CURVATURE);
         const double step = lesser(best, lesser(headroom, footroom));
         if (i.beta + step == i.beta && j.beta - step == j.beta)
             break;

@@ -3,7 +3,7 @@
  * where its element 0 is, how many axes it has, and their lengths and strides, the fastest first.
  * An axis along which it is broadcast has a stride of 0. */
 
-enum { N_INPUTS = ${program.n_inputs}, TILE = ${tile}, MOST_AXES = 64 };
+enum { N_INPUTS = ${program.n_inputs}, TILE = ${tile}, MAX_AXES = 64 };
 
 /* Below about this many operations, waking threads costs more than it saves. */
 enum { COST = ${program.cost + 8}, WORTH_THREADS = 1000000 };
@@ -28,7 +28,7 @@ static Stream stream_of(const Operand *x, int64_t first, int count, Room *room)
 {
     const Axis *axes = x->axes, inner = axes[0];
     const real *row = x->data;
-    int64_t index[MOST_AXES];
+    int64_t index[MAX_AXES];
     for (int a = 0; a < x->n_axes; a++) {
         index[a] = a + 1 < x->n_axes ? first % axes[a].length : first;
         first = a + 1 < x->n_axes ? first / axes[a].length : 0;

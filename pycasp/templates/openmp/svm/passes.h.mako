@@ -11,7 +11,7 @@ enum { CHAINS = 2, STRIDE = CHAINS * DOUBLES };
 static const double FREE = 1e-290, BARRED = -1e290;
 
 /* For a pair along which the objective does not curve down. From Fan, Chen and Lin (2005). */
-static const double LEAST_CURVATURE = 1e-12;
+static const double MIN_CURVATURE = 1e-12;
 
 typedef struct {
     int64_t count, index_mask;
@@ -83,7 +83,7 @@ static int64_t second_order(Active a, int64_t i, const real *Ki, double *least)
 % else:
             const dvec curvature = Kii + AT(a.diagonal) - 2 * widen(Ki + k + c * DOUBLES);
 % endif
-            const dvec gain = slope * slope / dmax(curvature, dsplat(LEAST_CURVATURE));
+            const dvec gain = slope * slope / dmax(curvature, dsplat(MIN_CURVATURE));
             most[c] = dmax(tagged(gain, index, a.index_mask), most[c]);
             steepest[c] = dmax(slope, steepest[c]);
             index += DOUBLES;

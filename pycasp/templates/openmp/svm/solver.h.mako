@@ -137,7 +137,7 @@ static bool take_step(const Task *task, Solver *s)
     const int64_t p = a->position[i], q = a->position[j];
     const double curvature = ((double)Ki[i] - Ki[j]) + ((double)Kj[j] - Kj[i]);
     const double headroom = s->upper[p] - s->beta[p], footroom = s->beta[q] - s->lower[q];
-    double step = slope / (curvature > 0 ? curvature : LEAST_CURVATURE);
+    double step = slope / (curvature > 0 ? curvature : MIN_CURVATURE);
     step = step < headroom ? step : headroom;
     step = step < footroom ? step : footroom;
     if (s->beta[p] + step == s->beta[p] && s->beta[q] - step == s->beta[q])

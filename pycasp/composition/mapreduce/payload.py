@@ -29,7 +29,7 @@ Sources = dict[str, tuple[bytes, bool]]
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
     function: bytes
     sources: Sources
     import_path: list[str]
@@ -38,7 +38,7 @@ class Parcel:
     versions: str
 
     @classmethod
-    def of(cls, function: Callable[[Any], Any]) -> "Parcel":
+    def of(cls, function: Callable[[Any], Any]) -> "Payload":
         return cls(
             pickled(function, "The function or one of its keywords"),
             _own_sources(),
