@@ -7,8 +7,8 @@ BENCH := .venv/bench/bin
 CUDA := .venv/cuda/bin
 SPARK := .venv/spark/bin
 
-# Each worker has a cache of its own, so a module's tests stay together. Idle BLAS threads must not
-# spin on the other workers' cores.
+# A module's tests stay together, since they share fixtures. Idle BLAS threads must not spin on the
+# other workers' cores.
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile
 test test-models test-toolchains test-cuda: export OPENBLAS_THREAD_TIMEOUT := 4
 

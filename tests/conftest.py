@@ -14,10 +14,12 @@ MODEL_VARIABLES = ["PYCASP_SEGMENTATION_MODEL", "PYCASP_SPEAKER_MODEL", "PYCASP_
 @pytest.fixture(scope="session", autouse=True)
 def _own_folders(tmp_path_factory):
     """Keeps the tests from the user's settings, cache and models. CC stays, to test others."""
+    run = tmp_path_factory.getbasetemp()
+    run = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run  # The workers share kernels.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
-        patch.setenv("PYCASP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PYCASP_CACHE_DIR", os.environ.get("PYCASP_TEST_CACHE") or str(run / "cache"))
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
         patch.setenv("HF_HUB_OFFLINE", "1")  # Only `network_files` reaches the real hub.
         settings = "PYCASP_BACKEND", "PYCASP_CONFIG", "OMP_NUM_THREADS"

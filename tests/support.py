@@ -29,6 +29,11 @@ DEVICES = [
 ]
 
 
+def find_tests(*names):
+    """The test modules of these names, in whichever folders they lie."""
+    return [next((ROOT / "tests").rglob(f"test_{name}.py")) for name in names]
+
+
 def large(*values):
     """A case that is too much work for the simulator."""
     return pytest.param(*values, marks=pytest.mark.large)

@@ -10,7 +10,7 @@ import pytest
 import pycasp
 from onnx_support import segmenter
 from pycasp_apps.diarization import der
-from support import DEMO, ROOT
+from support import DEMO, ROOT, find_tests
 
 pytestmark = pytest.mark.installs
 
@@ -76,9 +76,7 @@ def test_a_plain_install_diarizes_a_file(
     (turns,) = pycasp.read_rttm(tmp_path / "conversation.rttm").values()
     assert der(conversation[1], turns).rate < 0.05
     if more:  # Reading files leans the most on what libraries do.
-        tests = (
-            ROOT / f"tests/test_{name}.py" for name in ("timestamps", "rttm", "tables", "resume")
-        )
+        tests = find_tests("timestamps", "rttm", "tables", "resume")
         run(programs / "pytest", "-p", "no:cacheprovider", *tests, cwd=tmp_path)
 
     (packages,) = programs.parent.glob("lib/*/site-packages")

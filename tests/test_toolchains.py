@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support import ROOT, python
+from support import ROOT, find_tests, python
 
 pytestmark = pytest.mark.toolchains
 
@@ -16,10 +16,10 @@ ON_THE_CPU = "not (simulated or gpu or large or models)"
 
 
 def assert_tests_pass(names, markers, **variables):
-    """In two processes, each with a cache of its own. The first module is by far the longest."""
+    """In two processes. The first module is by far the longest."""
 
     def run(some):
-        files = [f"tests/test_{name}.py" for name in some]
+        files = find_tests(*some)
         options = ["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-m", markers]
         options += ["-k", "not (numpy or separate)"]
         return python("-m", "pytest", *options, *files, cwd=ROOT, timeout=1200, **variables)
@@ -30,14 +30,18 @@ def assert_tests_pass(names, markers, **variables):
 
 
 @pytest.fixture(scope="module")
-def sanitized():
+def sanitized(tmp_path_factory):
     """The environment in which a bad access or undefined behaviour in a kernel ends the process."""
     where = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so.6")  # It must find C++'s exceptions at start-up.
     ]
+    # The last -O wins. At -O1 a build takes half as long, and fewer accesses are optimised away.
+    compiler = tmp_path_factory.mktemp("sanitized") / "gcc"
+    compiler.write_text('#!/bin/sh\nexec gcc "$@" -O1\n')
+    compiler.chmod(0o755)
     return {
-        "CC": "gcc -fsanitize=address,undefined -fno-sanitize-recover=all",
+        "CC": f"{compiler} -fsanitize=address,undefined -fno-sanitize-recover=all",
         "LD_PRELOAD": " ".join(where),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python leaves its own memory to the system.
         "PYCASP_BACKEND": "openmp",

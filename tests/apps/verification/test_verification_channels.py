@@ -109,6 +109,21 @@ def test_the_false_accept_rate_holds_with_one_and_with_three_enrolled(store, fol
         assert accepted[is_target].any()
 
 
+@pytest.mark.parametrize("degrade", [telephone, noise, room])
+def test_gmms_keep_strangers_out_when_the_background_is_worse_than_the_audio(
+    folder, degrade, tmp_path
+):
+    background = [
+        degrade(load(path)) for path in lists.read_background(folder / "background.txt")[:12]
+    ]
+    speakers = Speakers.create(tmp_path / "store", *background, rate=RATE, method="thesis")
+    (name, clips), *others = lists.read_enrolments(folder / "enroll.txt").items()
+    speakers.enroll(name, *clips, force=True)
+    verifier = Gallery(tmp_path / "store").verifier()
+    scores = [verifier.score(load(paths[0])[: 5 * RATE], RATE)[name] for _, paths in others]
+    assert not any(score.value > verifier.threshold(score, 0.01) for score in scores)
+
+
 def test_a_wrong_readers_clip_is_refused(store, folder):
     speakers = Speakers(store)
     speakers.enroll("A", folder / "19/19-227-0000.opus", folder / "19/19-227-0001.opus")
