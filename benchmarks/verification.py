@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import sherpa_onnx
 from common import Table, print_machine
-from degradations import RATE, clean, clipped, mp3, noisy, reverberant, room, telephone
+from degradations import RATE, clean, mp3, noisy, reverberant, room, telephone
 
 import pycasp
 from pycasp_apps.common import pretrained
@@ -56,7 +56,6 @@ ROWS = {
     "both: one room": (clean, one_room, one_room),
     "both: room, noise and telephone": (clean, bad_call, bad_call),
     "both: MP3 at 24 kbit/s": (clean, mp3, mp3),
-    "both: clipped": (clean, clipped, clipped),
     "background too: telephone band": (telephone, telephone, telephone),
     "background too: white noise": (noisy, noisy, noisy),
     "background only: telephone band": (telephone, clean, clean),
@@ -131,7 +130,7 @@ def identify_all(verifier: Verifier, trials: list, speech: dict) -> tuple[float,
     return 100 * named / len(targets), 100 * missed / len(targets)
 
 
-def accuracy(folder: Path, scratch: Path, rows: Sequence[str]) -> None:
+def accuracy(folder: Path, scratch: Path, rows: Sequence[str], methods: Sequence[str]) -> None:
     background = lists.read_background(folder / "background.txt")
     enrolments = lists.read_enrolments(folder / "enroll.txt")
     trials = {f.name: lists.read_trials(f, enrolments) for f in sorted(folder.glob("trials*.txt"))}
@@ -169,10 +168,8 @@ def accuracy(folder: Path, scratch: Path, rows: Sequence[str]) -> None:
         tradeoff = Tradeoff.of(results[0][0], is_target)
         table.row(
             *(name, verifier.method.name),
-            *(
-                f"{100 * each.equal_error_rate:.2f}"
-                for each in (Tradeoff.of(peer, is_target), tradeoff)
-            ),
+            f"{100 * Tradeoff.of(peer, is_target).equal_error_rate:.2f}" if peer else "",
+            f"{100 * tradeoff.equal_error_rate:.2f}",
             f"{tradeoff.least_cost:.3f}",
             100 * max(np.mean(~each[is_target]) for each in accepted),
             *(f"{100 * np.mean(each[~is_target]):.2f}" for each in accepted),
@@ -182,12 +179,12 @@ def accuracy(folder: Path, scratch: Path, rows: Sequence[str]) -> None:
 
     for row in rows:
         of_background, of_enrolment, of_test = ROWS[row]
-        for method in METHODS:
+        for method in methods:
             verifier = enrolled(method, of_background, of_enrolment)
             speech = timed((method, "test"), embed_all, verifier, trials["trials.txt"], of_test)
             for file in trials if row == "as recorded" else ["trials.txt"]:
                 arguments = enrolments, trials[file], of_enrolment, of_test
-                peer = timed(("sherpa-onnx", "all"), sherpa.scores, *arguments)
+                peer = method == "neural" and timed(("sherpa", "all"), sherpa.scores, *arguments)
                 name = row if file == "trials.txt" else file
                 report(name, verifier, trials[file], speech, peer)
 
@@ -214,7 +211,7 @@ def name_voices(speakers: Speakers, known: Sequence[Path], others: Sequence[Path
     return counts
 
 
-def podcasts(episodes: Sequence[Path], folder: Path, scratch: Path) -> None:
+def podcasts(episodes: Sequence[Path], folder: Path, scratch: Path, methods: Sequence[str]) -> None:
     """Each episode in turn is the background and the enrolment.
 
     FA is of `test` at 1%, on 4 s of each recording in background.txt, who are all strangers.
@@ -222,7 +219,7 @@ def podcasts(episodes: Sequence[Path], folder: Path, scratch: Path) -> None:
     strangers = [load(p)[: 4 * RATE] for p in lists.read_background(folder / "background.txt")]
     outcomes = ["right", "missed", "wrong", "strangers unnamed"]
     table = Table("Voices named in the other episodes.", "method", "voices", *outcomes, "FA")
-    for method in METHODS:
+    for method in methods:
         counts, sizes, accepted = Counter(), [], []
         for episode in episodes:
             try:
@@ -242,12 +239,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, metavar="ROW")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--episodes", type=Path, nargs="+", metavar="FILE")
     options = parser.parse_args()
     print_machine()
     warnings.filterwarnings("ignore", "This speech of|The audio has little")
     with tempfile.TemporaryDirectory() as scratch:
         if options.episodes:
-            podcasts(options.episodes, options.folder, Path(scratch))
+            podcasts(options.episodes, options.folder, Path(scratch), options.methods)
         else:
-            accuracy(options.folder, Path(scratch), options.rows)
+            accuracy(options.folder, Path(scratch), options.rows, options.methods)

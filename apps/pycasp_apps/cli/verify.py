@@ -106,6 +106,8 @@ def enroll(
     from pycasp_apps.verification import Speakers
 
     is_everyone = rttm is not None and not (paths or files_from or label)
+    if is_everyone and not Path(name).exists():
+        raise click.UsageError(f"There is no recording {name}. If that is a NAME, add its FILE.")
     files = [path for path, *_ in find_inputs([name] if is_everyone else paths, files_from)]
     if label is not None and rttm is None:
         raise click.UsageError("--label picks a speaker in an RTTM file, so give --rttm too.")

@@ -11,13 +11,14 @@ import numpy as np
 from pycasp import GMM
 from pycasp_apps.common.vectors import unit
 from pycasp_apps.speech.embeddings import without_empty_bands
-from pycasp_apps.speech.frames import Frames, dct_matrix
+from pycasp_apps.speech.frames import N_FILTERS, Frames, dct_matrix
 from pycasp_apps.verification.pieces import CEPSTRAL, Piece
 
 MAX_COMPONENTS = 64  # A piece has 300 frames, which would leave most of a larger model unseen.
 EM_STEPS = 15
 VARIANCE_FLOOR = 1e-3  # About a tenth of the variance of the steadiest feature.
 TELEPHONE_FILTERS = slice(4, 28)  # The mel filters from about 300 to 3,400 Hz.
+LOUDNESS_SLOPE = N_FILTERS - 1  # Its column in the first view.
 
 Views = tuple[Frames, Frames, Frames]
 

@@ -21,7 +21,7 @@ from pycasp_apps.verification.background import SAME_VOICE_COSINE, Background
 from pycasp_apps.verification.channel import levelled
 from pycasp_apps.verification.cohort import Cohort
 from pycasp_apps.verification.pieces import CEPSTRAL, Voice, seconds_in
-from pycasp_apps.verification.supervectors import Space, Views, views, views_of
+from pycasp_apps.verification.supervectors import LOUDNESS_SLOPE, Space, Views, views, views_of
 from pycasp_apps.verification.voiceprint import (
     Embedded,
     Voiceprint,
@@ -42,6 +42,10 @@ USUAL_DEVIATION = 0.18
 # measured as this, times the number of components to the power of -0.45.
 USUAL_SHIFT = 0.8
 MAX_MARGIN = 2.0  # No channel that was tried needed more, with 4 to 100 voices.
+# An imitation cannot take noise or echoes out of the background, or put back a band. Where it would
+# have had to, up to 9 strangers in 10 got in. Two signs of that add steeply to the margin.
+MAX_CRISPNESS, MARGIN_PER_CRISPNESS = 0.4, 35.0
+MAX_GAIN_DB, MARGIN_PER_DB = 15.0, 0.3
 
 
 class Thesis:
@@ -75,12 +79,17 @@ class Thesis:
         weight, size = trust(len(set(owners[others]))), self._space.n_components
         usual = USUAL_DEVIATION / size ** (1 / 3)
         deviation = math.sqrt(weight * scores[others].var() + (1 - weight) * usual**2)
+        margin = min(max(shift - USUAL_SHIFT * size**-0.45, 0) / usual, MAX_MARGIN)
+        if others.all():  # Strangers resemble this speaker just by not being in the background.
+            margin += 1 - weight
+        margin += MARGIN_PER_CRISPNESS * max(_crispness(own, cohort) - MAX_CRISPNESS, 0)
+        margin += MARGIN_PER_DB * max(self._gain_db(clips) - MAX_GAIN_DB, 0)
         return Voiceprint(
             nuisance,
             _direction(mine, projected(rows, nuisance)),
             mean=weight * scores[others].mean(),
             deviation=deviation,
-            margin=min(max(shift - USUAL_SHIFT * size**-0.45, 0) / deviation, MAX_MARGIN),
+            margin=margin,
             centre=speech.centre,
             seconds=speech.seconds,
         )
@@ -108,6 +117,12 @@ class Thesis:
         others = centres @ speech.centre < SAME_VOICE_COSINE
         return np.asarray(others if others.any() else ~others)
 
+    def _gain_db(self, clips: Sequence[Voice]) -> float:
+        """How much stronger the clips are than the background, in a tenth of the filters."""
+        own = np.concatenate([levelled(CEPSTRAL.of_voice(clip)) for clip in clips])
+        ratios = np.exp(own).mean(axis=0) / np.exp(self._cohort.stored).mean(axis=(0, 1))
+        return float(10 * np.log10(np.quantile(ratios, 0.9)))
+
     def _imitation(self, clips: Sequence[Voice]) -> list[Views]:
         """Supervectors notice small things, so what synthesis and fitting got wrong is undone."""
         cohort = self._cohort
@@ -120,6 +135,12 @@ class Thesis:
 
 def _canonical(spectra: Frames) -> Frames:
     return levelled(without_empty_bands(spectra, CEPSTRAL.hertz))
+
+
+def _crispness(own: Sequence[Views], cohort: Sequence[Views]) -> float:
+    """The logarithm of how many times faster the speaker's loudness changes than the cohort's."""
+    a, b = (np.concatenate([x[0][:, LOUDNESS_SLOPE] for x in each]).std() for each in (own, cohort))
+    return math.log(max(a, 1e-6) / b)
 
 
 def _direction(own: Frames, impostors: Frames) -> Frames:
