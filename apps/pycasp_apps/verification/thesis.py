@@ -42,10 +42,12 @@ USUAL_DEVIATION = 0.18
 # measured as this, times the number of components to the power of -0.45.
 USUAL_SHIFT = 0.8
 MAX_MARGIN = 2.0  # No channel that was tried needed more, with 4 to 100 voices.
-# An imitation cannot take noise or echoes out of the background, or put back a band. Where it would
-# have had to, up to 9 strangers in 10 got in. Two signs of that add steeply to the margin.
-MAX_CRISPNESS, MARGIN_PER_CRISPNESS = 0.4, 35.0
-MAX_GAIN_DB, MARGIN_PER_DB = 15.0, 0.3
+# An imitation cannot take noise or echoes out of the background, put back a band, or copy the holes
+# that MP3 leaves. Where it fell short so, up to 9 strangers in 10 got in. Each sign of that adds to
+# the margin: past its bound, at its slope.
+CRISPNESS = 0.4, 35.0
+GAIN_DB = 15.0, 0.3
+MISFIT = 15.0, 0.12
 
 
 class Thesis:
@@ -82,8 +84,7 @@ class Thesis:
         margin = min(max(shift - USUAL_SHIFT * size**-0.45, 0) / usual, MAX_MARGIN)
         if others.all():  # Strangers resemble this speaker just by not being in the background.
             margin += 1 - weight
-        margin += MARGIN_PER_CRISPNESS * max(_crispness(own, cohort) - MAX_CRISPNESS, 0)
-        margin += MARGIN_PER_DB * max(self._gain_db(clips) - MAX_GAIN_DB, 0)
+        margin += self._shortfall(clips, own, cohort)
         return Voiceprint(
             nuisance,
             _direction(mine, projected(rows, nuisance)),
@@ -117,11 +118,22 @@ class Thesis:
         others = centres @ speech.centre < SAME_VOICE_COSINE
         return np.asarray(others if others.any() else ~others)
 
-    def _gain_db(self, clips: Sequence[Voice]) -> float:
-        """How much stronger the clips are than the background, in a tenth of the filters."""
-        own = np.concatenate([levelled(CEPSTRAL.of_voice(clip)) for clip in clips])
-        ratios = np.exp(own).mean(axis=0) / np.exp(self._cohort.stored).mean(axis=(0, 1))
-        return float(10 * np.log10(np.quantile(ratios, 0.9)))
+    def _shortfall(self, clips: Sequence[Voice], own: list[Views], cohort: list[Views]) -> float:
+        """The margin for what the imitation, `cohort`, visibly lacks of the clips' channel."""
+        (ours, our_detail, _), (theirs, their_detail, _) = (
+            map(np.concatenate, zip(*pieces, strict=True)) for pieces in (own, cohort)
+        )
+        # How much faster the loudness changes, as a logarithm.
+        crispness = math.log(ours[:, LOUDNESS_SLOPE].std() / theirs[:, LOUDNESS_SLOPE].std())
+        # How much stronger a tenth of the filters are than in the background.
+        power = np.exp(np.concatenate([levelled(CEPSTRAL.of_voice(clip)) for clip in clips]))
+        gains = power.mean(axis=0) / np.exp(self._cohort.stored).mean(axis=(0, 1))
+        gain_db = 10 * math.log10(np.quantile(gains, 0.9))
+        # How much lower a frame's log-likelihood is, in the view that has no fixed filter.
+        model = self._space.models[1]
+        misfit = float(model.score(their_detail).mean() - model.score(our_detail).mean())
+        signs = (crispness, CRISPNESS), (gain_db, GAIN_DB), (misfit, MISFIT)
+        return sum(slope * max(value - bound, 0) for value, (bound, slope) in signs)
 
     def _imitation(self, clips: Sequence[Voice]) -> list[Views]:
         """Supervectors notice small things, so what synthesis and fitting got wrong is undone."""
@@ -135,12 +147,6 @@ class Thesis:
 
 def _canonical(spectra: Frames) -> Frames:
     return levelled(without_empty_bands(spectra, CEPSTRAL.hertz))
-
-
-def _crispness(own: Sequence[Views], cohort: Sequence[Views]) -> float:
-    """The logarithm of how many times faster the speaker's loudness changes than the cohort's."""
-    a, b = (np.concatenate([x[0][:, LOUDNESS_SLOPE] for x in each]).std() for each in (own, cohort))
-    return math.log(max(a, 1e-6) / b)
 
 
 def _direction(own: Frames, impostors: Frames) -> Frames:
