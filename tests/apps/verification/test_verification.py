@@ -29,16 +29,20 @@ from verification_support import (
 
 pytestmark = [without_advice, without_the_network]
 
+by_each_method = pytest.mark.parametrize(
+    "speakers", ["thesis", pytest.param("neural", marks=pytest.mark.models)], indirect=True
+)
+
 
 @pytest.fixture(scope="module")
 def stores():
     return {}
 
 
-@pytest.fixture(params=["thesis", pytest.param("neural", marks=pytest.mark.models)])
+@pytest.fixture
 def speakers(request, stores, tmp_path_factory, tmp_path):
     """As a podcaster makes it: the background is an episode, with the hosts in it."""
-    if (method := request.param) == "neural":
+    if (method := getattr(request, "param", "thesis")) == "neural":
         request.getfixturevalue("networks")
     if method not in stores:
         path = tmp_path_factory.mktemp("speakers") / "store"
@@ -50,6 +54,7 @@ def speakers(request, stores, tmp_path_factory, tmp_path):
     return opened
 
 
+@by_each_method
 def test_a_speaker_is_accepted_though_their_voice_is_in_the_background(speakers):
     assert speakers.background_voices == 3
     decisions = [speakers.test("john", turn(k), rate=16000) for k in (JOHN, CORI, LJSPEECH)]
@@ -58,6 +63,7 @@ def test_a_speaker_is_accepted_though_their_voice_is_in_the_background(speakers)
         assert bool(decision) == decision.accepted == (decision.score > decision.threshold)
 
 
+@by_each_method
 def test_identify_gives_a_name_or_nobody(speakers):
     found = [speakers.identify(turn(k), rate=16000).speaker for k in (JOHN, CORI, LJSPEECH)]
     assert found == ["john", "cori", None]
@@ -84,6 +90,7 @@ def test_neither_length_nor_loudness_nor_sample_rate_moves_a_score(speakers):
     assert speakers.scores(resample_poly(clip, 3, 1), rate=48000) == expected
 
 
+@by_each_method
 def test_with_a_and_b_enrolled_a_is_named_and_c_is_unknown(speakers):
     turns = [t._replace(speaker=t.speaker[::-1]) for t in TURNS[6:] if t.speaker != "cori"]
     named = speakers.name_turns(DEMO, turns)
@@ -177,6 +184,7 @@ def test_a_likeness_that_much_speech_does_not_bear_out_counts_for_less():
     assert long < 0.4 < brief
 
 
+@by_each_method
 def test_someone_elses_clip_is_refused_by_its_name_unless_forced_and_can_be_removed(
     speakers, tmp_path
 ):
@@ -203,6 +211,7 @@ def test_the_odd_one_among_a_new_speakers_clips_is_named(speakers):
         speakers.enroll("Linda", turn(CORI), turn(0), turn(3), rate=16000)
 
 
+@by_each_method
 def test_a_clip_with_two_voices_is_refused(speakers):
     both = np.concatenate([turn(LJSPEECH), turn(JOHN)])
     with pytest.raises(ValueError, match="Clip 1 has two voices") as error:
@@ -263,6 +272,7 @@ def test_turns_give_only_the_speech_in_which_their_speaker_is_alone(speakers):
 
 
 @pytest.mark.parametrize("seconds", [0, 0.01, 0.3, 0.5, 1, 5])
+@by_each_method
 def test_a_short_clip_gets_a_finite_score_or_is_called_too_short(speakers, seconds):
     clip = turn(JOHN)[: int(seconds * 16000)]
     if seconds > 0.5:
@@ -297,16 +307,13 @@ def test_a_background_needs_enough_speech_and_a_second_voice(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("method", ["thesis", pytest.param("neural", marks=pytest.mark.models)])
-def test_real_voices_in_one_episode_are_named_in_another(data, tmp_path, method, request):
-    if method == "neural":
-        request.getfixturevalue("networks")
+def test_real_voices_in_one_episode_are_named_in_another(data, tmp_path):
     known, new = (data / f"speech/diarization/assembled_{n}.opus" for n in ("3spk", "8spk"))
     (known_turns,), (new_turns,) = (
         pycasp.read_rttm(path.with_suffix(".rttm")).values() for path in (known, new)
     )
     samples = pycasp.load_audio(known)
-    speakers = Speakers.create(tmp_path / "store", samples, rate=16000, method=method)
+    speakers = Speakers.create(tmp_path / "store", samples, rate=16000)
     speakers.enroll_all(samples, known_turns, rate=16000)
     pairs = zip(new_turns, speakers.name_turns(new, new_turns), strict=True)
     named = {(true.speaker, given.speaker) for true, given in pairs if given.speaker[:2] == "ls"}

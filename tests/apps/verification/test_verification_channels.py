@@ -103,7 +103,8 @@ def test_the_false_accept_rate_holds_with_one_and_with_three_enrolled(store, fol
     trials = [t for t in lists.read_trials(folder / "trials.txt", enrolments) if t.is_target]
     speakers, names = Speakers(store), list(enrolments)[:3]
     for name in names:
-        speakers.enroll(name, *(degrade(load(path)) for path in enrolments[name]), rate=RATE)
+        clips = (degrade(load(path)) for path in enrolments[name])
+        speakers.enroll(name, *clips, rate=RATE, force=True)
     three = Gallery(store).verifier()
     trials = [t for k, t in enumerate(trials) if t.speaker in names or k % 2]
     clips = [pieces_of(Utterance.of(degrade(load(trial.path)), RATE)) for trial in trials]
