@@ -78,7 +78,7 @@ class Gallery:
     def add(self, offers: Mapping[str, Sequence[Offer]], force: bool) -> None:
         """Enrol each name from its clips: all of them or, after an error, none."""
         before = self.verifier()
-        with small_products(), self.changing() as tables:
+        with small_products(), self._saving() as tables:
             for name, offered in offers.items():
                 if speech := self._add(tables, name, offered, force):
                     _warn_of_double(name, Embedded.joined(speech), before)
@@ -108,10 +108,14 @@ class Gallery:
         with self.changing() as tables:
             tables.put(calibration, self.method.model)
 
-    @contextlib.contextmanager
-    def changing(self) -> Iterator[Tables]:
+    def changing(self) -> contextlib.AbstractContextManager[Tables]:
         """A transaction that keeps what the store lacks. That is worked out before it begins."""
         self.verifier()
+        return self._saving()
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[Tables]:
+        """The same, just after a call of `verifier`."""
         self.store.background()  # Inside the transaction, it could not be read.
         baseline = self.method.baseline if isinstance(self.method, Neural) else None
         with self.store.transaction(write=True) as tables:
@@ -126,7 +130,8 @@ class Gallery:
         self, tables: Tables, name: str, offers: Sequence[Offer], force: bool
     ) -> list[Embedded]:
         """Returns the speech that is new."""
-        earlier, digests = tables.clips(name), tables.digests(name)
+        earlier = tables.clips(name)
+        digests = {clip.digest for clip in earlier}
         new = {offer.clip.digest: offer for offer in offers if offer.clip.digest not in digests}
         if not new:
             return []

@@ -41,7 +41,7 @@ USUAL_DEVIATION = 0.18
 # squared distance that the cohort moved, less what it moves for any microphone. The latter was
 # measured as this, times the number of components to the power of -0.45.
 USUAL_SHIFT = 0.8
-MAX_MARGIN = 2.0  # No channel that was tried needed more, with 4 to 100 voices.
+MAX_MARGIN = 2.0  # Enough for a telephone, noise or a room, with 4 to 100 voices.
 # An imitation cannot take noise or echoes out of the background, put back a band, or copy the holes
 # that MP3 leaves. Where it fell short so, up to 9 strangers in 10 got in. Each sign of that adds to
 # the margin: past its bound, at its slope.

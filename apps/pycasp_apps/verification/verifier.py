@@ -140,10 +140,8 @@ class Verifier:
         """The turns, with each speaker identified, or else called unknown_1, unknown_2, ..."""
         quantile(false_accept)  # It is checked even if nobody speaks.
         clock, turns, recording = clock_of(turns), list(turns), Utterance.of(source, rate)
-        features, labels = (
-            Features.of(recording.samples),
-            [*dict.fromkeys(t[2] for t in sorted(turns))],
-        )
+        features = Features.of(recording.samples)
+        labels = list(dict.fromkeys(turn.speaker for turn in sorted(turns)))
         claims = []
         for label in labels:
             if pieces := features.cut(recording.part_of(label, turns)):
