@@ -18,9 +18,14 @@ import yaml
 from pycasp import limits
 from pycasp.errors import ConfigurationError
 
-COMPONENTS = ("GMM", "KMeans", "SVM", "HMM", "Features", "Network", "Custom")
+# They are found by their files, so that adding one changes nothing here.
+_PACKAGE = Path(__file__).parent
+COMPONENTS = sorted(path.parent.name for path in _PACKAGE.glob("specializers/*/__init__.py"))
+_BACKENDS = sorted(
+    {"auto"}
+    | {p.stem.removesuffix("_backend").replace("_", "-") for p in _PACKAGE.glob("*/*_backend.py")}
+)
 _MAP = "MapReduce"  # Its keys are checked by `map`, since most of them are mrjob's.
-_BACKENDS = ("auto", "openmp", "cuda", "cuda-sim", "numpy")
 # The keys that name a path on this machine, and the environment variable that overrides each.
 PATH_VARIABLES = {
     key: f"PYCASP_{key.upper()}"
@@ -76,7 +81,7 @@ def configure(path_or_mapping: str | os.PathLike[str] | Mapping[str, Any] | None
 
 def settings(component: str = "") -> Settings:
     """The settings now in force for a component, or the top-level ones."""
-    return _resolve(component, *(os.environ.get(name, "").strip() for name in _VARIABLES))
+    return _resolve(component.lower(), *(os.environ.get(name, "").strip() for name in _VARIABLES))
 
 
 def map_options() -> dict[str, Any]:
@@ -145,36 +150,15 @@ def _resolve(
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last, and what is huge."""
-
-    def __init__(self, content: bytes) -> None:
-        super().__init__(content)
-        self._depth = self._count = 0
-        self._counts: dict[str, int] = {}  # The values that each alias stands for.
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event, before = self.peek_event(), self._count  # type: ignore[no-untyped-call]
-        is_alias = isinstance(event, yaml.AliasEvent)
-        self._count += self._counts.get(event.anchor, 1) if is_alias else 1
-        self._depth += 1
-        if self._depth > limits.MAX_YAML_DEPTH or self._count > limits.MAX_YAML_VALUES:
-            raise ValueError(
-                f"line {event.start_mark.line + 1} passes the limit of {limits.MAX_YAML_DEPTH} "
-                f"levels or {limits.MAX_YAML_VALUES:,} values"
-            )
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        if event.anchor and not is_alias:
-            self._counts[event.anchor] = self._count - before
-        return node
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value).lower() in seen:
+        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        first = {key.value.lower(): key for key in reversed(keys)}
+        for key in keys:
+            if first[key.value.lower()] is not key:
                 problem = f"{key.value!r} is given twice"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value).lower())
         return super().construct_mapping(node, deep)
 
 
@@ -201,9 +185,8 @@ def _read(path: Path) -> _Layer:
     return _parse(document, str(path), path.parent)
 
 
-def _parse(document: object, source: str, folder: Path, section: str = "") -> _Layer:
+def _parse(document: object, where: str, folder: Path, section: str = "") -> _Layer:
     """Check one mapping. Paths in it are relative to `folder`."""
-    where = f"{source}, under {section}" if section else source
     layer: _Layer = {section: {}}
     if document is None:
         return layer
@@ -212,11 +195,10 @@ def _parse(document: object, source: str, folder: Path, section: str = "") -> _L
             f"{where}: expected `key: value` lines, such as `name_of_backend_to_use: openmp`."
         )
     known = list(_COMPONENT_KEYS) if section else [*_KEYS, *COMPONENTS, _MAP]
-    components = {name.lower(): name for name in COMPONENTS}
     for typed, value in document.items():
         key = str(typed).strip().lower()
-        if not section and key in components:
-            layer |= _parse(value, source, folder, components[key])
+        if not section and key in COMPONENTS:
+            layer |= _parse(value, f"{where}, under {typed}", folder, key)
         elif not section and key == _MAP.lower():
             if not isinstance(value, Mapping | None):
                 raise ConfigurationError(f"{where}: {_MAP} takes lines such as `runner: local`.")
@@ -255,10 +237,10 @@ def _switch(value: object) -> bool:
     return text == "true"
 
 
-def _whole_number(value: object, least: int, most: int) -> int:
+def _whole_number(value: object, low: int, high: int) -> int:
     text = str(value).strip()
-    if not (text.isdecimal() and least <= float(text) <= most):
-        raise ConfigurationError(f"Expected a whole number from {least} to {most}, not {value!r}.")
+    if not (text.isdecimal() and low <= float(text) <= high):
+        raise ConfigurationError(f"Expected a whole number from {low} to {high}, not {value!r}.")
     return int(text)
 
 

@@ -10,7 +10,7 @@ MAX_HOURS = 200
 MAX_HOURS_OF_GAPS = 6
 """Silence that is made up for gaps in a file's timestamps, which take no room in the file."""
 
-MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_VALUES = 1 << 20, 32, 100_000
+MAX_YAML_BYTES = 1 << 20
 
 
 def check_model(n_components: int, n_features: int, *, is_full: bool = False) -> None:
@@ -19,10 +19,10 @@ def check_model(n_components: int, n_features: int, *, is_full: bool = False) ->
         "features": (n_features, MAX_FEATURES),
         "parameters": (n_components * n_features ** (1 + is_full), MAX_PARAMETERS),
     }
-    for what, (size, most) in sizes.items():
-        if size > most:
+    for what, (size, limit) in sizes.items():
+        if size > limit:
             raise ValueError(
-                f"The model would have {size:,} {what}, and the limit is {most:,}. Use fewer, and "
+                f"The model would have {size:,} {what}, and the limit is {limit:,}. Use fewer, and "
                 "check that the data has a row for each frame and not a column."
             )
 

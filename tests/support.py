@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose
 
 from pycasp import config
 from pycasp.backends.base import Backend, Target
-from pycasp.backends.openmp import OpenMPBackend
+from pycasp.backends.openmp_backend import OpenMPBackend
 from pycasp.gmm import GMM, Parameters
 from pycasp.jit.compiler import Compiler
 

@@ -79,7 +79,7 @@ def test_files_from_other_editors_read_the_same(tmp_path, encoding):
     [
         ("treads: 2", "unknown key 'treads'. Did you mean 'threads'"),
         ("backend: numpy", "Did you mean 'name_of_backend_to_use'"),
-        ("GMN: {}", "Did you mean 'GMM'"),
+        ("GMN: {}", "Did you mean 'gmm'"),
         ("GMM: {autotun: true}", "under GMM: unknown key 'autotun'. Did you mean 'autotune'"),
         ("GMM: {threads: 2}", "top level"),
         ("GMM: numpy", "under GMM: expected `key: value`"),

@@ -30,7 +30,11 @@ ALIASES = "a0: &a0 [x]\n" + "".join(f"a{k + 1}: &a{k + 1} [{f'*a{k},' * 9}]\n" f
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("[" * 100, "32 levels"), (ALIASES, "line 6 passes"), ("#" * 2**21, "1,048,576 bytes")],
+    [
+        ("[" * 2000, "cannot be read as YAML"),
+        (ALIASES, "unknown key 'a0'"),  # A billion values, which are never written out.
+        ("#" * 2**21, "1,048,576 bytes"),
+    ],
     ids=["deep", "aliases", "long"],
 )
 def test_yaml_that_is_too_large(text, words, tmp_path):

@@ -5,6 +5,7 @@ import configparser
 import importlib
 import inspect
 import re
+import shutil
 
 import pytest
 
@@ -69,6 +70,34 @@ def test_applications_use_only_public_names():
             allowed = public | PLUMBING[path.stem]
         used = {name.split(".")[1] for name in imported_names(path) if name.startswith("pycasp.")}
         assert used <= allowed, path
+
+
+def test_no_component_asks_where_a_back_end_s_memory_is():
+    paths = list((ROOT / "pycasp/specializers").glob("*/*.py"))
+    assert len(paths) > 30
+    assert [path for path in paths if "backend.device" in path.read_text()] == []
+
+
+NEW_BACKEND = """
+from pycasp.backends.numpy_backend import NumPyBackend
+class BACKEND(NumPyBackend):
+    name = "new-card"
+"""
+USING_THEM = """
+import pycasp.backends
+pycasp.configure({"PLDA": {"name_of_backend_to_use": "new-card"}})
+print(pycasp.backends.select("PLDA").name, pycasp.backends.select("GMM").name)
+print(pycasp.GMM(1, 1, ([1], [[0]], [[1]]), backend="new-card").predict([[0]]))
+"""
+
+
+def test_a_new_component_and_a_new_back_end_need_only_their_own_files(tmp_path):
+    package = shutil.copytree(ROOT / "pycasp", tmp_path / "pycasp")
+    (package / "specializers/plda").mkdir()
+    (package / "specializers/plda/__init__.py").touch()
+    (package / "backends/new_card_backend.py").write_text(NEW_BACKEND)
+    result = python("-c", USING_THEM, cwd=tmp_path)
+    assert (result.stdout, result.stderr) == ("new-card openmp\n[0]\n", "")
 
 
 def test_the_public_names_are_those_in_the_api_page():

@@ -1,12 +1,16 @@
-"""Back ends hold arrays and launch kernels. Nothing here knows a model."""
+"""Back ends hold arrays and launch kernels. Nothing here knows a model.
+
+The back end called `x-y` is the class `BACKEND` in `x_y_backend.py`, imported when first chosen.
+"""
 
 import functools
+import importlib
 from dataclasses import replace
+from typing import cast
 
 from pycasp import config
-from pycasp.backends.base import Backend
+from pycasp.backends.base import Backend, HostBackend
 from pycasp.backends.device import Device
-from pycasp.backends.numpy import NumPyBackend
 from pycasp.errors import CompilerError, FallbackWarning, warn
 
 _fallbacks_announced: set[str | None] = set()
@@ -29,21 +33,20 @@ def select_near(device: Device | None, component: str, name: str | None = None) 
 def select_host(component: str, name: str | None = None) -> Backend:
     """The same, for work that stays on the host. A GPU's name then stands for `auto`."""
     name = name or config.settings(component).backend
-    return select(component, "auto" if name in ("cuda", "cuda-sim") else name)
+    is_host = name != "auto" and issubclass(_class(name), HostBackend)
+    return select(component, name if is_host else "auto")
+
+
+def _class(name: str) -> type:
+    return cast(
+        "type", importlib.import_module(f"{__name__}.{name.replace('-', '_')}_backend").BACKEND
+    )
 
 
 @functools.cache
 def _open(name: str, settings: config.Settings) -> Backend:
-    if name == "numpy":
-        return NumPyBackend(settings)
-    if name == "openmp":
-        from pycasp.backends.openmp import OpenMPBackend  # Brings in Mako and cffi.
-
-        return OpenMPBackend(settings)
-    if name in ("cuda", "cuda-sim"):
-        from pycasp.backends.cuda import CUDABackend, SimulatedBackend
-
-        return CUDABackend(settings) if name == "cuda" else SimulatedBackend(settings)
+    if name != "auto":
+        return cast("Backend", _class(name)(settings))
     try:
         return _open("openmp", settings)
     except CompilerError as error:

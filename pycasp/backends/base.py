@@ -9,12 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NewType, Protocol, TypeVar, cast
+from typing import Any, ClassVar, Generic, NewType, Protocol, TypeGuard, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pycasp.backends.device import GPU, Device
+from pycasp.backends.device import GPU, Device, DeviceArray
 from pycasp.errors import BackendError
 
 Buffer = NewType("Buffer", object)
@@ -78,7 +78,7 @@ class Backend(ABC):
     name: ClassVar[str]
     target: Hardware
     device: Device | None = None
-    """Where its buffers are, if not in the host's memory. They are then DeviceArrays."""
+    """Where its buffers are, if not in the host's memory. Components never ask."""
     threads: int = 1
     """How many slices of rows it works on at once."""
     work_per_launch: int = 1 << 30
@@ -103,6 +103,14 @@ class Backend(ABC):
     @abstractmethod
     def download(self, buffer: Buffer) -> NDArray[Any]:
         """Wait for the kernels that write to `buffer`, and return its contents."""
+
+    def result(self, buffer: Buffer) -> NDArray[Any] | DeviceArray:
+        """The same for what another component may take next, which stays on any device."""
+        return self.download(buffer)
+
+    def holds(self, array: object) -> TypeGuard[DeviceArray]:
+        """Whether an array is on this back end's device, and so is a buffer as it is."""
+        return isinstance(array, DeviceArray) and array.device is self.device
 
     @abstractmethod
     def launch(self, spec: Spec, kernel: str, *arguments: Buffer | int | float) -> None:

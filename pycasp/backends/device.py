@@ -141,6 +141,9 @@ class DeviceArray:
         same = self.dtype, self.read_only
         return DeviceArray(self.device, address, self.owner, shape, *same, is_finite=finite)
 
+    def reshape(self, *shape: int) -> "DeviceArray":
+        return self.view(0, shape)
+
     def write(self, values: "NDArray[Any] | DeviceArray") -> None:
         if (values.shape, values.dtype) != (self.shape, self.dtype):
             raise TypeError("A copy must have the shape and the type of its place.")

@@ -1,7 +1,7 @@
-"""Arrays that are on a device: taking in other libraries', and a few things to do to them."""
+"""Arrays that may be on a device: taking in other libraries', and a few things to do to them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -9,9 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pycasp.backends.base import Backend, Buffer, Hardware
-from pycasp.backends.card import card_that_holds
 from pycasp.backends.device import DeviceArray
-from pycasp.backends.simulator import simulator_that_holds
 
 _C_TYPES = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
 
@@ -44,6 +42,9 @@ def adopt(data: Any) -> Any:
         raise ValueError("The array has masked values. Remove or fill them first.")
     if math.prod(shape) == 0:
         return np.empty(shape, dtype)
+    from pycasp.backends.cuda_backend import card_that_holds
+    from pycasp.backends.cuda_sim_backend import simulator_that_holds
+
     device = simulator_that_holds(address) or card_that_holds(address)
     if facts.get("stream") is not None:
         device.wait_for(facts["stream"])
@@ -59,7 +60,22 @@ def adopt(data: Any) -> Any:
     return np.ndarray(shape, dtype, span.data, -back, strides)
 
 
-def is_finite(backend: Backend, x: DeviceArray) -> bool:
+def concatenate(backend: Backend, parts: Sequence[Buffer]) -> NDArray[Any] | DeviceArray:
+    """One or more results, joined along their first axis. They stay on any device."""
+    first, *others = results = [backend.result(part) for part in parts]
+    if not others:
+        return first
+    if isinstance(first, np.ndarray):
+        return np.concatenate(cast("list[NDArray[Any]]", results))
+    whole, row = first.device.empty((sum(map(len, results)), *first.shape[1:]), first.dtype), 0
+    for part in results:
+        whole[row : (row := row + len(part))].write(part)
+    return whole
+
+
+def is_finite(backend: Backend, x: NDArray[Any] | DeviceArray) -> bool:
+    if isinstance(x, np.ndarray):
+        return bool(np.isfinite(x).all())
     if x.is_finite is None:
         count = backend.zeros((1,), np.int64)
         backend.launch(ArraysSpec(), f"count_not_finite_{_C_TYPES[x.dtype]}", Buffer(x), count)

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from pycasp.backends.base import Backend, Buffer
 from pycasp.backends.device import Device, DeviceArray, DeviceFullError
+from pycasp.composition.arrays import take
 
 _Value = TypeVar("_Value")
 
@@ -118,18 +119,37 @@ def copy_of(
     return map_of(device).get(array, dtype, make, checksum(array))
 
 
-def share(backend: Backend, array: NDArray[Any]) -> Buffer:
-    """`backend.upload`, unless the device already has a true copy."""
+def share(backend: Backend, array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> Buffer:
+    """`backend.upload` of a row-major copy in `dtype`, unless the device already has a true one."""
+    wanted = dtype or array.dtype
+
+    def packed() -> NDArray[Any]:
+        with np.errstate(over="ignore"):
+            return np.require(array, wanted, ["C", "ALIGNED"])
+
     if (device := backend.device) is None:
-        return backend.upload(array)
-    return Buffer(copy_of(device, array, array.dtype, lambda: device.upload(array)))
+        return backend.upload(packed())
+    return Buffer(copy_of(device, array, wanted, lambda: device.upload(packed())))
 
 
 def share_constant(backend: Backend, array: NDArray[Any]) -> Buffer:
     """The same, for an array of floats that is a model's own and never changes."""
     if backend.device is None:
         return backend.upload(array)
-    return map_of(backend.device).get(array, None, lambda: backend.upload(array))
+    return cached(backend, array, None, lambda: backend.upload(array))
+
+
+def cached(backend: Backend, owner: object, key: Hashable, make: Callable[[], _Value]) -> _Value:
+    """What `make` puts on a back end for an owner that never changes. It is kept while it fits."""
+    return map_of(backend.device).get(owner, (backend, key), make)
+
+
+def remember_rows(
+    backend: Backend, array: NDArray[Any], whole: Buffer, rows: NDArray[np.int64]
+) -> None:
+    """Note that an array is these rows of a buffer, so that it need never be uploaded."""
+    if backend.holds(whole):
+        remember(array, take(backend, whole, rows, array.dtype))
 
 
 def remember(array: NDArray[Any], copy: DeviceArray) -> None:

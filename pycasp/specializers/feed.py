@@ -4,6 +4,7 @@
 problem alone. Launches end where slices do, so their length can suit the machine.
 """
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pycasp.backends.base import Backend, Buffer, Spec
-from pycasp.backends.device import DeviceArray
+from pycasp.backends.device import DeviceArray, DeviceFullError
 from pycasp.specializers.rows import Rows
 from pycasp.specializers.sources import most_bytes_copied
 
@@ -96,10 +97,18 @@ class Feed:
             results[tuple(launch.place if size == -1 else ... for size in shape)] = run(launch)
         return results
 
-    def fill(self, spec: Spec, kernel: str, model: Sequence[Buffer], table: DeviceArray) -> None:
-        """The same, into a table that stays on the device, with a row for each."""
-        for launch in self:
-            self.backend.launch(spec, kernel, *launch.rows, *model, Buffer(table[launch.place]))
+    def table(
+        self, spec: Spec, kernel: str, model: Sequence[Buffer], n_columns: int
+    ) -> NDArray[Any] | DeviceArray:
+        """The same for a row of numbers each. They stay on a device that has room to spare."""
+        device, n_rows, dtype = self.backend.device, self.rows.count, self.rows.source.dtype
+        if device is not None and device.might_hold(8 * n_rows * n_columns * dtype.itemsize):
+            with contextlib.suppress(DeviceFullError):
+                table = device.empty((n_rows, n_columns), dtype)
+                for place, rows, _ in self:
+                    self.backend.launch(spec, kernel, *rows, *model, Buffer(table[place]))
+                return table
+        return self.for_each_row(spec, kernel, model, (-1, n_columns), dtype)
 
     def _upload(self) -> Iterator[Launch]:
         upload, rows = self.backend.upload, self.rows

@@ -9,7 +9,7 @@ import threadpoolctl
 import pycasp
 from pycasp import GMM, BackendError, CompilerError, backends, config
 from pycasp.backends import threads
-from pycasp.backends.openmp import OpenMPBackend
+from pycasp.backends.openmp_backend import OpenMPBackend
 from support import DEMO, MockCompiler, command, mixture
 
 X, START = mixture(100, 3, 2)

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 from pycasp import GMM, BackendError, CompilerError, config, elementwise, stencil
-from pycasp.backends import card, cuda
+from pycasp.backends import cuda_backend
+from pycasp.backends.cuda_sim_backend import simulator
 from pycasp.backends.device import GPU
-from pycasp.backends.simulator import simulator
+from pycasp.backends.gpu import cuda_source
 from pycasp.composition.arrays import ArraysSpec
 from pycasp.specializers.custom.spec import ElementwiseSpec, StencilSpec
 from pycasp.specializers.features.spec import SpectraSpec, TrajectoriesSpec
@@ -89,7 +90,7 @@ def compile_for(gpu, source, path):
         "-Xptxas=-v",
         "-Werror=all-warnings",
     ]
-    command = [*cuda.find_nvcc().command, *flags, "-o", path.with_suffix(".cubin"), path]
+    command = [*cuda_backend.find_nvcc().command, *flags, "-o", path.with_suffix(".cubin"), path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     pattern = r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
@@ -104,7 +105,7 @@ def test_every_template_compiles_and_the_usual_shapes_keep_to_their_registers(gp
     specs = [*usual(gpu), *unusual(gpu)]
     templates = {path.name.split(".")[0] for path in ROOT.glob("pycasp/templates/cuda/*.cu.mako")}
     assert {spec.template for spec in specs} == templates
-    sources = [cuda.cuda_source(spec, gpu) for spec in specs]
+    sources = [cuda_source(spec, gpu) for spec in specs]
     paths = [tmp_path / f"{k}.cu" for k in range(len(specs))]
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(compile_for, [gpu] * len(specs), sources, paths))
@@ -114,7 +115,7 @@ def test_every_template_compiles_and_the_usual_shapes_keep_to_their_registers(gp
 @pytest.mark.nvcc
 def test_those_checks_can_fail(tmp_path):
     gpu, path = CARDS[1], tmp_path / "kernel.cu"
-    source = cuda.cuda_source(Shape.of("full", 4, 39, 64).spec("fused", gpu), gpu)
+    source = cuda_source(Shape.of("full", 4, 39, 64).spec("fused", gpu), gpu)
     with pytest.raises(AssertionError, match="too much shared memory"):
         compile_for(gpu, source.replace(str(gpu.shared_bytes), "20000"), path)
     assert compile_for(gpu, source.replace("bounds__(THREADS, 2)", "bounds__(1024, 2)"), path)
@@ -149,14 +150,14 @@ def cupy_without_a_card(monkeypatch):
         (real, "get_current_stream", lambda: real.Stream.null),
     ]:
         monkeypatch.setattr(owner, name, stand_in)  # It fails if CuPy has no such name.
-    monkeypatch.setattr(cuda, "card", card.Card)
+    monkeypatch.setattr(cuda_backend, "card", cuda_backend.Card)
     return entered
 
 
 @pytest.mark.nvcc
 def test_a_real_library_builds_loads_and_reports_its_error(cupy_without_a_card, use, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    backend = cuda.CUDABackend(replace(config.settings(), cuda_device_id=1))
+    backend = cuda_backend.CUDABackend(replace(config.settings(), cuda_device_id=1))
     assert backend.download(backend.upload(X)).tolist() == X.tolist()
     assert not backend.download(backend.zeros((9,))).any()
     assert set(cupy_without_a_card) == {1}
@@ -167,7 +168,7 @@ def test_a_real_library_builds_loads_and_reports_its_error(cupy_without_a_card, 
     with pytest.raises(BackendError, match=r"failed on the GPU \(Mock\): .*(driver|device)"):
         GMM(2, 3, START).score(X)
     with pytest.raises(BackendError, match="cuda_device_id is 2, but CUDA sees 2 GPUs"):
-        card.Card(2)
+        cuda_backend.Card(2)
 
 
 @pytest.mark.nvcc
@@ -189,20 +190,20 @@ def test_a_missing_driver_or_card_is_named(monkeypatch, status, driver, message)
     monkeypatch.setattr(runtime, "getDeviceCount", fail)
     monkeypatch.setattr(runtime, "driverGetVersion", lambda: driver)
     with pytest.raises(BackendError, match=message):
-        card.Card(0)
+        cuda_backend.Card(0)
 
 
 def test_a_missing_cupy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(BackendError, match=r"needs CuPy, which is not installed.*pycasp\[cuda\]"):
-        card.Card(0)
+        cuda_backend.Card(0)
 
 
 def test_a_missing_nvcc_is_named(monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name: None)
     monkeypatch.delenv("CUDACXX", raising=False)
     with pytest.raises(CompilerError, match=r"needs nvcc, which was not found.*pycasp\[cuda\]"):
-        cuda.find_nvcc()
+        cuda_backend.find_nvcc()
     monkeypatch.setenv("CUDACXX", "elsewhere")
     with pytest.raises(CompilerError, match="CUDACXX is 'elsewhere'"):
-        cuda.find_nvcc()
+        cuda_backend.find_nvcc()

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from pycasp import BackendError, config
-from pycasp.backends.cuda import SimulatedBackend
+from pycasp.backends.cuda_sim_backend import SimulatedBackend
 
 pytestmark = pytest.mark.simulated
 

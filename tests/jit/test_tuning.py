@@ -9,8 +9,8 @@ import pytest
 
 import pycasp
 from pycasp import GMM, config
-from pycasp.backends import openmp, tuner
-from pycasp.backends.openmp import OpenMPBackend
+from pycasp.backends import compiling, openmp_backend
+from pycasp.backends.openmp_backend import OpenMPBackend
 from pycasp.jit import processor, tuning
 from pycasp.specializers.gmm.choice import Shape
 from pycasp.specializers.svm import pairs
@@ -39,7 +39,7 @@ def races(monkeypatch):
         held.append([trial() for trial in trials.values()])
         return {name: 1.0 if name.startswith("V3") else 2.0 for name in trials}
 
-    monkeypatch.setattr(tuner, "race", race)
+    monkeypatch.setattr(compiling, "race", race)
     return held
 
 
@@ -97,7 +97,7 @@ def test_a_shape_is_tuned_once_and_its_winner_is_used_from_then_on(races, restar
 
 
 def test_a_gain_within_the_noise_does_not_displace_the_rule(monkeypatch):
-    monkeypatch.setattr(tuner, "race", lambda names: {n: 1 - 0.02 * ("V3" in n) for n in names})
+    monkeypatch.setattr(compiling, "race", lambda names: {n: 1 - 0.02 * ("V3" in n) for n in names})
     backend = OpenMPBackend(config.settings())
     assert backend.tune(SHAPE, lambda spec: None).spec == SHAPE.rule(backend.target).spec
 
@@ -110,7 +110,9 @@ def test_each_processor_compiler_and_thread_count_has_its_own_record(races, tmp_
     assert is_tuned()
     assert not is_tuned(threads=77)
     assert not is_tuned(compiler=str(MockCompiler(tmp_path).path))
-    monkeypatch.setattr(openmp, "this_processor", lambda: processor.Processor("other", "sse2"))
+    monkeypatch.setattr(
+        openmp_backend, "this_processor", lambda: processor.Processor("other", "sse2")
+    )
     assert not is_tuned()
     assert OpenMPBackend(config.settings()).tuned() == {}
 
@@ -198,7 +200,7 @@ def test_the_svms_choice_is_checked_once_and_the_winner_is_used(monkeypatch, use
 
     solve = pairs.solve_in_sets
     monkeypatch.setattr(pairs, "solve_in_sets", lambda *a: sizes.append(a[3]) or solve(*a))
-    monkeypatch.setattr(tuner, "race", race)
+    monkeypatch.setattr(compiling, "race", race)
     plain = fit()
     assert not raced + sizes
     fit(autotune=True)
@@ -214,7 +216,9 @@ def test_a_gpu_is_tuned_in_the_same_way_and_has_its_own_records(gpu):
     shape_of_it = Shape.of("diag", 4, 3, 2)
     x, start = mixture(300, 3, 2)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuner, "race", lambda trials: {n: 2.0 - n.startswith("V3") for n in trials})
+        patch.setattr(
+            compiling, "race", lambda trials: {n: 2.0 - n.startswith("V3") for n in trials}
+        )
         tuned = type(gpu)(replace(config.settings(), autotune=True))
         patch.setattr("pycasp.backends.select", lambda *_: tuned)
         gmm_of(start).train(x)

@@ -14,8 +14,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 
-from pycasp.sklearn import SVC
-from pycasp.sklearn import svm as module
+from pycasp.sklearn import SVC, svm as module
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*`probability` parameter was dep:FutureWarning")
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from pycasp.backends.base import Backend, Buffer
-from pycasp.specializers.custom.operands import Array, Operands, result_of
+from pycasp.backends.device import GPU
+from pycasp.specializers.custom.operands import Array, Operands
 from pycasp.specializers.custom.plan import KINDS, Plan, spans
 from pycasp.specializers.custom.program import Lowered
 from pycasp.specializers.custom.spec import ElementwiseSpec, StencilSpec, tile
@@ -21,14 +22,14 @@ def map_values(backend: Backend, lowered: Lowered, operands: Operands) -> Any:
     shape, dtype = operands.shape, operands.dtype
     if not (size := math.prod(shape)):
         return np.empty(shape, dtype)
-    order = list(range(len(shape))) if backend.device else operands.memory_order()
+    order = [*range(len(shape))] if isinstance(backend.target, GPU) else operands.memory_order()
     spec, out = ElementwiseSpec(lowered.program, dtype.itemsize), backend.empty((size,), dtype)
     given = _arguments(backend, lowered, operands, order)
     for span in spans(size, _elements_per_launch(backend, lowered)):
         backend.launch(spec, "map_values", *span, out, *given)
     if not shape:
         return backend.download(out)[0]
-    result = result_of(backend, out, tuple(shape[axis] for axis in order))
+    result = backend.result(out).reshape(*(shape[axis] for axis in order))
     return result.transpose(np.argsort(order)) if isinstance(result, np.ndarray) else result
 
 
@@ -79,7 +80,7 @@ def apply_stencil(
     for rows in spans(height, most // width):
         for columns in spans(width, most):
             backend.launch(spec, "apply_stencil", fill, *rows, *columns, out, *given)
-    return result_of(backend, out, shape)
+    return backend.result(out).reshape(*shape)
 
 
 def _arguments(

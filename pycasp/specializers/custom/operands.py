@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from pycasp import backends
 from pycasp.backends.base import Backend, Buffer
-from pycasp.backends.device import DeviceArray
+from pycasp.backends.device import GPU, DeviceArray
 from pycasp.composition.arrays import adopt
-from pycasp.composition.memory import copy_of
+from pycasp.composition.memory import share
 from pycasp.specializers.arguments import real_array
 from pycasp.specializers.sources import precision
 
@@ -75,13 +75,6 @@ class Operands:
         return [backend.upload(layouts), *buffers]
 
 
-def result_of(backend: Backend, buffer: Buffer, shape: tuple[int, ...]) -> Array:
-    """It stays on the device, if there is one."""
-    if backend.device is None:
-        return backend.download(buffer).reshape(shape)
-    return cast("DeviceArray", buffer).view(0, shape)
-
-
 def _as_array(name: str, value: Any) -> Array:
     if isinstance(value := adopt(value), DeviceArray):
         return value
@@ -101,19 +94,19 @@ def _place(
     backend: Backend, array: Array, dtype: np.dtype[Any], packed: bool
 ) -> tuple[Buffer, int, list[int]]:
     """A vector that holds the array, where its first element is, and its strides in elements."""
-    if isinstance(array, DeviceArray):
-        if array.device is backend.device and array.dtype == dtype:
-            return Buffer(array.view(0, (math.prod(array.shape),))), 0, _row_major(array.shape)
-        array = array.read()
+    if backend.holds(array) and array.dtype == dtype:
+        return Buffer(array.reshape(math.prod(array.shape))), 0, _row_major(array.shape)
+    array = array.read() if isinstance(array, DeviceArray) else array
     if 0 in array.strides and not packed:  # It has been broadcast already.
         array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-    if (device := backend.device) is not None:
-        copy = copy_of(device, array, dtype, lambda: device.upload(_packed(array, dtype)))
-        return _place(backend, copy, dtype, packed)
+    if isinstance(backend.target, GPU):  # Neighbouring threads must read neighbouring elements.
+        return _place(backend, cast("DeviceArray", share(backend, array, dtype)), dtype, packed)
 
     is_usable = array.dtype == dtype and array.flags.aligned and not packed
     if not is_usable or array.flags.c_contiguous or any(s % dtype.itemsize for s in array.strides):
-        return backend.upload(_packed(array, dtype).reshape(-1)), 0, _row_major(array.shape)
+        with np.errstate(over="ignore"):
+            vector = np.require(array, dtype, ["C", "ALIGNED"]).reshape(-1)
+        return backend.upload(vector), 0, _row_major(array.shape)
     strides = [
         (n > 1) * s // dtype.itemsize for n, s in zip(array.shape, array.strides, strict=True)
     ]
@@ -121,13 +114,6 @@ def _place(
     forwards = array[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in strides)]
     span = as_strided(forwards, (sum(map(abs, reaches)) + 1,), (dtype.itemsize,), writeable=False)
     return backend.upload(span), -sum(min(reach, 0) for reach in reaches), strides
-
-
-def _packed(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
-        return array
-    with np.errstate(over="ignore"):
-        return array.astype(dtype, order="C")
 
 
 def _row_major(shape: tuple[int, ...]) -> list[int]:

@@ -1,12 +1,9 @@
 """The front end's public functions. Each takes the same analysis one stage further."""
 
-from typing import Any, cast
-
 import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import backends, config
-from pycasp.backends.base import Backend
 from pycasp.backends.device import DeviceArray
 from pycasp.composition import arrays, memory
 from pycasp.composition.pipeline import producer
@@ -116,38 +113,18 @@ def _extract(sound: Sound, recipe: Recipe, after: Trajectories, name: str | None
     name = None if name is None else config.backend_name(name)
     backend = backends.select_near(sound.device, "Features", name)
     spec, tables = SpectraSpec(recipe.n_fft, sound.dtype.itemsize), recipe.tables(sound.dtype)
-    on_device = memory.map_of(backend.device).get(
-        tables, backend, lambda: [backend.upload(table) for table in tables.arrays]
-    )
+    uploaded = memory.cached(backend, tables, None, lambda: [*map(backend.upload, tables.arrays)])
     parts = []
     for piece, n_frames in sound.pieces(backend, recipe.window, recipe.hop, spec.work):
         parts.append(backend.empty((n_frames, recipe.n_columns), np.float32))
-        backend.launch(spec, "spectra", piece, recipe.hop, *on_device, parts[-1])
+        backend.launch(spec, "spectra", piece, recipe.hop, *uploaded, parts[-1])
 
-    features = _joined(backend, parts, recipe.n_columns)
-    if isinstance(features, DeviceArray):
-        finite = arrays.is_finite(backend, features)
-    else:
-        finite = bool(np.isfinite(features).all())
+    no_frames = np.empty((0, recipe.n_columns), np.float32)
+    features = arrays.concatenate(backend, parts) if parts else no_frames
+    finite = arrays.is_finite(backend, features)
     # Finite features vouch for the samples that their frames cover, which saves a pass over them.
     is_vouched_for = finite and recipe.hop <= recipe.window
     sound.check_from(backend, len(features) * recipe.hop * is_vouched_for)
     if not finite:
         raise ValueError("The samples are so large that their power overflows. Scale them down.")
     return after.apply(backend, features)
-
-
-def _joined(backend: Backend, parts: list[Any], n_columns: int) -> Features:
-    """On the device, if the back end has one."""
-    if not parts:
-        return np.empty((0, n_columns), np.float32)
-    if backend.device is None:
-        parts = [backend.download(part) for part in parts]
-    if len(parts) == 1:
-        return cast("Features", parts[0])
-    if backend.device is None:
-        return np.concatenate(parts)
-    whole, first = backend.device.empty((sum(map(len, parts)), n_columns), np.float32), 0
-    for part in parts:
-        whole[first : (first := first + len(part))].write(part)
-    return whole

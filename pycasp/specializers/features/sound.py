@@ -36,7 +36,7 @@ class Sound:
         self, backend: Backend, window: int, hop: int, work: int
     ) -> Iterator[tuple[Buffer, int]]:
         """Samples on the device, and the number of frames in them, each of which costs `work`."""
-        if isinstance(self._samples, DeviceArray) and self.device is not backend.device:
+        if isinstance(self._samples, DeviceArray) and not backend.holds(self._samples):
             self._samples = self._samples.read()
         room = most_bytes_copied(backend) // (self.dtype.itemsize * hop)
         most = max(min(backend.work_per_launch // work, room), 1)

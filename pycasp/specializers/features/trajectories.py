@@ -2,7 +2,7 @@
 
 import functools
 from statistics import NormalDist
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,7 +53,7 @@ class Trajectories(NamedTuple):
             table = share_constant(backend, _taps(self.deltas))
             before, result = result, backend.empty((N, D * (1 + self.deltas)), np.float32)
             backend.launch(spec, "add_deltas", before, table, result)
-        return cast("DeviceArray", result) if backend.device else backend.download(result)
+        return backend.result(result)
 
 
 @functools.lru_cache(maxsize=16)

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -261,10 +261,7 @@ class GMM:
     ) -> Doubles | DeviceArray:
         """(1, M x D): the means that `adapt` would give, as one row for an SVM."""
         passes, mixtures = self._before_last_adaptation(X, relevance, iterations)
-        prior, relevance = self._mixtures(), float(relevance)
-        if passes.backend.device is not None:
-            return cast("DeviceArray", passes.adapted_means(mixtures, prior, relevance))
-        return prior.adapted(passes.first_moments(mixtures), relevance).params.means.reshape(1, -1)
+        return passes.adapted_means(mixtures, self._mixtures(), float(relevance))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to exactly this path. The file is complete or, on failure, unchanged."""

@@ -1,6 +1,5 @@
 """Passes over the data: the only place where the GMM launches a kernel."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pycasp.backends.base import Backend, Buffer
-from pycasp.backends.device import DeviceArray, DeviceFullError
+from pycasp.backends.device import DeviceArray
 from pycasp.composition.arrays import is_finite
 from pycasp.composition.memory import share_constant
 from pycasp.specializers.arguments import Doubles
@@ -40,17 +39,13 @@ class Evaluation:
         return scores
 
     def posteriors(self) -> Matrix | DeviceArray:
-        """They stay on a device that has room to spare."""
-        (M,), N, dtype = self._mixtures.sizes, self._rows.count, self._rows.source.dtype
-        device = self._backend.device
-        if device is not None and device.might_hold(8 * N * M * dtype.itemsize):
-            with contextlib.suppress(DeviceFullError):
-                feed, model = self._prepare(1)
-                feed.fill(self._spec, "gmm_posteriors", model, kept := device.empty((N, M), dtype))
-                self._rows.check_result(is_finite(self._backend, kept))
-                return kept
-        table = self._run("gmm_posteriors", (-1, M), dtype)
-        self._rows.check_result(np.isfinite(table[:, 0]).all())  # Overflow spoils the whole row.
+        (M,) = self._mixtures.sizes
+        feed, model = self._prepare(M * self._rows.source.dtype.itemsize)
+        table = feed.table(self._spec, "gmm_posteriors", model, M)
+        some = (
+            table[:, 0] if isinstance(table, np.ndarray) else table
+        )  # Overflow spoils a whole row.
+        self._rows.check_result(is_finite(self._backend, some))
         return table
 
     def predict(self) -> NDArray[np.int64]:
@@ -127,8 +122,10 @@ class Passes:
             terms = terms_of(mixtures, self._rows.source.dtype)
         return self._expect(mixtures, terms, None, self._advance)[1]
 
-    def adapted_means(self, mixtures: Mixtures, prior: Mixtures, relevance: float) -> Buffer:
-        """`prior.adapted` with the first moments of `mixtures`, as a row on the device."""
+    def adapted_means(
+        self, mixtures: Mixtures, prior: Mixtures, relevance: float
+    ) -> Doubles | DeviceArray:
+        """`prior.adapted` with the first moments of `mixtures`, as one row."""
         backend, (M, D) = self.backend, prior.params.means.shape
         with np.errstate(**_QUIETLY):
             terms = terms_of(mixtures, self._rows.source.dtype)
@@ -137,7 +134,7 @@ class Passes:
         table, before = (share_constant(backend, a) for a in (terms.table, prior.params.means))
         means = backend.empty((1, M * D), np.float64)
         backend.launch(self._spec, "gmm_adapt", table, sums, before, relevance, STARVED, means)
-        return means
+        return backend.result(means)
 
     def _expect(
         self, mixtures: Mixtures, terms: Terms, active: Active, advance: Advance

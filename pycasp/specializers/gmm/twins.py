@@ -71,6 +71,14 @@ class Twins(ABC):
                 part[m] = self.sums(posteriors[m, own][None].astype(np.float64), z)
             sums[components] += part
 
+    def gmm_adapt(
+        self, terms: Matrix, sums: Matrix, prior: Matrix, relevance: float, starved: float,
+        means: Matrix,
+    ) -> None:  # fmt: skip
+        D, counts = prior.shape[1], sums[:, -1:]
+        pull = sums[:, :D] + counts * (terms[:, ORIGIN : ORIGIN + D] - prior)
+        means[0] = (prior + pull / np.maximum(counts + relevance, starved)).ravel()
+
     @abstractmethod
     def costs(self, g: Mixture, rows: Matrix) -> Matrix:
         """(M, n)"""

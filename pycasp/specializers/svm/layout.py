@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycasp.backends.base import Backend, Buffer
+from pycasp.backends.base import Backend, Buffer, Target
 from pycasp.backends.device import DeviceArray
 from pycasp.composition.memory import share
 from pycasp.specializers.arguments import Indices
@@ -59,7 +59,8 @@ class Layout:
         term = kernel.custom.program if kernel.custom else None  # It need not be 0 at a zero.
         few_values = density <= _MAX_SPARSE_DENSITY and D >= _MIN_SPARSE_FEATURES and not term
         csr = table.is_sparse and few_values and len(table) * D * 8 > _ALWAYS_AFFORDABLE_BYTES
-        products = ["sparse" if csr or (few_values and backend.device is None) else "dense"]
+        skips_zeros = csr or (few_values and isinstance(backend.target, Target))
+        products = ["sparse" if skips_zeros else "dense"]
         if kernel.name == "gaussian" and not csr:
             products.append("direct")
         options = [(size, p) for size in (4, 8) for p in products if size >= dtype.itemsize]

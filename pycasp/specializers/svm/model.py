@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from pycasp import backends, config
 from pycasp.backends.device import DeviceArray
 from pycasp.composition.arrays import adopt
-from pycasp.composition.memory import map_of
+from pycasp.composition.memory import cached
 from pycasp.composition.pipeline import consumer, trainer
 from pycasp.specializers.arguments import (
     Doubles,
@@ -231,20 +231,13 @@ class SVM:
 
     def _open(self, X: Any) -> Tables:
         X, D = adopt(X), self.n_features
-        if (
-            isinstance(X, np.ndarray | DeviceArray)
-            and len(X.shape) == 2
-            and X.shape[0] * X.shape[1] == D
-        ):
-            X = X.reshape(1, D) if isinstance(X, np.ndarray) else X.view(0, (1, D))
-        return Tables(X, D)
+        is_matrix = isinstance(X, np.ndarray | DeviceArray) and len(X.shape) == 2
+        return Tables(X.reshape(1, D) if is_matrix and X.shape[0] * X.shape[1] == D else X, D)
 
     def _for_each_row(self, tables: Tables, finish: Callable[[Doubles], Any]) -> NDArray[Any]:
         machine, form = self._trained(), (tables.dtype, tables.is_sparse)
         backend = backends.select_near(tables.device, "SVM", self._backend)
-        decider = map_of(backend.device).get(
-            machine, (backend, form), lambda: Decider(backend, machine, *form)
-        )
+        decider = cached(backend, machine, form, lambda: Decider(backend, machine, *form))
         none = finish(np.empty((0, len(machine.biases))))
         results = np.empty((tables.n_rows, *none.shape[1:]), none.dtype)
         for place, values in decider.decide(tables):

@@ -72,7 +72,7 @@ class Task:
     def longest(self) -> int:
         """The most variables whose kernel rows all fit. A quarter of the cache is for packing."""
         most = math.isqrt(self.cache_bytes * 3 // 4 // self.layout.spec.itemsize)
-        return min(most, LONGEST_ON_A_GPU) if self.backend.device else most
+        return min(most, LONGEST_ON_A_GPU) if isinstance(self.backend.target, GPU) else most
 
     def extremes(self, state: State) -> tuple[Doubles, Doubles]:
         """The gradients of those that may rise, and of those that may fall. Others never win."""

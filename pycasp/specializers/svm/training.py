@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.backends.base import Backend
-from pycasp.backends.device import DeviceArray
-from pycasp.composition import arrays, memory
+from pycasp.composition import memory
 from pycasp.errors import warn
 from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.svm import choice, platt
@@ -131,9 +130,8 @@ class Training:
     def _take(self, support: Indices) -> Table:
         """The support vectors. A device keeps its own copy of them, for classifying."""
         task, vectors = self._task, self._task.table.take(support)
-        if task.backend.device and not (task.table.backend or vectors.is_sparse):
-            rows = cast("DeviceArray", task.points.dense)
-            memory.remember(vectors.x, arrays.take(task.backend, rows, support, vectors.x.dtype))
+        if not (task.table.backend or vectors.is_sparse):
+            memory.remember_rows(task.backend, vectors.x, task.points.dense, support)
         return vectors
 
     def warn_unless_solved(self, gaps: Doubles, labels: NDArray[Any]) -> None:

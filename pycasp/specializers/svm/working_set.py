@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pycasp.backends.base import Target
 from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.svm.smo import Solver, State, Task
 from pycasp.specializers.svm.sums import Sums, Weights, can_collapse, collapse
@@ -123,7 +124,7 @@ class WorkingSets:
         """What these changes to the members' betas add to the decision values of some rows."""
         task, moved = self._task, np.flatnonzero(changes)
         pivots, weights = members[moved], Weights.one_row(changes[moved])
-        if task.backend.device is None and can_collapse(task.layout, 1, len(pivots)):
+        if isinstance(task.backend.target, Target) and can_collapse(task.layout, 1, len(pivots)):
             planes = collapse(task.table.take(pivots), weights, task.layout)
             sums = Sums.linear(task.backend, task.layout, planes, _NO_OFFSET)
         else:

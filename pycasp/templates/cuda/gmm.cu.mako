@@ -92,7 +92,7 @@ ${launcher("gmm_accumulate", f"{real}_array weights, double_array sums, double_a
     return call.finish();
 }
 
-/* `Mixtures.adapted`, for means that are to stay on the card. A thread owns one of them. */
+/* The prior's means, moved by MAP adaptation. A thread owns one of them. */
 static __global__ void adapt_means(const real *terms, const double *sums, double_array prior,
                                    double relevance, double starved, double *means)
 {

@@ -75,3 +75,6 @@ def _find_flags(compiler: Compiler, cache: Cache) -> tuple[tuple[str, ...], Libr
         except CompilerError:
             continue
     return choices[-1], cache.load("probe", source, compiler, choices[-1])
+
+
+BACKEND = OpenMPBackend

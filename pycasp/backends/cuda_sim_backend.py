@@ -1,4 +1,4 @@
-"""The device of `cuda-sim`, whose memory is the host's but is never a user's array.
+"""The CUDA templates on a simulated GPU, whose memory is the host's but is never a user's array.
 
 `templates/simulator` runs its kernels.
 """
@@ -6,13 +6,20 @@
 import contextlib
 import ctypes
 import functools
+import shutil
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from pycasp.backends.base import Spec
 from pycasp.backends.device import GPU, Device, DeviceArray
+from pycasp.backends.gpu import DeviceBackend
+from pycasp.config import Settings
+from pycasp.errors import CompilerError
+from pycasp.jit.compiler import Compiler
+from pycasp.jit.render import render
 
 _ALIGNMENT = 256  # As cudaMalloc's.
 _NAN_BYTE = 0xFF  # And -1 in an integer.
@@ -20,6 +27,15 @@ _NAN_BYTE = 0xFF  # And -1 in an integer.
 _one_at_a_time = threading.Lock()  # A library's fibres are shared by every caller.
 _allocations: dict[int, tuple[int, int]] = {}
 """The size and the device's number, by address."""
+
+
+# The sanitizers only add the calls that report each access. The simulator answers them itself.
+_SIMULATOR_FLAGS = (
+    *("-x", "c++", "-std=c++17", "-O2", "-march=native", "-fPIC", "-shared", "-fno-exceptions"),
+    *("-fvisibility=hidden", "-fno-strict-aliasing", "-fno-tree-loop-distribute-patterns"),
+    *("-fsanitize=thread,bounds-strict,alignment", "--param=tsan-instrument-func-entry-exit=0"),
+    *("-nodefaultlibs", "-Wl,--no-as-needed,-z,defs,-Bsymbolic", "-lm", "-lc", "-lgcc"),
+)
 
 
 class Simulator(Device):
@@ -71,3 +87,22 @@ def simulator_that_holds(address: int) -> Simulator | None:
         if start <= address < start + size:
             return simulator(number)
     return None
+
+
+class SimulatedBackend(DeviceBackend):
+    name = "cuda-sim"
+    work_per_launch = 1 << 28
+    steps_per_second = 10_000
+
+    def __init__(self, settings: Settings) -> None:
+        if (path := shutil.which("g++")) is None:
+            raise CompilerError("The cuda-sim back end needs g++, which was not found. Install it.")
+        compiler = Compiler.of([path], "kernel.cu")
+        super().__init__(settings, simulator(settings.cuda_device_id), compiler, _SIMULATOR_FLAGS)
+
+    def source(self, spec: Spec) -> str:
+        header = render("simulator/simulator.h.mako", {"gpu": self.target}, self._template_path)
+        return f"{header}\n{super().source(spec)}"
+
+
+BACKEND = SimulatedBackend

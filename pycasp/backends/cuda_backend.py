@@ -1,12 +1,19 @@
-"""A real GPU. CuPy holds its memory and its streams, and does no arithmetic."""
+"""The CUDA templates on a real GPU. CuPy holds its memory and its streams, and nvcc compiles."""
 
 import contextlib
 import functools
+import importlib.util
+import os
+import shutil
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from pycasp.backends.device import FORKED, GPU, Device, DeviceArray
-from pycasp.errors import BackendError
+from pycasp.backends.gpu import STEPS_PER_SECOND, DeviceBackend
+from pycasp.config import Settings
+from pycasp.errors import BackendError, CompilerError
+from pycasp.jit.compiler import Compiler
 
 INSTALL = "pip install 'pycasp[cuda]'"
 
@@ -117,3 +124,43 @@ def _explained() -> Iterator[None]:
                 "a container pass the GPU in."
             )
         raise BackendError(message) from error
+
+
+class CUDABackend(DeviceBackend):
+    """Raises BackendError when it is made, naming what is missing."""
+
+    name = "cuda"
+    work_per_launch = 1 << 38
+    steps_per_second = STEPS_PER_SECOND
+
+    def __init__(self, settings: Settings) -> None:
+        device, nvcc = card(settings.cuda_device_id), find_nvcc()
+        super().__init__(settings, device, nvcc, nvcc_flags(nvcc, device.target))
+
+
+def find_nvcc() -> Compiler:
+    """The one that CUDACXX names; or else that of NVIDIA's wheels, CUDA_HOME or PATH."""
+    if named := os.environ.get("CUDACXX", "").strip():
+        places, fix = [named], f"CUDACXX is {named!r}: correct it, or unset it."
+    else:
+        wheels = getattr(importlib.util.find_spec("nvidia"), "submodule_search_locations", ())
+        homes = [*(f"{folder}/cu13" for folder in wheels), os.environ.get("CUDA_HOME")]
+        places = [
+            *(f"{home}/bin/nvcc" for home in homes if home),
+            "nvcc",
+            "/usr/local/cuda/bin/nvcc",
+        ]
+        fix = f"Set CUDACXX to its path, or run: {INSTALL}"
+    for path in filter(None, map(shutil.which, places)):
+        return Compiler.of([path], "kernel.cu")
+    raise CompilerError(f"The CUDA back end needs nvcc, which was not found. {fix}")
+
+
+def nvcc_flags(nvcc: Compiler, target: GPU) -> tuple[str, ...]:
+    """The run-time library is linked in. In NVIDIA's wheels, nvcc must be told where it is."""
+    libraries = Path(nvcc.command[0]).resolve().parent.parent / "lib"
+    code = f"-gencode=arch=compute_{target.architecture},code=sm_{target.architecture}"
+    return "-std=c++17", "-O2", code, "-shared", "-Xcompiler=-fPIC", f"-L{libraries}"
+
+
+BACKEND = CUDABackend

@@ -22,3 +22,6 @@ class NumPyBackend(HostBackend):
 
     def describe(self) -> dict[str, str]:
         return {"threads": str(self._threads), "NumPy": np.__version__}
+
+
+BACKEND = NumPyBackend

@@ -1,0 +1,43 @@
+# The public names. `__init__.py` reads this file, and imports each when it is first used.
+from . import gmm as gmm, svm as svm
+from .backends.device import Transfers as Transfers
+from .composition.iterator import resident as resident, transfers as transfers
+from .composition.mapreduce.api import map as map, map_outcomes as map_outcomes
+from .composition.mapreduce.outcome import Outcome as Outcome
+from .composition.pipeline import Pipeline as Pipeline
+from .config import configure as configure
+from .errors import (
+    BackendError as BackendError,
+    CompilerError as CompilerError,
+    ConfigurationError as ConfigurationError,
+    FormatError as FormatError,
+    MapError as MapError,
+    PyCASPError as PyCASPError,
+    PyCASPWarning as PyCASPWarning,
+)
+from .gmm import GMM as GMM
+from .io.audio import load_audio as load_audio
+from .io.features import read_features as read_features
+from .io.libsvm import read_libsvm as read_libsvm
+from .io.rttm import (
+    Turn as Turn,
+    format_rttm as format_rttm,
+    read_rttm as read_rttm,
+    read_uem as read_uem,
+    write_rttm as write_rttm,
+)
+from .io.utterances import Utterances as Utterances
+from .specializers.custom.elementwise import Elementwise as Elementwise, elementwise as elementwise
+from .specializers.custom.stencil import Stencil as Stencil, stencil as stencil
+from .specializers.features.extraction import (
+    fbank as fbank,
+    lfcc as lfcc,
+    mfcc as mfcc,
+    spectrogram as spectrogram,
+)
+from .specializers.hmm.model import HMM as HMM
+from .specializers.kmeans.model import KMeans as KMeans
+from .specializers.network.model import Network as Network
+from .svm import SVM as SVM
+
+__version__: str
