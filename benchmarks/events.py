@@ -25,8 +25,7 @@ from events_videos import (
 import pycasp
 from pycasp_apps.common.files import media_files
 from pycasp_apps.events import Detector, Index
-from pycasp_apps.events.soundtrack import soundtrack
-from pycasp_apps.events.vocabulary import Vocabulary
+from pycasp_apps.events.search import Vocabulary, soundtrack
 
 Clips = Sequence[tuple[Path, str, str]]
 Representation = Callable[[np.ndarray], np.ndarray]

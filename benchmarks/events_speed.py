@@ -19,8 +19,7 @@ from events_videos import RATE, assemble, write_video
 
 import pycasp
 from pycasp_apps.common.files import media_files
-from pycasp_apps.events.soundtrack import soundtrack
-from pycasp_apps.events.vocabulary import Vocabulary
+from pycasp_apps.events.search import Vocabulary, soundtrack
 
 LENGTHS = {5: 24, 60: 4, 120: 3, 300: 2}  # Seconds, and the number of such videos.
 SIZES = 25, 50, 100, 200

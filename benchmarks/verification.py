@@ -170,7 +170,7 @@ def accuracy(folder: Path, scratch: Path, rows: Sequence[str], methods: Sequence
             *(name, verifier.method.name),
             f"{100 * Tradeoff.of(peer, is_target).equal_error_rate:.2f}" if peer else "",
             f"{100 * tradeoff.equal_error_rate:.2f}",
-            f"{tradeoff.least_cost:.3f}",
+            f"{tradeoff.min_dcf:.3f}",
             100 * max(np.mean(~each[is_target]) for each in accepted),
             *(f"{100 * np.mean(each[~is_target]):.2f}" for each in accepted),
             100 * max(np.mean(accepted[0][~is_target & (who == each)]) for each in enrolments),

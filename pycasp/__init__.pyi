@@ -3,7 +3,7 @@ from . import gmm as gmm, svm as svm
 from .backends.device import Transfers as Transfers
 from .composition.iterator import resident as resident, transfers as transfers
 from .composition.mapreduce.api import map as map, map_outcomes as map_outcomes
-from .composition.mapreduce.outcome import Outcome as Outcome
+from .composition.mapreduce.worker import Outcome as Outcome
 from .composition.pipeline import Pipeline as Pipeline
 from .config import configure as configure
 from .errors import (

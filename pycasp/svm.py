@@ -1,5 +1,6 @@
 """Support vector machines."""
 
 from pycasp.specializers.svm.model import SVM
+from pycasp.specializers.svm.platt import fit_sigmoid
 
-__all__ = ["SVM"]
+__all__ = ["SVM", "fit_sigmoid"]

@@ -14,7 +14,7 @@ import pycasp
 
 Samples = NDArray[np.float32]
 RATE = 16000
-_LONGEST_SECONDS = 150
+_MAX_SECONDS = 150
 _SOUNDS = (".flac", ".g722", ".mp3", ".ogg", ".opus", ".wav")
 
 
@@ -84,7 +84,7 @@ def _unpacked(package: str, folder: Path) -> Path:
 
 
 def _clips(paths: list[Path]) -> list[Samples]:
-    clips = (_decoded(path)[: _LONGEST_SECONDS * RATE].copy() for path in paths)
+    clips = (_decoded(path)[: _MAX_SECONDS * RATE].copy() for path in paths)
     return [clip for clip in clips if len(clip) > RATE // 20 and clip.std() > 1e-4]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from pycasp import GMM
 from pycasp_apps.diarization import background
+from pycasp_apps.diarization.options import Options
 from pycasp_apps.diarization.recording import DIM, SpeechFeatures
 
 N_COMPONENTS = 32
@@ -14,7 +15,7 @@ N_COMPONENTS = 32
 
 def main(librispeech: Path) -> None:
     paths = [librispeech.parent / line for line in librispeech.read_text().splitlines()]
-    voices = [SpeechFeatures.of_audio(path, None, None, DIM, False).frames for path in paths]
+    voices = [SpeechFeatures.of(path, None, Options()).frames for path in paths]
     frames = background.whitened(np.concatenate([voice - voice.mean(axis=0) for voice in voices]))
     model = GMM(N_COMPONENTS, DIM)
     model.train(background.less_local_mean(frames, slice(None)), max_em_iters=20)

@@ -9,9 +9,8 @@ from pycasp.backends.threads import available_cores, brief_spinning
 from pycasp.config import Settings
 from pycasp.errors import CompilerError
 from pycasp.jit.cache import Cache
-from pycasp.jit.compiler import Compiler
+from pycasp.jit.compiler import Compiler, this_processor
 from pycasp.jit.library import Library
-from pycasp.jit.processor import this_processor
 from pycasp.jit.render import render
 
 # Never -ffast-math: linking with it changes floating point for the whole process.

@@ -60,8 +60,8 @@ _limit_in_force = threading.Lock()
 
 
 @contextlib.contextmanager
-def blas_threads(most: int) -> Iterator[None]:
-    """Hold BLAS to `most` threads, unless it is being held already.
+def blas_threads(limit: int) -> Iterator[None]:
+    """Hold BLAS to `limit` threads, unless it is being held already.
 
     The limit is the whole process's. Were two Python threads each to set and restore it, the
     later could restore the earlier one's limit for good.
@@ -71,7 +71,7 @@ def blas_threads(most: int) -> Iterator[None]:
         return
     try:
         current = [library.num_threads for library in _blas().lib_controllers]
-        with _blas().limit(limits=min([most, *current])):
+        with _blas().limit(limits=min([limit, *current])):
             yield
     finally:
         _limit_in_force.release()

@@ -30,7 +30,7 @@ class _Header(NamedTuple):
     kind: bytes
     n_rows: int
     n_columns: int
-    least: float = 0.0
+    low: float = 0.0
     span: float = 0.0
 
     @property
@@ -103,8 +103,8 @@ def _header(file: BufferedReader, where: str) -> _Header | None:
     if (kind := token[1]) not in _ELEMENTS:
         raise ValueError(f"{where} holds a vector. Features are matrices of (frames, features).")
     if kind.startswith(b"CM"):
-        least, span, *shape = struct.unpack("<ffii", read_array(file, where, "u1", 16).data)
-        header = _Header(kind, shape[0], shape[1], least, span)
+        low, span, *shape = struct.unpack("<ffii", read_array(file, where, "u1", 16).data)
+        header = _Header(kind, shape[0], shape[1], low, span)
     else:  # Each count follows a byte that gives its width.
         header = _Header(kind, *struct.unpack("<xixi", read_array(file, where, "u1", 10).data))
     if min(header.n_rows, header.n_columns) < 0 or (header.n_rows and not header.n_columns):
@@ -118,7 +118,7 @@ def _expand(file: BufferedReader, where: str, header: _Header) -> NDArray[np.flo
 
     def spread(dtype: str, *shape: int) -> NDArray[np.float64]:
         step = header.span / np.iinfo(dtype).max
-        return header.least + step * read_array(file, where, dtype, *shape).astype(np.float64)
+        return header.low + step * read_array(file, where, dtype, *shape).astype(np.float64)
 
     if header.kind != b"CM":
         return spread(_ELEMENTS[header.kind], header.n_rows, header.n_columns)

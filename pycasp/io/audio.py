@@ -26,7 +26,7 @@ from pycasp.io.timing import synchronised
 
 _RATES = range(1000, 768_001)
 _UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"NIST", b".snd", b"caff")
-_LONGEST_BARE_HEADER = 8192
+_MAX_BARE_HEADER = 8192
 
 
 def load_audio(path: File, rate: int = 16000) -> Samples:
@@ -115,7 +115,7 @@ def _decoded(file: IO[bytes], name: str, faults: dict[str, None]) -> Iterator[Bl
             # its own, which it closes even if it fails.
             sound = soundfile.SoundFile(os.dup(file.fileno()))
             # A recorder that was stopped abruptly leaves a length of 0, which FFmpeg sees past.
-            if sound.frames or os.fstat(file.fileno()).st_size < _LONGEST_BARE_HEADER:
+            if sound.frames or os.fstat(file.fileno()).st_size < _MAX_BARE_HEADER:
                 return _from_libsndfile(sound, name, faults)
             sound.close()
         file.seek(0)

@@ -16,7 +16,7 @@ Block = tuple[Samples, int]
 
 _WINDOW_SECONDS = 2
 _MAX_WINDOW_VALUES = 1 << 22
-_SHORTEST_JUDGED = 1 / 8  # Of a window. In less, any two channels may oppose by chance.
+_MIN_JUDGED = 1 / 8  # Of a window. In less, any two channels may oppose by chance.
 _SAMPLES_JUDGED = 8192
 _FADE_SECONDS = 0.02
 
@@ -74,7 +74,7 @@ def _mixed(windows: Iterator[Samples], length: int, rate: int) -> Iterator[Sampl
 
 def _judge(window: Samples, signs: NDArray[np.float64], length: int) -> NDArray[np.float64]:
     """The signs for this window. Each channel follows the earlier one that it most resembles."""
-    if len(window) < _SHORTEST_JUDGED * length:
+    if len(window) < _MIN_JUDGED * length:
         return signs
     some = np.array(window[:: len(window) // _SAMPLES_JUDGED + 1].T, np.float64, order="C")
     some[~np.isfinite(some)] = 0

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pycasp.io.binary import check_holds, open_regular, read_array
 from pycasp.io.utterances import Utterances
 
-_LONGEST_HEADER = 1 << 14
+_MAX_HEADER = 1 << 14
 _MAX_BYTES_LOADED = 1 << 26  # A larger array is mapped, so it need not fit in memory.
 
 
@@ -40,7 +40,7 @@ def _frames(path: Path) -> NDArray[Any]:
 
 def _header(file: BinaryIO, name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """The shape, whether the values go column by column, and their type. They come next."""
-    head = io.BytesIO(file.read(_LONGEST_HEADER))
+    head = io.BytesIO(file.read(_MAX_HEADER))
     try:
         is_short = npy_format.read_magic(head) == (1, 0)
         parse = npy_format.read_array_header_1_0 if is_short else npy_format.read_array_header_2_0

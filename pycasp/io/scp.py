@@ -22,7 +22,7 @@ _LINE = re.compile(
     rf"(?:\[(?P<rows>{_RANGE})(?:,(?P<columns>{_RANGE}))?\])?"
 )
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x1f]")
-_LONGEST_LINE = 8192
+_MAX_LINE = 8192
 _ROWS_FORGIVEN = 3  # Kaldi lets a range overshoot, as ranges are made from rounded times.
 
 
@@ -71,7 +71,7 @@ def _parse(text: str, where: str) -> re.Match[str]:
             f"{where} this is a command, and PyCASP runs none. Write the features to an archive "
             "first, as with copy-feats scp:feats.scp ark:feats.ark."
         )
-    if len(text) > _LONGEST_LINE or not (line := _LINE.fullmatch(text)):
+    if len(text) > _MAX_LINE or not (line := _LINE.fullmatch(text)):
         raise ValueError(f"{where} expected `key archive:offset`, not {excerpt(text)}.")
     return line
 

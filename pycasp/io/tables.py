@@ -12,7 +12,7 @@ from pycasp.io.text import excerpt
 Cells = list[str]
 
 _SEPARATORS = "\t;,|"
-_LONGEST_HEADING = 8  # Lines.
+_MAX_HEADING = 8  # Lines.
 _LINE = re.compile(r"([^\r\n]*)(?:\r*\n|\r|\Z)")
 _CONTENT = re.compile(rf'[^\s"{_SEPARATORS}]')
 _WORD = re.compile(r'"[^"]*"(?!\S)|\S+')
@@ -49,7 +49,7 @@ def below_heading(
     give `names_columns`: then the heading must end with a header.
     """
     rest = iter(lines)
-    top = list(itertools.islice(rest, _LONGEST_HEADING + 1))
+    top = list(itertools.islice(rest, _MAX_HEADING + 1))
     first = next((k for k, line in enumerate(top) if might_be_row(line.text)), 0)
     while first and names_columns and not names_columns(top[first - 1].text):
         first -= 1

@@ -27,8 +27,7 @@ import platformdirs
 
 from pycasp.config import user_folder
 from pycasp.errors import CompilerError, warn
-from pycasp.jit import processor
-from pycasp.jit.compiler import Compiler
+from pycasp.jit.compiler import Compiler, this_processor
 from pycasp.jit.library import Library
 
 MAX_BYTES = 500_000_000  # Some thousands of libraries for a processor, or hundreds for a GPU.
@@ -166,7 +165,7 @@ class Cache:
 
 
 def _entry_name(name: str, source: str, compiler: Compiler, flags: Sequence[str]) -> str:
-    parts = (source, compiler.identity, tuple(flags), processor.this_processor().features)
+    parts = (source, compiler.identity, tuple(flags), this_processor().features)
     return f"{name}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:24]}"
 
 

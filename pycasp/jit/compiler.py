@@ -1,5 +1,7 @@
-"""Finding and running a compiler."""
+"""Finding and running a compiler, and the processor that it builds for."""
 
+import functools
+import platform
 import shlex
 import shutil
 import subprocess
@@ -10,6 +12,16 @@ from pathlib import Path
 from pycasp.errors import CompilerError
 
 _USUAL_NAMES = ("gcc", "cc", "clang")
+
+
+_CPUINFO = Path("/proc/cpuinfo")
+
+# What -march=native depends on, as x86, Arm, POWER and RISC-V kernels name it.
+_FIELDS = (
+    *("vendor_id", "cpu family", "model", "flags"),
+    *("CPU implementer", "CPU part", "Features"),
+    *("cpu", "isa"),
+)
 
 
 @dataclass(frozen=True)
@@ -66,3 +78,26 @@ def _split(setting: str) -> list[str]:
         return shlex.split(setting)
     except ValueError as error:
         raise CompilerError(f"Cannot read CC={setting!r}: {error}. Correct CC.") from None
+
+
+@dataclass(frozen=True)
+class Processor:
+    name: str
+    features: str
+    """Equal for two machines only if each can run what was compiled natively for the other."""
+
+
+@functools.cache
+def this_processor() -> Processor:
+    try:
+        first_core = _CPUINFO.read_text(errors="replace").split("\n\n")[0]
+    except OSError:
+        first_core = ""
+    pairs = (line.partition(":") for line in first_core.splitlines())
+    fields = {key.strip(): value.strip() for key, _, value in pairs}
+    # Where the system does not list the features, only this host may share our libraries.
+    features = [fields[key] for key in _FIELDS if key in fields] or [platform.node()]
+    return Processor(
+        name=fields.get("model name", platform.machine()),
+        features=" ".join([platform.system(), platform.machine(), *features]),
+    )

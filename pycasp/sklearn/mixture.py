@@ -13,7 +13,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from pycasp import backends, limits
-from pycasp.sklearn import start
+from pycasp.sklearn import regularised
 from pycasp.sklearn.regularised import Recipe, Regularised
 from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.gmm.choice import choose
@@ -107,12 +107,12 @@ class GaussianMixture(_Base):  # type: ignore[misc]
         if self.init_params != "kmeans" or all(given):
             self._initialize_parameters(X, random_state)
             return Regularised.from_attributes(self)
-        labels = start.kmeans_labels(X, rows, self.n_components, random_state)
+        labels = regularised.kmeans_labels(X, rows, self.n_components, random_state)
         if any(given):
             self._initialize(X, (labels[:, None] == np.arange(self.n_components)).astype(X.dtype))
             return Regularised.from_attributes(self)
         recipe = Recipe(self.covariance_type, self.reg_covar)
-        return start.from_labels(X, labels, self.n_components, recipe)
+        return regularised.from_labels(X, labels, self.n_components, recipe)
 
     def _checked(self, X: Any) -> NDArray[Any]:
         check_is_fitted(self)
@@ -127,7 +127,7 @@ class GaussianMixture(_Base):  # type: ignore[misc]
 
 
 class _Run:
-    """EM from one start, as training_set for the EM loop.
+    """EM from one start, as a training set for the EM loop.
 
     scikit-learn judges a step by the likelihood that it began with, and keeps the step at which it
     stops. So the likelihoods given to the loop lag one step behind the mixtures, and begin with the

@@ -1,4 +1,4 @@
-"""Mixtures with scikit-learn's four covariance types, and its M-step.
+"""Mixtures with scikit-learn's four covariance types, its k-means start and its M-step.
 
 A tied covariance is a full one that every component repeats, and a spherical one is a diagonal one
 whose variances are equal. So all four run on the GMM's two kernels.
@@ -7,15 +7,24 @@ whose variances are equal. So all four run on the GMM's two kernels.
 from typing import Any, NamedTuple
 
 import numpy as np
+import sklearn
 from numpy.typing import NDArray
+from sklearn.cluster import KMeans, kmeans_plusplus
 
+from pycasp import backends
+from pycasp.backends.threads import blas_threads
 from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.gmm.covariance import DIAGONAL, FULL, Covariance
-from pycasp.specializers.gmm.mixtures import Mixtures
+from pycasp.specializers.gmm.mixtures import Mixtures, members
 from pycasp.specializers.gmm.records import Parameters, Statistics
+from pycasp.specializers.kmeans.lloyd import Lloyd
+from pycasp.specializers.rows import Rows
 
 _TINY = 1e-300
 _PRIOR_COUNT = 10 * np.finfo(np.float64).eps  # scikit-learn gives each component this much of 0.
+
+
+_MAX_STEPS, _TOLERANCE = 300, 1e-4
 
 
 class Recipe(NamedTuple):
@@ -110,3 +119,38 @@ class Regularised(Mixtures):
         offsets = stats.first / counts
         covars = self.form.covariances(stats.second, counts, offsets)
         return self.recipe.estimate(stats.counts, stats.origin + offsets, covars)
+
+
+def kmeans_labels(
+    X: NDArray[Any], rows: Rows, n_clusters: int, random_state: np.random.RandomState
+) -> NDArray[Any]:
+    centred = X - X.mean(axis=0)
+    norms = np.einsum("ij,ij->i", centred, centred)
+    # BLAS's threads would go on spinning, on the cores that ours are about to need.
+    with blas_threads(1), sklearn.config_context(skip_parameter_validation=True):
+        _, seeds = kmeans_plusplus(
+            centred, n_clusters, x_squared_norms=norms, random_state=random_state
+        )
+    lloyd, centres = Lloyd(backends.select("KMeans"), rows, n_clusters), X[seeds].astype(np.float64)
+    min_shift = _TOLERANCE * norms.mean() / X.shape[1]
+    for _ in range(_MAX_STEPS):
+        before, (_, centres) = centres, lloyd.step(centres)
+        if np.square(centres - before).sum() <= min_shift:
+            break
+    labels = lloyd.predict(centres)
+    if np.bincount(labels, minlength=n_clusters).all():
+        return labels
+    # It has its own way to refill an empty cluster, and its own warning if that fails.
+    return np.asarray(KMeans(n_clusters, init=X[seeds], n_init=1).fit(X).labels_)
+
+
+def from_labels(X: NDArray[Any], labels: NDArray[Any], M: int, recipe: Recipe) -> Regularised:
+    counts, means = np.zeros(M), np.zeros((M, X.shape[1]))
+    covars = np.zeros((M, *recipe.form.shape(X.shape[1])))
+    with blas_threads(1):
+        for m, own in enumerate(members(labels, M)):
+            if len(own):
+                x, shares = X.take(own, axis=0), np.full(len(own), 1 / len(own))
+                counts[m], means[m] = len(own), shares @ x
+                covars[m] = recipe.form.scatter(x - means[m], shares)
+    return recipe.estimate(counts, means, covars)

@@ -6,25 +6,30 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 import sklearn
+import sklearn.svm
 from numpy.typing import NDArray
 
 from pycasp import backends
-from pycasp.sklearn import dual
-from pycasp.sklearn.shortcuts import QuickSVC
-from pycasp.specializers.arguments import Doubles
+from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.svm import platt
 from pycasp.specializers.svm.kernel import PRECOMPUTED, Kernel
 from pycasp.specializers.svm.labels import MAX_CLASSES
 from pycasp.specializers.svm.machine import Decider, Machine, vote
+from pycasp.specializers.svm.pairs import all_pairs
+from pycasp.specializers.svm.sums import Weights
 from pycasp.specializers.svm.table import Table, Tables
 from pycasp.specializers.svm.training import MAX_STEPS, Options, Training
 
+_Base: Any = sklearn.svm.SVC
 _EPSILON = 1e-5
 _FEW_TERMS = 500_000
 _SAMPLED_ROWS, _MAX_ASYMMETRY = 32, 1e-6
 
 
-class SVC(QuickSVC):
+ALTERED = "The internal representation of SVC was altered"
+
+
+class SVC(_Base):  # type: ignore[misc]
     """`sklearn.svm.SVC`, with SMO and the decision function on PyCASP's kernels.
 
     Its parameters, attributes and methods are scikit-learn's, and are documented there.
@@ -95,9 +100,9 @@ class SVC(QuickSVC):
         if not len(machine.support):
             return False
 
-        coefficients, vectors = dual.coefficients(machine), machine.vectors.x
+        coefficients, vectors = _dual_coef(machine), machine.vectors.x
         if self._sparse:
-            coefficients, vectors = _as_configured(dual.with_zeros(coefficients), vectors)
+            coefficients, vectors = _as_configured(_with_zeros(coefficients), vectors)
         self.support_vectors_ = np.empty((0, 0)) if self._is_precomputed() else vectors
         self.dual_coef_, self.intercept_ = coefficients, machine.biases
         self.support_, self._n_support, self._num_iter = (
@@ -144,7 +149,7 @@ class SVC(QuickSVC):
     def _decisions(self, X: Any) -> Iterator[Doubles]:
         """(rows, pairs), for each part of the rows in turn."""
         support, counts = (np.asarray(a, np.int64) for a in (self.support_, self._n_support))
-        weights, biases = dual.weights(self._dual_coef_, counts, self._intercept_, len(support))
+        weights, biases = _pair_weights(self._dual_coef_, counts, self._intercept_, len(support))
         if self._is_precomputed():
             if X.shape[1] != self.shape_fit_[0]:
                 raise ValueError(
@@ -156,7 +161,7 @@ class SVC(QuickSVC):
             return
         vectors = Tables(self.support_vectors_).whole()
         if len(vectors) != len(support):
-            raise ValueError(dual.ALTERED)
+            raise ValueError(ALTERED)
         machine = Machine(self._kernel(), self.classes_, vectors, counts, support, weights, biases)
         tables = Tables(X, vectors.n_features)
         decider = Decider(backends.select("SVM"), machine, tables.dtype, tables.is_sparse)
@@ -180,3 +185,38 @@ def _as_configured(*matrices: Any) -> Iterator[Any]:
         indices = (array.astype(np.int32) for array in (matrix.indices, matrix.indptr))
         kind = scipy.sparse.csr_array if wants_arrays else scipy.sparse.csr_matrix
         yield kind((matrix.data, *indices), matrix.shape)
+
+
+def _dual_coef(machine: Machine) -> Doubles:
+    """LIBSVM's form: a column for each support vector, and a row for each class but its own."""
+    weights, k = machine.weights, len(machine.counts)
+    own = np.arange(k).repeat(machine.counts)[weights.columns]
+    other = all_pairs(k).sum(axis=1)[weights.row_numbers()] - own
+    table = np.zeros((k - 1, len(machine.support)))
+    table[other - (other > own), weights.columns] = weights.values
+    return table
+
+
+def _with_zeros(table: Doubles) -> Any:
+    """As CSR that stores every value, which is how scikit-learn reads it."""
+    (height, width), places = table.shape, np.arange(table.size + 1)
+    parts = table.ravel(), places[:-1] % width, places[::width]
+    return scipy.sparse.csr_array(parts, (height, width))
+
+
+def _pair_weights(
+    table: Any, counts: Indices, biases: Any, n_vectors: int
+) -> tuple[Weights, Doubles]:
+    """The reverse of `_dual_coef`. Users can set any of these, so they are checked."""
+    table = np.asarray(table.toarray() if scipy.sparse.issparse(table) else table, np.float64)
+    biases, k = np.array(biases, np.float64), len(counts)
+    n_pairs = k * (k - 1) // 2
+    if (table.shape, biases.shape, counts.sum()) != ((k - 1, n_vectors), (n_pairs,), n_vectors):
+        raise ValueError(ALTERED)
+    columns, rows = table.T.nonzero()
+    own = np.arange(k).repeat(counts)[columns]
+    first, second = np.minimum(own, rows), np.maximum(own, rows + 1)
+    pairs = first * (2 * k - first - 3) // 2 + second - 1
+    order = pairs.argsort(kind="stable")
+    starts = pairs[order].searchsorted(np.arange(n_pairs + 1))
+    return Weights(starts, columns[order], table[rows, columns][order]), biases

@@ -35,13 +35,13 @@ def real_array(name: str, value: ArrayLike) -> NDArray[Any]:
     return array
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: Any, minimum: int) -> int:
     try:
-        if not isinstance(value, bool) and operator.index(value) >= least:
+        if not isinstance(value, bool) and operator.index(value) >= minimum:
             return operator.index(value)
     except TypeError:
         pass
-    raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    raise ValueError(f"{name} must be a whole number, {minimum} or more, not {value!r}.")
 
 
 def is_number(value: object) -> bool:
@@ -53,12 +53,12 @@ def finite_number(
     value: Any,
     *,
     above: float = -math.inf,
-    least: float = -math.inf,
+    minimum: float = -math.inf,
     below: float = math.inf,
 ) -> float:
-    if is_number(value) and above < value < min(below, 1e308) and value >= max(least, -1e308):
+    if is_number(value) and above < value < min(below, 1e308) and value >= max(minimum, -1e308):
         return float(value)
-    limits = {f"above {above:g}": above, f"{least:g} or more": least, f"below {below:g}": below}
+    limits = {f"above {above:g}": above, f"{minimum:g} or more": minimum, f"below {below:g}": below}
     wanted = "".join(f", {words}" for words, limit in limits.items() if math.isfinite(limit))
     raise ValueError(f"{name} must be a finite number{wanted}, not {value!r}.")
 
@@ -101,13 +101,13 @@ def one_weight_each(sample_weight: ArrayLike, n_rows: int) -> NDArray[Any]:
 
 def greatest_weight(weights: NDArray[np.float64]) -> float:
     """Raises ValueError unless the weights are finite, none is negative and some are positive."""
-    least, most = weights.min(), weights.max()
-    if not (least >= 0 and most < np.inf):
-        bad = most if least >= 0 else least
+    lowest, highest = weights.min(), weights.max()
+    if not (lowest >= 0 and highest < np.inf):
+        bad = highest if lowest >= 0 else lowest
         raise ValueError(f"sample_weight must be finite and 0 or more, but holds {bad:g}.")
-    if most == 0:
+    if highest == 0:
         raise ValueError("sample_weight is 0 for every row. Give some of them a weight.")
-    return float(most)
+    return float(highest)
 
 
 def read_only(array: NDArray[_Element]) -> NDArray[_Element]:

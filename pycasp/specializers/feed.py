@@ -5,7 +5,7 @@ problem alone. Launches end where slices do, so their length can suit the machin
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +14,17 @@ from numpy.typing import DTypeLike, NDArray
 from pycasp.backends.base import Backend, Buffer, Spec
 from pycasp.backends.device import DeviceArray, DeviceFullError
 from pycasp.specializers.rows import Rows
-from pycasp.specializers.sources import most_bytes_copied
+from pycasp.specializers.sources import max_bytes_copied
 
 _WHOLE_TILES = 128  # Rows: a multiple of every tile size.
 
 # Enough slices to balance the threads; none so long that its own sums lose digits.
-_WANTED_SLICES, _SHORTEST_SLICE, _LONGEST_SLICE = 32, 256, 4096
+_WANTED_SLICES, _MIN_SLICE, _MAX_SLICE = 32, 256, 4096
 _MAX_WORK_IN_A_SLICE = 1 << 29
+
+
+Advance = Callable[[int], object]
+"""Called with the number of rows that have just been visited."""
 
 
 class Job(NamedTuple):
@@ -35,12 +39,12 @@ class Job(NamedTuple):
     @classmethod
     def sliced(cls, n_components: int, n_rows: int, work: int) -> "Job":
         wanted = min(n_rows // _WANTED_SLICES + _WHOLE_TILES - 1, _MAX_WORK_IN_A_SLICE // work)
-        return cls(n_components, n_rows, work, whole_tiles(wanted, _LONGEST_SLICE))
+        return cls(n_components, n_rows, work, whole_tiles(wanted, _MAX_SLICE))
 
 
-def whole_tiles(wanted: int, most: int) -> int:
+def whole_tiles(wanted: int, max_rows: int) -> int:
     """A length that a slice may have."""
-    return min(max(wanted - wanted % _WHOLE_TILES, _SHORTEST_SLICE), most)
+    return min(max(wanted - wanted % _WHOLE_TILES, _MIN_SLICE), max_rows)
 
 
 class Launch(NamedTuple):
@@ -128,13 +132,13 @@ class Feed:
     def _launch_edges(self, jobs: Sequence[Job]) -> list[int]:
         """Python handles Ctrl-C only between launches, so each has a bounded amount of work."""
         budget, threads = self.backend.work_per_launch, self.backend.threads
-        source, least_work = self.rows.source, 1
+        source, min_work = self.rows.source, 1
         if not self._stay_whole:  # Then a launch's rows are a copy, whose size is bounded too.
             row_bytes = source.n_features * source.dtype.itemsize
-            least_work = budget * row_bytes // most_bytes_copied(self.backend)
+            min_work = budget * row_bytes // max_bytes_copied(self.backend)
         edges, position, room = [0], 0, budget
         for job in jobs:
-            end, work = position + job.n_rows, max(job.work, least_work)
+            end, work = position + job.n_rows, max(job.work, min_work)
             while (end - position) * work > room:
                 fewest = 1 if position == edges[-1] else 0  # No launch is empty.
                 slices = max(room // (work * job.slice_rows), fewest)
@@ -144,3 +148,19 @@ class Feed:
                 edges.append(position)
             position, room = end, room - (end - position) * work
         return edges if position == edges[-1] else [*edges, position]
+
+
+def unwatched(n_rows: int) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def progress_bar(wanted: bool, title: str, max_rows: int) -> Iterator[Advance]:
+    if not wanted:
+        yield unwatched
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=title, total=max_rows, unit="rows", unit_scale=True) as bar:
+        yield bar.update
+        bar.total = bar.n  # A fit that settles early is complete all the same.

@@ -68,10 +68,10 @@ def gather(x: NDArray[Any], intervals: Intervals) -> NDArray[Any]:
     return x.take(rows, axis=0) if x.flags.c_contiguous and x.flags.aligned else x[rows]
 
 
-def split(intervals: Intervals, most: int) -> Iterator[tuple[slice, Intervals]]:
-    """Pieces of at most `most` rows, each with its positions."""
+def split(intervals: Intervals, max_rows: int) -> Iterator[tuple[slice, Intervals]]:
+    """Pieces of at most `max_rows` rows, each with its positions."""
     count = count_rows(intervals)
-    return cut(intervals, [*range(0, count, most), count])
+    return cut(intervals, [*range(0, count, max_rows), count])
 
 
 def cut(intervals: Intervals, edges: Sequence[int]) -> Iterator[tuple[slice, Intervals]]:

@@ -101,15 +101,17 @@ class Rows:
             )
 
     def sample(
-        self, backend: Backend, most: int, rng: np.random.Generator
+        self, backend: Backend, max_rows: int, rng: np.random.Generator
     ) -> tuple[Matrix, Matrix]:
-        """Up to `most` of the rows that have any weight, in order, and their weights.
+        """Up to `max_rows` of the rows that have any weight, in order, and their weights.
 
         If the rows are on the back end's device, then so is the sample, without an upload.
         """
         source = self.source
         n = self.count if self.weights is None else int(np.count_nonzero(self.weights))
-        positions = np.arange(n) if n <= most else np.sort(rng.choice(n, most, replace=False))
+        positions = (
+            np.arange(n) if n <= max_rows else np.sort(rng.choice(n, max_rows, replace=False))
+        )
         weights = np.ones(len(positions), source.dtype)
         if self.weights is not None:
             positions = np.flatnonzero(self.weights)[positions]
@@ -132,17 +134,17 @@ class Rows:
         if self.count == 0:
             return self
         weights = spans.gather(given, self.intervals).astype(np.float64)
-        most = greatest_weight(weights)
-        weights /= most
+        max_rows = greatest_weight(weights)
+        weights /= max_rows
         mean = weights.mean()
         weights /= mean
         return replace(
-            self, weights=weights.astype(self.source.dtype), mean_weight=float(mean * most)
+            self, weights=weights.astype(self.source.dtype), mean_weight=float(mean * max_rows)
         )
 
     def _check_in_parts(self, intervals: Intervals) -> None:
-        most = _CHECKED_AT_ONCE // self.source.n_features + 1
-        parts = [part for _, part in spans.split(intervals, most)]
+        max_rows = _CHECKED_AT_ONCE // self.source.n_features + 1
+        parts = [part for _, part in spans.split(intervals, max_rows)]
         for part, x in zip(parts, self.source.read(parts), strict=True):
             self._check(x, part)
 

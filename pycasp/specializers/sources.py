@@ -23,7 +23,7 @@ MAX_BYTES_COPIED = 1 << 24
 """What has to be converted or joined is copied whole up to this size, and otherwise in pieces."""
 
 
-def most_bytes_copied(backend: Backend) -> int:
+def max_bytes_copied(backend: Backend) -> int:
     """The same limit, for a piece that goes to this back end. Its device may be small."""
     device = backend.device
     return MAX_BYTES_COPIED if device is None else min(MAX_BYTES_COPIED, device.capacity // 16)

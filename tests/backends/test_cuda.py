@@ -17,10 +17,11 @@ from pycasp.backends.cuda_sim_backend import simulator
 from pycasp.backends.device import GPU
 from pycasp.backends.gpu import cuda_source
 from pycasp.composition.arrays import ArraysSpec
-from pycasp.specializers.custom.spec import ElementwiseSpec, StencilSpec
-from pycasp.specializers.features.spec import SpectraSpec, TrajectoriesSpec
+from pycasp.specializers.custom.launches import ElementwiseSpec, StencilSpec
+from pycasp.specializers.features.recipe import SpectraSpec
+from pycasp.specializers.features.trajectories import TrajectoriesSpec
 from pycasp.specializers.gmm.choice import Shape
-from pycasp.specializers.kmeans.spec import KMeansSpec
+from pycasp.specializers.kmeans.lloyd import KMeansSpec
 from pycasp.specializers.svm.spec import SVMSpec
 from support import ROOT, mixture
 

@@ -14,7 +14,7 @@ import pytest
 
 import pycasp
 from pycasp import GMM, CompilerError, ConfigurationError, PyCASPWarning
-from pycasp.jit import cache, processor
+from pycasp.jit import cache, compiler
 from pycasp.jit.cache import Cache
 from pycasp.jit.compiler import Compiler
 from support import DEMO, ROOT, MockCompiler, command, python
@@ -58,7 +58,7 @@ def test_the_key_covers_source_flags_compiler_and_processor(tmp_path, mock, monk
     assert builds(flags=(*FLAGS, "-O1")) == 1
     mock.path.write_text(mock.path.read_text() + "# a new version\n")
     assert (builds(), builds()) == (1, 0)
-    monkeypatch.setattr(processor, "this_processor", lambda: processor.Processor("other", "sse2"))
+    monkeypatch.setattr(cache, "this_processor", lambda: compiler.Processor("other", "sse2"))
     assert (builds(), builds()) == (1, 0)
     assert len(Cache(tmp_path / "cache").entries()) == 5
 
@@ -66,9 +66,9 @@ def test_the_key_covers_source_flags_compiler_and_processor(tmp_path, mock, monk
 def test_a_processor_is_known_by_its_features_and_not_its_clock(tmp_path, monkeypatch):
     def features(text):
         (tmp_path / "cpuinfo").write_text(text)
-        return processor.this_processor.__wrapped__().features
+        return compiler.this_processor.__wrapped__().features
 
-    monkeypatch.setattr(processor, "_CPUINFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(compiler, "_CPUINFO", tmp_path / "cpuinfo")
     assert features("flags\t: avx2\ncpu MHz\t: 1") == features("flags\t: avx2\ncpu MHz\t: 2")
     assert features("flags\t: avx2") != features("flags\t: avx2 avx512f")
     assert features("Features\t: asimd") != features("Features\t: asimd sve")

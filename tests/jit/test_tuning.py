@@ -11,7 +11,7 @@ import pycasp
 from pycasp import GMM, config
 from pycasp.backends import compiling, openmp_backend
 from pycasp.backends.openmp_backend import OpenMPBackend
-from pycasp.jit import processor, tuning
+from pycasp.jit import compiler, tuning
 from pycasp.specializers.gmm.choice import Shape
 from pycasp.specializers.svm import pairs
 from support import TARGETS, MockCompiler, assert_same_parameters, command, gmm_of, mixture
@@ -111,7 +111,7 @@ def test_each_processor_compiler_and_thread_count_has_its_own_record(races, tmp_
     assert not is_tuned(threads=77)
     assert not is_tuned(compiler=str(MockCompiler(tmp_path).path))
     monkeypatch.setattr(
-        openmp_backend, "this_processor", lambda: processor.Processor("other", "sse2")
+        openmp_backend, "this_processor", lambda: compiler.Processor("other", "sse2")
     )
     assert not is_tuned()
     assert OpenMPBackend(config.settings()).tuned() == {}

@@ -8,8 +8,7 @@ from pycasp_apps.cli.denoise import denoise
 from pycasp_apps.cli.der import der
 from pycasp_apps.cli.diarize import diarize
 from pycasp_apps.cli.events import events
-from pycasp_apps.cli.machine import cache, info, tune
-from pycasp_apps.cli.models import models
+from pycasp_apps.cli.machine import cache, info, models, tune
 from pycasp_apps.cli.music import music
 from pycasp_apps.cli.verify import verify
 

@@ -1,4 +1,4 @@
-"""What the commands that take many recordings share: their options, and finding them."""
+"""What the commands that take many recordings share: their options, inputs and results' names."""
 
 import os
 import sys
@@ -9,10 +9,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 
 from pycasp import PyCASPError
-from pycasp_apps.cli.common import explain, tell
+from pycasp_apps.cli.common import (
+    explain,
+    tell,
+)
+from pycasp_apps.common import extras
 
 if TYPE_CHECKING:
     from pycasp_apps.common.batch import Batch
+
 
 _FILES_WORTH_WORKERS = 16  # They take about a second to start.
 
@@ -146,3 +151,27 @@ def _listed(name: str) -> list[str]:
         where = "standard input" if name == "-" else name
         raise ValueError(f"There are no paths in {where}. Put one on each line.")
     return [locate(file, row.cells[0]) for row in rows]
+
+
+def names_a_file(path: Path) -> bool:
+    """For an option that takes a file or a folder, either of which may not exist yet."""
+    return bool(path.suffix) and not path.is_dir()
+
+
+def check_plot(plot: Path, n_inputs: int) -> None:
+    if names_a_file(plot):
+        if plot.suffix.lower() != ".png":
+            raise click.UsageError(f"--plot takes FILE.png or a folder, not {plot}.")
+        if n_inputs > 1:
+            raise click.UsageError(
+                f"{n_inputs} recordings cannot share one picture. Give --plot a folder instead."
+            )
+    extras.require("matplotlib", "--plot")
+
+
+def mirrored(file: Input, folder: Path, ending: str) -> Path:
+    return folder / file.relative.parent / f"{file.relative.stem}.{ending}"
+
+
+def picture(file: Input, plot: Path | None) -> Path | None:
+    return plot if plot is None or names_a_file(plot) else mirrored(file, plot, "png")

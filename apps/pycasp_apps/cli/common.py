@@ -1,13 +1,41 @@
-"""What every subcommand shares: the configuration options, and how faults are told."""
+"""What the commands share: common options, and how results and faults are printed."""
 
+import json
 import os
 import sys
 import warnings
-from typing import Any
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import pycasp
+
+if TYPE_CHECKING:
+    from pycasp_apps.verification.verifier import Verifier
+
+
+false_accept_option = click.option(
+    "--false-accept",
+    metavar="RATE",
+    type=click.FloatRange(0, 0.5, min_open=True),
+    default=0.01,
+    show_default=True,
+    help="The share of strangers that may be accepted.",
+)
+method_option = click.option(
+    "--method",
+    type=click.Choice(["auto", "neural", "thesis"]),
+    help="neural is the most accurate, and downloads 28 MB once. thesis needs no download. auto is "
+    "neural if that can run. The default is what init was given, or else auto.",
+)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one array of objects.")
+force_option = click.option(
+    "--force", is_flag=True, help="Replace files that PyCASP did not write, or that were changed."
+)
 
 
 def configuration_options() -> list[click.Parameter]:
@@ -84,3 +112,51 @@ def _configure(file: str | None, backend: str | None) -> None:
     if file is not None:
         pycasp.configure(file)
     experimental.settings()  # A faulty setting stops the command before any work.
+
+
+def is_given(option: str) -> bool:
+    source = click.get_current_context().get_parameter_source(option)
+    return source is not click.core.ParameterSource.DEFAULT
+
+
+def open_verifier(store: Path, method: str | None) -> "Verifier":
+    """Of a store in which someone is enrolled."""
+    from pycasp_apps.verification.gallery import Gallery
+
+    gallery = Gallery(store, method)
+    verifier = gallery.everyone()
+    if gallery.n_unsaved:
+        option = f" --method {method}" if method else ""
+        tell(
+            f"Worked out {gallery.n_unsaved} of the voiceprints from their stored speech. To save "
+            f"that time, run `pycasp verify update{option}` on {store}."
+        )
+    return verifier
+
+
+def json_array(rows: Sequence[dict[str, Any]]) -> str:
+    """An array with a row on each line."""
+    from pycasp_apps.common.text import printable
+
+    lines = ",\n".join(f"  {printable(json.dumps(row, ensure_ascii=False))}" for row in rows)
+    return f"[\n{lines}\n]\n" if rows else "[]\n"
+
+
+def tabbed(rows: Iterable[Iterable[object]]) -> str:
+    """A line for each row. No name can break one, or reach the terminal as an escape code."""
+    from pycasp_apps.common.text import printable
+
+    return "".join("\t".join(printable(str(cell)) for cell in row) + "\n" for row in rows)
+
+
+def encoded(text: str) -> bytes:
+    """A file name's bytes that are not UTF-8 become \\udcXX, which JSON reads back as they were."""
+    return text.encode(errors="backslashreplace")
+
+
+def emit(text: str) -> None:
+    """Write UTF-8 to standard output, whatever the terminal's encoding."""
+    from tqdm import tqdm
+
+    with tqdm.external_write_mode(sys.stdout):
+        click.echo(encoded(text), nl=False)

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from pycasp_apps.cli.common import Command
-from pycasp_apps.cli.outputs import force_option
+from pycasp_apps.cli.common import Command, force_option
 
 
 @click.command(cls=Command)

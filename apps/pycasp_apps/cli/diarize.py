@@ -5,10 +5,8 @@ from typing import Any
 
 import click
 
-from pycasp_apps.cli.batch import files_from_option, find_inputs, runner_options
-from pycasp_apps.cli.common import Command
-from pycasp_apps.cli.outputs import check_plot, force_option
-from pycasp_apps.cli.verify_options import false_accept_option, is_given
+from pycasp_apps.cli.batch import check_plot, files_from_option, find_inputs, runner_options
+from pycasp_apps.cli.common import Command, false_accept_option, force_option, is_given
 
 _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
 
@@ -101,7 +99,7 @@ def diarize(
         check_plot(plot, len(inputs))
 
     from pycasp_apps.cli.diarize_run import Run
-    from pycasp_apps.cli.failures import USUAL_NAME
+    from pycasp_apps.cli.results import FAILURE_LIST
 
     run = Run(
         inputs,
@@ -116,19 +114,21 @@ def diarize(
         force=force,
     )
     if failure_list is None and output is not None and (running["runner"] or resume):
-        failure_list = output / USUAL_NAME
+        failure_list = output / FAILURE_LIST
     files_left = run.unfinished() if resume else inputs
     run.claim(files_left, None if files_from is None else Path(files_from), failure_list)
     run.execute(files_left, failure_list, **running)
 
 
-def _check_counts(exact: int | None, least: int | None, most: int | None) -> None:
-    if exact and (least or most):
+def _check_counts(exact: int | None, min_speakers: int | None, max_speakers: int | None) -> None:
+    if exact and (min_speakers or max_speakers):
         raise click.UsageError(
             "--speakers gives the exact number, so leave out --min-speakers and --max-speakers."
         )
-    if least and most and least > most:
-        raise click.UsageError(f"--min-speakers, {least}, is more than --max-speakers, {most}.")
+    if min_speakers and max_speakers and min_speakers > max_speakers:
+        raise click.UsageError(
+            f"--min-speakers, {min_speakers}, is more than --max-speakers, {max_speakers}."
+        )
 
 
 def _check_format(format: str | None, transcript: Path | None) -> None:

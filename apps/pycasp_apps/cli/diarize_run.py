@@ -4,20 +4,54 @@ import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pycasp import Turn, format_rttm
-from pycasp_apps.cli import failures, outputs
-from pycasp_apps.cli.batch import Input, finish, start_batch
-from pycasp_apps.cli.common import tell, warn
+from pycasp_apps.cli.batch import Input, finish, mirrored, picture, start_batch
+from pycasp_apps.cli.common import (
+    emit,
+    json_array,
+    open_verifier,
+    tell,
+    warn,
+)
 from pycasp_apps.cli.companions import SpeechFile, TranscriptFinder
-from pycasp_apps.cli.job import Request, diarize_file
-from pycasp_apps.cli.results import Results, check_places
-from pycasp_apps.cli.verify_options import open_verifier
+from pycasp_apps.cli.results import Results, check_places, is_earlier_list, write_failures
 from pycasp_apps.common.ids import recording_ids, speaker_ids
 from pycasp_apps.common.stamps import content, fingerprint, stamps
+from pycasp_apps.diarization import diarize
 from pycasp_apps.diarization.diarizer import prepare_map
+from pycasp_apps.transcripts import Transcript
 from pycasp_apps.transcripts.transcript import file_format
+
+if TYPE_CHECKING:
+    from pycasp_apps.verification.verifier import Verifier
+
+
+class Request(NamedTuple):
+    source: Path | str
+    transcript: Path | None
+    speech: list[tuple[float, float]] | None
+
+
+def diarize_file(
+    request: Request,
+    *,
+    verifier: "Verifier | None",
+    false_accept: float,
+    format: str | None,
+    **options: Any,
+) -> tuple[list[Turn], str | None]:
+    """The turns, and the text of any transcript with their speakers. Nothing is written.
+
+    `options` are those of `diarize`.
+    """
+    path, transcript, speech = request
+    words = None if transcript is None else Transcript(transcript)  # Its faults are told first.
+    turns = diarize(path, speech=speech, **options)
+    if verifier is not None:
+        turns = verifier.name_turns(path, turns, false_accept=false_accept)
+    return turns, None if words is None else words.label(turns, format=format)
 
 
 class Run:
@@ -79,7 +113,7 @@ class Run:
         read = [*self._read, *(file.path for file in self._ids)]
         if self._transcripts:
             read += [path for file in self._ids for path in self._transcripts.matches(file)]
-        if files_from and not failures.is_earlier_list(self._results, files_from, failure_list):
+        if files_from and not is_earlier_list(self._results, files_from, failure_list):
             read.append(files_from)
         written = [(str(file.path), path) for file in self._ids for path in self._paths(file)]
         check_places(written + ([("the failures", failure_list)] if failure_list else []), read)
@@ -110,9 +144,9 @@ class Run:
             with batch.attempt(files[k].source):
                 self._write(files[k], turns, text)
         if self._format == "json" and not (self._output or self._transcripts):
-            outputs.emit(outputs.json_array(self._rows))
+            emit(json_array(self._rows))
         if failure_list is not None:
-            failures.write(self._results, failure_list, list(self._ids), batch.failures)
+            write_failures(self._results, failure_list, list(self._ids), batch.failures)
         finish(batch)
 
     def _request(self, file: Input) -> Request | Exception:
@@ -161,16 +195,16 @@ class Run:
             ids = speaker_ids([*enrolled, *(turn.speaker for turn in turns)])
             text = format_rttm({recording: [t._replace(speaker=ids[t.speaker]) for t in turns]})
         if destination is not None:
-            text = outputs.json_array(rows) if text is None else text
+            text = json_array(rows) if text is None else text
             self._results.write(destination, text, recipe)
         elif text is None:
             self._rows += rows
         else:
-            outputs.emit(text)
-        if picture := self._picture(file):
+            emit(text)
+        if png_path := self._picture(file):
             from pycasp_apps.diarization.plot import save_timeline
 
-            with self._results.writing(picture, recipe) as png:
+            with self._results.writing(png_path, recipe) as png:
                 save_timeline(turns, png, title=file.path.name)
 
     def _paths(self, file: Input) -> list[Path]:
@@ -181,10 +215,10 @@ class Run:
 
     def _destination(self, file: Input) -> Path | None:
         ending = self._format or self._endings.get(file, "rttm")
-        return self._output and outputs.mirrored(file, self._output, ending)
+        return self._output and mirrored(file, self._output, ending)
 
     def _picture(self, file: Input) -> Path | None:
-        return outputs.picture(file, self._plot)
+        return picture(file, self._plot)
 
 
 def _rows(path: Path | str, recording: str, turns: Sequence[Turn]) -> list[dict[str, Any]]:

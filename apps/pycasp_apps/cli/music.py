@@ -1,11 +1,13 @@
 """pycasp music"""
 
+import os
+import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from pycasp_apps.cli import music_formats, outputs
 from pycasp_apps.cli.batch import (
     files_from_option,
     find_inputs,
@@ -13,10 +15,17 @@ from pycasp_apps.cli.batch import (
     runner_options,
     start_batch,
 )
-from pycasp_apps.cli.common import Command, configuration_options, tell, warn
+from pycasp_apps.cli.common import (
+    Command,
+    configuration_options,
+    emit,
+    json_array,
+    tell,
+    warn,
+)
 
 if TYPE_CHECKING:
-    from pycasp_apps.music import Changes
+    from pycasp_apps.music import Changes, Recommendation
 
 
 @click.group(params=configuration_options())
@@ -112,9 +121,9 @@ def recommend(library: Path, as_json: bool, as_m3u: bool, **query: Any) -> None:
     if not songs:
         warn("There is nothing to recommend: the query leaves out every song in the library.")
     if as_m3u:
-        click.echo(music_formats.m3u(songs), nl=False)
+        click.echo(_m3u(songs), nl=False)
     else:
-        outputs.emit((music_formats.json_array if as_json else music_formats.table)(songs))
+        emit((_json if as_json else _table)(songs))
 
 
 @music.command(cls=Command)
@@ -132,7 +141,7 @@ def recommend(library: Path, as_json: bool, as_m3u: bool, **query: Any) -> None:
 )
 def serve(library: Path, host: str, port: int) -> None:
     """Search, recommend and play in a browser."""
-    from pycasp_apps.music import extras
+    from pycasp_apps.common import extras
 
     for module in ("starlette", "uvicorn"):
         extras.require(module, "Serving")
@@ -159,3 +168,49 @@ def _summary(library: Path, n_songs: int, changes: "Changes") -> str:
         f"{library} has {n_songs:,} song{'s' * (n_songs != 1)}{f': {done}' if done else ''}."
         + " Learned its model." * changes.relearned
     )
+
+
+def _table(songs: "Sequence[Recommendation]") -> str:
+    from pycasp_apps.common.text import printable
+
+    if not songs:
+        return ""
+    rows = [("Score", "Artist", "Title", "Path")]
+    for song in songs:
+        rows.append((f"{song.score:5.2f}", song.artist, song.title, printable(_short(song))))
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    padded = (
+        (cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
+        for row in rows
+    )
+    return "".join("  ".join(cells).rstrip() + "\n" for cells in padded)
+
+
+def _json(songs: "Sequence[Recommendation]") -> str:
+    rows = [
+        vars(s) | {"path": str(s.path), "score": round(s.score, 4), "seconds": round(s.seconds, 2)}
+        for s in songs
+    ]
+    return json_array(rows)
+
+
+def _m3u(songs: "Sequence[Recommendation]") -> bytes:
+    """With absolute paths, so that it plays wherever it is saved."""
+    lines = [b"#EXTM3U"]
+    for song in songs:
+        name = " - ".join(filter(None, [song.artist, song.title]))
+        path = os.fsencode(song.path)
+        lines.append(f"#EXTINF:{song.seconds:.0f},{name}".encode())
+        lines.append(path if path.splitlines() == [path] else song.path.as_uri().encode())
+    return b"\n".join([*lines, b""])
+
+
+def _short(song: "Recommendation") -> str:
+    here = song.path.cwd()
+    return str(song.path.relative_to(here) if song.path.is_relative_to(here) else song.path)
+
+
+def _width(text: str) -> int:
+    """In a terminal's columns."""
+    spacing = (letter for letter in text if not unicodedata.combining(letter))
+    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in spacing)

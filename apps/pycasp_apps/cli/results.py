@@ -12,14 +12,14 @@ import os
 import sys
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import click
 
-from pycasp_apps.cli.common import tell
-from pycasp_apps.cli.outputs import encoded
+from pycasp_apps.cli.batch import Input, cause
+from pycasp_apps.cli.common import encoded, tell
 from pycasp_apps.common.files import replacing
 from pycasp_apps.common.stamps import digest
 
@@ -27,6 +27,11 @@ LEDGER = ".pycasp-results"
 
 _TITLE = "# Format 1. Digests of the results here, by which PyCASP knows those that it may replace."
 _FILES_NAMED = 10
+
+
+FAILURE_LIST = "failures.list"
+
+_LIST_TITLE = "# Files on which pycasp failed. Give this list to --files-from to try them again.\n"
 
 
 class Entry(NamedTuple):
@@ -154,3 +159,31 @@ def _identity(path: Path) -> str:
     if sys.platform in ("darwin", "win32"):  # Their disks usually ignore case.
         real = unicodedata.normalize("NFC", real).casefold()
     return real
+
+
+def write_failures(
+    results: Results, path: Path, files: Sequence[Input], errors: Mapping[Path | str, Exception]
+) -> None:
+    """As a list that --files-from takes. With no failures, remove any earlier list."""
+    if not (failed := [file for file in files if file.source in errors]):
+        results.remove(path)
+        return
+    entries = []
+    for file in failed:
+        line = _marked(file)
+        if "\n" in line or "\r" in line:  # It would be read as two other files.
+            line = f"# {line!r}"
+        entries.append(f"\n# {' '.join(cause(errors[file.source]).split())}\n{line}\n")
+    results.write(path, _LIST_TITLE + "".join(entries))
+    tell(f"{len(failed)} of {len(files)} files failed. They are listed in {path}.")
+
+
+def is_earlier_list(results: Results, given: Path, path: Path | None) -> bool:
+    """Whether a list of inputs is the last run's failures, which may give way to this run's."""
+    return path is not None and given.resolve() == path.resolve() and results.is_ours(given)
+
+
+def _marked(file: Input) -> str:
+    """With "/./" before the part that -o mirrors, so that its result goes to the same place."""
+    whole, relative = file.uri or file.path.absolute().as_posix(), file.relative.as_posix()
+    return f"{whole.removesuffix(relative)}./{relative}" if "/" in relative else whole

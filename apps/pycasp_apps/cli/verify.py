@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 import pycasp
-from pycasp_apps.cli import outputs
 from pycasp_apps.cli.batch import (
     files_from_option,
     find_inputs,
@@ -16,12 +15,19 @@ from pycasp_apps.cli.batch import (
     runner_options,
     start_batch,
 )
-from pycasp_apps.cli.common import Command, configuration_options, tell, warn
-from pycasp_apps.cli.verify_options import (
+from pycasp_apps.cli.common import (
+    Command,
+    configuration_options,
+    emit,
     false_accept_option,
     is_given,
+    json_array,
+    json_option,
     method_option,
     open_verifier,
+    tabbed,
+    tell,
+    warn,
 )
 from pycasp_apps.cli.verify_trials import calibrate, evaluate
 from pycasp_apps.common.ids import one_word
@@ -132,7 +138,7 @@ def _decision_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
         runner_options,
         method_option,
-        outputs.json_option,
+        json_option,
         click.option(
             "--threshold", type=float, help="Accept scores above this, whatever the channel."
         ),
@@ -184,7 +190,7 @@ def list_speakers(store: Path, name: str | None) -> None:
         rows = [[person, f"{seconds:.1f}"] for person, seconds in speakers.enrolled().items()]
     else:
         rows = [[c.id, f"{c.seconds:.1f}", c.source or ""] for c in speakers.clips(name)]
-    outputs.emit(outputs.tabbed(rows))
+    emit(tabbed(rows))
 
 
 @verify.command(cls=Command)
@@ -250,9 +256,9 @@ def _decide(
         else:
             answer = ("accept" if speaker else "reject") if claim else speaker or names.NOBODY
             cells = [answer, f"{score:.2f}", f"{bar:.2f}", files[k]]
-            outputs.emit(outputs.tabbed([cells[:3] if is_one_file else cells]))
+            emit(tabbed([cells[:3] if is_one_file else cells]))
     if as_json:
-        outputs.emit(outputs.json_array(rows))
+        emit(json_array(rows))
     finish(batch)
 
 

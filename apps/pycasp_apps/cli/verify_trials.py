@@ -7,10 +7,16 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pycasp_apps.cli import outputs
 from pycasp_apps.cli.batch import finish, start_batch
-from pycasp_apps.cli.common import Command, tell
-from pycasp_apps.cli.verify_options import false_accept_option, method_option, open_verifier
+from pycasp_apps.cli.common import (
+    Command,
+    false_accept_option,
+    force_option,
+    method_option,
+    open_verifier,
+    tell,
+)
+from pycasp_apps.common import extras
 
 if TYPE_CHECKING:
     from pycasp_apps.common.batch import Batch
@@ -30,7 +36,7 @@ _TRIALS_HELP = "Lines of: speaker path target|nontarget."
 @click.option("--plot", metavar="FILE.png", type=Path, help="Draw the DET curve.")
 @false_accept_option
 @method_option
-@outputs.force_option
+@force_option
 def evaluate(
     store: Path | None,
     background: Path | None,
@@ -76,7 +82,7 @@ def evaluate(
     counts = f"{n_targets} target and {len(listed) - n_targets} nontarget trials"
     click.echo(
         f"{'EER':<14}{tradeoff.equal_error_rate:7.2%}  of {counts}\n"
-        f"{'minDCF':<14}{tradeoff.least_cost:7.4f}  normalised, with Cmiss {detection.MISS_COST}, "
+        f"{'minDCF':<14}{tradeoff.min_dcf:7.4f}  normalised, with Cmiss {detection.MISS_COST}, "
         f"Cfa {detection.FALSE_ACCEPT_COST} and Ptarget {detection.TARGET_PRIOR}"
     )
     _print_errors(verifier, listed, found, false_accept)
@@ -137,7 +143,7 @@ def _check_plot(plot: Path | None) -> None:
             f"{plot} must end in {' or '.join(PICTURES)}.", param_hint="--plot"
         )
     if plot is not None:
-        outputs.require_matplotlib()
+        extras.require("matplotlib", "--plot")
 
 
 def _make_store(

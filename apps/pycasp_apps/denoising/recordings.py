@@ -27,7 +27,7 @@ FORMATS = {
 }
 """By the file's ending: libsndfile's format, and its codec if there is no choice."""
 
-_LOUDEST = 1e9  # Far beyond full scale, and its power still fits in float32.
+_MAX_AMPLITUDE = 1e9  # Far beyond full scale, and its power still fits in float32.
 _MAX_BYTES = {"WAV": 1 << 32, "AIFF": 1 << 31}  # What their headers can count.
 _DEEP = ("PCM_24", "PCM_32", "FLOAT", "DOUBLE")
 
@@ -53,7 +53,7 @@ def read(path: Path) -> AudioStream:
         for samples, rate in itertools.chain([first], blocks):
             if (rate, samples.shape[1]) != form:
                 raise ValueError(f"{path} changes its rate or its channels. Convert it to WAV.")
-            yield samples.clip(-_LOUDEST, _LOUDEST)
+            yield samples.clip(-_MAX_AMPLITUDE, _MAX_AMPLITUDE)
 
     return AudioStream(*form, subtype, steady())
 

@@ -51,10 +51,10 @@ def _gain(power: float, smoothed: float, noise: float, floor: float) -> float:
 
 
 def denoise(
-    blocks: Iterable[NDArray[np.float32]], rate: int, most_decibels: float
+    blocks: Iterable[NDArray[np.float32]], rate: int, max_decibels: float
 ) -> Iterator[NDArray[np.float32]]:
     """As many (samples, channels) as there are in the blocks, with less noise in each channel."""
-    floor = 10 ** (-most_decibels / 20)
+    floor = 10 ** (-max_decibels / 20)
     return spectra.filtered(blocks, rate, _BLOCK_FRAMES, lambda each: _filter(each, floor))
 
 

@@ -1,8 +1,8 @@
 """Speaker diarization: who spoke when."""
 
 from pycasp import Turn
-from pycasp_apps.diarization.diarizer import diarize
-from pycasp_apps.diarization.models import Models, load_models
+from pycasp_apps.diarization.diarizer import diarize, load_models
+from pycasp_apps.diarization.options import Models
 from pycasp_apps.diarization.scoring import Errors, der
 
 __all__ = ["Errors", "Models", "Turn", "der", "diarize", "load_models"]

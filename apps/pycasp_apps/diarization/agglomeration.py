@@ -74,15 +74,15 @@ class Pieces(NamedTuple):
         return np.column_stack([vectors, w, w**2, (vectors**2).sum(axis=1)])
 
 
-def cluster(pieces: Pieces, least: int, most: int) -> tuple[Labels, Frames]:
-    """Each piece's speaker, of `least` to `most`, and its cosine with each of them."""
+def cluster(pieces: Pieces, min_speakers: int, max_speakers: int) -> tuple[Labels, Frames]:
+    """Each piece's speaker, and its cosine with each speaker."""
     rows = pieces.statistics()
     labels = _agglomerated(rows, pieces.clear_frames)
     labels = _linked(rows, labels, pieces.times)
-    while labels.max() + 1 > most:
+    while labels.max() + 1 > max_speakers:
         labels = _without_one(rows, labels)
     labels = np.where(labels < 0, _cosines(pieces, rows, labels).argmax(axis=1), labels)
-    while labels.max() + 1 < least:
+    while labels.max() + 1 < min_speakers:
         labels = _with_one_more(pieces, rows, labels)
     return labels, _cosines(pieces, rows, labels)
 

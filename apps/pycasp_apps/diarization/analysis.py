@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pycasp_apps.diarization.models import Models
-from pycasp_apps.diarization.recording import Spans, SpeechFeatures
+from pycasp_apps.diarization.options import Models, Options
+from pycasp_apps.diarization.recording import SpeechFeatures
 from pycasp_apps.speech import embeddings
 from pycasp_apps.speech.detector import (
     CERTAIN,
     LIKELY,
-    LONGEST_PAUSE_FRAMES,
+    MAX_PAUSE_FRAMES,
     Speech,
     speech_in,
     speech_odds,
@@ -58,14 +58,12 @@ class Analysis:
     clear: Mask
     """Where both detectors are sure of that, as they seldom are of a laugh or a cough."""
     segmentation: Segmentation
-    is_speech_given: bool
 
     @classmethod
-    def of(
-        cls, source: Source, rate: int | None, spans: Spans | None, models: Models, progress: bool
-    ) -> "Analysis":
-        """`spans` are the speech in seconds, if known. A file is never all in memory."""
-        probabilities, spectra, banks = _one_pass(sample_blocks(source, rate, progress), models)
+    def of(cls, source: Source, rate: int | None, options: Options) -> "Analysis":
+        """A file is never all in memory."""
+        blocks, spans = sample_blocks(source, rate, options.progress), options.speech
+        probabilities, spectra, banks = _one_pass(blocks, options.models)
         segmentation = Segmentation(probabilities, 0, len(spectra))
         nobody, one, two = segmentation.counts().T
         activity, voiced = voice_activity(spectra), nobody < 0.5
@@ -74,7 +72,7 @@ class Analysis:
         overlap = speech & (two > 0.5)
         solo = speech & voiced & ~overlap
         masks = speech, overlap, solo, clear
-        return cls(spectra, banks, *masks, segmentation, spans is not None)
+        return cls(spectra, banks, *masks, segmentation)
 
     def for_gmms(self) -> SpeechFeatures:
         """The cepstra of the solo frames."""
@@ -104,7 +102,7 @@ def _agreed(voiced: Mask, activity: Activity) -> Mask:
     The segmentation network hears distant and overlapping voices better. Our own detector knows
     better where speech ends, and what is a dog, an engine or a tune.
     """
-    ours, theirs = runs(speech_in(activity).turns), bridged(runs(voiced), LONGEST_PAUSE_FRAMES)
+    ours, theirs = runs(speech_in(activity).turns), bridged(runs(voiced), MAX_PAUSE_FRAMES)
     ours = ours[in_runs(np.add, voiced, ours) > MIN_AGREEMENT * np.diff(ours)[:, 0]]
     is_likely = in_runs(np.maximum, speech_odds(activity), theirs) > LIKELY
     n_begun = ours[:, 0].searchsorted(theirs[:, 1] + REACH)

@@ -32,9 +32,8 @@ def whitened(frames: Frames) -> Frames:
     frames = frames - frames.mean(axis=0, dtype=float).astype(np.float32)
     sample = _local_sample(frames).astype(float)
     covariance = sample.T @ sample / len(sample)
-    covariance += np.diag(
-        1e-3 * covariance.diagonal() + 1e-20
-    )  # Columns may repeat, or be constant.
+    # Columns may repeat, or be constant.
+    covariance += np.diag(1e-3 * covariance.diagonal() + 1e-20)
     return np.asarray(frames @ np.linalg.inv(np.linalg.cholesky(covariance)).T.astype(np.float32))
 
 

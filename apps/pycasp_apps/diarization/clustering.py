@@ -14,7 +14,7 @@ from pycasp import KMeans
 from pycasp_apps.common.vectors import unit
 from pycasp_apps.diarization.blocks import BLOCK_FRAMES, Blocks, Labels
 from pycasp_apps.diarization.conditions import joined, mutual_best
-from pycasp_apps.diarization.resegmentation import likeliest_turns
+from pycasp_apps.diarization.resegmentation import turn_model
 from pycasp_apps.speech.frames import HOP_SECONDS, Frames
 
 Matrix = NDArray[np.float64]
@@ -23,7 +23,7 @@ CLUSTERS_PER_ROOT_SECOND, MAX_CLUSTERS = 2.0, 64
 PIECE_BLOCKS, MAX_PIECES = 8, 4000
 DIRECTIONS = 19  # As many as there are features, so that k-means needs no new kernel.
 
-SHORTEST_TURN_BLOCKS = 3
+MIN_TURN_BLOCKS = 3
 CHANGE_COST = 25.0
 
 # A Gaussian cut in half has a d' of 2.65, and more if a tail is cut off. The three figures were
@@ -47,30 +47,30 @@ PROBE_BLOCKS, CROWD_BLOCKS, MAX_CROWD_CLUSTERS = 4, 16, 600
 CROWD_THRESHOLD = 0.8
 
 
-def cluster(blocks: Blocks, n_first: int | None, least: int) -> Labels:
-    """Label the blocks with `least` or more speakers, starting from `n_first` clusters."""
+def cluster(blocks: Blocks, n_first: int | None, min_speakers: int) -> Labels:
+    """Label the blocks with `min_speakers` or more speakers, starting from `n_first` clusters."""
     # With more speech there are more clusters, and each has more of it.
     seconds = len(blocks) * BLOCK_FRAMES * HOP_SECONDS
-    usual = max(min(round(CLUSTERS_PER_ROOT_SECOND * seconds**0.5), MAX_CLUSTERS), 2 * least)
+    usual = max(min(round(CLUSTERS_PER_ROOT_SECOND * seconds**0.5), MAX_CLUSTERS), 2 * min_speakers)
     labels, _ = _purified(
-        blocks, _first_clusters(blocks, min(n_first or usual, len(blocks))), least
+        blocks, _first_clusters(blocks, min(n_first or usual, len(blocks))), min_speakers
     )
-    labels = merged(blocks, labels, least, len(blocks))
+    labels = merged(blocks, labels, min_speakers, len(blocks))
     if n_first or seconds < MIN_CROWD_SECONDS:
         return labels
     # The clusters were too few if hardly any merged, or if each holds several voices.
     probes = Probes.of(blocks)
     is_full = labels.max() + 1 > MAX_SURVIVING_SHARE * usual
     if is_full or probes.neighbours - probes.within(labels) > MAX_IMPURITY:
-        return _crowd(blocks, probes, least)
+        return _crowd(blocks, probes, min_speakers)
     return labels
 
 
-def merged(blocks: Blocks, labels: Labels, least: int, most: int) -> Labels:
-    """Merge clusters until `least` to `most` are left, and no two more than that are one voice."""
+def merged(blocks: Blocks, labels: Labels, min_speakers: int, max_speakers: int) -> Labels:
+    """Merge clusters until no two are one voice, within these bounds on their number."""
     while True:
-        labels, scores = _purified(blocks, labels, least)
-        if not (pairs := _pairs_to_merge(separations(scores, labels), least, most)):
+        labels, scores = _purified(blocks, labels, min_speakers)
+        if not (pairs := _pairs_to_merge(separations(scores, labels), min_speakers, max_speakers)):
             return labels
         labels = joined(pairs, scores.shape[1])[labels]
 
@@ -128,18 +128,20 @@ class Probes(NamedTuple):
         return float(self.cosines(labels).diagonal()[labels].mean())
 
 
-def _crowd(blocks: Blocks, probes: Probes, least: int) -> Labels:
+def _crowd(blocks: Blocks, probes: Probes, min_speakers: int) -> Labels:
     """Among dozens of voices, merging by d' snowballs, since a mixed cluster has a wide spread.
 
     So this starts from short runs, and merges those that are nearly as alike as neighbours are.
     """
-    length = min(max(CROWD_BLOCKS, len(blocks) // MAX_CROWD_CLUSTERS), len(blocks) // least)
+    length = min(max(CROWD_BLOCKS, len(blocks) // MAX_CROWD_CLUSTERS), len(blocks) // min_speakers)
     labels = np.arange(len(blocks)) // length
     while True:
-        labels, _ = _purified(blocks, labels, least)
+        labels, _ = _purified(blocks, labels, min_speakers)
         cosines = probes.cosines(labels)
         np.fill_diagonal(cosines, -np.inf)
-        pairs = mutual_best(cosines, CROWD_THRESHOLD * probes.neighbours)[: len(cosines) - least]
+        pairs = mutual_best(cosines, CROWD_THRESHOLD * probes.neighbours)[
+            : len(cosines) - min_speakers
+        ]
         if not pairs:
             return labels
         labels = joined(pairs, len(cosines))[labels]
@@ -161,26 +163,28 @@ def _first_clusters(blocks: Blocks, count: int) -> Labels:
     return np.unique(model.predict(points)[nearest], return_inverse=True)[1]
 
 
-def _purified(blocks: Blocks, labels: Labels, least: int) -> tuple[Labels, Frames]:
-    """Move blocks to the models that suit them, unless that leaves fewer than `least` clusters.
+def _purified(blocks: Blocks, labels: Labels, min_speakers: int) -> tuple[Labels, Frames]:
+    """Move blocks to the models that suit them, unless that leaves too few clusters.
 
     Also gives the blocks' scores under the models that are left.
     """
     scores = blocks.held_out_scores(labels)
-    moved = likeliest_turns(scores, SHORTEST_TURN_BLOCKS, CHANGE_COST)
+    moved = turn_model(scores.shape[1], MIN_TURN_BLOCKS, CHANGE_COST).decode(scores)
     left, moved = np.unique(moved, return_inverse=True)
-    return (moved, scores[:, left]) if len(left) >= least else (labels, scores)
+    return (moved, scores[:, left]) if len(left) >= min_speakers else (labels, scores)
 
 
-def _pairs_to_merge(distances: Matrix, least: int, most: int) -> list[tuple[int, int]]:
+def _pairs_to_merge(
+    distances: Matrix, min_speakers: int, max_speakers: int
+) -> list[tuple[int, int]]:
     """The closest pair if it should merge, and any others that plainly should."""
     K = len(distances)
     np.fill_diagonal(distances, np.inf)
     nearest = distances.argmin(axis=1)
     pairs: list[tuple[int, int]] = []
     for j in distances.min(axis=1).argsort(kind="stable"):
-        limit = PLAINLY_ONE_VOICE if pairs else np.inf if most < K else SEPARATION
+        limit = PLAINLY_ONE_VOICE if pairs else np.inf if max_speakers < K else SEPARATION
         is_mutual = j < (k := nearest[j]) and nearest[k] == j
-        if is_mutual and distances[j, k] < limit and K - len(pairs) > least:
+        if is_mutual and distances[j, k] < limit and K - len(pairs) > min_speakers:
             pairs.append((j, k))
     return pairs

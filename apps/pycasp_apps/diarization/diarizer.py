@@ -1,40 +1,25 @@
-"""`diarize`: its checks, and the choice of a method."""
+"""`diarize`: its checks, and the choice of a method and of its models."""
 
+import functools
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from pycasp import PyCASPWarning, Turn
+from pycasp import Turn
 from pycasp_apps.common.clock import watched_clock, with_clock
 from pycasp_apps.common.files import is_hdfs
-from pycasp_apps.common.pretrained import SPEAKER, warming_up
-from pycasp_apps.common.threads import small_products
+from pycasp_apps.common.pretrained import SEGMENTATION, SPEAKER, load, load_if_possible
 from pycasp_apps.diarization import hmm, neural, thesis
-from pycasp_apps.diarization.analysis import Analysis
-from pycasp_apps.diarization.models import Models, load_models
-from pycasp_apps.diarization.recording import (
-    MIN_FRAMES_PER_SPEAKER,
-    Regions,
-    Spans,
-    SpeechFeatures,
-    features_in,
-    spans_of,
-)
-from pycasp_apps.diarization.turns import turns_of
-from pycasp_apps.speech.frames import HOP_SECONDS, Source, checked
+from pycasp_apps.diarization.options import Models, Options
+from pycasp_apps.diarization.recording import Regions, features_in, spans_of
+from pycasp_apps.speech.frames import Source, checked
 
-METHODS = ("auto", "neural", "hmm", "thesis")
+METHODS = {"neural": neural.diarize, "hmm": hmm.diarize, "thesis": thesis.diarize}
 GMM_OPTIONS = ("components", "dim", "clusters")
-
-# A change is placed only to within about this, so a shorter turn beside a pause is its error.
-SHORTEST_TURN_FRAMES = {"hmm": 30, "thesis": 50}
-# People hear a pause this long as part of a turn, if the same voice goes on after it.
-LONGEST_PAUSE_FRAMES = 70
 
 
 def diarize(
@@ -63,53 +48,36 @@ def diarize(
     The other two start from `clusters` clusters, with `components` Gaussians over `dim` features.
     """
     _check_counts(rate=rate, components=components, dim=dim, clusters=clusters)
-    least, most = _bounds(speakers, min_speakers, max_speakers, clusters)
+    bounds = _bounds(speakers, min_speakers, max_speakers, clusters)
     wants_networks = _wants_networks(method, components=components, dim=dim, clusters=clusters)
     spans = None if speech is None else spans_of(speech)
-    source = checked(source, rate)
+    source, networks = checked(source, rate), Models(None, None)
+    if features_in(source) is not None:
+        if method == "neural":
+            raise ValueError("The neural method needs audio, not features. Use the hmm method.")
+    elif wants_networks:
+        networks = _networks(source, method, models)
+    chosen = "neural" if networks.segmentation else "thesis" if method == "thesis" else "hmm"
 
-    with watched_clock() as clock:
-        if (features := features_in(source)) is not None:
-            if method == "neural":
-                raise ValueError("The neural method needs audio, not features. Use the hmm method.")
-            recording = SpeechFeatures.of_features(features, spans, dim)
-        elif wants_networks and (models := _networks(source, method, models)).segmentation:
-            turns = _with_networks(source, rate, spans, models, least, most, progress)
-            return with_clock(turns, clock)
-        else:
-            recording = SpeechFeatures.of_audio(source, rate, spans, dim, progress)
-    if not recording.speech.turns.any():
-        return []
-
-    least = _feasible(least, len(recording.frames))
-    method = "thesis" if method == "thesis" else "hmm"
-    with _steps(progress) as begin:
-        label_frames = thesis.label_frames if method == "thesis" else hmm.label_frames
-        labels = label_frames(recording, least, most, clusters, components, begin)
-    longest_pause = LONGEST_PAUSE_FRAMES if speech is None else 0
-    turns = turns_of(recording.speech, labels, SHORTEST_TURN_FRAMES[method], longest_pause)
-    if len({turn.speaker for turn in turns}) < least:  # One of those asked for has only slivers.
-        turns = turns_of(recording.speech, labels, 1, longest_pause)
-    return with_clock(turns, clock)
+    with watched_clock() as clock, _steps(progress) as begin:
+        options = Options(*bounds, spans, networks, clusters, components, dim, progress, begin)
+        return with_clock(METHODS[chosen](source, rate, options), clock)
 
 
-def _with_networks(
-    source: Source,
-    rate: int | None,
-    spans: Spans | None,
-    models: Models,
-    least: int,
-    most: int,
-    progress: bool,
-) -> list[Turn]:
-    with small_products():
-        with warming_up(SPEAKER, models.speaker):
-            audio = Analysis.of(source, rate, spans, models, progress)
-        if not audio.speech.any():
-            return []
-        least = _feasible(least, int(audio.solo.sum()), stacklevel=4)
-        with _steps(progress) as begin:
-            return neural.diarize(audio, models.speaker, least, most, begin)
+def load_models(*, required: bool = False) -> Models:
+    """Find the networks, downloading them if need be.
+
+    If the hub does not give one, this warns once and goes on without it, or raises PyCASPError if
+    they are `required`. A model that is damaged, or was named and is missing, is always an error.
+    """
+    if required:
+        return Models(load(SEGMENTATION), load(SPEAKER))
+    fallback = "Using the hmm method, which is less accurate (choose it by name to skip this)."
+    segmentation = load_if_possible(SEGMENTATION, fallback)
+    # Without the first the second is of no use, but a mistake in naming it should still show.
+    fallback = "Telling voices apart with GMMs, which is less accurate."
+    speaker = load_if_possible(SPEAKER, fallback, may_download=segmentation is not None)
+    return Models(segmentation, speaker)
 
 
 def prepare_map(sources: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +94,7 @@ diarize.prepare_map = prepare_map  # type: ignore[attr-defined]
 
 
 def _wants_networks(method: str | None, **gmm_options: int | None) -> bool:
-    if method not in (*METHODS, None):
+    if method not in (*METHODS, "auto", None):
         raise ValueError(f"method must be 'auto', 'neural', 'hmm' or 'thesis', not {method!r}.")
     given = [name for name, value in gmm_options.items() if value is not None]
     if method == "neural" and given:
@@ -153,19 +121,6 @@ def _may_be_audio(source: Any) -> bool:
         return False
 
 
-def _feasible(least: int, n_frames: int, stacklevel: int = 3) -> int:
-    """The fewest speakers to find, given so many frames of speech."""
-    room = max(n_frames // MIN_FRAMES_PER_SPEAKER, 1)
-    if room < least:
-        warnings.warn(
-            f"{n_frames * HOP_SECONDS:.1f} s of speech is too little to tell {least} speakers "
-            f"apart, so the result has {room}.",
-            PyCASPWarning,
-            stacklevel=stacklevel,
-        )
-    return min(least, room)
-
-
 @contextmanager
 def _steps(shown: bool) -> Iterator[Callable[[str], None]]:
     """Gives a function that says on standard error which step has begun."""
@@ -174,22 +129,25 @@ def _steps(shown: bool) -> Iterator[Callable[[str], None]]:
         return
     from tqdm import tqdm
 
-    with tqdm(bar_format="{desc} [{elapsed}]", leave=False) as line:
-        yield line.set_description_str
+    with ExitStack() as stack:  # The line starts with the first step, after the bar for reading.
+        line = functools.cache(
+            lambda: stack.enter_context(tqdm(bar_format="{desc} [{elapsed}]", leave=False))
+        )
+        yield lambda step: line().set_description_str(step)
 
 
 def _bounds(
-    exact: int | None, least: int | None, most: int | None, clusters: int | None
+    exact: int | None, low: int | None, high: int | None, clusters: int | None
 ) -> tuple[int, int]:
-    _check_counts(speakers=exact, min_speakers=least, max_speakers=most)
-    if exact and (least or most):
+    _check_counts(speakers=exact, min_speakers=low, max_speakers=high)
+    if exact and (low or high):
         raise ValueError("speakers is the exact number, so leave out min_ and max_speakers.")
-    least, most = exact or least or 1, exact or most or sys.maxsize
-    if least > most:
-        raise ValueError(f"min_speakers, {least}, is more than max_speakers, {most}.")
-    if clusters and clusters < least:
-        raise ValueError(f"Merging {clusters} clusters cannot give {least} speakers. Add more.")
-    return least, most
+    low, high = exact or low or 1, exact or high or sys.maxsize
+    if low > high:
+        raise ValueError(f"min_speakers, {low}, is more than max_speakers, {high}.")
+    if clusters and clusters < low:
+        raise ValueError(f"Merging {clusters} clusters cannot give {low} speakers. Add more.")
+    return low, high
 
 
 def _check_counts(**counts: object) -> None:

@@ -1,55 +1,54 @@
 """The `hmm` method: cluster the frames with adapted GMMs, and place the changes with an HMM."""
 
-import sys
-from collections.abc import Callable
-
 import numpy as np
 
+from pycasp import Turn
 from pycasp_apps.diarization import clustering, conditions
 from pycasp_apps.diarization.background import background_for, whitened
 from pycasp_apps.diarization.blocks import BLOCK_FRAMES, Blocks, Labels
-from pycasp_apps.diarization.recording import DIM, MIN_FRAMES_PER_SPEAKER, SpeechFeatures
+from pycasp_apps.diarization.options import MIN_FRAMES_PER_SPEAKER, Options
+from pycasp_apps.diarization.recording import DIM, SpeechFeatures
 from pycasp_apps.diarization.repeats import replayed
 from pycasp_apps.diarization.resegmentation import resegmented, voices
-from pycasp_apps.speech.frames import FilterBanks, Frames, cepstra_of
+from pycasp_apps.diarization.turns import turns_by
+from pycasp_apps.speech.frames import FilterBanks, Frames, Source, cepstra_of
 
+MIN_TURN_FRAMES = 30  # A change is placed only to within about this.
 MIN_CHANGED_SHARE = 0.6  # A change of conditions befalls everyone.
 NOISE_QUANTILE = 0.1  # Of a band's power over time.
 MIN_NOISE_CHANGE = 2.3  # In the natural logarithm of that power, in some band: 10 dB.
 MIN_CONTRAST = 0.65  # A cosine. At 0.5, 2 of 15 pairs of different conversations were joined.
 
 
-def label_frames(
-    recording: SpeechFeatures,
-    least: int = 1,
-    most: int = sys.maxsize,
-    n_first: int | None = None,
-    n_components: int | None = None,
-    begin: Callable[[str], None] = lambda step: None,
-) -> Labels:
-    """Label the frames with `least` to `most` speakers, starting from `n_first` clusters."""
-    if min(len(recording.frames) // MIN_FRAMES_PER_SPEAKER, most) <= 1:
+def diarize(source: Source, rate: int | None, options: Options) -> list[Turn]:
+    recording = SpeechFeatures.of(source, rate, options)
+    return turns_by(label_frames, recording, options, MIN_TURN_FRAMES)
+
+
+def label_frames(recording: SpeechFeatures, options: Options) -> Labels:
+    min_speakers, max_speakers, begin = options.min_speakers, options.max_speakers, options.begin
+    if min(len(recording.frames) // MIN_FRAMES_PER_SPEAKER, max_speakers) <= 1:
         return np.zeros(len(recording.frames), np.int64)
     begin("modelling")
     frames = whitened(recording.frames)
     rows = np.flatnonzero(~replayed(frames))
-    if len(rows) < max(least, 2) * MIN_FRAMES_PER_SPEAKER:
-        rows = np.arange(len(frames))[: max(least, 2) * MIN_FRAMES_PER_SPEAKER]
+    if len(rows) < max(min_speakers, 2) * MIN_FRAMES_PER_SPEAKER:
+        rows = np.arange(len(frames))[: max(min_speakers, 2) * MIN_FRAMES_PER_SPEAKER]
     fresh = frames[rows]
     blocks = Blocks(fresh, background_for(fresh, is_mfcc=recording.spectra is not None))
 
     begin("merging")
-    labels = clustering.cluster(blocks, n_first, least)
+    labels = clustering.cluster(blocks, options.clusters, min_speakers)
     pairs = same_people(recording, rows, blocks, labels)
     people = conditions.joined(pairs, labels.max() + 1)
-    if people.max() + 1 > most:
-        labels = clustering.merged(blocks, people[labels], least, most)
-    if not least <= people.max() + 1 <= most:
+    if people.max() + 1 > max_speakers:
+        labels = clustering.merged(blocks, people[labels], min_speakers, max_speakers)
+    if not min_speakers <= people.max() + 1 <= max_speakers:
         people = np.arange(labels.max() + 1)
 
     begin("placing the changes")
-    models = voices(fresh, labels.repeat(BLOCK_FRAMES)[: len(fresh)], n_components)
-    return people[resegmented(frames, models, least)]
+    models = voices(fresh, labels.repeat(BLOCK_FRAMES)[: len(fresh)], options.components)
+    return people[resegmented(frames, models, min_speakers)]
 
 
 def same_people(

@@ -5,20 +5,21 @@ network is good at who, but needs a second or two of one voice. GMMs are weaker 
 sharp in time and cost nearly nothing. So each does the step that it is good at.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
-from pycasp import HMM, Network, Turn, gmm
+from pycasp import HMM, Turn, gmm
+from pycasp_apps.common.pretrained import SPEAKER, warming_up
+from pycasp_apps.common.threads import small_products
 from pycasp_apps.diarization import hmm
 from pycasp_apps.diarization.agglomeration import Pieces, cluster
 from pycasp_apps.diarization.analysis import Analysis
 from pycasp_apps.diarization.background import whitened
 from pycasp_apps.diarization.blocks import Labels
+from pycasp_apps.diarization.options import Options
 from pycasp_apps.diarization.resegmentation import voices
 from pycasp_apps.diarization.turns import NOBODY, nearest_label, overlapping_turns
 from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES, embed_pieces
-from pycasp_apps.speech.frames import Frames
+from pycasp_apps.speech.frames import Frames, Source
 from pycasp_apps.speech.masks import peaks
 
 # In frames of 10 ms.
@@ -35,49 +36,62 @@ MIN_ACTIVITY = 0.1
 CHANGE_COST, PAUSE_COST = 40.0, 4.0  # The second is paid on the way into a pause, and out of it.
 
 
-def diarize(
-    audio: Analysis, network: Network | None, least: int, most: int, begin: Callable[[str], None]
-) -> list[Turn]:
-    """Without the speaker `network`, the hmm method tells the voices apart."""
-    labels = np.full(len(audio), NOBODY)
-    if network is None or not audio.solo.any():
-        labels[audio.solo] = hmm.label_frames(audio.for_gmms(), least, most, begin=begin)
-    else:
-        begin("embedding the voices")
-        pieces = cut_pieces(audio, least)
-        embeddings = embed_pieces(audio.banks, pieces, network)
-        speakers, cosines = cluster(Pieces.of(pieces, embeddings, audio.clear), least, most)
-        begin("placing the changes")
-        owners = np.full(len(audio), NOBODY)
-        for number, piece in enumerate(pieces):
-            owners[piece] = number
-        for section in audio.sections():
-            labels[section] = resegment(audio[section], owners[section], speakers, cosines)
-        if len(np.unique(labels[labels != NOBODY])) < least:  # More than can be heard.
-            labels = np.where(owners == NOBODY, NOBODY, speakers[owners])
-    first = np.where(audio.speech, nearest_label(labels), NOBODY)
-    second = np.full(len(audio), NOBODY)
-    for section in audio.sections():
-        second[section] = second_speakers(audio[section], labels[section], first[section])
-    if audio.is_speech_given:  # Then the turns cover it exactly.
+def diarize(source: Source, rate: int | None, options: Options) -> list[Turn]:
+    with small_products():
+        with warming_up(SPEAKER, options.models.speaker):
+            audio = Analysis.of(source, rate, options)
+        if not audio.speech.any():
+            return []
+        labels = label_solo_frames(audio, options.feasible(int(audio.solo.sum())))
+        first = np.where(audio.speech, nearest_label(labels), NOBODY)
+        second = np.concatenate(
+            [second_speakers(audio[each], labels[each], first[each]) for each in audio.sections()]
+        )
+    if options.speech is not None:  # Then the turns cover it exactly.
         return overlapping_turns(first, second, 1, 0)
     return overlapping_turns(first, second, MIN_REPORTED_TURN, MAX_PAUSE_IN_TURN)
 
 
-def cut_pieces(audio: Analysis, least: int) -> list[Labels]:
-    """The frames of `least` or more pieces, each about two seconds of one person speaking alone."""
+def label_solo_frames(audio: Analysis, options: Options) -> Labels:
+    """Without the speaker network, the hmm method tells the voices apart."""
+    labels, owners = np.full(len(audio), NOBODY), np.full(len(audio), NOBODY)
+    if (network := options.models.speaker) is None or not audio.solo.any():
+        labels[audio.solo] = hmm.label_frames(audio.for_gmms(), options)
+        return labels
+
+    options.begin("embedding the voices")
+    pieces = cut_pieces(audio, options.min_speakers)
+    embeddings = Pieces.of(pieces, embed_pieces(audio.banks, pieces, network), audio.clear)
+    speakers, cosines = cluster(embeddings, options.min_speakers, options.max_speakers)
+
+    options.begin("placing the changes")
+    for number, piece in enumerate(pieces):
+        owners[piece] = number
+    for section in audio.sections():
+        labels[section] = resegment(audio[section], owners[section], speakers, cosines)
+    if len(np.unique(labels[labels != NOBODY])) < options.min_speakers:  # More than can be heard.
+        return np.where(owners == NOBODY, NOBODY, speakers[owners])
+    return labels
+
+
+def cut_pieces(audio: Analysis, min_speakers: int) -> list[Labels]:
+    """The frames of each piece: about two seconds of one person speaking alone."""
     pieces = []
     for section in audio.sections():
         rows = section.start + np.flatnonzero(audio.solo[section])
         for run in np.split(rows, change_points(audio[section])):
             if len(run) >= MIN_PIECE:
                 pieces += np.array_split(run, max(round(len(run) / EMBEDDED_FRAMES), 1))
-    return pieces if len(pieces) >= least else np.array_split(np.flatnonzero(audio.solo), least)
+    return (
+        pieces
+        if len(pieces) >= min_speakers
+        else np.array_split(np.flatnonzero(audio.solo), min_speakers)
+    )
 
 
 def change_points(audio: Analysis) -> list[int]:
     """Where among the solo frames the network, a pause or the GMMs suggest a new speaker."""
-    rows, by_gmms = np.flatnonzero(audio.solo), hmm.label_frames(audio.for_gmms())
+    rows, by_gmms = np.flatnonzero(audio.solo), hmm.label_frames(audio.for_gmms(), Options())
     evidence = audio.segmentation.changes(rows)
     evidence[1:] += np.diff(rows) > MAX_PAUSE_IN_PIECE
     evidence[1:] += CHANGE_THRESHOLD * (np.diff(by_gmms) != 0)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import pycasp
+from pycasp_apps.diarization.options import Options, Spans
 from pycasp_apps.speech.detector import Speech, detect_speech, given_speech
 from pycasp_apps.speech.frames import (
     HOP_SECONDS,
@@ -25,13 +26,11 @@ from pycasp_apps.speech.frames import (
 from pycasp_apps.speech.masks import Mask
 
 Regions = Iterable[tuple[float, float] | pycasp.Turn]
-Spans = list[tuple[float, float]]
 
 DIM = 19  # From the thesis.
-MIN_FRAMES_PER_SPEAKER = 50
 
 _MAX_COLUMNS = 1024
-_LONGEST_HOP_SECONDS = 0.25
+_MAX_HOP_SECONDS = 0.25
 
 
 class SpeechFeatures(NamedTuple):
@@ -48,12 +47,13 @@ class SpeechFeatures(NamedTuple):
         return cls(cepstra_of(spectra, dim or DIM)[speech.audible], speech, spectra)
 
     @classmethod
-    def of_audio(
-        cls, source: Source, rate: int | None, spans: Spans | None, dim: int | None, progress: bool
-    ) -> "SpeechFeatures":
+    def of(cls, source: Source, rate: int | None, options: Options) -> "SpeechFeatures":
+        spans, dim = options.speech, options.dim
+        if (features := features_in(source)) is not None:
+            return cls.of_features(features, spans, dim)
         if dim and dim >= N_FILTERS:
             raise ValueError(f"dim can be at most {N_FILTERS - 1} for audio, not {dim}.")
-        spectra = log_spectra(source, rate, progress=progress)
+        spectra = log_spectra(source, rate, progress=options.progress)
         if spans is None:
             return cls.of_spectra(spectra, detect_speech(spectra), dim)
         turns, audible = given_speech(spectra, frames_in(spans, len(spectra)))
@@ -64,9 +64,9 @@ class SpeechFeatures(NamedTuple):
         cls, file: pycasp.Utterances, spans: Spans | None, dim: int | None
     ) -> "SpeechFeatures":
         frames, hop = _only_matrix(file, dim), file.hop_seconds or HOP_SECONDS
-        if hop > _LONGEST_HOP_SECONDS:
+        if hop > _MAX_HOP_SECONDS:
             raise ValueError(
-                f"The frames are {hop:g} s apart, and diarization needs {_LONGEST_HOP_SECONDS} s "
+                f"The frames are {hop:g} s apart, and diarization needs {_MAX_HOP_SECONDS} s "
                 "or less. Make features with a shorter hop, or give the audio."
             )
         # All that follows counts in hundredths of a second, so frames are repeated or left out.
@@ -77,7 +77,7 @@ class SpeechFeatures(NamedTuple):
                 "Speech cannot be detected in features, so all the frames are taken to be speech. "
                 "Say where it is with --speech, or speech= in Python.",
                 pycasp.PyCASPWarning,
-                stacklevel=3,
+                stacklevel=5,
             )
         turns = np.ones(len(rows), bool) if spans is None else frames_in(spans, len(rows))
         audible = turns & _changes(frames)[rows]

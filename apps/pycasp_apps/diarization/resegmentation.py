@@ -1,12 +1,14 @@
 """Viterbi resegmentation: where one speaker gives way to another."""
 
+from functools import partial
+
 import numpy as np
 
-from pycasp import GMM, HMM, gmm
+from pycasp import GMM, HMM, Pipeline, gmm
 from pycasp_apps.diarization.blocks import Labels
 from pycasp_apps.speech.frames import Frames
 
-SHORTEST_TURN_FRAMES = 40
+MIN_TURN_FRAMES = 40
 CHANGE_COST = 40.0  # In log-likelihood. Frames are far from independent, so it is large.
 
 FRAMES_PER_COMPONENT, MAX_COMPONENTS = 300, 32
@@ -14,11 +16,10 @@ EM_STEPS = 5
 VARIANCE_FLOOR = 0.01
 
 
-def likeliest_turns(scores: Frames, shortest: int, change_cost: float) -> Labels:
-    """The best label for each row of scores, (N, K), when a change costs this much likelihood."""
-    transitions = np.where(np.eye(scores.shape[1]), 1, np.exp(-change_cost))
-    hmm = HMM(transitions / transitions.sum(axis=1, keepdims=True), min_duration=shortest)
-    return hmm.decode(scores)
+def turn_model(n_states: int, min_frames: int, change_cost: float) -> HMM:
+    """One in which any change of state costs this much log-likelihood."""
+    transitions = np.where(np.eye(n_states), 1, np.exp(-change_cost))
+    return HMM(transitions / transitions.sum(axis=1, keepdims=True), min_duration=min_frames)
 
 
 def voices(frames: Frames, labels: Labels, n_components: int | None) -> list[GMM]:
@@ -33,12 +34,12 @@ def voices(frames: Frames, labels: Labels, n_components: int | None) -> list[GMM
     return models
 
 
-def resegmented(frames: Frames, models: list[GMM], least: int) -> Labels:
-    """Each frame's model, of which `least` or more are used."""
-    if len(models) == 1:
+def resegmented(frames: Frames, models: list[GMM], min_speakers: int) -> Labels:
+    """Each frame's model, of which `min_speakers` or more are used."""
+    if (K := len(models)) == 1:
         return np.zeros(len(frames), np.int64)
-    scores = gmm.score_many(models, frames).T
-    labels = likeliest_turns(scores, SHORTEST_TURN_FRAMES, CHANGE_COST)
-    if np.count_nonzero(np.bincount(labels)) < least:  # More were asked for than can be heard.
-        return likeliest_turns(scores, 1, CHANGE_COST / 10)
+    score = Pipeline(partial(gmm.score_many, models), np.transpose)
+    labels: Labels = Pipeline(score, turn_model(K, MIN_TURN_FRAMES, CHANGE_COST).decode)(frames)
+    if np.count_nonzero(np.bincount(labels)) < min_speakers:  # More than can be heard.
+        labels = Pipeline(score, turn_model(K, 1, CHANGE_COST / 10).decode)(frames)
     return labels

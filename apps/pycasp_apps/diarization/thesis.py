@@ -7,16 +7,17 @@ so the BIC's penalty for parameters cancels, and there is no threshold to tune.
 """
 
 import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp import GMM, gmm, resident
+from pycasp import GMM, Turn, gmm, resident
 from pycasp_apps.diarization.blocks import Labels
-from pycasp_apps.diarization.recording import MIN_FRAMES_PER_SPEAKER, SpeechFeatures
-from pycasp_apps.speech.frames import Frames
+from pycasp_apps.diarization.options import MIN_FRAMES_PER_SPEAKER, Options
+from pycasp_apps.diarization.recording import SpeechFeatures
+from pycasp_apps.diarization.turns import turns_by
+from pycasp_apps.speech.frames import Frames, Source
 from pycasp_apps.speech.masks import Intervals, runs
 
 CLUSTERS, COMPONENTS, PAIRS_AT_ONCE = 16, 5, 3  # From the thesis.
@@ -27,6 +28,7 @@ FRAMES_PER_CLUSTER = 500
 # Chosen on other conversations than those that docs/benchmarks.md scores. Taking more EM
 # steps fits a model so closely to its own frames that it never gives up the wrong ones.
 VOTE_FRAMES = 200
+MIN_TURN_FRAMES = 50  # A change is placed only to within about this.
 EM_STEPS = 3
 FIRST_RESEGMENTATIONS = 2
 VARIANCE_FLOOR = 0.01  # Of the variance of all the frames, which is scaled to 1.
@@ -45,37 +47,40 @@ class Merge(NamedTuple):
     merged: Cluster
 
 
-def label_frames(
-    recording: SpeechFeatures,
-    least: int,
-    most: int,
-    n_first: int | None,
-    n_components: int | None,
-    begin: Callable[[str], None],
-) -> Labels:
-    """Label the frames with `least` to `most` speakers, starting from `n_first` clusters."""
+def diarize(source: Source, rate: int | None, options: Options) -> list[Turn]:
+    recording = SpeechFeatures.of(source, rate, options)
+    return turns_by(label_frames, recording, options, MIN_TURN_FRAMES)
+
+
+def label_frames(recording: SpeechFeatures, options: Options) -> Labels:
+    min_speakers, max_speakers = options.min_speakers, options.max_speakers
     frames, room = recording.frames, len(recording.frames) // MIN_FRAMES_PER_SPEAKER
-    if min(room, most) <= 1:
+    if min(room, max_speakers) <= 1:
         return np.zeros(len(frames), np.int64)
-    begin("merging")
-    usual = max(min(CLUSTERS, len(frames) // FRAMES_PER_CLUSTER), 2 * least if least > 1 else 1)
-    n_first = min(n_first or usual, room)
+    options.begin("merging")
+    usual = max(
+        min(CLUSTERS, len(frames) // FRAMES_PER_CLUSTER),
+        2 * min_speakers if min_speakers > 1 else 1,
+    )
+    n_first = min(options.clusters or usual, room)
     labels = np.empty(len(frames), np.int64)
-    for k, cluster in enumerate(find_clusters(frames, n_first, n_components, least, most)):
+    for k, cluster in enumerate(
+        find_clusters(frames, n_first, options.components, min_speakers, max_speakers)
+    ):
         for start, stop in cluster.intervals:
             labels[start:stop] = k
     return labels
 
 
 def find_clusters(
-    frames: Frames, n_first: int, n_components: int | None, least: int, most: int
+    frames: Frames, n_first: int, n_components: int | None, min_speakers: int, max_speakers: int
 ) -> list[Cluster]:
     """The same, as clusters. Their models are of the frames in the units of `standard_units`."""
     n_components = min(n_components or COMPONENTS, len(frames) // n_first)
     centre, unit = standard_units(frames)
     frames = (frames - centre) / unit
     with resident(frames):  # On a GPU, only intervals and models are sent after this.
-        return _clusters(frames, n_first, n_components, least, most)
+        return _clusters(frames, n_first, n_components, min_speakers, max_speakers)
 
 
 def standard_units(frames: Frames) -> tuple[Frames, Frames]:
@@ -84,17 +89,17 @@ def standard_units(frames: Frames) -> tuple[Frames, Frames]:
 
 
 def _clusters(
-    frames: Frames, n_first: int, n_components: int, least: int, most: int
+    frames: Frames, n_first: int, n_components: int, min_speakers: int, max_speakers: int
 ) -> list[Cluster]:
     masks = _masks(np.arange(len(frames)) * n_first // len(frames))
     models = [GMM(n_components, frames.shape[1], variance_floor=VARIANCE_FLOOR) for _ in masks]
     clusters = _train(frames, models, [runs(mask) for mask in masks])
     for _ in range(FIRST_RESEGMENTATIONS):
-        clusters = _resegment(frames, clusters, least)
+        clusters = _resegment(frames, clusters, min_speakers)
 
-    while len(clusters := _resegment(frames, clusters, least)) > least:
+    while len(clusters := _resegment(frames, clusters, min_speakers)) > min_speakers:
         merge = _best_merge(frames, clusters)
-        if merge.gain <= 0 and len(clusters) <= most:
+        if merge.gain <= 0 and len(clusters) <= max_speakers:
             break
         clusters = [merge.merged, *(c for k, c in enumerate(clusters) if k not in merge.pair)]
     return clusters
@@ -109,10 +114,10 @@ def _masks(labels: Labels) -> list[NDArray[np.bool_]]:
     return [labels == k for k in range(labels.max() + 1)]
 
 
-def _resegment(frames: Frames, clusters: list[Cluster], least: int) -> list[Cluster]:
+def _resegment(frames: Frames, clusters: list[Cluster], min_speakers: int) -> list[Cluster]:
     """Give each frame to the model that most of its neighbours prefer, and train on the result.
 
-    A cluster that wins no frames is dropped, unless that would leave fewer than `least`.
+    A cluster that wins no frames is dropped, unless that would leave fewer than `min_speakers`.
     """
     preferred = gmm.score_many([cluster.model for cluster in clusters], frames).argmax(axis=0)
     # Each model's votes in a sliding window are a difference of its running total.
@@ -121,7 +126,7 @@ def _resegment(frames: Frames, clusters: list[Cluster], least: int) -> list[Clus
     winners = (totals[:, 2 * half + 1 :] - totals[:, : len(frames)]).argmax(axis=0)
 
     shares = {clusters[k].model: runs(m) for k, m in enumerate(_masks(winners)) if m.any()}
-    if len(shares) < least:
+    if len(shares) < min_speakers:
         return clusters
     return _train(frames, list(shares), list(shares.values()))
 

@@ -1,43 +1,67 @@
 """From a label for each frame to turns."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from pycasp import Turn
 from pycasp_apps.diarization.blocks import Labels
+from pycasp_apps.diarization.options import Options
+from pycasp_apps.diarization.recording import SpeechFeatures
 from pycasp_apps.speech.detector import Speech
 from pycasp_apps.speech.frames import seconds
 from pycasp_apps.speech.masks import bridged, runs
 
 NOBODY = -1
+# People hear a pause this long as part of a turn, if the same voice goes on after it.
+MAX_PAUSE_FRAMES = 70
 
 
-def turns_of(speech: Speech, labels: Labels, shortest: int, longest_pause: int) -> list[Turn]:
-    """Lengths are in frames. A turn under `shortest` joins its neighbour in unbroken speech, and
-    one speaker's turns with no more than `longest_pause` between them are one."""
-    heard = np.flatnonzero(speech.audible)
+def turns_by(
+    label_frames: Callable[[SpeechFeatures, Options], Labels],
+    recording: SpeechFeatures,
+    options: Options,
+    min_frames: int,
+) -> list[Turn]:
+    """For a method that gives one label to each audible frame."""
+    if not recording.speech.turns.any():
+        return []
+    options = options.feasible(len(recording.frames))
+    labels = label_frames(recording, options)
+    max_pause = MAX_PAUSE_FRAMES if options.speech is None else 0
+    turns = turns_of(recording.speech, labels, min_frames, max_pause)
+    if len({turn.speaker for turn in turns}) < options.min_speakers:  # One has only slivers.
+        return turns_of(recording.speech, labels, 1, max_pause)
+    return turns
+
+
+def turns_of(speech: Speech, labels: Labels, min_frames: int, max_pause: int) -> list[Turn]:
+    """Lengths are in frames. A turn under `min_frames` joins its neighbour in unbroken speech, and
+    one speaker's turns with no more than `max_pause` between them are one."""
+    audible = np.flatnonzero(speech.audible)
     changes = np.flatnonzero(np.diff(labels)) + 1
-    middles = (heard[changes - 1] + heard[changes] + 1) // 2
+    middles = (audible[changes - 1] + audible[changes] + 1) // 2
     lengths = np.diff(middles, prepend=0, append=len(speech.turns))
     by_frame = np.append(labels[:1] if len(labels) else [0], labels[changes]).repeat(lengths)
 
     spans: list[list[int]] = []
     for offset, end in runs(speech.turns).tolist():
-        for start, stop, label in _without_slivers(by_frame[offset:end], shortest):
-            if spans and spans[-1][2] == label and offset + start - spans[-1][1] <= longest_pause:
+        for start, stop, label in _without_slivers(by_frame[offset:end], min_frames):
+            if spans and spans[-1][2] == label and offset + start - spans[-1][1] <= max_pause:
                 spans[-1][1] = offset + stop
             else:
                 spans.append([offset + start, offset + stop, label])
     return _named(spans)
 
 
-def overlapping_turns(
-    first: Labels, second: Labels, shortest: int, longest_pause: int
-) -> list[Turn]:
+def overlapping_turns(first: Labels, second: Labels, min_frames: int, max_pause: int) -> list[Turn]:
     """From two labels for each frame, either of which may be NOBODY."""
     spans = []
     for label in range(max(first.max(initial=-1), second.max(initial=-1)) + 1):
-        own = bridged(runs((first == label) | (second == label)), longest_pause)
-        spans += [[start, stop, label] for start, stop in own.tolist() if stop - start >= shortest]
+        own = bridged(runs((first == label) | (second == label)), max_pause)
+        spans += [
+            [start, stop, label] for start, stop in own.tolist() if stop - start >= min_frames
+        ]
     return _named(sorted(spans))
 
 
@@ -58,11 +82,11 @@ def _named(spans: list[list[int]]) -> list[Turn]:
     ]
 
 
-def _without_slivers(labels: Labels, shortest: int) -> list[tuple[int, int, int]]:
+def _without_slivers(labels: Labels, min_frames: int) -> list[tuple[int, int, int]]:
     """(start, stop, label) for each run in unbroken speech."""
     starts = np.flatnonzero(np.diff(labels, prepend=-1))
     lengths = np.diff(starts, append=len(labels))
-    starts = starts[lengths >= min(shortest, lengths.max())]
+    starts = starts[lengths >= min(min_frames, lengths.max())]
     starts = starts[np.diff(labels[starts], prepend=-1) != 0]
     edges = [0, *starts[1:].tolist(), len(labels)]
     return list(zip(edges[:-1], edges[1:], labels[starts].tolist(), strict=True))

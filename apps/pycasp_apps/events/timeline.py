@@ -7,21 +7,30 @@ windows' margins cuts a stretch where its label changes. Then each part is judge
 import itertools
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from pycasp import PyCASPWarning
-from pycasp_apps.diarization.resegmentation import likeliest_turns
-from pycasp_apps.events.classifier import WindowScores
-from pycasp_apps.events.model import NONE, Model
-from pycasp_apps.events.spectra import SILENT, audible, seconds, stretches
-from pycasp_apps.events.texture import WINDOW, salient, salient_windows, textures, windows_over
+from pycasp import Pipeline, PyCASPWarning
+from pycasp_apps.diarization.resegmentation import turn_model
+from pycasp_apps.events.classifier import NONE, Model, WindowScores
+from pycasp_apps.events.features import (
+    SILENT,
+    WINDOW,
+    audible,
+    salient,
+    salient_windows,
+    seconds,
+    stretches,
+    textures,
+    windows_over,
+)
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.speech.masks import Mask
 
-SHORTEST_EVENT = 10  # Frames. Anything shorter, alone between pauses, is a click.
-SHORTEST_VISIT = 3  # Windows.
+MIN_EVENT = 10  # Frames. Anything shorter, alone between pauses, is a click.
+MIN_VISIT = 3  # Windows.
 CHANGE_COST = 4.0  # A clear window has a margin of about 1, and four windows overlap.
 
 _SIDE = 25  # Frames on each side of a change of sound that are compared to place it.
@@ -35,43 +44,45 @@ class Event(NamedTuple):
     """The probability that the likeliest trained label is right, if any of them is."""
 
 
-def whole(model: Model, power: Frames, least: float) -> Event:
-    """A sound whose typicality is under `least` is `NONE`."""
-    heard = audible(power)
-    if not heard.any():
+def whole(model: Model, power: Frames, threshold: float) -> Event:
+    """A sound whose typicality is under `threshold` is `NONE`."""
+    active = audible(power)
+    if not active.any():
         warnings.warn(SILENT, PyCASPWarning, stacklevel=3)
         return Event(0.0, seconds(len(power)), NONE, 0.0)
-    rows = textures(power, salient_windows(power, heard, 0, len(power)))
-    return Event(
-        0.0, seconds(len(power)), *model.judge(model.classifier.score_windows(rows), least)
+    classify = Pipeline(
+        partial(textures, power),
+        model.classifier.score_windows,
+        partial(model.judge, threshold=threshold),
     )
+    return Event(0.0, seconds(len(power)), *classify(salient_windows(power, active, 0, len(power))))
 
 
-def timeline(model: Model, power: Frames, least: float) -> list[Event]:
-    heard = audible(power)
-    if not heard.any():
+def timeline(model: Model, power: Frames, threshold: float) -> list[Event]:
+    active = audible(power)
+    if not active.any():
         warnings.warn(SILENT, PyCASPWarning, stacklevel=3)
     return [
         event
-        for start, stop in stretches(heard).tolist()
-        if stop - start >= SHORTEST_EVENT
-        for event in _events(model, power, heard, start, stop, least)
+        for start, stop in stretches(active).tolist()
+        if stop - start >= MIN_EVENT
+        for event in _events(model, power, active, start, stop, threshold)
         if event.label != NONE
     ]
 
 
 def _events(
-    model: Model, power: Frames, heard: Mask, start: int, stop: int, least: float
+    model: Model, power: Frames, active: Mask, start: int, stop: int, threshold: float
 ) -> Iterator[Event]:
     """Those of one stretch."""
     starts = windows_over(start, stop)
     window_scores = model.classifier.score_windows(textures(power, starts))
 
     def judge(first: int, last: int) -> tuple[str, float]:
-        own = first + np.flatnonzero(salient(power, heard, starts[first:last]))
-        return model.judge(window_scores.of(own), least)
+        own = first + np.flatnonzero(salient(power, active, starts[first:last]))
+        return model.judge(window_scores.of(own), threshold)
 
-    changes = _changes(window_scores, least) if stop - start > WINDOW else []
+    changes = _changes(window_scores, threshold) if stop - start > WINDOW else []
     # Neighbours that are given the same label are one event.
     labels = [judge(*part)[0] for part in itertools.pairwise([0, *changes, len(starts)])]
     changes = [k for k, (a, b) in zip(changes, itertools.pairwise(labels), strict=True) if a != b]
@@ -83,16 +94,16 @@ def _events(
         edges.append(_sharpest_change(power, first, min(last, stop - _SIDE)))
     parts = itertools.pairwise([0, *changes, len(starts)])
     for part, (begin, end) in zip(parts, itertools.pairwise([*edges, stop]), strict=True):
-        if len(frames := begin + np.flatnonzero(heard[begin:end])):
+        if len(frames := begin + np.flatnonzero(active[begin:end])):
             yield Event(seconds(int(frames[0])), seconds(int(frames[-1]) + 1), *judge(*part))
 
 
-def _changes(window_scores: WindowScores, least: float) -> list[int]:
+def _changes(window_scores: WindowScores, threshold: float) -> list[int]:
     """The windows at which the label changes. Strange sound is one more state."""
     margins = window_scores.margins()
     distances = np.take_along_axis(window_scores.distances, margins.argmax(axis=1)[:, None], axis=1)
-    scores = np.hstack([margins, least * distances]).astype(np.float32)
-    states = likeliest_turns(scores, SHORTEST_VISIT, CHANGE_COST)
+    scores = np.hstack([margins, threshold * distances]).astype(np.float32)
+    states = turn_model(scores.shape[1], MIN_VISIT, CHANGE_COST).decode(scores)
     return (np.flatnonzero(np.diff(states)) + 1).tolist()
 
 

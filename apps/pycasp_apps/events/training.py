@@ -1,18 +1,43 @@
 """From labelled clips to a model. One cross-validation both measures it and calibrates it."""
 
+import functools
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from pycasp import PyCASPWarning
 from pycasp_apps.common.batch import Batch
-from pycasp_apps.events.classifier import Classifier, Codes, Verdict
-from pycasp_apps.events.examples import Example, example
-from pycasp_apps.events.labels import Clip
-from pycasp_apps.events.model import Calibration, Model
+from pycasp_apps.events.classifier import Calibration, Classifier, Codes, Example, Model, Prediction
+from pycasp_apps.events.features import (
+    N_BANDS,
+    SILENT,
+    WINDOW,
+    audible,
+    powers,
+    salient_windows,
+    textures,
+)
+from pycasp_apps.speech.frames import RATE, Frames
+from pycasp_apps.speech.masks import Mask
+
+MAX_WINDOWS = 64  # Of one clip, so that a long one cannot outweigh the others.
+
+NOISE_DECIBELS = 20, 50  # Under the clip's loudest frame.
+NOISE_TILTS = -2, 9  # The logarithm of the highest band's power over the lowest's: brown to white.
+MARGIN = WINDOW // 4  # Of noise at each end, so that some windows show the event begin and end.
+
 
 N_FOLDS = 5  # When the list gives none.
+
+
+class Clip(NamedTuple):
+    path: Path
+    label: str
+    fold: str
+    """Empty if the list has none."""
 
 
 def train(clips: Sequence[Clip], batch: Batch) -> Model:
@@ -32,8 +57,8 @@ def fit(clips: Sequence[Clip], examples: Sequence[Example]) -> Model:
         )
     codes = np.array([labels.index(clip.label) for clip in clips])
     folds = _folds(clips, codes)
-    verdicts = _held_out(examples, codes, folds)
-    found = np.array([verdict.code for verdict in verdicts])
+    predictions = _held_out(examples, codes, folds)
+    found = np.array([prediction.code for prediction in predictions])
     confusion = np.zeros((len(labels),) * 2, np.int64)
     np.add.at(confusion, (codes, found), 1)
 
@@ -45,7 +70,7 @@ def fit(clips: Sequence[Clip], examples: Sequence[Example]) -> Model:
             "one fold, so cross-validation must get them wrong. Add clips in another."
         )
     fair = np.flatnonzero(was_known[codes])
-    calibration = Calibration.fit([verdicts[k] for k in fair], (found == codes)[fair])
+    calibration = Calibration.fit([predictions[k] for k in fair], (found == codes)[fair])
     classifier = Classifier.train(examples, codes)
     return Model(tuple(labels), classifier, calibration, confusion, len(set(folds)))
 
@@ -65,9 +90,9 @@ def _folds(clips: Sequence[Clip], codes: Codes) -> Codes:
     return folds
 
 
-def _held_out(examples: Sequence[Example], codes: Codes, folds: Codes) -> list[Verdict]:
-    """Each clip's verdict from a classifier that took nothing, not even scales, from its fold."""
-    verdicts = {}
+def _held_out(examples: Sequence[Example], codes: Codes, folds: Codes) -> list[Prediction]:
+    """Each clip's prediction by a classifier that took nothing, not even scales, from its fold."""
+    predictions = {}
     for fold in np.unique(folds):
         others = np.flatnonzero(folds != fold).tolist()
         if len(set(codes[others])) < 2:
@@ -77,8 +102,8 @@ def _held_out(examples: Sequence[Example], codes: Codes, folds: Codes) -> list[V
             )
         classifier = Classifier.train([examples[k] for k in others], codes[others])
         for k in np.flatnonzero(folds == fold).tolist():
-            verdicts[k] = classifier.verdict(classifier.score_windows(examples[k].rows))
-    return [verdicts[k] for k in sorted(verdicts)]
+            predictions[k] = classifier.predict(classifier.score_windows(examples[k].rows))
+    return [predictions[k] for k in sorted(predictions)]
 
 
 def _listed(labels: set[str]) -> str:
@@ -87,3 +112,35 @@ def _listed(labels: set[str]) -> str:
 
 def _warn(message: str) -> None:
     warnings.warn(message, PyCASPWarning, stacklevel=3)
+
+
+def example(path: Path) -> Example:
+    power = powers(path, None)
+    active = audible(power)
+    if not active.any():
+        raise ValueError(SILENT)
+    return Example(_rows(power, active, 1), _rows(_noisy(power), np.pad(active, MARGIN), 2))
+
+
+def _rows(power: Frames, active: Mask, stride: int) -> Frames:
+    starts = salient_windows(power, active, 0, len(power))
+    return textures(power, starts[:: stride * -(-len(starts) // MAX_WINDOWS)])
+
+
+def _noisy(power: Frames) -> Frames:
+    loudness = power.sum(axis=1)
+    # Seeded by the clip itself, so neither its name nor its place in the list changes the model.
+    rng = np.random.default_rng([len(power), int(loudness.argmax())])
+    frames = rng.integers(len(_noise())) + np.arange(len(power) + 2 * MARGIN)
+    tilt = np.exp(np.linspace(0, rng.uniform(*NOISE_TILTS), N_BANDS))
+    gains = tilt / tilt.sum() * loudness.max() / 10 ** (rng.uniform(*NOISE_DECIBELS) / 10)
+    noisy = _noise().take(frames, axis=0, mode="wrap") * gains.astype(np.float32)
+    noisy[MARGIN:-MARGIN] += power
+    return np.asarray(noisy)
+
+
+@functools.cache
+def _noise() -> Frames:
+    """The band powers of Gaussian noise, each with a mean of 1."""
+    power = powers(np.random.default_rng(0).standard_normal(10 * RATE, np.float32), RATE)
+    return np.asarray(power / power.mean(axis=0))

@@ -3,6 +3,7 @@
 Only some passages are analysed. That bounds the work, and makes a clip comparable with a song.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from pycasp_apps.music.sound import Floats, Sound, evenly
 
 RATE = 16000  # Above 8 kHz, encoders differ more than songs do.
 
-_PASSAGE_SECONDS, _MAX_PASSAGES, _SHORTEST_SECONDS = 10, 10, 1
+_PASSAGE_SECONDS, _MAX_PASSAGES, _MIN_SECONDS = 10, 10, 1
 _SILENCE = 0.01  # A passage 40 dB under the loudest is left out.
 _LEVEL = 0.1  # The rest are brought to this, so that only the "dynamics" know the volume.
 _WINDOW, _HOP = 1024, 512
@@ -65,10 +66,8 @@ def analyse(samples: Floats, name: str) -> Sound:
 
 def _passages(samples: Floats, name: str) -> Floats:
     """(passages, samples), spread over the part of the song that is not silent."""
-    if len(samples) < _SHORTEST_SECONDS * RATE:
-        raise ValueError(
-            f"{name} lasts under {_SHORTEST_SECONDS} s, which is too short for a song."
-        )
+    if len(samples) < _MIN_SECONDS * RATE:
+        raise ValueError(f"{name} lasts under {_MIN_SECONDS} s, which is too short for a song.")
     count = max(round(len(samples) / (_PASSAGE_SECONDS * RATE)), 2)
     passages = samples[: len(samples) // count * count].reshape(count, -1)
     passages = passages[:, : _PASSAGE_SECONDS * RATE]
@@ -82,7 +81,8 @@ def _passages(samples: Floats, name: str) -> Floats:
 def _describe(passage: Floats, level: float) -> tuple[Floats, Floats]:
     """Its frames, and its summary."""
     cepstra = np.asarray(pycasp.mfcc(passage, RATE, **_CEPSTRA))
-    spectra = np.sqrt(pycasp.spectrogram(passage, RATE, **_FRAMING)) + 1e-3
+    magnitudes = pycasp.Pipeline(partial(pycasp.spectrogram, rate=RATE, **_FRAMING), np.sqrt)
+    spectra = magnitudes(passage) + 1e-3
     logs = np.log(spectra)
     # The log of a band's arithmetic mean over its geometric mean: low for noise, high for notes.
     peakiness = np.log(_bands(spectra, _COARSE)) - _bands(logs, _COARSE)

@@ -4,9 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pycasp_apps.common import extras
 from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.filetable import FileTable
-from pycasp_apps.music import extras, reading, store, upkeep
+from pycasp_apps.music import reading, store, upkeep
 from pycasp_apps.music.reading import Kind
 from pycasp_apps.music.store import FORMAT, Database
 

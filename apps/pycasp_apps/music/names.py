@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_LONGEST_TAG = 500
+_MAX_TAG = 500
 _ACCENTS = re.compile("[\u0300-\u036f]")  # Other marks, such as Hindi's vowels, are spelling.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ufeff]")
 _TRACK_NUMBER = re.compile(r"^(\d{1,3}(\.| -) |0\d )(?=\S)")
@@ -59,4 +59,4 @@ def nearest(key: str, keys: Iterable[str], count: int = 3) -> list[str]:
 
 def _clean(text: str) -> str:
     encodable = text.encode(errors="replace").decode()  # A file's name may not be Unicode.
-    return " ".join(_UNPRINTABLE.sub(" ", encodable).split())[:_LONGEST_TAG]
+    return " ".join(_UNPRINTABLE.sub(" ", encodable).split())[:_MAX_TAG]

@@ -11,15 +11,16 @@ import numpy as np
 import xxhash
 
 import pycasp
+from pycasp_apps.common import extras
 from pycasp_apps.common.media import open_container
-from pycasp_apps.music import extras, features
+from pycasp_apps.music import features
 from pycasp_apps.music.names import Tags
 from pycasp_apps.music.sound import Sound
 
 Kind = Literal["audio", "msd"]
 KINDS = {"audio": "audio files", "msd": "Million Song Dataset files"}
 
-_N_TIMBRES, _LARGEST_TIMBRE = 12, 10_000  # The data set's reach some hundreds.
+_N_TIMBRES, _MAX_TIMBRE = 12, 10_000  # The data set's reach some hundreds.
 
 
 class Reading(NamedTuple):
@@ -119,7 +120,7 @@ def _read_msd(path: Path) -> Reading:
         raise ValueError(
             f"{path} has no timbre: expected rows of {_N_TIMBRES}, not {timbre.shape}."
         )
-    if not (np.abs(timbre) < _LARGEST_TIMBRE).all() or not np.isfinite(seconds):
+    if not (np.abs(timbre) < _MAX_TIMBRE).all() or not np.isfinite(seconds):
         raise ValueError(f"{path} is damaged: its timbre or duration is not a plausible number.")
     nothing = np.empty(0, np.float32)
     sound = Sound.of(seconds, timbre.astype(np.float32), nothing, nothing)

@@ -115,7 +115,7 @@ class Recommender:
         songs = lookup.named(database, query.artists, query.titles)
         songs += [lookup.numbered(database, number) for number in query.songs]
         seeds = [self._stored(database, space, song) for song in songs]
-        seeds += [self._heard(database, space, file) for file in query.files]
+        seeds += [self._from_file(database, space, file) for file in query.files]
         return list({(seed.outline, seed.tags): seed for seed in seeds}.values())
 
     def _stored(self, database: Database, space: _Space, song: Song) -> _Seed:
@@ -123,7 +123,7 @@ class Recommender:
             raise self._unfinished(database)
         return _Seed(song.tags, song.outline, adapted)
 
-    def _heard(self, database: Database, space: _Space, file: Path) -> _Seed:
+    def _from_file(self, database: Database, space: _Space, file: Path) -> _Seed:
         """A file is decoded only if its sound is not in the library."""
         kind = store.kind(database)
         reading.check_readable(kind)

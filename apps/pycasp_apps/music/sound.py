@@ -54,8 +54,8 @@ class Sound(NamedTuple):
         return cls(features, Outline(seconds, bits))
 
 
-def evenly(rows: Floats, most: int) -> Floats:
+def evenly(rows: Floats, max_rows: int) -> Floats:
     """At most so many of the rows, spread over them all."""
     return rows.take(
-        np.linspace(0, len(rows) - 1, min(len(rows), most)).round().astype(int), axis=0
+        np.linspace(0, len(rows) - 1, min(len(rows), max_rows)).round().astype(int), axis=0
     )

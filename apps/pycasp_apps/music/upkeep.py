@@ -14,9 +14,10 @@ import xxhash
 from tqdm import tqdm
 
 from pycasp import PyCASPWarning
+from pycasp_apps.common import extras
 from pycasp_apps.common.database import column, pack, unpack
 from pycasp_apps.common.vectors import unit
-from pycasp_apps.music import extras, store
+from pycasp_apps.music import store
 from pycasp_apps.music.features import SUMMARY
 from pycasp_apps.music.model import Model
 from pycasp_apps.music.searches import Exact, Faiss, Hashes, Search

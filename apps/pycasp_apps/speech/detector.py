@@ -14,7 +14,7 @@ from pycasp_apps.speech.network import Activity, voice_activity
 # somewhere. A stretch of such sounds must be nearly certain for a while, which music seldom is.
 POSSIBLE, LIKELY, CERTAIN = -1.0, 0.0, 3.0
 CERTAIN_FRAMES = 10
-LONGEST_PAUSE_FRAMES = 50
+MAX_PAUSE_FRAMES = 50
 
 # Talk in the next room is speech too, but nobody wants it. So beyond this far below the
 # speech around it, a sound loses log-odds for each dB. A clear voice can spare them.
@@ -52,7 +52,7 @@ def speech_in(activity: Activity) -> Speech:
         return Speech(*np.zeros((2, len(odds)), bool))
     speaking = filled(sounds[in_runs(np.maximum, odds, sounds) > LIKELY], len(odds))
     pauses = runs(~speaking)
-    is_short = (np.diff(pauses)[:, 0] < LONGEST_PAUSE_FRAMES) & (pauses % len(odds)).all(axis=1)
+    is_short = (np.diff(pauses)[:, 0] < MAX_PAUSE_FRAMES) & (pauses % len(odds)).all(axis=1)
     stretches = runs(speaking | filled(pauses[is_short], len(odds)))
     is_certain = in_runs(np.add, odds > CERTAIN, stretches) >= CERTAIN_FRAMES
     turns = filled(stretches[is_certain], len(odds))

@@ -21,11 +21,11 @@ def filled(intervals: Intervals, n_frames: int) -> Mask:
     return np.resize([False, True], len(edges) - 1).repeat(np.diff(edges))
 
 
-def bridged(intervals: Intervals, longest_gap: int) -> Intervals:
+def bridged(intervals: Intervals, max_gap: int) -> Intervals:
     """The intervals, joined across gaps of no more than so many frames."""
     edges = intervals.ravel()
     is_kept = np.ones(len(edges), bool)
-    is_kept[1:-1] = (np.diff(edges)[1::2] > longest_gap).repeat(2)
+    is_kept[1:-1] = (np.diff(edges)[1::2] > max_gap).repeat(2)
     return edges[is_kept].reshape(-1, 2)
 
 

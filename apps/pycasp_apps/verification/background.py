@@ -94,10 +94,10 @@ def _linked(voices: Sequence[Voice]) -> list[Voice]:
 
 def _thinned(voices: Sequence[Voice]) -> list[Voice]:
     """Takes from those who talk most, since many voices are worth more than much of one."""
-    voices, most = spread(voices, MAX_PIECES_IN_ALL), MAX_PIECES
-    while sum(min(len(voice), most) for voice in voices) > MAX_PIECES_IN_ALL:
-        most -= 1
-    return [spread(voice, most) for voice in voices]
+    voices, limit = spread(voices, MAX_PIECES_IN_ALL), MAX_PIECES
+    while sum(min(len(voice), limit) for voice in voices) > MAX_PIECES_IN_ALL:
+        limit -= 1
+    return [spread(voice, limit) for voice in voices]
 
 
 def _n_components(voices: Sequence[Voice]) -> int:

@@ -31,7 +31,7 @@ class Tradeoff(NamedTuple):
         return float(np.interp(0, self.false_accepts - self.misses, self.misses))
 
     @property
-    def least_cost(self) -> float:
+    def min_dcf(self) -> float:
         """minDCF, as a share of the cost of the better of always and never accepting."""
         miss, false_accept = MISS_COST * TARGET_PRIOR, FALSE_ACCEPT_COST * (1 - TARGET_PRIOR)
         costs = miss * self.misses + false_accept * self.false_accepts

@@ -16,7 +16,7 @@ from pycasp_apps.verification.voiceprint import Embedded, Method
 MIN_SECOND_VOICE_SECONDS = 1.5  # A shorter one cannot be told from a cough or a laugh.
 
 
-class Offer(NamedTuple):
+class NewClip(NamedTuple):
     """A clip that is to be enrolled."""
 
     description: str
@@ -27,7 +27,7 @@ class Offer(NamedTuple):
     @classmethod
     def of_recording(
         cls, source: Source, rate: int | None, number: int, method: Method | None
-    ) -> "Offer":
+    ) -> "NewClip":
         """With a `method`, it is searched for a second voice."""
         utterance = Utterance.of(source, rate)
         if not files.is_file(source):
@@ -45,7 +45,7 @@ class Offer(NamedTuple):
     @classmethod
     def of_speakers(
         cls, source: Source, rate: int | None, turns: Sequence[Turn], labels: Sequence[str]
-    ) -> list["Offer"]:
+    ) -> list["NewClip"]:
         """One for each label. The turns are trusted to give one voice to each."""
         recording = Utterance.of(source, rate)
         features = Features.of(recording.samples)
@@ -57,9 +57,9 @@ def source_name(source: Source) -> str | None:
     return printable(files.name_of(source)) if files.is_file(source) else None
 
 
-def check_one_voice(offer: Offer, method: Method) -> None:
+def check_one_voice(new: NewClip, method: Method) -> None:
     """A diarizer can split one voice in two, so the method must agree that they differ."""
-    voices = [each for each in offer.voices if seconds_in(each[1]) >= MIN_SECOND_VOICE_SECONDS]
+    voices = [each for each in new.voices if seconds_in(each[1]) >= MIN_SECOND_VOICE_SECONDS]
     if len(voices) < 2:
         return
     starts, pieces = zip(*sorted(voices, key=lambda each: -seconds_in(each[1])), strict=True)
@@ -68,7 +68,7 @@ def check_one_voice(offer: Offer, method: Method) -> None:
         if method.likeness(main, other) < 1:
             first, second = sorted([starts[0], start])
             raise ValueError(
-                f"{offer.description} has two voices, which start at {first:.1f} s and "
+                f"{new.description} has two voices, which start at {first:.1f} s and "
                 f"{second:.1f} s. Nothing was added. Cut it to one voice, or give its turns with "
                 "--rttm. If it is one person, add --force (in Python, force=True)."
             )
@@ -77,7 +77,7 @@ def check_one_voice(offer: Offer, method: Method) -> None:
 def check_one_person(
     name: str,
     earlier: Sequence[StoredClip],
-    offers: Sequence[Offer],
+    new_clips: Sequence[NewClip],
     speech: Mapping[str, Embedded],
     method: Method,
 ) -> None:
@@ -85,21 +85,21 @@ def check_one_person(
 
     A new speaker starts from the clip that is most like the others. `speech` is by digest.
     """
-    known, left, reference = list(earlier), list(offers), "their earlier clips"
+    known, left, reference = list(earlier), list(new_clips), "their earlier clips"
     if not known:
         everything = Embedded.joined(list(speech.values()))
-        likenesses = [method.likeness(speech[offer.clip.digest], everything) for offer in left]
+        likenesses = [method.likeness(speech[new.clip.digest], everything) for new in left]
         first = left.pop(likenesses.index(max(likenesses)))
         known, reference = [first.clip], first.description
     while left:
         joined = Embedded.joined([speech[clip.digest] for clip in known])
         likeness = method.matcher([clip.pieces for clip in known], joined)
-        matches = {offer.clip.digest for offer in left if likeness(speech[offer.clip.digest]) >= 1}
+        matches = {new.clip.digest for new in left if likeness(speech[new.clip.digest]) >= 1}
         if not matches:
-            odd = " and ".join(offer.description for offer in left)
+            odd = " and ".join(new.description for new in left)
             raise ValueError(
                 f"{odd} {'does' if len(left) == 1 else 'do'} not sound like {name} in {reference}. "
                 f"Nothing was added. If all of it is {name}, add --force (in Python, force=True)."
             )
-        known += [offer.clip for offer in left if offer.clip.digest in matches]
-        left = [offer for offer in left if offer.clip.digest not in matches]
+        known += [new.clip for new in left if new.clip.digest in matches]
+        left = [new for new in left if new.clip.digest not in matches]

@@ -11,7 +11,7 @@ from pycasp_apps.common import pretrained
 from pycasp_apps.common.threads import small_products
 from pycasp_apps.verification import names, store
 from pycasp_apps.verification.background import Background
-from pycasp_apps.verification.enrolment import Offer, check_one_person, check_one_voice
+from pycasp_apps.verification.enrolment import NewClip, check_one_person, check_one_voice
 from pycasp_apps.verification.neural import Baseline, Neural
 from pycasp_apps.verification.pieces import seconds_in
 from pycasp_apps.verification.store import StoredClip, Tables
@@ -75,12 +75,12 @@ class Gallery:
             return verifier
         raise ValueError(f"Nobody is enrolled in {self.store.path}. Use `pycasp verify enroll`.")
 
-    def add(self, offers: Mapping[str, Sequence[Offer]], force: bool) -> None:
+    def add(self, new_clips: Mapping[str, Sequence[NewClip]], force: bool) -> None:
         """Enrol each name from its clips: all of them or, after an error, none."""
         before = self.verifier()
         with small_products(), self._saving() as tables:
-            for name, offered in offers.items():
-                if speech := self._add(tables, name, offered, force):
+            for name, clips in new_clips.items():
+                if speech := self._add(tables, name, clips, force):
                     _warn_of_double(name, Embedded.joined(speech), before)
 
     def remove(self, name: str) -> None:
@@ -127,24 +127,24 @@ class Gallery:
             yield tables
 
     def _add(
-        self, tables: Tables, name: str, offers: Sequence[Offer], force: bool
+        self, tables: Tables, name: str, new_clips: Sequence[NewClip], force: bool
     ) -> list[Embedded]:
         """Returns the speech that is new."""
         earlier = tables.clips(name)
         digests = {clip.digest for clip in earlier}
-        new = {offer.clip.digest: offer for offer in offers if offer.clip.digest not in digests}
-        if not new:
+        unseen = {new.clip.digest: new for new in new_clips if new.clip.digest not in digests}
+        if not unseen:
             return []
-        for offer in new.values():
-            tables.add_clip(name, offer.clip)
+        for new in unseen.values():
+            tables.add_clip(name, new.clip)
         tables.renew(name, clips := tables.clips(name))
         voiceprint, speech = self._train(name, clips)
         if not force:
-            for offer in new.values():
-                check_one_voice(offer, self.method)
-            check_one_person(name, earlier, list(new.values()), speech, self.method)
+            for new in unseen.values():
+                check_one_voice(new, self.method)
+            check_one_person(name, earlier, list(unseen.values()), speech, self.method)
         tables.put(voiceprint, self.method.model, name)
-        return [speech[digest] for digest in new]
+        return [speech[digest] for digest in unseen]
 
     def _train(
         self, name: str, clips: Sequence[StoredClip]

@@ -11,7 +11,7 @@ from pycasp_apps.common.ids import speaker_ids
 from pycasp_apps.speech.frames import Source
 from pycasp_apps.verification import gallery, names, store
 from pycasp_apps.verification.background import Background, voices_in
-from pycasp_apps.verification.enrolment import Offer
+from pycasp_apps.verification.enrolment import NewClip
 from pycasp_apps.verification.pieces import seconds_in
 from pycasp_apps.verification.verifier import FALSE_ACCEPT, Calibration, Decision
 
@@ -97,8 +97,8 @@ class Speakers:
             if label is not None:
                 raise ValueError("label picks a speaker's turns, so give turns as well.")
             method = None if force else self._gallery.method
-            offers = [
-                Offer.of_recording(each, rate, n, method) for n, each in enumerate(sources, 1)
+            new_clips = [
+                NewClip.of_recording(each, rate, n, method) for n, each in enumerate(sources, 1)
             ]
         elif len(sources) > 1:
             raise ValueError("Turns belong to one recording. Enrol from each in its turn.")
@@ -106,8 +106,8 @@ class Speakers:
             turns, enrolled = list(turns), self.enrolled()
             name = names.written_as(name, enrolled)
             label = _label_in(turns, label or name, list(enrolled))
-            offers = Offer.of_speakers(sources[0], rate, turns, [label])
-        self._gallery.add({name: offers}, force)
+            new_clips = NewClip.of_speakers(sources[0], rate, turns, [label])
+        self._gallery.add({name: new_clips}, force)
 
     def enroll_all(
         self, source: Source, turns: Iterable[Turn], *, rate: int | None = None, force: bool = False
@@ -117,12 +117,12 @@ class Speakers:
         labels = sorted({turn.speaker for turn in turns if not names.is_anonymous(turn.speaker)})
         if not labels:
             raise ValueError("No turn has a name. Replace labels such as speaker_1 with names.")
-        offers: dict[str, list[Offer]] = {}
-        for label, offer in zip(
-            labels, Offer.of_speakers(source, rate, turns, labels), strict=True
+        new_clips: dict[str, list[NewClip]] = {}
+        for label, new in zip(
+            labels, NewClip.of_speakers(source, rate, turns, labels), strict=True
         ):
-            offers.setdefault(names.written_as(label, enrolled), []).append(offer)
-        self._gallery.add(offers, force)
+            new_clips.setdefault(names.written_as(label, enrolled), []).append(new)
+        self._gallery.add(new_clips, force)
 
     def remove(self, name: str, *, clip: str | os.PathLike[str] | None = None) -> None:
         """Forget a speaker, or one of their clips by its id or its source, and wipe the speech."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pycasp import GMM
+from pycasp import GMM, Pipeline
 from pycasp_apps.common.vectors import unit
 from pycasp_apps.speech.embeddings import without_empty_bands
 from pycasp_apps.speech.frames import N_FILTERS, Frames, dct_matrix
@@ -58,7 +58,7 @@ class Space(NamedTuple):
 
 
 def views_of(pieces: Iterable[Piece]) -> Iterator[Views]:
-    return (views(CEPSTRAL.of_piece(piece)) for piece in pieces)
+    return map(Pipeline(CEPSTRAL.of_piece, views), pieces)
 
 
 def views(spectra: Frames) -> Views:

@@ -68,11 +68,11 @@ class Thesis:
         # speaker in each fold as well, and try the voices that it has never heard.
         scores = np.empty(len(owners))
         for number, fold in enumerate(folds):
-            rows, unheard = fold.supervectors(cohort), owners % len(folds) == number
+            rows, held_out = fold.supervectors(cohort), owners % len(folds) == number
             nuisance = basis(rows[others].mean(axis=0))
             rows = projected(rows, nuisance)
             mine = projected(fold.supervectors(own), nuisance)
-            scores[unheard] = fisher(rows[unheard] @ _direction(mine, rows[others & ~unheard]))
+            scores[held_out] = fisher(rows[held_out] @ _direction(mine, rows[others & ~held_out]))
 
         rows = self._space.supervectors(cohort)[others]
         nuisance = basis(rows.mean(axis=0))

@@ -1,8 +1,10 @@
-"""`pycasp.map`, and the stream of outcomes that it is made of."""
+"""`pycasp.map`, the stream of outcomes that it is made of, and repeated sums over files."""
 
 import contextlib
 import functools
 import inspect
+import itertools
+import operator
 import os
 import reprlib
 import shlex
@@ -11,18 +13,23 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from pycasp.composition.mapreduce import engines, inline
+from pycasp.composition.mapreduce import engines
 from pycasp.composition.mapreduce.options import Options, cores
-from pycasp.composition.mapreduce.outcome import Outcome, decode
-from pycasp.composition.mapreduce.payload import Payload, pickled
-from pycasp.composition.mapreduce.staging import uris_in
+from pycasp.composition.mapreduce.payload import Payload, localised, pickled, staged, uris_in
 from pycasp.composition.mapreduce.task import Entry, JobSpec
+from pycasp.composition.mapreduce.worker import Outcome, decode
 from pycasp.errors import BackendError, FallbackWarning, MapError, warn
 
 Function = Callable[[Any], Any]
 Outcomes = Generator[Outcome, None, None]
 
 _FAILURES_SHOWN = 5
+
+
+Visit = Callable[[int, Any], Any]
+"""From an item's place and its contents, to something that adds with `+`."""
+Total = Callable[[Visit], Any]
+Group = list[tuple[int, Any]]
 
 
 def map(
@@ -196,7 +203,7 @@ def _prepared(function: Function, items: list[Any]) -> Function:
 def _run(function: Function, items: dict[int, Any], options: Options) -> Outcomes:
     n_workers, hadoop = min(options.workers, len(items)), hadoop_command(options)
     if not items or (options.runner, options.workers, options.timeout) == ("inline", 1, None):
-        yield from inline.here(function, items, hadoop)
+        yield from engines.run_here(function, items, hadoop)
         return
     threads = max(cores() // n_workers, 1) if options.is_one_machine else None
     job_spec = JobSpec(
@@ -205,7 +212,7 @@ def _run(function: Function, items: dict[int, Any], options: Options) -> Outcome
     entries = [Entry(k, pickled(item, f"Item {k}"), uris_in(item)) for k, item in items.items()]
     answers: Iterator[tuple[int, bytes]]
     if options.runner == "inline":
-        answers = inline.beside(job_spec, entries, n_workers)
+        answers = engines.run_in_workers(job_spec, entries, n_workers)
     else:
         answers = engines.run(job_spec, entries, options)
 
@@ -232,3 +239,67 @@ def _summary(failures: list[Outcome], count: int) -> str:
     if len(failures) > _FAILURES_SHOWN:
         lines.append(f"and {len(failures) - _FAILURES_SHOWN} more, in .failures.")
     return "\n  ".join(lines)
+
+
+@contextlib.contextmanager
+def partitioned(load: Callable[[Any], Any], items: list[Any], options: Options) -> Iterator[Total]:
+    """Gives a function that adds up a visit to `load(item)` for each item, in their order.
+
+    Spark keeps what is loaded. Every other runner loads it again for each total.
+    """
+    count = options.count_tasks(len(items))
+    edges = [len(items) * k // count for k in range(count + 1)]
+    groups = [list(enumerate(items[a:b], a)) for a, b in itertools.pairwise(edges)]
+    contents = functools.partial(_contents, load, hadoop_command(options))
+    if options.runner == "spark":
+        from pycasp.composition.mapreduce.spark import cached
+
+        with cached(contents, groups, options) as run:
+            yield lambda visit: _total(run(functools.partial(_visited, visit)), count)
+    else:
+        each = replace(options, tasks=count, resume=None)
+        yield lambda visit: _total(
+            outcomes_of(lambda group: _visited(visit, contents(group)), groups, each), count
+        )
+
+
+def _total(outcomes: Outcomes, count: int) -> Any:
+    """It needs every item, so the first one's failure is the whole story."""
+    try:
+        return _sum(values_of(outcomes, count))
+    except MapError as failed:
+        error = failed.failures[0].error
+    raise error
+
+
+def _sum(values: Iterable[Any]) -> Any:
+    return functools.reduce(operator.add, values)
+
+
+def _contents(
+    load: Callable[[Any], Any], hadoop: list[str] | None, group: Group
+) -> Iterator[tuple[int, Any, Any]]:
+    copies = staged([uris_in(item) for _, item in group], hadoop)
+    for own, (index, item) in zip(copies, group, strict=True):
+        with _naming(item):
+            loaded = load(localised(item, own))
+        yield index, item, loaded
+
+
+def _visited(visit: Visit, contents: Iterable[tuple[int, Any, Any]]) -> Any:
+    def one(index: int, item: Any, loaded: Any) -> Any:
+        with _naming(item):
+            return visit(index, loaded)
+
+    return _sum(itertools.starmap(one, contents))
+
+
+@contextlib.contextmanager
+def _naming(item: Any) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if str(item) in str(error):
+            raise
+        kind = OSError if isinstance(error, OSError) else ValueError
+        raise kind(f"{item}: {error}") from error

@@ -1,18 +1,26 @@
-"""The caller's side of a job on mrjob: its files, its defaults, and the launcher's process."""
+"""The caller's side of each runner: in this process, in workers beside it, or a job on mrjob."""
 
+import contextlib
+import itertools
 import json
 import os
+import queue
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import Any
 
 from pycasp.composition.mapreduce import task
 from pycasp.composition.mapreduce.options import Options
+from pycasp.composition.mapreduce.payload import localised, staged, uris_in
+from pycasp.composition.mapreduce.task import Entry, JobSpec, Supervisor
+from pycasp.composition.mapreduce.worker import Outcome, attempt
 from pycasp.errors import BackendError
 from pycasp.io import hdfs
 
@@ -20,6 +28,51 @@ _COMMIT_EACH_TASK = "mapreduce.fileoutputcommitter.algorithm.version"
 _SPARK_ATTEMPTS = 4  # As on a cluster. On one machine, Spark's own default is not to retry.
 _LOG_LINES_SHOWN = 8
 _COMPLAINT = re.compile(r"(?i)error|exception|failed|denied|no such|: not found")
+
+
+def run_here(
+    function: Callable[[Any], Any], items: Mapping[int, Any], hadoop: list[str] | None
+) -> Iterator[Outcome]:
+    copies = staged([uris_in(item) for item in items.values()], hadoop)
+    for own, (index, item) in zip(copies, items.items(), strict=True):
+        outcome = attempt(lambda pair: function(localised(*pair)), index, (item, own))
+        yield replace(outcome, item=item)
+
+
+def run_in_workers(
+    job_spec: JobSpec, entries: Sequence[Entry], n_workers: int
+) -> Iterator[tuple[int, bytes]]:
+    """Each entry's place and encoded outcome, as it is finished."""
+    idle: queue.SimpleQueue[Supervisor] = queue.SimpleQueue()
+
+    def process(entry: Entry) -> tuple[int, bytes]:
+        supervisor = idle.get()
+        try:
+            (answer,) = (supervisor.process(entry.item, c) for c in staged([entry.uris], hadoop))
+            return entry.place, answer
+        finally:
+            idle.put(supervisor)
+
+    hadoop, waiting = job_spec.hadoop, iter(entries)
+    with contextlib.ExitStack() as stack:
+        supervisors = []
+        for _ in range(n_workers):
+            variables = stack.enter_context(task.node_share(job_spec.threads or 1))
+            if n_workers == 1:  # It has the machine to itself, so the configured GPU stands.
+                variables.pop(task.GPUS, None)
+            supervisors.append(Supervisor(job_spec, variables))
+            stack.callback(supervisors[-1].close)
+            idle.put(supervisors[-1])
+        pool = ThreadPoolExecutor(n_workers)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        for supervisor in supervisors:
+            stack.callback(supervisor.cancel)
+
+        running = {pool.submit(process, e) for e in itertools.islice(waiting, 4 * n_workers)}
+        while running:
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            running |= {pool.submit(process, e) for e in itertools.islice(waiting, len(done))}
+            yield from (future.result() for future in done)
 
 
 def run(

@@ -10,7 +10,7 @@ from mrjob.job import MRJob
 from mrjob.protocol import RawValueProtocol
 from mrjob.step import MRStep, SparkStep
 
-from pycasp.composition.mapreduce import spark, task
+from pycasp.composition.mapreduce import task
 
 
 class Job(MRJob):  # type: ignore[misc]
@@ -36,6 +36,8 @@ class Job(MRJob):  # type: ignore[misc]
 
     def on_spark(self, source: str, destination: str) -> None:
         from pyspark import SparkContext
+
+        from pycasp.composition.mapreduce import spark
 
         with SparkContext(appName="pycasp.map") as context:
             job_spec, *lines = context.textFile(source).collect()

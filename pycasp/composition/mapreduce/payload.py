@@ -1,4 +1,4 @@
-"""What every task of a job needs: the function, the modules behind it, and the configuration."""
+"""What a task is sent: the function, its modules, the configuration, and copies of HDFS files."""
 
 import contextlib
 import functools
@@ -9,7 +9,8 @@ import pickle
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -21,11 +22,17 @@ import cloudpickle
 import pycasp
 from pycasp import config
 from pycasp.errors import BackendError
+from pycasp.io import hdfs
 
 OUR_PACKAGES = "pycasp", "pycasp_apps"
 
 Sources = dict[str, tuple[bytes, bool]]
 """By a module's name, its source and whether it is a package."""
+
+
+Copies = Mapping[str, str | OSError]
+
+_ITEMS_AT_ONCE = 16  # They share the start of a JVM, and the node's temporary folder.
 
 
 @dataclass(frozen=True)
@@ -131,3 +138,32 @@ class _Shipped(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         source, _ = self._sources[module.__name__]
         module.__file__ = f"<shipped>/{module.__name__}.py"
         exec(compile(source, module.__file__, "exec"), vars(module))
+
+
+def uris_in(item: Any) -> list[str]:
+    return [part for part in (item if isinstance(item, tuple) else [item]) if hdfs.is_uri(part)]
+
+
+def staged(uris: Sequence[list[str]], command: Sequence[str] | None) -> Iterator[Copies]:
+    """The copies for each item in turn, which may be gone once the next are asked for."""
+    for first in range(0, len(uris), _ITEMS_AT_ONCE):
+        some = uris[first : first + _ITEMS_AT_ONCE]
+        if not any(some):
+            yield from ({} for _ in some)
+            continue
+        with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
+            copies = hdfs.fetch([uri for own in some for uri in own], Path(folder), command)
+            yield from ({uri: copies[uri] for uri in own} for own in some)
+
+
+def localised(item: Any, copies: Copies) -> Any:
+    """The item, with its copies' paths. Raises OSError if one could not be made."""
+    if not copies:
+        return item
+    for copy in copies.values():
+        if isinstance(copy, OSError):
+            raise copy
+    if not isinstance(item, tuple):
+        return copies[item]
+    parts = [copies[part] if hdfs.is_uri(part) else part for part in item]
+    return getattr(item, "_make", tuple)(parts)

@@ -1,4 +1,4 @@
-"""One task: some items, given in turn to a worker process that is replaced if it dies or hangs.
+"""One task: its share of the node, and its items, given in turn to a supervised worker.
 
 An engine sees only lines of text: one in for a task, and one out for each item.
 """
@@ -10,6 +10,7 @@ import os
 import pickle
 import queue
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -19,13 +20,63 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from pycasp.composition.mapreduce import node, worker
-from pycasp.composition.mapreduce.outcome import Outcome, encode
-from pycasp.composition.mapreduce.payload import Payload
-from pycasp.composition.mapreduce.staging import Copies, staged
+from pycasp.composition.mapreduce import worker
+from pycasp.composition.mapreduce.payload import Copies, Payload, staged
+from pycasp.composition.mapreduce.worker import Outcome, encode
+
+GPUS = "CUDA_VISIBLE_DEVICES"
+
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_MAX_SLOTS = 4096
+
 
 _LOOK_SECONDS = 0.2
 _EXIT_SECONDS = 5
+
+
+@contextlib.contextmanager
+def node_share(threads: int, gpus: list[str] | None = None) -> Iterator[dict[str, str]]:
+    """The environment variables that hold a process to it. `gpus` are any that it was granted."""
+    variables = dict.fromkeys(_THREAD_COUNTS, str(threads))
+    if os.environ.get("HOME") == "/home/":  # YARN's default, where no cache can be written.
+        import pwd
+
+        with contextlib.suppress(KeyError):
+            variables["HOME"] = pwd.getpwuid(os.getuid()).pw_dir
+    with contextlib.ExitStack() as held:
+        if gpus := gpus or _visible_gpus():
+            variables[GPUS] = gpus[held.enter_context(_slot()) % len(gpus)]
+        yield variables
+
+
+def _visible_gpus() -> list[str]:
+    if GPUS in os.environ:
+        return [name for name in os.environ[GPUS].split(",") if name]
+    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return answer.stdout.split()
+
+
+@contextlib.contextmanager
+def _slot() -> Iterator[int]:
+    """The lowest number that no other task on this node holds, whichever job or user it is of.
+
+    It is held as the name of a socket that accepts nothing. Linux frees that when the process ends,
+    however it ends, and it needs no folder that all the tasks can write.
+    """
+    if sys.platform == "linux":
+        with socket.socket(socket.AF_UNIX) as claim:
+            for number in range(_MAX_SLOTS):
+                try:
+                    claim.bind(f"\0pycasp-gpu-slot-{number}")
+                except OSError:
+                    continue
+                yield number
+                return
+    yield os.getpid()
 
 
 class Entry(NamedTuple):
@@ -60,7 +111,7 @@ def run(job_spec: JobSpec, line: str, threads: int, gpus: list[str] | None = Non
     copies = staged([entry.uris for entry in entries], job_spec.hadoop)
     with (
         _status_lines(job_spec.status_seconds) as done,
-        node.share(job_spec.threads or threads, gpus) as variables,
+        node_share(job_spec.threads or threads, gpus) as variables,
         contextlib.closing(Supervisor(job_spec, variables)) as supervisor,
     ):
         for own, entry in zip(copies, entries, strict=True):
@@ -96,7 +147,7 @@ class Supervisor:
     """Keeps a worker process, whose environment has these variables besides."""
 
     def __init__(self, job_spec: JobSpec, variables: dict[str, str]) -> None:
-        self._orders, self._variables = job_spec, variables
+        self._job_spec, self._variables = job_spec, variables
         self._child: subprocess.Popen[bytes] | None = None
         self._is_cancelled = False
 
@@ -104,9 +155,9 @@ class Supervisor:
         """The encoded outcome. A crash gets a second try, as the cause may lie in another job."""
         try:
             try:
-                return self._ask((item, copies), self._orders.timeout)
+                return self._ask((item, copies), self._job_spec.timeout)
             except ChildProcessError:
-                return self._ask((item, copies), self._orders.timeout)
+                return self._ask((item, copies), self._job_spec.timeout)
         except (ChildProcessError, TimeoutError) as error:
             return encode(Outcome(0, None, error=error.with_traceback(None)))
 
@@ -137,7 +188,7 @@ class Supervisor:
 
     def _start(self) -> None:
         self._child = child = subprocess.Popen(
-            [sys.executable, "-m", worker.__name__],
+            [sys.executable, "-c", f"import {worker.__name__} as worker; worker.main()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=Path(sys.executable).parent,  # Python would import from the working folder.
@@ -146,7 +197,7 @@ class Supervisor:
         )
         self._requests = cast("IO[bytes]", child.stdin)
         self._answers = worker.listen(cast("IO[bytes]", child.stdout), at_end=lambda: None)
-        self._ask((self._orders.payload, node.GPUS in self._variables), None)
+        self._ask((self._job_spec.payload, GPUS in self._variables), None)
 
     def _send(self, message: Any) -> None:
         worker.send(self._requests, message)

@@ -2,19 +2,57 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from pycasp.composition.pipeline import Call, fuser, producer
 from pycasp.specializers.arguments import is_number
 from pycasp.specializers.custom import launches
-from pycasp.specializers.custom.chain import Chain
 from pycasp.specializers.custom.function import Function
 from pycasp.specializers.custom.launches import Axes
 from pycasp.specializers.custom.lowering import Callee
+from pycasp.specializers.custom.operands import MAX_INPUTS, Operands
 from pycasp.specializers.custom.program import Builder, Lowered
+
+
+class Chain(NamedTuple):
+    lowered: Lowered
+    operands: Operands
+    backend: str | None
+
+    @classmethod
+    def of(cls, lowered: Lowered, given: Mapping[str, Any], backend: str | None) -> "Chain":
+        return cls(lowered, Operands.check(given), backend)
+
+    def run(self, launch: Callable[..., Any], *options: object) -> Any:
+        return launch(self.operands.backend(self.backend), self.lowered, self.operands, *options)
+
+    def then(
+        self, lowered: Lowered, given: Mapping[str, Any], backend: str | None
+    ) -> "Chain | None":
+        """With a program that is given this chain itself for one parameter.
+
+        None if that would not give what the two give in turn, as when the precision changes.
+        """
+        mine, slot = self.operands, [value is self for value in given.values()].index(True)
+        stand_in = np.broadcast_to(mine.dtype.type(0), mine.shape)
+        theirs = Operands.check({k: stand_in if v is self else v for k, v in given.items()})
+        arrays = [*mine.arrays, *theirs.arrays[:slot], *theirs.arrays[slot + 1 :]]
+        if (theirs.dtype, backend) != (mine.dtype, self.backend) or len(arrays) > MAX_INPUTS:
+            return None
+        joined = _join(self.lowered, lowered, slot)
+        return Chain(joined, Operands(arrays, theirs.shape, mine.dtype), backend)
+
+
+def _join(first: Lowered, second: Lowered, slot: int) -> Lowered:
+    builder, n_first = Builder(), first.program.n_inputs
+    n_inputs = n_first + second.program.n_inputs - 1
+    inputs = [builder.add("input", detail=k) for k in range(n_inputs)]
+    others = inputs[n_first:]
+    others.insert(slot, builder.inline(first, inputs[:n_first]))
+    return builder.finish(builder.inline(second, others), n_inputs)
 
 
 class Elementwise(Function, Callee):

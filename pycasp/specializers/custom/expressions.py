@@ -12,14 +12,14 @@ from typing import Any
 
 from pycasp.errors import CompilerError
 from pycasp.specializers.custom import operations, source
-from pycasp.specializers.custom.captured import Reads
 from pycasp.specializers.custom.values import (
     FALSE,
     SEQUENCES,
     TRUE,
     Known,
-    Refusal,
+    Reads,
     Steps,
+    Unsupported,
     Value,
     Window,
     describe,
@@ -42,7 +42,7 @@ _OPERATORS: dict[type, Any] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_FARTHEST_OFFSET = 1 << 40
+_MAX_OFFSET = 1 << 40
 
 
 @dataclass
@@ -76,13 +76,15 @@ class Expressions(ABC):
 
     def fault(self, node: ast.stmt | ast.expr, reason: object) -> CompilerError:
         text = ast.unparse(node).partition("\n")[0][:100]
-        return CompilerError(source.refusal(self.function, node.lineno, f"{reason}\n    {text}"))
+        return CompilerError(
+            source.unsupported(self.function, node.lineno, f"{reason}\n    {text}")
+        )
 
     def value(self, node: ast.expr) -> Value:
         try:
             result: Value = getattr(self, f"_{type(node).__name__.lower()}")(node)
-        except Refusal as refusal:
-            raise self.fault(node, refusal) from refusal
+        except Unsupported as unsupported:
+            raise self.fault(node, unsupported) from unsupported
         return result
 
     def operate(self, function: Any, *values: Value) -> Value:
@@ -108,25 +110,27 @@ class Expressions(ABC):
         if node.id in self.names:
             return self.names[node.id]
         if node.id in self.function.__code__.co_varnames:
-            raise Refusal(f"{node.id} may have no value here. Assign it a number on every path.")
+            raise Unsupported(
+                f"{node.id} may have no value here. Assign it a number on every path."
+            )
         return self.context.reads.name(self.function, node.id)
 
     def _attribute(self, node: ast.Attribute) -> Value:
         if not isinstance(owner := self.value(node.value), Known):
-            raise Refusal(f"{describe(owner)} has no attributes here.")
+            raise Unsupported(f"{describe(owner)} has no attributes here.")
         if owner.value is math and node.attr in ("pi", "e", "tau", "inf", "nan"):
             return Known(getattr(math, node.attr))
         try:
             return self.context.reads.attribute(owner.value, node.attr)
         except AttributeError as error:
-            raise Refusal(f"{error}.") from None
+            raise Unsupported(f"{error}.") from None
 
     def _subscript(self, node: ast.Subscript) -> Value:
         whole, index = self.value(node.value), self.value(node.slice)
         parts = []
         for part in index if isinstance(index, tuple) else [index]:
             if not isinstance(part, Known):
-                raise Refusal(f"an index must be a constant, not {describe(part)}.")
+                raise Unsupported(f"an index must be a constant, not {describe(part)}.")
             parts.append(part.value)
         key = tuple(parts) if isinstance(index, tuple) else parts[0]
         if isinstance(whole, Window):
@@ -137,14 +141,18 @@ class Expressions(ABC):
             if isinstance(whole, Known) and isinstance(whole.value, (*SEQUENCES, dict)):
                 return Known.of(whole.value[key], whole.is_captured)  # type: ignore[index]
         except (LookupError, TypeError) as error:
-            raise Refusal(f"the index {key!r} does not fit: {error}.") from None
-        raise Refusal(f"{describe(whole)} cannot be indexed. To read neighbours, write a stencil.")
+            raise Unsupported(f"the index {key!r} does not fit: {error}.") from None
+        raise Unsupported(
+            f"{describe(whole)} cannot be indexed. To read neighbours, write a stencil."
+        )
 
     def _tap(self, window: Window, offsets: tuple[Any, ...]) -> Value:
-        if not all(isinstance(each, int) and abs(each) < _FARTHEST_OFFSET for each in offsets):
-            raise Refusal("a stencil's offsets must be whole numbers, under 2**40 in size.")
+        if not all(isinstance(each, int) and abs(each) < _MAX_OFFSET for each in offsets):
+            raise Unsupported("a stencil's offsets must be whole numbers, under 2**40 in size.")
         if len(offsets) not in (1, 2) or self.context.n_dimensions not in (None, len(offsets)):
-            raise Refusal("a stencil indexes its arrays by one offset throughout, or else by two.")
+            raise Unsupported(
+                "a stencil indexes its arrays by one offset throughout, or else by two."
+            )
         self.context.n_dimensions = len(offsets)
         return self.steps.add("tap", detail=(window.input, *map(int, (0, *offsets)[-2:])))
 
@@ -190,11 +198,11 @@ class Expressions(ABC):
 
     def _call(self, node: ast.Call) -> Value:
         if not isinstance(callee := self.value(node.func), Known):
-            raise Refusal(f"{describe(callee)} cannot be called.")
+            raise Unsupported(f"{describe(callee)} cannot be called.")
         values = [self.value(each) for each in node.args]
         keywords = {str(each.arg): self.value(each.value) for each in node.keywords}
         if not operations.is_built_in(callee.value):
             return self.call(callee.value, values, keywords)
         if keywords:
-            raise Refusal(f"{callee.value.__name__} is not supported with keywords.")
+            raise Unsupported(f"{callee.value.__name__} is not supported with keywords.")
         return self.operate(callee.value, *values)

@@ -12,11 +12,11 @@ import cloudpickle
 from pycasp import config
 from pycasp.errors import CompilerError
 from pycasp.specializers.custom import source
-from pycasp.specializers.custom.captured import Reads, Undefined
-from pycasp.specializers.custom.chain import MAX_INPUTS
 from pycasp.specializers.custom.expressions import Context
 from pycasp.specializers.custom.lowering import lower, signature_of
+from pycasp.specializers.custom.operands import MAX_INPUTS
 from pycasp.specializers.custom.program import Lowered
+from pycasp.specializers.custom.values import Reads, Undefined
 
 
 class Snapshot(NamedTuple):
@@ -73,16 +73,20 @@ class Function:
         try:
             lowered = lower(function, context, as_stencil=self._is_stencil)
         except RecursionError:
-            raise self._refusal("it is nested too deeply. Split its longest expression.") from None
+            raise self._unsupported(
+                "it is nested too deeply. Split its longest expression."
+            ) from None
         if not 0 < len(signature.parameters) <= MAX_INPUTS:
-            raise self._refusal(f"it must have from 1 to {MAX_INPUTS} parameters.")
+            raise self._unsupported(f"it must have from 1 to {MAX_INPUTS} parameters.")
         if self._is_stencil and context.n_dimensions is None:
-            raise self._refusal("it indexes no array, as in a[-1]. Make it elementwise instead.")
+            raise self._unsupported(
+                "it indexes no array, as in a[-1]. Make it elementwise instead."
+            )
         return Snapshot(lowered, signature, context.n_dimensions, context.reads, context.trees)
 
-    def _refusal(self, reason: str) -> CompilerError:
+    def _unsupported(self, reason: str) -> CompilerError:
         line = self.__wrapped__.__code__.co_firstlineno
-        return CompilerError(source.refusal(self.__wrapped__, line, reason))
+        return CompilerError(source.unsupported(self.__wrapped__, line, reason))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain pickle would look for the function by its name, and find us instead."""

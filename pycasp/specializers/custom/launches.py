@@ -2,19 +2,93 @@
 
 import math
 import operator
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycasp.backends.base import Backend, Buffer
+from pycasp.backends.base import Backend, Buffer, Hardware
 from pycasp.backends.device import GPU
 from pycasp.specializers.custom.operands import Array, Operands
-from pycasp.specializers.custom.plan import KINDS, Plan, spans
-from pycasp.specializers.custom.program import Lowered
-from pycasp.specializers.custom.spec import ElementwiseSpec, StencilSpec, tile
-from pycasp.specializers.custom.twins import UFUNCS
+from pycasp.specializers.custom.program import Lowered, Program, c_variables
+from pycasp.specializers.custom.twins import (
+    KINDS,
+    UFUNCS,
+    ElementwiseTwins,
+    Plan,
+    StencilTwins,
+    spans,
+)
+from pycasp.specializers.shapes import WARP, WARPS, number_variables
+
+_MAX_LINE = 64
+
 
 Axes = int | tuple[int, ...] | None
+
+
+def tile(target: Hardware) -> int:
+    """The elements that are worked out at once: by a GPU's block, or in a core's nearest cache."""
+    return WARP * WARPS if isinstance(target, GPU) else 1024
+
+
+@dataclass(frozen=True)
+class ElementwiseSpec:
+    program: Program
+    itemsize: int
+
+    @property
+    def template(self) -> str:
+        return "elementwise"
+
+    @property
+    def twins(self) -> object:
+        return ElementwiseTwins(self.program)
+
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        return _template_variables(self.program, self.itemsize, target)
+
+
+class Line(NamedTuple):
+    """Taps that lie near each other in one row of one input, from column `first` to `last`."""
+
+    input: int
+    row: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class StencilSpec:
+    program: Program
+    itemsize: int
+    boundary: str
+
+    @property
+    def template(self) -> str:
+        return "stencil"
+
+    @property
+    def twins(self) -> object:
+        return StencilTwins(self.program, self.boundary)
+
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        lines: list[Line] = []
+        for k, row, column in self.program.taps:
+            if lines and lines[-1][:2] == (k, row) and column - lines[-1].first < _MAX_LINE:
+                lines[-1] = lines[-1]._replace(last=column)
+            else:
+                lines.append(Line(k, row, column, column))
+        _, rows, columns = zip((0, 0, 0), *self.program.taps, strict=True)
+        reach = {"UP": -min(rows), "DOWN": max(rows), "LEFT": -min(columns), "RIGHT": max(columns)}
+        own = {"boundary": self.boundary, "lines": lines, "reach": reach}
+        return _template_variables(self.program, self.itemsize, target) | own
+
+
+def _template_variables(program: Program, itemsize: int, target: Hardware) -> dict[str, object]:
+    own = {"program": program, "tile": tile(target)}
+    return number_variables(target, itemsize) | c_variables(program, itemsize) | own
 
 
 def map_values(backend: Backend, lowered: Lowered, operands: Operands) -> Any:
@@ -76,9 +150,9 @@ def apply_stencil(
     spec = StencilSpec(lowered.program, dtype.itemsize, boundary)
     indexed = [k for k, _, _ in lowered.program.taps]
     given = _arguments(backend, lowered, operands, list(range(len(shape))), indexed)
-    out, most = backend.empty((height, width), dtype), _elements_per_launch(backend, lowered)
-    for rows in spans(height, most // width):
-        for columns in spans(width, most):
+    out, limit = backend.empty((height, width), dtype), _elements_per_launch(backend, lowered)
+    for rows in spans(height, limit // width):
+        for columns in spans(width, limit):
             backend.launch(spec, "apply_stencil", fill, *rows, *columns, out, *given)
     return backend.result(out).reshape(*shape)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycasp.specializers.custom import operations, source, syntax
+from pycasp.specializers.custom import operations, source
 from pycasp.specializers.custom.expressions import Context, Expressions
 from pycasp.specializers.custom.program import Lowered
 from pycasp.specializers.custom.values import (
@@ -22,7 +22,7 @@ from pycasp.specializers.custom.values import (
     SEQUENCES,
     TRUE,
     Known,
-    Refusal,
+    Unsupported,
     Value,
     Window,
     describe,
@@ -70,7 +70,7 @@ class _Body(Expressions):
         for part in ("__code__", "__defaults__", "__kwdefaults__"):  # IPython's reload sets them.
             context.reads.attribute(function, part)
         tree = context.trees[source.key_of(function.__code__)] = source.tree_of(function)
-        for node, reason in syntax.faults(tree):
+        for node, reason in source.faults(tree):
             raise self.fault(node, reason)
         body = tree.body
         if not isinstance(body, list):
@@ -85,21 +85,21 @@ class _Body(Expressions):
         try:
             for live, value in reversed(self.returns[:-1]):
                 result = self.steps.select(live, value, result)
-        except Refusal as refusal:
-            raise self.fault(body[-1], f"its returns differ in kind: {refusal}") from None
+        except Unsupported as unsupported:
+            raise self.fault(body[-1], f"its returns differ in kind: {unsupported}") from None
         return result
 
     def call(self, function: Any, values: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
         function = function.__wrapped__ if isinstance(function, Callee) else function
         if not isinstance(function, FunctionType):
-            raise Refusal(_why_not(function))
+            raise Unsupported(_why_not(function))
         if function in self.context.callers:
-            raise Refusal("recursion is not supported. Use a for loop over a constant range.")
+            raise Unsupported("recursion is not supported. Use a for loop over a constant range.")
         signature = signature_of(function)
         try:
             given = signature.bind(*values, **keywords).arguments
         except TypeError as error:
-            raise Refusal(f"the call does not fit {function.__name__}: {error}.") from None
+            raise Unsupported(f"the call does not fit {function.__name__}: {error}.") from None
         names = {name: Known.of(p.default, True) for name, p in signature.parameters.items()}
         return _Body(self.context, function, names | given, self.live).run()
 
@@ -108,8 +108,8 @@ class _Body(Expressions):
             try:
                 if self.live is not FALSE:
                     getattr(self, f"_{type(node).__name__.lower()}")(node)
-            except Refusal as refusal:
-                raise self.fault(node, refusal) from refusal
+            except Unsupported as unsupported:
+                raise self.fault(node, unsupported) from unsupported
 
     def _leave(self) -> _Path:
         path, self.live = _Path(self.live, dict(self.names)), FALSE
@@ -132,7 +132,9 @@ class _Body(Expressions):
             return
         assert isinstance(target, ast.Tuple)
         if len(parts := _elements(value)) != len(target.elts):
-            raise Refusal(f"{len(parts)} values cannot be assigned to {len(target.elts)} names.")
+            raise Unsupported(
+                f"{len(parts)} values cannot be assigned to {len(target.elts)} names."
+            )
         for each, part in zip(target.elts, parts, strict=True):
             self._store(each, part)
 
@@ -200,9 +202,9 @@ def _elements(value: Value) -> Sequence[Value]:
     if isinstance(value, tuple):
         return value
     if not (isinstance(value, Known) and isinstance(value.value, SEQUENCES)):
-        raise Refusal(f"a constant range or a tuple is needed here, not {describe(value)}.")
+        raise Unsupported(f"a constant range or a tuple is needed here, not {describe(value)}.")
     if len(value.value[: _MAX_TURNS + 1]) > _MAX_TURNS:
-        raise Refusal(f"loops are unrolled, so one cannot have over {_MAX_TURNS:,} turns.")
+        raise Unsupported(f"loops are unrolled, so one cannot have over {_MAX_TURNS:,} turns.")
     return [Known.of(each, value.is_captured) for each in value.value]
 
 

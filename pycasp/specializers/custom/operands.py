@@ -19,7 +19,10 @@ from pycasp.specializers.sources import precision
 
 Array = NDArray[Any] | DeviceArray
 
-_GREATEST_EXACT = 1 << 53
+_MAX_EXACT = 1 << 53
+
+
+MAX_INPUTS = 32  # A kernel keeps a tile of each on its stack.
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def _as_array(name: str, value: Any) -> Array:
         raise ValueError(f"{name} must be a number or an array of numbers, not None.")
     array = real_array(name, value)
     is_wide = array.dtype.kind in "iu" and array.itemsize == 8 and array.size
-    if is_wide and max(int(array.max()), -int(array.min())) > _GREATEST_EXACT:
+    if is_wide and max(int(array.max()), -int(array.min())) > _MAX_EXACT:
         raise ValueError(
             f"{name} has whole numbers beyond 2**53, which float64 cannot hold exactly. Subtract "
             "an origin from them, or convert them to floats yourself if rounding does no harm."

@@ -1,4 +1,8 @@
-"""Python's operators, built-ins and `math` functions, as steps."""
+"""Python's operators, built-ins and `math` functions, as steps.
+
+Those that C lacks, or gives another meaning, are written here in the Python that we compile. They
+are never run as Python, so where that would raise they give infinity or NaN.
+"""
 
 import contextlib
 import functools
@@ -8,19 +12,65 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
-from pycasp.specializers.custom import prelude
 from pycasp.specializers.custom.program import GUARDED
 from pycasp.specializers.custom.values import (
     SEQUENCES,
     Known,
-    Refusal,
     Steps,
+    Unsupported,
     Value,
     Varying,
     describe,
 )
 
 Inline = Callable[[Any, Sequence[Value]], Value]
+
+
+def modulo(a: float, b: float) -> float:
+    """It has the sign of b, where fmod has that of a."""
+    rest = math.fmod(a, b)
+    if rest == 0:
+        return math.copysign(0.0, b)
+    return rest + b if (rest < 0) != (b < 0) else rest
+
+
+def floor_divide(a: float, b: float) -> float:
+    """Not floor(a / b), whose quotient may have been rounded up: 1 // 0.1 is 9."""
+    if b == 0:
+        return a / b
+    rest = math.fmod(a, b)
+    quotient = (a - rest) / b
+    if rest != 0 and (rest < 0) != (b < 0):
+        quotient -= 1
+    if quotient == 0:
+        return math.copysign(0.0, a / b)
+    whole = math.floor(quotient)
+    return whole + 1 if quotient - whole > 0.5 else whole
+
+
+def log_to_base(x: float, base: float) -> float:
+    return math.log(x) / math.log(base)
+
+
+POWERS: dict[float, Callable[[float], float]] = {
+    -1: lambda x: 1 / x,
+    0.5: lambda x: math.inf if x == -math.inf else math.sqrt(x) + 0.0,
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
+}
+"""Exponents that have a quicker way than pow."""
+
+
+OF_MATH: dict[str, Callable[[float], float]] = {
+    "degrees": lambda x: x * (180 / math.pi),
+    "radians": lambda x: x * (math.pi / 180),
+    "exp2": lambda x: 2**x,
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: abs(x) == math.inf,
+    "isfinite": lambda x: abs(x) < math.inf,
+}
 
 _WATCHED = (Real, str, type(None), dict, *SEQUENCES)  # A change within anything else goes unseen.
 
@@ -51,9 +101,9 @@ _ROUNDINGS: dict[object, str] = {
     round: "rint",
 }
 _WRITTEN: dict[object, Callable[[float, float], float]] = {
-    operator.mod: prelude.modulo,
-    operator.floordiv: prelude.floor_divide,
-    math.log: prelude.log_to_base,
+    operator.mod: modulo,
+    operator.floordiv: floor_divide,
+    math.log: log_to_base,
 }
 _OTHERS = (operator.pos, operator.pow, pow, min, max, float, bool, range, len)
 _FUNCTIONS = (*_MATH, *_PLAIN, *_MIRRORED, *_ROUNDINGS, *_WRITTEN, *_OTHERS)
@@ -66,7 +116,7 @@ def is_built_in(function: object) -> bool:
 def apply(
     steps: Steps, function: Any, values: Sequence[Value], guard: Value, inline: Inline
 ) -> Value:
-    """Call a built-in. `inline` lowers a call of a function in the prelude."""
+    """Call a built-in. `inline` lowers a call of a function that is written above."""
     if (folded := _fold(function, values)) is not None:
         return folded
     name, count = function.__name__, len(values)
@@ -85,8 +135,8 @@ def apply(
     if count == 1:
         if function in _ROUNDINGS:  # They give an int, whose zero has no sign.
             return steps.apply("add", steps.apply(_ROUNDINGS[function], *values), Known(0))
-        if name in prelude.OF_MATH:
-            return inline(prelude.OF_MATH[name], values)
+        if name in OF_MATH:
+            return inline(OF_MATH[name], values)
         if function is bool:
             return steps.truth(values[0])
         if function in (float, operator.pos):
@@ -95,8 +145,10 @@ def apply(
         return Known(len(values[0]))
     if function is range:
         given = " and ".join(map(describe, values)) or "nothing"
-        raise Refusal(f"range needs constant whole numbers, and is given {given}.")
-    raise Refusal(f"{name} is not supported with {count} argument{'s' * (count != 1)} like this.")
+        raise Unsupported(f"range needs constant whole numbers, and is given {given}.")
+    raise Unsupported(
+        f"{name} is not supported with {count} argument{'s' * (count != 1)} like this."
+    )
 
 
 def _fold(function: Any, values: Sequence[Value]) -> Known | None:
@@ -113,7 +165,7 @@ def _fold(function: Any, values: Sequence[Value]) -> Known | None:
 
 def _quick_power(exponent: Value) -> Callable[[float], float] | None:
     if isinstance(exponent, Known) and isinstance(exponent.value, int | float):
-        return prelude.POWERS.get(exponent.value)
+        return POWERS.get(exponent.value)
     return None
 
 
@@ -124,7 +176,7 @@ def _extreme(
     if len(values) == 1 and isinstance(values[0], tuple) and values[0]:
         values = values[0]
     elif len(values) < 2:
-        raise Refusal(f"{function.__name__} needs two numbers or more.")
+        raise Unsupported(f"{function.__name__} needs two numbers or more.")
     beats = operator.lt if function is min else operator.gt
 
     def better(best: Value, value: Value) -> Value:

@@ -1,13 +1,23 @@
-"""What a function is lowered to: straight-line steps, which every back end can run.
+"""What a function is lowered to, and how that becomes NumPy calls or statements of C.
 
-Loops are unrolled, calls are inlined, and both sides of a branch are worked out and one selected.
-A step gives a number or a truth, and refers to its operands by their places.
+A program is a straight line of steps. Loops are unrolled, calls are inlined, and both sides of a
+branch are worked out and one selected. A step gives a number or a truth, and refers to its operands
+by their places. `interpret` defines what each operation means.
+
+The C serves OpenMP and CUDA alike. Each has a header, `custom/python.h.mako`, that defines the
+types `number` and `truth` and the `py_` functions: on vectors for the one, and on single values for
+the other. None of the user's text, not even a name, gets into the source.
 """
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 TRUTHS = frozenset({"less", "less_equal", "equal", "not_equal", "and", "or", "not", "truth"})
 
@@ -22,6 +32,33 @@ GUARDED = {
 guard. Where that is false, the result is not used and need not be worked out."""
 
 _GUARDED_COST = 30
+
+
+Values = NDArray[Any]
+
+_NUMPY_NAMES = {
+    "and": "logical_and",
+    "or": "logical_or",
+    "not": "logical_not",
+    "select": "where",
+    "fabs": "absolute",
+    **{name: f"arc{name[1:]}" for name in "asin acos atan atan2 asinh acosh atanh".split()},  # noqa: SIM905
+}
+
+
+_OPERATORS = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "divide": "{} / {}",
+    "negative": "-{}",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "not_equal": "{} != {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+}
+_MAX_INLINED_CALLS = 16  # With more, the compiler's time grows faster than the kernel's shrinks.
 
 
 class Step(NamedTuple):
@@ -117,3 +154,104 @@ class Builder:
         steps = (self.steps[old] for old in places)
         moved = tuple(s._replace(operands=tuple(places[k] for k in s.operands)) for s in steps)
         return Lowered(Program(moved, n_inputs), tuple(self._captured))
+
+
+def interpret(program: Program, dtype: np.dtype[Any], fetch: Callable[[Step], Any]) -> Any:
+    """`fetch` gives the values of an input, a tap or a captured number, which must broadcast."""
+    values: dict[int, Any] = {}
+    last_uses = _last_uses(program)
+    for place, step in enumerate(program.steps):
+        operation, operands = step.operation, [values[k] for k in step.operands]
+        if operation == "literal":
+            values[place] = dtype.type(float.fromhex(step.detail))
+        elif operation == "truth":
+            values[place] = step.detail
+        elif operands:
+            result = _numpy_function(operation)(*operands[: GUARDED.get(operation)])
+            values[place] = result if result.dtype == bool else result.astype(dtype, copy=False)
+        else:
+            values[place] = fetch(step)
+        for done in {k for k in step.operands if last_uses[k] == place}:
+            del values[done]
+    return values[len(program.steps) - 1]
+
+
+@functools.lru_cache(maxsize=64)
+def _last_uses(program: Program) -> dict[int, int]:
+    return {k: place for place, step in enumerate(program.steps) for k in step.operands}
+
+
+@functools.cache
+def _numpy_function(operation: str) -> Callable[..., Any]:
+    own: dict[str, Callable[..., Any]] = {"remainder": _remainder, "pow": _pow}
+    if operation in own:
+        return own[operation]
+    if operation in ("erf", "erfc", "gamma", "lgamma"):
+        from scipy import special
+
+        if operation == "lgamma":
+            return lambda x: np.where(  # SciPy's is wrong for -inf, and for subnormal numbers.
+                abs(x) < 1e-30, -np.log(abs(x)), special.gammaln(np.where(np.isinf(x), np.inf, x))
+            )
+        return getattr(special, operation)  # type: ignore[no-any-return]
+    return getattr(np, _NUMPY_NAMES.get(operation, operation))  # type: ignore[no-any-return]
+
+
+def _pow(x: Values, y: Values) -> Any:
+    """NumPy takes a lone exponent of 0.5 for a square root, which differs at -0 and -inf."""
+    if np.size(y) == 1 and y == 0.5:
+        return np.where(np.isinf(x), np.inf, np.sqrt(x) + 0)
+    return np.power(x, y)
+
+
+def _remainder(x: Values, y: Values) -> Any:
+    """IEEE's: from the nearest multiple of y, or from the even one of two."""
+    a, b = np.abs(x), np.abs(y)
+    above = np.fmod(a, b)
+    below, is_odd = b - above, np.fmod(a, b + b) >= b
+    return np.copysign(1, x) * np.where((below < above) | (below == above) & is_odd, -below, above)
+
+
+def c_variables(program: Program, itemsize: int, copies: int = 1) -> dict[str, object]:
+    """What `common/function.h.mako` is rendered with, in a kernel that inlines it so many times."""
+    return {
+        "statements": list(_statements(program, itemsize)),
+        "result": f"v{len(program.steps) - 1}",
+        "guarded": GUARDED,
+        "inline_maths": program.n_calls * copies <= _MAX_INLINED_CALLS,
+    }
+
+
+def _statements(program: Program, itemsize: int) -> Iterator[str]:
+    for place, step in enumerate(program.steps):
+        kind = "truth" if step.operation in TRUTHS else "number"
+        yield f"const {kind} v{place}{{way}} = {_expression(step, itemsize)};"
+
+
+def _expression(step: Step, itemsize: int) -> str:
+    operation, detail, operands = (
+        step.operation,
+        step.detail,
+        [f"v{k}{{way}}" for k in step.operands],
+    )
+    if operation in _OPERATORS:
+        return _OPERATORS[operation].format(*operands)
+    if operation == "input":
+        return f"INPUT{{way}}({detail:d})"
+    if operation == "tap":
+        return "TAP({:d}, {:d}, {:d})".format(*detail)
+    if operation == "captured":
+        return f"py_number(captured[{detail:d}])"
+    if operation == "literal":
+        return f"py_number({_literal(float.fromhex(detail), itemsize)})"
+    if operation == "truth":
+        return f"py_truth({detail:d})"
+    return f"py_{operation}({', '.join(operands)})"
+
+
+def _literal(value: float, itemsize: int) -> str:
+    with np.errstate(over="ignore"):
+        value = float(np.float32(value)) if itemsize == 4 else value
+    if math.isfinite(value):
+        return repr(value)
+    return "-" * (math.copysign(1, value) < 0) + ("NAN" if math.isnan(value) else "INFINITY")

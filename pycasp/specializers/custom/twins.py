@@ -1,33 +1,88 @@
 """The kernels in NumPy, a block at a time. The templates' headers describe their arguments."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycasp.specializers.custom import interpreter
-from pycasp.specializers.custom.interpreter import Array
-from pycasp.specializers.custom.plan import KINDS, Plan, spans
-from pycasp.specializers.custom.program import Program, Step
+from pycasp.specializers.custom.program import Program, Step, Values, interpret
+
+KINDS = ("sum", "min", "max")
+
+_PIECE = 1 << 15  # Elements, unless that would make too many pieces.
+_ENOUGH_PIECES = 256
+_MIN_ROWS = 64  # Of a slice, which keeps the partial results small beside the data.
+
 
 UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 _BLOCK = 1 << 15
 
 
+class Plan(NamedTuple):
+    """The values are (outer, length, inner), and the middle axis is reduced.
+
+    A piece is `group` of the outer indices, a slice of `rows` of the length, and `columns` of the
+    inner indices. Each slice leaves a row of partial results, (outer x inner).
+    """
+
+    outer: int
+    length: int
+    inner: int
+    group: int
+    rows: int
+    columns: int
+
+    @classmethod
+    def of(cls, outer: int, length: int, inner: int, tile: int) -> "Plan":
+        chunks = _parts(inner, tile)
+        columns = inner if chunks == 1 else _parts(inner, 16 * chunks) * 16  # Whole vectors.
+        slices = _parts(_ENOUGH_PIECES, outer * chunks)
+        rows = min(max(_parts(length, slices), _PIECE // columns, _MIN_ROWS), length)
+        return cls(outer, length, inner, max(_PIECE // (length * columns), 1), rows, columns)
+
+    @property
+    def n_slices(self) -> int:
+        return _parts(self.length, self.rows)
+
+    @property
+    def n_pieces(self) -> int:
+        return _parts(self.outer, self.group) * self.n_slices * _parts(self.inner, self.columns)
+
+    def piece(self, number: int) -> tuple[range, range, range]:
+        """Its outer indices, rows and columns."""
+        number, chunk = divmod(number, _parts(self.inner, self.columns))
+        group, part = divmod(number, self.n_slices)
+        return (
+            range(self.outer)[group * self.group :][: self.group],
+            range(self.length)[part * self.rows :][: self.rows],
+            range(self.inner)[chunk * self.columns :][: self.columns],
+        )
+
+
+def spans(count: int, step: int) -> Iterator[tuple[int, int]]:
+    """range(count), as starts and stops."""
+    step = max(step, 1)
+    return ((start, min(start + step, count)) for start in range(0, count, step))
+
+
+def _parts(count: int, size: int) -> int:
+    return -(-count // size)
+
+
 @dataclass(frozen=True)
 class ElementwiseTwins:
     program: Program
 
-    def map_values(self, first: int, last: int, out: Array, *operands: Array) -> None:
+    def map_values(self, first: int, last: int, out: Values, *operands: Values) -> None:
         for start, stop in spans(last - first, _BLOCK):
             positions = np.arange(first + start, first + stop)
             out[first + start : first + stop] = self._values(operands, positions)
 
     def reduce_values(
-        self, kind: int, shape: Array, first: int, last: int, out: Array, *operands: Array
+        self, kind: int, shape: Values, first: int, last: int, out: Values, *operands: Values
     ) -> None:
         plan, ufunc = Plan(*shape.tolist()), UFUNCS[KINDS[kind]]
         for outer, rows, columns in map(plan.piece, range(first, last)):
@@ -41,9 +96,9 @@ class ElementwiseTwins:
                 total = part if total is None else ufunc(total, part)
             out[rows.start // plan.rows, o[:, None] * plan.inner + c] = total
 
-    def _values(self, operands: Sequence[Array], positions: Array) -> Any:
+    def _values(self, operands: Sequence[Values], positions: Values) -> Any:
         fetch = functools.partial(_fetch, operands, positions)
-        return interpreter.run(self.program, operands[0].dtype, fetch)
+        return interpret(self.program, operands[0].dtype, fetch)
 
 
 @dataclass(frozen=True)
@@ -58,19 +113,19 @@ class StencilTwins:
         bottom: int,
         left: int,
         right: int,
-        out: Array,
-        *operands: Array,
+        out: Values,
+        *operands: Values,
     ) -> None:
         for a, b in spans(bottom - top, _BLOCK // (right - left)):
             for c, d in spans(right - left, _BLOCK):
                 rows, columns = range(top + a, top + b), range(left + c, left + d)
                 fetch = functools.partial(self._fetch, operands, out.shape, fill, rows, columns)
-                values = interpreter.run(self.program, out.dtype, fetch)
+                values = interpret(self.program, out.dtype, fetch)
                 out[rows.start : rows.stop, columns.start : columns.stop] = values
 
     def _fetch(
         self,
-        operands: Sequence[Array],
+        operands: Sequence[Values],
         shape: tuple[int, ...],
         fill: float,
         rows: range,
@@ -91,7 +146,7 @@ class StencilTwins:
             return np.where(inside[0][:, None] & inside[1], values, values.dtype.type(fill))
         return values
 
-    def _fold(self, index: Array, n: int) -> Any:
+    def _fold(self, index: Values, n: int) -> Any:
         """The index within the array that stands for each of these."""
         if self.boundary == "repeat":
             return index % n
@@ -100,7 +155,7 @@ class StencilTwins:
         return index.clip(0, n - 1)
 
 
-def _fetch(operands: Sequence[Array], positions: Array, step: Step) -> Any:
+def _fetch(operands: Sequence[Values], positions: Values, step: Step) -> Any:
     captured, layouts, *vectors = operands
     if step.operation == "captured":
         return captured[step.detail]

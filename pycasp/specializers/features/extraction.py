@@ -7,9 +7,8 @@ from pycasp import backends, config
 from pycasp.backends.device import DeviceArray
 from pycasp.composition import arrays, memory
 from pycasp.composition.pipeline import producer
-from pycasp.specializers.features.recipe import Recipe
+from pycasp.specializers.features.recipe import Recipe, SpectraSpec
 from pycasp.specializers.features.sound import Given, Sound
-from pycasp.specializers.features.spec import SpectraSpec
 from pycasp.specializers.features.trajectories import Trajectories
 
 Features = NDArray[np.float32] | DeviceArray

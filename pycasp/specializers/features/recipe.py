@@ -1,16 +1,20 @@
-"""The settings of a short-time analysis, and the tables that its kernels take."""
+"""The settings of a short-time analysis, the tables that its kernel takes, and its spec."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pycasp.backends.base import Hardware
+from pycasp.backends.device import GPU
 from pycasp.specializers.arguments import Doubles, is_number, one_of, whole_number
+from pycasp.specializers.features import twins
+from pycasp.specializers.shapes import number_variables, shared_budget
 
-_LOWEST_HZ = 20.0
+_MIN_HZ = 20.0
 _MIN_CEPSTRAL_FILTERS = 24
 _MIN_WINDOW = 16  # Samples. The kernels load a frame by whole vectors.
 
@@ -88,7 +92,7 @@ class Recipe:
 
     def _filters(self, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64], Doubles]:
         """Triangles up to half the rate, as the starts, bins and gains of a CSR matrix."""
-        hertz = np.append([_LOWEST_HZ], np.fft.rfftfreq(self.n_fft, 1 / self.rate))
+        hertz = np.append([_MIN_HZ], np.fft.rfftfreq(self.n_fft, 1 / self.rate))
         scaled = np.log1p(hertz / 700) if self.scale == "mel" else hertz
         places = (scaled[1:-1] - scaled[0]) / (scaled[-1] - scaled[0]) * (count + 1)
         # Filter f rises from the place f to f + 1, and falls to f + 2.
@@ -99,9 +103,9 @@ class Recipe:
         return starts, bins, 1 - np.abs(places[bins] - filters - 1)
 
 
-def _length(name: str, seconds: float, rate: int, least: int) -> int:
-    if not (is_number(seconds) and least <= seconds * rate and seconds <= 10):
-        raise ValueError(f"{name} must be from {least / rate:g} to 10 seconds, not {seconds!r}.")
+def _length(name: str, seconds: float, rate: int, minimum: int) -> int:
+    if not (is_number(seconds) and minimum <= seconds * rate and seconds <= 10):
+        raise ValueError(f"{name} must be from {minimum / rate:g} to 10 seconds, not {seconds!r}.")
     return round(float(seconds) * rate)
 
 
@@ -109,3 +113,35 @@ def _dct(n_filters: int, orders: NDArray[np.int64]) -> Doubles:
     """(filters, orders): columns of the orthonormal DCT-II."""
     angles = np.outer(np.arange(n_filters) + 0.5, orders) * np.pi / n_filters
     return np.asarray(np.cos(angles) * np.sqrt(np.where(orders == 0, 1, 2) / n_filters))
+
+
+@dataclass(frozen=True)
+class SpectraSpec:
+    n_fft: int
+    itemsize: int
+
+    @property
+    def template(self) -> str:
+        return "spectra"
+
+    @property
+    def twins(self) -> object:
+        return twins
+
+    @property
+    def work(self) -> int:
+        """What one frame costs, in float32 multiply-adds. It is bound by loads and stores."""
+        return 2 * self.n_fft * self.n_fft.bit_length() * self.itemsize
+
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        variables = number_variables(target, self.itemsize) | {
+            "n_fft": self.n_fft,
+            "spans": [1 << bits for bits in range(self.n_fft.bit_length() - 2, 1, -2)],
+            "pre_emphasis": twins.PRE_EMPHASIS,
+            "energy_floor": twins.ENERGY_FLOOR,
+        }
+        if isinstance(target, GPU):
+            room = shared_budget(target) // (self.n_fft * self.itemsize)
+            frames = next((n for n in (16, 8, 4, 2) if n < room), 1)
+            variables |= {"frames": frames, "in_shared": room > 0}
+        return variables

@@ -11,7 +11,7 @@ from pycasp.backends.device import DeviceArray
 from pycasp.composition import arrays, memory
 from pycasp.io.files import File, is_file
 from pycasp.specializers.arguments import real_array, whole_number
-from pycasp.specializers.sources import most_bytes_copied, precision
+from pycasp.specializers.sources import max_bytes_copied, precision
 
 Given = ArrayLike | File
 
@@ -38,15 +38,15 @@ class Sound:
         """Samples on the device, and the number of frames in them, each of which costs `work`."""
         if isinstance(self._samples, DeviceArray) and not backend.holds(self._samples):
             self._samples = self._samples.read()
-        room = most_bytes_copied(backend) // (self.dtype.itemsize * hop)
-        most = max(min(backend.work_per_launch // work, room), 1)
+        room = max_bytes_copied(backend) // (self.dtype.itemsize * hop)
+        limit = max(min(backend.work_per_launch // work, room), 1)
         stretches = (
             [self._samples] if self._path is None else _overlapping(self._blocks(), window, hop)
         )
         for samples in stretches:
             n_frames = _count_frames(len(samples), window, hop)
-            for first in range(0, n_frames, most):
-                count = min(most, n_frames - first)
+            for first in range(0, n_frames, limit):
+                count = min(limit, n_frames - first)
                 piece = samples
                 if count < n_frames:
                     piece = samples[first * hop : (first + count - 1) * hop + window]

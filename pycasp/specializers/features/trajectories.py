@@ -1,21 +1,38 @@
 """What is done to features along time: warping, and then deltas."""
 
 import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.backends.base import Backend, Buffer
+from pycasp.backends.base import Backend, Buffer, Hardware
 from pycasp.backends.device import DeviceArray
 from pycasp.composition.memory import share_constant
 from pycasp.specializers.arguments import is_number, whole_number
+from pycasp.specializers.features import twins
 from pycasp.specializers.features.recipe import Recipe
-from pycasp.specializers.features.spec import TrajectoriesSpec
+from pycasp.specializers.shapes import number_variables
 
 _SLOPE = np.arange(-2, 3) / 10  # Of the best line through five frames, as in Kaldi and HTK.
-_MAX_DELTAS, _LONGEST_WARP = 3, 6001
+_MAX_DELTAS, _MAX_WARP = 3, 6001
+
+
+@dataclass(frozen=True)
+class TrajectoriesSpec:
+    @property
+    def template(self) -> str:
+        return "trajectories"
+
+    @property
+    def twins(self) -> object:
+        return twins
+
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        return number_variables(target, 4)
 
 
 class Trajectories(NamedTuple):
@@ -30,10 +47,10 @@ class Trajectories(NamedTuple):
         if warp_seconds is None:
             return cls(deltas, 0)
         step = recipe.hop / recipe.rate
-        least, most = 2 * step, (_LONGEST_WARP - 1) * step
-        if not (is_number(warp_seconds) and least <= warp_seconds <= most):
+        low, high = 2 * step, (_MAX_WARP - 1) * step
+        if not (is_number(warp_seconds) and low <= warp_seconds <= high):
             raise ValueError(
-                f"warp_seconds must be None, or from {least:g} to {most:g}, not {warp_seconds!r}. "
+                f"warp_seconds must be None, or from {low:g} to {high:g}, not {warp_seconds!r}. "
                 "3 is usual."
             )
         return cls(deltas, 2 * round(float(warp_seconds) / step / 2) + 1)

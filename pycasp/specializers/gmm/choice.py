@@ -29,21 +29,21 @@ class Shape:
     covariance: str
     itemsize: int
     n_features: int
-    most_components: int
+    max_components: int
 
     @classmethod
     def of(cls, covariance: str, itemsize: int, n_features: int, n_components: int) -> "Shape":
         return cls(covariance, itemsize, n_features, 1 << (n_components - 1).bit_length())
 
     def __str__(self) -> str:
-        least, most = self.most_components // 2 + 1, self.most_components
-        components = f"{least} to {most}" if least < most else most
+        low, high = self.max_components // 2 + 1, self.max_components
+        components = f"{low} to {high}" if low < high else high
         precision = f"float{8 * self.itemsize}"
         return f"GMM, {self.covariance}, {precision}, D = {self.n_features}, M = {components}"
 
     def rule(self, target: Hardware) -> Choice[GMMSpec]:
         """Drawn from timings like those of `benchmarks/variants.py`."""
-        if self.covariance == "full" and self.most_components <= 2 and self.n_features >= 16:
+        if self.covariance == "full" and self.max_components <= 2 and self.n_features >= 16:
             reason = "by rule: too few components to repay forming the products once for all"
             return Choice(self.spec("V4", target), reason)
         reason = "by rule: it stores no posteriors, and its components share their products"
@@ -55,8 +55,8 @@ class Shape:
             half = RegisterBlock(fused.costs.height, fused.costs.vectors // 2)
             tilings = [fused, replace(fused, tile_rows=fused.tile_rows // 2, costs=half)]
         else:
-            least = _MIN_TILE_VECTORS * lanes(target, self.itemsize)
-            tilings = [replace(fused, tile_rows=n) for n in (32, 64, 128) if n >= least]
+            low = _MIN_TILE_VECTORS * lanes(target, self.itemsize)
+            tilings = [replace(fused, tile_rows=n) for n in (32, 64, 128) if n >= low]
             tilings.append(replace(fused, costs=self._blocks(target)[1]))
         return [
             *tilings,
@@ -116,7 +116,7 @@ def tune(backend: Backend, mixtures: Mixtures, rows: Rows) -> Choice[GMMSpec]:
 
 def made_up(shape: Shape) -> tuple[Mixtures, Rows]:
     """Overlapping clusters and their rows, for tuning a shape before there is any real data."""
-    rng, M, D = np.random.default_rng(0), shape.most_components, shape.n_features
+    rng, M, D = np.random.default_rng(0), shape.max_components, shape.n_features
     covar = TYPES[shape.covariance].uncorrelated(np.ones(D))
     params = Parameters(np.full(M, 1 / M), rng.normal(0, 4 / D**0.5, (M, D)), np.array([covar] * M))
     mixtures = Mixtures.of(params, 1e-6)

@@ -21,11 +21,11 @@ class StoppingRule:
     tolerance: float
 
     def __post_init__(self) -> None:
-        least = whole_number("min_em_iters", self.min_em_iters, 0)
-        most = whole_number("max_em_iters", self.max_em_iters, 0)
-        if least > most:
+        low = whole_number("min_em_iters", self.min_em_iters, 0)
+        high = whole_number("max_em_iters", self.max_em_iters, 0)
+        if low > high:
             raise ValueError(
-                f"min_em_iters is {least}, but max_em_iters is {most}. Make them equal for "
+                f"min_em_iters is {low}, but max_em_iters is {high}. Make them equal for "
                 "exactly that many steps."
             )
         check_tolerance(self.tolerance)

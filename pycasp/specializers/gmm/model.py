@@ -22,6 +22,7 @@ from pycasp.specializers.arguments import (
     read_only,
     whole_number,
 )
+from pycasp.specializers.feed import Advance, progress_bar, unwatched
 from pycasp.specializers.gmm import covariance
 from pycasp.specializers.gmm.choice import choose
 from pycasp.specializers.gmm.em import StoppingRule, TrainingSet, run_em
@@ -30,7 +31,6 @@ from pycasp.specializers.gmm.passes import Evaluation, Passes
 from pycasp.specializers.gmm.records import Parameters, Statistics
 from pycasp.specializers.gmm.spec import VARIANTS, GMMSpec
 from pycasp.specializers.gmm.start import start
-from pycasp.specializers.progress import Advance, progress_bar, unwatched
 from pycasp.specializers.rows import Rows
 from pycasp.specializers.sources import Data, Matrix
 

@@ -12,15 +12,14 @@ from pycasp.backends.device import DeviceArray
 from pycasp.composition.arrays import is_finite
 from pycasp.composition.memory import share_constant
 from pycasp.specializers.arguments import Doubles
-from pycasp.specializers.feed import Feed, Job
+from pycasp.specializers.feed import Advance, Feed, Job, unwatched
 from pycasp.specializers.gmm.em import Active
 from pycasp.specializers.gmm.mixtures import STARVED, Mixtures
 from pycasp.specializers.gmm.records import Statistics
 from pycasp.specializers.gmm.spec import GMMSpec
 from pycasp.specializers.gmm.terms import Terms, second_try, terms_of
-from pycasp.specializers.progress import Advance, unwatched
 from pycasp.specializers.rows import Rows
-from pycasp.specializers.sources import Matrix, most_bytes_copied
+from pycasp.specializers.sources import Matrix, max_bytes_copied
 
 # Overflow is reported once, from the results, and a weight of 0 has a logarithm that works.
 _QUIETLY: dict[str, Any] = {"all": "ignore"}
@@ -62,7 +61,7 @@ class Evaluation:
         backend, rows, sizes = self._backend, self._rows, self._mixtures.sizes
         work = max(
             self._spec.work(sum(sizes), rows.source.n_features),
-            backend.work_per_launch * result_bytes // most_bytes_copied(backend),
+            backend.work_per_launch * result_bytes // max_bytes_copied(backend),
         )
         feed = Feed(backend, rows, [Job.sliced(sum(sizes), rows.count, work)])
         jobs = feed.jobs.repeat(len(sizes), axis=0)

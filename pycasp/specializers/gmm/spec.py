@@ -13,7 +13,7 @@ from pycasp.specializers.shapes import RegisterBlock, lanes, row_variables, tile
 VARIANTS = ("fused", "V1", "V2", "V3", "V4")
 
 _EXP_WORK = 32  # The log-sum-exp of one cost, in multiply-adds.
-_CHUNK_ELEMENTS, _LONGEST_CHUNK = 1 << 20, 8192  # What V1 to V4 hold at once.
+_CHUNK_ELEMENTS, _MAX_CHUNK = 1 << 20, 8192  # What V1 to V4 hold at once.
 _UNFUSED_SLOWDOWN = 4
 _PANEL_BYTES = 1 << 15
 _WIDE = 1000  # Stands for the feature count of a library that serves any.
@@ -54,7 +54,7 @@ class GMMSpec:
             return Job.sliced(n_components, n_rows, work)
         work *= _UNFUSED_SLOWDOWN
         wanted = min(_CHUNK_ELEMENTS // (n_components + 4 * n_features), (1 << 32) // work)
-        return Job(n_components, n_rows, work, whole_tiles(wanted, _LONGEST_CHUNK))
+        return Job(n_components, n_rows, work, whole_tiles(wanted, _MAX_CHUNK))
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
         own = {"covariance": self.covariance, "variant": self.variant, "row_parts": self.row_parts}

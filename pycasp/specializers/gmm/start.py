@@ -7,8 +7,7 @@ from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.gmm.covariance import Covariance
 from pycasp.specializers.gmm.mixtures import members
 from pycasp.specializers.gmm.records import Parameters
-from pycasp.specializers.kmeans.lloyd import Lloyd
-from pycasp.specializers.kmeans.seeds import Sample
+from pycasp.specializers.kmeans.lloyd import Lloyd, Sample
 from pycasp.specializers.rows import Rows
 
 _LLOYD_STEPS = 5

@@ -17,7 +17,7 @@ from pycasp.specializers.sources import Matrix
 Jobs = NDArray[np.int64]
 
 _TABLE_SIZE = 1 << 17  # Elements held at once: few enough to stay in the cache.
-_LONGEST_SUM = 4096  # Rows that are added in the data's own precision.
+_MAX_SUM = 4096  # Rows that are added in the data's own precision.
 _NEGLIGIBLE = {4: -50.0, 8: -500.0}  # By item size. Smaller powers of e give subnormal products.
 
 
@@ -133,7 +133,7 @@ def _blocks(
         own = terms[components]
         g = Mixture(own[:, BIAS], own[:, FAR] != 0, *np.split(own[:, ORIGIN:], [D, 2 * D], axis=1))
         start, stop = max(start - offset, 0), min(stop - offset, n_rows)
-        length = min(max(_TABLE_SIZE // max(M, 2 * D), 256), _LONGEST_SUM)
+        length = min(max(_TABLE_SIZE // max(M, 2 * D), 256), _MAX_SUM)
         if start < stop:
             for place, piece in cut(intervals, [*range(start, stop, length), stop]):
                 yield job, components, g, place, gather(x, piece)

@@ -1,22 +1,39 @@
 """Viterbi's algorithm, a launch at a time. `viterbi.c.mako` gives the recurrence."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.backends.base import Backend
+from pycasp.backends.base import Backend, Hardware
 from pycasp.specializers.arguments import Doubles, Indices
-from pycasp.specializers.hmm.spec import ViterbiSpec
+from pycasp.specializers.hmm import twins
+from pycasp.specializers.shapes import number_variables
 
 MAX_STATES = 1 << 14  # The trail keeps a state and a flag in 16 bits.
 
 _VALUES_AT_ONCE = 50_000  # Few enough to stay in the cache.
-_WIDEST_BLOCK = 16  # The states that a kernel takes at once: two vectors of 512 bits.
+_MAX_BLOCK = 16  # The states that a kernel takes at once: two vectors of 512 bits.
 
 # Adding this and taking it away rounds to a multiple of 2^-24. Sums of those are exact down to
 # -2^29, in any order, so every back end sees the same ties.
 _ROUNDER = 3.0 * 2**27
+
+
+@dataclass(frozen=True)
+class ViterbiSpec:
+    @property
+    def template(self) -> str:
+        return "viterbi"
+
+    @property
+    def twins(self) -> object:
+        return twins
+
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        return number_variables(target, 8)
 
 
 def likeliest_path(
@@ -30,7 +47,7 @@ def likeliest_path(
     longest = int(durations.max())
 
     allowed = transitions * (fits & ~np.eye(K, dtype=bool))
-    switches = _log(np.pad(allowed, [(0, 0), (0, -K % _WIDEST_BLOCK)]))
+    switches = _log(np.pad(allowed, [(0, 0), (0, -K % _MAX_BLOCK)]))
     lengths = backend.upload(durations)
     model = lengths, backend.upload(_log(transitions.diagonal())), backend.upload(switches)
     starts = backend.upload(_log(initial * fits))

@@ -12,9 +12,8 @@ from pycasp.specializers.arguments import (
     read_only,
     whole_number,
 )
-from pycasp.specializers.kmeans.lloyd import Lloyd
-from pycasp.specializers.kmeans.seeds import Sample
-from pycasp.specializers.progress import progress_bar
+from pycasp.specializers.feed import progress_bar
+from pycasp.specializers.kmeans.lloyd import Lloyd, Sample
 from pycasp.specializers.rows import Rows
 from pycasp.specializers.sources import Data
 

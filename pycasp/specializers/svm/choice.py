@@ -22,7 +22,7 @@ class Shape:
 
     spec: SVMSpec
     n_features: int
-    most_rows: int
+    max_rows: int
     several: bool
     """Whether there are other pairs to solve at the same time."""
     ruled: int | None
@@ -30,7 +30,7 @@ class Shape:
 
     def __str__(self) -> str:
         spec, classes = self.spec, "several classes" if self.several else "two classes"
-        rows = f"{self.most_rows // 2 + 1} to {self.most_rows} rows in a pair"
+        rows = f"{self.max_rows // 2 + 1} to {self.max_rows} rows in a pair"
         kernel = f"custom, of cost {spec.term.cost}" if spec.term else spec.kernel
         return (
             f"SVM, {kernel}, float{8 * spec.itemsize}, {spec.product}, D = {self.n_features}, "
@@ -42,17 +42,17 @@ class Shape:
         return Choice(replace(self.spec, working_set=self.ruled), f"by rule: {reason} in the cache")
 
     def candidates(self, target: Hardware) -> list[SVMSpec]:
-        sizes: list[int | None] = [size for size in _SIZES if 4 * size <= self.most_rows]
+        sizes: list[int | None] = [size for size in _SIZES if 4 * size <= self.max_rows]
         if isinstance(target, GPU):  # It holds a set's whole matrix, so the rule's size is a limit.
             sizes = [size for size in sizes if size and size <= (self.ruled or size)]
-        elif self.most_rows <= _MAX_TRIAL_ROWS:  # A sample would flatter plain SMO.
+        elif self.max_rows <= _MAX_TRIAL_ROWS:  # A sample would flatter plain SMO.
             sizes.append(None)
         return [replace(self.spec, working_set=n) for n in dict.fromkeys([self.ruled, *sizes])]
 
 
 def working_sets(task: Task, classes: Classes, pairs: Indices) -> Indices:
     """The size of working set for each pair, or 0 for plain SMO."""
-    fits = task.longest  # The last rounds take twice the set's size.
+    fits = task.max_variables  # The last rounds take twice the set's size.
     ruled = max(size for size in _SIZES[:-1] if 2 * size <= max(fits, 2 * _SIZES[0]))
     sizes = classes.sizes(pairs)
     if sizes.max() <= 2 * _SIZES[0]:  # Plain SMO is the only candidate.
@@ -74,11 +74,11 @@ def working_sets(task: Task, classes: Classes, pairs: Indices) -> Indices:
 def _tune(task: Task, shape: Shape, classes: Classes, pairs: Indices) -> Choice[SVMSpec]:
     """Time whole fits of a few of the pairs, on an even sample of their rows if they are many."""
     pairs = pairs[: 2 * task.backend.threads]
-    sample = classes.thinned(-(-shape.most_rows // _MAX_TRIAL_ROWS))
-    most_steps = np.full(len(pairs), _MAX_TRIAL_STEPS)
+    sample = classes.thinned(-(-shape.max_rows // _MAX_TRIAL_ROWS))
+    max_steps = np.full(len(pairs), _MAX_TRIAL_STEPS)
 
     def trial(spec: SVMSpec) -> Callable[[], object]:
         sizes = np.full(len(pairs), spec.working_set or 0)
-        return lambda: list(solve_pairs(task, sample, pairs, sizes, most_steps))
+        return lambda: list(solve_pairs(task, sample, pairs, sizes, max_steps))
 
     return task.backend.tune(shape, trial)

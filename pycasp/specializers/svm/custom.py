@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.specializers.arguments import Doubles
-from pycasp.specializers.custom import interpreter
-from pycasp.specializers.custom.plan import spans
-from pycasp.specializers.custom.program import Builder, Lowered, Program
+from pycasp.specializers.custom.program import Builder, Lowered, Program, interpret
+from pycasp.specializers.custom.twins import spans
 from pycasp.specializers.svm.table import Table
 
 if TYPE_CHECKING:
@@ -78,7 +77,7 @@ def values(program: Program, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
 
 def _sums(program: Program, a: NDArray[Any], b: NDArray[Any]) -> Any:
     with np.errstate(all="ignore"):
-        terms = interpreter.run(program, a.dtype, lambda step: (a, b)[step.detail])
+        terms = interpret(program, a.dtype, lambda step: (a, b)[step.detail])
         return np.broadcast_to(terms, np.broadcast_shapes(a.shape, b.shape)).sum(axis=-1)
 
 

@@ -13,7 +13,7 @@ from pycasp.specializers.svm.table import Table
 NAMES = ("linear", "polynomial", "gaussian", "sigmoid")
 _SYNONYMS = {"rbf": "gaussian", "poly": "polynomial"}
 _PLAIN = ("linear", "precomputed")
-_HIGHEST_DEGREE = 1000
+_MAX_DEGREE = 1000
 
 
 class Kernel(NamedTuple):
@@ -30,8 +30,8 @@ class Kernel(NamedTuple):
     @classmethod
     def check(cls, name: str, gamma: float, coef0: float, degree: int) -> "Kernel":
         name = one_of("kernel", name, [*NAMES, *_SYNONYMS])
-        if (degree := whole_number("degree", degree, 1)) > _HIGHEST_DEGREE:
-            raise ValueError(f"degree must be at most {_HIGHEST_DEGREE}, not {degree}.")
+        if (degree := whole_number("degree", degree, 1)) > _MAX_DEGREE:
+            raise ValueError(f"degree must be at most {_MAX_DEGREE}, not {degree}.")
         gamma, coef0 = finite_number("gamma", gamma, above=0), finite_number("coef0", coef0)
         return cls(_SYNONYMS.get(name, name), gamma, coef0, degree)
 

@@ -128,7 +128,7 @@ def _class_factors(classes: NDArray[Any], class_weight: Mapping[Any, float]) -> 
                 f"class_weight has the label {label!r}, which is not in y. Its classes include "
                 f"{', '.join(map(repr, classes[:5].tolist()))}."
             )
-        factors[places[label]] = finite_number(f"class_weight[{label!r}]", weight, least=0)
+        factors[places[label]] = finite_number(f"class_weight[{label!r}]", weight, minimum=0)
     return factors
 
 

@@ -22,7 +22,7 @@ _ALWAYS_AFFORDABLE_BYTES = 1 << 22
 # The estimate of it is high by some tens of times. Margins are 1 wide.
 _MAX_NOISE = {4: 1e-2, 8: 1e-7}
 _MIN_SCALE = 1e3  # Small coefficients are no excuse for poor kernel values.
-_LARGEST = {4: 1e30, 8: 1e100}  # With room for the sums and squares that follow.
+_MAX_MAGNITUDE = {4: 1e30, 8: 1e100}  # With room for the sums and squares that follow.
 
 
 class Points(NamedTuple):
@@ -126,7 +126,7 @@ def compress(x: Any) -> tuple[Indices, Indices, Any]:
 def check_size(table: Table, kernel: Kernel, total_cost: float) -> float:
     """The bound on |K|. Raises ValueError if training could overflow."""
     bound = kernel.bound(norm := float(table.norms.max()))
-    if not max(norm, kernel.gamma, bound, total_cost, bound * total_cost) < _LARGEST[8]:
+    if not max(norm, kernel.gamma, bound, total_cost, bound * total_cost) < _MAX_MAGNITUDE[8]:
         raise ValueError(
             f"The {kernel.name} kernel would overflow: X has a row of length {norm**0.5:.3g}, and "
             f"the costs may add up to {total_cost:.3g}. Scale the columns of X to about -1 to 1, "
@@ -142,4 +142,4 @@ def _is_exact(table: Table, kernel: Kernel, scale: float, itemsize: int, product
     if kernel.name == "gaussian" and product != "direct":
         size += kernel.gamma * norm  # |x|^2 + |z|^2 - 2 x.z cancels.
     noise = float(np.finfo(f"f{itemsize}").epsneg) * scale * size
-    return noise <= _MAX_NOISE[itemsize] and max(magnitudes) < _LARGEST[itemsize]
+    return noise <= _MAX_NOISE[itemsize] and max(magnitudes) < _MAX_MAGNITUDE[itemsize]

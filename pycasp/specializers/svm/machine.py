@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pycasp.backends.base import Backend
 from pycasp.specializers.arguments import Doubles, Indices
-from pycasp.specializers.sources import most_bytes_copied
+from pycasp.specializers.sources import max_bytes_copied
 from pycasp.specializers.svm.kernel import Kernel
 from pycasp.specializers.svm.layout import Layout
 from pycasp.specializers.svm.sums import Sums, Weights, can_collapse, collapse
@@ -56,12 +56,10 @@ class Decider:
 
     def decide(self, tables: Tables) -> Iterator[tuple[slice, Doubles]]:
         """The (rows, pairs) decision values of each part of the rows."""
-        layout, most_rows = self._layout, self._sums.rows_per_launch
+        layout, max_rows = self._layout, self._sums.rows_per_launch
         if not layout.spec.csr:
-            most_rows = min(
-                most_rows, most_bytes_copied(self._backend) // (8 * layout.n_features) + 1
-            )
-        for place, table in tables.parts(self._backend, most_rows, on_host=layout.spec.csr):
+            max_rows = min(max_rows, max_bytes_copied(self._backend) // (8 * layout.n_features) + 1)
+        for place, table in tables.parts(self._backend, max_rows, on_host=layout.spec.csr):
             z = layout.upload(self._backend, table, pivots=False, tiles=True)
             values = self._sums.at(z, np.arange(len(table)))
             if self._custom:

@@ -85,8 +85,8 @@ class SVM:
         options = Options(
             one_of("heuristic", heuristic, HEURISTICS),
             finite_number("tolerance", tolerance, above=0),
-            finite_number("epsilon", epsilon, least=0, below=0.5),
-            int(finite_number("cache_megabytes", cache_megabytes, least=0, below=1e12) * 1e6),
+            finite_number("epsilon", epsilon, minimum=0, below=0.5),
+            int(finite_number("cache_megabytes", cache_megabytes, minimum=0, below=1e12) * 1e6),
             None if max_steps is None else min(whole_number("max_steps", max_steps, 1), MAX_STEPS),
         )
         check_choice(kernel)

@@ -69,7 +69,7 @@ def solve_pairs(
     classes: Classes,
     pairs: Indices,
     working_sets: Indices,
-    most_steps: Indices,
+    max_steps: Indices,
     held_out: Callable[[Indices, Indices], NDArray[np.bool_]] | None = None,
 ) -> Iterator[Solved]:
     """Solve a problem for each row of `pairs`, in order, a bounded number at a time.
@@ -91,11 +91,11 @@ def solve_pairs(
         state = State(np.zeros(len(y)), y, *box, diagonal[members])
         if size := int(working_sets[numbers[0]]):
             solver = None  # Its cache would count against the same bound.
-            limit = int(most_steps[numbers[0]])
+            limit = int(max_steps[numbers[0]])
             state, steps = solve_in_sets(task, classes.members[members], state, size, limit)
         else:
             solver = solver or Solver(task, classes.members, classes.starts, shares=len(pairs) > 1)
-            state, steps = solver.solve(pairs[numbers], state, task.tolerance, most_steps[numbers])
+            state, steps = solver.solve(pairs[numbers], state, task.tolerance, max_steps[numbers])
         firsts = np.cumsum(sizes[numbers]) - sizes[numbers]
         biases, gaps = _biases_and_gaps(task, state, firsts)
         yield Solved(numbers, firsts, members, y, state, biases, gaps, steps)
@@ -114,8 +114,8 @@ def _batches(sizes: Indices, working_sets: Indices) -> list[Indices]:
 def _biases_and_gaps(task: Task, state: State, firsts: Indices) -> tuple[Doubles, Doubles]:
     """The bias is the gradient of the free variables. Without any, it is mid-way in its range."""
     up, down = task.extremes(state)
-    most, least = np.maximum.reduceat(up, firsts), np.minimum.reduceat(down, firsts)
-    gaps, ends = most - least, np.array([most, least])
+    high, low = np.maximum.reduceat(up, firsts), np.minimum.reduceat(down, firsts)
+    gaps, ends = high - low, np.array([high, low])
     known, free = np.isfinite(ends), up == down
     middles = np.where(known, ends, 0).sum(axis=0) / np.maximum(known.sum(axis=0), 1)
     n_free = np.add.reduceat(free, firsts, dtype=np.int64)

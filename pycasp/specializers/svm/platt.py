@@ -1,14 +1,21 @@
 """Probabilities: a sigmoid for each pair of classes, and their coupling into one distribution."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from pycasp.specializers.arguments import Doubles, Indices
+from pycasp.specializers.arguments import (
+    Doubles,
+    Indices,
+    finite_doubles,
+    greatest_weight,
+    one_weight_each,
+)
 from pycasp.specializers.svm.pairs import all_pairs
 
 FOLDS = 5
 
-_MAX_NEWTON_STEPS, _FLAT, _SHORTEST_STEP, _RIDGE = 100, 1e-9, 1e-10, 1e-12
-_SUREST = 1e-7  # As in LIBSVM. It keeps the coupling well posed.
+_MAX_NEWTON_STEPS, _FLAT, _MIN_STEP, _RIDGE = 100, 1e-9, 1e-10, 1e-12
+_MIN_PROBABILITY = 1e-7  # As in LIBSVM. It keeps the coupling well posed.
 _MAX_COUPLED_VALUES = 1 << 20
 
 
@@ -19,13 +26,20 @@ def deal_folds(starts: Indices, seed: int | None) -> Indices:
     return np.lexsort((order, classes)).argsort() % FOLDS
 
 
-def fit_sigmoid(values: Doubles, y: Doubles, weights: Doubles) -> tuple[float, float]:
-    """(slope, offset), where P(y = +1) = sigmoid(slope value + offset).
+def fit_sigmoid(
+    scores: ArrayLike, labels: ArrayLike, sample_weight: ArrayLike | None = None
+) -> tuple[float, float]:
+    """(slope, offset), such that sigmoid(slope score + offset) is the chance of a label above 0.
 
     Platt's (1999) smoothed targets, by Newton's method as in Lin, Lin and Weng (2007). The slope is
     never negative: a few rows can rank backwards by chance, but then the value tells nothing.
     """
-    positive, negative = weights[y > 0].sum(), weights[y < 0].sum()
+    values, y = finite_doubles("scores", scores), finite_doubles("labels", labels)
+    if values.ndim != 1 or y.shape != values.shape or not len(y):
+        raise ValueError(f"Give a label for each score, not shapes {values.shape} and {y.shape}.")
+    weights = np.ones(len(y)) if sample_weight is None else one_weight_each(sample_weight, len(y))
+    greatest_weight(weights)
+    positive, negative = weights[y > 0].sum(), weights[y <= 0].sum()
     targets = np.where(y > 0, (positive + 1) / (positive + 2), 1 / (negative + 2))
     weights, scale = weights / weights.sum(), np.abs(values).max() or 1
     prior = (weights * targets).sum()
@@ -36,7 +50,7 @@ def fit_sigmoid(values: Doubles, y: Doubles, weights: Doubles) -> tuple[float, f
         z = theta[0] * x[0] + theta[1]
         return float((weights * (np.logaddexp(0, z) - targets * z)).sum())
 
-    theta, least = flat, loss(flat)
+    theta, best = flat, loss(flat)
     for _ in range(_MAX_NEWTON_STEPS):
         p = sigmoid(theta[0] * x[0] + theta[1])
         gradient = (x * (weights * (p - targets))).sum(axis=1)
@@ -44,9 +58,9 @@ def fit_sigmoid(values: Doubles, y: Doubles, weights: Doubles) -> tuple[float, f
         step, length = np.linalg.solve(hessian, gradient), 1.0
         if step @ gradient < _FLAT:
             break
-        while (trial := loss(theta - length * step)) >= least and length > _SHORTEST_STEP:
+        while (trial := loss(theta - length * step)) >= best and length > _MIN_STEP:
             length /= 2
-        theta, least = theta - length * step, trial
+        theta, best = theta - length * step, trial
     slope, offset = theta if theta[0] > 0 else flat
     return float(slope / scale), float(offset)
 
@@ -62,7 +76,10 @@ def probabilities(decisions: Doubles, sigmoids: Doubles, n_classes: int) -> Doub
         return sigmoid(np.hstack([z, -z]))
     parts = np.array_split(z, len(z) * n_classes**2 // _MAX_COUPLED_VALUES + 1)
     return np.vstack(
-        [_couple(sigmoid(part).clip(_SUREST, 1 - _SUREST), n_classes) for part in parts]
+        [
+            _couple(sigmoid(part).clip(_MIN_PROBABILITY, 1 - _MIN_PROBABILITY), n_classes)
+            for part in parts
+        ]
     )
 
 

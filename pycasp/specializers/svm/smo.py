@@ -11,7 +11,7 @@ from pycasp.backends.device import GPU
 from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.svm.kernel import Kernel
 from pycasp.specializers.svm.layout import Layout, Points
-from pycasp.specializers.svm.spec import LONGEST_ON_A_GPU
+from pycasp.specializers.svm.spec import MAX_GPU_VARIABLES
 from pycasp.specializers.svm.table import Table
 
 HEURISTICS = ("first", "second", "adaptive")
@@ -69,10 +69,10 @@ class Task:
     """The same in float32, if that is a quicker way to come near the answer."""
 
     @property
-    def longest(self) -> int:
+    def max_variables(self) -> int:
         """The most variables whose kernel rows all fit. A quarter of the cache is for packing."""
-        most = math.isqrt(self.cache_bytes * 3 // 4 // self.layout.spec.itemsize)
-        return min(most, LONGEST_ON_A_GPU) if isinstance(self.backend.target, GPU) else most
+        limit = math.isqrt(self.cache_bytes * 3 // 4 // self.layout.spec.itemsize)
+        return min(limit, MAX_GPU_VARIABLES) if isinstance(self.backend.target, GPU) else limit
 
     def extremes(self, state: State) -> tuple[Doubles, Doubles]:
         """The gradients of those that may rise, and of those that may fall. Others never win."""
@@ -108,12 +108,12 @@ class Solver:
         )
 
     def solve(
-        self, pairs: Indices, start: State, tolerance: float, most_steps: Indices
+        self, pairs: Indices, start: State, tolerance: float, max_steps: Indices
     ) -> tuple[State, Indices]:
         """The variables at the end, and each problem's steps. `pairs` is (problems, 2) groups."""
         task, backend = self._task, self._task.backend
         sizes = self._sizes[pairs].sum(axis=1)
-        problems = np.column_stack([pairs, np.cumsum(sizes) - sizes, most_steps])
+        problems = np.column_stack([pairs, np.cumsum(sizes) - sizes, max_steps])
         order = np.argsort(-sizes, kind="stable")  # The smallest even out the threads' shares.
         given = backend.upload(problems[order]), backend.upload(np.array(start))
         settings = HEURISTICS.index(task.heuristic), tolerance, task.margin, task.epsilon
@@ -139,11 +139,11 @@ class Solver:
         backend, itemsize = self._task.backend, self._task.layout.spec.itemsize
         if isinstance(backend.target, GPU):  # Each holds a whole matrix.
             words = n * n * itemsize // 8 + _PADDING
-            most = min(4 * backend.target.multiprocessors, self._own_bytes // (8 * words))
-            return max(min(most, n_problems), 1), words
+            limit = min(4 * backend.target.multiprocessors, self._own_bytes // (8 * words))
+            return max(min(limit, n_problems), 1), words
 
-        least = n * n * itemsize // _ROWS_FOR_EACH_CACHED + 1
-        workers = max(min(backend.threads, n_problems, self._own_bytes // least), 1)
+        min_bytes = n * n * itemsize // _ROWS_FOR_EACH_CACHED + 1
+        workers = max(min(backend.threads, n_problems, self._own_bytes // min_bytes), 1)
         n += -n % _PADDING
         row_bytes = n * itemsize
         # A quarter of its rows are packed, so a third more holds them all.

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from pycasp.backends.base import Hardware, Target
 from pycasp.backends.device import GPU
-from pycasp.specializers.custom import ccode
-from pycasp.specializers.custom.program import Program
+from pycasp.specializers.custom.program import Program, c_variables
 from pycasp.specializers.shapes import (
     WARP,
     RegisterBlock,
@@ -19,7 +18,7 @@ from pycasp.specializers.svm.twins import Twins
 
 _TILE_VECTORS = 8
 
-LONGEST_ON_A_GPU = 2048
+MAX_GPU_VARIABLES = 2048
 """The most variables that one block keeps in its registers."""
 
 
@@ -62,7 +61,7 @@ class SVMSpec:
                 "kernel": self.kernel,
                 "direct": self.product == "direct",
                 "csr": self.csr,
-                "longest_problem": LONGEST_ON_A_GPU,
+                "max_variables": MAX_GPU_VARIABLES,
                 **self._term_variables(height * rows // WARP),
             }
         block = RegisterBlock(6, 4) if target.vector_registers >= 32 else RegisterBlock(6, 2)
@@ -72,4 +71,4 @@ class SVMSpec:
         return shared | own | self._term_variables(block.height * block.vectors + _TILE_VECTORS)
 
     def _term_variables(self, copies: int) -> dict[str, object]:
-        return ccode.variables(self.term, self.itemsize, copies) if self.term else {}
+        return c_variables(self.term, self.itemsize, copies) if self.term else {}

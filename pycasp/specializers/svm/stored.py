@@ -144,7 +144,7 @@ def _kernel(name: str, **facts: Any) -> Kernel:
     if name != "custom":
         return Kernel.check(name, **facts)
     program = Program(tuple(Step(*step) for step in facts.get("steps", ())), 2)
-    bound = finite_number("bound", facts["bound"], least=0)
+    bound = finite_number("bound", facts["bound"], minimum=0)
     return Kernel.of_custom(custom.CustomKernel(str(facts["function"]), program, bound))
 
 

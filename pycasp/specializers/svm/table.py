@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from pycasp.backends.base import Backend
 from pycasp.composition import arrays, memory
 from pycasp.specializers.arguments import Doubles, not_finite, real_array
-from pycasp.specializers.sources import most_bytes_copied, open_source, precision
+from pycasp.specializers.sources import max_bytes_copied, open_source, precision
 
 _SAMPLED_ROWS = 64
 
@@ -94,9 +94,9 @@ class Tables:
         return next(self._read([(0, self.n_rows)], backend))
 
     def parts(
-        self, backend: Backend, most_rows: int, *, on_host: bool
+        self, backend: Backend, max_rows: int, *, on_host: bool
     ) -> Iterator[tuple[slice, Table]]:
-        step = min(most_rows, most_bytes_copied(backend) // self._row_bytes + 1)
+        step = min(max_rows, max_bytes_copied(backend) // self._row_bytes + 1)
         spans = [(start, min(start + step, self.n_rows)) for start in range(0, self.n_rows, step)]
         tables = self._read(spans, None if on_host else backend)
         return zip((slice(*span) for span in spans), tables, strict=True)

@@ -70,7 +70,7 @@ class Training:
         self._task = Task(
             backend, layout, kernel, table, points, heuristic, tolerance, *margins, cache_bytes
         )
-        is_large = sizes.max() > self._task.longest and layout.terms >= _MIN_ROUGH_TERMS
+        is_large = sizes.max() > self._task.max_variables and layout.terms >= _MIN_ROUGH_TERMS
         if is_large and layout.spec.itemsize == 8:
             rough = Layout.choose(backend, table, kernel, scale, np.dtype(np.float32))
             if rough.spec == replace(layout.spec, itemsize=4):
@@ -81,13 +81,13 @@ class Training:
         first = np.minimum(sizes, _FIRST_ROWS)
         seconds = first * _SECONDS_FOR_FIRST + (sizes - first) * _SECONDS_FOR_REST
         default = (seconds * backend.steps_per_second).astype(np.int64)
-        self._most_steps = default if max_steps is None else np.full(len(sizes), max_steps)
+        self._max_steps = default if max_steps is None else np.full(len(sizes), max_steps)
         self._working_sets = choice.working_sets(self._task, classes, self._pairs)
 
     def fit(self, labels: NDArray[Any]) -> tuple[Machine, float, Progress]:
         """The machine for these classes' labels, and the sum of its pairs' dual objectives."""
         task, classes, objective, parts = self._task, self._classes, 0.0, []
-        for solved in solve_pairs(task, classes, self._pairs, self._working_sets, self._most_steps):
+        for solved in solve_pairs(task, classes, self._pairs, self._working_sets, self._max_steps):
             beta, used = solved.state.beta, solved.state.beta != 0
             objective += float((beta * (solved.y + solved.state.gradient)).sum() / 2)
             counts = np.add.reduceat(used, solved.firsts, dtype=np.int64)
@@ -115,7 +115,7 @@ class Training:
             self._classes,
             self._pairs[pair_of],
             self._working_sets[pair_of],
-            self._most_steps[pair_of],
+            self._max_steps[pair_of],
             held_out=lambda problems, members: folds[members] == problems % platt.FOLDS,
         )
         values = np.empty(len(folds))
@@ -144,7 +144,7 @@ class Training:
             f"The SVM did not converge{which}, so it may classify badly. {first!r} against "
             f"{second!r} stopped {gaps[worst]:.2g} from its optimum, with a tolerance of "
             f"{self._task.tolerance:g}. Scale each column of X to about -1 to 1, or lower cost. "
-            f"Failing that, raise tolerance, or max_steps from {self._most_steps[worst]:,}."
+            f"Failing that, raise tolerance, or max_steps from {self._max_steps[worst]:,}."
         )
 
 

@@ -70,12 +70,12 @@ class Twins:
         kernel, x = Kernel(self.kernel, gamma, coef0, degree), _Points.of(*arguments[:5])
         members, groups, problems, start, *settings = arguments[5:13]
         works, progress, result, steps = arguments[-4:]
-        for number, (a, b, offset, most_steps) in enumerate(problems):
+        for number, (a, b, offset, max_steps) in enumerate(problems):
             rows = np.concatenate([members[groups[g] : groups[g + 1]] for g in (a, b)])
             place = slice(offset, offset + len(rows))
             result[:, place] = start[:2, place]
             row = self._cached_rows(kernel, x.take(rows), works.nbytes)
-            steps[number] = _smo(row, result[:, place], start[2:, place], most_steps, *settings)
+            steps[number] = _smo(row, result[:, place], start[2:, place], max_steps, *settings)
         progress[0] = len(problems)
 
     def _cached_rows(self, kernel: Kernel, x: _Points, room: int) -> Callable[[int], Array]:
@@ -109,7 +109,7 @@ def _smo(
     row: Callable[[int], Array],
     variables: Array,
     constants: Array,
-    most_steps: int,
+    max_steps: int,
     heuristic: int,
     tolerance: float,
     margin: float,
@@ -120,7 +120,7 @@ def _smo(
     margins = np.minimum(epsilon * (upper - lower), margin)
     may_rise = np.where(upper - beta > margins, 0, -np.inf)
     may_fall = np.where(beta - lower > margins, 0, -np.inf)
-    for steps in range(most_steps):
+    for steps in range(max_steps):
         i = int((gradient + may_rise).argmax())
         slopes = gradient[i] + may_rise[i] - gradient + may_fall
         if not slopes[j := int(slopes.argmax())] >= tolerance:
@@ -139,4 +139,4 @@ def _smo(
         for k in (i, j):
             may_rise[k] = 0 if upper[k] - beta[k] > margins[k] else -np.inf
             may_fall[k] = 0 if beta[k] - lower[k] > margins[k] else -np.inf
-    return most_steps
+    return max_steps

@@ -20,7 +20,7 @@ _ONE_PROBLEM, _NO_OFFSET = np.array([[0, 1]]), np.zeros(1)
 # A round ends once its gap is this share of the whole problem's, or after so many steps for each
 # row. Going further would polish an answer that the next round spoils.
 _ROUND_GAP, _ROUND_STEPS = 0.1, 100
-_FINEST_ROUGH_GAP = 1e-4
+_MIN_ROUGH_GAP = 1e-4
 _SHRINK_TO = 0.8  # Of the active variables, or fewer.
 _CHECK_GAP = 0.03  # Those set aside are looked at again each time that the gap falls to this share.
 
@@ -33,17 +33,17 @@ class _Aside(NamedTuple):
 
 
 def solve_in_sets(
-    task: Task, members: Indices, start: State, size: int, most_steps: int
+    task: Task, members: Indices, start: State, size: int, max_steps: int
 ) -> tuple[State, Indices]:
     """The variables at the end, and the steps, as `Solver.solve` gives them for one problem.
 
     Where there is a rough task, that does most of the work, and this one puts it right.
     """
-    problem = WorkingSets(task, members, start, size, most_steps)
+    problem = WorkingSets(task, members, start, size, max_steps)
     if rough := task.rough:
-        size = max(size, (len(members) + 1) // 2) if len(members) <= rough.longest else size
-        rough = replace(rough, tolerance=max(rough.tolerance, _FINEST_ROUGH_GAP))
-        problem.take_over(WorkingSets(rough, members, start, size, most_steps))
+        size = max(size, (len(members) + 1) // 2) if len(members) <= rough.max_variables else size
+        rough = replace(rough, tolerance=max(rough.tolerance, _MIN_ROUGH_GAP))
+        problem.take_over(WorkingSets(rough, members, start, size, max_steps))
     return problem.solve(), np.array([problem.steps])
 
 
@@ -51,9 +51,9 @@ class WorkingSets:
     """One problem, whose variables in `state` belong to the rows `members`."""
 
     def __init__(
-        self, task: Task, members: Indices, state: State, size: int, most_steps: int
+        self, task: Task, members: Indices, state: State, size: int, max_steps: int
     ) -> None:
-        self._task, self._members, self._size, self._steps_left = task, members, size, most_steps
+        self._task, self._members, self._size, self._steps_left = task, members, size, max_steps
         self.steps = 0
         self._active = np.arange(len(members))
         self._all = self._state = state.take(self._active)
@@ -70,8 +70,8 @@ class WorkingSets:
         tolerance, last_checked = self._task.tolerance, np.inf
         while True:
             up, down = self._task.extremes(self._state)
-            most, least = up.max(), down.min()
-            gap = float(most - least)
+            high, low = up.max(), down.min()
+            gap = float(high - low)
             finished = not (gap >= tolerance and self._steps_left > 0)
             if finished and not self._aside:
                 return self._all
@@ -79,7 +79,7 @@ class WorkingSets:
                 self._catch_up()
                 last_checked = gap if gap > 0 else last_checked
                 continue
-            kept = (up >= least) | (down <= most)
+            kept = (up >= low) | (down <= high)
             if np.count_nonzero(kept) <= _SHRINK_TO * len(kept):
                 last_checked = last_checked if self._aside else gap
                 self._set_aside(kept)

@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from pycasp import PyCASPWarning, Turn, read_rttm
-from pycasp_apps.cli import job, main
+from pycasp_apps.cli import diarize_run, main
 from pycasp_apps.diarization.plot import save_timeline, timeline
 from pycasp_apps.verification import Speakers
 from verification_support import stored_copy
@@ -32,7 +32,7 @@ def calls(tmp_path, monkeypatch):
             warnings.warn("It is odd.", PyCASPWarning, stacklevel=1)
         return [] if "silent" in path.name else TURNS
 
-    monkeypatch.setattr(job, "diarize", diarize)
+    monkeypatch.setattr(diarize_run, "diarize", diarize)
     monkeypatch.chdir(tmp_path)
     return made
 

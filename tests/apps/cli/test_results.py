@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from events_support import story, write
 from pycasp import Turn
-from pycasp_apps.cli import diarize_run, job, main
+from pycasp_apps.cli import diarize_run, main
 from support import ROOT
 
 MODEL = shlex.quote(str(ROOT / "tests/stored/events-1.model"))
@@ -27,7 +27,7 @@ def diarized(tmp_path, monkeypatch):
         Path(path).stat()
         return [Turn(0, 2, f"speaker_{options['speakers']}")]
 
-    monkeypatch.setattr(job, "diarize", diarize)
+    monkeypatch.setattr(diarize_run, "diarize", diarize)
     monkeypatch.chdir(tmp_path)
     write(Path("m/a.wav"), story("beep"))
     write(Path("m/b.wav"), story("hiss"))
@@ -95,7 +95,9 @@ def test_a_ledger_of_format_1_is_understood():
 
 def test_a_result_that_is_corrected_during_the_run_is_kept(monkeypatch):
     run(DIARIZE)
-    monkeypatch.setattr(job, "diarize", lambda *_, **__: Path("m/b.rttm").write_text("mine") * [])
+    monkeypatch.setattr(
+        diarize_run, "diarize", lambda *_, **__: Path("m/b.rttm").write_text("mine") * []
+    )
     assert "m/b.rttm: It was changed during the run" in run(DIARIZE, 1).stderr
     assert Path("m/b.rttm").read_text() == "mine"
 
@@ -163,7 +165,9 @@ def test_resume_notices_another_transcript_or_model(diarized, monkeypatch):
 
 
 def test_a_recording_that_changes_while_it_is_read_is_done_again(monkeypatch):
-    monkeypatch.setattr(job, "diarize", lambda path, **_: [] if write(path, story(1)) else None)
+    monkeypatch.setattr(
+        diarize_run, "diarize", lambda path, **_: [] if write(path, story(1)) else None
+    )
     run(DIARIZE)
     assert "Skipping" not in run(f"{DIARIZE} --resume").stderr
 

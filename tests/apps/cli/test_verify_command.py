@@ -221,7 +221,7 @@ def test_the_error_rates_are_those_of_scikit_learns_curve(decimals):
     tradeoff = Tradeoff.of(scores, is_target)
     eer = brentq(lambda rate: 1 - rate - np.interp(rate, false_accepts, hits), 0, 1)
     assert tradeoff.equal_error_rate == pytest.approx(eer)
-    assert tradeoff.least_cost == pytest.approx(min(1 - hits + 9.9 * false_accepts))
+    assert tradeoff.min_dcf == pytest.approx(min(1 - hits + 9.9 * false_accepts))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from events_support import RATE, sound, story, write
 from music_support import ALONE, tune, write_song
 from pycasp import PyCASPWarning
 from pycasp_apps import music
-from pycasp_apps.events import Detector, Index, store
+from pycasp_apps.events import Detector, Index
 from pycasp_apps.verification import Speakers
 from support import ROOT
 from verification_support import CORI, turn, without_the_network
@@ -84,7 +84,7 @@ def test_an_index_can_be_moved_with_its_videos_or_without(moved, version, monkey
             row = bytes(file.absolute()), stamp, n
             query("old/index", "UPDATE videos SET path = ?, stamp = ? WHERE rowid = ?", *row)
         query("old/index", "DELETE FROM videos WHERE rowid > 2")
-        monkeypatch.setattr(store, "soundtrack", never)
+        monkeypatch.setattr("pycasp_apps.events.index.soundtrack", never)
     assert Index("old/index", create=True).add("old/videos", "disk") == {}
 
     Path("new/place").mkdir(parents=True)
@@ -92,7 +92,7 @@ def test_an_index_can_be_moved_with_its_videos_or_without(moved, version, monkey
         shutil.move(f"old/{name}", "new/place")
     videos = "new/place/videos" if "videos" in moved else "old/videos"
     expected = [str(Path(name).absolute()) for name in ("disk/b.wav", f"{videos}/a.wav")]
-    monkeypatch.setattr(store, "soundtrack", never)
+    monkeypatch.setattr("pycasp_apps.events.index.soundtrack", never)
     collection = Index("new/place/index")
     for _ in range(2):
         assert collection.paths() == expected

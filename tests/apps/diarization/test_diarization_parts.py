@@ -86,7 +86,7 @@ def test_turns_change_in_the_middle_of_a_pause_and_bridge_only_one_speaker_s():
         np.array([c in kept for c in "aaaa..bbbb  bbbb  aaaa   aaab"]) for kept in ("ab.", "ab")
     )
     labels = np.int64([c == "a" for c in "aaaabbbbbbbbaaaaaaab"])
-    assert turns_of(Speech(turns, audible), labels, shortest=2, longest_pause=2) == [
+    assert turns_of(Speech(turns, audible), labels, min_frames=2, max_pause=2) == [
         Turn(0.01, 0.06, "speaker_1"),
         Turn(0.06, 0.17, "speaker_2"),
         Turn(0.19, 0.23, "speaker_1"),

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 import pycasp
 from events_support import KINDS, RATE, labelled, sound, story, videos
 from pycasp_apps.events import Detector, Index
-from pycasp_apps.events.labels import read_labels
+from pycasp_apps.events.detector import read_labels
 from support import ROOT
 
 

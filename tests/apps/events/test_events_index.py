@@ -12,8 +12,8 @@ import pytest
 
 import pycasp
 from events_support import RATE, sound, story, write
-from pycasp_apps.events import Detector, Index, store
-from pycasp_apps.events.soundtrack import diarized
+from pycasp_apps.events import Detector, Index
+from pycasp_apps.events.search import soundtrack
 from support import ROOT, encode
 
 STORIES = {
@@ -38,7 +38,8 @@ def closest(index, kind, **options):
 
 @pytest.mark.large
 def test_a_soundtrack_is_cut_into_its_sounds(backend):
-    sounds = diarized(np.concatenate([sound(kind, 0, 15) for kind in ("beep", "hiss", "knock")]))
+    samples = np.concatenate([sound(kind, 0, 15) for kind in ("beep", "hiss", "knock")])
+    sounds = soundtrack(samples, 16000).sounds
     assert sounds.supervectors.shape == (sounds.owners.max() + 1, 120)
     frames = sounds.owners.repeat(np.diff(sounds.turns).ravel())
     beep, hiss, knock = ({*part[150:-150]} for part in np.array_split(frames, 3))
@@ -59,8 +60,10 @@ def test_search_gives_the_videos_and_times_that_share_a_sound(index, tmp_path, m
 def test_only_new_and_changed_files_are_decoded_and_relearning_needs_none(
     index, tmp_path, monkeypatch
 ):
-    decoded, real = [], store.soundtrack
-    monkeypatch.setattr(store, "soundtrack", lambda path: decoded.append(path.name) or real(path))
+    decoded, real = [], soundtrack
+    monkeypatch.setattr(
+        "pycasp_apps.events.index.soundtrack", lambda path: decoded.append(path.name) or real(path)
+    )
     write(tmp_path / "videos/a.wav", story("hiss"))
     write(tmp_path / "videos/new.wav", story("beep"))
     index.add(tmp_path / "videos")

@@ -16,8 +16,8 @@ import pycasp
 from map_support import is_running, wait_for
 from pycasp import PyCASPWarning, config
 from pycasp.composition.mapreduce import job, task
-from pycasp.composition.mapreduce.outcome import decode
 from pycasp.composition.mapreduce.payload import Payload, pickled
+from pycasp.composition.mapreduce.worker import decode
 from support import MockCompiler, mixture
 
 

@@ -16,7 +16,7 @@ import pytest
 
 import pycasp
 from pycasp import Turn
-from pycasp.composition.mapreduce.trust import load_data
+from pycasp.composition.mapreduce.journal import load_data
 from support import ROOT, python
 
 OPTIONS = {"resume": "kept"}

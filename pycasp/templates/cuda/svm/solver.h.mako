@@ -6,7 +6,7 @@
  *
  * Both heuristics cost the same two searches here, so "adaptive" is second-order. */
 
-constexpr int LONGEST = ${longest_problem}, ITEMS = 4;  /* variables for each thread */
+constexpr int LONGEST = ${max_variables}, ITEMS = 4;  /* variables for each thread */
 constexpr int FIRST_ORDER = 0;
 constexpr double MIN_CURVATURE = 1e-12;
 

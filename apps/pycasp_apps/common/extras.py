@@ -1,10 +1,16 @@
-"""The optional packages that parts of the recommender need."""
+"""The optional packages that parts of the applications need."""
 
 import importlib.util
 
 from pycasp import PyCASPError
 
-_EXTRAS = {"faiss": "faiss", "h5py": "msd", "starlette": "web", "uvicorn": "web"}
+_EXTRAS = {
+    "faiss": "faiss",
+    "h5py": "msd",
+    "matplotlib": "plot",
+    "starlette": "web",
+    "uvicorn": "web",
+}
 
 
 def is_installed(module: str) -> bool:
