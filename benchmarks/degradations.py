@@ -46,14 +46,19 @@ def reverberant(samples: np.ndarray) -> np.ndarray:
     return room()(samples)
 
 
-def mp3(samples: np.ndarray) -> np.ndarray:
-    """At 24 kbit/s."""
-    file, frame = io.BytesIO(), av.AudioFrame.from_ndarray(np.float32([samples]), "flt", "mono")
-    frame.sample_rate = RATE
-    with av.open(file, "w", format="mp3") as container:
-        stream = container.add_stream("libmp3lame", rate=RATE, layout="mono", bit_rate=24_000)
-        container.mux([*stream.encode(frame), *stream.encode(None)])
-    return pycasp.load_audio(file)
+def coded(format: str, codec: str, bit_rate: int, rate: int = RATE) -> Callable:
+    def degrade(samples: np.ndarray) -> np.ndarray:
+        file, frame = io.BytesIO(), av.AudioFrame.from_ndarray(np.float32([samples]), "flt", "mono")
+        frame.sample_rate = RATE
+        with av.open(file, "w", format=format) as container:
+            stream = container.add_stream(codec, rate=rate, layout="mono", bit_rate=bit_rate)
+            container.mux([*stream.encode(frame), *stream.encode(None)])
+        return pycasp.load_audio(file)
+
+    return degrade
+
+
+mp3, opus = coded("mp3", "libmp3lame", 24_000), coded("ogg", "libopus", 8000)
 
 
 def telephone(samples: np.ndarray) -> np.ndarray:

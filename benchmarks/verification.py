@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import sherpa_onnx
 from common import Table, print_machine
-from degradations import RATE, clean, mp3, noisy, reverberant, room, telephone
+from degradations import RATE, clean, clipped, mp3, noisy, opus, reverberant, room, telephone
 
 import pycasp
 from pycasp_apps.common import pretrained
@@ -56,6 +56,8 @@ ROWS = {
     "both: one room": (clean, one_room, one_room),
     "both: room, noise and telephone": (clean, bad_call, bad_call),
     "both: MP3 at 24 kbit/s": (clean, mp3, mp3),
+    "both: Opus at 8 kbit/s": (clean, opus, opus),
+    "both: clipped hard": (clean, clipped, clipped),
     "background too: telephone band": (telephone, telephone, telephone),
     "background too: white noise": (noisy, noisy, noisy),
     "background only: telephone band": (telephone, clean, clean),
@@ -63,7 +65,7 @@ ROWS = {
 
 
 @functools.cache
-def heard(path: Path, degrade: Callable) -> np.ndarray:
+def degraded(path: Path, degrade: Callable) -> np.ndarray:
     return np.float32(degrade(load(path)))
 
 
@@ -85,7 +87,7 @@ class Sherpa:
 
     def _embed(self, path: Path, degrade: Callable) -> np.ndarray:
         stream = self._extractor.create_stream()
-        stream.accept_waveform(RATE, heard(path, degrade))
+        stream.accept_waveform(RATE, degraded(path, degrade))
         stream.input_finished()
         return unit(np.array(self._extractor.compute(stream)))
 
@@ -101,7 +103,7 @@ def embed_all(verifier: Verifier, trials: list, degrade: Callable) -> dict:
     speech = {}
     for path in dict.fromkeys(trial.path for trial in trials):
         try:
-            pieces = pieces_of(Utterance.of(heard(path, degrade), RATE))
+            pieces = pieces_of(Utterance.of(degraded(path, degrade), RATE))
         except ValueError:
             continue
         (speech[path],) = verifier.method.embed([pieces])
@@ -143,13 +145,13 @@ def accuracy(folder: Path, scratch: Path, rows: Sequence[str], methods: Sequence
 
     @functools.cache
     def empty(method: str, degrade: Callable) -> Path:
-        recordings = [heard(path, degrade) for path in background]
+        recordings = [degraded(path, degrade) for path in background]
         return timed((method, "init"), create, scratch, recordings, method)
 
     @functools.cache
     def enrolled(method: str, of_background: Callable, degrade: Callable) -> Verifier:
         speakers = Speakers(path := shutil.copy(empty(method, of_background), scratch / "store"))
-        clips = {name: [heard(p, degrade) for p in paths] for name, paths in enrolments.items()}
+        clips = {name: [degraded(p, degrade) for p in paths] for name, paths in enrolments.items()}
         enroll = functools.partial(speakers.enroll, rate=RATE, force=True)
         timed((method, "enrol"), lambda: [enroll(name, *clips[name]) for name in clips])
         return Gallery(path).verifier()

@@ -9,6 +9,7 @@ the speaker network hears well. A store keeps no audio, so samples are first mad
 import functools
 import io
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -26,6 +27,8 @@ QUIET_SHARE = 0.1  # So many of the frames are taken to show the noise.
 MIN_SPEECH_SHARE = 0.03  # Of a band's power, however much of it seems to be noise.
 MAX_REVERBERATION_SECONDS = 1.2
 SECONDS_PER_ASYMMETRY = 1.2  # Roughly the slope of reverberation time against `_asymmetry`.
+
+Distortion = Callable[[Samples], Samples]
 
 _N_FFT = 512
 _DECAY_FRAMES = 5
@@ -129,13 +132,35 @@ def _coded(samples: Samples, format: str, subtype: str) -> Samples:
     return np.resize(pycasp.load_audio(file, RATE), len(samples))
 
 
-DISTORTIONS: tuple[Callable[[Samples], Samples], ...] = (
+def _encoded(samples: Samples, format: str, codec: str, bit_rate: int, delay: int = 0) -> Samples:
+    """By FFmpeg, which has AAC and a quick Opus. The codec puts `delay` samples in front."""
+    import av
+
+    file = io.BytesIO()
+    frame = av.AudioFrame.from_ndarray(samples[None] / abs(samples).max(), "flt", "mono")
+    frame.sample_rate = RATE
+    with av.open(file, "w", format=format) as container:
+        options = {"compression_level": "2"}
+        stream: Any = container.add_stream(codec, RATE, options, layout="mono", bit_rate=bit_rate)
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return np.resize(pycasp.load_audio(file, RATE)[delay:], len(samples))
+
+
+_mp3 = functools.partial(_coded, format="MP3", subtype="MPEG_LAYER_III")
+DISTORTIONS: tuple[Distortion, ...] = (
     _clipped,
     _telephone_band,
-    functools.partial(_coded, format="MP3", subtype="MPEG_LAYER_III"),
+    _mp3,
     functools.partial(_coded, format="OGG", subtype="OPUS"),
 )
 """The common harms that move a speaker network's embeddings most."""
+NONLINEAR: tuple[Distortion, ...] = (
+    _clipped,
+    _mp3,
+    functools.partial(_encoded, format="ogg", codec="libopus", bit_rate=7000),
+    functools.partial(_encoded, format="adts", codec="aac", bit_rate=12_000, delay=1024),
+)
+"""The common ones that `imitate` cannot copy."""
 
 
 def _speech_and_noise(spectra: Frames) -> tuple[Frames, Frames]:

@@ -12,12 +12,13 @@ from pycasp_apps.common.threads import small_products
 from pycasp_apps.verification import names, store
 from pycasp_apps.verification.background import Background
 from pycasp_apps.verification.enrolment import NewClip, check_one_person, check_one_voice
-from pycasp_apps.verification.neural import Baseline, Neural
+from pycasp_apps.verification.neural import Neural
 from pycasp_apps.verification.pieces import seconds_in
 from pycasp_apps.verification.store import StoredClip, Tables
+from pycasp_apps.verification.supervectors import Space
 from pycasp_apps.verification.thesis import Thesis
 from pycasp_apps.verification.verifier import Calibration, Verifier
-from pycasp_apps.verification.voiceprint import Embedded, Method, Voiceprint
+from pycasp_apps.verification.voiceprint import Embedded, Voiceprint
 
 METHODS = ("auto", "neural", "thesis")
 MIN_SECONDS_TO_ENROLL = 2
@@ -35,13 +36,12 @@ class Gallery:
         self._unsaved: dict[tuple[str, ...], Voiceprint] = {}  # By name and the clips' digests.
 
     @functools.cached_property
-    def method(self) -> Method:
-        if (network := network_for(self._wanted)) is None:
-            return Thesis(self.store.space, self.store.background)
-        method = _neural(network, self.store.background, self.store.has_banks)
-        with self.store.transaction() as tables:
-            for baseline in tables.records(Baseline, method.model).values():
-                method.baseline = baseline
+    def method(self) -> Thesis | Neural:
+        store = self.store
+        method = _method(network_for(self._wanted), store.space, store.background, store.has_banks)
+        with store.transaction() as tables:
+            for baseline in tables.records(method.baseline_type, method.model).values():
+                vars(method)["baseline"] = baseline
         return method
 
     @property
@@ -117,10 +117,10 @@ class Gallery:
     def _saving(self) -> Iterator[Tables]:
         """The same, just after a call of `verifier`."""
         self.store.background()  # Inside the transaction, it could not be read.
-        baseline = self.method.baseline if isinstance(self.method, Neural) else None
+        with small_products():
+            baseline = self.method.baseline
         with self.store.transaction(write=True) as tables:
-            if baseline:
-                tables.put(baseline, self.method.model)
+            tables.put(baseline, self.method.model)
             for (name, *digests), voiceprint in self._unsaved.items():
                 if digests == tables.digests(name):
                     tables.put(voiceprint, self.method.model, name)
@@ -164,10 +164,9 @@ class Gallery:
 
 def create(path: Path, background: Background, method: str, network: Network | None) -> None:
     """`network` is what `network_for` gave for the method."""
-    neural = network and _neural(network, lambda: background, has_banks=True)
+    chosen = _method(network, background.space, lambda: background, has_banks=True)
     with small_products(), store.creation(path, background, method) as tables:
-        if neural:
-            tables.put(neural.baseline, neural.model)
+        tables.put(chosen.baseline, chosen.model)
 
 
 def network_for(method: str) -> Network | None:
@@ -182,7 +181,11 @@ def network_for(method: str) -> Network | None:
     return pretrained.load_if_possible(pretrained.SPEAKER, fallback)
 
 
-def _neural(network: Network, background: Callable[[], Background], has_banks: bool) -> Neural:
+def _method(
+    network: Network | None, space: Space, background: Callable[[], Background], has_banks: bool
+) -> Thesis | Neural:
+    if network is None:
+        return Thesis(space, background)
     return Neural(network, pretrained.digest_of(network), background, has_banks=has_banks)
 
 

@@ -73,7 +73,7 @@ class Neural:
     `baseline` may be set from the store, and is otherwise worked out when it is needed.
     """
 
-    name = "neural"
+    name, baseline_type = "neural", Baseline
 
     def __init__(
         self,

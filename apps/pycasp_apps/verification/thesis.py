@@ -9,6 +9,7 @@ two fuse into one direction.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from pycasp_apps.speech.embeddings import without_empty_bands
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.speech.masks import Mask
 from pycasp_apps.verification.background import SAME_VOICE_COSINE, Background
-from pycasp_apps.verification.channel import levelled
+from pycasp_apps.verification.channel import NONLINEAR, levelled
 from pycasp_apps.verification.cohort import Cohort
 from pycasp_apps.verification.pieces import CEPSTRAL, Voice, seconds_in
 from pycasp_apps.verification.supervectors import LOUDNESS_SLOPE, Space, Views, views, views_of
@@ -48,10 +49,25 @@ MAX_MARGIN = 2.0  # Enough for a telephone, noise or a room, with 4 to 100 voice
 CRISPNESS = 0.4, 35.0
 GAIN_DB = 15.0, 0.3
 MISFIT = 15.0, 0.12
+# Nor can it copy clipping or a codec. A speaker who was enrolled through one has a direction that
+# rewards it. Strangers gain that reward, and spread more widely, so the margin has this many times
+# the reward. It was chosen on 16 such channels. With few voices, some reward is mere chance.
+DISTORTION_WEIGHT, CHANCE_REWARD = 2.2, 0.5
+DISTORTED_EXCERPTS = 20
+
+
+class Distortions(NamedTuple):
+    """The same for every speaker."""
+
+    shifts: Frames
+    """How far each of `NONLINEAR` moves a supervector, on average."""
 
 
 class Thesis:
-    name, model = "thesis", "thesis-1"
+    """`baseline` may be set from the store, and is otherwise worked out when it is needed."""
+
+    name, model = "thesis", "thesis-2"
+    baseline_type = Distortions
 
     def __init__(self, space: Space, background: Callable[[], Background]) -> None:
         self._space, self._background = space, background
@@ -85,10 +101,13 @@ class Thesis:
         if others.all():  # Strangers resemble this speaker just by not being in the background.
             margin += 1 - weight
         margin += self._shortfall(clips, own, cohort)
+        direction = _direction(mine, projected(rows, nuisance))
+        reward = float((self.baseline.shifts @ direction).max()) / deviation
+        margin += DISTORTION_WEIGHT * max(reward - CHANCE_REWARD * (1 - weight), 0)
         return Voiceprint(
             nuisance,
-            _direction(mine, projected(rows, nuisance)),
-            mean=weight * scores[others].mean(),
+            direction,
+            mean=weight * float(scores[others].mean()),
             deviation=deviation,
             margin=margin,
             centre=speech.centre,
@@ -102,6 +121,16 @@ class Thesis:
         """In a channel that the background lacks, the cosine takes everyone for one person."""
         voiceprint = self.voiceprint(clips, speech)
         return lambda other: min(self.likeness(speech, other), voiceprint.score(other) / MIN_SCORE)
+
+    @functools.cached_property
+    def baseline(self) -> Distortions:
+        few = Cohort(self._background().voices, CEPSTRAL, DISTORTED_EXCERPTS, EXCERPT_FRAMES)
+        mean = _canonical(np.concatenate(few.synthesised)).mean(axis=0)
+        plain, *distorted = (
+            self._space.supervectors(_views_about(mean, spectra)).mean(axis=0)
+            for spectra in (few.synthesised, *map(few.distorted, NONLINEAR))
+        )
+        return Distortions(distorted - plain)
 
     @functools.cached_property
     def _cohort(self) -> Cohort:
@@ -138,11 +167,16 @@ class Thesis:
     def _imitation(self, clips: Sequence[Voice]) -> list[Views]:
         """Supervectors notice small things, so what synthesis and fitting got wrong is undone."""
         cohort = self._cohort
-        spectra = np.array(
-            list(map(_canonical, cohort.like(clips) + cohort.stored - cohort.synthesised))
-        )
         own = np.concatenate([_canonical(CEPSTRAL.of_piece(p)) for clip in clips for p in clip])
-        return list(map(views, spectra + (own.mean(axis=0) - spectra.mean(axis=(0, 1)))))
+        return _views_about(
+            own.mean(axis=0), cohort.like(clips) + cohort.stored - cohort.synthesised
+        )
+
+
+def _views_about(mean: Frames, excerpts: Frames) -> list[Views]:
+    """Of excerpts that are filtered to have this mean spectrum."""
+    spectra = np.array(list(map(_canonical, excerpts)))
+    return list(map(views, spectra + (mean - spectra.mean(axis=(0, 1)))))
 
 
 def _canonical(spectra: Frames) -> Frames:

@@ -48,6 +48,16 @@ def mp3(samples):
     return pycasp.load_audio(file)
 
 
+def opus(samples):
+    file = io.BytesIO()
+    soundfile.write(file, samples, RATE, "OPUS", format="OGG", compression_level=0.985)
+    return pycasp.load_audio(file)
+
+
+def overdriven(samples):
+    return np.tanh(2 * samples / samples.std())
+
+
 def outline(spectra):
     """Without the fine detail, which is random in noise and in echoes."""
     return signal.convolve2d(channel.levelled(spectra), np.full((8, 8), 1 / 64), "valid")
@@ -97,7 +107,7 @@ def store(request, stores, folder, tmp_path_factory, tmp_path):
     return shutil.copyfile(stores[method], tmp_path / "store")
 
 
-@pytest.mark.parametrize("degrade", [np.asarray, telephone, noise, room, mp3])
+@pytest.mark.parametrize("degrade", [np.asarray, telephone, noise, room, mp3, opus, overdriven])
 def test_the_false_accept_rate_holds_with_one_and_with_three_enrolled(store, folder, degrade):
     enrolments = lists.read_enrolments(folder / "enroll.txt")
     trials = [t for t in lists.read_trials(folder / "trials.txt", enrolments) if t.is_target]

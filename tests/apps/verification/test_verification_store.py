@@ -125,6 +125,7 @@ def test_stored_voiceprints_are_still_what_their_models_name_stands_for(tmp_path
         path,
         f"UPDATE records SET model = '{gallery.Gallery(path).method.model}' WHERE model LIKE 'n%'",
     )
+    edit(path, "UPDATE records SET model = 'thesis-2' WHERE model = 'thesis-1'")  # Same scores.
     stored = [Speakers(path, method=m).scores(turn(JOHN), rate=16000) for m in ("thesis", "neural")]
     edit(path, "DELETE FROM records")
     for method, scores in zip(("thesis", "neural"), stored, strict=True):
