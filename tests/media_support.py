@@ -33,7 +33,7 @@ def film(
         if picture is not None:
             tracks.append(container.add_stream(video, 5, width=32, height=32))
             for n in range(round(5 * (seconds or len(samples) / rate))):
-                black = av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))
+                black = av.VideoFrame.from_ndarray(np.zeros((48, 32), np.uint8), "yuv420p")
                 black.pts, black.time_base = n, Fraction(1, 5)
                 timed += [(packet, picture) for packet in tracks[1].encode(black)]
         packets = []

@@ -133,9 +133,9 @@ def encode(path, samples, rate, codec, *, picture=False, delay=0.0):
         video = container.add_stream("mpeg4", 5, width=32, height=32) if picture else None
         sound = container.add_stream(codec, rate, layout=layout) if codec else None
         if video:
-            black = np.zeros((32, 32, 3), np.uint8)
+            black = np.zeros((48, 32), np.uint8)
             for _ in range(int(5 * (delay + channels.shape[1] / rate))):
-                container.mux(video.encode(av.VideoFrame.from_ndarray(black)))
+                container.mux(video.encode(av.VideoFrame.from_ndarray(black, "yuv420p")))
             container.mux(video.encode(None))
         if sound:
             frame = av.AudioFrame.from_ndarray(channels.T.reshape(1, -1).copy(), "flt", layout)

@@ -12,6 +12,7 @@ from pycasp.config import Settings
 from pycasp.jit.cache import Cache
 from pycasp.jit.compiler import Compiler
 from pycasp.jit.library import Library
+from pycasp.jit.render import Source
 from pycasp.jit.tuning import Record, Records, race
 
 _NOISE = 1.03  # The rule's choice stands unless another beats it by more than this.
@@ -73,7 +74,7 @@ class CompilingBackend(Backend):
         self._tuner = Tuner(Records(self._cache, machine), self.target)
 
     @abstractmethod
-    def source(self, spec: Spec) -> str: ...
+    def source(self, spec: Spec) -> Source: ...
 
     def choose(self, problem: Problem[SpecT]) -> Choice[SpecT]:
         return self._tuner.choose(problem)

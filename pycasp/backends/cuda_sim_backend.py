@@ -19,7 +19,7 @@ from pycasp.backends.gpu import DeviceBackend
 from pycasp.config import Settings
 from pycasp.errors import CompilerError
 from pycasp.jit.compiler import Compiler
-from pycasp.jit.render import render
+from pycasp.jit.render import Source
 
 _ALIGNMENT = 256  # As cudaMalloc's.
 _NAN_BYTE = 0xFF  # And -1 in an integer.
@@ -100,9 +100,10 @@ class SimulatedBackend(DeviceBackend):
         compiler = Compiler.of([path], "kernel.cu")
         super().__init__(settings, simulator(settings.cuda_device_id), compiler, _SIMULATOR_FLAGS)
 
-    def source(self, spec: Spec) -> str:
-        header = render("simulator/simulator.h.mako", {"gpu": self.target}, self._template_path)
-        return f"{header}\n{super().source(spec)}"
+    def source(self, spec: Spec) -> Source:
+        variables, kernels = {"gpu": self.target}, super().source(spec)
+        header = Source.of_template("simulator/simulator.h.mako", variables, self._template_path)
+        return Source(header.key + kernels.key, lambda: f"{header.text()}\n{kernels.text()}")
 
 
 BACKEND = SimulatedBackend

@@ -14,7 +14,7 @@ from pycasp.config import Settings
 from pycasp.errors import BackendError
 from pycasp.jit.compiler import Compiler
 from pycasp.jit.library import Library
-from pycasp.jit.render import render
+from pycasp.jit.render import Source
 
 STEPS_PER_SECOND = 250_000  # Each waits for two barriers and two loads from far memory.
 
@@ -56,7 +56,7 @@ class DeviceBackend(CompilingBackend):
         while more := self._call(library, kernel, arguments, wanted):
             wanted = more
 
-    def source(self, spec: Spec) -> str:
+    def source(self, spec: Spec) -> Source:
         return cuda_source(spec, self.target, self._template_path)
 
     def describe(self) -> dict[str, str]:
@@ -81,6 +81,7 @@ class DeviceBackend(CompilingBackend):
         return int(context[-1])
 
 
-def cuda_source(spec: Spec, target: GPU, template_path: Path | None = None) -> str:
+def cuda_source(spec: Spec, target: GPU, template_path: Path | None = None) -> Source:
     variables = {**spec.variables(target), "gpu": target, "steps_per_second": STEPS_PER_SECOND}
-    return render(f"cuda/{spec.template}.cu.mako", variables, template_path, folder_of(spec))
+    template = f"cuda/{spec.template}.cu.mako"
+    return Source.of_template(template, variables, template_path, folder_of(spec))

@@ -11,7 +11,7 @@ from pycasp.errors import CompilerError
 from pycasp.jit.cache import Cache
 from pycasp.jit.compiler import Compiler, this_processor
 from pycasp.jit.library import Library
-from pycasp.jit.render import render
+from pycasp.jit.render import Source
 
 # Never -ffast-math: linking with it changes floating point for the whole process.
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fPIC", "-shared")
@@ -43,9 +43,10 @@ class OpenMPBackend(CompilingBackend, HostBackend):
         if self._library(spec).call(kernel, threads, *arguments):
             raise MemoryError(f"No memory for the work space of {kernel}. Try fewer threads.")
 
-    def source(self, spec: Spec) -> str:
+    def source(self, spec: Spec) -> Source:
         template = f"openmp/{spec.template}.c.mako"
-        return render(template, spec.variables(self.target), self._template_path, folder_of(spec))
+        variables = spec.variables(self.target)
+        return Source.of_template(template, variables, self._template_path, folder_of(spec))
 
     def describe(self) -> dict[str, str]:
         threaded, facts = "-fopenmp" in self._flags, super().describe()
@@ -64,7 +65,7 @@ def _find_flags(compiler: Compiler, cache: Cache) -> tuple[tuple[str, ...], Libr
     native = "-march=native" if is_x86 else "-mcpu=native"
     extras = [(native, "-fopenmp"), ("-fopenmp",), (native,), ()]
     choices = [(*_FLAGS, *extra) for extra in extras]
-    source = render("openmp/probe.c.mako", {})
+    source = Source.of_template("openmp/probe.c.mako", {})
     for flags in choices:
         if probe := cache.find("probe", source, compiler, flags):
             return flags, probe

@@ -29,6 +29,7 @@ from pycasp.config import user_folder
 from pycasp.errors import CompilerError, warn
 from pycasp.jit.compiler import Compiler, this_processor
 from pycasp.jit.library import Library
+from pycasp.jit.render import Source
 
 MAX_BYTES = 500_000_000  # Some thousands of libraries for a processor, or hundreds for a GPU.
 
@@ -94,7 +95,7 @@ class Cache:
         _remove(scratch)
 
     def find(
-        self, name: str, source: str, compiler: Compiler, flags: Sequence[str]
+        self, name: str, source: Source, compiler: Compiler, flags: Sequence[str]
     ) -> Library | None:
         """Load the library if it has been built and is undamaged."""
         if not self.folder.is_absolute():  # No code is ever loaded from the working folder.
@@ -102,23 +103,25 @@ class Cache:
         entry = self.folder / _entry_name(name, source, compiler, flags)
         try:
             # The loader would crash on a library that was cut short, so it must not see one.
-            if _checksum(entry, source) == (entry / _CHECKSUM).read_bytes():
+            text = _text(entry / compiler.source_name)
+            if _checksum(entry, source, text) == (entry / _CHECKSUM).read_bytes():
                 with contextlib.suppress(OSError):  # The cache may be read-only.
                     os.utime(entry)
-                return Library(entry / _LIBRARY, source)
+                return Library(entry / _LIBRARY, text)
         except OSError:
             pass
         return None
 
-    def load(self, name: str, source: str, compiler: Compiler, flags: Sequence[str]) -> Library:
+    def load(self, name: str, source: Source, compiler: Compiler, flags: Sequence[str]) -> Library:
         """Load the library, building it first if need be."""
         if library := self.find(name, source, compiler, flags):
             return library
+        text = source.text()
         self._trim()
         scratch = self._scratch_folder()
         entry = scratch.with_name(_entry_name(name, source, compiler, flags))
         try:
-            (scratch / compiler.source_name).write_text(source, encoding="utf-8")
+            (scratch / compiler.source_name).write_text(text, encoding="utf-8")
             built, log = compiler.build(scratch / compiler.source_name, scratch / _LIBRARY, flags)
             if not built:
                 entry = entry.with_name(f"{entry.name}.failed")
@@ -129,9 +132,9 @@ class Cache:
                 raise CompilerError(
                     f"Could not compile {entry / compiler.source_name}:\n{log.rstrip()}"
                 )
-            (scratch / _CHECKSUM).write_bytes(_checksum(scratch, source))
+            (scratch / _CHECKSUM).write_bytes(_checksum(scratch, source, text))
             # Loading before the rename means that no other process can take this copy away.
-            library = Library(scratch / _LIBRARY, source)
+            library = Library(scratch / _LIBRARY, text)
             if not self.find(name, source, compiler, flags):
                 _publish(scratch, entry)
             return library
@@ -164,14 +167,15 @@ class Cache:
         return scratch
 
 
-def _entry_name(name: str, source: str, compiler: Compiler, flags: Sequence[str]) -> str:
-    parts = (source, compiler.identity, tuple(flags), this_processor().features)
+def _entry_name(name: str, source: Source, compiler: Compiler, flags: Sequence[str]) -> str:
+    parts = (source.key, compiler.identity, tuple(flags), this_processor().features)
     return f"{name}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:24]}"
 
 
-def _checksum(entry: Path, source: str) -> bytes:
-    """It covers the source too, so that a sound library under the wrong name does not pass."""
-    return hashlib.sha256((entry / _LIBRARY).read_bytes() + source.encode()).hexdigest().encode()
+def _checksum(entry: Path, source: Source, text: str) -> bytes:
+    """It covers the key too, so that a sound library under the wrong name does not pass."""
+    content = (entry / _LIBRARY).read_bytes() + (source.key + text).encode()
+    return hashlib.sha256(content).hexdigest().encode()
 
 
 def _text(path: Path) -> str:

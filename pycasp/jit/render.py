@@ -1,12 +1,15 @@
 """Mako templates to source text."""
 
+import functools
 import os
+import pickle
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from mako.lookup import TemplateLookup
+import xxhash
 
 from pycasp.errors import CompilerError, ConfigurationError
 
@@ -25,6 +28,41 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_in_child)
 
 
+class Source(NamedTuple):
+    """Source text that is rendered only if the cache lacks its library."""
+
+    key: str
+    """Equal only for equal texts."""
+    text: Callable[[], str]
+
+    @classmethod
+    def of_text(cls, text: str) -> "Source":
+        return cls(text, lambda: text)
+
+    @classmethod
+    def of_template(
+        cls,
+        template: str,
+        variables: Mapping[str, object],
+        overrides: Path | None = None,
+        extra: Path | None = None,
+    ) -> "Source":
+        """Our own templates read only what the repr of their variables shows.
+
+        Other people's may depend on anything, so they are always rendered.
+        """
+        if overrides or extra:
+            return cls.of_text(render(template, variables, overrides, extra))
+        key = repr((template, variables, _our_templates()))
+        return cls(key, lambda: render(template, variables))
+
+
+@functools.cache
+def _our_templates() -> str:
+    texts = [(path.name, path.read_bytes()) for path in sorted(_TEMPLATES.rglob("*.mako"))]
+    return xxhash.xxh3_128_hexdigest(pickle.dumps(texts))
+
+
 def render(
     template: str,
     variables: Mapping[str, object],
@@ -36,6 +74,8 @@ def render(
     A file of the same relative name under `overrides` takes the place of ours, whether it is
     the template itself or one that it includes. `extra` holds another package's own templates.
     """
+    from mako.lookup import TemplateLookup  # A warm start does without it.
+
     if overrides is not None and not overrides.is_dir():
         raise ConfigurationError(
             f"template_path is {overrides}, which is not a folder. Correct it, or set it to "

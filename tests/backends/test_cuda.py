@@ -106,7 +106,7 @@ def test_every_template_compiles_and_the_usual_shapes_keep_to_their_registers(gp
     specs = [*usual(gpu), *unusual(gpu)]
     templates = {path.name.split(".")[0] for path in ROOT.glob("pycasp/templates/cuda/*.cu.mako")}
     assert {spec.template for spec in specs} == templates
-    sources = [cuda_source(spec, gpu) for spec in specs]
+    sources = [cuda_source(spec, gpu).text() for spec in specs]
     paths = [tmp_path / f"{k}.cu" for k in range(len(specs))]
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(compile_for, [gpu] * len(specs), sources, paths))
@@ -116,7 +116,7 @@ def test_every_template_compiles_and_the_usual_shapes_keep_to_their_registers(gp
 @pytest.mark.nvcc
 def test_those_checks_can_fail(tmp_path):
     gpu, path = CARDS[1], tmp_path / "kernel.cu"
-    source = cuda_source(Shape.of("full", 4, 39, 64).spec("fused", gpu), gpu)
+    source = cuda_source(Shape.of("full", 4, 39, 64).spec("fused", gpu), gpu).text()
     with pytest.raises(AssertionError, match="too much shared memory"):
         compile_for(gpu, source.replace(str(gpu.shared_bytes), "20000"), path)
     assert compile_for(gpu, source.replace("bounds__(THREADS, 2)", "bounds__(1024, 2)"), path)

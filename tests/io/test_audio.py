@@ -178,7 +178,9 @@ def test_of_several_sound_tracks_the_main_one_is_used_with_a_warning(tmp_path, d
         tracks = [container.add_stream("flac", 16000, layout="mono") for _ in range(3)]
         for number in defaults:
             tracks[number].disposition = av.stream.Disposition.default
-        container.mux(video.encode(av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))))
+        container.mux(
+            video.encode(av.VideoFrame.from_ndarray(np.zeros((48, 32), np.uint8), "yuv420p"))
+        )
         for number, track in enumerate(tracks):
             samples = np.float32([beep(16000) * (number == used)])
             frame = av.AudioFrame.from_ndarray(samples, "flt", "mono")

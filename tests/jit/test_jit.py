@@ -17,6 +17,7 @@ from pycasp import GMM, CompilerError, ConfigurationError, PyCASPWarning
 from pycasp.jit import cache, compiler
 from pycasp.jit.cache import Cache
 from pycasp.jit.compiler import Compiler
+from pycasp.jit.render import Source
 from support import DEMO, ROOT, MockCompiler, command, python
 
 SOURCE = "#define EXPORT\nEXPORT int answer(void) { return 42; }\n"
@@ -31,7 +32,9 @@ def mock(tmp_path):
 
 
 def load(folder, mock, source=SOURCE, flags=FLAGS):
-    return Cache(folder).load("answer", source, Compiler.find(str(mock.path)), flags)
+    return Cache(folder).load(
+        "answer", Source.of_text(source), Compiler.find(str(mock.path)), flags
+    )
 
 
 def test_a_first_diarization_compiles_at_most_eight_times_and_a_second_never(

@@ -87,7 +87,8 @@ class StencilSpec:
 
 
 def _template_variables(program: Program, itemsize: int, target: Hardware) -> dict[str, object]:
-    own = {"program": program, "tile": tile(target)}
+    facts = "n_inputs", "n_calls", "plain_inputs", "cost"
+    own = {name: getattr(program, name) for name in facts} | {"tile": tile(target)}
     return number_variables(target, itemsize) | c_variables(program, itemsize) | own
 
 

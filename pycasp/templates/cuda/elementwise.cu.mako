@@ -1,5 +1,5 @@
 <%namespace file="/common/inputs.mako" import="parameters, operands"/>\
-/* A user's function of ${program.n_inputs} numbers, in ${real}. `openmp/elementwise.c.mako` gives the arguments.
+/* A user's function of ${n_inputs} numbers, in ${real}. `openmp/elementwise.c.mako` gives the arguments.
  *
  * In a map, a thread owns a result. In a reduction, a block owns a piece and a thread owns one of
  * a tile of totals, whose rows the block then folds by halves. */

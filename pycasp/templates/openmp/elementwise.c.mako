@@ -1,5 +1,5 @@
 <%namespace file="/common/inputs.mako" import="parameters, operands"/>\
-/* A user's function f of ${program.n_inputs} numbers, in ${real}.
+/* A user's function f of ${n_inputs} numbers, in ${real}.
  *
  *   map_values:     out[i] = f(x0[i], x1[i], ...), for first <= i < last
  *   reduce_values:  out[slice, o, c] = the sum, least or greatest of f at (o, r, c) over the slice's
@@ -13,7 +13,7 @@
 <%include file="custom/operands.h.mako"/>
 <%include file="/common/plan.h.mako" args="qualifier='INLINE'"/>
 
-<% ways = "abcd"[: registers // 8 if inline_maths and program.n_calls else 1] %>\
+<% ways = "abcd"[: registers // 8 if inline_maths and n_calls else 1] %>\
 /* Several vectors go in step where one alone would be a long chain of latencies. Those that would
  * lie past the last do the last again. */
 enum { WAYS = ${len(ways)} };
@@ -37,7 +37,7 @@ static __attribute__((noinline)) void evaluate(const Operand *x, const real *res
 {
     Room rooms[N_INPUTS];
     Stream in[N_INPUTS];
-% for k in program.plain_inputs:
+% for k in plain_inputs:
     in[${k}] = stream_of(x + ${k}, first, count, rooms + ${k});
 % endfor
     for (int64_t i = 0; i < count; i += WAYS * LANES)

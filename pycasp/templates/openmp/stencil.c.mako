@@ -45,7 +45,7 @@ static __attribute__((noinline)) void evaluate(
 {
     Room rooms[N_INPUTS];
     Stream in[N_INPUTS];
-% for k in program.plain_inputs:
+% for k in plain_inputs:
     in[${k}] = stream_of(x + ${k}, first, count, rooms + ${k});
 % endfor
     for (int64_t i = 0; i < count; i += LANES)

@@ -16,6 +16,7 @@ from music_support import ALONE, tune, write_song
 from pycasp import PyCASPWarning
 from pycasp_apps import music
 from pycasp_apps.events import Detector, Index
+from pycasp_apps.events.search import soundtrack
 from pycasp_apps.verification import Speakers
 from support import ROOT
 from verification_support import CORI, turn, without_the_network
@@ -35,8 +36,9 @@ def query(path, sql, *values):
         return [value for (value,) in database.execute(sql, values)]
 
 
-def never(path):
-    pytest.fail(f"{path} was decoded again")
+def never(source, *rate):
+    """Only a query comes with a rate."""
+    return soundtrack(source, *rate) if rate else pytest.fail(f"{source} was decoded again")
 
 
 def songs(*names):

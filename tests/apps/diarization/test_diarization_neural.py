@@ -120,7 +120,7 @@ def test_turns_may_overlap_and_each_speaker_s_short_pauses_are_bridged():
     first, second = (
         [".ba".index(c) - 1 for c in row] for row in ("aaaabb.bb...b", "..bb..a......")
     )
-    assert overlapping_turns(np.array(first), np.array(second), shortest=1, longest_pause=1) == [
+    assert overlapping_turns(np.array(first), np.array(second), min_frames=1, max_pause=1) == [
         Turn(0.01, 0.05, "speaker_1"),
         Turn(0.03, 0.10, "speaker_2"),
         Turn(0.07, 0.08, "speaker_1"),

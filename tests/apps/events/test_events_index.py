@@ -60,10 +60,12 @@ def test_search_gives_the_videos_and_times_that_share_a_sound(index, tmp_path, m
 def test_only_new_and_changed_files_are_decoded_and_relearning_needs_none(
     index, tmp_path, monkeypatch
 ):
-    decoded, real = [], soundtrack
-    monkeypatch.setattr(
-        "pycasp_apps.events.index.soundtrack", lambda path: decoded.append(path.name) or real(path)
-    )
+    def noting(source, *rate):
+        decoded.extend([] if rate else [source.name])  # Only a query comes with a rate.
+        return soundtrack(source, *rate)
+
+    decoded = []
+    monkeypatch.setattr("pycasp_apps.events.index.soundtrack", noting)
     write(tmp_path / "videos/a.wav", story("hiss"))
     write(tmp_path / "videos/new.wav", story("beep"))
     index.add(tmp_path / "videos")

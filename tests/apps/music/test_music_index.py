@@ -222,6 +222,6 @@ def test_a_large_library_takes_faiss_and_does_without_it(tmp_path, monkeypatch):
     assert late in [song.path for song in library.recommend(title="19", top=9)]
     assert len(library.recommend(title="7", top=39, max_per_artist=1, other_artists=True)) == 39
 
-    monkeypatch.setattr("pycasp_apps.music.extras.is_installed", lambda module: False)
+    monkeypatch.setattr("pycasp_apps.common.extras.is_installed", lambda module: False)
     with pytest.warns(pycasp.PyCASPWarning, match=r"FAISS is not installed.*pip install"):
         assert nearest(Library(path)) == exact

@@ -4,7 +4,7 @@ constexpr int TILE = ${tile};
 static_assert(TILE == THREADS, "a block works out one tile at a time");
 
 struct Operand { const real *data; const int64_t *layout; };
-struct Inputs { Operand x[${program.n_inputs}]; const real *captured; };
+struct Inputs { Operand x[${n_inputs}]; const real *captured; };
 
 static Operand operand(real_array x, index_array layouts, int k)
 {

@@ -3,10 +3,10 @@
  * where its element 0 is, how many axes it has, and their lengths and strides, the fastest first.
  * An axis along which it is broadcast has a stride of 0. */
 
-enum { N_INPUTS = ${program.n_inputs}, TILE = ${tile}, MAX_AXES = 64 };
+enum { N_INPUTS = ${n_inputs}, TILE = ${tile}, MAX_AXES = 64 };
 
 /* Below about this many operations, waking threads costs more than it saves. */
-enum { COST = ${program.cost + 8}, WORTH_THREADS = 1000000 };
+enum { COST = ${cost + 8}, WORTH_THREADS = 1000000 };
 
 typedef struct { int64_t length, stride; } Axis;
 typedef struct { const real *data; const Axis *axes; int64_t n_axes; } Operand;
