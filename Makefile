@@ -10,7 +10,10 @@ SPARK := .venv/spark/bin
 # A module's tests stay together, since they share fixtures. Idle BLAS threads must not spin on the
 # other workers' cores.
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile
-test test-models test-toolchains test-cuda: export OPENBLAS_THREAD_TIMEOUT := 4
+test test-slow test-models test-toolchains test-cuda: export OPENBLAS_THREAD_TIMEOUT := 4
+
+# The tests' kernels are kept between runs.
+export PYCASP_TEST_CACHE ?= $(CURDIR)/.venv/kernels
 
 # Through the environment, so that neither make nor the shell reads anything into a file's name.
 export RECORDING := $(or $(value FILE),demo/conversation.opus)
@@ -18,7 +21,7 @@ unexport FILE
 
 data_or_demo = $(if $(PYCASP_TEST_DATA),"$$PYCASP_TEST_DATA"/$(1)/*/*.opus,demo/conversation.opus)
 
-.PHONY: demo test test-models test-toolchains test-cuda test-cluster test-browser test-installs gpu lint bench clean
+.PHONY: demo test test-slow test-models test-toolchains test-cuda test-cluster test-browser test-installs gpu lint docs bench clean
 
 # Standard output holds only the RTTM.
 demo: .venv/demo/ready
@@ -26,6 +29,9 @@ demo: .venv/demo/ready
 
 test: .venv/dev/ready
 	$(DEV)/pytest $(IN_PARALLEL)
+
+test-slow: .venv/dev/ready
+	$(DEV)/pytest $(IN_PARALLEL) -m "slow and not (models or simulated or gpu or toolchains or cluster or browser)"
 
 # Downloads the two pretrained networks, unless the configuration names files for them.
 test-models: .venv/dev/ready
@@ -62,6 +68,12 @@ lint: .venv/dev/ready
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy
+
+# The manual, as a site in build/site. A dead link fails.
+docs: .venv/dev/ready
+	rm -rf build/manual && mkdir -p build/manual
+	tar -cf - *.md LICENSE docs training/README.md | tar -xf - -C build/manual
+	$(DEV)/mkdocs build --strict
 
 bench: .venv/bench/ready
 	$(BENCH)/python benchmarks/em.py

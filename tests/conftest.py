@@ -38,6 +38,9 @@ def _no_configuration():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items[:] = [i for i in items if not all(map(i.get_closest_marker, ["simulated", "large"]))]
+    for item in items:
+        if "data" in item.fixturenames:
+            item.add_marker("slow")
 
 
 @pytest.fixture(params=DEVICES)

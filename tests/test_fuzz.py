@@ -89,6 +89,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("kind", READERS)
+@pytest.mark.slow
 def test_damage_gives_a_result_or_an_error_that_names_the_file(kind, tmp_path, monkeypatch):
     (read, content), rng, path = READERS[kind], random.Random(kind), tmp_path / "the-input"
     monkeypatch.chdir(tmp_path)

@@ -53,14 +53,17 @@ def install(version, folder, *requirements):
 
 def lowest_versions():
     (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
-    return setup["options"]["install_requires"].replace(">=", "==").split()
+    wanted = setup["options"]["install_requires"] + setup["options.extras_require"]["sklearn"]
+    return wanted.replace(">=", "==").split()
 
 
 @pytest.mark.parametrize(
     ("kind", "version", "more"),
     [
         ("wheel", "3.13", []),
-        pytest.param("sdist", "3.10", [*lowest_versions(), "pytest"], id="lowest versions"),
+        pytest.param(
+            "sdist", "3.10", [*lowest_versions(), "pandas", "pytest"], id="lowest versions"
+        ),
         ("git", "3.12", []),
     ],
 )
@@ -75,9 +78,11 @@ def test_a_plain_install_diarizes_a_file(
     assert "speaker model cannot be downloaded (HF_HUB_OFFLINE is set)" in warning
     (turns,) = pycasp.read_rttm(tmp_path / "conversation.rttm").values()
     assert der(conversation[1], turns).rate < 0.05
-    if more:  # Reading files leans the most on what libraries do.
+    if more:  # Reading files and the drop-ins lean the most on what libraries do.
         tests = find_tests("timestamps", "rttm", "tables", "resume")
-        run(programs / "pytest", "-p", "no:cacheprovider", *tests, cwd=tmp_path)
+        tests += find_tests("sklearn_checks", "sklearn_mixture", "sklearn_svc")
+        options = "-p", "no:cacheprovider", "-m", "not (simulated or gpu)"
+        run(programs / "pytest", *options, *tests, cwd=tmp_path)
 
     (packages,) = programs.parent.glob("lib/*/site-packages")
     for base, name in ((ROOT, "pycasp"), (ROOT / "apps", "pycasp_apps")):

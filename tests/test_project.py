@@ -160,6 +160,7 @@ def examples(page):
     list(filter(examples, [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])),
     ids=lambda p: p.name,
 )
+@pytest.mark.slow
 def test_the_python_in_the_docs_runs(page, tmp_path):
     for folder in ("demo", "configs"):
         (tmp_path / folder).symlink_to(ROOT / folder)
@@ -180,14 +181,3 @@ def test_the_example_of_a_specializer_runs_on_the_other_back_ends(name, tmp_path
     script = "\n".join(examples(ROOT / "docs/specializers.md"))
     result = python("-c", script, cwd=tmp_path, PYCASP_BACKEND=name)
     assert (result.returncode, result.stderr) == (0, "")
-
-
-def test_the_docs_link_to_pages_and_headings_that_exist():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-            target = page.parent / name if name else page
-            assert target.exists(), f"{page.name}: {name}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
-                assert anchor in anchors, f"{page.name}: {name}#{anchor}"

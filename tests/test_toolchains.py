@@ -10,13 +10,12 @@ from support import ROOT, find_tests, python
 pytestmark = pytest.mark.toolchains
 
 KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "svm_kernels", "features"]
-KERNELS += ["hmm", "custom_arrays"]
-NUMERICS = ["gmm_hard_data", "kmeans", "custom_svm"]  # Too many builds for the sanitizers.
+KERNELS += ["hmm", "custom_arrays", "gmm_hard_data", "kmeans", "custom_svm"]
 ON_THE_CPU = "not (simulated or gpu or large or models)"
 
 
 def assert_tests_pass(names, markers, **variables):
-    """In two processes. The first module is by far the longest."""
+    """In two processes, of about equal work."""
 
     def run(some):
         files = find_tests(*some)
@@ -25,7 +24,7 @@ def assert_tests_pass(names, markers, **variables):
         return python("-m", "pytest", *options, *files, cwd=ROOT, timeout=1200, **variables)
 
     with ThreadPoolExecutor(2) as pool:
-        for result in pool.map(run, [names[:1], names[1:]]):
+        for result in pool.map(run, [names[:2], names[2:]]):
             assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -50,7 +49,7 @@ def sanitized(tmp_path_factory):
 
 def test_the_kernels_build_without_a_warning_and_pass_under_clang():
     warnings = "-Wall -Werror -Wno-unused-function -Wno-psabi -Wno-pass-failed"
-    assert_tests_pass([*KERNELS, *NUMERICS, "processes"], ON_THE_CPU, CC=f"clang {warnings}")
+    assert_tests_pass([*KERNELS, "processes"], ON_THE_CPU, CC=f"clang {warnings}")
 
 
 def test_the_kernels_run_clean_under_the_sanitizers(sanitized):

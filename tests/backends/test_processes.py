@@ -37,6 +37,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_workers_and_their_workers_get_the_same_result_however_started(tmp_path, method):
     (tmp_path / "workers.py").write_text(FIT + WORKERS)
     result = python(tmp_path / "workers.py", method, OMP_NUM_THREADS=2)
@@ -73,6 +74,7 @@ def test_python_threads_can_fit_at_once():
         ("KMeans(20 * M)", "train(x)"),
     ],
 )
+@pytest.mark.slow
 def test_ctrl_c_ends_a_long_fit_and_the_next_one_works(model, call):
     script = f"""
 import numpy as np, signal
@@ -106,6 +108,7 @@ except KeyboardInterrupt:
     ["", "cvtype='full'", "variant='V4'", "backend='numpy'"],
     ids=lambda text: text or "diag",
 )
+@pytest.mark.slow
 def test_fitting_scoring_and_predicting_never_hold_a_table_of_rows_by_components(options):
     """That table would be 512 MB."""
     script = f"""

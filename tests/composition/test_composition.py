@@ -196,7 +196,7 @@ def test_a_diarization_is_as_on_the_cpu(gpu, conversation, monkeypatch):
 
 
 def test_the_thesis_s_method_sends_its_features_up_once(gpu, conversation, monkeypatch):
-    samples, find_clusters, seen = conversation[0][: 30 * 16000], thesis.find_clusters, []
+    samples, find_clusters, seen = conversation[0][: 35 * 16000], thesis.find_clusters, []
 
     def counted(frames, *arguments):
         with monkeypatch.context() as patch:
@@ -210,7 +210,7 @@ def test_the_thesis_s_method_sends_its_features_up_once(gpu, conversation, monke
     turns = diarize(samples, rate=16000, method="thesis")
     monkeypatch.setenv("PYCASP_BACKEND", "openmp")
     assert der(diarize(samples, rate=16000, method="thesis"), turns, collar=0).rate <= 0.01
-    assert len({turn.speaker for turn in turns}) >= 3  # So that their agreement shows something.
+    assert len({turn.speaker for turn in turns}) == 3
 
     frames, sent = seen[0]
     assert sent.count(frames.shape) == 1

@@ -87,6 +87,7 @@ def test_every_link_of_a_chained_ogg_file_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("pace", [1.001, 0.999])
+@pytest.mark.slow
 def test_sound_whose_clock_is_off_stays_with_the_picture_and_loses_no_event(tmp_path, pace):
     sound = ticks(300, every=20)[::6]
     path = film(tmp_path / "a.mkv", sound, "flac", rate=8000, sound=lambda t: t * pace)

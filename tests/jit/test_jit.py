@@ -37,6 +37,7 @@ def load(folder, mock, source=SOURCE, flags=FLAGS):
     )
 
 
+@pytest.mark.slow
 def test_a_first_diarization_compiles_at_most_eight_times_and_a_second_never(
     tmp_path, mock, method
 ):
@@ -187,6 +188,7 @@ def test_a_full_cache_drops_what_was_unused_longest_and_keeps_notes(tmp_path, mo
     assert libraries[1].call("answer") == 11  # A program that has it loaded goes on.
 
 
+@pytest.mark.slow
 def test_processes_racing_on_an_empty_cache_leave_one_entry_for_each_kernel(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda _: python("-c", SCORE, PYCASP_CACHE_DIR=tmp_path), range(8)))

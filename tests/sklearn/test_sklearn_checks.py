@@ -12,6 +12,7 @@ OF_THE_ORIGINAL = {f"check_sample_weight_equivalence_on_{k}_data" for k in ("den
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("estimator", [GaussianMixture(), SVC(), SVC(kernel="precomputed")])
+@pytest.mark.slow
 def test_they_pass_check_estimator(estimator):
     results = check_estimator(estimator, on_fail=None)
     failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}

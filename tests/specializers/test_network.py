@@ -180,6 +180,7 @@ for run in (network, lambda x: list(network.map([x] * 9))):
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_run_that_would_take_minutes_and_leaves_it_usable(tmp_path):
     nodes = [("MatMul", f"h{n} w", f"h{n + 1}") for n in range(3000)]
     shapes = {"h0": ["N", 500]}, {"h3000": ["N", 500]}

@@ -7,6 +7,8 @@ import pytest
 from map_support import recordings
 from support import command
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def diarize(tmp_path):

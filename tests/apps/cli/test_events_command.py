@@ -7,6 +7,8 @@ import pytest
 from events_support import labelled, story, write
 from support import command
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

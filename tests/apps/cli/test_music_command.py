@@ -10,6 +10,8 @@ from music_support import ALONE, collection, served, tune, write_song
 from pycasp_apps.music import Library, index
 from support import command, python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):

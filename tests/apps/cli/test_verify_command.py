@@ -17,6 +17,8 @@ from pycasp_apps.verification import lists
 from pycasp_apps.verification.detection import Tradeoff
 from verification_support import TURNS, demo, stored_copy, turn
 
+pytestmark = pytest.mark.slow
+
 EVALUATE = "evaluate --background lists/background --enroll lists/enroll --trials lists/trials"
 EVALUATE += " --method thesis"
 

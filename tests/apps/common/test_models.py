@@ -127,6 +127,7 @@ def test_the_first_run_downloads_both_and_a_later_one_asks_nothing(run, hub):
     assert (second.stdout, second.stderr, hub.requests) == (first.stdout, "", [])
 
 
+@pytest.mark.slow
 def test_a_silent_hub_is_asked_once_in_a_batch_and_hmm_takes_over(run, hub):
     hub.files["segmentation"] = None
     result = run("diarize in --workers 2", PROBE_SECONDS=2)
@@ -240,6 +241,7 @@ def test_auto_says_so_if_the_networks_cannot_follow_the_kernels_to_a_gpu(named, 
 
 
 @pytest.mark.parametrize("runner", ["inline", "local"])
+@pytest.mark.slow
 def test_workers_receive_the_models_from_the_caller(
     named, runner, tmp_path, conversation, monkeypatch
 ):

@@ -22,7 +22,7 @@ def test_the_demo_s_three_voices_are_found_on_every_back_end(backend, conversati
     assert speakers_of(turns) == ["speaker_1", "speaker_2", "speaker_3"]
     assert der(reference, turns).rate < 0.01
     assert all(a.end <= b.start for a, b in itertools.pairwise(turns))
-    assert min(turn.end - turn.start for turn in turns) > 0.3
+    assert min(turn.end - turn.start for turn in turns) > 4  # The shortest lasts 4.8 s.
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,7 @@ def test_two_minutes_of_one_voice_with_pauses_and_a_change_of_level_are_one_spea
     assert others == [first, first]
 
 
+@pytest.mark.slow
 def test_four_hours_take_under_2_gb_and_keep_their_labels(tmp_path, talk):
     samples, turns = talk
     length, n_copies = len(samples) / RATE, 4 * 3600 * RATE // len(samples) + 1

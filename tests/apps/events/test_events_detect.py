@@ -115,11 +115,12 @@ def test_search_and_timelines_in_real_mp4_and_webm(data, tmp_path):
         path = tmp_path / f"{k}.{('mp4', 'webm')[k % 2]}"
         truth[str(videos.write_video(path, samples))] = placed
 
-    pairs = [
-        (event, found) for p in truth for found in [detector.timeline(p)] for event in truth[p]
-    ]
+    found = {path: detector.timeline(path) for path in truth}
+    pairs = [(event, found[path]) for path in truth for event in truth[path]]
     n_named, n_placed = (sum(videos.is_found(*pair, within) for pair in pairs) for within in (5, 1))
-    assert n_placed >= max(0.9 * n_named, 0.7 * len(pairs))
+    assert n_placed >= 0.75 * len(pairs)  # Recall.
+    assert n_placed >= 0.75 * sum(map(len, found.values()))  # Precision.
+    assert n_placed >= 0.9 * n_named
 
     (index := Index(tmp_path / "index", create=True)).add(*truth)
     for k, (path, placed) in enumerate(truth.items()):

@@ -94,6 +94,7 @@ def test_files_that_cannot_be_used_are_named_and_the_rest_go_in(tmp_path):
     assert index.paths() == [str(good)]
 
 
+@pytest.mark.slow
 def test_a_runner_gives_the_same_index(index, tmp_path):
     other = Index(tmp_path / "other", create=True)
     other.add(tmp_path / "videos", runner="local")

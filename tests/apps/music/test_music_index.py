@@ -114,6 +114,7 @@ index("again.db", "songs", options={"workers": 1})
 
 
 @pytest.mark.parametrize(("step", "kept"), [("put_song", 4), ("put_vector", 12)])
+@pytest.mark.slow
 def test_a_kill_loses_no_finished_song(path, decoded, step, kept):
     assert python("-c", KILLED, step, 5, cwd=path.parent).returncode == -9
     again = path.with_name("again.db")
@@ -124,6 +125,7 @@ def test_a_kill_loses_no_finished_song(path, decoded, step, kept):
     assert ranking(again) == ranking(path)
 
 
+@pytest.mark.slow
 def test_a_runner_gives_the_same_library(path):
     again = path.with_name("again.db")
     assert index(again, path.with_suffix(""), runner="local", options={"tasks": 2}).added == 12
@@ -206,6 +208,7 @@ def nearest(library):
     return [song.title for song in library.recommend(title="7", top=5)]
 
 
+@pytest.mark.slow
 def test_a_large_library_takes_faiss_and_does_without_it(tmp_path, monkeypatch):
     for k in range(400):
         write_msd(tmp_path / f"{k}.h5", k % 40, k, n_segments=60)

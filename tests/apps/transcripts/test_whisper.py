@@ -55,6 +55,7 @@ def late_and_broken(t):
 
 
 @pytest.mark.parametrize("clock", [float, late_and_broken], ids=["Whisper's", "the picture's"])
+@pytest.mark.slow
 def test_words_get_their_speakers_on_a_video_with_a_late_start_and_a_gap(
     video, conversation, clock, method
 ):

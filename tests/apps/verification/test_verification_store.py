@@ -133,6 +133,7 @@ def test_stored_voiceprints_are_still_what_their_models_name_stands_for(tmp_path
         assert anew == pytest.approx(scores, abs=0.1)  # The fitted channel varies with rounding.
 
 
+@pytest.mark.slow
 def test_vectors_of_two_models_are_never_compared(tmp_path, monkeypatch):
     def scores(path, model):
         monkeypatch.setenv("PYCASP_SPEAKER_MODEL", str(model))
@@ -164,6 +165,7 @@ def test_only_auto_falls_back_and_it_says_so_once(path, monkeypatch):
         Speakers(path, method="hmm")
 
 
+@pytest.mark.slow
 def test_a_kill_during_enrolment_leaves_the_store_as_it_was(path, writer):
     expected = Speakers(path).scores(turn(JOHN), rate=16000)
     child = writer("Zoë", [demo(), demo() / 2, demo() / 3], pause=100)  # More than SQLite caches.
@@ -178,6 +180,7 @@ def test_a_kill_during_enrolment_leaves_the_store_as_it_was(path, writer):
     Speakers(path).enroll("Zoë", turn(CORI), rate=16000)
 
 
+@pytest.mark.slow
 def test_writers_at_once_give_what_they_would_one_after_another(path, writer, tmp_path_factory):
     work = [("Linda", turn(0)), ("Linda", turn(3)), ("Zoë", turn(CORI))]
     in_turn = Speakers(stored_copy(tmp_path_factory.mktemp("other")))

@@ -80,6 +80,7 @@ def test_a_failure_names_its_item_and_cause_and_the_rest_are_done(where):
 
 
 @pytest.mark.parametrize("runner", ["inline", "local"])
+@pytest.mark.slow
 def test_a_crash_or_a_hang_costs_one_item(runner, tmp_path):
     def work(item):
         if item == "crashes" or (item == "crashes once" and not (tmp_path / item).exists()):

@@ -129,6 +129,7 @@ for outcome in pycasp.map_outcomes(work, ["slow", "quick"], runner=sys.argv[1], 
     ("runner", "sign"),
     [("inline", signal.SIGINT), ("local", signal.SIGINT), ("local", signal.SIGKILL)],
 )
+@pytest.mark.slow
 def test_an_interrupted_batch_leaves_nothing_running_and_can_be_resumed(runner, sign, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     start = functools.partial(

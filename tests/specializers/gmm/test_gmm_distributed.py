@@ -17,6 +17,7 @@ from support import DEMO, assert_same_parameters, gmm_of, steps
         ("local", "diag", np.float64, 1e-10),
     ],
 )
+@pytest.mark.slow
 def test_distributed_em_is_em_on_one_machine(runner, cvtype, dtype, tolerance, tmp_path):
     paths, x, start = feature_files(tmp_path, dtype, cvtype)
     spread, whole = gmm_of(start), gmm_of(start)

@@ -89,6 +89,7 @@ def test_each_variant_matches_the_twins(variant, n_features, dtype, cvtype):
     assert_every_path_matches_twin(n_features, dtype, cvtype, variant=variant)
 
 
+@pytest.mark.slow
 def test_whatever_tuning_may_choose_matches_the_twins(cvtype):
     for spec in Shape.of(cvtype, 4, 19, 8).candidates(backends.select("GMM", "openmp").target):
         assert_every_path_matches_twin(19, np.float32, cvtype, **vars(spec))

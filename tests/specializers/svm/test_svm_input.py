@@ -129,6 +129,7 @@ def test_no_rows_give_no_answers(backend):
 
 
 @pytest.mark.parametrize("n_classes", [2, 12])
+@pytest.mark.slow
 def test_memory_stays_within_the_cache_and_a_few_copies_of_the_data(n_classes):
     x, y = clusters(12_000, n_classes, 300, spread=0.15)
     trained(x[:99], y[:99]).classify(x[:9])
