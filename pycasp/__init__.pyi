@@ -26,6 +26,7 @@ from .io.rttm import (
     read_uem as read_uem,
     write_rttm as write_rttm,
 )
+from .io.turns import read_turns as read_turns, write_turns as write_turns
 from .io.utterances import Utterances as Utterances
 from .specializers.custom.elementwise import Elementwise as Elementwise, elementwise as elementwise
 from .specializers.custom.stencil import Stencil as Stencil, stencil as stencil

@@ -113,3 +113,12 @@ def conversation():
     samples = pycasp.load_audio(DEMO)
     samples.flags.writeable = False
     return samples, pycasp.read_rttm(DEMO.with_suffix(".rttm"))["conversation"]
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    """For a test that is marked `browser`."""
+    import browser_support
+
+    with browser_support.chromium() as browser:
+        yield browser

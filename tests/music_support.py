@@ -1,15 +1,12 @@
 """Generated songs. An artist has an instrument, a register and a tempo, and a song has a tune."""
 
-import contextlib
 import functools
-import re
-import subprocess
-import sys
 
 import av
 import numpy as np
 
 from pycasp_apps.music import index
+from support import serving
 
 RATE = 16000
 # The harmonics' strengths, the lowest note in Hz, notes a second, and a note's decay.
@@ -56,15 +53,5 @@ def collection(folder):
     return folder / "songs.db"
 
 
-@contextlib.contextmanager
 def served(library):
-    """The address of `pycasp music serve`, on a free port."""
-    command = [sys.executable, "-m", "pycasp_apps", "music", "serve", library, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            line = server.stderr.readline()
-            address = re.search(r"http://(\S+)/ ", line)
-            assert address, line
-            yield address[1]
-        finally:
-            server.terminate()
+    return serving("music", "serve", library)

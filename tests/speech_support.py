@@ -1,6 +1,8 @@
 """Recordings made from the demo's three voices."""
 
+import av
 import numpy as np
+from scipy import signal
 
 from pycasp import Turn, read_rttm, read_uem
 
@@ -36,3 +38,37 @@ def dialogue(conversation, names, *, turn_seconds, pause):
             pieces += [speech[name][first : first + length], silence]
             turns.append(Turn(start, start + length / RATE, name))
     return np.concatenate(pieces), turns
+
+
+def stems(conversation):
+    """Each speaker's samples alone, with silence while the others talk."""
+    samples, turns = conversation
+    own = {name: np.zeros_like(samples) for name in speakers_of(turns)}
+    for start, end, name in turns:
+        span = slice(int((start - 0.1) * RATE), int((end + 0.1) * RATE))
+        own[name][span] = samples[span]
+    return list(own.values())
+
+
+def leaked(samples, decibels, delay=0.004):
+    """As another microphone in the room hears them."""
+    length = int(0.4 * RATE)
+    room = np.random.default_rng(0).normal(size=length) * 10 ** (-3 * np.arange(length) / length)
+    room[0] = np.linalg.norm(room)
+    response = np.pad(room / np.linalg.norm(room), (int(delay * RATE), 0)) * 10 ** (decibels / 20)
+    return signal.oaconvolve(samples, response)[: len(samples)]
+
+
+def write_tracks(path, *tracks, languages=()):
+    """A Matroska file with a mono sound track for each."""
+    with av.open(str(path), "w") as container:
+        streams = [container.add_stream("pcm_s16le", RATE, layout="mono") for _ in tracks]
+        for stream, language in zip(streams, languages, strict=False):
+            stream.metadata["language"] = language
+        for start in range(0, len(tracks[0]), RATE):
+            for stream, samples in zip(streams, tracks, strict=True):
+                second = np.float32([samples[start : start + RATE]])
+                frame = av.AudioFrame.from_ndarray(second, "flt", "mono")
+                frame.sample_rate, frame.pts = RATE, start
+                container.mux(stream.encode(frame))
+    return path

@@ -1,9 +1,11 @@
 """Helpers that several test modules use."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from numpy.testing import assert_allclose
 
 from pycasp import config
@@ -19,6 +22,7 @@ from pycasp.backends.base import Backend, Target
 from pycasp.backends.openmp_backend import OpenMPBackend
 from pycasp.gmm import GMM, Parameters
 from pycasp.jit.compiler import Compiler
+from pycasp_apps.cli import main
 
 ROOT = Path(__file__).parent.parent
 DEMO = ROOT / "demo" / "conversation.opus"
@@ -106,6 +110,26 @@ def command(*arguments, **options):
     result = python("-m", "pycasp_apps", *arguments, **options)
     assert "Traceback" not in result.stderr, result.stderr
     return result
+
+
+@contextlib.contextmanager
+def serving(*arguments, port=0, **options):
+    """The address of a pycasp command that serves a page."""
+    command = [sys.executable, "-m", "pycasp_apps", *map(str, arguments), "--port", str(port)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as server:
+        try:
+            said = ""
+            while not (address := re.search(r"http://(\S+)/ ", said)):
+                said += (line := server.stderr.readline())
+                assert line, said
+            yield address[1]
+        finally:
+            server.terminate()
+
+
+def invoke(*arguments):
+    """Run the pycasp command in this process, which is quicker."""
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 class MockCompiler:

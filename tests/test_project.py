@@ -29,7 +29,7 @@ LAYERS = [
     "sklearn",
 ]
 # The applications' modules that pass on a private helper, and the layers that they come from.
-PLUMBING = {name: {"io"} for name in ("clock", "files", "media", "text")}
+PLUMBING = {name: {"io"} for name in ("clock", "files", "ids", "media", "text", "turn_files")}
 PLUMBING |= {"pretrained": {"config"}, "stamps": {"io", "composition"}, "threads": {"backends"}}
 PUBLIC_MODULES = [
     "pycasp",

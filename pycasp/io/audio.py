@@ -17,10 +17,9 @@ import av
 import numpy as np
 import soundfile
 
-from pycasp import limits
-from pycasp.errors import warn
-from pycasp.io.channels import Block, Samples, mixed_down, window_length
-from pycasp.io.containers import frames
+from pycasp import errors, limits
+from pycasp.io.channels import Block, Samples, in_windows, mixed_down, window_length
+from pycasp.io.containers import check_track, frames, open_container, original_tracks
 from pycasp.io.files import File, name_of, reading
 from pycasp.io.timing import synchronised
 
@@ -48,17 +47,27 @@ def stream_audio(path: File, rate: int, *, progress: bool = False) -> Iterator[S
         raise ValueError(
             f"rate must be a whole number of Hz from {_RATES[0]} to {_RATES[-1]}, not {rate!r}."
         )
-    yield from _resampled(stream_blocks(path, mono=True, progress=progress), int(rate))
+    yield from resampled(stream_blocks(path, mono=True, progress=progress), int(rate))
 
 
-def stream_blocks(path: File, *, mono: bool, progress: bool) -> Iterator[Block]:
-    """At the file's own rate: samples, or else (samples, channels)."""
+def stream_blocks(
+    path: File,
+    *,
+    mono: bool,
+    progress: bool,
+    track: int | None = None,
+    warn: Callable[[str], object] | None = None,
+) -> Iterator[Block]:
+    """At the file's own rate: samples, or else (samples, channels). Tracks count from 1.
+
+    `warn` is told of any damage, in place of a warning.
+    """
     name = name_of(path)
     faults: dict[str, None] = {}  # An ordered set.
     seconds = 0.0
     with _open(path) as file, _watched(file, progress) as show:
-        blocks = _decoded(file, name, faults)
-        for samples, rate in _repaired(mixed_down(blocks) if mono else blocks, name, faults):
+        blocks = (mixed_down if mono else in_windows)(_decoded(file, name, faults, track))
+        for samples, rate in _repaired(blocks, name, faults):
             seconds += len(samples) / rate
             _check_length(name, seconds)
             show()
@@ -66,7 +75,27 @@ def stream_blocks(path: File, *, mono: bool, progress: bool) -> Iterator[Block]:
     if faults and not seconds:
         raise OSError(f"{name} holds no sound that can be read: {'; '.join(faults)}.")
     if faults:
-        warn(f"{name} is damaged: {'; '.join(faults)}. Using the {seconds:.2f} s that remain.")
+        message = f"{name} is damaged: {'; '.join(faults)}. Using the {seconds:.2f} s that remain."
+        (warn or errors.warn)(message)
+
+
+def sound_tracks(path: File) -> list[int]:
+    """The main one first, and then any that might hold other people than it does."""
+    with _open(path) as file, contextlib.suppress(av.FFmpegError), open_container(file) as opened:
+        return original_tracks(opened) or [1]
+    return [1]  # Reading it will say what is wrong.
+
+
+@contextlib.contextmanager
+def rereadable(source: File) -> Iterator[File]:
+    """The file itself or, for a pipe, a copy of the same name."""
+    is_path = isinstance(source, str | os.PathLike)
+    if os.path.isfile(name_of(source)) if is_path else getattr(source, "seekable", bool)():  # noqa: PTH113
+        yield source
+        return
+    with _open(source) as copy:
+        copy.name = name_of(source)  # type: ignore[misc]
+        yield copy
 
 
 def _check_length(name: str, seconds: float) -> None:
@@ -102,7 +131,9 @@ def _watched(file: IO[bytes], wanted: bool) -> Iterator[Callable[[], object]]:
         yield lambda: bar.update(file.tell() - bar.n)
 
 
-def _decoded(file: IO[bytes], name: str, faults: dict[str, None]) -> Iterator[Block]:
+def _decoded(
+    file: IO[bytes], name: str, faults: dict[str, None], track: int | None
+) -> Iterator[Block]:
     """Blocks of (samples, channels)."""
     magic = file.read(4)
     if not magic:
@@ -116,10 +147,11 @@ def _decoded(file: IO[bytes], name: str, faults: dict[str, None]) -> Iterator[Bl
             sound = soundfile.SoundFile(os.dup(file.fileno()))
             # A recorder that was stopped abruptly leaves a length of 0, which FFmpeg sees past.
             if sound.frames or os.fstat(file.fileno()).st_size < _MAX_BARE_HEADER:
+                check_track(name, track, 1)
                 return _from_libsndfile(sound, name, faults)
             sound.close()
         file.seek(0)
-    return synchronised(frames(file, name, faults), name, faults)
+    return synchronised(frames(file, name, faults, track), name, faults)
 
 
 def _from_libsndfile(
@@ -153,7 +185,8 @@ def _repaired(blocks: Iterable[Block], name: str, faults: dict[str, None]) -> It
         yield samples, rate
 
 
-def _resampled(blocks: Iterable[Block], rate: int) -> Iterator[Samples]:
+def resampled(blocks: Iterable[Block], rate: int) -> Iterator[Samples]:
+    """From mono blocks."""
     for source_rate, run in itertools.groupby(blocks, key=lambda block: block[1]):
         stretch = (samples for samples, _ in run)
         yield from stretch if source_rate == rate else resample(stretch, source_rate, rate)

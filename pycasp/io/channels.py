@@ -42,6 +42,13 @@ def mixed_down(blocks: Iterable[Block]) -> Iterator[Block]:
             yield from ((mono, rate) for mono in _mixed(windows, length, rate))
 
 
+def in_windows(blocks: Iterable[Block]) -> Iterator[Block]:
+    """The same (samples, channels), in blocks that are long enough to be worked on quickly."""
+    for (rate, n_channels), run in itertools.groupby(blocks, lambda b: (b[1], b[0].shape[1])):
+        for window in _joined((channels for channels, _ in run), window_length(rate, n_channels)):
+            yield window, rate
+
+
 def _joined(blocks: Iterable[Samples], length: int) -> Iterator[Samples]:
     """Blocks of `length` or more, but for the last. A codec's are far shorter."""
     held, count = [], 0

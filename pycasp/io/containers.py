@@ -48,14 +48,16 @@ def open_container(file: IO[bytes]) -> InputContainer:
     return container
 
 
-def frames(file: IO[bytes], name: str, faults: dict[str, None]) -> Iterator[Frame]:
-    """Those of the main sound track. Damage is noted in `faults`."""
+def frames(
+    file: IO[bytes], name: str, faults: dict[str, None], number: int | None = None
+) -> Iterator[Frame]:
+    """Those of one sound track, counted from 1, or of the main one. Damage goes in `faults`."""
     start = 0.0
-    for number, link in enumerate(_links(file)):
+    for place, link in enumerate(_links(file)):
         try:
             container = open_container(link)
         except av.FFmpegError as error:
-            if not number:
+            if not place:
                 raise OSError(
                     f"{name} is not audio or video in a known format, or its header is damaged "
                     f"({error.strerror})."
@@ -63,7 +65,7 @@ def frames(file: IO[bytes], name: str, faults: dict[str, None]) -> Iterator[Fram
             faults["some of it cannot be read"] = None
             continue
         with container:
-            track = _Track(link, container, _main_stream(container, name), faults)
+            track = _Track(link, container, _stream(container, name, number), faults)
             yield from track.frames(start)
             start += track.seconds
     if not start:
@@ -89,19 +91,42 @@ def _links(file: IO[bytes]) -> Iterator[IO[bytes]]:
     yield file
 
 
-def _main_stream(container: InputContainer, name: str) -> av.AudioStream:
-    tracks = [track.index for track in container.streams.audio]
+def original_tracks(container: InputContainer) -> list[int]:
+    """The main sound track's number, then those of others that are not marked as versions of it."""
+    tracks, main = list(container.streams.audio), container.streams.best("audio")
+    if main not in tracks:
+        return []
+    kinds = av.stream.Disposition
+    version = kinds.dub | kinds.comment | kinds.visual_impaired | kinds.hearing_impaired
+    others = [
+        track
+        for track in tracks
+        if track is not main
+        and track.codec_context is not None
+        and not track.disposition & version
+        and len({track.language, main.language} - {None, "und"}) < 2
+    ]
+    return [tracks.index(track) + 1 for track in (main, *others)]
+
+
+def check_track(name: str, number: int | None, n_tracks: int) -> None:
+    if number is not None and number > n_tracks:
+        raise ValueError(f"{name} has no sound track {number}. It has {n_tracks}, counted from 1.")
+
+
+def _stream(container: InputContainer, name: str, number: int | None) -> av.AudioStream:
+    tracks = list(container.streams.audio)
     if not tracks:
         raise OSError(f"{name} has no sound track.")
-    stream = container.streams.best("audio")
+    check_track(name, number, len(tracks))
+    stream = container.streams.best("audio") if number is None else tracks[number - 1]
     if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
         raise OSError(f"There is no decoder for the sound in {name}. Convert it to WAV.")
     limits.check_channels(name, stream.codec_context.layout.nb_channels)
-    if len(tracks) > 1:
+    if number is None and len(tracks) > 1:
         warn(
-            f"{name} has {len(tracks)} sound tracks, and only track "
-            f"{tracks.index(stream.index) + 1} is used. To use another, or all, export it or "
-            "their mix to a file of its own."
+            f"{name} has {len(tracks)} sound tracks, and only track {tracks.index(stream) + 1} is "
+            "used. To use another, give --track, or export it to a file of its own."
         )
     return stream
 

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 from pycasp.io.files import File, name_of, replacing
 from pycasp.io.tables import Cells, Line, below_heading, filled_lines, split
@@ -19,6 +20,7 @@ _OTHER_TYPES = {
     *("EDIT", "IP", "SU", "CB", "A/P", "SPKR-INFO"),
 }
 _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+_CLOCK = re.compile(r"[0-9]+(:[0-5][0-9]){1,2}([.,][0-9]+)?")
 _REMARK = re.compile(r"^([^;]*);;.*")  # After a semicolon, ;; is an empty cell instead.
 _MAX_NUMBER = 30  # Of names such as `Host 1` and `Guest 2`. Higher ones may be percentages.
 
@@ -41,22 +43,54 @@ class _Row(NamedTuple):
     """Any that follows the name after a blank: a confidence, or the end of `Speaker 1`."""
 
 
-def read_rttm(path: File) -> dict[str, list[Turn]]:
+Recordings = dict[str, list[Turn]]
+
+
+def read_rttm(path: File) -> Recordings:
     """The turns of each recording in an RTTM file, by the recording's id."""
-    return _turns(_lines(path))
+    return parse_rttm(read_text(path), name_of(path))
 
 
 def read_uem(path: File) -> Regions:
     """The (start, end) regions of each recording in a UEM file, in seconds."""
-    return _regions(_lines(path))
+    return parse_uem(read_text(path), name_of(path))
 
 
-def read_regions(path: File) -> Regions:
-    """Those of a UEM file, or the turns of an RTTM file without their speakers."""
-    lines = _lines(path)
-    if not any(_is_rttm(split(line.text, _is_rttm)) for line in lines):
-        return _regions(lines)
-    return {name: [turn[:2] for turn in turns] for name, turns in _turns(lines).items()}
+def is_uem(text: str) -> bool:
+    """Whether it is neither RTTM nor Audacity's labels, whose rows a UEM's can resemble."""
+    lines = [line.text for line in _lines(text, "")]
+    if any(_is_rttm(split(line, _is_rttm)) for line in lines):
+        return False
+    return not lines or not all(re.match(r"[\d.,]+\t[\d.,]+\t[^\t]+$|\\", each) for each in lines)
+
+
+def one_word(name: str) -> str:
+    return "".join(c if c.isprintable() and c not in " ;" else "_" for c in name) or "_"
+
+
+def speaker_ids(names: Iterable[str]) -> dict[str, str]:
+    """One word for each name. A name that is already one word keeps it."""
+    ids: dict[str, str] = {}
+    for name in sorted(set(names), key=lambda name: (name != one_word(name), name)):
+        word = one_word(name)
+        while word in ids.values():
+            word += "_"
+        ids[name] = word
+    return ids
+
+
+def format_with_names(recordings: Recordings) -> str:
+    """RTTM for any names. One that is not a plain word is spelled out in a SPKR-INFO line."""
+    lines, names = [], {turn.speaker for turns in recordings.values() for turn in turns}
+    words = {name: word.replace('"', "%22") for name, word in speaker_ids(names).items()}
+    ids = speaker_ids(recordings)
+    for id, turns in recordings.items():
+        for name in dict.fromkeys(turn.speaker for turn in turns):
+            if words[name] != name:
+                facts = f"{quote(name, safe='')} unknown {words[name]}"
+                lines.append(f"SPKR-INFO {ids[id]} 1 <NA> <NA> {facts} <NA> <NA>\n")
+        lines.append(format_rttm({ids[id]: [Turn(a, b, words[name]) for a, b, name in turns]}))
+    return "".join(lines)
 
 
 def format_rttm(recordings: Mapping[str, Iterable[Turn]]) -> str:
@@ -81,36 +115,41 @@ def write_rttm(path: str | os.PathLike[str], recordings: Mapping[str, Iterable[T
         file.write(text)
 
 
-def _lines(file: File) -> list[Line]:
+def _lines(text: str, name: str) -> list[Line]:
     """Those that are not blank, a comment or a heading."""
     lines = (
         line._replace(text=_REMARK.sub(r"\1", line.text))
-        for line in filled_lines(read_text(file), name_of(file))
+        for line in filled_lines(text, name)
         if not line.text.lstrip().startswith(";")
         and (not line.is_commented or _is_region(split(line.text, _is_region)))
     )
     return list(below_heading(lines, lambda text: _might_be_row(split(text, _might_be_row))))
 
 
-def _turns(lines: Iterable[Line]) -> dict[str, list[Turn]]:
+def parse_rttm(text: str, file: str) -> Recordings:
     rows: dict[Line, _Row] = {}
-    for line in lines:
+    spelled: dict[tuple[str, str], str] = {}
+    for line in _lines(text, file):
         cells = split(line.text, _speaker_row, _is_rttm)
         if row := _speaker_row(cells):
             rows[line] = row
+        elif cells[0].upper() == "SPKR-INFO" and len(cells) > 7 and "%" in cells[5]:
+            spelled[cells[1], cells[7]] = unquote(cells[5])
         elif cells[0].upper() not in _OTHER_TYPES and not line.is_commented:
             raise ValueError(
                 f"{line.where}: expected `SPEAKER id channel start duration <NA> <NA> name <NA> "
                 f"<NA>`, with no spaces in the id, but found {excerpt(line.text)}."
             )
     recordings = defaultdict(list)
-    times = _seconds({line: row.times for line, row in rows.items()})
+    times = seconds_in({line: row.times for line, row in rows.items()})
     for row, name, (start, duration) in zip(rows.values(), _names(rows), times, strict=True):
-        recordings[row.recording].append(Turn(start, round(start + duration, 9), name))
+        speaker = spelled.get((row.recording, name), name)
+        recordings[row.recording].append(Turn(start, round(start + duration, 9), speaker))
     return dict(recordings)
 
 
-def _regions(lines: Iterable[Line]) -> Regions:
+def parse_uem(text: str, file: str) -> Regions:
+    lines = _lines(text, file)
     rows = {line: split(line.text, _is_region, lambda cells: len(cells) == 4) for line in lines}
     for line, cells in rows.items():
         if len(cells) != 4:
@@ -119,7 +158,7 @@ def _regions(lines: Iterable[Line]) -> Regions:
                 f"found {excerpt(line.text)}."
             )
     recordings = defaultdict(list)
-    times = _seconds({line: cells[2:] for line, cells in rows.items()})
+    times = seconds_in({line: cells[2:] for line, cells in rows.items()})
     for (line, cells), (start, end) in zip(rows.items(), times, strict=True):
         if end < start:
             raise ValueError(f"{line.where}: the region ends, at {end:g}, before it starts.")
@@ -132,13 +171,13 @@ def _speaker_row(cells: Cells) -> _Row | None:
     if len(cells) < 8 or cells[0].upper() != "SPEAKER" or not all([cells[1], *cells[3:5]]):
         return None
     name, after = cells[7:], list[str]()
-    while len(name) > 1 and len(after) < 2 and (_is_blank(name[-1]) or _is_number(name[-1])):
+    while len(name) > 1 and len(after) < 2 and (_is_blank(name[-1]) or is_number(name[-1])):
         after.insert(0, name.pop())
     # Spaces in the id, or a line end that is missing, move other columns to where the name is.
     words = " ".join(name).split()
-    if not words or _is_number(cells[5]) or (len(words) > 1 and any(map(_is_blank, words))):
+    if not words or is_number(cells[5]) or (len(words) > 1 and any(map(_is_blank, words))):
         return None
-    return _Row(cells[1], cells[3:5], " ".join(words), "".join(filter(_is_number, after[:1])))
+    return _Row(cells[1], cells[3:5], " ".join(words), "".join(filter(is_number, after[:1])))
 
 
 def _names(rows: Mapping[Line, _Row]) -> list[str]:
@@ -159,12 +198,12 @@ def _names(rows: Mapping[Line, _Row]) -> list[str]:
     return [f"{row.name} {row.number}".rstrip() for row in rows.values()]
 
 
-def _seconds(rows: Mapping[Line, Sequence[str]]) -> Iterator[list[float]]:
+def seconds_in(rows: Mapping[Line, Sequence[str]]) -> Iterator[list[float]]:
     """A comma is a decimal mark. In a file that has points too, it may mark thousands instead."""
     has_points = any("." in cell for cells in rows.values() for cell in cells)
     for line, cells in rows.items():
         for cell in cells:
-            if not _is_number(cell) or not 0 <= float(cell.replace(",", ".")) < math.inf:
+            if not 0 <= _seconds(cell) < math.inf:
                 raise ValueError(
                     f"{line.where}: expected seconds, 0 or more, such as 12.5, but found {cell!r}."
                 )
@@ -173,7 +212,19 @@ def _seconds(rows: Mapping[Line, Sequence[str]]) -> Iterator[list[float]]:
                     f"{line.where}: {cell!r} has a comma, and other times have a point. Use one "
                     "decimal mark throughout, and none for thousands."
                 )
-        yield [float(cell.replace(",", ".")) for cell in cells]
+        yield list(map(_seconds, cells))
+
+
+def _seconds(cell: str) -> float:
+    """NaN, unless it is a number or a time such as 1:02:03.5 or 2:03."""
+    if not is_number(cell) and not _CLOCK.fullmatch(cell):
+        return math.nan
+    parts = reversed(cell.replace(",", ".").split(":"))
+    return sum(float(part) * 60.0**k for k, part in enumerate(parts))
+
+
+def is_turn(line: str) -> bool:
+    return _speaker_row(split(line, _speaker_row)) is not None
 
 
 def _is_rttm(cells: Cells) -> bool:
@@ -182,16 +233,14 @@ def _is_rttm(cells: Cells) -> bool:
 
 def _is_region(cells: Cells) -> bool:
     """Its id may begin with #, but not with # and a space."""
-    return (
-        len(cells) == 4 and all(map(_is_number, cells[2:])) and not re.match(r"#+( |$)", cells[0])
-    )
+    return len(cells) == 4 and all(map(is_number, cells[2:])) and not re.match(r"#+( |$)", cells[0])
 
 
 def _might_be_row(cells: Cells) -> bool:
-    return sum(map(_is_number, cells)) >= 2 or cells[0] in ("SPEAKER", *_OTHER_TYPES)
+    return sum(map(is_number, cells)) >= 2 or cells[0] in ("SPEAKER", *_OTHER_TYPES)
 
 
-def _is_number(cell: str) -> bool:
+def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import io
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ _MAX_HEADING = 8  # Lines.
 _LINE = re.compile(r"([^\r\n]*)(?:\r*\n|\r|\Z)")
 _CONTENT = re.compile(rf'[^\s"{_SEPARATORS}]')
 _WORD = re.compile(r'"[^"]*"(?!\S)|\S+')
+_FORMULA = re.compile(r"'*[=+\-@]")  # With any apostrophes that keep it from being one.
 
 
 class Line(NamedTuple):
@@ -101,6 +103,27 @@ def named_columns(
                 yield line, picked
     except csv.Error as error:
         raise ValueError(f"{line.where}: {error}.") from None
+
+
+def has_header(text: str, columns: Sequence[str]) -> bool:
+    """Whether `named_columns` would find these."""
+    with contextlib.suppress(ValueError):
+        return bool(_header(list(_lines(text, "")), columns))
+    return False
+
+
+def csv_table(rows: Iterable[Iterable[object]]) -> str:
+    """For a spreadsheet, which is to run no text as a formula, and needs a mark to read UTF-8."""
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
+        [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
+        for row in rows
+    )
+    return "\ufeff" * (not text.getvalue().isascii()) + text.getvalue()
+
+
+def as_typed(cell: str) -> str:
+    """Without the apostrophe that `csv_table` adds."""
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
 def _lines(text: str, name: str) -> Iterator[Line]:

@@ -1,10 +1,16 @@
 """Text that people type or save."""
 
+import json
 import logging
+import re
+from collections.abc import Mapping, Sequence
 
 from pycasp.io.files import File, name_of, read_whole
 
 logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # We raise where it complains.
+
+# What a terminal acts on, what ends a line or a field, and what turns the direction of writing.
+_CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def read_text(file: File) -> str:
@@ -25,3 +31,18 @@ def decode(data: bytes, name: str) -> str:
 
 def excerpt(text: str) -> str:
     return repr(text if len(text) <= 100 else f"{text[:100]}...")
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out as JSON has them, such as \\t and \\u001b."""
+    return _CONTROL.sub(lambda control: json.dumps(control[0])[1:-1], text)
+
+
+def json_line(row: Mapping[str, object]) -> str:
+    return printable(json.dumps(row, ensure_ascii=False))
+
+
+def json_array(rows: Sequence[Mapping[str, object]]) -> str:
+    """An array with a row on each line."""
+    lines = ",\n".join(f"  {json_line(row)}" for row in rows)
+    return f"[\n{lines}\n]\n" if rows else "[]\n"

@@ -58,6 +58,15 @@ class Clock:
             return time
         return max(time - self._shifts[n], self._starts[n] - self._shifts[n - 1])
 
+    def in_file(self, decoded: float) -> float:
+        """The time at which so many seconds of decoded sound have passed."""
+        n = bisect_right(
+            range(1, len(self._starts)),
+            decoded,
+            key=lambda k: self._starts[k] - self._shifts[k - 1],
+        )
+        return decoded + self._shifts[n]
+
 
 _watching: ContextVar[Clock | None] = ContextVar("clock", default=None)
 

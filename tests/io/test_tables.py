@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import pycasp
-from pycasp.io.rttm import read_regions
+from pycasp.io.turns import read_regions
 from pycasp_apps.cli.batch import find_inputs
 from pycasp_apps.verification import lists
 

@@ -5,17 +5,21 @@ import click
 import pycasp
 from pycasp_apps.cli.common import configuration_options
 from pycasp_apps.cli.denoise import denoise
-from pycasp_apps.cli.der import der
 from pycasp_apps.cli.diarize import diarize
 from pycasp_apps.cli.events import events
 from pycasp_apps.cli.machine import cache, info, models, tune
 from pycasp_apps.cli.music import music
+from pycasp_apps.cli.review import review
+from pycasp_apps.cli.turns import convert, cut, der, stats
 from pycasp_apps.cli.verify import verify
 
 
 @click.group(
     "pycasp",
-    commands=[diarize, der, verify, music, events, denoise, models, info, tune, cache],
+    commands=[
+        *(diarize, review, convert, stats, cut, der),
+        *(verify, music, events, denoise, models, info, tune, cache),
+    ],
     params=configuration_options(),
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -1,16 +1,18 @@
 """What the commands share: common options, and how results and faults are printed."""
 
-import json
 import os
 import sys
+import unicodedata
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable
+from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import pycasp
+from pycasp_apps.common.text import printable
 
 if TYPE_CHECKING:
     from pycasp_apps.verification.verifier import Verifier
@@ -96,8 +98,6 @@ def explain(error: Exception) -> str:
 
 def _harmless(message: str) -> str:
     """Without the escape codes that a file's name may hold."""
-    from pycasp_apps.common.text import printable
-
     return "\n".join(map(printable, message.split("\n")))
 
 
@@ -134,19 +134,27 @@ def open_verifier(store: Path, method: str | None) -> "Verifier":
     return verifier
 
 
-def json_array(rows: Sequence[dict[str, Any]]) -> str:
-    """An array with a row on each line."""
-    from pycasp_apps.common.text import printable
-
-    lines = ",\n".join(f"  {printable(json.dumps(row, ensure_ascii=False))}" for row in rows)
-    return f"[\n{lines}\n]\n" if rows else "[]\n"
-
-
 def tabbed(rows: Iterable[Iterable[object]]) -> str:
     """A line for each row. No name can break one, or reach the terminal as an escape code."""
-    from pycasp_apps.common.text import printable
-
     return "".join("\t".join(printable(str(cell)) for cell in row) + "\n" for row in rows)
+
+
+def aligned(rows: Iterable[Iterable[object]], numbers: Container[int] = ()) -> str:
+    """A table for a terminal. The columns of `numbers` are flush right."""
+    table = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
+
+    def padded(k: int, cell: str) -> str:
+        padding = " " * (widths[k] - _width(cell))
+        return padding + cell if k in numbers else cell + padding
+
+    return "".join("  ".join(starmap(padded, enumerate(row))).rstrip() + "\n" for row in table)
+
+
+def _width(text: str) -> int:
+    """In a terminal's columns."""
+    spacing = (letter for letter in text if not unicodedata.combining(letter))
+    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in spacing)
 
 
 def encoded(text: str) -> bytes:

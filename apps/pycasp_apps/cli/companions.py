@@ -13,7 +13,7 @@ from pycasp_apps.cli.batch import Input
 from pycasp_apps.cli.common import warn
 from pycasp_apps.cli.results import Results
 from pycasp_apps.common.ids import one_word
-from pycasp_apps.common.text import read_regions
+from pycasp_apps.common.turn_files import read_regions
 
 Regions = list[tuple[float, float]]
 

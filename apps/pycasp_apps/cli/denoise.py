@@ -26,16 +26,18 @@ def denoise(source: Path, destination: Path, reduction: float, force: bool) -> N
     ending names: .wav, .flac, .aiff, .caf, .w64, .ogg, .opus or .mp3.
     """
     from pycasp_apps.cli.results import Results, check_places
-    from pycasp_apps.denoising import recordings, wiener
+    from pycasp_apps.common import audio_files
+    from pycasp_apps.denoising import wiener
 
     if not reduction >= 0:
         raise click.BadParameter("give 0 decibels or more.", param_hint="--reduction")
-    if destination.suffix.lower() not in recordings.FORMATS:
-        raise click.UsageError(f"OUT must end in one of {', '.join(recordings.FORMATS)}.")
+    if destination.suffix.lower() not in audio_files.FORMATS:
+        raise click.UsageError(f"OUT must end in one of {', '.join(audio_files.FORMATS)}.")
     check_places([(source, destination)], [source])
     (results := Results(force=force)).claim([destination])
 
-    sound = recordings.read(source)
+    sound = audio_files.read(source)
     blocks = wiener.denoise(sound.blocks, sound.rate, reduction)
-    with results.writing(destination) as file:
-        recordings.write(file, destination, blocks, sound)
+    with results.writing(destination) as file, audio_files.writing(file, destination, sound) as add:
+        for block in blocks:
+            add(block)

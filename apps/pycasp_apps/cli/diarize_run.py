@@ -10,7 +10,6 @@ from pycasp import Turn, format_rttm
 from pycasp_apps.cli.batch import Input, finish, mirrored, picture, start_batch
 from pycasp_apps.cli.common import (
     emit,
-    json_array,
     open_verifier,
     tell,
     warn,
@@ -19,6 +18,7 @@ from pycasp_apps.cli.companions import SpeechFile, TranscriptFinder
 from pycasp_apps.cli.results import Results, check_places, is_earlier_list, write_failures
 from pycasp_apps.common.ids import recording_ids, speaker_ids
 from pycasp_apps.common.stamps import content, fingerprint, stamps
+from pycasp_apps.common.turn_files import ENDINGS, format_turns
 from pycasp_apps.diarization import diarize
 from pycasp_apps.diarization.diarizer import prepare_map
 from pycasp_apps.transcripts import Transcript
@@ -32,6 +32,8 @@ class Request(NamedTuple):
     source: Path | str
     transcript: Path | None
     speech: list[tuple[float, float]] | None
+    others: tuple[Path, ...]
+    """The recording's other microphones."""
 
 
 def diarize_file(
@@ -46,11 +48,12 @@ def diarize_file(
 
     `options` are those of `diarize`.
     """
-    path, transcript, speech = request
+    path, transcript, speech, others = request
+    source: Any = [path, *others] if others else path
     words = None if transcript is None else Transcript(transcript)  # Its faults are told first.
-    turns = diarize(path, speech=speech, **options)
+    turns = diarize(source, speech=speech, **options)
     if verifier is not None:
-        turns = verifier.name_turns(path, turns, false_accept=false_accept)
+        turns = verifier.name_turns(source, turns, false_accept=false_accept)
     return turns, None if words is None else words.label(turns, format=format)
 
 
@@ -64,6 +67,7 @@ class Run:
         self,
         inputs: Sequence[Input],
         *,
+        others: tuple[Path, ...],
         output: Path | None,
         format: str | None,
         plot: Path | None,
@@ -80,13 +84,14 @@ class Run:
         self._options, self._results = options, Results(force=force)
         self._transcripts = transcript and TranscriptFinder(transcript, inputs, self._results)
         self._false_accept = false_accept
-        self._read = [path for path in (speech, known) if path is not None]
-        self._rows: list[dict[str, Any]] = []  # JSON for standard output, which is one array.
+        self._others, self._read = others, [*others, *filter(None, [speech, known])]
+        # For standard output, where JSON is one array and CSV one table.
+        self._gathered: dict[Input, list[Turn]] = {}
 
         self._endings: dict[Input, str] = {}
         self._requests = {file: self._request(file) for file in inputs}
         # Taken first, so that a result is never put down to a file's later content.
-        read = [known, *(file.source for file in inputs)]
+        read = [known, *others, *(file.source for file in inputs)]
         read += [each.transcript for each in self._requests.values() if isinstance(each, Request)]
         sources = list(filter(None, read)) if output else []
         self._stamps = dict(zip(sources, stamps(sources), strict=True))
@@ -143,8 +148,8 @@ class Run:
         ):
             with batch.attempt(files[k].source):
                 self._write(files[k], turns, text)
-        if self._format == "json" and not (self._output or self._transcripts):
-            emit(json_array(self._rows))
+        if self._format in ("json", "csv") and not (self._output or self._transcripts):
+            emit(self._formatted(self._gathered))
         if failure_list is not None:
             write_failures(self._results, failure_list, list(self._ids), batch.failures)
         finish(batch)
@@ -158,7 +163,7 @@ class Run:
                 self._endings[file] = file_format(transcript)
         except (ValueError, OSError) as error:
             return error
-        return Request(file.source, transcript, speech)
+        return Request(file.source, transcript, speech, self._others)
 
     @functools.cached_property
     def _models(self) -> dict[str, Any]:
@@ -179,33 +184,37 @@ class Run:
         request = self._requests[file]
         if not isinstance(request, Request) or not self._output:
             return None
-        read = filter(None, [request.source, request.transcript])
+        read = filter(None, [request.source, request.transcript, *request.others])
         parts = [self._method, *(content(path, self._stamps[path]) for path in read)]
-        shown = str(file.source) if self._format == "json" else file.path.name
+        shown = str(file.source) if self._format in ("json", "eaf") else file.path.name
         return fingerprint(parts, request.speech, self._ids[file], shown) if all(parts) else None
 
     def _write(self, file: Input, turns: list[Turn], text: str | None) -> None:
         if not turns:
             warn(f"Found no speech in {file.source}.")
-        recording, destination = self._ids[file], self._destination(file)
-        rows, recipe = _rows(file.source, recording, turns), self._recipe(file)
-        if text is None and self._format != "json":
-            # With everyone enrolled, so that a name becomes the same word in every recording.
-            enrolled = self._verifier.voiceprints if self._verifier else ()
-            ids = speaker_ids([*enrolled, *(turn.speaker for turn in turns)])
-            text = format_rttm({recording: [t._replace(speaker=ids[t.speaker]) for t in turns]})
+        destination, recipe = self._destination(file), self._recipe(file)
         if destination is not None:
-            text = json_array(rows) if text is None else text
+            text = self._formatted({file: turns}) if text is None else text
             self._results.write(destination, text, recipe)
-        elif text is None:
-            self._rows += rows
+        elif text is None and self._format in ("json", "csv"):
+            self._gathered[file] = turns
         else:
-            emit(text)
+            emit(self._formatted({file: turns}) if text is None else text)
         if png_path := self._picture(file):
             from pycasp_apps.diarization.plot import save_timeline
 
             with self._results.writing(png_path, recipe) as png:
                 save_timeline(turns, png, title=file.path.name)
+
+    def _formatted(self, results: dict[Input, list[Turn]]) -> str:
+        recordings = {self._ids[file]: turns for file, turns in results.items()}
+        if self._format not in (None, "rttm"):
+            return format_turns(recordings, self._format, {self._ids[f]: f.source for f in results})
+        ((recording, turns),) = recordings.items()
+        # With everyone enrolled, so that a name becomes the same word in every recording.
+        enrolled = self._verifier.voiceprints if self._verifier else ()
+        ids = speaker_ids([*enrolled, *(turn.speaker for turn in turns)])
+        return format_rttm({recording: [t._replace(speaker=ids[t.speaker]) for t in turns]})
 
     def _paths(self, file: Input) -> list[Path]:
         """Those that the recording's results will have."""
@@ -215,20 +224,8 @@ class Run:
 
     def _destination(self, file: Input) -> Path | None:
         ending = self._format or self._endings.get(file, "rttm")
+        ending = ENDINGS.get(ending, ending).removeprefix(".")
         return self._output and mirrored(file, self._output, ending)
 
     def _picture(self, file: Input) -> Path | None:
         return picture(file, self._plot)
-
-
-def _rows(path: Path | str, recording: str, turns: Sequence[Turn]) -> list[dict[str, Any]]:
-    return [
-        {
-            "path": str(path),
-            "id": recording,
-            "start": round(start, 3),
-            "end": round(end, 3),
-            "speaker": speaker,
-        }
-        for start, end, speaker in turns
-    ]

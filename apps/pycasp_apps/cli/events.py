@@ -24,11 +24,11 @@ from pycasp_apps.cli.common import (
     configuration_options,
     emit,
     force_option,
-    json_array,
     json_option,
     tabbed,
     tell,
 )
+from pycasp_apps.common.text import json_array
 
 if TYPE_CHECKING:
     from pycasp_apps.events import Event

@@ -1,7 +1,6 @@
 """pycasp music"""
 
 import os
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,12 +16,13 @@ from pycasp_apps.cli.batch import (
 )
 from pycasp_apps.cli.common import (
     Command,
+    aligned,
     configuration_options,
     emit,
-    json_array,
     tell,
     warn,
 )
+from pycasp_apps.common.text import json_array
 
 if TYPE_CHECKING:
     from pycasp_apps.music import Changes, Recommendation
@@ -171,19 +171,12 @@ def _summary(library: Path, n_songs: int, changes: "Changes") -> str:
 
 
 def _table(songs: "Sequence[Recommendation]") -> str:
-    from pycasp_apps.common.text import printable
-
     if not songs:
         return ""
     rows = [("Score", "Artist", "Title", "Path")]
     for song in songs:
-        rows.append((f"{song.score:5.2f}", song.artist, song.title, printable(_short(song))))
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    padded = (
-        (cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
-        for row in rows
-    )
-    return "".join("  ".join(cells).rstrip() + "\n" for cells in padded)
+        rows.append((f"{song.score:5.2f}", song.artist, song.title, _short(song)))
+    return aligned(rows)
 
 
 def _json(songs: "Sequence[Recommendation]") -> str:
@@ -208,9 +201,3 @@ def _m3u(songs: "Sequence[Recommendation]") -> bytes:
 def _short(song: "Recommendation") -> str:
     here = song.path.cwd()
     return str(song.path.relative_to(here) if song.path.is_relative_to(here) else song.path)
-
-
-def _width(text: str) -> int:
-    """In a terminal's columns."""
-    spacing = (letter for letter in text if not unicodedata.combining(letter))
-    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in spacing)

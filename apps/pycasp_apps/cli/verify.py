@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-import pycasp
 from pycasp_apps.cli.batch import (
     files_from_option,
     find_inputs,
@@ -21,7 +20,6 @@ from pycasp_apps.cli.common import (
     emit,
     false_accept_option,
     is_given,
-    json_array,
     json_option,
     method_option,
     open_verifier,
@@ -30,7 +28,7 @@ from pycasp_apps.cli.common import (
     warn,
 )
 from pycasp_apps.cli.verify_trials import calibrate, evaluate
-from pycasp_apps.common.ids import one_word
+from pycasp_apps.common.text import json_array
 
 FEW_VOICES = 20
 
@@ -86,7 +84,13 @@ def init(store: Path, paths: tuple[Path, ...], files_from: str | None, method: s
 @click.argument("name")
 @click.argument("paths", metavar="FILE...", nargs=-1, type=Path)
 @files_from_option
-@click.option("--rttm", metavar="FILE", type=Path, help="Take only each speaker's turns in this.")
+@click.option(
+    "--rttm",
+    "--turns",
+    metavar="FILE",
+    type=Path,
+    help="Take only each speaker's turns in this file, which may be in any format of `convert`.",
+)
 @click.option("--label", metavar="LABEL", help="NAME's label there, if it is not NAME.")
 @click.option("--force", is_flag=True, help="Add clips that seem to be of someone else, or of two.")
 @method_option
@@ -109,6 +113,7 @@ def enroll(
       pycasp verify enroll voices "Ann Lee" ann-1.wav ann-2.wav
       pycasp verify enroll voices episode.mp3 --rttm corrected.rttm
     """
+    from pycasp_apps.common.turn_files import turns_of
     from pycasp_apps.verification import Speakers
 
     is_everyone = rttm is not None and not (paths or files_from or label)
@@ -120,7 +125,7 @@ def enroll(
     if rttm is not None and len(files) > 1:
         raise click.UsageError("--rttm goes with one recording. Enrol from each in its turn.")
     speakers = Speakers(store, method=method)
-    turns = None if rttm is None else _turns_of(files[0], rttm)
+    turns = None if rttm is None else turns_of(files[0], rttm)
     before = speakers.enrolled()
     if is_everyone:
         speakers.enroll_all(files[0], turns or [], force=force)
@@ -260,14 +265,3 @@ def _decide(
     if as_json:
         emit(json_array(rows))
     finish(batch)
-
-
-def _turns_of(file: Path, rttm: Path) -> "list[pycasp.Turn]":
-    recordings, recording = pycasp.read_rttm(rttm), one_word(file.stem)
-    if recording in recordings:
-        return recordings[recording]
-    if len(recordings) != 1:
-        raise ValueError(f"{rttm} has no turns whose id, in column 2, is {recording}. Add them.")
-    ((only, turns),) = recordings.items()
-    warn(f"Taking {only} in {rttm} to be the recording {file}.")
-    return turns

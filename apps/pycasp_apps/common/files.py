@@ -1,9 +1,11 @@
 """Finding recordings in folders, and what else the applications need of files."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import cast
 
 from pycasp import PyCASPWarning
 from pycasp.io import hdfs
@@ -11,6 +13,7 @@ from pycasp.io.files import File, is_file, name_of, read_whole, replacing
 
 __all__ = [
     "File",
+    "files_in",
     "hdfs_media_files",
     "is_file",
     "is_hdfs",
@@ -35,7 +38,7 @@ _NOT_MEDIA = frozenset(
         "png jpg jpeg gif bmp tif tiff webp heic svg ico",  # Pictures.
         "zip gz tgz bz2 xz zst tar 7z rar",  # Archives.
         "py pyc ipynb sh bat exe lnk url",  # Programs.
-        "aup aup3 rpp reapeaks pkf sfk asd bak tmp part lock",  # What editors and downloads leave.
+        "aup aup3 rpp reapeaks pkf sfk asd bak orig tmp part lock",  # From editors and downloads.
         "readme license licence copying notice makefile",  # Whole names.
     )
     for ending in kind.split()
@@ -59,6 +62,13 @@ def media_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
             )
         files += found
     return list(dict.fromkeys(files))
+
+
+def files_in(source: object) -> list[File]:
+    """Those of a recording that is given as one file or as a list of them. Samples have none."""
+    each = source if isinstance(source, list | tuple) else [source]
+    files = list(itertools.takewhile(is_file, each))
+    return cast(list[File], files) if len(files) == len(each) else []
 
 
 def hdfs_media_files(uri: str) -> list[str]:

@@ -2,12 +2,12 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from pycasp.io.rttm import one_word, speaker_ids
 
-def one_word(name: str) -> str:
-    return "".join(c if c.isprintable() and c not in " ;" else "_" for c in name) or "_"
+__all__ = ["one_word", "recording_ids", "speaker_ids"]
 
 
 def recording_ids(files: Sequence[Path]) -> list[str]:
@@ -25,14 +25,3 @@ def recording_ids(files: Sequence[Path]) -> list[str]:
             name += "_"
         ids[name] = None
     return list(ids)
-
-
-def speaker_ids(names: Iterable[str]) -> dict[str, str]:
-    """One word for each name. A name that is already one word keeps it."""
-    ids: dict[str, str] = {}
-    for name in sorted(set(names), key=lambda name: (name != one_word(name), name)):
-        word = one_word(name)
-        while word in ids.values():
-            word += "_"
-        ids[name] = word
-    return ids

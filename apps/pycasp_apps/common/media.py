@@ -1,6 +1,23 @@
 """What the applications need of a recording besides all its mono samples at once."""
 
-from pycasp.io.audio import resample, stream_audio, stream_blocks
+from pycasp.io.audio import (
+    rereadable,
+    resample,
+    resampled,
+    sound_tracks,
+    stream_audio,
+    stream_blocks,
+)
 from pycasp.io.containers import open_container
+from pycasp.io.live import stream_live
 
-__all__ = ["open_container", "resample", "stream_audio", "stream_blocks"]
+__all__ = [
+    "open_container",
+    "rereadable",
+    "resample",
+    "resampled",
+    "sound_tracks",
+    "stream_audio",
+    "stream_blocks",
+    "stream_live",
+]

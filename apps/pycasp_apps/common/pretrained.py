@@ -15,7 +15,7 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
@@ -160,6 +160,11 @@ def download(model: Pretrained, folder: Path | None) -> Path:
     return copy
 
 
+Runner = Callable[
+    [Pretrained, pycasp.Network, Iterable[NDArray[np.float32]]], Iterator[NDArray[np.float32]]
+]
+
+
 def run(
     model: Pretrained, network: pycasp.Network, rows: Iterable[NDArray[np.float32]]
 ) -> Iterator[NDArray[np.float32]]:
@@ -179,7 +184,7 @@ def run(
 def run_singly(
     model: Pretrained, network: pycasp.Network, rows: Iterable[NDArray[np.float32]]
 ) -> Iterator[NDArray[np.float32]]:
-    """The same for rows of different lengths."""
+    """The same for rows of different lengths, or too few to fill a batch."""
     for result in network.map(row[None] for row in rows):
         yield _output(model, network, result)[0]
 

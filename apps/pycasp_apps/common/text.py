@@ -1,31 +1,37 @@
 """Text, for all the applications: reading lists of files, and printing what users have named."""
 
-import json
 import os
 import re
 import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
-from pycasp.io.rttm import read_regions
-from pycasp.io.tables import Cells, Line, below_heading, filled_lines, named_columns, split
-from pycasp.io.text import decode, excerpt, read_text
+from pycasp.io.tables import (
+    Cells,
+    Line,
+    below_heading,
+    csv_table,
+    filled_lines,
+    named_columns,
+    split,
+)
+from pycasp.io.text import decode, excerpt, json_array, json_line, printable, read_text
 from pycasp_apps.common.files import File, is_hdfs, name_of
 
 __all__ = [
     "Listed",
+    "csv_table",
     "decode",
     "excerpt",
+    "json_array",
+    "json_line",
     "locate",
     "named_columns",
     "printable",
     "read_list",
-    "read_regions",
     "read_text",
 ]
 
-# What a terminal acts on, what ends a line or a field, and what turns the direction of writing.
-_CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _LIKE_A_PATH = re.compile(r"[/\\]|\.[A-Za-z]")
 _COLUMN_NAME = re.compile(
     "answer|audio|file(name|s)?|id|key|label|model|name|paths?|recording|speaker|target|test|truth"
@@ -98,8 +104,3 @@ def locate(listing: File, written: str) -> str:
         for spelling in spellings
     ]
     return next(filter(os.path.lexists, paths), paths[0])
-
-
-def printable(text: str) -> str:
-    """With control characters spelled out as JSON has them, such as \\t and \\u001b."""
-    return _CONTROL.sub(lambda control: json.dumps(control[0])[1:-1], text)

@@ -4,5 +4,6 @@ from pycasp import Turn
 from pycasp_apps.diarization.diarizer import diarize, load_models
 from pycasp_apps.diarization.options import Models
 from pycasp_apps.diarization.scoring import Errors, der
+from pycasp_apps.diarization.stream import Stream
 
-__all__ = ["Errors", "Models", "Turn", "der", "diarize", "load_models"]
+__all__ = ["Errors", "Models", "Stream", "Turn", "der", "diarize", "load_models"]

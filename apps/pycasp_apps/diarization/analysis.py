@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pycasp_apps.diarization.options import Models, Options
+from pycasp_apps.diarization.options import Models, Options, Spans
 from pycasp_apps.diarization.recording import SpeechFeatures
 from pycasp_apps.speech import embeddings
 from pycasp_apps.speech.detector import (
@@ -64,7 +64,16 @@ class Analysis:
         """A file is never all in memory."""
         blocks, spans = sample_blocks(source, rate, options.progress), options.speech
         probabilities, spectra, banks = _one_pass(blocks, options.models)
-        segmentation = Segmentation(probabilities, 0, len(spectra))
+        return cls.of_frames(spectra, banks, Segmentation(probabilities, 0, len(spectra)), spans)
+
+    @classmethod
+    def of_frames(
+        cls,
+        spectra: FilterBanks,
+        banks: FilterBanks,
+        segmentation: Segmentation,
+        spans: Spans | None = None,
+    ) -> "Analysis":
         nobody, one, two = segmentation.counts().T
         activity, voiced = voice_activity(spectra), nobody < 0.5
         clear = (activity.odds > CERTAIN) & (one > CLEARLY_SOLO)

@@ -3,27 +3,30 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from pycasp import Turn
-from pycasp_apps.common.clock import watched_clock, with_clock
-from pycasp_apps.common.files import is_hdfs
+from pycasp_apps.common.clock import Clock, watched_clock, with_clock
+from pycasp_apps.common.files import File, files_in, is_file, is_hdfs
 from pycasp_apps.common.pretrained import SEGMENTATION, SPEAKER, load, load_if_possible
 from pycasp_apps.diarization import hmm, neural, thesis
+from pycasp_apps.diarization.channels import Method, diarize as diarize_separately
 from pycasp_apps.diarization.options import Models, Options
 from pycasp_apps.diarization.recording import Regions, features_in, spans_of
-from pycasp_apps.speech.frames import Source, checked
+from pycasp_apps.speech import microphones
+from pycasp_apps.speech.frames import RATE, Source, checked
 
 METHODS = {"neural": neural.diarize, "hmm": hmm.diarize, "thesis": thesis.diarize}
+CHANNELS = ("auto", "mix", "separate")
 GMM_OPTIONS = ("components", "dim", "clusters")
 
 
 def diarize(
-    source: Source,
+    source: Source | Sequence[File],
     *,
     rate: int | None = None,
     speakers: int | None = None,
@@ -31,6 +34,8 @@ def diarize(
     max_speakers: int | None = None,
     speech: Regions | None = None,
     method: str | None = "auto",
+    channels: str | int = "auto",
+    track: int | None = None,
     models: Models | None = None,
     components: int | None = None,
     dim: int | None = None,
@@ -46,22 +51,75 @@ def diarize(
     `method` is "neural", whose turns may overlap, or "hmm" or "thesis", which need no download.
     "auto" is "neural" if that can run. `models` are its networks, by default from `load_models`.
     The other two start from `clusters` clusters, with `components` Gaussians over `dim` features.
+
+    `channels` is "auto", which notices channels or tracks that hold different people, "separate",
+    "mix", or the number of one channel. `track` picks a sound track. Both count from 1. A list of
+    files is one recording, with a file for each microphone.
     """
-    _check_counts(rate=rate, components=components, dim=dim, clusters=clusters)
-    bounds = _bounds(speakers, min_speakers, max_speakers, clusters)
+    _check_counts(rate=rate, components=components, dim=dim, clusters=clusters, track=track)
+    bounds = speaker_bounds(speakers, min_speakers, max_speakers, clusters)
     wants_networks = _wants_networks(method, components=components, dim=dim, clusters=clusters)
     spans = None if speech is None else spans_of(speech)
-    source, networks = checked(source, rate), Models(None, None)
-    if features_in(source) is not None:
+    sources, networks = _sources(source, rate, channels, track), Models(None, None)
+    files = [each for each in sources if is_file(each) and features_in(each) is None]
+    if len(files) < len(sources) and is_file(sources[0]):
         if method == "neural":
             raise ValueError("The neural method needs audio, not features. Use the hmm method.")
     elif wants_networks:
-        networks = _networks(source, method, models)
-    chosen = "neural" if networks.segmentation else "thesis" if method == "thesis" else "hmm"
+        for file in files:
+            if isinstance(file, str | os.PathLike):
+                Path(file).stat()  # A mistyped name should not cost a download.
+        networks = networks_for(method, models)
+    name = "neural" if networks.segmentation else "thesis" if method == "thesis" else "hmm"
 
-    with watched_clock() as clock, _steps(progress) as begin:
+    with watched_clock() as clock, _steps(progress) as begin, ExitStack() as stack:
         options = Options(*bounds, spans, networks, clusters, components, dim, progress, begin)
-        return with_clock(METHODS[chosen](source, rate, options), clock)
+        if not files:
+            return METHODS[name](sources[0], rate, options)
+        from pycasp_apps.common.media import rereadable  # Its decoders are slow to import.
+
+        files = [stack.enter_context(rereadable(file)) for file in files]
+        return _by_channels(files, channels, track, METHODS[name], options, clock)
+
+
+def _by_channels(
+    files: list[File],
+    channels: str | int,
+    track: int | None,
+    method: Method,
+    options: Options,
+    clock: Clock,
+) -> list[Turn]:
+    """Each microphone by itself if they hold different people, and otherwise their mix."""
+    if channels in ("auto", "separate"):
+        insist = channels == "separate"
+        found = microphones.separate(files, track, insist=insist, progress=options.progress)
+        if found and 1 < len(found.microphones) <= options.max_speakers:
+            turns = diarize_separately(found, method, options)
+            return with_clock(turns, found.clock, found.microphones)
+        if found:  # There is one, or fewer people were asked for.
+            samples = microphones.mean(found.samples)
+            return with_clock(method(samples, RATE, options), found.clock, found.microphones)
+    if len(files) == 1 and track is None and isinstance(channels, str):
+        return with_clock(method(files[0], None, options), clock)
+    heard = microphones.chosen(files, track, None if isinstance(channels, str) else channels)
+    samples = microphones.mean(microphones.read(files, heard, progress=options.progress))
+    return with_clock(method(samples, RATE, options), clock, heard)
+
+
+def _sources(source: Any, rate: int | None, channels: object, track: int | None) -> list[Source]:
+    if channels not in CHANNELS and not (isinstance(channels, Integral) and int(channels) >= 1):
+        raise ValueError(
+            f"channels must be 'auto', 'mix', 'separate' or a number from 1, not {channels!r}."
+        )
+    sources: list[Source] = [checked(each, rate) for each in files_in(source) or [source]]
+    is_plain = len(sources) == 1 and channels in ("auto", "mix") and track is None
+    if not is_plain and not all(is_file(each) and features_in(each) is None for each in sources):
+        raise ValueError(
+            "Channels, tracks and a file for each microphone need audio or video files, and not "
+            "samples or features."
+        )
+    return sources
 
 
 def load_models(*, required: bool = False) -> Models:
@@ -102,9 +160,9 @@ def _wants_networks(method: str | None, **gmm_options: int | None) -> bool:
     return method not in ("hmm", "thesis") and not given
 
 
-def _networks(source: Source, method: str | None, given: Models | None) -> Models:
-    if isinstance(source, str | os.PathLike):
-        Path(source).stat()  # A mistyped name should not cost a download.
+def networks_for(method: str | None, given: Models | None) -> Models:
+    if not _wants_networks(method):
+        return Models(None, None)
     if not isinstance(given, Models | None):
         raise ValueError(f"models must be what load_models() returns, not {given!r}.")
     if given is None or (method == "neural" and None in given):
@@ -136,7 +194,7 @@ def _steps(shown: bool) -> Iterator[Callable[[str], None]]:
         yield lambda step: line().set_description_str(step)
 
 
-def _bounds(
+def speaker_bounds(
     exact: int | None, low: int | None, high: int | None, clusters: int | None
 ) -> tuple[int, int]:
     _check_counts(speakers=exact, min_speakers=low, max_speakers=high)

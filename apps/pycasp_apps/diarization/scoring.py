@@ -1,8 +1,8 @@
-"""The diarization error rate."""
+"""The diarization error rate, and the Jaccard error rate."""
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from pycasp import Turn
 
 _Spans = Sequence[tuple[float, float]]
+
+_MIN_SECONDS = 1e-6  # Less is rounding.
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Errors:
     missed: float = 0.0
     false_alarm: float = 0.0
     confusion: float = 0.0
+    _n_speakers: int = field(default=0, compare=False, repr=False)
+    _jaccard_sum: float = field(default=0.0, compare=False, repr=False)
 
     @property
     def rate(self) -> float:
@@ -31,13 +35,13 @@ class Errors:
         wrong = self.missed + self.false_alarm + self.confusion
         return wrong / self.speech if self.speech else float(wrong > 0)
 
+    @property
+    def jaccard(self) -> float:
+        """The Jaccard error rate (Ryant et al., 2019), in which each true speaker counts alike."""
+        return self._jaccard_sum / self._n_speakers if self._n_speakers else self.rate
+
     def __add__(self, other: "Errors") -> "Errors":
-        return Errors(
-            self.speech + other.speech,
-            self.missed + other.missed,
-            self.false_alarm + other.false_alarm,
-            self.confusion + other.confusion,
-        )
+        return Errors(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
 def der(
@@ -75,11 +79,16 @@ def der(
 
     rows, columns = linear_sum_assignment((truth * seconds) @ guess.T, maximize=True)
     n_right = np.minimum(truth[rows], guess[columns]).sum(axis=0)
+    both = ((truth[rows] > 0) & (guess[columns] > 0)) @ seconds
+    either = ((truth[rows] > 0) | (guess[columns] > 0)) @ seconds
+    n_speakers = int((truth @ seconds > _MIN_SECONDS).sum())
     return Errors(
         speech=float(seconds @ n_true),
         missed=float(seconds @ np.maximum(n_true - n_guessed, 0)),
         false_alarm=float(seconds @ np.maximum(n_guessed - n_true, 0)),
         confusion=float(seconds @ (np.minimum(n_true, n_guessed) - n_right)),
+        _n_speakers=n_speakers,
+        _jaccard_sum=n_speakers - float((both / either.clip(_MIN_SECONDS)).sum()),
     )
 
 

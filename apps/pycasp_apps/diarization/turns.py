@@ -1,6 +1,6 @@
 """From a label for each frame to turns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from pycasp_apps.diarization.options import Options
 from pycasp_apps.diarization.recording import SpeechFeatures
 from pycasp_apps.speech.detector import Speech
 from pycasp_apps.speech.frames import seconds
-from pycasp_apps.speech.masks import bridged, runs
+from pycasp_apps.speech.masks import Mask, bridged, runs
 
 NOBODY = -1
 # People hear a pause this long as part of a turn, if the same voice goes on after it.
@@ -56,12 +56,18 @@ def turns_of(speech: Speech, labels: Labels, min_frames: int, max_pause: int) ->
 
 def overlapping_turns(first: Labels, second: Labels, min_frames: int, max_pause: int) -> list[Turn]:
     """From two labels for each frame, either of which may be NOBODY."""
-    spans = []
-    for label in range(max(first.max(initial=-1), second.max(initial=-1)) + 1):
-        own = bridged(runs((first == label) | (second == label)), max_pause)
-        spans += [
-            [start, stop, label] for start, stop in own.tolist() if stop - start >= min_frames
-        ]
+    labels = range(max(first.max(initial=-1), second.max(initial=-1)) + 1)
+    return turns_of_masks(((first == k) | (second == k) for k in labels), min_frames, max_pause)
+
+
+def turns_of_masks(masks: Iterable[Mask], min_frames: int, max_pause: int) -> list[Turn]:
+    """From the frames in which each person speaks."""
+    spans = [
+        [start, stop, label]
+        for label, mask in enumerate(masks)
+        for start, stop in bridged(runs(mask), max_pause).tolist()
+        if stop - start >= min_frames
+    ]
     return _named(sorted(spans))
 
 

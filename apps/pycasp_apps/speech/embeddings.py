@@ -39,11 +39,14 @@ def filter_banks(samples: Samples) -> FilterBanks:
 
 
 def embed_pieces(
-    banks: FilterBanks, pieces: Iterable[NDArray[np.int64]], network: pycasp.Network
+    banks: FilterBanks,
+    pieces: Iterable[NDArray[np.int64]],
+    network: pycasp.Network,
+    run: pretrained.Runner = pretrained.run,
 ) -> Frames:
     """A row for each piece, which lists its frames. Its middle two seconds stand for it all."""
     inputs = (_normalised(banks[_middle(piece)]) for piece in pieces)
-    return unit(np.array(list(pretrained.run(pretrained.SPEAKER, network, inputs))))
+    return unit(np.array(list(run(pretrained.SPEAKER, network, inputs))))
 
 
 def embed_stretches(

@@ -45,6 +45,8 @@ class Segmentation(NamedTuple):
     """(windows, 589, 7), for the whole recording."""
     start: int
     stop: int
+    step: int = STEP_FRAMES
+    """From one window to the next."""
 
     def section(self, frames: slice) -> "Segmentation":
         return self._replace(start=frames.start, stop=frames.stop)
@@ -93,9 +95,9 @@ class Segmentation(NamedTuple):
         return self._averaged(map(renamed, self._windows()), n_speakers)
 
     def _windows(self) -> Iterator[Window]:
-        first = max((self.start - WINDOW_FRAMES) // STEP_FRAMES + 1, 0)
-        for n in range(first, min(-(-self.stop // STEP_FRAMES), len(self.probabilities))):
-            offset = n * STEP_FRAMES
+        first = max((self.start - WINDOW_FRAMES) // self.step + 1, 0)
+        for n in range(first, min(-(-self.stop // self.step), len(self.probabilities))):
+            offset = n * self.step
             start, stop = max(offset, self.start), min(offset + WINDOW_FRAMES, self.stop)
             own = slice(start - offset, stop - offset)
             frames = slice(start - self.start, stop - self.start)
@@ -110,9 +112,11 @@ class Segmentation(NamedTuple):
         return totals / weights
 
 
-def segment(blocks: Iterable[Samples], network: Network) -> Frames:
+def segment(
+    blocks: Iterable[Samples], network: Network, run: pretrained.Runner = pretrained.run
+) -> Frames:
     """(windows, 589, 7): the probabilities for a stream of samples at 16 kHz."""
-    logits = pretrained.run(pretrained.SEGMENTATION, network, _inputs(blocks))
+    logits = run(pretrained.SEGMENTATION, network, _inputs(blocks))
     powers = (np.exp(each - each.max(axis=1, keepdims=True)) for each in logits)
     return np.fromiter(map(_shares, powers), np.dtype((np.float32, (589, 7))))
 

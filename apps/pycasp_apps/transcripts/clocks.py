@@ -15,20 +15,27 @@ MIN_ADVANTAGE = 1.02
 
 
 def as_transcribed(turns: Sequence[Turn], clock: Clock | None, cues: Sequence[Cue]) -> Timeline:
-    """The turns on the transcript's clock.
+    """The turns on the transcript's clock."""
+    if clock and is_on_decoded_clock(turns, clock, cues):
+        return _decoded(turns, clock)
+    return Timeline(turns)
 
-    Whisper counts the decoded samples, with no late start and no gaps. Subtitles that were timed to
-    the picture since then show it, by lying better within the turns as they are.
+
+def is_on_decoded_clock(turns: Sequence[Turn], clock: Clock, cues: Sequence[Cue]) -> bool:
+    """Whisper counts the decoded samples, with no late start and no gaps.
+
+    Subtitles that were timed to the picture since then show it, by lying better within the turns as
+    they are.
     """
-    own = Timeline(turns)
-    if not clock:
-        return own
-    decoded = Timeline(Turn(clock.decoded(a), clock.decoded(b), name) for a, b, name in turns)
     own_fit, decoded_fit = (
         sum(timeline.longest_share((cue.start, cue.end)) for cue in cues)
-        for timeline in (own, decoded)
+        for timeline in (Timeline(turns), _decoded(turns, clock))
     )
-    return own if own_fit > MIN_ADVANTAGE * decoded_fit else decoded
+    return own_fit <= MIN_ADVANTAGE * decoded_fit
+
+
+def _decoded(turns: Sequence[Turn], clock: Clock) -> Timeline:
+    return Timeline(Turn(clock.decoded(a), clock.decoded(b), name) for a, b, name in turns)
 
 
 def with_pauses(cue: Cue, timeline: Timeline) -> Cue:

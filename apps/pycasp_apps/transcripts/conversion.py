@@ -20,7 +20,7 @@ PARAGRAPH_CHARACTERS = 600
 
 def _srt(parts: Sequence[Part]) -> str:
     blocks = []
-    for number, part in enumerate(_phrases(parts), 1):
+    for number, part in enumerate(in_phrases(parts), 1):
         text = labelled(as_srt_text(part.text), part.speaker, "srt")
         blocks.append(f"{number}\n{timing(part, 'srt')}\n{text}\n\n")
     return "".join(blocks)
@@ -28,14 +28,14 @@ def _srt(parts: Sequence[Part]) -> str:
 
 def _vtt(parts: Sequence[Part]) -> str:
     blocks = ["WEBVTT"]
-    for part in _phrases(parts):
+    for part in in_phrases(parts):
         text = labelled(html.escape(part.text, quote=False), part.speaker, "vtt")
         blocks.append(f"{timing(part, 'vtt')}\n{text}")
     return "\n\n".join(blocks) + "\n\n"
 
 
 def _json(parts: Sequence[Part]) -> str:
-    phrases = _phrases(parts)
+    phrases = in_phrases(parts)
     segments = [
         {"id": n, "start": p.start, "end": p.end, "text": join([p.text]), "speaker": p.speaker}
         for n, p in enumerate(phrases)
@@ -47,7 +47,7 @@ def _txt(parts: Sequence[Part]) -> str:
     def is_full(run: list[Part], _: Part) -> bool:
         return ends_sentence(run[-1].text) and _length(run) > PARAGRAPH_CHARACTERS
 
-    phrases = _phrases(parts)
+    phrases = in_phrases(parts)
     hours = any(part.start >= 3600 for part in phrases)
     paragraphs = []
     for run in _runs(phrases, is_full):
@@ -60,7 +60,7 @@ def _txt(parts: Sequence[Part]) -> str:
 WRITERS = {"srt": _srt, "vtt": _vtt, "json": _json, "txt": _txt}
 
 
-def _phrases(parts: Sequence[Part]) -> list[Part]:
+def in_phrases(parts: Sequence[Part]) -> list[Part]:
     """The parts that have text, trimmed. If each is a single word, they are made into phrases."""
 
     def is_full(run: list[Part], word: Part) -> bool:

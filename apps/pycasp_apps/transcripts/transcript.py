@@ -11,7 +11,8 @@ from pycasp_apps.common.clock import Clock, clock_of, watched_clock
 from pycasp_apps.common.files import File, is_file, name_of, read_whole
 from pycasp_apps.common.text import decode
 from pycasp_apps.transcripts.attribution import attribute
-from pycasp_apps.transcripts.conversion import WRITERS
+from pycasp_apps.transcripts.clocks import is_on_decoded_clock
+from pycasp_apps.transcripts.conversion import WRITERS, in_phrases
 from pycasp_apps.transcripts.subtitles import Subtitles
 from pycasp_apps.transcripts.whisper_cpp import with_whole_characters
 from pycasp_apps.transcripts.whisper_json import WhisperJSON
@@ -53,6 +54,17 @@ class Transcript:
         if format is None or format == self.format:
             return self._document.write(parts)
         return WRITERS[format]([part for of_cue in parts for part in of_cue])
+
+
+def phrases(
+    transcript: Transcript, turns: list[Turn]
+) -> list[tuple[float, float, str, str | None]]:
+    """The start, end, text and speaker of each, with times on the recording's own clock."""
+    cues, clock = transcript._document.cues, clock_of(turns)
+    parts = in_phrases([part for of_cue in attribute(cues, turns, clock) for part in of_cue])
+    if clock and is_on_decoded_clock(turns, clock, cues):
+        parts = [p._replace(start=clock.in_file(p.start), end=clock.in_file(p.end)) for p in parts]
+    return [part[:4] for part in parts]
 
 
 def file_format(path: File) -> str:

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pycasp import PyCASPWarning, Turn
-from pycasp_apps.common.clock import clock_of, with_clock
+from pycasp_apps.common.clock import clock_of, microphones_of, with_clock
+from pycasp_apps.common.files import files_in
 from pycasp_apps.common.threads import small_products
-from pycasp_apps.speech.frames import Source
+from pycasp_apps.speech import microphones
+from pycasp_apps.speech.frames import RATE, Source
 from pycasp_apps.speech.utterance import Utterance
 from pycasp_apps.verification import names
 from pycasp_apps.verification.pieces import Features, pieces_of
@@ -139,7 +141,11 @@ class Verifier:
     ) -> list[Turn]:
         """The turns, with each speaker identified, or else called unknown_1, unknown_2, ..."""
         quantile(false_accept)  # It is checked even if nobody speaks.
-        clock, turns, recording = clock_of(turns), list(turns), Utterance.of(source, rate)
+        clock, heard, turns = clock_of(turns), microphones_of(turns), list(turns)
+        if heard and (files := files_in(source)):
+            source = microphones.mean(microphones.read(files, heard, warn=microphones.ignore))
+            rate = RATE
+        recording = Utterance.of(source, rate)
         features = Features.of(recording.samples)
         labels = list(dict.fromkeys(turn.speaker for turn in sorted(turns)))
         claims = []
@@ -159,7 +165,8 @@ class Verifier:
                 found[label] = name
         unknown = [label for label in labels if label not in found]
         found |= {label: names.unknown(n) for n, label in enumerate(unknown, 1)}
-        return with_clock([turn._replace(speaker=found[turn.speaker]) for turn in turns], clock)
+        named = [turn._replace(speaker=found[turn.speaker]) for turn in turns]
+        return with_clock(named, clock, heard)
 
     def _embed(self, source: Source, rate: int | None) -> Embedded:
         with small_products():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from pyannote.core import Annotation, Segment, Timeline
-from pyannote.metrics.diarization import DiarizationErrorRate
+from pyannote.metrics.diarization import DiarizationErrorRate, JaccardErrorRate
 
 from pycasp import Turn, read_rttm, write_rttm
 from pycasp_apps.diarization import Errors, der
@@ -12,11 +12,16 @@ from support import command
 pytestmark = pytest.mark.filterwarnings("ignore:'uem' was approximated")
 
 
-def pyannote(reference, system, collar, skip_overlap, regions):
+def annotations(reference, system):
     sides = Annotation(), Annotation()
     for side, turns in zip(sides, (reference, system), strict=True):
         for track, (start, end, speaker) in enumerate(turns):
             side[Segment(start, end), track] = speaker
+    return sides
+
+
+def pyannote(reference, system, collar, skip_overlap, regions):
+    sides = annotations(reference, system)
     uem = regions and Timeline([Segment(*region) for region in regions]).support()
     metric = DiarizationErrorRate(collar=2 * collar, skip_overlap=skip_overlap)  # Both sides.
     parts = metric(*sides, uem=uem, detailed=True)
@@ -39,7 +44,19 @@ def test_every_part_agrees_with_pyannote(collar, skip_overlap, regions):
         reference, system = random_turns(rng, 25), random_turns(rng, 2 * n_guessed)
         errors = der(reference, system, collar=collar, skip_overlap=skip_overlap, regions=regions)
         expected = pyannote(reference, system, collar, skip_overlap, regions)
-        assert list(vars(errors).values()) == pytest.approx(expected, abs=1e-6)
+        parts = errors.speech, errors.missed, errors.false_alarm, errors.confusion
+        assert parts == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(("collar", "skip_overlap"), [(0, False), (0.25, False), (0.25, True)])
+def test_the_jaccard_error_rate_agrees_with_pyannote_by_recording_and_in_all(collar, skip_overlap):
+    rng, total = np.random.default_rng(1), Errors()
+    metric = JaccardErrorRate(collar=2 * collar, skip_overlap=skip_overlap)
+    for n_guessed in range(25):
+        reference, system = random_turns(rng, 25), random_turns(rng, 2 * n_guessed)
+        total += (errors := der(reference, system, collar=collar, skip_overlap=skip_overlap))
+        assert errors.jaccard == pytest.approx(metric(*annotations(reference, system)), abs=1e-6)
+    assert total.jaccard == pytest.approx(abs(metric), abs=1e-6)
 
 
 def test_the_command_agrees_with_pyannote_on_nist_s_example(data):

@@ -4,15 +4,17 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import soundfile
+from numpy.typing import NDArray
 
 from pycasp_apps.common.media import stream_blocks
-from pycasp_apps.denoising.spectra import Samples
+
+Samples = NDArray[np.float32]
 
 FORMATS = {
     ".wav": ("WAV", None),
@@ -40,8 +42,8 @@ class AudioStream(NamedTuple):
     blocks: Iterator[Samples]
 
 
-def read(path: Path) -> AudioStream:
-    blocks = stream_blocks(path, mono=False, progress=sys.stderr.isatty())
+def read(path: Path, track: int | None = None) -> AudioStream:
+    blocks = stream_blocks(path, mono=False, progress=sys.stderr.isatty(), track=track)
     if (first := next(blocks, None)) is None:
         raise ValueError(f"{path} holds no sound.")
     form, subtype = (first[1], first[0].shape[1]), None
@@ -58,8 +60,9 @@ def read(path: Path) -> AudioStream:
     return AudioStream(*form, subtype, steady())
 
 
-def write(file: BinaryIO, path: Path, blocks: Iterable[Samples], like: AudioStream) -> None:
-    """To a file that will be called `path`, in the format that its ending names."""
+@contextlib.contextmanager
+def writing(file: BinaryIO, path: Path, like: AudioStream) -> Iterator[Callable[[Samples], None]]:
+    """Gives a function that adds a block. The format is the one that the ending of `path` names."""
     kind, subtype = FORMATS[path.suffix.lower()]
     if subtype is None:
         wanted = [like.subtype, "PCM_24"] if like.subtype in _DEEP else []
@@ -67,8 +70,7 @@ def write(file: BinaryIO, path: Path, blocks: Iterable[Samples], like: AudioStre
     try:
         form = like.rate, like.n_channels, subtype
         with soundfile.SoundFile(os.dup(file.fileno()), "w", *form, format=kind) as sound:
-            for block in blocks:
-                sound.write(block)
+            yield sound.write
     except soundfile.LibsndfileError as error:
         raise ValueError(
             f"Cannot write {path}, at {like.rate} Hz with channels: {like.n_channels} "

@@ -1,0 +1,65 @@
+"""pycasp diarize --live"""
+
+import signal
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from pycasp import Turn
+from pycasp_apps.cli.common import emit
+from pycasp_apps.common.ids import one_word
+from pycasp_apps.common.media import stream_live
+from pycasp_apps.common.text import json_line
+from pycasp_apps.common.turn_files import format_turns, json_rows
+from pycasp_apps.diarization import Stream
+from pycasp_apps.speech.frames import RATE
+
+FORMATS = ("rttm", "json", "csv", "audacity")
+ID = "live"
+
+
+def run(raw_rate: int | None, format: str, **options: Any) -> None:
+    """Until standard input ends, fails or is interrupted. What was heard is printed even then."""
+    if format not in FORMATS:
+        raise click.UsageError(f"--live prints a line at a time, as {', '.join(FORMATS)}.")
+    if sys.stdin.isatty():
+        raise click.UsageError("--live reads sound from standard input. Pipe some into it.")
+    blocks, stream = stream_live(sys.stdin.fileno(), RATE, raw_rate), Stream(**options)
+    if format == "csv":
+        emit(format_turns({}, "csv"))
+    is_busy = is_interrupted = False
+
+    def interrupt(*_: object) -> None:
+        """A step that has begun is finished, so that its turns are not lost."""
+        nonlocal is_interrupted
+        if not is_busy or is_interrupted:
+            raise KeyboardInterrupt
+        is_interrupted = True
+
+    previous = signal.signal(signal.SIGINT, interrupt)
+    try:
+        for block in blocks:
+            is_busy = True
+            _print(stream.feed(block), format)
+            is_busy = False
+            if is_interrupted:
+                break
+    except KeyboardInterrupt:
+        if is_busy:
+            raise
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if not is_busy:
+            _print(stream.close(), format)
+
+
+def _print(turns: Iterable[Turn], format: str) -> None:
+    for turn in turns:
+        if format == "json":
+            emit(json_line(*json_rows(ID, [turn], None)) + "\n")
+        elif format == "rttm":
+            emit(format_turns({ID: [turn._replace(speaker=one_word(turn.speaker))]}, format))
+        else:
+            emit(format_turns({ID: [turn]}, format).splitlines(keepends=True)[-1])

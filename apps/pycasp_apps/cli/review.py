@@ -1,0 +1,147 @@
+"""pycasp review"""
+
+import contextlib
+import signal
+import sys
+import tempfile
+import threading
+import webbrowser
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from pycasp_apps.cli.batch import Input
+from pycasp_apps.cli.common import Command, tell
+from pycasp_apps.cli.companions import TranscriptFinder
+from pycasp_apps.cli.results import Results, check_places
+from pycasp_apps.common import extras
+from pycasp_apps.common.ids import one_word
+from pycasp_apps.common.text import read_text
+from pycasp_apps.common.turn_files import ENDINGS, format_named_by, format_turns, holds_turns
+
+if TYPE_CHECKING:
+    from pycasp_apps.transcripts import Transcript
+
+HOST = "127.0.0.1"
+USUAL_PORT = 8001  # A browser keeps unsaved edits by address, so a restart should find the same.
+
+
+@click.command(cls=Command)
+@click.argument("recording", type=Path)
+@click.argument("turns", required=False, type=Path)
+@click.option("--transcript", metavar="FILE", type=Path, help="Whisper's SRT, VTT or JSON.")
+@click.option(
+    "--together",
+    "others",
+    metavar="FILE",
+    type=Path,
+    multiple=True,
+    help="Another microphone of the same recording. It can be repeated.",
+)
+@click.option(
+    "--port",
+    metavar="N",
+    type=click.IntRange(0, 65535),
+    help=f"The default is {USUAL_PORT}, or any that is free.",
+)
+@click.option("--no-browser", is_flag=True, help="Only print the page's address.")
+def review(
+    recording: Path,
+    turns: Path | None,
+    transcript: Path | None,
+    others: tuple[Path, ...],
+    port: int | None,
+    no_browser: bool,
+) -> None:
+    """Listen to a recording's turns, name the speakers and correct mistakes, in a browser.
+
+    TURNS and the transcript are by default the files of the same name beside the recording. If
+    there are no turns yet, it is diarized first.
+    """
+    for module in ("starlette", "uvicorn"):
+        extras.require(module, "Reviewing")
+    from pycasp_apps.common import web
+    from pycasp_apps.review import server
+    from pycasp_apps.review.document import Document
+    from pycasp_apps.review.playback import Playback
+
+    files = [recording, *others]
+    for file in files:
+        file.stat()
+    path = turns or _turns_beside(recording)
+    words = _transcript(recording, transcript)
+    check_places([(recording, path)], [*files, *filter(None, [transcript])])
+    with contextlib.ExitStack() as stack:
+        try:
+            listener = web.listen(HOST, USUAL_PORT if port is None else port, "--port")
+        except OSError:
+            if port is not None:
+                raise
+            listener = web.listen(HOST, 0)
+        stack.enter_context(listener)
+        if not path.exists():
+            _diarize(files, path)
+        document = Document(path, recording)
+        for name in ("SIGTERM", "SIGHUP"):  # So that the copy of the sound is removed.
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), lambda *_: sys.exit())
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pycasp-review-"))
+        routes = server.routes(recording, document, Playback.of(files, Path(folder)), words)
+
+        def announce(address: str, _: bool) -> None:
+            tell(f"Reviewing {path} at {address} until Ctrl-C.")
+            if sys.stderr.isatty() and not no_browser:
+                _open_in_browser(address)
+
+        web.serve(listener, HOST, routes, server.STATUSES, announce)
+
+
+def _turns_beside(recording: Path) -> Path:
+    """The newest file of turns that is named like it, or else the RTTM file that it would have."""
+    beside = (recording.with_suffix(ending) for ending in ENDINGS.values())
+    found = [path for path in beside if path.is_file() and holds_turns(read_text(path))]
+    return max(found, key=lambda p: p.stat().st_mtime_ns, default=recording.with_suffix(".rttm"))
+
+
+def _transcript(recording: Path, given: Path | None) -> "Transcript | None":
+    from pycasp_apps.transcripts import Transcript
+
+    if given is not None:
+        return Transcript(given)
+    file = Input(recording, Path(recording.name))
+    for path in TranscriptFinder(recording.parent, [file], Results(force=False)).matches(file):
+        with contextlib.suppress(ValueError):  # It may be turns, or some other JSON.
+            if not holds_turns(read_text(path)):
+                transcript = Transcript(path)
+                tell(f"Showing the transcript {path}.")
+                return transcript
+    return None
+
+
+def _diarize(files: list[Path], path: Path) -> None:
+    from pycasp_apps.diarization import diarize
+
+    format, results = format_named_by(path), Results(force=False)
+    results.claim([path])
+    tell(f"There is no {path} yet, so diarizing {files[0]} first.")
+    with results.writing(path) as file:  # Opened first, in case the folder is read-only.
+        turns = {one_word(files[0].stem): diarize(files, progress=sys.stderr.isatty())}
+        file.write(
+            format_turns(turns, format, dict.fromkeys(turns, files[0])).encode(
+                errors="backslashreplace"
+            )
+        )
+
+
+def _open_in_browser(address: str) -> None:
+    """Not in one that runs in the terminal, where the page cannot work."""
+    with contextlib.suppress(webbrowser.Error):
+        if (browser := webbrowser.get()).name not in (
+            "www-browser",
+            "links",
+            "elinks",
+            "lynx",
+            "w3m",
+        ):
+            threading.Thread(target=browser.open, args=[address], daemon=True).start()

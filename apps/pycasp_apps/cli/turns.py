@@ -1,0 +1,383 @@
+"""pycasp convert, stats, cut and der: what is done with files of turns."""
+
+import contextlib
+import difflib
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import pycasp
+from pycasp_apps.cli.batch import names_a_file
+from pycasp_apps.cli.common import Command, aligned, emit, force_option, tell, warn
+from pycasp_apps.cli.results import Results, check_places
+from pycasp_apps.common.text import csv_table, json_array
+from pycasp_apps.common.turn_files import (
+    ENDINGS,
+    Recordings,
+    format_named_by,
+    format_turns,
+    turn_files,
+    turns_of,
+)
+
+if TYPE_CHECKING:
+    from pycasp_apps.diarization import Errors
+
+TRANSCRIPT_FORMATS = ("srt", "vtt", "json", "txt")
+FORMATS = list(dict.fromkeys([*ENDINGS, *TRANSCRIPT_FORMATS]))
+
+
+@click.command(cls=Command)
+@click.argument("source", metavar="INPUT", type=Path)
+@click.argument("destination", metavar="OUTPUT", type=Path)
+@click.option(
+    "--format",
+    type=click.Choice(FORMATS, case_sensitive=False),
+    help="The default follows OUTPUT's ending. srt, vtt and txt are for --transcript.",
+)
+@click.option(
+    "--rename",
+    metavar="OLD=NEW",
+    multiple=True,
+    help="Rename a speaker. Two who get one name are merged. It can be repeated.",
+)
+@click.option(
+    "--transcript", metavar="FILE", type=Path, help="Write this transcript with the speakers."
+)
+@click.option(
+    "--recording",
+    metavar="FILE",
+    type=Path,
+    help="The turns' recording: to pick it among several, link it in ELAN, or allow for a video "
+    "whose sound starts late.",
+)
+@force_option
+def convert(
+    source: Path,
+    destination: Path,
+    format: str | None,
+    rename: tuple[str, ...],
+    transcript: Path | None,
+    recording: Path | None,
+    force: bool,
+) -> None:
+    """Convert turns between RTTM, JSON, CSV, Audacity labels, Praat TextGrid and ELAN.
+
+    OUTPUT is a file, a folder that gets a file for each recording, or - for standard output.
+
+    \b
+      pycasp convert talk.rttm talk.TextGrid --rename speaker_1="Ann Lee"
+      pycasp convert talk.rttm named.srt --transcript talk.json
+    """
+    from pycasp_apps.common.turn_files import id_of
+    from pycasp_apps.diarization.cutting import file_name
+
+    is_printed = str(destination) == "-"
+    is_file = (
+        is_printed or names_a_file(destination) or (destination.exists() ^ destination.is_dir())
+    )
+    format = _format(format, destination if is_file else Path(), transcript)
+    recordings = _recordings([source])
+    if recording is not None:
+        id = id_of(recording, recordings, source)
+        recordings = {id: recordings.get(id, [])}
+    recordings = _renamed(recordings, rename)
+
+    def text_of(some: Recordings) -> str:
+        if transcript is None:
+            return format_turns(
+                some, format or "rttm", dict.fromkeys(some, recording) if recording else {}
+            )
+        from pycasp_apps.transcripts import Transcript
+
+        turns = next(iter(some.values()), [])
+        return Transcript(transcript).label(turns, format=format, recording=recording)
+
+    if transcript is not None and (len(recordings) > 1 or not is_file):
+        raise click.UsageError(
+            "A transcript goes with one recording, and into one file. Name OUTPUT with its ending, "
+            "and pick among several recordings with --recording."
+        )
+    if is_printed:
+        emit(text_of(recordings))
+        return
+    parts = [(destination, recordings)]
+    if not is_file:
+        ending = ENDINGS[format or "rttm"]
+        parts = [
+            (destination / f"{file_name(id)}{ending}", {id: t}) for id, t in recordings.items()
+        ]
+    inputs = [*(turn_files(source) if source.is_dir() else [source]), transcript, recording]
+    check_places([(next(iter(some), source), path) for path, some in parts], filter(None, inputs))
+    texts = {path: text_of(some) for path, some in parts}
+    (results := Results(force=force)).claim(list(texts))
+    for path, text in texts.items():
+        results.write(path, text)
+
+
+def _format(given: str | None, output: Path, transcript: Path | None) -> str | None:
+    """None is RTTM, or a transcript's own format."""
+    if transcript is not None:
+        format = given or output.suffix.lower().removeprefix(".") or None
+        if format not in (*TRANSCRIPT_FORMATS, None):
+            raise click.UsageError(f"A transcript can be srt, vtt, json or txt, but not {format}.")
+        return format
+    if (given or output.suffix.lower()[1:]) in ("srt", "vtt") or given == "txt":
+        raise click.UsageError("Subtitles and text need words. Add --transcript FILE.")
+    try:
+        return given or (format_named_by(output) if output.suffix else None)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def _renamed(recordings: Recordings, pairs: Sequence[str]) -> Recordings:
+    """All at once, so that two names can be swapped. A name may itself hold =."""
+    from pycasp_apps.diarization.statistics import merged
+
+    present = {turn.speaker for turns in recordings.values() for turn in turns}
+    names: dict[str, str] = {}
+    for pair in pairs:
+        splits = [(pair[:k].strip(), pair[k + 1 :].strip()) for k, c in enumerate(pair) if c == "="]
+        if not splits or not splits[-1][1]:
+            raise click.UsageError(f"--rename takes OLD=NEW, not {pair!r}.")
+        old, new = next((split for split in splits if split[0] in present), splits[0])
+        if old not in present:
+            likeliest = difflib.get_close_matches(old, present, n=8, cutoff=0)
+            raise click.UsageError(
+                f"No speaker is called {old!r}. There are: {', '.join(likeliest)}."
+            )
+        if names.setdefault(old, new) != new:
+            raise click.UsageError(f"--rename gives {old!r} two names. Keep one.")
+    result = {}
+    for id, turns in recordings.items():
+        renamed = [turn._replace(speaker=names.get(turn.speaker, turn.speaker)) for turn in turns]
+        is_fewer = len({t.speaker for t in renamed}) < len({t.speaker for t in turns})
+        result[id] = merged(renamed) if is_fewer else renamed
+    return result
+
+
+def _recordings(paths: Sequence[Path]) -> Recordings:
+    """Of files and folders. An id that two files have is told apart by their paths."""
+    found = [
+        (file.relative_to(path).with_name(id.replace("/", "_")), file, id, turns)
+        for path in dict.fromkeys(paths)
+        if path.is_dir()
+        for file, recordings in turn_files(path).items()
+        for id, turns in recordings.items()
+    ] + [
+        (path, path, id, turns)
+        for path in dict.fromkeys(paths)
+        if not path.is_dir()
+        for id, turns in pycasp.read_turns(path).items()
+    ]
+    counts, result = Counter(id for *_, id, _ in found), Recordings()
+    for place, file, id, turns in found:
+        if (name := id if counts[id] == 1 else place.as_posix()) in result:
+            raise ValueError(f"{file} has turns for {id}, as another file does. Leave one out.")
+        result[name] = turns
+    return result
+
+
+@click.command(cls=Command)
+@click.argument("paths", metavar="TURNS...", nargs=-1, required=True, type=Path)
+@click.option(
+    "--format", type=click.Choice(["txt", "csv", "json"], case_sensitive=False), default="txt"
+)
+@click.option("--total", is_flag=True, help="Add up each name's talk over all the recordings.")
+def stats(paths: tuple[Path, ...], format: str, total: bool) -> None:
+    """Print how much each speaker talked, in files of turns or folders of them.
+
+    Overlap is a speaker's time during which someone else speaks too. An interruption is a turn that
+    begins while another person speaks, and goes on after they stop.
+    """
+    from pycasp_apps.diarization.statistics import Talk, talk_by_speaker
+
+    talks = {id: talk_by_speaker(turns) for id, turns in _recordings(paths).items()}
+    if total:
+        summed: dict[str, Talk] = {}
+        for speaker, talk in (item for own in talks.values() for item in own.items()):
+            summed[speaker] = summed[speaker].plus(talk) if speaker in summed else talk
+        talks = {"all": summed}
+    columns = ["id", "speaker", "seconds", "share", *Talk._fields[1:]]
+    rows: list[list[Any]] = []
+    for id, own in talks.items():
+        everyone = sum(talk.seconds for talk in own.values())
+        for speaker, talk in own.items():
+            seconds, *others = (round(value, 3) for value in talk)
+            rows.append([id, speaker, seconds, round(talk.seconds / everyone, 4), *others])
+    if format == "json":
+        emit(json_array([dict(zip(columns, row, strict=True)) for row in rows]))
+    elif format == "csv":
+        emit(csv_table([columns, *rows]))
+    else:
+        header = ["Recording", "Speaker", "Time", *map(str.capitalize, columns[3:])]
+        shown = [
+            [id, name, _clock(time), f"{share:.1%}", n, _clock(longest), _clock(overlap), *counts]
+            for id, name, time, share, n, longest, overlap, *counts in rows
+        ]
+        emit(aligned([header, *shown], numbers=range(2, len(header))))
+
+
+def _clock(seconds: float) -> str:
+    minutes, tenths = divmod(round(seconds * 10), 600)
+    hours = f"{minutes // 60}:{minutes % 60:02}" if minutes >= 60 else minutes
+    return f"{hours}:{tenths / 10:04.1f}"
+
+
+@click.command(cls=Command)
+@click.argument("recording", type=Path)
+@click.argument("turns_file", metavar="TURNS", type=Path)
+@click.option("-o", "--output", metavar="DIR", type=Path, required=True, help="Where to write.")
+@click.option(
+    "--by",
+    type=click.Choice(["speaker", "turn"]),
+    default="speaker",
+    show_default=True,
+    help="What each file holds.",
+)
+@click.option("--skip-overlap", is_flag=True, help="Leave out the times when two people speak.")
+@click.option(
+    "--format",
+    type=click.Choice(["wav", "flac", "mp3", "ogg"], case_sensitive=False),
+    default="wav",
+    show_default=True,
+)
+@click.option("--track", metavar="N", type=click.IntRange(min=1), help="The sound track to cut.")
+@force_option
+def cut(
+    recording: Path,
+    turns_file: Path,
+    output: Path,
+    by: str,
+    skip_overlap: bool,
+    format: str,
+    track: int | None,
+    force: bool,
+) -> None:
+    """Write a file of sound for each speaker or each turn, at the recording's own rate."""
+    from pycasp_apps.common import audio_files
+    from pycasp_apps.diarization import cutting, statistics
+
+    everyone = statistics.merged(turns_of(recording, turns_file))
+    turns = statistics.without_overlap(everyone) if skip_overlap else everyone
+    if not turns:
+        raise ValueError(f"{turns_file} has no turns to cut{' without overlap' * skip_overlap}.")
+    for speaker in {turn.speaker for turn in everyone} - {turn.speaker for turn in turns}:
+        warn(f"{speaker} never speaks alone, and gets no file.")
+    clips = cutting.clips_of(recording, turns, by)
+    paths = {name: output / f"{name}.{format}" for name in clips}
+    recording.stat()
+    check_places(paths.items(), [recording, turns_file])
+    (results := Results(force=force)).claim(list(paths.values()))
+
+    tracks = {} if track else cutting.tracks_of(recording, everyone)
+    unwritten = []
+    for number in set(tracks.values()) or [track]:
+        sound = audio_files.read(recording, number)
+
+        @contextlib.contextmanager
+        def writer(name: str, like: Any = sound) -> Iterator[Callable[[Any], None]]:
+            path = paths[name]
+            with results.writing(path) as file, audio_files.writing(file, path, like) as add:
+                yield add
+
+        own = {k: c for k, c in clips.items() if tracks.get(c[0].speaker, track) == number}
+        unwritten += cutting.cut(sound, own, writer)
+    tell(f"Wrote {(n := len(clips) - len(unwritten))} file{'s' * (n != 1)} in {output}.")
+    if unwritten:
+        raise ValueError(
+            f"{recording} ends before the turns of {len(unwritten)} more. Check that {turns_file} "
+            "belongs to it."
+        )
+
+
+@click.command(cls=Command)
+@click.argument("reference", type=Path)
+@click.argument("system", type=Path)
+@click.option(
+    "--collar",
+    metavar="SECONDS",
+    type=click.FloatRange(0, math.inf, max_open=True),
+    default=0.25,
+    show_default=True,
+    help="Time left unscored on each side of each reference boundary.",
+)
+@click.option("--skip-overlap", is_flag=True, help="Do not score where reference turns overlap.")
+@click.option(
+    "--uem", metavar="FILE|DIR", type=Path, help="Score only the regions in these UEM files."
+)
+@click.option(
+    "--per-file", is_flag=True, help="Print a row for each recording, with the Jaccard error rate."
+)
+def der(
+    reference: Path,
+    system: Path,
+    collar: float,
+    skip_overlap: bool,
+    uem: Path | None,
+    per_file: bool,
+) -> None:
+    """Score a SYSTEM's turns against the REFERENCE. Each is a file or a folder.
+
+    Prints the diarization error rate and its three parts, as percentages of the reference's
+    speech, over all of its recordings.
+    """
+    from pycasp_apps import diarization
+
+    truth, guess, regions = _recordings([reference]), _recordings([system]), None
+    if uem is not None:
+        files = sorted(uem.rglob("*.[uU][eE][mM]")) if uem.is_dir() else [uem]
+        regions = {id: own for file in files for id, own in pycasp.read_uem(file).items()}
+    if not any(truth.values()):
+        raise ValueError(f"{reference} has no turns, so there is nothing to score against.")
+    if guess and truth.keys().isdisjoint(guess):
+        if len(truth) > 1 or len(guess) > 1:
+            raise ValueError(
+                f"{reference} and {system} have no recording in common: they begin with "
+                f"{next(iter(truth))} and {next(iter(guess))}. Make the ids agree."
+            )
+        (true_id,), (guessed_id,) = truth, guess
+        warn(f"Taking {guessed_id} in {system} to be the recording {true_id} in {reference}.")
+        guess = {true_id: guess[guessed_id]}
+
+    # A recording that the UEM lists and the reference does not is one in which nobody speaks.
+    recordings = [*truth, *(id for id in guess if id not in truth and id in (regions or ()))]
+    for id in guess:
+        if id not in recordings:
+            warn(f"{id} is not in {reference}, so it is not scored.")
+    errors = {}
+    for id in recordings:
+        if regions is not None and id not in regions:
+            raise ValueError(f"{uem} has no region for {id}. Add a line `{id} 1 START END`.")
+        if id not in guess:
+            warn(f"{id} is not in {system}, so all of its speech counts as missed.")
+        errors[id] = diarization.der(
+            truth.get(id, []),
+            guess.get(id, []),
+            collar=collar,
+            skip_overlap=skip_overlap,
+            regions=None if regions is None else regions[id],
+        )
+    if not (total := sum(errors.values(), diarization.Errors())).speech:
+        raise ValueError(
+            f"None of the speech in {reference} is left to score. Check --collar, --skip-overlap "
+            "and --uem."
+        )
+
+    if per_file:
+        header = ["Recording", "DER", "Missed", "False alarm", "Confusion", "JER"]
+        each = [*errors.items(), ("Total", total)]
+        emit(aligned([header, *([id, *_rates(e)] for id, e in each)], numbers=range(1, 6)))
+    else:
+        parts = zip(["DER", "missed", "false alarm", "confusion"], _rates(total), strict=False)
+        emit("".join(f"{part:<12}{rate:>8}\n" for part, rate in parts))
+
+
+def _rates(errors: "Errors") -> list[str]:
+    seconds = errors.missed, errors.false_alarm, errors.confusion
+    parts = [each / errors.speech if errors.speech else float(each > 0) for each in seconds]
+    return [f"{rate:.2%}" for rate in (errors.rate, *parts, errors.jaccard)]

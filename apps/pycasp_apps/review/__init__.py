@@ -1,0 +1,1 @@
+"""A local page for listening to turns and correcting them."""

@@ -1,0 +1,204 @@
+"""Recordings with a channel, a track or a file for each person."""
+
+import io
+import os
+import threading
+
+import numpy as np
+import pytest
+import soundfile
+
+import pycasp
+from pycasp import PyCASPWarning, Turn
+from pycasp_apps.diarization import der, diarize
+from pycasp_apps.speech.microphones import separate
+from pycasp_apps.verification import Speakers
+from speech_support import RATE, labelled, leaked, speakers_of, stems, write_tracks
+from support import invoke
+
+SECONDS = 54  # Two turns by each of the three.
+
+
+@pytest.fixture(scope="module")
+def talk(conversation):
+    return [stem[: SECONDS * RATE] for stem in stems(conversation)], conversation[1][:6]
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(*channels, name="talk.wav", rate=RATE):
+        hiss = np.random.default_rng(0).normal(0, 2e-4, (len(channels[0]), len(channels)))
+        soundfile.write(tmp_path / name, np.transpose(channels) + hiss, rate, "FLOAT")
+        return tmp_path / name
+
+    return write
+
+
+def assert_right(turns, reference, most=0.02):
+    assert len(speakers_of(turns)) == len(speakers_of(reference))
+    assert der(reference, turns).rate <= most
+
+
+def test_one_voice_on_two_channels_at_once_is_two_people_who_overlap(talk, write, method):
+    """No mono method could tell these apart."""
+    (a, _, _), reference = talk
+    own = [turn for turn in reference if turn.speaker == "ljspeech"]
+    later = [Turn(start + 6, end + 6, "other") for start, end, _ in own]
+    assert_right(diarize(write(a, np.roll(a, 6 * RATE)), method=method), own + later)
+
+
+@pytest.mark.parametrize(("decibels", "delay"), [(-10, 0.004), (-25, 0.004), (-15, 0.25)])
+def test_crosstalk_at_any_gain_and_two_people_on_one_channel(talk, write, method, decibels, delay):
+    (a, b, c), reference = talk
+    path = write(a + b + leaked(c, decibels, delay), (c + leaked(a + b, decibels, delay)) / 8)
+    assert len(separate([path]).microphones) == 2
+    assert_right(diarize(path, method=method), reference)
+
+
+def test_someone_between_two_microphones_is_one_person(talk, write, method):
+    (a, b, c), reference = talk
+    path = write(a + leaked(b, -15) + 0.6 * c, b + leaked(a, -15) + 0.6 * c)
+    assert_right(diarize(path, method=method), reference)
+
+
+def test_people_who_swap_channels_keep_their_labels(talk, write, method):
+    (a, b, c), reference = talk
+    is_early = np.arange(len(a)) < 29 * RATE
+    path = write(np.where(is_early, a, b + c), np.where(is_early, b + c, a))
+    assert_right(diarize(path, method=method), reference)
+
+
+@pytest.mark.parametrize(
+    "gains",
+    [
+        [(1, 1, 1), (1, 1, 1)],
+        [(1, 1, 1), (-0.2, -0.2, -0.2)],
+        [(1, 0.5, 0.8), (0.5, 1, 0.8)],
+        [(1, 1, 1), (0, 0, 0)],
+    ],
+    ids=["dual mono", "inverted", "panned", "one side"],
+)
+def test_ordinary_stereo_gives_what_its_mix_gives(talk, write, gains):
+    path = write(*(np.array(gains) @ talk[0]))
+    mix = diarize(pycasp.load_audio(path), rate=RATE, method="hmm")
+    assert diarize(path, method="hmm") == diarize(path, method="hmm", channels="mix") == mix
+
+
+def test_channels_can_be_chosen_or_kept_apart(talk, write):
+    (a, b, _), reference = talk
+    assert_right(diarize(write(a, b), method="hmm", channels=2), reference[1::3])
+    path = write(a + 0.6 * b, b + 0.6 * a)
+    assert (separate([path]), len(separate([path], insist=True).microphones)) == (None, 2)
+    turns = diarize(path, method="hmm", channels="separate")
+    assert_right(turns, [turn for turn in reference if turn.speaker != "cori"], 0.05)
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_a_count_holds_for_all_the_channels_together(talk, write, count):
+    (a, b, c), _ = talk
+    assert len(speakers_of(diarize(write(a + b, c), method="hmm", speakers=count))) == count
+
+
+def test_given_speech_is_covered_exactly(talk, write):
+    (a, b, c), reference = talk
+    turns = diarize(write(a + b, c), method="hmm", speech=[(0, 30)])
+    assert sum(end - start for start, end, _ in turns) == pytest.approx(30, abs=0.03)
+    assert der(reference, turns, regions=[(0, 30)]).confusion == 0
+
+
+def test_a_track_for_each_person(talk, tmp_path, method):
+    path = write_tracks(tmp_path / "talk.mkv", *talk[0])
+    assert_right(diarize(path, method=method), talk[1])
+    assert_right(diarize(path, method=method, track=3), talk[1][2::3])
+
+
+def test_speech_is_found_when_the_main_track_has_none(talk, tmp_path):
+    path = write_tracks(tmp_path / "talk.mkv", 0 * talk[0][0], sum(talk[0]))
+    assert_right(diarize(path, method="hmm"), talk[1])
+
+
+@pytest.mark.parametrize("kind", ["dub", "marked", "copy"])
+def test_a_dubbed_track_is_not_a_second_person(talk, tmp_path, kind):
+    mix = sum(talk[0])
+    tracks = {
+        "dub": (mix, np.roll(mix, 10 * RATE)),
+        "marked": (talk[0][0], talk[0][1]),
+        "copy": (mix / 2, mix),
+    }[kind]
+    path = write_tracks(tmp_path / "t.mkv", *tracks, languages=["eng", "fra"] * (kind == "marked"))
+    with pytest.warns(PyCASPWarning, match="only track 1 is used.*--track"):
+        turns = diarize(path, method="hmm")
+    assert turns == diarize(path, method="hmm", track=1)
+
+
+def test_a_file_for_each_microphone_at_any_rate_and_length(talk, write, tmp_path):
+    (a, b, c), reference = talk
+    files = [
+        write(a[: 35 * RATE] + leaked(b + c, -15)[: 35 * RATE], name="host.wav"),
+        write(*[np.repeat(b + leaked(a + c, -15), 2)] * 2, name="guest.wav", rate=2 * RATE),
+        write(c + leaked(a + b, -15), name="other.wav"),
+    ]
+    result = invoke("diarize", "--together", *files, "--method", "hmm")
+    ((id, turns),) = pycasp.read_rttm(io.StringIO(result.stdout)).items()
+    assert (id, result.stderr) == ("host", "")
+    assert_right(turns, reference)
+
+
+def test_resume_notices_a_change_in_any_of_the_files(talk, write, tmp_path):
+    (a, b, c), _ = talk
+    files = write(a, name="host.wav"), write(b, name="guest.wav")
+    arguments = "diarize", "--together", *files, "--method", "hmm", "-o", tmp_path, "--resume"
+    invoke(*arguments)
+    assert "Skipping 1 of 1" in invoke(*arguments).stderr
+    write(c, name="guest.wav")
+    assert "Skipping" not in invoke(*arguments).stderr
+
+
+def test_a_pipe_is_read_once_and_damage_is_told_once(talk, write, tmp_path):
+    (a, b, c), reference = talk
+    content = write(a + b, c).read_bytes()[:-4000]
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=[content], daemon=True).start()
+    with pytest.warns(PyCASPWarning, match="pipe is damaged") as caught:
+        assert_right(diarize(pipe, method="hmm"), reference)
+    assert len(caught) == 1
+
+
+@pytest.mark.models
+def test_an_enrolled_person_is_named_on_any_track(talk, conversation, networks, tmp_path):
+    samples, turns = conversation
+    speakers = Speakers.create(tmp_path / "voices", samples, rate=RATE)
+    speakers.enroll("John", samples, rate=RATE, turns=turns[6:], label="john")
+    path = write_tracks(tmp_path / "talk.mkv", *talk[0])
+    named = speakers.name_turns(path, diarize(path))
+    assert speakers_of(named) == ["unknown_1", "John", "unknown_2"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"channels": 3}, "has no channel 3. It has 2"),
+        ({"track": 2}, "has no sound track 2. It has 1"),
+        ({"channels": "left"}, "channels must be"),
+        ({"track": 0}, "track must be"),
+    ],
+)
+def test_a_channel_or_a_track_that_is_not_there_is_refused(write, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        diarize(write(*np.zeros((2, RATE))), method="hmm", **options)
+
+
+@pytest.mark.parametrize("n_samples", [0, 5, 3000, RATE])
+def test_a_moment_of_stereo_has_no_turns(write, n_samples):
+    clicks = np.zeros((2, n_samples))
+    clicks[0, : n_samples // 4], clicks[1, n_samples // 2 :: 2] = np.arange(n_samples // 4) % 2, 1
+    assert diarize(write(*clicks), method="hmm", channels="separate") == []
+
+
+def test_real_calls_and_tracks_meet_the_target(data, method):
+    calls = labelled(sorted(data.glob("speech/real/call_*.opus")))
+    cases = [(data / "speech/two_channels" / file.name, turns) for file, turns, _ in calls]
+    cases += [each[:2] for each in labelled([data.parent / "cases/diarization/track_each.mkv"])]
+    assert len(cases) == 4
+    for file, reference in cases:
+        assert_right(diarize(file, method=method), reference, 0.03)

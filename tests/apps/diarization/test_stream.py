@@ -1,0 +1,134 @@
+"""Diarizing sound as it arrives."""
+
+import io
+import json
+import pickle
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+
+import pycasp
+from pycasp_apps.diarization import Errors, Stream, der, diarize, online
+from pycasp_apps.verification import Speakers
+from speech_support import RATE, labelled, speakers_of
+from support import DEMO
+
+
+def streamed(samples, rate=RATE, length=1600, **options):
+    """The turns, and the longest that any came after its end."""
+    stream, turns, delay = Stream(rate, **options), [], 0
+    for start in range(0, len(samples), length):
+        turns += (new := stream.feed(samples[start : start + length]))
+        delay = max([delay, *((start + length) / rate - turn.end for turn in new)])
+    turns += (new := stream.close())
+    return turns, max([delay, *(len(samples) / rate - turn.end for turn in new)])
+
+
+def test_turns_come_within_five_seconds_and_are_nearly_as_right(conversation, method):
+    samples, reference = conversation
+    turns, delay = streamed(samples, method=method)
+    assert delay < 5
+    assert speakers_of(turns)[:3] == ["speaker_1", "speaker_2", "speaker_3"]
+    whole = der(reference, diarize(samples, rate=RATE, method=method)).rate
+    assert der(reference, turns).rate <= whole + 0.05
+
+
+@pytest.mark.models
+def test_real_conversations_are_within_five_points_of_the_whole_file(data, networks):
+    live, whole = Errors(), Errors()
+    for file, reference, _ in labelled(sorted(data.glob("speech/real/*.opus"))[:3]):
+        live += der(reference, streamed(pycasp.load_audio(file))[0])
+        whole += der(reference, diarize(file))
+    assert 0 < live.rate <= whole.rate + 0.05
+
+
+@pytest.mark.parametrize("rate", [RATE, 44100])
+def test_how_the_samples_are_divided_makes_no_difference(rate):
+    samples = pycasp.load_audio(DEMO, rate)[: 23 * rate]
+    first, *others = (streamed(samples, rate, n, method="hmm")[0] for n in (333, 50_001, 10**7))
+    assert others == [first, first]
+    assert first[-1].end == pytest.approx(23, abs=0.05)
+
+
+def test_there_are_no_more_speakers_than_were_allowed(conversation):
+    turns, _ = streamed(conversation[0][: 54 * RATE], method="hmm", max_speakers=2)
+    assert speakers_of(turns) == ["speaker_1", "speaker_2"]
+
+
+def test_what_is_kept_does_not_grow(conversation, monkeypatch):
+    monkeypatch.setattr(online.GMMListener, "max_pieces", 12)
+    stream, sizes = Stream(method="hmm"), []
+    for _ in range(3):
+        stream.feed(conversation[0][: 54 * RATE])
+        sizes.append(len(pickle.dumps(stream)))
+    assert max(sizes) < 1.01 * sizes[0]
+
+
+@pytest.mark.parametrize("n_samples", [0, 100, 2 * RATE + 320, 13 * RATE])
+def test_silence_has_no_turns(method, n_samples):
+    assert streamed(np.zeros(n_samples), method=method) == ([], 0)
+
+
+def test_mistakes_are_refused():
+    with pytest.raises(ValueError, match="whole recording"):
+        Stream(method="thesis")
+    with pytest.raises(ValueError, match="their rate"):
+        Stream(16, method="hmm")
+    stream = Stream(method="hmm")
+    for samples, cause in ((np.zeros((9, 2)), "mono"), ([np.nan], "NaN"), (DEMO, "takes samples")):
+        with pytest.raises(ValueError, match=cause):
+            stream.feed(samples)
+    assert stream.close() == stream.close() == []
+    with pytest.raises(ValueError, match="closed"):
+        stream.feed([0])
+
+
+@pytest.mark.models
+def test_an_enrolled_person_is_named_from_their_first_turn(conversation, networks, tmp_path):
+    samples, reference = conversation
+    speakers = Speakers.create(tmp_path / "voices", samples, rate=RATE)
+    speakers.enroll("John", samples, rate=RATE, turns=reference[6:], label="john")
+    turns, _ = streamed(samples[: 45 * RATE], known=tmp_path / "voices")
+    assert speakers_of(turns) == ["unknown_1", "John", "unknown_2"]
+    assert der(reference[:5], turns).rate < 0.05
+
+
+def live(*options):
+    command = [sys.executable, "-m", "pycasp_apps", "diarize", "--live", "-", "--method", "hmm"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    return subprocess.Popen([*command, *options], **pipes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["RAW", "WAV", "MP3"])
+def test_the_command_prints_a_turn_while_the_pipe_is_open_and_the_rest_on_ctrl_c(
+    conversation, format
+):
+    """The first turn ends at 9.2 s, and the sound stops 5 s later."""
+    samples = conversation[0][: int(14.2 * RATE)]
+    soundfile.write(
+        sound := io.BytesIO(), samples, RATE, "PCM_16" * (format != "MP3") or None, format=format
+    )
+    with live("--format", "json", *["--rate", "16000"] * (format == "RAW")) as process:
+        process.stdin.write(sound.getvalue())
+        process.stdin.flush()
+        first = json.loads(process.stdout.readline())
+        process.send_signal(signal.SIGINT)
+        rest = [json.loads(line) for line in process.stdout]
+        assert (process.wait(), process.stderr.read()) == (0, b"")
+    assert (first["speaker"], first["end"]) == ("speaker_1", pytest.approx(9.2, abs=0.2))
+    assert rest[0]["start"] == pytest.approx(9.9, abs=0.2)
+
+
+@pytest.mark.slow
+def test_the_command_reads_to_the_end_of_a_stream_or_says_what_it_needs(conversation):
+    output, errors = live().communicate(DEMO.read_bytes())
+    turns = pycasp.read_rttm(io.BytesIO(output))["live"]
+    assert (errors, der(conversation[1], turns).rate < 0.06) == (b"", True)
+    process = live()
+    assert b"--rate" in process.communicate(np.int16(conversation[0][:RATE] * 1e4).tobytes())[1]
+    assert process.returncode == 1
