@@ -160,7 +160,7 @@ class GMMListener(Listener):
         labels[rows], by_frame = 0, np.zeros(len(frames), np.int64)
         if min(len(frames) // MIN_FRAMES_PER_SPEAKER, self._max_speakers) > 1:
             blocks = Blocks(frames, background_for(frames, is_mfcc=True))
-            clusters = clustering.cluster(blocks, None, 1)
+            clusters = _without_brief(blocks, clustering.cluster(blocks, None, 1))
             if clusters.max() >= self._max_speakers:
                 clusters = clustering.merged(blocks, clusters, 1, self._max_speakers)
             by_frame = clusters.repeat(BLOCK_FRAMES)[: len(frames)]
@@ -169,3 +169,13 @@ class GMMListener(Listener):
             own = by_frame[k * EMBEDDED_FRAMES :][:EMBEDDED_FRAMES]
             piece.cluster = int(np.bincount(own).argmax())
         return Hearing(np.where(speech.turns, nearest_label(labels), NOBODY), nobody)
+
+
+def _without_brief(blocks: Blocks, labels: Labels) -> Labels:
+    """A second or two of one voice often stands apart by chance, and a label lasts for ever."""
+    while labels.max() and (sizes := np.bincount(labels)).min() < clustering.GUEST_BLOCKS.start:
+        is_brief = labels == sizes.argmin()
+        scores = blocks.held_out_scores(labels)[is_brief].sum(axis=0)
+        scores[sizes.argmin()] = -np.inf
+        labels = np.unique(np.where(is_brief, scores.argmax(), labels), return_inverse=True)[1]
+    return labels

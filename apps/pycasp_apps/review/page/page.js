@@ -215,7 +215,7 @@ function showSpeakers() {
     Object.assign(sample, { textContent: `▶\ufe0e ${number + 1}`, title: playLabel, ariaLabel: playLabel });
     Object.assign(input, { value: name, ariaLabel: `Name of speaker ${number + 1}` });
     Object.assign(merge, { ariaLabel: `Merge ${name} into`, disabled: !others.length });
-    merge.replaceChildren(new Option("Merge…", ""), ...others.map((other) => new Option(`into ${other}`, other)));
+    merge.replaceChildren(new Option("Merge", ""), ...others.map((other) => new Option(`into ${other}`, other)));
     talk.textContent = clock(seconds);
     sample.onclick = () => playSample(name);
     input.onfocus = () => input.select();

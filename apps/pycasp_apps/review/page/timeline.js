@@ -27,6 +27,7 @@ export class Timeline {
       progressColor: "#8b909a",
       cursorWidth: 0,
       autoScroll: false,
+      hideScrollbar: true,
       interact: false,
     });
     for (const event of ["scroll", "redrawcomplete"]) this.wave.on(event, () => this.draw());
