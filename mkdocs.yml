@@ -11,7 +11,8 @@ validation:
 nav:
   - README.md
   - docs/tutorial.md
-  - Who spoke when: [docs/command.md, docs/diarization.md, docs/transcripts.md]
+  - Who spoke when: [docs/command.md, docs/diarization.md, docs/live.md]
+  - Using the turns: [docs/review.md, docs/transcripts.md, docs/turns.md]
   - Other applications: [docs/verification.md, docs/music.md, docs/events.md, docs/denoise.md]
   - Components:
       - docs/audio.md

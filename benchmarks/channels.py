@@ -39,7 +39,9 @@ if __name__ == "__main__":
     sides = [read([call], [Microphone(0, 1, 1), Microphone(0, 1, 2)]) for call in arguments.calls]
     truths = [pycasp.read_rttm(arguments.references / f"{c.stem}.rttm") for c in arguments.calls]
     rows = {"as they are": arguments.calls}
-    rows |= {f"crosstalk at {d} dB": [as_file(with_crosstalk(s, d)) for s in sides] for d in (-20, -10)}
+    rows |= {
+        f"crosstalk at {d} dB": [as_file(with_crosstalk(s, d)) for s in sides] for d in (-20, -10)
+    }
     table = Table("DER", "calls", *(f"{m}, {c}" for m in METHODS for c in ("mix", "auto")))
     for name, files in rows.items():
         cells = []

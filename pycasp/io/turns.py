@@ -4,11 +4,13 @@ import json
 import math
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pycasp.errors import warn
 from pycasp.io import rttm, tiers
 from pycasp.io.files import File, name_of, replacing
 from pycasp.io.rttm import Recordings, Regions, Turn, is_number, one_word, seconds_in
@@ -69,7 +71,7 @@ def read_regions(path: File) -> Regions:
 
 def parse_turns(text: str, name: str) -> Recordings:
     try:
-        return _READERS[format := format_of(text)](text, name)
+        return _unified(_READERS[format := format_of(text)](text, name), name)
     except ValueError as error:
         if format != "rttm" or "SPEAKER" in text.upper():
             raise
@@ -165,6 +167,21 @@ def media_in(text: str, name: str) -> dict[str, Path | str]:
     return {str(row["id"]): str(row["path"]) for row in rows if {"id", "path"} <= set(row)}
 
 
+def _unified(recordings: Recordings, name: str) -> Recordings:
+    """Names or ids that look the same are one, in the spelling that comes first."""
+    spellings: dict[str, str] = {}
+
+    def usual(text: str) -> str:
+        return spellings.setdefault(unicodedata.normalize("NFKC", text).strip(), text)
+
+    result, alike = Recordings(), dict[str, str]()
+    for id, turns in recordings.items():
+        result.setdefault(id := usual(id), []).extend(Turn(a, b, usual(c)) for a, b, c in turns)
+        if (other := alike.setdefault(id.casefold().rstrip("."), id)) != id:
+            warn(f"{name} has the ids {other} and {id}, which are taken for two recordings.")
+    return result
+
+
 def _json_values(text: str, name: str) -> list[Any]:
     """Those of an array, or one on each line."""
     decoder, rows, text = json.JSONDecoder(), [], text.rstrip()
@@ -217,11 +234,16 @@ def _from_csv(text: str, name: str) -> Recordings:
 
 def _from_audacity(text: str, name: str) -> Recordings:
     """A line that begins with a backslash has the frequencies of the label above it."""
-    lines = (line for line in filled_lines(text, name) if line.text.lstrip()[0] not in "\\#")
-    rows = {
-        line: _label_cells(line.text)
-        for line in below_heading(lines, lambda row: any(map(is_number, _label_cells(row)[:2])))
-    }
+
+    def might_be_row(row: str) -> bool:
+        return any(map(is_number, _label_cells(row)[:2]))
+
+    lines = (
+        line
+        for line in filled_lines(text, name)
+        if not line.text.startswith("\\") and not re.match(r"\s*#+( |[^\t]*$)", line.text)
+    )
+    rows = {line: _label_cells(line.text) for line in below_heading(lines, might_be_row)}
     for line, cells in rows.items():
         if len(cells) != 3:
             raise ValueError(
@@ -236,7 +258,8 @@ def _from_audacity(text: str, name: str) -> Recordings:
 def _label_cells(row: str) -> Cells:
     """Audacity itself never quotes a label."""
     cells = [cell.strip() for cell in row.strip().split("\t")]
-    return cells if _is_label(cells) else split(row, _is_label, around=(2, 0))
+    is_plain = len(cells) == 3 and '"' not in cells[0]
+    return cells if is_plain else split(row, _is_label, around=(2, 0))
 
 
 def _is_label(cells: Cells) -> bool:

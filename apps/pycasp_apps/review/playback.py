@@ -43,7 +43,7 @@ class Playback(NamedTuple):
             with soundfile.SoundFile(path, "w", RATE, 1, "PCM_16") as sound:
                 for block in stretches(blocks, 1000 * hop, 1000 * hop):
                     if sound.frames + len(block) > _MAX_SAMPLES:
-                        raise ValueError(f"{files[0]} is too long to review. Split it at 36 hours.")
+                        raise ValueError(f"{files[0]} is too long to review. Split it at 37 hours.")
                     sound.write(block.clip(-1, 1))
                     peaks.append(np.maximum.reduceat(abs(block), range(0, len(block), hop)))
                 seconds = sound.frames / RATE
