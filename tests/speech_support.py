@@ -67,7 +67,8 @@ def write_tracks(path, *tracks, languages=()):
             stream.metadata["language"] = language
         for start in range(0, len(tracks[0]), RATE):
             for stream, samples in zip(streams, tracks, strict=True):
-                second = np.float32([samples[start : start + RATE]])
+                if not (second := np.float32([samples[start : start + RATE]])).size:
+                    continue
                 frame = av.AudioFrame.from_ndarray(second, "flt", "mono")
                 frame.sample_rate, frame.pts = RATE, start
                 container.mux(stream.encode(frame))

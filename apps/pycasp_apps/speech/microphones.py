@@ -18,6 +18,8 @@ from pycasp_apps.speech.masks import Mask
 
 Warn = Callable[[str], object]
 """What is told of damage, in place of a warning."""
+Track = tuple[int, int]
+"""The first two fields of a `Microphone`."""
 
 MAX_MICROPHONES = 32
 
@@ -65,8 +67,18 @@ def separate(
         for n, file in enumerate(files)
         for number in ([track] if track else media.sound_tracks(file))
     ]
-    with watched_clock():  # Only the reading below is to count.
+    with watched_clock():  # Only the next reading is to count.
         levels = _levels(files, tracks, progress)
+    return _among(files, levels, tracks[0], insist, progress)
+
+
+def _among(
+    files: Sequence[File],
+    levels: dict[Microphone, crosstalk.Levels],
+    main_track: Track,
+    insist: bool,
+    progress: bool,
+) -> Separation | None:
     if not 1 < len(levels) <= MAX_MICROPHONES:
         return None
     table = np.full((len(levels), max(map(len, levels.values()))), 10 * np.log10(_SILENCE), "f")
@@ -75,7 +87,7 @@ def separate(
     least = _MIN_SEPARATION_IF_ASKED_DB if insist else crosstalk.MIN_SEPARATION_DB
     candidates = [list(levels)[k] for k in crosstalk.distinct(table, _FRAMES_PER_SECOND, least)]
     # The main track may have only silence or music, with all the speech on another.
-    main = table[[each[:2] == tracks[0] for each in levels]]
+    main = table[[each[:2] == main_track for each in levels]]
     if len(candidates) < (1 if crosstalk.is_silent(main, _FRAMES_PER_SECOND).all() else 2):
         return None
 
@@ -84,11 +96,12 @@ def separate(
         samples = read(files, candidates, progress=progress, warn=damage.append)
     own = crosstalk.OwnSpeech([log_spectra(each, RATE).astype(np.float16) for each in samples])
     kept = np.flatnonzero(own.masks.any(axis=1))
-    speaking = [candidates[k][:2] for k in kept]
-    if len(kept) < 2:
-        if speaking in ([], tracks[:1]):
-            return None
-    elif not insist and (own.is_mostly_shared() or _is_dubbed(own, candidates)):
+    if [candidates[k][:2] for k in kept] in ([], [main_track]):
+        return None
+    if not insist and (dub := _dub(own, candidates)):
+        rest = {each: level for each, level in levels.items() if each[:2] != dub}
+        return _among(files, rest, main_track, insist, progress)
+    if not insist and len(kept) > 1 and own.is_mostly_shared():
         return None
     for message in damage:  # Otherwise the next reading tells of it.
         warnings.warn(message, PyCASPWarning, stacklevel=4)
@@ -96,15 +109,15 @@ def separate(
     return Separation(microphones, samples, own.masks[kept], own.loudness[kept], clock)
 
 
-def _is_dubbed(own: crosstalk.OwnSpeech, microphones: Sequence[Microphone]) -> bool:
-    """Whether two tracks of one file talk at the same times."""
-    by_track: dict[tuple[int, int], Mask] = {}
+def _dub(own: crosstalk.OwnSpeech, microphones: Sequence[Microphone]) -> Track | None:
+    """A track that talks at the same times as an earlier one of its file."""
+    by_track: dict[Track, Mask] = {}
     for microphone, mask in zip(microphones, own.masks, strict=True):
         by_track[microphone[:2]] = by_track.get(microphone[:2], mask) | mask
-    return any(
-        j[0] == k[0] and crosstalk.are_simultaneous(by_track[j], by_track[k])
-        for j, k in itertools.combinations(by_track, 2)
-    )
+    for j, k in itertools.combinations(by_track, 2):
+        if j[0] == k[0] and crosstalk.are_simultaneous(by_track[j], by_track[k]):
+            return k
+    return None
 
 
 def chosen(files: Sequence[File], track: int | None, channel: int | None) -> list[Microphone]:
@@ -183,7 +196,7 @@ def _in_step(
 
 
 def _levels(
-    files: Sequence[File], tracks: Sequence[tuple[int, int]], progress: bool
+    files: Sequence[File], tracks: Sequence[Track], progress: bool
 ) -> dict[Microphone, crosstalk.Levels]:
     """Of every channel, ten times a second. A lone one is not read."""
     from pycasp_apps.common import media
@@ -193,8 +206,14 @@ def _levels(
         blocks = media.stream_blocks(
             files[n], mono=False, progress=progress, track=track, warn=ignore
         )
-        if (first := next(blocks, None)) is None:
+        try:
+            first = next(blocks)
+        except StopIteration:
             continue
+        except OSError:
+            if track == next(number for file, number in tracks if file == n):
+                raise
+            continue  # A spare track that was never recorded on.
         if not 1 < (n_channels := first[0].shape[1]) * len(tracks) <= MAX_MICROPHONES:
             return {}
         powers, seconds = [np.empty((0, n_channels), np.float32)], 0.0

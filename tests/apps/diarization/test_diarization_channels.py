@@ -131,6 +131,12 @@ def test_a_dubbed_track_is_not_a_second_person(talk, tmp_path, kind):
     assert turns == diarize(path, method="hmm", track=1)
 
 
+def test_a_dub_or_an_empty_track_beside_two_people_s_tracks_is_left_out(talk, tmp_path):
+    (a, b, c), reference = talk
+    path = write_tracks(tmp_path / "talk.mkv", a + b, c, np.roll(a + b, RATE), a[:0])
+    assert_right(diarize(path, method="hmm"), reference)
+
+
 def test_a_file_for_each_microphone_at_any_rate_and_length(talk, write, tmp_path):
     (a, b, c), reference = talk
     files = [
