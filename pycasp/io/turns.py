@@ -158,7 +158,7 @@ def checked_turn(start: float, end: float, speaker: object) -> Turn:
 
 def json_rows(id: str, turns: Iterable[Turn], media: Path | str | None) -> list[dict[str, Any]]:
     place = {"id": id} if media is None else {"path": str(media), "id": id}
-    return [place | checked_turn(*turn)._asdict() for turn in turns]
+    return [place | Turn(round(a, 3), round(b, 3), name)._asdict() for a, b, name in turns]
 
 
 def media_in(text: str, name: str) -> dict[str, Path | str]:

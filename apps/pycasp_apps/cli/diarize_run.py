@@ -18,7 +18,8 @@ from pycasp_apps.cli.companions import SpeechFile, TranscriptFinder
 from pycasp_apps.cli.results import Results, check_places, is_earlier_list, write_failures
 from pycasp_apps.common.ids import recording_ids, speaker_ids
 from pycasp_apps.common.stamps import content, fingerprint, stamps
-from pycasp_apps.common.turn_files import ENDINGS, format_turns
+from pycasp_apps.common.text import json_array
+from pycasp_apps.common.turn_files import ENDINGS, format_turns, json_rows
 from pycasp_apps.diarization import diarize
 from pycasp_apps.diarization.diarizer import prepare_map
 from pycasp_apps.transcripts import Transcript
@@ -207,6 +208,9 @@ class Run:
                 save_timeline(turns, png, title=file.path.name)
 
     def _formatted(self, results: dict[Input, list[Turn]]) -> str:
+        if self._format == "json":
+            parts = (json_rows(self._ids[file], own, file.source) for file, own in results.items())
+            return json_array([row for rows in parts for row in rows])
         recordings = {self._ids[file]: turns for file, turns in results.items()}
         if self._format not in (None, "rttm"):
             return format_turns(recordings, self._format, {self._ids[f]: f.source for f in results})

@@ -57,6 +57,7 @@ def test_options_reach_the_diarizer_and_there_is_no_progress_off_a_terminal(call
     assert calls["a.wav"] == {
         **{"speakers": None, "min_speakers": 2, "max_speakers": 3},
         **{"method": "thesis", "speech": None, "progress": False},
+        **{"channels": "auto", "track": None},
     }
 
 
