@@ -52,7 +52,10 @@ def folder_of(spec: Spec) -> Path | None:
     return getattr(spec, "folder", None)
 
 
-SpecT = TypeVar("SpecT", bound=Spec)
+SpecT = TypeVar("SpecT", bound=Hashable)
+
+Trial = Callable[[SpecT], Callable[[], object]]
+"""From a candidate to the work that is timed for it."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,10 @@ class Backend(ABC):
         """The same for what another component may take next, which stays on any device."""
         return self.download(buffer)
 
+    def borrow(self, array: NDArray[Any]) -> Buffer | None:
+        """A row-major array as room for a result, if kernels can write to the host's memory."""
+        return None
+
     def holds(self, array: object) -> TypeGuard[DeviceArray]:
         """Whether an array is on this back end's device, and so is a buffer as it is."""
         return isinstance(array, DeviceArray) and array.device is self.device
@@ -124,9 +131,14 @@ class Backend(ABC):
         """The spec to use: the winner of any earlier tuning, or else the rule's."""
         return problem.rule(self.target)
 
-    def tune(
-        self, problem: Problem[SpecT], trial: Callable[[SpecT], Callable[[], object]]
-    ) -> Choice[SpecT]:
+    def best(self, problem: Problem[SpecT], trial: Trial[SpecT]) -> SpecT:
+        """The same, once the problem has been tuned if `autotune` asks for that."""
+        choice = self.choose(problem)
+        if self.autotune and not choice.seconds and len(problem.candidates(self.target)) > 1:
+            choice = self.tune(problem, trial)
+        return choice.spec
+
+    def tune(self, problem: Problem[SpecT], trial: Trial[SpecT]) -> Choice[SpecT]:
         """Time what `trial` makes of each candidate, and keep the winner."""
         raise BackendError(f"The {self.name} back end compiles nothing, so it has nothing to tune.")
 
@@ -143,6 +155,9 @@ class HostBackend(Backend):
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
         return Buffer(np.empty(shape, dtype))
+
+    def borrow(self, array: NDArray[Any]) -> Buffer:
+        return Buffer(array)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer:
         return Buffer(np.zeros(shape, dtype))

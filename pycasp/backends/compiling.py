@@ -102,7 +102,7 @@ class CompilingBackend(Backend):
             self._libraries[spec] = library
         return library
 
-    def _build_together(self, specs: Sequence[Spec]) -> None:
+    def _build_together(self, specs: Sequence[Any]) -> None:
         pool = ThreadPoolExecutor(self._builders)
         try:
             list(pool.map(self._library, set(specs)))

@@ -1,4 +1,4 @@
-"""scikit-learn's GaussianMixture and SVC, on PyCASP's kernels."""
+"""scikit-learn's mixtures, k-means and SVMs, on PyCASP's kernels."""
 
 from importlib.util import find_spec
 
@@ -8,10 +8,11 @@ if find_spec("sklearn") is None:
         name="sklearn",
     )
 
-from pycasp.sklearn.mixture import GaussianMixture
-from pycasp.sklearn.svm import SVC
+from pycasp.sklearn.cluster import KMeans
+from pycasp.sklearn.mixture import BayesianGaussianMixture, GaussianMixture
+from pycasp.sklearn.svm import SVC, SVR, OneClassSVM
 
-__all__ = ["SVC", "GaussianMixture"]
+__all__ = ["SVC", "SVR", "BayesianGaussianMixture", "GaussianMixture", "KMeans", "OneClassSVM"]
 
-# Pickles then name the public home, which will not move.
-GaussianMixture.__module__ = SVC.__module__ = __name__
+for _name in __all__:  # Pickles then name the public home, which will not move.
+    globals()[_name].__module__ = __name__

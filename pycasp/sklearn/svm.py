@@ -1,4 +1,4 @@
-"""SVC. scikit-learn checks and keeps everything, and we stand in wherever it would call LIBSVM."""
+"""The SVMs. scikit-learn checks and keeps everything, and we stand in for its LIBSVM."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,25 +15,25 @@ from pycasp.specializers.svm import platt
 from pycasp.specializers.svm.kernel import PRECOMPUTED, Kernel
 from pycasp.specializers.svm.labels import MAX_CLASSES
 from pycasp.specializers.svm.machine import Decider, Machine, vote
-from pycasp.specializers.svm.pairs import all_pairs
+from pycasp.specializers.svm.pairs import Classes, all_pairs
 from pycasp.specializers.svm.sums import Weights
 from pycasp.specializers.svm.table import Table, Tables
-from pycasp.specializers.svm.training import MAX_STEPS, Options, Training
+from pycasp.specializers.svm.training import MAX_STEPS, Options, Progress, Training
 
-_Base: Any = sklearn.svm.SVC
+_SVC: Any = sklearn.svm.SVC
+_SVR: Any = sklearn.svm.SVR
+_OneClassSVM: Any = sklearn.svm.OneClassSVM
+_Base: Any = _SVR.__bases__[-1]
 _EPSILON = 1e-5
 _FEW_TERMS = 500_000
+_MAX_TARGET = 1e100
 _SAMPLED_ROWS, _MAX_ASYMMETRY = 32, 1e-6
 
+_ALTERED = "The internal representation of {} was altered"
 
-ALTERED = "The internal representation of SVC was altered"
 
-
-class SVC(_Base):  # type: ignore[misc]
-    """`sklearn.svm.SVC`, with SMO and the decision function on PyCASP's kernels.
-
-    Its parameters, attributes and methods are scikit-learn's, and are documented there.
-    """
+class _SVM(_Base):  # type: ignore[misc]
+    """What the three have in common. It comes before scikit-learn's class among their bases."""
 
     _is_left_to_libsvm = False
 
@@ -52,12 +52,12 @@ class SVC(_Base):  # type: ignore[misc]
     def _dense_predict(self, X: Any) -> Any:
         if self._suits_libsvm(X):
             return super()._dense_predict(X)
-        return self._each(self._compute_kernel(X), lambda values: vote(values, len(self.classes_)))
+        return self._each(self._compute_kernel(X), self._answers)
 
     def _sparse_predict(self, X: Any) -> Any:
         if self._is_left_to_libsvm:
             return super()._sparse_predict(X)
-        return self._each(X, lambda values: vote(values, len(self.classes_)))
+        return self._each(X, self._answers)
 
     def _dense_decision_function(self, X: Any) -> Any:
         if self._suits_libsvm(X):
@@ -69,19 +69,6 @@ class SVC(_Base):  # type: ignore[misc]
             return super()._sparse_decision_function(X)
         return self._each(X, lambda values: values)
 
-    def _dense_predict_proba(self, X: Any) -> Any:
-        if self._is_left_to_libsvm:
-            return super()._dense_predict_proba(X)
-        sigmoids, k = -np.column_stack([self._probA, self._probB]), len(self.classes_)
-        return self._each(
-            self._compute_kernel(X), lambda values: platt.probabilities(values, sigmoids, k)
-        )
-
-    def _sparse_predict_proba(self, X: Any) -> Any:
-        if self._is_left_to_libsvm:
-            return super()._sparse_predict_proba(X)
-        return self._dense_predict_proba(X)
-
     def _suits_libsvm(self, X: Any) -> bool:
         """For a few rows of a small model, it has finished before a kernel could be launched."""
         n_vectors, D = self.support_vectors_.shape
@@ -92,11 +79,13 @@ class SVC(_Base):  # type: ignore[misc]
     def _fit_by_smo(self, X: Any, y: Doubles, sample_weight: Doubles, random_seed: int) -> bool:
         """Set the attributes that LIBSVM would, unless the problem is degenerate."""
         self._is_left_to_libsvm = True
+        own = sample_weight.clip(min=0) if len(sample_weight) else np.ones(len(y))
         try:
-            training, own = self._training(X, y.astype(np.int64), sample_weight)
+            training = self._training(X, y, own)
         except ValueError:  # LIBSVM has the answer, or the error, that programs expect.
             return False
-        machine, _, progress = training.fit(self.classes_)
+        self._probA, self._probB = np.empty((2, 0))
+        machine, progress = self._solve(training, own, random_seed)
         if not len(machine.support):
             return False
 
@@ -108,30 +97,32 @@ class SVC(_Base):  # type: ignore[misc]
         self.support_, self._n_support, self._num_iter = (
             array.astype(np.int32) for array in (machine.support, machine.counts, progress.steps)
         )
-        self._probA, self._probB = np.empty((2, 0))
-        if vars(self).get("probability", "deprecated") not in (False, "deprecated"):
-            self._probA, self._probB = -training.calibrate(own, random_seed).T.copy()
         self.fit_status_, self._is_left_to_libsvm = int(progress.gaps.max() >= self.tol), False
         self._warn_from_fit_status()
         return True
 
-    def _training(self, X: Any, codes: Any, sample_weight: Doubles) -> tuple[Training, Doubles]:
-        """With each row's own weight. Raises ValueError if our SMO does not take the problem."""
-        own = sample_weight.clip(min=0) if len(sample_weight) else np.ones(len(codes))
-        with np.errstate(all="ignore"):
-            costs = own * self.class_weight_[codes] * self.C
-        is_weighed = own.ndim == 1 and np.bincount(codes, costs).min() > 0 and costs.min() >= 0
-        if not is_weighed or len(self.classes_) > MAX_CLASSES:
+    def _training(self, X: Any, y: Doubles, weights: Doubles) -> Training:
+        """Raises ValueError if our SMO does not take the problem."""
+        if weights.ndim != 1 or len(weights) != X.shape[0] or not np.isfinite(weights.sum()):
             raise ValueError
+        with np.errstate(all="ignore"):
+            classes = self._problem(y, weights)
         if self._is_precomputed():
-            backend, table = backends.select_host("SVM"), _gram_table(X, len(codes))
+            backend, table = backends.select_host("SVM"), _gram_table(X, len(y))
         else:
             backend = backends.select("SVM")
             table = Tables(X).whole() if self._sparse else Table.of(np.require(X, requirements="A"))
         room = int(min(self.cache_size, 1e12) * 2**20)
         limit = MAX_STEPS if self.max_iter < 0 else min(int(self.max_iter), MAX_STEPS)
         options = Options("adaptive", float(self.tol), _EPSILON, room, limit)
-        return Training(backend, table, self._kernel(), codes, costs, options), own
+        return Training(backend, table, self._kernel(), classes, options)
+
+    def _solve(self, training: Training, weights: Doubles, seed: int) -> tuple[Machine, Progress]:
+        return training.fit_function()
+
+    def _counts(self) -> Indices:
+        """The support vectors of each class."""
+        return np.array([len(self.support_), 0])
 
     def _is_precomputed(self) -> bool:
         return callable(self.kernel) or self.kernel == "precomputed"
@@ -148,8 +139,13 @@ class SVC(_Base):  # type: ignore[misc]
 
     def _decisions(self, X: Any) -> Iterator[Doubles]:
         """(rows, pairs), for each part of the rows in turn."""
-        support, counts = (np.asarray(a, np.int64) for a in (self.support_, self._n_support))
-        weights, biases = _pair_weights(self._dual_coef_, counts, self._intercept_, len(support))
+        support, counts = np.asarray(self.support_, np.int64), self._counts()
+        altered, k = ValueError(_ALTERED.format(type(self).__name__)), len(counts)
+        table, biases = _dense(self._dual_coef_), np.array(self._intercept_, np.float64)
+        expected = (k - 1, len(support)), (k * (k - 1) // 2,), len(support)
+        if (table.shape, biases.shape, counts.sum()) != expected:  # Users can set any of these.
+            raise altered
+        weights = _pair_weights(table, counts)
         if self._is_precomputed():
             if X.shape[1] != self.shape_fit_[0]:
                 raise ValueError(
@@ -161,11 +157,82 @@ class SVC(_Base):  # type: ignore[misc]
             return
         vectors = Tables(self.support_vectors_).whole()
         if len(vectors) != len(support):
-            raise ValueError(ALTERED)
-        machine = Machine(self._kernel(), self.classes_, vectors, counts, support, weights, biases)
+            raise altered
+        machine = Machine(self._kernel(), np.arange(k), vectors, counts, support, weights, biases)
         tables = Tables(X, vectors.n_features)
         decider = Decider(backends.select("SVM"), machine, tables.dtype, tables.is_sparse)
         yield from (values for _, values in decider.decide(tables))
+
+
+class SVC(_SVM, _SVC):  # type: ignore[misc]
+    """`sklearn.svm.SVC`, with SMO and the decision function on PyCASP's kernels.
+
+    Its parameters, attributes and methods are scikit-learn's, and are documented there.
+    """
+
+    def _problem(self, y: Doubles, weights: Doubles) -> Classes:
+        codes = y.astype(np.int64)
+        costs = weights * self.class_weight_[codes] * self.C
+        is_weighed = np.bincount(codes, costs).min() > 0 and costs.min() >= 0
+        if not is_weighed or len(self.classes_) > MAX_CLASSES:
+            raise ValueError
+        return Classes.of(codes, costs)
+
+    def _solve(self, training: Training, weights: Doubles, seed: int) -> tuple[Machine, Progress]:
+        machine, _, progress = training.fit(self.classes_)
+        wanted = vars(self).get("probability", "deprecated") not in (False, "deprecated")
+        if wanted and len(machine.support):
+            self._probA, self._probB = -training.calibrate(weights, seed).T.copy()
+        return machine, progress
+
+    def _counts(self) -> Indices:
+        return np.asarray(self._n_support, np.int64)
+
+    def _answers(self, values: Doubles) -> Indices:
+        return vote(values, len(self.classes_))
+
+    def _dense_predict_proba(self, X: Any) -> Any:
+        if self._is_left_to_libsvm:
+            return super()._dense_predict_proba(X)
+        sigmoids, k = -np.column_stack([self._probA, self._probB]), len(self.classes_)
+        return self._each(
+            self._compute_kernel(X), lambda values: platt.probabilities(values, sigmoids, k)
+        )
+
+    def _sparse_predict_proba(self, X: Any) -> Any:
+        if self._is_left_to_libsvm:
+            return super()._sparse_predict_proba(X)
+        return self._dense_predict_proba(X)
+
+
+class SVR(_SVM, _SVR):  # type: ignore[misc]
+    """`sklearn.svm.SVR`, with SMO and the regression function on PyCASP's kernels.
+
+    Its parameters, attributes and methods are scikit-learn's, and are documented there.
+    """
+
+    def _problem(self, y: Doubles, weights: Doubles) -> Classes:
+        if not (weights.max() > 0 and abs(y).max() + self.epsilon < _MAX_TARGET):
+            raise ValueError
+        return Classes.for_regression(y, self.epsilon, weights * self.C)
+
+    def _answers(self, values: Doubles) -> Doubles:
+        return values[:, 0]
+
+
+class OneClassSVM(_SVM, _OneClassSVM):  # type: ignore[misc]
+    """`sklearn.svm.OneClassSVM`, with SMO and the decision function on PyCASP's kernels.
+
+    Its parameters, attributes and methods are scikit-learn's, and are documented there.
+    """
+
+    def _problem(self, y: Doubles, weights: Doubles) -> Classes:
+        if not (weights.max() > 0 and self.nu < 1):
+            raise ValueError
+        return Classes.for_outliers(self.nu, weights)
+
+    def _answers(self, values: Doubles) -> Doubles:
+        return np.where(values[:, 0] > 0, 1.0, -1.0)
 
 
 def _gram_table(K: Doubles, n_rows: int) -> Table:
@@ -204,19 +271,17 @@ def _with_zeros(table: Doubles) -> Any:
     return scipy.sparse.csr_array(parts, (height, width))
 
 
-def _pair_weights(
-    table: Any, counts: Indices, biases: Any, n_vectors: int
-) -> tuple[Weights, Doubles]:
-    """The reverse of `_dual_coef`. Users can set any of these, so they are checked."""
-    table = np.asarray(table.toarray() if scipy.sparse.issparse(table) else table, np.float64)
-    biases, k = np.array(biases, np.float64), len(counts)
-    n_pairs = k * (k - 1) // 2
-    if (table.shape, biases.shape, counts.sum()) != ((k - 1, n_vectors), (n_pairs,), n_vectors):
-        raise ValueError(ALTERED)
+def _dense(table: Any) -> Doubles:
+    return np.asarray(table.toarray() if scipy.sparse.issparse(table) else table, np.float64)
+
+
+def _pair_weights(table: Doubles, counts: Indices) -> Weights:
+    """The reverse of `_dual_coef`."""
+    k = len(counts)
     columns, rows = table.T.nonzero()
     own = np.arange(k).repeat(counts)[columns]
     first, second = np.minimum(own, rows), np.maximum(own, rows + 1)
     pairs = first * (2 * k - first - 3) // 2 + second - 1
     order = pairs.argsort(kind="stable")
-    starts = pairs[order].searchsorted(np.arange(n_pairs + 1))
-    return Weights(starts, columns[order], table[rows, columns][order]), biases
+    starts = pairs[order].searchsorted(np.arange(k * (k - 1) // 2 + 1))
+    return Weights(starts, columns[order], table[rows, columns][order])

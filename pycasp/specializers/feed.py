@@ -65,6 +65,7 @@ class Feed:
         self.backend, self.rows = backend, rows
         self._stay_whole = rows.stay_whole(backend)
         self._edges = self._launch_edges(jobs)
+        self.work = sum(job.work * job.n_rows for job in jobs)
         self._kept: list[Launch] | None = None
         table, start = [], 0
         for job in jobs:
@@ -75,6 +76,13 @@ class Feed:
 
     def __iter__(self) -> Iterator[Launch]:
         return self._upload() if self._kept is None else iter(self._kept)
+
+    def whole(self) -> Launch | None:
+        """The one launch, if there is only one and its rows stay where they are."""
+        if not (self._stay_whole and len(self._edges) == 2):
+            return None
+        (launch,) = self
+        return launch
 
     def for_each_row(
         self,

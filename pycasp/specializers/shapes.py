@@ -27,6 +27,15 @@ def fixed_features(n_features: int) -> int | None:
     return n_features if n_features <= _MAX_FIXED_FEATURES else None
 
 
+def bucket(count: int) -> int:
+    """The power of 2 that a count is rounded up to, so that similar counts share a choice."""
+    return 1 << (count - 1).bit_length()
+
+
+def bucket_name(high: int) -> str:
+    return f"{high // 2 + 1} to {high}" if high > 2 else str(high)
+
+
 def lanes(target: Target, itemsize: int) -> int:
     return target.vector_bits // (8 * itemsize)
 

@@ -17,11 +17,11 @@ from pycasp.backends.cuda_sim_backend import simulator
 from pycasp.backends.device import GPU
 from pycasp.backends.gpu import cuda_source
 from pycasp.composition.arrays import ArraysSpec
-from pycasp.specializers.custom.launches import ElementwiseSpec, StencilSpec
-from pycasp.specializers.features.recipe import SpectraSpec
+from pycasp.specializers.custom import spec as custom
+from pycasp.specializers.features import recipe
 from pycasp.specializers.features.trajectories import TrajectoriesSpec
 from pycasp.specializers.gmm.choice import Shape
-from pycasp.specializers.kmeans.lloyd import KMeansSpec
+from pycasp.specializers.kmeans import spec as kmeans
 from pycasp.specializers.svm.spec import SVMSpec
 from support import ROOT, mixture
 
@@ -45,21 +45,27 @@ def program(function):
     return function._current().lowered.program
 
 
+def ruled(shape, gpu):
+    return shape.rule(gpu).spec
+
+
 def usual(gpu):
     fused = [("diag", 4, D) for D in (19, 39, 60)]
     fused += [("diag", 8, 39), ("full", 4, 19), ("full", 4, 39)]
     return [
         *(Shape.of(*shape, 64).spec("fused", gpu) for shape in fused),
         *(Shape.of("full", 4, 19, 64).spec(name, gpu) for name in ("V1", "V2", "V3", "V4")),
-        KMeansSpec(19, 4),
+        ruled(kmeans.Shape.of(4, 19, 64), gpu),
         SVMSpec("gaussian", 36, 4, "dense", False),
         SVMSpec("gaussian", None, 8, "dense", False),
         SVMSpec("linear", None, 8, "dense", False),
-        SpectraSpec(512, 4),
+        ruled(recipe.Shape(512, 4), gpu),
         TrajectoriesSpec(),
         ArraysSpec(),
-        ElementwiseSpec(program(elementwise(lambda a, b: math.log(a) if a > b else a % b)), 4),
-        StencilSpec(program(stencil(lambda a: a[-1, 0] + a[0, 2])), 4, "mirror"),
+        ruled(
+            custom.Shape(program(elementwise(lambda a, b: math.log(a) if a > b else a % b)), 4), gpu
+        ),
+        ruled(custom.Shape(program(stencil(lambda a: a[-1, 0] + a[0, 2])), 4, "mirror"), gpu),
         SVMSpec("custom", 36, 4, "dense", False, term=program(elementwise(lambda a, b: min(a, b)))),
     ]
 
@@ -69,15 +75,15 @@ def unusual(gpu):
         Shape.of("diag", 4, 999, 64).candidates(gpu)[1],
         Shape.of("full", 8, 128, 64).spec("fused", gpu),
         Shape.of("diag", 8, 1, 1).spec("V4", gpu),
-        KMeansSpec(None, 8),
+        ruled(kmeans.Shape.of(8, 999, 64), gpu),
         SVMSpec("gaussian", 128, 4, "direct", False),
         SVMSpec("polynomial", 1, 8, "dense", False),
         SVMSpec("sigmoid", None, 4, "sparse", True),
         SVMSpec("linear", None, 8, "sparse", True),
-        SpectraSpec(8192, 8),
-        *(ElementwiseSpec(program(elementwise(all_of_math)), size) for size in (4, 8)),
-        StencilSpec(program(stencil(lambda a, b: a[-900] * b)), 8, "constant"),
-        SpectraSpec(1 << 16, 4),
+        ruled(recipe.Shape(8192, 8), gpu),
+        *(ruled(custom.Shape(program(elementwise(all_of_math)), size), gpu) for size in (4, 8)),
+        ruled(custom.Shape(program(stencil(lambda a, b: a[-900] * b)), 8, "constant"), gpu),
+        ruled(recipe.Shape(1 << 16, 4), gpu),
     ]
 
 

@@ -160,7 +160,7 @@ def test_autotune_in_the_configuration_gives_the_same_model(cache):
     expected.train(X, max_em_iters=2)
     pycasp.configure({"GMM": {"autotune": True}})
     model.train(X, max_em_iters=2)
-    assert len(list(cache.glob("tuning-*"))) == 1
+    assert len(list(cache.glob("tuning-*"))) == 2  # Its start is k-means.
     assert_same_parameters(model.params, expected.params, 1e-4)
 
 

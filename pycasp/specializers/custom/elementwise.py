@@ -29,6 +29,11 @@ class Chain(NamedTuple):
     def run(self, launch: Callable[..., Any], *options: object) -> Any:
         return launch(self.operands.backend(self.backend), self.lowered, self.operands, *options)
 
+    def write(self, out: Any) -> Any:
+        if out is not None:
+            self.operands.check_output(out)
+        return self.run(launches.map_values, out)
+
     def then(
         self, lowered: Lowered, given: Mapping[str, Any], backend: str | None
     ) -> "Chain | None":
@@ -61,6 +66,7 @@ class Elementwise(Function, Callee):
     The arithmetic is float32 if every array is, and otherwise float64. Where Python would raise, as
     on dividing by zero, the result is infinity or NaN. Names from outside the function are looked
     up at every call. `backend` names what runs it, and is by default the configured one.
+    A call writes to the array `out`, if it is given one.
     """
 
     def __init__(self, function: Callable[..., Any], *, backend: str | None = None) -> None:
@@ -68,7 +74,8 @@ class Elementwise(Function, Callee):
 
     @producer
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._chain(arguments, keywords).run(launches.map_values)
+        out = self._current().take_output(keywords) if keywords else None
+        return self._chain(arguments, keywords).write(out)
 
     def sum(
         self, /, *arguments: Any, axis: Axes = None, keepdims: bool = False, **keywords: Any
@@ -138,6 +145,7 @@ def _run_fused(calls: Sequence[Call], X: Any) -> tuple[Any, int]:
         if function is Elementwise.__call__ or any(function is method for method in _METHODS):
             self, kind, keywords = arguments[0], _METHODS.get(function), dict(keywords)
             how = (keywords.pop("axis", None), keywords.pop("keepdims", False)) if kind else ()
+            out = None if kind or not keywords else self._current().take_output(keywords)
             if chain is None:
                 chain = self._chain([*arguments[1:], X], keywords)
             else:
@@ -148,6 +156,8 @@ def _run_fused(calls: Sequence[Call], X: Any) -> tuple[Any, int]:
                 chain = longer
             if kind:
                 return chain.run(launches.reduce_values, kind, *how), count + 1
+            if out is not None:
+                return chain.write(out), count + 1
             continue
 
         assert chain is not None

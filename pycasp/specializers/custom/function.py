@@ -34,6 +34,10 @@ class Snapshot(NamedTuple):
         bound.apply_defaults()
         return bound.arguments
 
+    def take_output(self, keywords: dict[str, Any]) -> Any:
+        """Removes `out` from them, unless the function has a parameter of that name."""
+        return None if "out" in self.signature.parameters else keywords.pop("out", None)
+
 
 class Function:
     __name__: str

@@ -2,110 +2,51 @@
 
 import math
 import operator
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pycasp.backends.base import Backend, Buffer, Hardware
+from pycasp.backends.base import Backend, Buffer
 from pycasp.backends.device import GPU
 from pycasp.specializers.custom.operands import Array, Operands
-from pycasp.specializers.custom.program import Lowered, Program, c_variables
-from pycasp.specializers.custom.twins import (
-    KINDS,
-    UFUNCS,
-    ElementwiseTwins,
-    Plan,
-    StencilTwins,
-    spans,
-)
-from pycasp.specializers.shapes import WARP, WARPS, number_variables
-
-_MAX_LINE = 64
-
+from pycasp.specializers.custom.program import Lowered
+from pycasp.specializers.custom.spec import FunctionSpec, Shape, StencilSpec
+from pycasp.specializers.custom.twins import KINDS, UFUNCS, Plan, spans
 
 Axes = int | tuple[int, ...] | None
 
-
-def tile(target: Hardware) -> int:
-    """The elements that are worked out at once: by a GPU's block, or in a core's nearest cache."""
-    return WARP * WARPS if isinstance(target, GPU) else 1024
+_TRIAL_COLUMNS, _TRIAL_WORK = 4096, 1 << 27
 
 
-@dataclass(frozen=True)
-class ElementwiseSpec:
-    program: Program
-    itemsize: int
-
-    @property
-    def template(self) -> str:
-        return "elementwise"
-
-    @property
-    def twins(self) -> object:
-        return ElementwiseTwins(self.program)
-
-    def variables(self, target: Hardware) -> Mapping[str, object]:
-        return _template_variables(self.program, self.itemsize, target)
-
-
-class Line(NamedTuple):
-    """Taps that lie near each other in one row of one input, from column `first` to `last`."""
-
-    input: int
-    row: int
-    first: int
-    last: int
-
-
-@dataclass(frozen=True)
-class StencilSpec:
-    program: Program
-    itemsize: int
-    boundary: str
-
-    @property
-    def template(self) -> str:
-        return "stencil"
-
-    @property
-    def twins(self) -> object:
-        return StencilTwins(self.program, self.boundary)
-
-    def variables(self, target: Hardware) -> Mapping[str, object]:
-        lines: list[Line] = []
-        for k, row, column in self.program.taps:
-            if lines and lines[-1][:2] == (k, row) and column - lines[-1].first < _MAX_LINE:
-                lines[-1] = lines[-1]._replace(last=column)
-            else:
-                lines.append(Line(k, row, column, column))
-        _, rows, columns = zip((0, 0, 0), *self.program.taps, strict=True)
-        reach = {"UP": -min(rows), "DOWN": max(rows), "LEFT": -min(columns), "RIGHT": max(columns)}
-        own = {"boundary": self.boundary, "lines": lines, "reach": reach}
-        return _template_variables(self.program, self.itemsize, target) | own
-
-
-def _template_variables(program: Program, itemsize: int, target: Hardware) -> dict[str, object]:
-    facts = "n_inputs", "n_calls", "plain_inputs", "cost"
-    own = {name: getattr(program, name) for name in facts} | {"tile": tile(target)}
-    return number_variables(target, itemsize) | c_variables(program, itemsize) | own
-
-
-def map_values(backend: Backend, lowered: Lowered, operands: Operands) -> Any:
-    """The result lies in memory as the largest argument does. With no axes it is a scalar."""
+def map_values(
+    backend: Backend,
+    lowered: Lowered,
+    operands: Operands,
+    out: NDArray[Any] | None = None,
+    spec: FunctionSpec | None = None,
+) -> Any:
+    """The result is `out`, or lies in memory as the largest argument does, or is a scalar."""
     shape, dtype = operands.shape, operands.dtype
     if not (size := math.prod(shape)):
-        return np.empty(shape, dtype)
+        return np.empty(shape, dtype) if out is None else out
     order = [*range(len(shape))] if isinstance(backend.target, GPU) else operands.memory_order()
-    spec, out = ElementwiseSpec(lowered.program, dtype.itemsize), backend.empty((size,), dtype)
+    spec = spec or _spec(backend, lowered, operands)
+    direct = None if out is None else operands.output(backend, out, order, (size,))
+    values = backend.empty((size,), dtype) if direct is None else direct
     given = _arguments(backend, lowered, operands, order)
     for span in spans(size, _elements_per_launch(backend, lowered)):
-        backend.launch(spec, "map_values", *span, out, *given)
+        backend.launch(spec, "map_values", *span, values, *given)
+    if direct is not None:
+        return out
     if not shape:
-        return backend.download(out)[0]
-    result = backend.result(out).reshape(*(shape[axis] for axis in order))
-    return result.transpose(np.argsort(order)) if isinstance(result, np.ndarray) else result
+        value = backend.download(values)[0]
+        return value if out is None else _stored(value, out)
+    result = backend.result(values) if out is None else backend.download(values)
+    result = result.reshape(*(shape[axis] for axis in order))
+    result = result.transpose(np.argsort(order)) if isinstance(result, np.ndarray) else result
+    return result if out is None else _stored(result, out)
 
 
 def reduce_values(
@@ -122,8 +63,8 @@ def reduce_values(
         raise ValueError(f"There is no {kind} of no values, and the shape is {shape}.")
 
     if outer * length * inner:
-        plan = Plan.of(outer, length, inner, tile(backend.target))
-        spec = ElementwiseSpec(lowered.program, operands.dtype.itemsize)
+        spec = _spec(backend, lowered, operands)
+        plan = Plan.of(outer, length, inner, spec.tile)
         out = backend.empty((plan.n_slices, outer * inner), np.float64)
         task = KINDS.index(kind), backend.upload(np.array(plan, np.int64))
         given = _arguments(backend, lowered, operands, [axis for part in parts for axis in part])
@@ -141,21 +82,54 @@ def reduce_values(
 
 
 def apply_stencil(
-    backend: Backend, lowered: Lowered, operands: Operands, boundary: str, fill: float
+    backend: Backend,
+    lowered: Lowered,
+    operands: Operands,
+    boundary: str,
+    fill: float,
+    out: NDArray[Any] | None = None,
+    spec: FunctionSpec | None = None,
 ) -> Array:
     """The operands have one or two axes, and those that are indexed have the full shape."""
-    shape, dtype = operands.shape, operands.dtype
+    shape, dtype, order = operands.shape, operands.dtype, [*range(len(operands.shape))]
     if not math.prod(shape):
-        return np.empty(shape, dtype)
+        return np.empty(shape, dtype) if out is None else out
     height, width = (1, *shape)[-2:]
-    spec = StencilSpec(lowered.program, dtype.itemsize, boundary)
-    indexed = [k for k, _, _ in lowered.program.taps]
-    given = _arguments(backend, lowered, operands, list(range(len(shape))), indexed)
-    out, limit = backend.empty((height, width), dtype), _elements_per_launch(backend, lowered)
+    spec = spec or _spec(backend, lowered, operands, boundary)
+    given = _arguments(backend, lowered, operands, order, [k for k, _, _ in lowered.program.taps])
+    direct = None if out is None else operands.output(backend, out, order, (height, width))
+    values = backend.empty((height, width), dtype) if direct is None else direct
+    limit = _elements_per_launch(backend, lowered)
     for rows in spans(height, limit // width):
         for columns in spans(width, limit):
-            backend.launch(spec, "apply_stencil", fill, *rows, *columns, out, *given)
-    return backend.result(out).reshape(*shape)
+            backend.launch(spec, "apply_stencil", fill, *rows, *columns, values, *given)
+    if out is None:
+        return backend.result(values).reshape(*shape)
+    return _stored(backend.download(values).reshape(shape), out) if direct is None else out
+
+
+def trial(backend: Backend, lowered: Lowered, spec: FunctionSpec) -> Callable[[], object]:
+    """The function of made-up arrays, for tuning."""
+    program, dtype = lowered.program, np.dtype(f"f{spec.itemsize}")
+    shape = _TRIAL_WORK // (_TRIAL_COLUMNS * (program.cost + 32)) + 1, _TRIAL_COLUMNS
+    x, out = np.random.default_rng(0).random(shape, dtype), np.empty(shape, dtype)
+    operands = Operands([x] * program.n_inputs, shape, dtype)
+    if isinstance(spec, StencilSpec):
+        return lambda: apply_stencil(backend, lowered, operands, spec.boundary, 0.0, out, spec)
+    return lambda: map_values(backend, lowered, operands, out, spec)
+
+
+def _spec(
+    backend: Backend, lowered: Lowered, operands: Operands, boundary: str | None = None
+) -> FunctionSpec:
+    shape = Shape(lowered.program, operands.dtype.itemsize, boundary)
+    return backend.best(shape, lambda spec: trial(backend, lowered, spec))
+
+
+def _stored(result: Any, out: NDArray[Any]) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        out[...] = result
+    return out
 
 
 def _arguments(

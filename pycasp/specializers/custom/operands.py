@@ -61,6 +61,26 @@ class Operands:
             return list(axes)
         return sorted(axes, key=lambda axis: -abs(largest.strides[axis]))
 
+    def check_output(self, out: object) -> None:
+        if not (isinstance(out, np.ndarray) and out.dtype.kind == "f" and out.flags.writeable):
+            kind = f"an array of {out.dtype}" if isinstance(out, np.ndarray) else type(out).__name__
+            kind = "one that is read-only" if kind.startswith("an array of float") else kind
+            raise ValueError(
+                f"out must be a NumPy array of floats that can be written, not {kind}."
+            )
+        if out.shape != self.shape:
+            raise ValueError(f"out must have the result's shape, {self.shape}, not {out.shape}.")
+
+    def output(
+        self, backend: Backend, out: NDArray[Any], order: Sequence[int], shape: tuple[int, ...]
+    ) -> Buffer | None:
+        """`out` in this shape, if a kernel can write straight to it while it reads the arrays."""
+        view = np.asarray(out).transpose(order)
+        hosted = (array for array in self.arrays if isinstance(array, np.ndarray))
+        is_apart = not any(np.may_share_memory(out, array) for array in hosted)
+        is_plain = view.dtype == self.dtype and view.flags.c_contiguous and view.flags.aligned
+        return backend.borrow(view.reshape(shape)) if is_apart and is_plain else None
+
     def place(
         self, backend: Backend, order: Sequence[int], packed: Sequence[int] = ()
     ) -> list[Buffer]:

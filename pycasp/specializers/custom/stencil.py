@@ -43,6 +43,7 @@ class Stencil(Function):
     @producer
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Array:
         snapshot = self._current()
+        out = snapshot.take_output(keywords)
         given, lowered = snapshot.bind(arguments, keywords), snapshot.lowered
         operands, names = Operands.check(given), list(given)
         if len(operands.shape) != snapshot.n_dimensions:
@@ -56,8 +57,10 @@ class Stencil(Function):
                     f"{names[k]} is indexed, so it must have the shape of the result, "
                     f"{operands.shape}, and not {operands.arrays[k].shape}."
                 )
+        if out is not None:
+            operands.check_output(out)
         backend = operands.backend(self._backend)
-        return launches.apply_stencil(backend, lowered, operands, self._boundary, self._fill)
+        return launches.apply_stencil(backend, lowered, operands, self._boundary, self._fill, out)
 
 
 @overload

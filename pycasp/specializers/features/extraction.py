@@ -1,17 +1,22 @@
 """The front end's public functions. Each takes the same analysis one stage further."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import backends, config
+from pycasp.backends.base import Backend
 from pycasp.backends.device import DeviceArray
 from pycasp.composition import arrays, memory
 from pycasp.composition.pipeline import producer
-from pycasp.specializers.features.recipe import Recipe, SpectraSpec
+from pycasp.specializers.features.recipe import Recipe, Shape, SpectraSpec
 from pycasp.specializers.features.sound import Given, Sound
 from pycasp.specializers.features.trajectories import Trajectories
 
 Features = NDArray[np.float32] | DeviceArray
+
+_TRIAL_WORK = 1 << 28
 
 
 @producer
@@ -111,7 +116,8 @@ def lfcc(
 def _extract(sound: Sound, recipe: Recipe, after: Trajectories, name: str | None) -> Features:
     name = None if name is None else config.backend_name(name)
     backend = backends.select_near(sound.device, "Features", name)
-    spec, tables = SpectraSpec(recipe.n_fft, sound.dtype.itemsize), recipe.tables(sound.dtype)
+    shape, tables = Shape(recipe.n_fft, sound.dtype.itemsize), recipe.tables(sound.dtype)
+    spec = backend.best(shape, lambda each: trial(backend, recipe, each))
     uploaded = memory.cached(backend, tables, None, lambda: [*map(backend.upload, tables.arrays)])
     parts = []
     for piece, n_frames in sound.pieces(backend, recipe.window, recipe.hop, spec.work):
@@ -127,3 +133,18 @@ def _extract(sound: Sound, recipe: Recipe, after: Trajectories, name: str | None
     if not finite:
         raise ValueError("The samples are so large that their power overflows. Scale them down.")
     return after.apply(backend, features)
+
+
+def trial(backend: Backend, recipe: Recipe, spec: SpectraSpec) -> Callable[[], object]:
+    """The analysis of some noise, for tuning."""
+    dtype, n_frames = np.dtype(f"f{spec.itemsize}"), _TRIAL_WORK // spec.work + 1
+    hop = min(recipe.hop, recipe.window)
+    noise = np.random.default_rng(0).standard_normal(n_frames * hop + recipe.window, dtype)
+    samples, *tables = map(backend.upload, (noise, *recipe.tables(dtype).arrays))
+    out = backend.empty((n_frames, recipe.n_columns), np.float32)
+
+    def run() -> object:
+        backend.launch(spec, "spectra", samples, hop, *tables, out)
+        return backend.download(out)
+
+    return run

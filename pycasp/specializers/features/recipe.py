@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.backends.base import Hardware
+from pycasp.backends.base import Choice, Hardware
 from pycasp.backends.device import GPU
 from pycasp.specializers.arguments import Doubles, is_number, one_of, whole_number
 from pycasp.specializers.features import twins
-from pycasp.specializers.shapes import number_variables, shared_budget
+from pycasp.specializers.shapes import lanes, number_variables, shared_budget
 
 _MIN_HZ = 20.0
 _MIN_CEPSTRAL_FILTERS = 24
@@ -119,6 +119,13 @@ def _dct(n_filters: int, orders: NDArray[np.int64]) -> Doubles:
 class SpectraSpec:
     n_fft: int
     itemsize: int
+    frames: int
+    """Those that are transformed together: by the lanes of a vector, or by a GPU's block."""
+    share: int = 256
+    """Those that a thread takes at a time."""
+
+    def __str__(self) -> str:
+        return f"{self.frames} frames at once, in shares of {self.share}"
 
     @property
     def template(self) -> str:
@@ -141,7 +148,33 @@ class SpectraSpec:
             "energy_floor": twins.ENERGY_FLOOR,
         }
         if isinstance(target, GPU):
+            fits = self.n_fft * self.itemsize <= shared_budget(target)
+            return variables | {"frames": self.frames, "in_shared": fits}
+        return variables | {"lanes": self.frames, "share": self.share}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a choice is made for."""
+
+    n_fft: int
+    itemsize: int
+
+    def __str__(self) -> str:
+        return f"Features, float{8 * self.itemsize}, transforms of {self.n_fft} samples"
+
+    def rule(self, target: Hardware) -> Choice[SpectraSpec]:
+        return Choice(
+            self.candidates(target)[0], "by rule: as many frames at once as there is room for"
+        )
+
+    def candidates(self, target: Hardware) -> list[SpectraSpec]:
+        """Fewer frames can be faster, if they then fit in the nearest cache."""
+        if isinstance(target, GPU):
             room = shared_budget(target) // (self.n_fft * self.itemsize)
-            frames = next((n for n in (16, 8, 4, 2) if n < room), 1)
-            variables |= {"frames": frames, "in_shared": room > 0}
-        return variables
+            counts = [n for n in (16, 8, 4, 2) if n < room] or [1]
+            return [SpectraSpec(self.n_fft, self.itemsize, n) for n in counts]
+        widths = [
+            n for n in (16, 8, 4, 2) if 16 // self.itemsize <= n <= lanes(target, self.itemsize)
+        ]
+        return [SpectraSpec(self.n_fft, self.itemsize, n, k * n) for n in widths for k in (16, 4)]

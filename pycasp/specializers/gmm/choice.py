@@ -14,7 +14,15 @@ from pycasp.specializers.gmm.passes import Passes
 from pycasp.specializers.gmm.records import Parameters
 from pycasp.specializers.gmm.spec import GMMSpec
 from pycasp.specializers.rows import Rows
-from pycasp.specializers.shapes import WARP, RegisterBlock, fixed_features, lanes, warp_rows
+from pycasp.specializers.shapes import (
+    WARP,
+    RegisterBlock,
+    bucket,
+    bucket_name,
+    fixed_features,
+    lanes,
+    warp_rows,
+)
 
 # A trial is about this many multiply-adds, within these bounds on its rows.
 _TRIAL_WORK, _MIN_TRIAL_ROWS, _MAX_TRIAL_ROWS = 1 << 31, 1024, 1 << 16
@@ -33,12 +41,10 @@ class Shape:
 
     @classmethod
     def of(cls, covariance: str, itemsize: int, n_features: int, n_components: int) -> "Shape":
-        return cls(covariance, itemsize, n_features, 1 << (n_components - 1).bit_length())
+        return cls(covariance, itemsize, n_features, bucket(n_components))
 
     def __str__(self) -> str:
-        low, high = self.max_components // 2 + 1, self.max_components
-        components = f"{low} to {high}" if low < high else high
-        precision = f"float{8 * self.itemsize}"
+        precision, components = f"float{8 * self.itemsize}", bucket_name(self.max_components)
         return f"GMM, {self.covariance}, {precision}, D = {self.n_features}, M = {components}"
 
     def rule(self, target: Hardware) -> Choice[GMMSpec]:

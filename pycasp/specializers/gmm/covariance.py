@@ -13,7 +13,7 @@ from pycasp.specializers.arguments import Doubles
 
 # No direction of a full covariance is thinner than this share of its features' variances. Much
 # below it, rounding alone could leave a matrix that has no Cholesky factor.
-_RELATIVE_FLOOR = 1e-10
+RELATIVE_FLOOR = 1e-10
 _MAX_ASYMMETRY = 1e-4  # In correlation. Room for matrices that were computed in float32.
 _MIN_THREADED_FEATURES = 64  # Below this, LAPACK uses one thread unasked.
 
@@ -166,7 +166,7 @@ class Full(Covariance):
 
     def floored(self, covars: Doubles, floors: Doubles) -> Doubles:
         """In units of the floor, eigenvalues under 1 are raised to it."""
-        units = np.sqrt(np.maximum(floors, _RELATIVE_FLOOR * _diagonals(covars)))
+        units = np.sqrt(np.maximum(floors, RELATIVE_FLOOR * _diagonals(covars)))
         squares, identity = self.outer(units, units), np.eye(covars.shape[1])
         if thin := _indefinite(covars / squares - identity):
             # Sums that lost their digits can give variances under 0 and correlations over 1.

@@ -10,7 +10,7 @@ import numpy as np
 import pycasp
 from pycasp import backends
 from pycasp.specializers.arguments import Doubles
-from pycasp.specializers.gmm.em import Active, StoppingRule
+from pycasp.specializers.gmm.em import Active, StoppingRule, TrainingSet
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.model import GMM, Step, check_callback
 from pycasp.specializers.gmm.records import Statistics
@@ -62,7 +62,7 @@ def _arrays(load: Callable[[Any], Data], item: Any) -> Any:
     return list(loaded) if isinstance(loaded, pycasp.Utterances) else loaded
 
 
-class _Spread:
+class _Spread(TrainingSet):
     """A training set of rows that lie in other processes."""
 
     def __init__(self, model: GMM, total: Callable[[Callable[[int, Any], Any]], Any]) -> None:
@@ -86,9 +86,6 @@ class _Spread:
             raise ValueError("The files hold no rows to train on.")
         self.n_rows = stats.n_rows
         return np.array([stats.log_likelihood / stats.n_rows]), mixtures.maximised(stats)
-
-    def assess(self, mixtures: Mixtures, active: Active) -> Doubles:
-        return self.improve(mixtures, active)[0]
 
 
 def _count(n_features: int, _: int, X: Data) -> int:

@@ -1,8 +1,9 @@
 """The EM loop. It knows nothing of where the rows are, or of what visits them."""
 
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,9 @@ from pycasp.specializers.gmm.mixtures import Mixtures
 
 Active = NDArray[np.bool_] | None
 """The mixtures that are still being trained, or None for all. Results for others mean nothing."""
+
+Outcome = tuple[Doubles, Mixtures]
+"""Of a pass: the mixtures' (K,) mean log-likelihoods, and what one EM step makes of them."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +35,21 @@ class StoppingRule:
         check_tolerance(self.tolerance)
 
 
-class TrainingSet(Protocol):
+class TrainingSet(ABC):
     """Some rows for each of K mixtures."""
 
-    def improve(self, mixtures: Mixtures, active: Active) -> tuple[Doubles, Mixtures]:
-        """The mixtures' (K,) mean log-likelihoods, and what one EM step makes of them."""
+    @abstractmethod
+    def improve(self, mixtures: Mixtures, active: Active) -> Outcome: ...
 
     def assess(self, mixtures: Mixtures, active: Active) -> Doubles:
-        """The same likelihoods alone, which is quicker."""
+        """The likelihoods alone, which may be quicker."""
+        return self.improve(mixtures, active)[0]
+
+    def run_ahead(
+        self, mixtures: Mixtures, active: Active, rule: StoppingRule, n_done: int
+    ) -> list[Outcome]:
+        """Those of some passes after `n_done` steps, if that is quicker than one by one."""
+        return []
 
 
 def run_em(
@@ -51,17 +62,23 @@ def run_em(
 
     `wants_more` is given the number and the results of each step.
     """
-    if rule.max_em_iters == 0:
-        return mixtures, training_set.assess(mixtures, None)
+    ahead: deque[Outcome] = deque()
+
+    def visit(mixtures: Mixtures, active: Active, n_done: int) -> Outcome:
+        if not ahead:
+            ahead.extend(training_set.run_ahead(mixtures, active, rule, n_done))
+        if ahead:
+            return ahead.popleft()
+        if n_done == rule.max_em_iters:
+            return training_set.assess(mixtures, active), mixtures
+        return training_set.improve(mixtures, active)
+
     active: Active = None
-    likelihoods, proposal = training_set.improve(mixtures, active)
+    likelihoods, proposal = visit(mixtures, active, 0)
     for step in range(1, rule.max_em_iters + 1):
         mixtures = proposal if active is None else mixtures.replaced(proposal, active)
         before = likelihoods
-        if step == rule.max_em_iters:
-            likelihoods = training_set.assess(mixtures, active)
-        else:
-            likelihoods, proposal = training_set.improve(mixtures, active)
+        likelihoods, proposal = visit(mixtures, active, step)
         if active is not None:
             likelihoods = np.where(active, likelihoods, before)
         if wants_more and not wants_more(step, mixtures, likelihoods):

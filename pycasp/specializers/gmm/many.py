@@ -11,9 +11,10 @@ from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.gmm.em import StoppingRule, run_em
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.model import GMM
-from pycasp.specializers.gmm.passes import Evaluation, Passes
+from pycasp.specializers.gmm.passes import Evaluation
 from pycasp.specializers.gmm.records import Parameters
 from pycasp.specializers.gmm.spec import GMMSpec
+from pycasp.specializers.gmm.steps import passes_for_em
 from pycasp.specializers.intervals import as_intervals
 from pycasp.specializers.rows import Rows
 from pycasp.specializers.sources import Data, Matrix
@@ -71,7 +72,8 @@ def train_many(
         mixtures = Mixtures.joined([stacks[k] for k in members])
         rows = everything.within(np.concatenate([subsets[k].intervals for k in members]))
         counts = [subsets[k].count for k in members]
-        mixtures, means = run_em(mixtures, Passes(*kernels, rows, mixtures.sizes, counts), rule)
+        passes = passes_for_em(*kernels, rows, mixtures.sizes, counts)
+        mixtures, means = run_em(mixtures, passes, rule)
         likelihoods[members] = means * counts
         trained.update(zip(members, mixtures.apart(), strict=True))
     for k, params in trained.items():

@@ -1,7 +1,7 @@
 """Several mixtures as one, so that a NumPy call or a launch serves them all. One is a stack too."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -55,6 +55,10 @@ class Mixtures:
     def factors(self) -> Factors:
         return self.form.factors(self.params.covars)
 
+    @cached_property
+    def log_weights(self) -> Doubles:
+        return np.log(self.params.weights)
+
     def maximised(self, stats: Statistics, mean_weight: float = 1.0) -> "Mixtures":
         """The M-step. A starved component keeps its mean and covariance, with next to no weight."""
         counts = np.maximum(stats.counts, STARVED * mean_weight)
@@ -71,13 +75,28 @@ class Mixtures:
         covars = self.form.floored(covars, self.floors)
         return Mixtures(Parameters(weights, means, covars), self.floors, self.sizes)
 
-    def adapted(self, stats: Statistics, relevance: float) -> "Mixtures":
-        """The M-step for the means alone, with each of these counting for `relevance` rows."""
-        prior, counts = self.params.means, stats.counts[:, None]
-        pull = stats.first + counts * (stats.origin - prior)
-        means = prior + pull / np.maximum(counts + relevance, STARVED)
-        adapted = Mixtures(self.params._replace(means=means), self.floors, self.sizes)
-        adapted.factors = self.factors
+    def adapted(self, stats: Statistics, relevance: float, which: Collection[str]) -> "Mixtures":
+        """The M-step for some of one mixture's parameters, which count for `relevance` rows each.
+
+        These are equations 11 to 14 of Reynolds, Quatieri and Dunn (2000). The covariances are
+        about the new means, where the paper's difference of squares would lose digits.
+        """
+        (weights, means, covars), form, counts = self.params, self.form, stats.counts[:, None]
+        totals = np.maximum(counts + relevance, STARVED)
+        if "means" in which:
+            means = means + (stats.first + counts * (stats.origin - means)) / totals
+        if "weights" in which:
+            shares = stats.counts / max(stats.counts.sum(), STARVED)
+            weights = weights + (shares - weights) * stats.counts / totals[:, 0]
+            weights = weights / weights.sum()
+        if "covars" in which:
+            moves = means - self.params.means
+            prior = ((covars + form.outer(moves, moves)).T * (totals - counts)[:, 0]).T
+            covars = form.covariances(prior + stats._about(means)[1], totals, 0 * moves)
+            covars = form.floored(covars, self.floors)
+        adapted = Mixtures(Parameters(weights, means, covars), self.floors, self.sizes)
+        if "covars" not in which:
+            adapted.factors = self.factors
         return adapted
 
     def draw(self, n_rows: int, rng: np.random.Generator) -> Doubles:

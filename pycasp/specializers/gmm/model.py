@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +19,11 @@ from pycasp.specializers.arguments import (
     Doubles,
     finite_doubles,
     is_number,
+    one_of,
     read_only,
     whole_number,
 )
-from pycasp.specializers.feed import Advance, progress_bar, unwatched
+from pycasp.specializers.feed import progress_bar
 from pycasp.specializers.gmm import covariance
 from pycasp.specializers.gmm.choice import choose
 from pycasp.specializers.gmm.em import StoppingRule, TrainingSet, run_em
@@ -31,6 +32,7 @@ from pycasp.specializers.gmm.passes import Evaluation, Passes
 from pycasp.specializers.gmm.records import Parameters, Statistics
 from pycasp.specializers.gmm.spec import VARIANTS, GMMSpec
 from pycasp.specializers.gmm.start import start
+from pycasp.specializers.gmm.steps import passes_for_em
 from pycasp.specializers.rows import Rows
 from pycasp.specializers.sources import Data, Matrix
 
@@ -245,23 +247,35 @@ class GMM:
         self.params = self._mixtures().maximised(stats, stats.counts.sum() / stats.n_rows).params
 
     @consumer
-    def adapt(self, X: Data, *, relevance: float = 16.0, iterations: int = 1) -> "GMM":
-        """A new model, whose means are moved towards X by MAP adaptation (Reynolds et al., 2000).
+    def adapt(
+        self,
+        X: Data,
+        *,
+        relevance: float = 16.0,
+        iterations: int = 1,
+        parameters: str | Iterable[str] = "means",
+    ) -> "GMM":
+        """A new model, moved towards X by MAP adaptation (Reynolds et al., 2000).
 
-        Each mean counts for `relevance` rows. Every iteration adapts this model's means, with the
-        posteriors of the last result.
+        `parameters` names those that move: any of "weights", "means" and "covars". Each counts for
+        `relevance` rows. Every iteration adapts this model, with the posteriors of the last result.
         """
-        passes, mixtures = self._before_last_adaptation(X, relevance, iterations)
-        adapted = self._mixtures().adapted(passes.first_moments(mixtures), float(relevance))
-        return copy.copy(self)._take(adapted)
+        is_several = isinstance(parameters, Iterable) and not isinstance(parameters, str)
+        names: list[Any] = (list(parameters) if is_several else []) or [parameters]
+        which = [one_of("parameters", name, Parameters._fields) for name in names]
+        passes = self._adaptation(X, relevance)
+        n_steps = whole_number("iterations", iterations, 1)
+        return copy.copy(self)._take(passes.adapted(self._mixtures(), relevance, n_steps, which))
 
     @producer
     def supervector(
         self, X: Data, *, relevance: float = 16.0, iterations: int = 1
     ) -> Doubles | DeviceArray:
         """(1, M x D): the means that `adapt` would give, as one row for an SVM."""
-        passes, mixtures = self._before_last_adaptation(X, relevance, iterations)
-        return passes.adapted_means(mixtures, self._mixtures(), float(relevance))
+        passes, prior = self._adaptation(X, relevance), self._mixtures()
+        n_steps = whole_number("iterations", iterations, 1)
+        before_last = passes.adapted(prior, relevance, n_steps - 1, ["means"])
+        return passes.adapted_means(before_last, prior, float(relevance))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to exactly this path. The file is complete or, on failure, unchanged."""
@@ -298,7 +312,8 @@ class GMM:
         rows.check_any()
         with progress_bar(progress, "EM", (rule.max_em_iters + 1) * rows.count) as advance:
             mixtures = self._start(rows)
-            passes = self._passes(mixtures, rows, advance)
+            kernels = self._kernels(mixtures, rows, may_tune=True)
+            passes = passes_for_em(*kernels, rows, mixtures.sizes, [rows.count], advance)
             return self._fit(
                 mixtures, passes, rule, callback, lambda: rows.count * rows.mean_weight
             )
@@ -328,16 +343,10 @@ class GMM:
         self._take(mixtures)
         return float(likelihoods[0]) * total_weight()
 
-    def _before_last_adaptation(
-        self, X: Data, relevance: float, iterations: int
-    ) -> tuple[Passes, Mixtures]:
+    def _adaptation(self, X: Data, relevance: float) -> Passes:
         if not (is_number(relevance) and 0 <= relevance < math.inf):
             raise ValueError(f"relevance must be a number, 0 or more, not {relevance!r}.")
-        prior = mixtures = self._mixtures()
-        passes = self._passes(prior, Rows.check(X, self.n_features))
-        for _ in range(whole_number("iterations", iterations, 1) - 1):
-            mixtures = prior.adapted(passes.first_moments(mixtures), float(relevance))
-        return passes, mixtures
+        return self._passes(self._mixtures(), Rows.check(X, self.n_features))
 
     def _select(self, rows: Rows) -> Backend:
         return backends.select_near(rows.source.device, "GMM", self._backend)
@@ -356,9 +365,9 @@ class GMM:
         backend = self._select(rows)
         return backend, choose(backend, mixtures, rows, self._variant, may_tune=may_tune)
 
-    def _passes(self, mixtures: Mixtures, rows: Rows, advance: Advance = unwatched) -> Passes:
+    def _passes(self, mixtures: Mixtures, rows: Rows) -> Passes:
         kernels = self._kernels(mixtures, rows, may_tune=True)
-        return Passes(*kernels, rows, mixtures.sizes, [rows.count], advance)
+        return Passes(*kernels, rows, mixtures.sizes, [rows.count])
 
     def _evaluation(self, X: Data) -> Evaluation:
         rows, mixtures = Rows.check(X, self.n_features), self._mixtures()

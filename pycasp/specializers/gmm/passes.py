@@ -1,4 +1,4 @@
-"""Passes over the data: the only place where the GMM launches a kernel."""
+"""Passes over the data: scores, posteriors and the E-step."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from pycasp.composition.arrays import is_finite
 from pycasp.composition.memory import share_constant
 from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.feed import Advance, Feed, Job, unwatched
-from pycasp.specializers.gmm.em import Active
+from pycasp.specializers.gmm.em import Active, Outcome, TrainingSet
 from pycasp.specializers.gmm.mixtures import STARVED, Mixtures
 from pycasp.specializers.gmm.records import Statistics
 from pycasp.specializers.gmm.spec import GMMSpec
@@ -71,7 +71,7 @@ class Evaluation:
         return feed, (backend.upload(jobs), share_constant(backend, terms.table))
 
 
-class Passes:
+class Passes(TrainingSet):
     """Sums over rows, of which mixtures of the given sizes each take so many, in turn.
 
     Everything is in units of the mean sample weight.
@@ -92,42 +92,42 @@ class Passes:
         self._feed = Feed(backend, rows, jobs)
         self._jobs = backend.upload(self._feed.jobs)
 
-    def improve(self, mixtures: Mixtures, active: Active) -> tuple[Doubles, Mixtures]:
+    def improve(self, mixtures: Mixtures, active: Active) -> Outcome:
         totals, _, estimate = self.step(mixtures, active)
         return totals / self._counts, estimate
 
     def assess(self, mixtures: Mixtures, active: Active) -> Doubles:
-        with np.errstate(**_QUIETLY):
-            terms = terms_of(mixtures, self._rows.source.dtype)
+        terms = self._terms(mixtures)
         return self._accumulate(terms, (0, 0), active, self._advance)[0] / self._counts
 
     def step(
         self, mixtures: Mixtures, active: Active = None
     ) -> tuple[Doubles, Statistics, Mixtures]:
         """The total log-likelihoods, the E-step, and the M-step that shows if it lost digits."""
-        with np.errstate(**_QUIETLY):
-            terms = terms_of(mixtures, self._rows.source.dtype)
-            totals, stats = self._expect(mixtures, terms, active, self._advance)
-            estimate = mixtures.maximised(stats)
-            if careful := second_try(mixtures, terms, stats.counts, estimate):
-                again = self._expect(mixtures, careful, active, unwatched)[1]
-                stats = replace(again, log_likelihood=stats.log_likelihood)
-                estimate = mixtures.maximised(stats)
-        return totals, stats, estimate
+        terms = self._terms(mixtures)
+        totals, stats = self._expect(mixtures, terms, active, self._advance)
+        return totals, *self._maximise(mixtures, terms, stats, active)
 
     def first_moments(self, mixtures: Mixtures) -> Statistics:
         """The E-step alone, for those who do not need every digit of the second moments."""
-        with np.errstate(**_QUIETLY):
-            terms = terms_of(mixtures, self._rows.source.dtype)
+        terms = self._terms(mixtures)
         return self._expect(mixtures, terms, None, self._advance)[1]
+
+    def adapted(
+        self, prior: Mixtures, relevance: float, n_steps: int, which: Sequence[str]
+    ) -> Mixtures:
+        mixtures = prior
+        for _ in range(n_steps):
+            stats = self.step(mixtures)[1] if "covars" in which else self.first_moments(mixtures)
+            mixtures = prior.adapted(stats, float(relevance), which)
+        return mixtures
 
     def adapted_means(
         self, mixtures: Mixtures, prior: Mixtures, relevance: float
     ) -> Doubles | DeviceArray:
         """`prior.adapted` with the first moments of `mixtures`, as one row."""
         backend, (M, D) = self.backend, prior.params.means.shape
-        with np.errstate(**_QUIETLY):
-            terms = terms_of(mixtures, self._rows.source.dtype)
+        terms = self._terms(mixtures)
         sums, totals = self._launch(terms, (M, prior.form.n_cells(D)), None, self._advance)
         self._rows.check_result(np.isfinite(backend.download(totals)).all())
         table, before = (share_constant(backend, a) for a in (terms.table, prior.params.means))
@@ -135,14 +135,28 @@ class Passes:
         backend.launch(self._spec, "gmm_adapt", table, sums, before, relevance, STARVED, means)
         return backend.result(means)
 
+    def _terms(self, mixtures: Mixtures) -> Terms:
+        with np.errstate(**_QUIETLY):
+            return terms_of(mixtures, self._rows.source.dtype)
+
+    def _maximise(
+        self, mixtures: Mixtures, terms: Terms, stats: Statistics, active: Active
+    ) -> tuple[Statistics, Mixtures]:
+        with np.errstate(**_QUIETLY):
+            estimate = mixtures.maximised(stats)
+            if careful := second_try(mixtures, terms, stats.counts, estimate):
+                again = self._expect(mixtures, careful, active, unwatched)[1]
+                stats = replace(again, log_likelihood=stats.log_likelihood)
+                estimate = mixtures.maximised(stats)
+        return stats, estimate
+
     def _expect(
         self, mixtures: Mixtures, terms: Terms, active: Active, advance: Advance
     ) -> tuple[Doubles, Statistics]:
         form, (M, D) = mixtures.form, terms.origin.shape
         totals, sums = self._accumulate(terms, (M, form.n_cells(D)), active, advance)
         total = sum(totals.tolist())
-        first, second = sums[:, :D], form.unpack(sums[:, D:-1], D)
-        return totals, Statistics(self._rows.count, total, sums[:, -1], terms.origin, first, second)
+        return totals, Statistics._of_sums(self._rows.count, total, sums, terms.origin, form)
 
     def _accumulate(
         self, terms: Terms, shape: tuple[int, int], active: Active, advance: Advance
@@ -154,14 +168,17 @@ class Passes:
     def _launch(
         self, terms: Terms, shape: tuple[int, int], active: Active, advance: Advance
     ) -> tuple[Buffer, Buffer]:
-        backend, jobs = self.backend, self._jobs
-        if active is not None:
-            fewer = self._feed.jobs.copy()
-            fewer[~active, 2] = fewer[~active, 1]  # They stop where they start.
-            jobs = backend.upload(fewer)
+        backend, jobs = self.backend, self._jobs_of(active)
         table = share_constant(backend, terms.table)
         results = backend.zeros(shape), backend.zeros(self._counts.shape)
         for place, rows, weights in self._feed:
             backend.launch(self._spec, "gmm_accumulate", *rows, jobs, table, weights, *results)
             advance(place.stop - place.start)
         return results
+
+    def _jobs_of(self, active: Active) -> Buffer:
+        if active is None:
+            return self._jobs
+        fewer = self._feed.jobs.copy()
+        fewer[~active, 2] = fewer[~active, 1]  # They stop where they start.
+        return self.backend.upload(fewer)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pycasp.specializers.arguments import Doubles
-from pycasp.specializers.gmm.covariance import type_of
+from pycasp.specializers.gmm.covariance import Covariance, type_of
 
 
 class Parameters(NamedTuple):
@@ -18,6 +18,19 @@ class Parameters(NamedTuple):
     """(M, D)"""
     covars: Doubles
     """(M, D) variances, or (M, D, D) covariances."""
+
+
+def as_rows(params: Parameters) -> Doubles:
+    """As `gmm_steps` takes them: a row for each component, of its weight, mean and covariance."""
+    weights, means, covars = params
+    return np.concatenate([weights[:, None], means, covars.reshape(len(means), -1)], axis=1)
+
+
+def from_rows(rows: Doubles, shape: tuple[int, ...]) -> Parameters:
+    """The reverse, given the shape of the covariances."""
+    D = shape[1]
+    covars = rows[:, 1 + D :].copy().reshape(shape)
+    return Parameters(rows[:, 0].copy(), rows[:, 1 : 1 + D].copy(), covars)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +81,15 @@ class Statistics:
         first = self.first + self.counts[:, None] * step
         midway = (self.first + first) / 2
         return first, self.second + (outer(midway, step) + outer(step, midway))
+
+    @classmethod
+    def _of_sums(
+        cls, n_rows: int, log_likelihood: float, sums: Doubles, origin: Doubles, form: Covariance
+    ) -> "Statistics":
+        """From the kernels' (M, cells)."""
+        D = origin.shape[1]
+        first, second = sums[:, :D], form.unpack(sums[:, D:-1], D)
+        return cls(n_rows, log_likelihood, sums[:, -1], origin, first, second)
 
     def _scaled(self, weight: float) -> "Statistics":
         counts, first, second = self.counts * weight, self.first * weight, self.second * weight

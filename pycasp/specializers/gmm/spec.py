@@ -7,6 +7,7 @@ from pycasp.backends.base import Hardware, Target
 from pycasp.backends.device import GPU
 from pycasp.specializers.feed import Job, whole_tiles
 from pycasp.specializers.gmm.covariance import TYPES
+from pycasp.specializers.gmm.terms import limits
 from pycasp.specializers.gmm.twins import TWINS
 from pycasp.specializers.shapes import RegisterBlock, lanes, row_variables, tile_variables
 
@@ -16,6 +17,7 @@ _EXP_WORK = 32  # The log-sum-exp of one cost, in multiply-adds.
 _CHUNK_ELEMENTS, _MAX_CHUNK = 1 << 20, 8192  # What V1 to V4 hold at once.
 _UNFUSED_SLOWDOWN = 4
 _PANEL_BYTES = 1 << 15
+_MAX_FACTORED_FEATURES = 64  # LAPACK factors wider covariances much faster than plain loops do.
 _WIDE = 1000  # Stands for the feature count of a library that serves any.
 
 
@@ -46,7 +48,7 @@ class GMMSpec:
 
     def work(self, n_components: int, n_features: int) -> int:
         """What one row of an EM step costs, in float32 multiply-adds."""
-        return n_components * (2 * self._n_cells(n_features) + _EXP_WORK) * self.itemsize // 4
+        return n_components * (2 * self.n_cells(n_features) + _EXP_WORK) * self.itemsize // 4
 
     def job(self, n_components: int, n_features: int, n_rows: int) -> Job:
         work = self.work(n_components, n_features)
@@ -56,6 +58,12 @@ class GMMSpec:
         wanted = min(_CHUNK_ELEMENTS // (n_components + 4 * n_features), (1 << 32) // work)
         return Job(n_components, n_rows, work, whole_tiles(wanted, _MAX_CHUNK))
 
+    def takes_steps(self, target: Hardware) -> bool:
+        """Whether the library has `steps.h.mako`. A GPU leaves the M-step to the host."""
+        if isinstance(target, GPU) or self.n_features is None:
+            return False
+        return self.covariance == "diag" or self.n_features <= _MAX_FACTORED_FEATURES
+
     def variables(self, target: Hardware) -> Mapping[str, object]:
         own = {"covariance": self.covariance, "variant": self.variant, "row_parts": self.row_parts}
         if isinstance(target, GPU):
@@ -63,7 +71,7 @@ class GMMSpec:
             staged = 3 * height if self.covariance == "diag" else 9  # As in `Costs`.
             shape = self.itemsize, self.n_features, self.tile_rows
             return own | tile_variables(target, *shape, height, staged)
-        needed = -(-(self._n_cells(self.n_features or _WIDE) - 1) // lanes(target, self.itemsize))
+        needed = -(-(self.n_cells(self.n_features or _WIDE) - 1) // lanes(target, self.itemsize))
         sums, panel_vectors = _panel(needed, target)
         # In cycles for one posterior. Picking rows is bound by loads or by one addition's latency.
         dense, sparse = panel_vectors / 2, max((panel_vectors + 2) / 2, 4) + 1
@@ -72,12 +80,13 @@ class GMMSpec:
             **own,
             **row_variables(target, self.itemsize, self.n_features, self.tile_rows),
             "costs": self.costs,
+            "limits": limits(self.itemsize) if self.takes_steps(target) else {},
             "sums": sums,
             "panel_vectors": panel_vectors,
             "sparse_percent": max(int(100 * (dense - overhead) / sparse), 0),
         }
 
-    def _n_cells(self, n_features: int) -> int:
+    def n_cells(self, n_features: int) -> int:
         return TYPES[self.covariance].n_cells(n_features)
 
 

@@ -28,7 +28,7 @@ def start(
     if means is None:
         means = sample.seeds("components")
         for _ in range(_LLOYD_STEPS - 1):
-            means = lloyd.step(means)[1]
+            means = lloyd.step(means).means
     labels = lloyd.predict(means)
 
     x, weights = sample.x, sample.weights.astype(np.float64)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.specializers.arguments import Doubles
-from pycasp.specializers.gmm.mixtures import Mixtures
+from pycasp.specializers.gmm.covariance import RELATIVE_FLOOR
+from pycasp.specializers.gmm.mixtures import STARVED, Mixtures
 from pycasp.specializers.sources import Matrix
 
 BIAS, CUTOFF, FAR, ORIGIN = range(4)
@@ -39,6 +40,17 @@ class Terms(NamedTuple):
     origin: Doubles
     far: NDArray[np.bool_] | None
     """Unless no component is."""
+
+
+def limits(itemsize: int) -> dict[str, float]:
+    """What tells `steps.h.mako` an ordinary step from one that needs care."""
+    return {
+        "MAX_LOSS": _MAX_LOSS[itemsize],
+        "NEGLIGIBLE": _NEGLIGIBLE[itemsize],
+        "MAX_SHORTFALL": _MAX_SHORTFALL,
+        "STARVED": STARVED,
+        "RELATIVE_FLOOR": RELATIVE_FLOOR,
+    }
 
 
 def terms_of(mixtures: Mixtures, dtype: np.dtype[Any]) -> Terms:
@@ -110,7 +122,7 @@ def _fold(
     rounded = table[:, ORIGIN : ORIGIN + D].astype(np.float64)
     table[:, ORIGIN + D : ORIGIN + 2 * D] = mixtures.form.apply(factors.scale, rounded - means)
     table[:, ORIGIN + 2 * D :] = factors.scale.reshape(M, -1)
-    bias = D / 2 * math.log(math.pi) - np.log(factors.diagonal).sum(axis=1) - np.log(weights)
+    bias = D / 2 * math.log(math.pi) - np.log(factors.diagonal).sum(axis=1) - mixtures.log_weights
     table[:, BIAS] = np.minimum(bias, np.finfo(dtype).max)  # A weight may be 0.
     table[:, CUTOFF] = weights * _NEGLIGIBLE[dtype.itemsize]
     table[:, FAR] = 0 if far is None else far

@@ -10,7 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.specializers.gmm.terms import BIAS, FAR, ORIGIN
+from pycasp.specializers.arguments import Doubles
+from pycasp.specializers.gmm.covariance import DIAGONAL, FULL, Covariance
+from pycasp.specializers.gmm.mixtures import Mixtures
+from pycasp.specializers.gmm.records import Statistics, as_rows, from_rows
+from pycasp.specializers.gmm.terms import BIAS, FAR, ORIGIN, Terms, second_try, terms_of
 from pycasp.specializers.intervals import Intervals, count_rows, cut, gather
 from pycasp.specializers.sources import Matrix
 
@@ -32,6 +36,8 @@ class Mixture(NamedTuple):
 
 
 class Twins(ABC):
+    form: Covariance
+
     def gmm_score(
         self, x: Matrix, intervals: Intervals, offset: int, jobs: Jobs, terms: Matrix,
         scores: Matrix,
@@ -71,6 +77,48 @@ class Twins(ABC):
                 part[m] = self.sums(posteriors[m, own][None].astype(np.float64), z)
             sums[components] += part
 
+    def gmm_terms(self, jobs: Jobs, params: Doubles, terms: Matrix) -> None:
+        terms[:] = terms_of(self._mixtures(jobs, params, terms, np.empty(0)), terms.dtype).table
+        if terms[:, FAR].any():
+            terms[:, BIAS] = np.nan
+
+    def gmm_maximise(
+        self, jobs: Jobs, params: Doubles, floors: Doubles, terms: Matrix, sums: Doubles,
+        estimate: Doubles,
+    ) -> None:  # fmt: skip
+        mixtures, far = self._mixtures(jobs, params, terms, floors), terms[:, FAR] != 0
+        origin = terms[:, ORIGIN : ORIGIN + mixtures.params.means.shape[1]].astype(np.float64)
+        found = mixtures.maximised(Statistics._of_sums(0, 0, sums, origin, self.form))
+        found = mixtures.replaced(found, jobs[:, 1] < jobs[:, 2])
+        careful = far.any() or second_try(mixtures, Terms(terms, origin, None), sums[:, -1], found)
+        estimate[:] = np.nan if careful else as_rows(found.params)
+
+    def gmm_steps(
+        self, x: Matrix, intervals: Intervals, offset: int, jobs: Jobs, weights: Matrix,
+        params: Doubles, floors: Doubles, first_check: int, tolerance: float, estimates: Doubles,
+        likelihoods: Doubles,
+    ) -> None:  # fmt: skip
+        (M, width), D, counts = params.shape, x.shape[1], jobs[:, 2] - jobs[:, 1]
+        terms, likelihoods[:] = np.empty((M, ORIGIN + D + width - 1), x.dtype), np.nan
+        for p in range(len(likelihoods)):
+            sums = np.zeros((M * (p < len(estimates)), self.form.n_cells(D)))
+            self.gmm_terms(jobs, params, terms)
+            if np.isnan(terms[:, BIAS]).any():
+                return
+            totals = np.zeros(len(jobs))
+            self.gmm_accumulate(x, intervals, offset, jobs, terms, weights, sums, totals)
+            if not np.isfinite(totals.sum() + sums.sum()):
+                return
+            if len(sums):
+                before, params = params, estimates[p].reshape(M, width)
+                self.gmm_maximise(jobs, before, floors, terms, sums, params)
+                if np.isnan(params[0, 0]):
+                    return
+            likelihoods[p] = totals / counts.clip(1)
+            moves = abs(likelihoods[p] - likelihoods[p - 1])[counts > 0]
+            if p >= first_check and moves.min() < tolerance:
+                return
+
     def gmm_adapt(
         self, terms: Matrix, sums: Matrix, prior: Matrix, relevance: float, starved: float,
         means: Matrix,
@@ -78,6 +126,11 @@ class Twins(ABC):
         D, counts = prior.shape[1], sums[:, -1:]
         pull = sums[:, :D] + counts * (terms[:, ORIGIN : ORIGIN + D] - prior)
         means[0] = (prior + pull / np.maximum(counts + relevance, starved)).ravel()
+
+    def _mixtures(self, jobs: Jobs, params: Doubles, terms: Matrix, floors: Doubles) -> Mixtures:
+        D = terms.shape[1] - ORIGIN - params.shape[1] + 1
+        shape = len(params), *self.form.shape(D)
+        return Mixtures(from_rows(params, shape), floors, jobs[:, 0].tolist())
 
     @abstractmethod
     def costs(self, g: Mixture, rows: Matrix) -> Matrix:
@@ -89,6 +142,8 @@ class Twins(ABC):
 
 
 class DiagonalTwins(Twins):
+    form = DIAGONAL
+
     def costs(self, g: Mixture, rows: Matrix) -> Matrix:
         # Expanding the square makes the near components' costs one product with the cells.
         constant = g.bias + (g.shift * g.shift).sum(axis=1)
@@ -107,6 +162,8 @@ class DiagonalTwins(Twins):
 
 
 class FullTwins(Twins):
+    form = FULL
+
     def costs(self, g: Mixture, rows: Matrix) -> Matrix:
         columns, costs = rows.T.copy(), np.empty((len(g.bias), len(rows)), rows.dtype)
         for m, scale in enumerate(g.scale.reshape(len(costs), len(columns), len(columns))):

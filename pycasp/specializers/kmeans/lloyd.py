@@ -1,73 +1,50 @@
-"""Lloyd's algorithm a pass at a time, its k-means++ start, and the spec of their kernels."""
+"""Lloyd's algorithm a pass at a time, and its k-means++ start."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.backends.base import Backend, Buffer, Hardware
-from pycasp.backends.device import GPU
+from pycasp.backends.base import Backend, Buffer
 from pycasp.composition.memory import share
 from pycasp.errors import warn
-from pycasp.specializers.arguments import Doubles
+from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.feed import Advance, Feed, Job, unwatched
-from pycasp.specializers.kmeans import twins
+from pycasp.specializers.kmeans.spec import KMeansSpec, Shape
 from pycasp.specializers.rows import Rows
-from pycasp.specializers.shapes import (
-    RegisterBlock,
-    fixed_features,
-    row_variables,
-    tile_variables,
-    warp_rows,
-)
-from pycasp.specializers.sources import Source
+from pycasp.specializers.sources import Matrix
 
-_TILE_ROWS = 64
+_SAMPLE_PER_CENTRE, _MIN_SAMPLE = 32, 4096
+
+# A trial is about this many multiply-adds, within these bounds on its rows.
+_TRIAL_WORK, _MIN_TRIAL_ROWS, _MAX_TRIAL_ROWS = 1 << 30, 1024, 1 << 16
 
 
-_SAMPLE_PER_CENTRE = 32
-_MIN_SAMPLE = 4096
-
-
-@dataclass(frozen=True)
-class KMeansSpec:
-    n_features: int | None
-    itemsize: int
-
-    @classmethod
-    def of(cls, source: Source) -> "KMeansSpec":
-        return cls(fixed_features(source.n_features), source.dtype.itemsize)
-
-    @property
-    def template(self) -> str:
-        return "kmeans"
-
-    @property
-    def twins(self) -> object:
-        return twins
-
-    def work(self, n_centres: int, n_features: int) -> int:
-        """The most that one row costs, in float32 multiply-adds."""
-        return n_centres * (2 * n_features + 8) * self.itemsize // 4
-
-    def variables(self, target: Hardware) -> Mapping[str, object]:
-        if isinstance(target, GPU):
-            shape = self.itemsize, self.n_features, warp_rows(self.itemsize)
-            return tile_variables(target, *shape, height=4, staged=4) | {"direct": True}
-        block = RegisterBlock(6, 4) if target.vector_registers >= 32 else RegisterBlock(6, 2)
-        return row_variables(target, self.itemsize, self.n_features, _TILE_ROWS) | {"block": block}
+class Step(NamedTuple):
+    inertia: float
+    """That of the centres that it started from."""
+    means: Doubles
+    """Of their rows. A centre with no rows stays where it is."""
+    counts: Doubles
+    """The weight of each one's rows."""
 
 
 class Lloyd:
     """Rows on a device, for any number of passes with `n_centres` centres."""
 
     def __init__(
-        self, backend: Backend, rows: Rows, n_centres: int, advance: Advance = unwatched
+        self,
+        backend: Backend,
+        rows: Rows,
+        n_centres: int,
+        advance: Advance = unwatched,
+        spec: KMeansSpec | None = None,
     ) -> None:
         self._backend, self._rows, self._advance = backend, rows, advance
-        self._spec = KMeansSpec.of(rows.source)
+        shape = Shape.of(rows.source.dtype.itemsize, rows.source.n_features, n_centres)
+        self._spec = spec or backend.best(shape, lambda each: trial(backend, shape, each))
         work = self._spec.work(n_centres, rows.source.n_features)
         self._feed = Feed(backend, rows, [Job.sliced(n_centres, rows.count, work)])
         self._jobs = backend.upload(self._feed.jobs)
@@ -78,19 +55,21 @@ class Lloyd:
         self._rows.check_result(labels.min(initial=0) >= 0)
         return labels
 
-    def step(self, centres: Doubles) -> tuple[float, Doubles]:
-        """The centres' inertia, and the means of their rows. One with no rows stays where it is."""
+    def step(self, centres: Doubles) -> Step:
         backend, (M, D) = self._backend, centres.shape
         rounded, model = self._upload(centres)
         results = backend.zeros((M, D + 1)), backend.zeros((1,))
         for place, rows, weights in self._feed:
             backend.launch(self._spec, "kmeans_accumulate", *rows, *model, weights, *results)
             self._advance(place.stop - place.start)
-        sums, (inertia,) = map(backend.download, results)
-        self._rows.check_result(np.isfinite(inertia))
-        counts = sums[:, D:]
-        moved = rounded + sums[:, :D] / np.where(counts > 0, counts, 1)
-        return float(inertia) * self._rows.mean_weight, np.where(counts > 0, moved, centres)
+        sums, inertia = backend.download(results[0]), float(backend.download(results[1])[0])
+        self._rows.check_result(math.isfinite(inertia))
+        counts, unit = sums[:, D], self._rows.mean_weight
+        if counts.all():
+            return Step(inertia * unit, rounded + sums[:, :D] / sums[:, D:], counts * unit)
+        means, won = centres.copy(), counts > 0
+        means[won] = rounded[won] + sums[won, :D] / sums[won, D:]
+        return Step(inertia * unit, means, counts * unit)
 
     def _upload(self, centres: Doubles) -> tuple[NDArray[np.floating], tuple[Buffer, ...]]:
         with np.errstate(over="ignore"):
@@ -111,35 +90,49 @@ class Sample:
         self.x, weights = rows.sample(backend, max_rows, self._rng)
         self.weights = weights / weights.max()
         self.rows = Rows.check(self.x, None, sample_weight=weights if self._weighted else None)
-        # A tile's squared distances must add up without overflow.
-        widest = float(self.x.max()) - float(self.x.min())
-        rows.check_result(widest * widest * self.x.size < float(np.finfo(self.x.dtype).max))
 
     def seeds(self, noun: str) -> NDArray[np.float64]:
         """(n_centres, D). `noun` is what the user calls the centres."""
-        backend, x, M = self._backend, self.x, self._n_centres
+        x, M = self.x, self._n_centres
         if len(x) < M:
             rows = "rows that have any weight" if self._weighted else "rows"
             raise ValueError(
                 f"Cannot fit {M} {noun} to {len(x)} {rows}. Pass more rows, or lower n_{noun} to "
                 f"{len(x)} or fewer."
             )
-        spec, n_draws = KMeansSpec.of(self.rows.source), 2 + int(math.log(M))
-        given = [
-            share(backend, x),
-            *map(backend.upload, (self.weights, self._rng.random((M, n_draws)))),
-        ]
-        masses, chosen = backend.empty((len(x),), x.dtype), backend.empty((M,), np.int64)
-        at_once = backend.work_per_launch // (len(x) * spec.work(n_draws, x.shape[1])) + 1
-        for first in range(0, M, at_once):
-            stop = min(first + at_once, M)
-            backend.launch(spec, "kmeans_seed", *given, first, stop, masses, chosen)
-
-        distinct = backend.download(chosen)
-        distinct = distinct[distinct >= 0]
+        chosen = kmeans_plusplus(self._backend, x, self.weights, self._rng.random((M, n_trials(M))))
+        distinct = chosen[chosen >= 0]
         if len(distinct) < M:
             warn(
                 f"Found only {len(distinct)} distinct rows for {M} {noun}, so some {noun} will "
                 f"coincide. Lower n_{noun}, or pass more varied data."
             )
         return x[np.resize(distinct, M)].astype(np.float64)
+
+
+def n_trials(n_centres: int) -> int:
+    """The rows that greedy k-means++ draws for each seed (Arthur and Vassilvitskii, 2007)."""
+    return 2 + int(math.log(n_centres))
+
+
+def kmeans_plusplus(backend: Backend, x: Matrix, weights: Matrix, uniforms: Doubles) -> Indices:
+    """A row of x for each row of `uniforms`, or -1 once none is distinct. Weights are at most 1."""
+    (N, D), (M, n_draws) = x.shape, uniforms.shape
+    widest = float(x.max()) - float(x.min())  # A tile's squared distances must not overflow.
+    Rows.check(x, D).check_result(widest * widest * x.size < float(np.finfo(x.dtype).max))
+    spec = backend.choose(Shape.of(x.itemsize, D, M)).spec
+    given = share(backend, x), backend.upload(weights), backend.upload(uniforms)
+    masses, chosen = backend.empty((N,), x.dtype), backend.empty((M,), np.int64)
+    at_once = backend.work_per_launch // (N * spec.work(n_draws, D)) + 1
+    for first in range(0, M, at_once):
+        backend.launch(spec, "kmeans_seed", *given, first, min(first + at_once, M), masses, chosen)
+    return backend.download(chosen)
+
+
+def trial(backend: Backend, shape: Shape, spec: KMeansSpec) -> Callable[[], object]:
+    """A step on made-up rows, for tuning. Its time does not depend on their values."""
+    M, D = shape.max_centres, shape.n_features
+    n_rows = min(max(_TRIAL_WORK // spec.work(M, D), _MIN_TRIAL_ROWS), _MAX_TRIAL_ROWS)
+    x = np.random.default_rng(0).standard_normal((M + n_rows, D), np.dtype(f"f{shape.itemsize}"))
+    lloyd, centres = Lloyd(backend, Rows.check(x[M:], D), M, spec=spec), x[:M].astype(np.float64)
+    return lambda: lloyd.step(centres)

@@ -89,10 +89,10 @@ class KMeans:
             if centers is None:
                 centers = Sample(backend, rows, self.n_clusters, self._seed).seeds("clusters")
             lloyd = Lloyd(backend, rows, self.n_clusters, advance)
-            inertia, means = lloyd.step(centers)
+            inertia, means, _ = lloyd.step(centers)
             for _ in range(max_iters):
                 centers, before = means, inertia
-                inertia, means = lloyd.step(centers)
+                inertia, means, _ = lloyd.step(centers)
                 if before - inertia <= tolerance * before:
                     break
         self._centers = centers

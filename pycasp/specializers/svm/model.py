@@ -25,6 +25,7 @@ from pycasp.specializers.svm import labels, platt, stored
 from pycasp.specializers.svm.custom import CustomKernel
 from pycasp.specializers.svm.kernel import Kernel, check_choice
 from pycasp.specializers.svm.machine import Decider, Machine, vote
+from pycasp.specializers.svm.pairs import Classes
 from pycasp.specializers.svm.smo import HEURISTICS
 from pycasp.specializers.svm.sums import collapse
 from pycasp.specializers.svm.table import Tables
@@ -105,7 +106,7 @@ class SVM:
                 "gamma, coef0 and degree mean nothing to a kernel of your own. Leave them out, and "
                 "write any constants into the function."
             )
-        training = Training(backend, table, function, codes, costs, options)
+        training = Training(backend, table, function, Classes.of(codes, costs), options)
         machine, objective, progress = training.fit(classes)
         training.warn_unless_solved(progress.gaps, classes)
         if probability:

@@ -40,12 +40,31 @@ class Classes:
     members: Indices
     starts: Indices
     costs: Doubles
+    targets: Doubles | None = None
+    """The objective's linear term for each member, unless that is its y."""
+    betas: Doubles | None = None
+    """Where each starts, unless at 0. That fixes their sum."""
 
     @classmethod
     def of(cls, codes: Indices, costs: Doubles) -> "Classes":
         members = np.argsort(codes, kind="stable")
         members = members[costs[members] > 0]
         return cls(members, np.append([0], np.bincount(codes[members]).cumsum()), costs[members])
+
+    @classmethod
+    def for_regression(cls, targets: Doubles, epsilon: float, costs: Doubles) -> "Classes":
+        """Each row is in both: one variable pulls the function up to its tube, and one down."""
+        rows = np.flatnonzero(costs > 0)
+        edges = np.append(targets[rows] - epsilon, targets[rows] + epsilon)
+        return cls(np.tile(rows, 2), np.arange(3) * len(rows), np.tile(costs[rows], 2), edges)
+
+    @classmethod
+    def for_outliers(cls, nu: float, costs: Doubles) -> "Classes":
+        """One class, whose alphas add up to `nu` times the costs (Schölkopf et al., 2001)."""
+        rows = np.flatnonzero(costs > 0)
+        own, n = costs[rows], len(rows)
+        betas = (nu * own.sum() - (own.cumsum() - own)).clip(0, own)
+        return cls(rows, np.array([0, n, n]), own, np.zeros(n), betas)
 
     def sizes(self, pairs: Indices) -> Indices:
         sizes = self.starts[1:] - self.starts[:-1]
@@ -54,7 +73,10 @@ class Classes:
     def thinned(self, step: int) -> "Classes":
         """The first member of each class, and every `step`th after it."""
         kept = np.concatenate([np.arange(*span, step) for span in itertools.pairwise(self.starts)])
-        return Classes(self.members[kept], kept.searchsorted(self.starts), self.costs[kept])
+        others = (None if each is None else each[kept] for each in (self.targets, self.betas))
+        return Classes(
+            self.members[kept], kept.searchsorted(self.starts), self.costs[kept], *others
+        )
 
 
 @functools.lru_cache(maxsize=8)
@@ -88,7 +110,11 @@ def solve_pairs(
         if held_out:
             limits[held_out(np.repeat(numbers, sizes[numbers]), members)] = 0
         box = np.minimum(limits, 0), np.maximum(limits, 0)
-        state = State(np.zeros(len(y)), y, *box, diagonal[members])
+        targets = y if classes.targets is None else classes.targets[members]
+        state = State(np.zeros(len(y)), targets, *box, diagonal[members])
+        if classes.betas is not None:
+            rows, beta = classes.members[members], classes.betas[members]
+            state = state._replace(beta=beta, gradient=targets - task.effect(rows, beta, rows))
         if size := int(working_sets[numbers[0]]):
             solver = None  # Its cache would count against the same bound.
             limit = int(max_steps[numbers[0]])

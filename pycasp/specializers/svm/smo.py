@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pycasp.backends.base import Backend, Buffer
+from pycasp.backends.base import Backend, Buffer, Target
 from pycasp.backends.device import GPU
 from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.svm.kernel import Kernel
 from pycasp.specializers.svm.layout import Layout, Points
 from pycasp.specializers.svm.spec import MAX_GPU_VARIABLES
+from pycasp.specializers.svm.sums import Sums, Weights, can_collapse, collapse
 from pycasp.specializers.svm.table import Table
 
 HEURISTICS = ("first", "second", "adaptive")
@@ -81,6 +82,18 @@ class Task:
             np.where(state.upper - state.beta > margin, state.gradient, -np.inf),
             np.where(state.beta - state.lower > margin, state.gradient, np.inf),
         )
+
+    def effect(self, members: Indices, changes: Doubles, rows: Indices) -> Doubles:
+        """What these changes to the members' betas add to the decision values of some rows."""
+        moved, no_offset = np.flatnonzero(changes), np.zeros(1)
+        pivots, weights = members[moved], Weights.one_row(changes[moved])
+        if isinstance(self.backend.target, Target) and can_collapse(self.layout, 1, len(pivots)):
+            planes = collapse(self.table.take(pivots), weights, self.layout)
+            sums = Sums.linear(self.backend, self.layout, planes, no_offset)
+        else:
+            where = self.backend, self.layout, self.kernel, self.points
+            sums = Sums.over(*where, pivots, weights, no_offset)
+        return sums.at(self.points, rows)[:, 0]
 
 
 class Solver:

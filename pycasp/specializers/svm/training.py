@@ -54,12 +54,11 @@ class Training:
         backend: Backend,
         table: Table,
         kernel: Kernel,
-        codes: Indices,
-        costs: Doubles,
+        classes: Classes,
         options: Options,
     ) -> None:
+        self._classes, costs = classes, classes.costs
         bound = check_size(table, kernel, float(costs.max()) * len(costs))
-        self._classes = classes = Classes.of(codes, costs)
         self._pairs = all_pairs(len(classes.starts) - 1)
         sizes = classes.sizes(self._pairs)
         scale = costs.max() * sizes.max() ** 0.5
@@ -104,6 +103,16 @@ class Training:
         vectors, by_class = self._take(support), np.diff(before[classes.starts])
         machine = Machine(task.kernel, labels, vectors, by_class, support, weights, biases)
         return machine, objective, Progress(steps, gaps)
+
+    def fit_function(self) -> tuple[Machine, Progress]:
+        """The one function of a regression or of one class, with its support vectors in order."""
+        task, classes = self._task, self._classes
+        (solved,) = solve_pairs(task, classes, self._pairs, self._working_sets, self._max_steps)
+        betas = np.asarray(np.bincount(classes.members, solved.state.beta), np.float64)
+        support = np.flatnonzero(betas)
+        weights, counts = Weights.one_row(betas[support]), np.array([len(support), 0])
+        parts = np.arange(2), self._take(support), counts, support, weights, solved.biases
+        return Machine(task.kernel, *parts), Progress(solved.steps, solved.gaps)
 
     def calibrate(self, sample_weight: Doubles, seed: int | None) -> Doubles:
         """Each pair's sigmoid, fitted to the decision values of rows while they are held out."""

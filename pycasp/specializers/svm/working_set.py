@@ -10,12 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.backends.base import Target
 from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.svm.smo import Solver, State, Task
-from pycasp.specializers.svm.sums import Sums, Weights, can_collapse, collapse
 
-_ONE_PROBLEM, _NO_OFFSET = np.array([[0, 1]]), np.zeros(1)
+_ONE_PROBLEM = np.array([[0, 1]])
 
 # A round ends once its gap is this share of the whole problem's, or after so many steps for each
 # row. Going further would polish an answer that the next round spoils.
@@ -63,7 +61,7 @@ class WorkingSets:
     def take_over(self, other: "WorkingSets") -> None:
         """Start from its solution, with gradients from our own kernel values."""
         beta, members = other.solve().beta, self._members
-        self._all.gradient[:] -= self._effect(members, beta - self._all.beta, members)
+        self._all.gradient[:] -= self._task.effect(members, beta - self._all.beta, members)
         self._all.beta[:], self._steps_left, self.steps = beta, other._steps_left, other.steps
 
     def solve(self) -> State:
@@ -116,21 +114,9 @@ class WorkingSets:
         others[working] = False
         if others.any():
             rows = self._members[self._active[others]]
-            state.gradient[others] -= self._effect(members, after.beta - before.beta, rows)
+            state.gradient[others] -= self._task.effect(members, after.beta - before.beta, rows)
         state.beta[working], state.gradient[working] = after.beta, after.gradient
         return int(steps[0])
-
-    def _effect(self, members: Indices, changes: Doubles, rows: Indices) -> Doubles:
-        """What these changes to the members' betas add to the decision values of some rows."""
-        task, moved = self._task, np.flatnonzero(changes)
-        pivots, weights = members[moved], Weights.one_row(changes[moved])
-        if isinstance(task.backend.target, Target) and can_collapse(task.layout, 1, len(pivots)):
-            planes = collapse(task.table.take(pivots), weights, task.layout)
-            sums = Sums.linear(task.backend, task.layout, planes, _NO_OFFSET)
-        else:
-            where = task.backend, task.layout, task.kernel, task.points
-            sums = Sums.over(*where, pivots, weights, _NO_OFFSET)
-        return sums.at(task.points, rows)[:, 0]
 
     def _write_back(self) -> None:
         self._all.beta[self._active] = self._state.beta
@@ -147,7 +133,7 @@ class WorkingSets:
         self._write_back()
         for positions, beta in self._aside:
             changes, rows = self._all.beta - beta, self._members[positions]
-            self._all.gradient[positions] -= self._effect(self._members, changes, rows)
+            self._all.gradient[positions] -= self._task.effect(self._members, changes, rows)
         self._state, self._active, self._aside = self._all, np.arange(len(self._members)), []
 
 

@@ -13,7 +13,7 @@
 <%include file="custom/operands.h.mako"/>
 <%include file="/common/plan.h.mako" args="qualifier='INLINE'"/>
 
-<% ways = "abcd"[: registers // 8 if inline_maths and n_calls else 1] %>\
+<% ways = "abcd"[: n_ways if inline_maths else 1] %>\
 /* Several vectors go in step where one alone would be a long chain of latencies. Those that would
  * lie past the last do the last again. */
 enum { WAYS = ${len(ways)} };

@@ -112,3 +112,7 @@ EXPORT int gmm_adapt(
     }
     return DONE;
 }
+% if limits:
+
+<%include file="gmm/steps.h.mako"/>
+% endif

@@ -53,7 +53,9 @@ static Work *label_tile(const Pass *pass, Slice *slice)
     w->n_rows = smaller(TILE, slice->end - slice->position);
     next_weights(slice, pass->weights, w->weight);
     w->rows = next_tile(slice, pass->x, D, (real *)(w->columns + D));
+    prefetch(slice, pass->x, D, 0, 2);
     find_labels(&pass->centres, w);
+    prefetch(slice, pass->x, D, 1, 2);
     return w;
 }
 
@@ -71,28 +73,30 @@ static double sum_slice(const Pass *pass, Slice slice, void *slot)
     const int D = FEATURES(pass->centres.n_features), width = row_vectors(D);
     const ivec real_columns = lane_numbers() < D % LANES;
     const vec one = keep(lane_numbers() == D % LANES, splat(1));
+    const vec *const centres = pass->centres.padded;
     double total = 0;
     while (slice.position < slice.end) {
         const Work *w = label_tile(pass, &slice);
-        vec squares = splat(0);
-        for (int i = 0; i < w->n_rows; i++) {
-            const int64_t m = ((const lane_int *)w->label)[i];
-            if (m < 0)
+        const lane_int *const labels = (const lane_int *)w->label;
+        const real *const weights = (const real *)w->weight, *x = w->rows;
+        vec squares = splat(0), others = splat(0);  /* They take turns, so neither waits. */
+        for (int i = 0, n = w->n_rows; i < n; i++, x += D) {
+            if (labels[i] < 0)
                 return __builtin_inf();
-            const real weight = ((const real *)w->weight)[i], *x = w->rows + i * D;
-            const vec *centre = pass->centres.padded + m * width;
-            vec *sums = (vec *)slot + m * width;
+            const vec *centre = centres + labels[i] * width, weight = splat(weights[i]);
+            vec *sums = (vec *)slot + labels[i] * width;
             const vec last = keep(real_columns, load(x + (width - 1) * LANES) - centre[width - 1]);
             vec square = last * last;
-            for (int v = 0; v < width - 1; v++) {
+            ${"UNROLL " if n_features else ""}for (int v = 0; v < width - 1; v++) {
                 const vec z = load(x + v * LANES) - centre[v];
                 sums[v] += z * weight;
                 square += z * z;
             }
             sums[width - 1] += (last + one) * weight;
-            squares += square * weight;
+            const vec next = others + square * weight;
+            others = squares, squares = next;
         }
-        total += sum_of_lanes(squares);
+        total += sum_of_lanes(squares + others);
     }
     return total;
 }

@@ -88,7 +88,7 @@ static void write_rows(const vec *columns, int64_t n, int count, float *out)
             out[i * n + c] = columns[c][i];
 }
 
-enum { SHARE = 16 * LANES };  /* Frames that a thread takes at a time. */
+enum { SHARE = ${share} };  /* Frames that a thread takes at a time. */
 
 EXPORT int spectra(
     int threads, ${real}_array samples, int64_t hop, ${real}_array taper, ${real}_array turns,

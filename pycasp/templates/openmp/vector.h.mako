@@ -19,8 +19,40 @@ INLINE vec splat(real x) { return x - (vec){0}; }
 INLINE vec keep(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
 
 INLINE ivec choose(ivec mask, ivec a, ivec b) { return (mask & a) | (~mask & b); }
-INLINE vec vmin(vec a, vec b) { return (vec)choose(a < b, (ivec)a, (ivec)b); }
 INLINE ivec lane_numbers(void) { return (ivec){${", ".join(map(str, range(lanes)))}}; }
+
+<%
+    kind, size = ("ps", 4 * lanes) if single else ("pd", 8 * lanes)
+    has_them = f"defined({'__AVX512F__' if size == 64 else '__AVX__'}) && !defined(__clang__)"
+    register = "v" if size == 64 else "x"
+%>\
+/* For these two, gcc makes a chain of four instructions where x86 needs one or two. */
+INLINE vec vmin(vec a, vec b)
+{
+#if ${has_them}
+    vec least;
+    __asm__("vmin${kind} %2, %1, %0" : "=${register}"(least) : "${register}"(a), "${register}m"(b));
+    return least;
+#else
+    return (vec)choose(a < b, (ivec)a, (ivec)b);
+#endif
+}
+
+INLINE ivec if_less(vec a, vec b, ivec then, ivec otherwise)
+{
+#if ${has_them}
+% if size == 64:
+    uint16_t mask;
+    __asm__("vcmplt${kind} %2, %1, %0" : "=Yk"(mask) : "v"(a), "v"(b));
+    __asm__("vmova${kind} %1, %0%{%2%}" : "+v"(otherwise) : "v"(then), "Yk"(mask));
+% else:
+    __asm__("vblendv${kind} %2, %1, %0, %0" : "+x"(otherwise) : "x"(then), "x"(a < b));
+% endif
+    return otherwise;
+#else
+    return choose(a < b, then, otherwise);
+#endif
+}
 
 /* These load once, where a compiler would load again for each use and run out of load ports. */
 INLINE vec load_once(const vec *p) { return *(const volatile vec *)p; }

@@ -63,7 +63,8 @@ def test_many_models_share_each_launch(backend, monkeypatch):
     models = [gmm_of(START) for _ in range(16)]
     train_many(models, X, [[(500 * k, 500 * k + 500)] for k in range(16)], **steps(3))
     score_many(models, X)
-    assert launches == ["gmm_accumulate"] * 4 + ["gmm_score"]
+    training = ["gmm_steps"] if backend.device is None else ["gmm_accumulate"] * 4
+    assert launches == [*training, "gmm_score"]
 
 
 def test_if_one_fails_none_is_changed():

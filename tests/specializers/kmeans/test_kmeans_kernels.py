@@ -21,7 +21,8 @@ def assert_exact(backend, x, centres, weights=None):
     assert_allclose(nearest, distances.min(axis=1), rtol=tolerance)  # A near tie may go either way.
 
     shares = np.eye(len(centres))[labels].T * (1 if weights is None else weights)
-    inertia, means = lloyd.step(centres)
+    inertia, means, counts = lloyd.step(centres)
+    assert_allclose(counts, shares.sum(axis=1), rtol=tolerance)
     assert inertia == pytest.approx(shares.sum(axis=0) @ nearest, rel=tolerance)
     won = shares.any(axis=1)
     assert_allclose(means[won], shares[won] @ x / shares[won].sum(axis=1)[:, None], atol=tolerance)

@@ -44,9 +44,11 @@ static bool accumulate(Pass *pass, double *totals)
     for (int64_t s = 0; s < n; s++)
         most_tiles = smaller(n, larger(most_tiles, pass->jobs[slices[s].job].slice_rows / TILE));
 
-    pass->works = make_works(pass, most_tiles, tile_bytes(D));
+    if (!pass->works) {  /* They serve any later passes of the launch. */
+        pass->works = make_works(pass, most_tiles, tile_bytes(D));
+        pass->cells = list_cells(D, n_cells(D));
+    }
     void *scratch = allocate(scratch_bytes(pass));
-    pass->cells = list_cells(D, n_cells(D));
     double *scores = allocate(n * sizeof(double)), *z = allocate(threads * D * sizeof(double));
     const bool done = pass->works && pass->cells && scratch && scores && z;
 

@@ -109,7 +109,9 @@ static bool accumulate(Pass *pass, double *totals)
 {
     const int64_t more = sizeof(Panel) + (pass->most_components + 1) * sizeof(Chosen)
                        + pass->n_features * sizeof(double);
-    pass->works = make_works(pass, pass->slices.threads, more);
-    pass->cells = list_cells(pass->n_features, sum_width(pass->n_features));
+    if (!pass->works) {  /* They serve any later passes of the launch. */
+        pass->works = make_works(pass, pass->slices.threads, more);
+        pass->cells = list_cells(pass->n_features, sum_width(pass->n_features));
+    }
     return pass->works && pass->cells && sum_in_rounds(pass, totals);
 }

@@ -53,7 +53,7 @@ INLINE void keep_nearest(Work *w, int v, lane_int m, int n, vec distances[][BLOC
     ivec label = w->label[v];
     UNROLL for (int k = 0; k < n; k++) {
         const vec distance = distances[k][v % BLOCK_VECTORS];
-        label = choose(distance < least, (ivec){0} + (m + k), label);
+        label = if_less(distance, least, (ivec){0} + (m + k), label);
         least = vmin(distance, least);
     }
     w->least[v] = least;

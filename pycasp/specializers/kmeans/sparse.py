@@ -1,0 +1,105 @@
+"""Lloyd's algorithm on sparse rows, on the host: the passes, their spec and their twins."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from pycasp.backends.base import Backend, Buffer, Hardware
+from pycasp.specializers.arguments import Doubles, Indices
+from pycasp.specializers.kmeans.lloyd import Step
+from pycasp.specializers.shapes import number_variables
+
+_WHOLE_VECTORS = 8  # Centres: a multiple of every vector's lanes.
+
+
+class SparseTwins:
+    """Those of `sparse_kmeans.c.mako`."""
+
+    @staticmethod
+    def label_rows(
+        first: int, last: int, starts: Indices, places: Indices, values: Doubles, centres: Doubles,
+        norms: Doubles, labels: Indices, least: Doubles,
+    ) -> None:  # fmt: skip
+        x = csr_array((values, places, starts), (len(labels), len(centres)))
+        parts = norms - 2 * (x[first:last] @ centres)
+        labels[first:last], least[first:last] = parts.argmin(axis=1), parts.min(axis=1)
+
+    @staticmethod
+    def average_columns(
+        starts: Indices, places: Indices, values: Doubles, labels: Indices, shares: Doubles,
+        means: Doubles,
+    ) -> None:  # fmt: skip
+        cells = np.arange(0, means.size, means.shape[1]).repeat(np.diff(starts)) + labels[places]
+        means[:] = np.bincount(cells, shares[places] * values, means.size).reshape(means.shape)
+
+
+@dataclass(frozen=True)
+class SparseSpec:
+    @property
+    def template(self) -> str:
+        return "sparse_kmeans"
+
+    @property
+    def twins(self) -> object:
+        return SparseTwins
+
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        return number_variables(target, 8)
+
+
+class SparseLloyd:
+    """As `Lloyd`, for a CSR array whose indices have been checked and are unique."""
+
+    def __init__(self, backend: Backend, x: Any, weights: Doubles) -> None:
+        self._backend, self._x, self._weights = backend, x, weights
+        self._rows = self._upload(x)
+
+    def predict(self, centres: Doubles) -> Indices:
+        return self._label(centres)[0]
+
+    def step(self, centres: Doubles) -> Step:
+        backend, (M, D), (labels, least) = self._backend, centres.shape, self._label(centres)
+        counts = np.asarray(np.bincount(labels, self._weights, M), np.float64)
+        shares = self._weights / np.where(counts > 0, counts, 1)[labels]
+        out = backend.empty((D, M), np.float64)
+        given = map(backend.upload, (labels, shares))
+        backend.launch(SparseSpec(), "average_columns", *self._columns, *given, out)
+        means = backend.download(out).T
+        means[counts == 0] = centres[counts == 0]
+        return Step(float(((least + self._norms).clip(0) * self._weights).sum()), means, counts)
+
+    def distances(self, centres: Doubles) -> Doubles:
+        """(N,): each row's squared distance to the nearest centre."""
+        return np.asarray((self._label(centres)[1] + self._norms).clip(0))
+
+    @functools.cached_property
+    def _columns(self) -> list[Buffer]:
+        return self._upload(self._x.tocsc())
+
+    @functools.cached_property
+    def _norms(self) -> Doubles:
+        x = self._x
+        squares = csr_array((np.square(x.data, dtype=np.float64), x.indices, x.indptr), x.shape)
+        return np.asarray(squares.sum(axis=1))
+
+    def _upload(self, x: Any) -> list[Buffer]:
+        arrays = (x.indptr, np.int64), (x.indices, np.int64), (x.data, np.float64)
+        return [self._backend.upload(np.require(a, t, ["C", "ALIGNED"])) for a, t in arrays]
+
+    def _label(self, centres: Doubles) -> tuple[Indices, Doubles]:
+        backend, (M, D), N = self._backend, centres.shape, self._x.shape[0]
+        table = np.zeros((D, width := M + -M % _WHOLE_VECTORS))
+        table[:, :M] = centres.T
+        norms = np.einsum("dm,dm->m", table, table)
+        norms[M:] = np.inf
+        model = backend.upload(table), backend.upload(norms)
+        results = backend.empty((N,), np.int64), backend.empty((N,), np.float64)
+        at_once = backend.work_per_launch // (64 * width * (self._x.nnz // N + 1)) + 1
+        for first in range(0, N, at_once):
+            span = first, min(first + at_once, N)
+            backend.launch(SparseSpec(), "label_rows", *span, *self._rows, *model, *results)
+        return backend.download(results[0]), backend.download(results[1])

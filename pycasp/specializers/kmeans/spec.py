@@ -1,0 +1,83 @@
+"""Which k-means kernels are wanted: the rule, and the candidates that tuning times."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pycasp.backends.base import Choice, Hardware
+from pycasp.backends.device import GPU
+from pycasp.specializers.kmeans import twins
+from pycasp.specializers.shapes import (
+    WARP,
+    RegisterBlock,
+    bucket,
+    bucket_name,
+    fixed_features,
+    lanes,
+    row_variables,
+    tile_variables,
+    warp_rows,
+)
+
+
+@dataclass(frozen=True)
+class KMeansSpec:
+    n_features: int | None
+    itemsize: int
+    tile_rows: int
+    block: RegisterBlock
+    """So many centres, by so many vectors of rows."""
+
+    def __str__(self) -> str:
+        return f"{self.tile_rows}-row tiles, {self.block} blocks"
+
+    @property
+    def template(self) -> str:
+        return "kmeans"
+
+    @property
+    def twins(self) -> object:
+        return twins
+
+    def work(self, n_centres: int, n_features: int) -> int:
+        """The most that one row costs, in float32 multiply-adds."""
+        return n_centres * (2 * n_features + 8) * self.itemsize // 4
+
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        shape, height = (self.itemsize, self.n_features, self.tile_rows), self.block.height
+        if isinstance(target, GPU):
+            return tile_variables(target, *shape, height, height) | {"direct": True}
+        return row_variables(target, *shape) | {"block": self.block}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a choice is made for. Counts of centres are bucketed, and rows play no part."""
+
+    itemsize: int
+    n_features: int
+    max_centres: int
+
+    @classmethod
+    def of(cls, itemsize: int, n_features: int, n_centres: int) -> "Shape":
+        return cls(itemsize, n_features, bucket(n_centres))
+
+    def __str__(self) -> str:
+        centres = bucket_name(self.max_centres)
+        return f"KMeans, float{8 * self.itemsize}, D = {self.n_features}, M = {centres}"
+
+    def rule(self, target: Hardware) -> Choice[KMeansSpec]:
+        return Choice(
+            self.candidates(target)[0], "by rule: the largest block that the registers hold"
+        )
+
+    def candidates(self, target: Hardware) -> list[KMeansSpec]:
+        if isinstance(target, GPU):
+            rows = warp_rows(self.itemsize)
+            tilings = [(rows, RegisterBlock(4, rows // WARP))]
+        else:
+            vectors = 4 if target.vector_registers >= 32 else 2
+            tiles = [n for n in (64, 32, 128) if n >= vectors * lanes(target, self.itemsize)]
+            tilings = [(n, RegisterBlock(height, vectors)) for height in (6, 4) for n in tiles]
+        return [
+            KMeansSpec(fixed_features(self.n_features), self.itemsize, *each) for each in tilings
+        ]
