@@ -18,6 +18,7 @@ from pycasp.specializers.shapes import number_variables
 
 if TYPE_CHECKING:  # Every command imports this module, and most have no use for the GMM.
     from pycasp.specializers.gmm.choice import Shape
+    from pycasp.specializers.trials import Tuned
 
 __all__ = [
     "GPU",
@@ -36,6 +37,7 @@ __all__ = [
     "number_variables",
     "settings",
     "tune",
+    "tune_network",
 ]
 
 
@@ -70,15 +72,25 @@ def gmm_shape(cvtype: str, dtype: str, n_features: int, n_components: int) -> "S
 
 def choices(shapes: list["Shape"]) -> dict[str, str]:
     """The kernels that these shapes and all the tuned ones would run on, and why."""
+    from pycasp.specializers.network.choice import tuned as tuned_networks
+
     backend = backends.select("GMM")
-    if backend.name == "numpy":
-        return {}
-    chosen = {str(shape): backend.choose(shape) for shape in shapes}
-    return {**backend.tuned()} | {name: f"{c.spec} ({c.reason})" for name, c in chosen.items()}
+    chosen = {str(shape): backend.choose(shape) for shape in shapes if backend.name != "numpy"}
+    ruled = {name: f"{c.spec} ({c.reason})" for name, c in chosen.items()}
+    return {**backend.tuned(), **tuned_networks(), **ruled}
 
 
-def tune(shape: "Shape") -> Choice[Any]:
-    """Time the candidates on made-up data, and keep the winner in place of any earlier one."""
-    from pycasp.specializers.gmm import choice
+def tune(component: str, **sizes: Any) -> "Tuned":
+    """Time the candidates on made-up data, and keep each winner in place of any earlier one.
 
-    return choice.tune(backends.select("GMM"), *choice.made_up(shape))
+    `specializers/trials.py` names the components and the sizes.
+    """
+    from pycasp.specializers import trials
+
+    return trials.TUNERS[component](trials.Sizes(**sizes))
+
+
+def tune_network(network: "pycasp.Network", row: tuple[int, ...], *, quantize: bool) -> "Tuned":
+    """The same for `map_rows`, with rows of this shape."""
+    shape = network._shape(row, quantize)
+    yield str(shape), network._tune(shape)

@@ -50,6 +50,9 @@ class Tuner:
         choice = self._choices[problem] = Choice(candidates[winner], reason, seconds)
         return choice
 
+    def tuned(self) -> Mapping[str, str]:
+        return {r.problem: f"{r.winner} ({r.reason})" for r in self.records.every()}
+
     def _look_up(self, problem: Problem[SpecT]) -> Choice[SpecT]:
         record = self.records.find(str(problem))
         if record and (spec := self._candidates(problem).get(record.winner)):
@@ -85,7 +88,7 @@ class CompilingBackend(Backend):
         return self._tuner.tune(problem, trial, self._build_together)
 
     def tuned(self) -> Mapping[str, str]:
-        return {r.problem: f"{r.winner} ({r.reason})" for r in self._tuner.records.every()}
+        return self._tuner.tuned()
 
     def describe(self) -> dict[str, str]:
         return {

@@ -20,7 +20,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -34,6 +34,7 @@ from pycasp.jit.render import Source
 MAX_BYTES = 500_000_000  # Some thousands of libraries for a processor, or hundreds for a GPU.
 
 _LIBRARY, _CHECKSUM, _LOG = "kernel.so", "kernel.sha256", "build.log"
+_DATA, _DATA_CHECKSUM = "data", "data.sha256"
 
 # The folder may hold other people's files too, and only what has these names is ours to remove.
 _OURS = re.compile(r"[a-z_]+-[0-9a-f]{24}(\.failed|\.json)?")
@@ -93,6 +94,25 @@ class Cache:
             (scratch / name).write_text(text, encoding="utf-8")
             _publish(scratch / name, scratch.with_name(f"{name}.json"))
         _remove(scratch)
+
+    def made(self, name: str, make: Callable[[], bytes]) -> bytes:
+        """An entry that is data and not a library. It is made unless a sound copy is there."""
+        entry = self.folder / name
+        with contextlib.suppress(OSError):
+            content = (entry / _DATA).read_bytes() if self.folder.is_absolute() else b""
+            if content and _data_checksum(name, content) == (entry / _DATA_CHECKSUM).read_bytes():
+                with contextlib.suppress(OSError):
+                    os.utime(entry)
+                return content
+        content = make()
+        self._trim()
+        scratch = self._scratch_folder()
+        with contextlib.suppress(OSError):
+            (scratch / _DATA).write_bytes(content)
+            (scratch / _DATA_CHECKSUM).write_bytes(_data_checksum(name, content))
+            _publish(scratch, scratch.with_name(name))
+        _remove(scratch)
+        return content
 
     def find(
         self, name: str, source: Source, compiler: Compiler, flags: Sequence[str]
@@ -176,6 +196,10 @@ def _checksum(entry: Path, source: Source, text: str) -> bytes:
     """It covers the key too, so that a sound library under the wrong name does not pass."""
     content = (entry / _LIBRARY).read_bytes() + (source.key + text).encode()
     return hashlib.sha256(content).hexdigest().encode()
+
+
+def _data_checksum(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).hexdigest().encode()
 
 
 def _text(path: Path) -> str:

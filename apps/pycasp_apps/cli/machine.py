@@ -2,16 +2,18 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from pycasp_apps.cli.common import Command, configuration_options, tell
 
 # Diarization's models have up to 32 components. The thesis's start with 5, and can merge to 80.
 _DIARIZATION_COMPONENTS = (5, 10, 20, 40, 80)
+_TUNABLE = ("gmm", "kmeans", "svm", "features", "functions", "networks")
 
 
 def _shape_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -50,21 +52,46 @@ def info(**shape: Any) -> None:
 
 
 @click.command(cls=Command)
+@click.argument("what", nargs=-1, type=click.Choice(_TUNABLE))
 @_shape_options
-def tune(**shape: Any) -> None:
-    """Time the GMM's kernels, and use the fastest on this machine from now on.
+@click.option(
+    "--rows", type=click.IntRange(min=1024), default=4000, show_default=True, help="The SVM's rows."
+)
+@click.pass_context
+def tune(context: click.Context, /, what: tuple[str, ...], **sizes: Any) -> None:
+    """Time the ways to run each component, and use the fastest on this machine from now on.
 
-    By default it tunes diarization's shapes. --features and --components may be repeated.
+    It tunes those that you name, or else all of them, for diarization's sizes. Networks that have
+    not been downloaded are left out unless you name them. Sizes with no name are the GMM's, and
+    --features and --components may be repeated.
     """
     from pycasp import experimental
 
-    for problem in _shapes(**shape):
-        choice = experimental.tune(problem)
-        click.echo(problem)
-        for name, seconds in sorted(choice.seconds.items(), key=lambda item: item[1]):
-            mark = "*" if name == str(choice.spec) else " "
-            click.echo(f"{mark} {name:<40}{seconds * 1e3:9.2f} ms")
-        click.echo(f"  {choice.reason}\n")
+    sources = {name: context.get_parameter_source(name) for name in sizes}
+    given = {name for name, source in sources.items() if source is not ParameterSource.DEFAULT}
+    for name in what or (["svm" if "rows" in given else "gmm"] if given else _TUNABLE):
+        is_network = name == "networks"
+        results = _tune_networks(bool(what)) if is_network else experimental.tune(name, **sizes)
+        for problem, choice in results:
+            click.echo(problem)
+            for spec, seconds in sorted(choice.seconds.items(), key=lambda item: item[1]):
+                mark = "*" if spec == str(choice.spec) else " "
+                click.echo(f"{mark} {spec:<40}{seconds * 1e3:9.2f} ms")
+            click.echo(f"  {choice.reason}\n")
+
+
+def _tune_networks(may_download: bool) -> Iterator[tuple[str, Any]]:
+    from pycasp import experimental
+    from pycasp_apps.common import pretrained
+
+    for model in pretrained.MODELS:
+        if may_download or pretrained.locate(model):
+            network = pretrained.load(model)
+            quantize = pretrained.may_quantize(model, network)
+            for problem, choice in experimental.tune_network(
+                network, model.takes, quantize=quantize
+            ):
+                yield f"{problem}: the {model.role} model", choice
 
 
 @click.group(params=configuration_options())

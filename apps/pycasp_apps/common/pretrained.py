@@ -6,7 +6,6 @@ the Hugging Face hub's cache, which is downloaded if need be.
 
 import contextlib
 import hashlib
-import itertools
 import os
 import queue
 import shlex
@@ -14,7 +13,6 @@ import sys
 import threading
 import warnings
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -51,8 +49,8 @@ class Pretrained(NamedTuple):
     takes: tuple[int, ...]
     gives: tuple[int | None, ...]
     """Both shapes are those of one row of a batch. None is any length."""
-    batch: int
-    """Rows. More would be hardly faster, and take more memory."""
+    quantize: bool
+    """Whether the pinned file has been found as accurate with 8-bit weights."""
 
     @property
     def key(self) -> str:
@@ -75,7 +73,7 @@ SEGMENTATION = Pretrained(
     sha256="057ee564753071c0b09b5b611648b50ac188d50846bff5f01e9f7bbf1591ea25",
     takes=(1, 160_000),
     gives=(589, 7),
-    batch=1,
+    quantize=True,
 )
 SPEAKER = Pretrained(
     role="speaker",
@@ -87,13 +85,12 @@ SPEAKER = Pretrained(
     sha256="aa3cfc16963a10586a9393f5035d6d6b57e98d358b347f80c2a30bf4f00ceba2",
     takes=(200, 80),  # Exports differ in how they pool what is left over from 200 frames.
     gives=(None,),
-    batch=2,
+    quantize=False,
 )
 MODELS = (SEGMENTATION, SPEAKER)
 
 _announced: set[str] = set()
 """The fallbacks that this process has warned of. The hub is not asked again after one."""
-_digests: "weakref.WeakKeyDictionary[pycasp.Network, str]" = weakref.WeakKeyDictionary()
 _loaded: dict[str, tuple[object, pycasp.Network]] = {}
 """By role: what the network that was used last was made from, and that network."""
 _warm: "weakref.WeakSet[pycasp.Network]" = weakref.WeakSet()
@@ -104,8 +101,7 @@ def load(model: Pretrained, *, backend: str | None = None) -> pycasp.Network:
     path = locate(model) or _from_hub(model, PROBE_SECONDS)
     key = path, _checked_digest(model, path), backend or settings("Network")
     if model.role not in _loaded or _loaded[model.role][0] != key:
-        network = _open(model, path, backend)
-        _loaded[model.role], _digests[network] = (key, network), key[1]
+        _loaded[model.role] = key, _open(model, path, backend)
     return _loaded[model.role][1]
 
 
@@ -123,11 +119,6 @@ def load_if_possible(
     except pycasp.BackendError as error:  # The kernels may still have their GPU.
         _announce("Running the networks on the CPU.", error)
         return load(model, backend="auto")
-
-
-def digest_of(network: pycasp.Network) -> str:
-    """The SHA-256 of the file that `load` made it from."""
-    return _digests[network]
 
 
 def locate(model: Pretrained) -> Path | None:
@@ -169,16 +160,12 @@ def run(
     model: Pretrained, network: pycasp.Network, rows: Iterable[NDArray[np.float32]]
 ) -> Iterator[NDArray[np.float32]]:
     """The network's output for each row. They go through it in batches, on all the cores."""
-    (shape,), remaining = network.inputs.values(), iter(rows)
-    size, counts = shape[0] or model.batch, deque[int]()
+    for result in network.map_rows(rows, quantize=may_quantize(model, network)):
+        yield _output(model, network, result)
 
-    def batches() -> Iterator[NDArray[np.float32]]:
-        while some := list(itertools.islice(remaining, size)):
-            counts.append(len(some))
-            yield np.resize(some, (size, *model.takes))  # Rows are repeated to fill the last.
 
-    for result in network.map(batches(), same_shapes=True):
-        yield from _output(model, network, result)[: counts.popleft()]
+def may_quantize(model: Pretrained, network: pycasp.Network) -> bool:
+    return model.quantize and network.sha256 == model.sha256
 
 
 def run_singly(
@@ -186,7 +173,7 @@ def run_singly(
 ) -> Iterator[NDArray[np.float32]]:
     """The same for rows of different lengths, or too few to fill a batch."""
     for result in network.map(row[None] for row in rows):
-        yield _output(model, network, result)[0]
+        yield _output(model, network, (result[0] if isinstance(result, tuple) else result)[0])
 
 
 @contextlib.contextmanager
@@ -208,8 +195,8 @@ def _announce(fallback: str, cause: Exception) -> None:
 
 def _output(model: Pretrained, network: pycasp.Network, result: Any) -> NDArray[np.float32]:
     output: NDArray[np.float32] = result[0] if isinstance(result, tuple) else result
-    if not _agree(output.shape[1:], model.gives):
-        raise _wrong_shape(model, network, f"gave {output.shape}")
+    if not _agree(output.shape, model.gives):
+        raise _wrong_shape(model, network, f"gave {(None, *output.shape)}")
     if not np.isfinite(output).all():
         raise ModelError(f"{network.path} gave NaN or infinity, so it may be damaged.")
     return output
@@ -263,14 +250,18 @@ def _digest(path: Path) -> str:
 
 def _hub() -> ModuleType:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # It reads this when it is imported.
-    import huggingface_hub
+    import huggingface_hub.constants
 
     return huggingface_hub
 
 
 def _in_hub_cache(model: Pretrained) -> Path | None:
-    found = _hub().try_to_load_from_cache(model.repository, model.filename, revision=model.revision)
-    return Path(found) if isinstance(found, str) else None
+    """By the cache's documented layout. Asking the client would import all its HTTP code."""
+    repository = f"models--{model.repository.replace('/', '--')}"
+    path = Path(
+        _hub().constants.HF_HUB_CACHE, repository, "snapshots", model.revision, model.filename
+    )
+    return path if path.is_file() else None
 
 
 def _from_hub(model: Pretrained, wait: float, *, replace: bool = False) -> Path:

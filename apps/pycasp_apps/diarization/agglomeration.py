@@ -32,6 +32,8 @@ THRESHOLD_AFTER_CHANGE, THRESHOLD_FOR_LONE_VOICE = 0.4, 0.6
 MIN_SHIFT_COSINE = 0.2  # It was 0.3 to 0.6 for a new channel, and under 0.1 for new people.
 # A speaker is halved to make up a count only if the halves could be two people.
 MAX_SIMILARITY_OF_HALVES = 0.85
+# Speakers are in doubt if they are this alike, or have such halves with this many pieces each.
+NEAR_THRESHOLD, MIN_HALF_SIZE = 0.65, 2.0
 
 # Sizes are in pieces of two seconds. A cluster's mean cosine starts from that of so many pairs.
 PRIOR_COSINE, PRIOR_PAIRS, MIN_COSINE = 0.55, 2.0, 0.3
@@ -62,6 +64,9 @@ class Pieces(NamedTuple):
         times = np.array([piece[len(piece) // 2] for piece in pieces])
         return cls(embeddings, sizes, times, np.array([clear[piece].sum() for piece in pieces]))
 
+    def take(self, chosen: Mask) -> "Pieces":
+        return Pieces._make(column[chosen] for column in self)
+
     def statistics(self) -> Doubles:
         """A row for each piece, such that a cluster's row is the sum of its pieces'.
 
@@ -85,6 +90,18 @@ def cluster(pieces: Pieces, min_speakers: int, max_speakers: int) -> tuple[Label
     while labels.max() + 1 < min_speakers:
         labels = _with_one_more(pieces, rows, labels)
     return labels, _cosines(pieces, rows, labels)
+
+
+def in_doubt(pieces: Pieces, labels: Labels) -> Mask:
+    """The speakers who could be one with another, or could be two people, if more were heard."""
+    rows = pieces.statistics()
+    sums = _sums(rows, labels)
+    doubtful = (similarities(sums, sums) * (1 - np.eye(len(sums)))).max(axis=1) > NEAR_THRESHOLD
+    for k in np.flatnonzero(~doubtful & (sums[:, SIZE] >= 2 * MIN_HALF_SIZE)):
+        halves = _sums_of(rows, _best_cut(pieces, np.flatnonzero(labels == k))[1])
+        are_unlike = similarities(halves, halves)[0, 1] < MAX_SIMILARITY_OF_HALVES
+        doubtful[k] = are_unlike and halves[:, SIZE].min() >= MIN_HALF_SIZE
+    return np.asarray(doubtful)
 
 
 def similarities(a: Doubles, b: Doubles) -> Doubles:
@@ -183,22 +200,24 @@ def _without_one(rows: Doubles, labels: Labels) -> Labels:
     return np.where(labels < 0, -1, conditions.joined([pair], len(sums))[labels])
 
 
+def _best_cut(pieces: Pieces, members: Labels) -> tuple[float, list[Labels]]:
+    """Across the direction in which they vary most: its gain by Ward's criterion, and halves."""
+    w, x = pieces.sizes[members], pieces.embeddings[members]
+    centred = (x - w @ x / w.sum()) * w[:, None]
+    order = np.argsort(centred @ np.linalg.svd(centred, full_matrices=False)[2][0] / w)
+    sums, sizes = centred[order].cumsum(axis=0)[:-1], w[order].cumsum()[:-1]
+    gains = (sums**2).sum(axis=1) * (1 / sizes + 1 / (w.sum() - sizes))
+    return gains.max(), np.split(members[order], [gains.argmax() + 1])
+
+
 def _with_one_more(pieces: Pieces, rows: Doubles, labels: Labels) -> Labels:
-    """Cut a speaker in two across the direction in which they vary most, by Ward's criterion.
+    """Cut in two the speaker who gains most by it.
 
     If that only halves one voice, the missing person has said little, and gets the oddest piece.
     """
-    cuts = []
-    for k in np.flatnonzero(np.bincount(labels) > 1):
-        members = np.flatnonzero(labels == k)
-        w, x = pieces.sizes[members], pieces.embeddings[members]
-        centred = (x - w @ x / w.sum()) * w[:, None]
-        order = np.argsort(centred @ np.linalg.eigh(centred.T @ centred)[1][:, -1] / w)
-        sums, sizes = centred[order].cumsum(axis=0)[:-1], w[order].cumsum()[:-1]
-        gains = (sums**2).sum(axis=1) * (1 / sizes + 1 / (w.sum() - sizes))
-        cuts.append((gains.max(), np.split(members[order], [gains.argmax() + 1])))
-    _, (moved, left) = max(cuts, key=lambda cut: cut[0])
-    halves = np.array([rows[moved].sum(axis=0), rows[left].sum(axis=0)])
+    everyone = (np.flatnonzero(labels == k) for k in np.flatnonzero(np.bincount(labels) > 1))
+    _, (moved, left) = max((_best_cut(pieces, each) for each in everyone), key=lambda cut: cut[0])
+    halves = _sums_of(rows, [moved, left])
     if similarities(halves, halves)[0, 1] > MAX_SIMILARITY_OF_HALVES:
         own = _cosines(pieces, rows, labels)[np.arange(len(labels)), labels]
         moved = np.where(np.bincount(labels)[labels] > 1, own, np.inf).argsort()[:1]
@@ -221,3 +240,7 @@ def _sums(rows: Doubles, labels: Labels) -> Doubles:
     sums = np.zeros((labels.max() + 1, rows.shape[1]))
     np.add.at(sums, labels[labels >= 0], rows[labels >= 0])
     return sums
+
+
+def _sums_of(rows: Doubles, groups: list[Labels]) -> Doubles:
+    return np.array([rows[members].sum(axis=0) for members in groups])

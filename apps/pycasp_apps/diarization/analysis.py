@@ -1,18 +1,20 @@
 """The neural method's one pass over a recording, and the kinds of frame that it finds."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from pycasp_apps.diarization.options import Models, Options, Spans
+from pycasp_apps.diarization.options import Options, Spans
 from pycasp_apps.diarization.recording import SpeechFeatures
 from pycasp_apps.speech import embeddings
 from pycasp_apps.speech.detector import (
     CERTAIN,
     LIKELY,
     MAX_PAUSE_FRAMES,
+    POSSIBLE,
     Speech,
     speech_in,
     speech_odds,
@@ -23,7 +25,6 @@ from pycasp_apps.speech.frames import (
     RATE,
     WINDOW,
     FilterBanks,
-    Frames,
     Samples,
     Source,
     frames_in,
@@ -31,16 +32,19 @@ from pycasp_apps.speech.frames import (
     sample_blocks,
     stretches,
 )
-from pycasp_apps.speech.masks import Mask, bridged, filled, in_runs, runs
-from pycasp_apps.speech.network import Activity, voice_activity
-from pycasp_apps.speech.segmentation import Segmentation, segment
+from pycasp_apps.speech.masks import Mask, bridged, filled, in_runs, runs, widened
+from pycasp_apps.speech.network import MARGIN, Activity, voice_activity
+from pycasp_apps.speech.segmentation import Block, Segmentation, place_windows, segment
 
 SECTION = 18_000  # Solo frames. GMMs work on one section at a time, so their cost is linear.
 MIN_AGREEMENT = 0.25  # Of a stretch that our own detector finds, for the rest of it to count too.
 REACH = 1000  # Frames. What only the network finds must be this near to what both do.
 CLEARLY_SOLO = 0.7  # A probability.
 
-_FRAMES_AT_ONCE = 2000
+NEAR_SPEECH = 100  # Frames. Any farther from what may be speech are not given to the network.
+HALF_PAUSE = 10  # Frames.
+
+_FRAMES_AT_ONCE = 4096 - 2 * MARGIN
 
 
 @dataclass(frozen=True)
@@ -62,20 +66,20 @@ class Analysis:
     @classmethod
     def of(cls, source: Source, rate: int | None, options: Options) -> "Analysis":
         """A file is never all in memory."""
-        blocks, spans = sample_blocks(source, rate, options.progress), options.speech
-        probabilities, spectra, banks = _one_pass(blocks, options.models)
-        return cls.of_frames(spectra, banks, Segmentation(probabilities, 0, len(spectra)), spans)
+        blocks = sample_blocks(source, rate, options.progress)
+        return cls.of_frames(*_one_pass(blocks, options), options.speech)
 
     @classmethod
     def of_frames(
         cls,
         spectra: FilterBanks,
         banks: FilterBanks,
+        activity: Activity,
         segmentation: Segmentation,
         spans: Spans | None = None,
     ) -> "Analysis":
         nobody, one, two = segmentation.counts().T
-        activity, voiced = voice_activity(spectra), nobody < 0.5
+        voiced = nobody < 0.5
         clear = (activity.odds > CERTAIN) & (one > CLEARLY_SOLO)
         speech = _agreed(voiced, activity) if spans is None else frames_in(spans, len(voiced))
         overlap = speech & (two > 0.5)
@@ -120,23 +124,47 @@ def _agreed(voiced: Mask, activity: Activity) -> Mask:
     return filled(ours, len(voiced)) | (voiced & filled(theirs, len(voiced)))
 
 
-def _one_pass(blocks: Iterator[Samples], models: Models) -> tuple[Frames, FilterBanks, FilterBanks]:
-    """The features are worked out as the samples go by on their way to the network."""
-    assert models.segmentation is not None
-    spectra, banks = bytearray(), bytearray()  # Grown in place, so never in memory twice.
+def _one_pass(
+    blocks: Iterator[Samples], options: Options
+) -> tuple[FilterBanks, FilterBanks, Activity, Segmentation]:
+    """The features and our own detector go first, and say where the network need listen."""
+    network, offsets = options.models.segmentation, list[int]()
+    assert network is not None
+    spectra, banks, odds = bytearray(), bytearray(), bytearray()  # Never in memory twice.
 
-    def passing() -> Iterator[Samples]:
-        step, seen = _FRAMES_AT_ONCE * HOP, 0
-        for samples in stretches(blocks, step + WINDOW - HOP, step):
-            own = log_spectra(samples, RATE)
-            spectra.extend(own.astype(np.float16).tobytes())
-            if models.speaker is not None:
-                banks.extend(embeddings.filter_banks(samples)[: len(own)].tobytes())
-            yield samples[seen:]
-            seen = WINDOW - HOP
+    def heard() -> Iterator[Block]:
+        for samples, own in _with_margins(blocks):
+            around = log_spectra(samples, RATE).astype(np.float16)
+            activity = voice_activity(around)
+            spectra.extend(around[own].tobytes())
+            odds.extend(np.column_stack(activity)[own].tobytes())
+            if options.models.speaker is not None:
+                banks.extend(embeddings.filter_banks(samples)[: len(around)][own].tobytes())
+            sounds = activity.odds > POSSIBLE
+            wanted = widened(sounds, NEAR_SPEECH) | (options.speech is not None)
+            hops = slice(own.start * HOP, own.stop and own.stop * HOP)
+            yield Block(samples[hops], wanted[own], ~widened(sounds, HALF_PAUSE)[own])
 
+    def windows() -> Iterator[Samples]:
+        for offset, samples in place_windows(heard()):
+            offsets.append(offset)
+            yield samples
+
+    probabilities = segment(windows(), network)
+    activity = Activity(*np.frombuffer(odds, np.float32).reshape(-1, 3).T)
     return (
-        segment(passing(), models.segmentation),
         np.frombuffer(spectra, np.float16).reshape(-1, N_FILTERS),
         np.frombuffer(banks, np.float16).reshape(-1, embeddings.N_FILTERS),
+        activity,
+        Segmentation(probabilities, np.array(offsets, np.int64), 0, len(activity.odds)),
     )
+
+
+def _with_margins(blocks: Iterator[Samples]) -> Iterator[tuple[Samples, slice]]:
+    """Stretches of samples, and the frames in each that are its own. The rest are their context."""
+    length = (_FRAMES_AT_ONCE + 2 * MARGIN) * HOP + WINDOW - HOP
+    found = itertools.chain(stretches(blocks, length, _FRAMES_AT_ONCE * HOP), [None])
+    for number, (samples, following) in enumerate(itertools.pairwise(found)):
+        assert samples is not None
+        stop = None if following is None else MARGIN + _FRAMES_AT_ONCE
+        yield samples, slice(MARGIN if number else 0, stop)

@@ -5,18 +5,21 @@ network is good at who, but needs a second or two of one voice. GMMs are weaker 
 sharp in time and cost nearly nothing. So each does the step that it is good at.
 """
 
+from collections.abc import Iterator
+from functools import partial
+
 import numpy as np
 
 from pycasp import HMM, Turn, gmm
 from pycasp_apps.common.pretrained import SPEAKER, warming_up
 from pycasp_apps.common.threads import small_products
 from pycasp_apps.diarization import hmm
-from pycasp_apps.diarization.agglomeration import Pieces, cluster
 from pycasp_apps.diarization.analysis import Analysis
 from pycasp_apps.diarization.background import whitened
 from pycasp_apps.diarization.blocks import Labels
 from pycasp_apps.diarization.options import Options
 from pycasp_apps.diarization.resegmentation import voices
+from pycasp_apps.diarization.sampling import TurnPieces, cluster_sample
 from pycasp_apps.diarization.turns import NOBODY, nearest_label, overlapping_turns
 from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES, embed_pieces
 from pycasp_apps.speech.frames import Frames, Source
@@ -28,6 +31,7 @@ MIN_TURN, MIN_PAUSE = 20, 5  # In the HMM.
 MIN_REPORTED_TURN, MAX_PAUSE_IN_TURN = 10, 50
 
 CHANGE_THRESHOLD = 0.3  # Low, since a needless cut costs less than a piece with two voices.
+TURN_THRESHOLD = 0.1  # Lower still, since most pieces of a turn are never embedded.
 
 # A frame's score for a speaker, in log-likelihood: the GMM's, of which a stray frame can lose only
 # so much, plus these weights times the cosine of its piece and the log of the network's activity.
@@ -60,9 +64,10 @@ def label_solo_frames(audio: Analysis, options: Options) -> Labels:
         return labels
 
     options.begin("embedding the voices")
-    pieces = cut_pieces(audio, options.min_speakers)
-    embeddings = Pieces.of(pieces, embed_pieces(audio.banks, pieces, network), audio.clear)
-    speakers, cosines = cluster(embeddings, options.min_speakers, options.max_speakers)
+    embed = partial(embed_pieces, audio.banks, network=network)
+    bounds = options.min_speakers, options.max_speakers
+    turns = cut_turns(audio, options.min_speakers)
+    pieces, speakers, cosines = cluster_sample(turns, embed, audio.clear, *bounds)
 
     options.begin("placing the changes")
     for number, piece in enumerate(pieces):
@@ -74,28 +79,40 @@ def label_solo_frames(audio: Analysis, options: Options) -> Labels:
     return labels
 
 
-def cut_pieces(audio: Analysis, min_speakers: int) -> list[Labels]:
-    """The frames of each piece: about two seconds of one person speaking alone."""
-    pieces = []
+def cut_turns(audio: Analysis, min_pieces: int) -> Iterator[TurnPieces]:
+    """The turns, in pieces of about two seconds of one person speaking alone."""
+    held: list[TurnPieces] = []
     for section in audio.sections():
-        rows = section.start + np.flatnonzero(audio.solo[section])
-        for run in np.split(rows, change_points(audio[section])):
-            if len(run) >= MIN_PIECE:
-                pieces += np.array_split(run, max(round(len(run) / EMBEDDED_FRAMES), 1))
-    return (
-        pieces
-        if len(pieces) >= min_speakers
-        else np.array_split(np.flatnonzero(audio.solo), min_speakers)
-    )
+        held += ([section.start + piece for piece in turn] for turn in _turns(audio[section]))
+        if (count := sum(map(len, held))) >= min_pieces:
+            yield from held
+            held, min_pieces = [], min_pieces - count
+    if min_pieces > 0:
+        yield from ([piece] for piece in np.array_split(np.flatnonzero(audio.solo), min_pieces))
 
 
-def change_points(audio: Analysis) -> list[int]:
-    """Where among the solo frames the network, a pause or the GMMs suggest a new speaker."""
+def _turns(audio: Analysis) -> list[TurnPieces]:
+    """Pieces end where the network, a pause or the GMMs suggest a new speaker."""
     rows, by_gmms = np.flatnonzero(audio.solo), hmm.label_frames(audio.for_gmms(), Options())
-    evidence = audio.segmentation.changes(rows)
+    changes = audio.segmentation.changes(rows)
+    evidence = changes.copy()
     evidence[1:] += np.diff(rows) > MAX_PAUSE_IN_PIECE
     evidence[1:] += CHANGE_THRESHOLD * (np.diff(by_gmms) != 0)
-    return peaks(evidence, CHANGE_THRESHOLD, MAX_PAUSE_IN_PIECE)
+
+    turns: list[TurnPieces] = []
+    last_middle, last_voice = 0, NOBODY
+    for run in np.split(
+        np.arange(len(rows)), peaks(evidence, CHANGE_THRESHOLD, MAX_PAUSE_IN_PIECE)
+    ):
+        if len(run) < MIN_PIECE:
+            continue
+        for piece in np.array_split(run, max(round(len(run) / EMBEDDED_FRAMES), 1)):
+            middle, voice = piece[len(piece) // 2], int(np.bincount(by_gmms[piece]).argmax())
+            if voice != last_voice or changes[last_middle:middle].max() > TURN_THRESHOLD:
+                turns.append([])
+            turns[-1].append(rows[piece])
+            last_middle, last_voice = middle, voice
+    return turns
 
 
 def resegment(audio: Analysis, owners: Labels, speakers: Labels, cosines: Frames) -> Labels:

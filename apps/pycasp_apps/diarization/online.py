@@ -26,6 +26,7 @@ from pycasp_apps.diarization.turns import NOBODY, nearest_label
 from pycasp_apps.speech.detector import detect_speech
 from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES, embed_pieces, filter_banks
 from pycasp_apps.speech.frames import HOP, RATE, Frames, Samples, cepstra_of, log_spectra
+from pycasp_apps.speech.network import voice_activity
 from pycasp_apps.speech.segmentation import WINDOW_FRAMES, Segmentation, segment
 
 STEP_FRAMES = 200
@@ -96,8 +97,8 @@ class NeuralListener(Listener):
         audio = self._analysed(samples, offset)
         new = max(self._end - offset, 0)
         labels = np.full(len(audio), NOBODY)
-        if audio.solo[new:].any() and (cut := neural.cut_pieces(audio[new : len(audio)], 0)):
-            rows = [new + each for each in cut]
+        if audio.solo[new:].any() and (cut := [*neural.cut_turns(audio[new : len(audio)], 0)]):
+            rows = [new + piece for turn in cut for piece in turn]
             embeddings = embed_pieces(audio.banks, rows, self._networks[1], pretrained.run_singly)
             self._newest = [
                 Piece(offset + each, embedding, int(audio.clear[each].sum()))
@@ -124,8 +125,10 @@ class NeuralListener(Listener):
         window = samples[start * HOP :][: WINDOW_FRAMES * HOP]
         self._windows.extend(segment([window], self._networks[0], pretrained.run_singly))
         self._latest = offset + start
-        segmentation = Segmentation(np.array(self._windows), 0, len(spectra), STEP_FRAMES)
-        return Analysis.of_frames(spectra, filter_banks(samples)[: len(spectra)], segmentation)
+        offsets = STEP_FRAMES * np.arange(len(self._windows))
+        segmentation = Segmentation(np.array(self._windows), offsets, 0, len(spectra))
+        banks = filter_banks(samples)[: len(spectra)]
+        return Analysis.of_frames(spectra, banks, voice_activity(spectra), segmentation)
 
 
 def _as_pieces(pieces: list[Piece]) -> Pieces:

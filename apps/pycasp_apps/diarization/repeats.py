@@ -8,7 +8,7 @@ of their own. So each frame gets a fingerprint, the signs of its slopes (after H
 import numpy as np
 
 from pycasp_apps.speech.frames import Frames
-from pycasp_apps.speech.masks import Mask
+from pycasp_apps.speech.masks import Mask, widened
 
 SLOPE_FRAMES = 8  # A slope is between the sums of twice so many, which evens out noise.
 COLUMNS, SIGNS = 16, 10  # Of the features, those that are compared, and those in a fingerprint.
@@ -37,8 +37,7 @@ def replayed(frames: Frames) -> Mask:
         now, then = (slopes.take(places[each, None] + COMPARED, 0) for each in (some, some - 1))
         agreement, power = _dots(now, then), (_dots(now, now) + _dots(then, then)) / 2
         found[places[some[agreement > MIN_CORRELATION * power]] + SLOPE_FRAMES] = True
-    totals = np.pad(found, (REACH + 1, REACH)).cumsum()
-    return totals[2 * REACH + 1 :] > totals[: len(frames)]
+    return widened(found, REACH)
 
 
 def _dots(a: Frames, b: Frames) -> Frames:

@@ -29,6 +29,12 @@ def bridged(intervals: Intervals, max_gap: int) -> Intervals:
     return edges[is_kept].reshape(-1, 2)
 
 
+def widened(mask: Mask, reach: int) -> Mask:
+    """True within so many frames of where `mask` is."""
+    totals = np.pad(mask, (reach + 1, reach)).cumsum()
+    return totals[2 * reach + 1 :] > totals[: len(mask)]
+
+
 def peaks(values: NDArray[Any], threshold: float, reach: int) -> list[int]:
     """Where the values reach the threshold, with none higher within `reach`."""
     candidates, found = np.flatnonzero(values >= threshold), []

@@ -21,6 +21,9 @@ CONTEXT = sum(DILATIONS)
 """Steps on each side."""
 
 _LEVEL_STEPS = 50  # Levels are relative to the loudest frame within this many steps.
+MARGIN = (CONTEXT + _LEVEL_STEPS) * STEP
+"""The frames on each side that a frame's odds depend on."""
+
 _RANGE = 18.0  # In natural logarithms of power: 78 dB.
 _STEPS_AT_ONCE = 1024  # Few enough to stay in the cache.
 
@@ -36,16 +39,16 @@ class Activity(NamedTuple):
 
 def voice_activity(spectra: Frames | FilterBanks) -> Activity:
     """A stretch at a time, so that little memory is used."""
-    margin, stretch = (CONTEXT + _LEVEL_STEPS) * STEP, _STEPS_AT_ONCE * STEP
+    stretch = _STEPS_AT_ONCE * STEP
     result = np.empty((3, len(spectra)), np.float32)
     for first in range(0, len(spectra), stretch):
         count = min(stretch, len(spectra) - first)
-        rows = np.arange(first - margin, first + count + -count % STEP + margin)
+        rows = np.arange(first - MARGIN, first + count + -count % STEP + MARGIN)
         around = np.asarray(spectra[_reflected(rows, len(spectra))], np.float32)
         steps, peaks = relative_steps(around)
         outputs = forward(_weights(), steps[_LEVEL_STEPS:-_LEVEL_STEPS])
         result[:2, first : first + count] = outputs.reshape(-1, 2)[:count].T
-        result[2, first : first + count] = peaks.repeat(STEP)[margin:][:count] * (10 / np.log(10))
+        result[2, first : first + count] = peaks.repeat(STEP)[MARGIN:][:count] * (10 / np.log(10))
     return Activity(*result)
 
 

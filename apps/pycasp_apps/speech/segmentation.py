@@ -2,9 +2,10 @@
 
 The network (Plaquet and Bredin, 2023) hears a window of 10 s. For each moment it gives the
 probabilities of seven classes: nobody, each of three local speakers, and each pair of them. A local
-speaker means nothing outside its window. Windows overlap by 3 s, and their answers are averaged.
+speaker means nothing outside its window. Where windows overlap, their answers are averaged.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -13,9 +14,12 @@ from numpy.typing import NDArray
 
 from pycasp import Network
 from pycasp_apps.common import pretrained
-from pycasp_apps.speech.frames import HOP, WINDOW, Frames, Samples, stretches
+from pycasp_apps.speech.frames import HOP, WINDOW, Frames, Samples
+from pycasp_apps.speech.masks import Mask
 
-WINDOW_FRAMES, STEP_FRAMES = 1000, 700  # Steps of 5 s were no more accurate.
+WINDOW_FRAMES = 1000
+# Two windows share 3 s, or less if the second can then start in a pause. 5 s was no better.
+MIN_OVERLAP, MAX_OVERLAP = 100, 300
 
 # Which local speakers each class holds, and whether that makes none, one or two.
 _MEMBERS = np.array([[0, 0, 0], *np.eye(3), [1, 1, 0], [1, 0, 1], [0, 1, 1]], np.float32)
@@ -43,17 +47,19 @@ class Segmentation(NamedTuple):
 
     probabilities: Frames
     """(windows, 589, 7), for the whole recording."""
+    offsets: NDArray[np.int64]
+    """Each window's first frame, in order. Nobody speaks where there is no window."""
     start: int
     stop: int
-    step: int = STEP_FRAMES
-    """From one window to the next."""
 
     def section(self, frames: slice) -> "Segmentation":
         return self._replace(start=frames.start, stop=frames.stop)
 
     def counts(self) -> Frames:
         """(frames, 3): the probabilities that nobody speaks, that one does, and that two do."""
-        return self._averaged((window.probabilities @ _COUNTS for window in self._windows()), 3)
+        counts = self._averaged((window.probabilities @ _COUNTS for window in self._windows()), 3)
+        counts[~counts.any(axis=1), 0] = 1
+        return counts
 
     def changes(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
         """For frames of one speaker: how much the speakers before each differ from those after.
@@ -95,9 +101,8 @@ class Segmentation(NamedTuple):
         return self._averaged(map(renamed, self._windows()), n_speakers)
 
     def _windows(self) -> Iterator[Window]:
-        first = max((self.start - WINDOW_FRAMES) // self.step + 1, 0)
-        for n in range(first, min(-(-self.stop // self.step), len(self.probabilities))):
-            offset = n * self.step
+        for n in range(*self.offsets.searchsorted([self.start - WINDOW_FRAMES + 1, self.stop])):
+            offset = int(self.offsets[n])
             start, stop = max(offset, self.start), min(offset + WINDOW_FRAMES, self.stop)
             own = slice(start - offset, stop - offset)
             frames = slice(start - self.start, stop - self.start)
@@ -109,25 +114,54 @@ class Segmentation(NamedTuple):
         for window, value in zip(self._windows(), values, strict=True):
             totals[window.frames] += window.weights[:, None] * value
             weights[window.frames, 0] += window.weights
-        return totals / weights
+        return np.asarray(totals / weights.clip(1e-9))
+
+
+class Block(NamedTuple):
+    """The next frames of a recording, with what a cheaper detector says of them."""
+
+    samples: Samples
+    """A hop for each frame. The last block has any that are left over too."""
+    wanted: Mask
+    """Those that may be speech, or lie near it."""
+    pauses: Mask
 
 
 def segment(
-    blocks: Iterable[Samples], network: Network, run: pretrained.Runner = pretrained.run
+    windows: Iterable[Samples], network: Network, run: pretrained.Runner = pretrained.run
 ) -> Frames:
-    """(windows, 589, 7): the probabilities for a stream of samples at 16 kHz."""
-    logits = run(pretrained.SEGMENTATION, network, _inputs(blocks))
+    """(windows, 589, 7): the probabilities for windows of up to 10 s at 16 kHz."""
+    logits = run(pretrained.SEGMENTATION, network, map(_levelled, windows))
     powers = (np.exp(each - each.max(axis=1, keepdims=True)) for each in logits)
     return np.fromiter(map(_shares, powers), np.dtype((np.float32, (589, 7))))
 
 
-def _inputs(blocks: Iterable[Samples]) -> Iterator[Samples]:
-    """The windows, all at one level. Zeros fill the last."""
-    length = WINDOW_FRAMES * HOP
-    for samples in stretches(blocks, length, STEP_FRAMES * HOP):
-        centred = samples - samples.mean()
-        gain = _LEVEL / max(float(centred.std(dtype=np.float64)), 1e-30)
-        yield np.pad(centred * gain, (0, length - len(samples)))[None]
+def place_windows(blocks: Iterable[Block]) -> Iterator[tuple[int, Samples]]:
+    """The first frame and the samples of as few windows as will cover the wanted frames."""
+    held = Block(np.empty(0, np.float32), np.empty(0, bool), np.empty(0, bool))
+    offset = covered = 0  # `held` starts at this frame, and `covered` counts from there.
+    for block in itertools.chain(blocks, [None]):
+        if block is not None:
+            held = Block._make(map(np.concatenate, zip(held, block, strict=True)))
+        while held.wanted[covered:].any():
+            start = covered + int(held.wanted[covered:].argmax())
+            if start == covered > 0:
+                pauses = np.flatnonzero(held.pauses[covered - MAX_OVERLAP : covered - MIN_OVERLAP])
+                start += int(pauses.max(initial=0)) - MAX_OVERLAP
+            if block is not None and start + WINDOW_FRAMES > len(held.wanted):
+                break
+            yield offset + start, held.samples[start * HOP :][: WINDOW_FRAMES * HOP]
+            covered = start + WINDOW_FRAMES
+        done = max(len(held.wanted) - WINDOW_FRAMES - MAX_OVERLAP, 0)
+        held = Block(held.samples[done * HOP :], held.wanted[done:], held.pauses[done:])
+        offset, covered = offset + done, max(covered - done, 0)
+
+
+def _levelled(samples: Samples) -> Samples:
+    """Zeros fill a short window."""
+    centred = samples - samples.mean()
+    gain = _LEVEL / max(float(centred.std(dtype=np.float64)), 1e-30)
+    return np.pad(centred * gain, (0, WINDOW_FRAMES * HOP - len(samples)))[None]
 
 
 def _shares(values: Frames) -> Frames:

@@ -186,7 +186,7 @@ def _method(
 ) -> Thesis | Neural:
     if network is None:
         return Thesis(space, background)
-    return Neural(network, pretrained.digest_of(network), background, has_banks=has_banks)
+    return Neural(network, network.sha256, background, has_banks=has_banks)
 
 
 def _checked(method: str) -> str:

@@ -66,8 +66,8 @@ class CompiledSteps(Passes):
             backend.empty((min(n_left, at_once), params.size), np.float64),
             backend.empty((min(n_left + 1, at_once), len(mixtures.sizes)), np.float64),
         )
-        given = *launch.rows, self._jobs_of(active), launch.weights, *model
-        backend.launch(self._spec, "gmm_steps", *given, *stop, *results)
+        given = self._jobs_of(active), launch.weights, *model
+        backend.launch(self._spec, "gmm_steps", *launch.rows, *given, *stop, *results)
         estimates, likelihoods = map(backend.download, results)
         made = likelihoods[~np.isnan(likelihoods[:, 0])]
         self._is_hopeful = len(made) > 0 or n_done == 0  # The need for care seldom passes.

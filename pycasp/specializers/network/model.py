@@ -1,8 +1,11 @@
 """The public class."""
 
+import functools
+import hashlib
+import itertools
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,8 +14,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import config
+from pycasp.backends.base import Choice
+from pycasp.backends.compiling import Tuner
 from pycasp.specializers.arguments import real_array
-from pycasp.specializers.network import runtime
+from pycasp.specializers.network import choice, runtime
 from pycasp.specializers.network.runtime import Placement
 
 Shape = tuple[int | None, ...]
@@ -49,6 +54,11 @@ class Network:
     def path(self) -> Path:
         return self._path
 
+    @functools.cached_property
+    def sha256(self) -> str:
+        """That of the file as it was read, in hexadecimal."""
+        return hashlib.sha256(self._content).hexdigest()
+
     @property
     def inputs(self) -> dict[str, Shape]:
         """The shapes by name, in the order of a call's arguments."""
@@ -66,7 +76,9 @@ class Network:
         if len(arrays) not in (1, len(self._inputs)):
             raise self._miscounted(len(arrays))
         given = arrays[0] if len(arrays) == 1 else arrays
-        (result,) = self._run([given], Placement.configured(self._backend), 1, False)
+        (result,) = self._run(
+            self._sessions, [given], Placement.configured(self._backend), 1, False
+        )
         return result
 
     def map(self, batches: Iterable[Any], *, same_shapes: bool = False) -> Iterator[Any]:
@@ -77,10 +89,84 @@ class Network:
         If all have the `same_shapes`, the network is specialized for those, and may run faster.
         """
         placement = Placement.configured(self._backend)
-        return self._run(batches, placement._replace(threads=1), placement.threads, same_shapes)
+        one_each = placement._replace(threads=1), placement.threads
+        return self._run(self._sessions, batches, *one_each, same_shapes)
+
+    def map_rows(self, rows: Iterable[ArrayLike], *, quantize: bool = False) -> Iterator[Any]:
+        """The output for each row, where the network has one input, whose first axis is the batch.
+
+        The rows have one shape. PyCASP puts them in batches, by rule or as tuning has found best.
+        With `quantize`, it may round LSTMs' weights to 8 bits, which is faster and less exact.
+        """
+        remaining = iter(rows)
+        for first in remaining:
+            shape = self._shape(np.shape(first), quantize)
+            chosen = self._tuner().choose(shape)
+            if config.settings("Network").autotune and not chosen.seconds:
+                chosen = self._tune(shape)
+            sessions = self._sessions.quantized if chosen.spec.is_quantized else self._sessions
+            yield from self._run_rows(sessions, chosen.spec, itertools.chain([first], remaining))
+
+    def _shape(self, row: tuple[int, ...], quantize: bool) -> choice.Shape:
+        shapes, placement = list(self.inputs.values()), Placement.configured(self._backend)
+        if len(shapes) != 1 or not shapes[0]:
+            raise ValueError(
+                f"map_rows needs a network with one input whose first axis is the batch, but "
+                f"{self._path} takes {self.inputs}. Make the batches yourself, and use map."
+            )
+        on_cpu, threads = placement.gpu is None, placement.threads
+        return choice.Shape(self._sessions.digest, row, shapes[0][0], quantize and on_cpu, threads)
+
+    def _tuner(self) -> Tuner:
+        return choice.tuner(
+            config.settings("Network").cache_dir, Placement.configured(self._backend)
+        )
+
+    def _tune(self, shape: choice.Shape) -> Choice[choice.Schedule]:
+        noise = np.random.default_rng(0).standard_normal(shape.row)
+        rows = (
+            [noise if self._dtypes[0].kind == "f" else 0 * noise] * choice.MAX_BATCH * shape.threads
+        )
+
+        def trial(schedule: choice.Schedule) -> Callable[[], object]:
+            own = (self._sessions.quantized if schedule.is_quantized else self._sessions).apart()
+            return lambda: list(self._run_rows(own, schedule, iter(rows)))
+
+        return self._tuner().tune(shape, trial, lambda schedules: None)
+
+    def _run_rows(
+        self, sessions: runtime.Sessions, schedule: choice.Schedule, rows: Iterator[ArrayLike]
+    ) -> Iterator[Any]:
+        placement, counts, shapes = Placement.configured(self._backend), deque[int](), set[object]()
+
+        def batches() -> Iterator[list[ArrayLike]]:
+            while some := list(itertools.islice(rows, schedule.batch)):
+                shapes.update(map(np.shape, some))
+                if len(shapes) > 1:
+                    raise ValueError(
+                        f"The rows must have one shape, not {' and '.join(map(str, shapes))}."
+                    )
+                counts.append(len(some))
+                yield some + some[-1:] * (schedule.batch - len(some))
+
+        sharing = (
+            placement._replace(threads=schedule.threads),
+            placement.threads // schedule.threads,
+        )
+        for result in self._run(sessions, batches(), *sharing, True):
+            outputs = result if isinstance(result, tuple) else (result,)
+            if any(np.shape(each)[:1] != (schedule.batch,) for each in outputs):
+                raise ValueError(f"{self._path} does not give a row for each row. Use map.")
+            for k in range(counts.popleft()):
+                yield tuple(each[k] for each in result) if outputs is result else result[k]
 
     def _run(
-        self, batches: Iterable[Any], placement: Placement, n_at_once: int, same_shapes: bool
+        self,
+        sessions: runtime.Sessions,
+        batches: Iterable[Any],
+        placement: Placement,
+        n_at_once: int,
+        same_shapes: bool,
     ) -> Iterator[Any]:
         """The work is on other threads, so that this one can take Ctrl-C and stop it."""
         session, options = None, runtime.run_options()
@@ -100,9 +186,7 @@ class Network:
             for batch in batches:
                 feed = self._feed(batch)
                 if session is None:
-                    session = self._sessions.on(
-                        placement, self._lengths(feed) if same_shapes else {}
-                    )
+                    session = sessions.on(placement, self._lengths(feed) if same_shapes else {})
                 queued.append(pool.submit(run, session, feed))
                 if len(queued) >= _QUEUED_PER_THREAD * n_at_once:
                     yield queued.popleft().result()

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import re
@@ -20,6 +21,8 @@ from pycasp.jit.cache import Cache
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
+
+VERSION: str = onnxruntime.__version__
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL = 4  # It would also print each error that it raises.
@@ -59,13 +62,33 @@ class Sessions:
         self._open: dict[tuple[Placement, bool], tuple[Lengths, Any]] = {}
         _everyone.add(self)
 
+    @functools.cached_property
+    def digest(self) -> str:
+        hashed = xxhash.xxh3_128(self._content)
+        hashed.update(VERSION.encode())
+        return hashed.hexdigest()[:24]
+
+    @functools.cached_property
+    def quantized(self) -> "Sessions":
+        """Those of the model with 8-bit weights, which is made once and kept in the cache."""
+
+        def make() -> bytes:
+            from pycasp.specializers.network.quantization import quantized  # Slow to import.
+
+            return quantized(self._content)
+
+        recipe = Path(__file__).with_name("quantization.py").read_bytes()
+        name = f"quantized-{xxhash.xxh3_128_hexdigest(recipe + self.digest.encode())[:24]}"
+        return Sessions(Cache(config.settings("Network").cache_dir).made(name, make), self._path)
+
+    def apart(self) -> "Sessions":
+        """Of the same model, so that several specialized sessions can be open at once."""
+        return Sessions(self._content, self._path)
+
     def signature(self, placement: Placement) -> tuple[list[Tensor], list[Tensor]]:
         """Its inputs and outputs. Even a session that is not optimised is slow to open, so on the
         CPU they are noted in the cache."""
-        cache = Cache(config.settings("Network").cache_dir)
-        hashed = xxhash.xxh3_128(self._content)
-        hashed.update(onnxruntime.__version__.encode())
-        note = f"network-{hashed.hexdigest()[:24]}"
+        cache, note = Cache(config.settings("Network").cache_dir), f"network-{self.digest}"
         if placement.gpu is None:
             with contextlib.suppress(ValueError, TypeError):
                 inputs, outputs = json.loads(cache.read_note(note))
@@ -121,7 +144,7 @@ class Sessions:
                 raise BackendError(f"{self._path} cannot run on the GPU: {cause(error)}") from None
             raise ValueError(
                 f"{self._path} is damaged, or is not an ONNX model that ONNX Runtime "
-                f"{onnxruntime.__version__} can run: {cause(error)} Download or export it again."
+                f"{VERSION} can run: {cause(error)} Download or export it again."
             ) from None
         if placement.gpu is not None and _CUDA not in session.get_providers():
             raise BackendError(

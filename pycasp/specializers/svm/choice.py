@@ -1,9 +1,11 @@
 """Plain SMO or working sets: the rule, the candidates that tuning times, and its trial."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pycasp.backends.base import Choice, Hardware
 from pycasp.backends.device import GPU
@@ -52,33 +54,34 @@ class Shape:
 
 def working_sets(task: Task, classes: Classes, pairs: Indices) -> Indices:
     """The size of working set for each pair, or 0 for plain SMO."""
-    fits = task.max_variables  # The last rounds take twice the set's size.
-    ruled = max(size for size in _SIZES[:-1] if 2 * size <= max(fits, 2 * _SIZES[0]))
-    sizes = classes.sizes(pairs)
-    if sizes.max() <= 2 * _SIZES[0]:  # Plain SMO is the only candidate.
-        return np.zeros(len(pairs), np.int64)
-    kinds = 2 * np.frexp(sizes - 1)[1] + (sizes > max(fits, 2 * ruled))
-    chosen, layout = np.empty(len(pairs), np.int64), task.layout
-    for kind in set(kinds.tolist()):
-        bits, is_large = divmod(kind, 2)
-        size = ruled if is_large else None
-        shape = Shape(layout.spec, layout.n_features, 1 << bits, len(pairs) > 1, size)
-        choice = task.backend.choose(shape)
-        untuned = task.backend.autotune and not choice.seconds
-        if untuned and len(shape.candidates(task.backend.target)) > 1:
-            choice = _tune(task, shape, classes, pairs[kinds == kind])
-        chosen[kinds == kind] = choice.spec.working_set or 0
+    chosen = np.zeros(len(pairs), np.int64)
+    for shape, which in shapes(task, classes, pairs):
+        timed = partial(trial, task, shape, classes, pairs[which])
+        chosen[which] = task.backend.best(shape, timed).working_set or 0
     return chosen
 
 
-def _tune(task: Task, shape: Shape, classes: Classes, pairs: Indices) -> Choice[SVMSpec]:
-    """Time whole fits of a few of the pairs, on an even sample of their rows if they are many."""
+def shapes(
+    task: Task, classes: Classes, pairs: Indices
+) -> Iterator[tuple[Shape, NDArray[np.bool_]]]:
+    """Each with the pairs that have it. There are none if plain SMO is the only candidate."""
+    fits, layout = task.max_variables, task.layout  # The last rounds take twice the set's size.
+    ruled = max(size for size in _SIZES[:-1] if 2 * size <= max(fits, 2 * _SIZES[0]))
+    sizes = classes.sizes(pairs)
+    if sizes.max() <= 2 * _SIZES[0]:
+        return
+    kinds = 2 * np.frexp(sizes - 1)[1] + (sizes > max(fits, 2 * ruled))
+    for kind in set(kinds.tolist()):
+        bits, is_large = divmod(kind, 2)
+        size = ruled if is_large else None
+        yield Shape(layout.spec, layout.n_features, 1 << bits, len(pairs) > 1, size), kinds == kind
+
+
+def trial(
+    task: Task, shape: Shape, classes: Classes, pairs: Indices, spec: SVMSpec
+) -> Callable[[], object]:
+    """Whole fits of a few of the pairs, on an even sample of their rows if they are many."""
     pairs = pairs[: 2 * task.backend.threads]
     sample = classes.thinned(-(-shape.max_rows // _MAX_TRIAL_ROWS))
-    max_steps = np.full(len(pairs), _MAX_TRIAL_STEPS)
-
-    def trial(spec: SVMSpec) -> Callable[[], object]:
-        sizes = np.full(len(pairs), spec.working_set or 0)
-        return lambda: list(solve_pairs(task, sample, pairs, sizes, max_steps))
-
-    return task.backend.tune(shape, trial)
+    sizes, max_steps = (np.full(len(pairs), n) for n in (spec.working_set or 0, _MAX_TRIAL_STEPS))
+    return lambda: list(solve_pairs(task, sample, pairs, sizes, max_steps))

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.backends.base import Backend
+from pycasp.backends.base import Backend, Choice
 from pycasp.composition import memory
 from pycasp.errors import warn
 from pycasp.specializers.arguments import Doubles, Indices
@@ -135,6 +136,13 @@ class Training:
                 if number % platt.FOLDS == platt.FOLDS - 1:
                     sigmoids.append(platt.fit_sigmoid(values[members], y, weights[members]))
         return np.array(sigmoids)
+
+    def tune(self) -> Iterator[tuple[str, Choice[Any]]]:
+        """Time the ways to solve each shape of pair, whether or not that has been done."""
+        task, classes = self._task, self._classes
+        for shape, which in choice.shapes(task, classes, self._pairs):
+            timed = partial(choice.trial, task, shape, classes, self._pairs[which])
+            yield str(shape), task.backend.tune(shape, timed)
 
     def _take(self, support: Indices) -> Table:
         """The support vectors. A device keeps its own copy of them, for classifying."""

@@ -14,7 +14,7 @@ from pycasp_apps.diarization import Errors, Models, agglomeration, der, diarize,
 from pycasp_apps.diarization.agglomeration import Pieces, cluster
 from pycasp_apps.diarization.turns import overlapping_turns
 from pycasp_apps.speech.frames import stretches
-from pycasp_apps.speech.segmentation import STEP_FRAMES, Segmentation
+from pycasp_apps.speech.segmentation import Segmentation
 from pycasp_apps.verification import Speakers
 from speech_support import RATE, labelled, speakers_of, voices
 from support import DEMO, command, encode
@@ -92,9 +92,9 @@ def test_a_change_of_channel_is_told_from_a_change_of_people(before, after, chan
 
 def test_local_speakers_are_renamed_window_by_window():
     """Speaker 0 has the first 8.5 s and speaker 1 the last 9 s, under other local names in each."""
-    seconds = (np.arange(589) * 270 + 495) / RATE + np.c_[[0, STEP_FRAMES / 100]]
+    seconds = (np.arange(589) * 270 + 495) / RATE + np.c_[[0, 7]]
     classes = np.where(seconds < 8, [[1], [3]], np.where(seconds < 8.5, [[4], [5]], [[2], [1]]))
-    whole = Segmentation(np.eye(7, dtype=np.float32)[classes], 0, 1700)
+    whole = Segmentation(np.eye(7, dtype=np.float32)[classes], np.array([0, 700]), 0, 1700)
     segmentation, frames = whole.section(slice(100, 1600)), np.arange(100, 1600)
     is_sure = (abs(frames - 800) > 3) & (abs(frames - 850) > 3)
     truth = np.column_stack([frames < 850, frames >= 800])
