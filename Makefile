@@ -88,6 +88,7 @@ bench: .venv/bench/ready
 	$(BENCH)/python benchmarks/svm.py
 	$(BENCH)/python benchmarks/svm_answers.py
 	$(BENCH)/python benchmarks/grid_search.py
+	$(BENCH)/python benchmarks/estimators.py
 	$(BENCH)/python benchmarks/custom.py
 	$(BENCH)/python benchmarks/denoise.py
 	$(BENCH)/python benchmarks/events_speed.py $(call data_or_demo,events)

@@ -26,7 +26,9 @@ SHAPES = {
 }
 STEPS = 10
 
-_SECONDS_FOR_EACH_SIDE = 3.0
+_SQUARE, _PRODUCT = np.ones((2, 2048, 2048), np.float32)
+PRODUCT_OPERATIONS = 2 * len(_SQUARE) ** 3
+
 _SETTLE_SECONDS = 0.15  # Idle BLAS and OpenMP threads spin for a while, on the next side's cores.
 
 
@@ -62,14 +64,14 @@ def fit(
 
 
 def best_times(
-    *sides: Callable[[], object], peers: bool = False, fewest_rounds: int = 3
+    *sides: Callable[[], object], peers: bool = False, fewest_rounds: int = 3, seconds: float = 3.0
 ) -> list[float]:
     """Each side's shortest time. They take short turns, so that a busy spell falls on all alike.
 
     With `peers`, whose threads are not ours, a turn starts with a pause and lasts as long again.
     """
     best, pause = [math.inf] * len(sides), _SETTLE_SECONDS if peers else 0
-    rounds, end = 0, time.perf_counter() + _SECONDS_FOR_EACH_SIDE * len(sides)
+    rounds, end = 0, time.perf_counter() + seconds * len(sides)
     while (rounds := rounds + 1) <= fewest_rounds or time.perf_counter() < end:
         for k, side in enumerate(sides):
             time.sleep(pause)
@@ -78,6 +80,11 @@ def best_times(
                 side()
                 best[k] = min(best[k], time.perf_counter() - began)
     return best
+
+
+def multiply() -> None:
+    """A float32 matrix product, whose rate stands for the machine's limit."""
+    np.matmul(_SQUARE, _SQUARE, out=_PRODUCT)
 
 
 def print_machine() -> None:

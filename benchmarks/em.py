@@ -11,6 +11,7 @@ from statistics import geometric_mean
 import numpy as np
 import sklearn
 from common import (
+    PRODUCT_OPERATIONS,
     SHAPES,
     STEPS,
     Shape,
@@ -18,6 +19,7 @@ from common import (
     best_times,
     fit,
     milliseconds,
+    multiply,
     print_machine,
     problem,
 )
@@ -26,8 +28,6 @@ from sklearn.mixture import GaussianMixture
 
 from pycasp.gmm import Parameters
 
-SQUARE = np.ones((2048, 2048), np.float32)
-PRODUCT = np.empty_like(SQUARE)
 SAME_LIKELIHOOD = 1e-5
 
 
@@ -45,17 +45,13 @@ def theirs(x: np.ndarray, start: Parameters) -> GaussianMixture:
     ).fit(x)
 
 
-def multiply() -> None:
-    np.matmul(SQUARE, SQUARE, out=PRODUCT)
-
-
 def against_the_limit(
     shape: Shape, cvtype: str, seconds: float, product_seconds: float
 ) -> list[str]:
     """The rate of a matrix product in GFLOP/s, and the share of it that the fit reached."""
     n_rows, D, M = shape
     operations = STEPS * n_rows * M * (8 * D if cvtype == "diag" else 2 * D * (D + 3))
-    limit = 2 * len(SQUARE) ** 3 / product_seconds
+    limit = PRODUCT_OPERATIONS / product_seconds
     return [f"{limit / 1e9:.0f}", f"{operations / seconds / limit:.0%}"]
 
 

@@ -51,3 +51,15 @@ def embedder(path, n_filters=80):
     """Of the speaker model's shape. Every voice is the same to it."""
     nodes = [("Abs", "x", "size"), ("ReduceMean", "size", "y", {"axes": [1], "keepdims": 0})]
     return save(path, nodes, {"x": ["N", "T", n_filters]}, {"y": ["N", n_filters]})
+
+
+def recurrent(path):
+    """A bidirectional LSTM over 9 steps of 8 features."""
+    rng = np.random.default_rng(0)
+    nodes = [
+        ("Transpose", "x", "steps", {"perm": [1, 0, 2]}),
+        ("LSTM", "steps w r", "states", {"hidden_size": 16, "direction": "bidirectional"}),
+        ("Transpose", "states", "y", {"perm": [2, 0, 1, 3]}),
+    ]
+    w, r = (rng.normal(0, 0.3, (2, 64, n)).astype(np.float32) for n in (8, 16))
+    return save(path, nodes, {"x": ["N", 9, 8]}, {"y": ["N", 9, 2, 16]}, w=w, r=r)

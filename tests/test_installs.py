@@ -14,6 +14,7 @@ from support import DEMO, ROOT, find_tests
 
 pytestmark = pytest.mark.installs
 
+DROP_INS = "checks", "mixture", "bayesian", "kmeans", "svc", "svr"
 JOBS = """
 import pycasp
 for runner in ("inline", "local"):
@@ -80,8 +81,8 @@ def test_a_plain_install_diarizes_a_file(
     assert der(conversation[1], turns).rate < 0.05
     if more:  # Reading files and the drop-ins lean the most on what libraries do.
         tests = find_tests("timestamps", "rttm", "tables", "resume")
-        tests += find_tests("sklearn_checks", "sklearn_mixture", "sklearn_svc")
-        options = "-p", "no:cacheprovider", "-m", "not (simulated or gpu)"
+        tests += find_tests(*(f"sklearn_{name}" for name in DROP_INS))
+        options = "-p", "no:cacheprovider", "-m", "not (simulated or gpu or large)"
         run(programs / "pytest", *options, *tests, cwd=tmp_path)
 
     (packages,) = programs.parent.glob("lib/*/site-packages")

@@ -10,7 +10,7 @@ from support import ROOT, find_tests, python
 pytestmark = pytest.mark.toolchains
 
 KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "svm_kernels", "features"]
-KERNELS += ["hmm", "custom_arrays", "gmm_hard_data", "kmeans", "custom_svm"]
+KERNELS += ["hmm", "custom_arrays", "gmm_hard_data", "kmeans", "custom_svm", "gmm_steps"]
 ON_THE_CPU = "not (simulated or gpu or large or models)"
 
 

@@ -1,9 +1,9 @@
 """Compiled libraries on disk, shared by every process that uses the same folder.
 
-An entry is a folder, `<name>-<key>`, with the source, the library, its checksum and the build log.
-It is made under another name and renamed into place, so there are no locks, and a process that
-is killed or loses a race leaves nothing that could block or mislead the next one. A note
-is one small file, `<name>-<key>.json`, and is made in the same way.
+An entry is a folder, `<name>-<key>`, with the source, the library, its interface, their checksum
+and the build log. It is made under another name and renamed into place, so there are no locks, and
+a process that is killed or loses a race leaves nothing that could block or mislead the next one. A
+note is one small file, `<name>-<key>.json`, and is made in the same way.
 
 A folder's time of change is when it was last loaded, and those unused for longest make way for new
 ones. Notes stay, since they are tiny and tuning is slow.
@@ -28,12 +28,12 @@ import platformdirs
 from pycasp.config import user_folder
 from pycasp.errors import CompilerError, warn
 from pycasp.jit.compiler import Compiler, this_processor
-from pycasp.jit.library import Library
+from pycasp.jit.library import Library, write_interface
 from pycasp.jit.render import Source
 
 MAX_BYTES = 500_000_000  # Some thousands of libraries for a processor, or hundreds for a GPU.
 
-_LIBRARY, _CHECKSUM, _LOG = "kernel.so", "kernel.sha256", "build.log"
+_LIBRARY, _INTERFACE, _CHECKSUM, _LOG = "kernel.so", "interface.py", "kernel.sha256", "build.log"
 _DATA, _DATA_CHECKSUM = "data", "data.sha256"
 
 # The folder may hold other people's files too, and only what has these names is ours to remove.
@@ -127,7 +127,7 @@ class Cache:
             if _checksum(entry, source, text) == (entry / _CHECKSUM).read_bytes():
                 with contextlib.suppress(OSError):  # The cache may be read-only.
                     os.utime(entry)
-                return Library(entry / _LIBRARY, text)
+                return Library(entry / _LIBRARY, entry / _INTERFACE)
         except OSError:
             pass
         return None
@@ -152,9 +152,10 @@ class Cache:
                 raise CompilerError(
                     f"Could not compile {entry / compiler.source_name}:\n{log.rstrip()}"
                 )
+            write_interface(text, scratch / _INTERFACE)
             (scratch / _CHECKSUM).write_bytes(_checksum(scratch, source, text))
             # Loading before the rename means that no other process can take this copy away.
-            library = Library(scratch / _LIBRARY, text)
+            library = Library(scratch / _LIBRARY, scratch / _INTERFACE)
             if not self.find(name, source, compiler, flags):
                 _publish(scratch, entry)
             return library
@@ -194,8 +195,8 @@ def _entry_name(name: str, source: Source, compiler: Compiler, flags: Sequence[s
 
 def _checksum(entry: Path, source: Source, text: str) -> bytes:
     """It covers the key too, so that a sound library under the wrong name does not pass."""
-    content = (entry / _LIBRARY).read_bytes() + (source.key + text).encode()
-    return hashlib.sha256(content).hexdigest().encode()
+    content = b"".join((entry / name).read_bytes() for name in (_LIBRARY, _INTERFACE))
+    return _data_checksum(source.key + text, content)
 
 
 def _data_checksum(name: str, content: bytes) -> bytes:

@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-import cffi
+import _cffi_backend
 import numpy as np
 from numpy.typing import NDArray
 
@@ -36,15 +36,24 @@ class Remote(Protocol):
     host: NDArray[np.int64] | None
 
 
+def write_interface(source: str, path: Path) -> None:
+    """As a Python module, which loads in a hundredth of the time that parsing C takes."""
+    import cffi
+
+    ffi, prototypes = cffi.FFI(), [f"{prototype};" for prototype in _EXPORT.findall(source)]
+    ffi.cdef("\n".join([*_ARRAY_TYPE.findall(source), *prototypes]))
+    ffi.set_source(path.stem, None)
+    ffi.compile(str(path.parent))
+
+
 class Library:
     """A loaded shared library. Raises OSError if the system will not load it."""
 
-    def __init__(self, path: Path, source: str) -> None:
-        self._ffi = cffi.FFI()
-        prototypes = [f"{prototype};" for prototype in _EXPORT.findall(source)]
-        self._ffi.cdef("\n".join([*_ARRAY_TYPE.findall(source), *prototypes]))
+    def __init__(self, path: Path, interface: Path) -> None:
+        exec(interface.read_bytes(), module := dict[str, Any]())
+        self._ffi: _cffi_backend.FFI = module["ffi"]
         self._elements = {dtype: self._ffi.typeof(name) for dtype, name in _ELEMENTS.items()}
-        self._handle = self._ffi.dlopen(str(path), getattr(self._ffi, "RTLD_NODELETE", 0))
+        self._handle = self._ffi.dlopen(str(path), getattr(_cffi_backend, "RTLD_NODELETE", 0))
         _NEVER_UNLOADED.append(self._handle)
 
     def call(self, function: str, *arguments: Any) -> Any:

@@ -133,11 +133,10 @@ class Clustering:
     def kmeans_plusplus(self, random_state: np.random.RandomState) -> Indices:
         """The rows that scikit-learn's would choose, from the same random numbers."""
         X, M = self.X, self._n_clusters
-        if self.is_sparse:
-            given = {"sample_weight": self.weights, "random_state": random_state}
-            return np.asarray(cluster.kmeans_plusplus(X, M, **given)[1])
         uniforms = np.full((M, n_trials(M)), random_state.random_sample())
         uniforms[1:] = random_state.random_sample(uniforms[1:].shape)
+        if isinstance(self.lloyd, SparseLloyd):
+            return self.lloyd.kmeans_plusplus(uniforms)
         chosen = kmeans_plusplus(self.backend, X, self.weights / self.weights.max(), uniforms)
         return chosen.clip(0)  # When no distinct row is left, it repeats the first.
 

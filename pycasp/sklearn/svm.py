@@ -26,7 +26,7 @@ _OneClassSVM: Any = sklearn.svm.OneClassSVM
 _Base: Any = _SVR.__bases__[-1]
 _EPSILON = 1e-5
 _FEW_TERMS = 500_000
-_MAX_TARGET = 1e100
+_MAX_TARGET, _MAX_COST = 1e100, 1e30  # No coefficient could reach the second.
 _SAMPLED_ROWS, _MAX_ASYMMETRY = 32, 1e-6
 
 _ALTERED = "The internal representation of {} was altered"
@@ -214,7 +214,7 @@ class SVR(_SVM, _SVR):  # type: ignore[misc]
     def _problem(self, y: Doubles, weights: Doubles) -> Classes:
         if not (weights.max() > 0 and abs(y).max() + self.epsilon < _MAX_TARGET):
             raise ValueError
-        return Classes.for_regression(y, self.epsilon, weights * self.C)
+        return Classes.for_regression(y, self.epsilon, weights * min(self.C, _MAX_COST))
 
     def _answers(self, values: Doubles) -> Doubles:
         return values[:, 0]

@@ -102,6 +102,7 @@ def swap_with_another(entry):
     [
         lambda entry: cut_short(entry / "kernel.so"),
         lambda entry: cut_short(entry / "kernel.sha256"),
+        lambda entry: cut_short(entry / "interface.py"),
         lambda entry: (entry / "kernel.so").unlink(),
         lambda entry: (entry / "kernel.so").unlink() or (entry / "kernel.so").mkdir(),
         lambda entry: [file.write_bytes(b"") for file in entry.iterdir()],

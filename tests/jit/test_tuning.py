@@ -1,20 +1,24 @@
 """Choosing kernels by rule and by timing. The timings here are made up, so no test is timed."""
 
+import math
 import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import pycasp
+from onnx_support import embedder, recurrent, segmenter
 from pycasp import GMM, config
 from pycasp.backends import compiling, openmp_backend
 from pycasp.backends.openmp_backend import OpenMPBackend
 from pycasp.jit import compiler, tuning
 from pycasp.specializers.gmm.choice import Shape
 from pycasp.specializers.svm import pairs
-from support import TARGETS, MockCompiler, assert_same_parameters, command, gmm_of, mixture
+from support import TARGETS, MockCompiler, assert_same_parameters, command, gmm_of, mixture, python
 from svm_support import clusters
 
 X, START = mixture(3000, 19, 5)
@@ -209,6 +213,75 @@ def test_the_svms_choice_is_checked_once_and_the_winner_is_used(monkeypatch, use
     (biases,) = raced
     assert list(biases) == ["plain SMO", "working sets of 256", "working sets of 512"]
     assert max(biases.values()) - min(biases.values()) < 0.01
+
+
+@pycasp.elementwise
+def softplus(x):
+    return math.log(1 + math.exp(x))
+
+
+@pycasp.stencil
+def slope(a):
+    return a[1, 0] - a[-1, 0]
+
+
+CALLS = {
+    "KMeans": lambda: pycasp.KMeans(5, centers=START.means).train(X),
+    "Features": lambda: pycasp.mfcc(X.ravel(), 16000),
+    "Elementwise": lambda: (softplus(X).sum(dtype=float), softplus.sum(X)),
+    "Stencils": lambda: slope(X),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_component_is_tuned_once_and_the_winner_gives_the_same(name, monkeypatch, use):
+    raced = []
+
+    def race(trials):
+        raced.append([name for name, trial in trials.items() if trial() is not None])
+        return {name: 2.0 - (name == raced[-1][-1]) for name in trials}
+
+    expected = CALLS[name]()
+    monkeypatch.setattr(compiling, "race", race)
+    for autotune in (True, True, False):
+        use(backend := OpenMPBackend(replace(config.settings(), autotune=autotune)))
+        assert_allclose(CALLS[name](), expected, rtol=1e-5)
+    launched = {str(spec) for spec in backend._libraries}
+    ((problem, winner),) = backend.tuned().items()
+    assert (len(raced), problem.startswith(name)) == (1, True)
+    assert len(raced[0]) > 1
+    assert raced[0][-1] in launched & {winner.partition(" (")[0]}
+
+
+def test_a_network_is_tuned_for_its_batch_threads_and_weights(monkeypatch, tmp_path):
+    def race(trials):
+        raced.append({name: np.array(trial()) for name, trial in trials.items()})
+        return {name: 2.0 - (name == "batches of 8 on a thread") for name in trials}
+
+    monkeypatch.setattr(compiling, "race", race)
+    network, rows, raced = pycasp.Network(recurrent(tmp_path / "a.onnx")), np.ones((3, 9, 8)), []
+    pycasp.configure({"autotune": True, "threads": 2, "cache_dir": str(tmp_path)})
+    for _ in range(2):  # The winner has exact weights.
+        assert_allclose(list(network.map_rows(rows, quantize=True)), network(rows), atol=1e-6)
+    (results,) = raced
+    assert {"batches of 1 on a thread, 8 bits", "batches of 8 on 2 threads, 8 bits"} < set(results)
+    assert np.ptp(list(results.values()), axis=0).max() < 0.05
+
+
+@pytest.mark.slow
+def test_the_command_tunes_each_component_that_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYCASP_SEGMENTATION_MODEL", str(segmenter(tmp_path / "a.onnx")))
+    monkeypatch.setenv("PYCASP_SPEAKER_MODEL", str(embedder(tmp_path / "b.onnx")))
+    script = (
+        "import pycasp.jit.tuning as t; t._MAX_ROUNDS = 1; from pycasp_apps.cli import main; main()"
+    )
+    names = "kmeans", "svm", "features", "functions", "networks"
+    result = python("-c", script, "tune", *names, "--components", "5", "--rows", "1024")
+    assert (result.returncode, result.stderr) == (0, "")
+    listed = python("-m", "pycasp_apps", "info").stdout
+    counts = {"KMeans": 1, "SVM": 1, "Features": 2, "Elementwise": 2, "Stencils": 2, "Network": 2}
+    for name, count in counts.items():
+        assert f"\n{result.stdout}".count(f"\n{name}") == listed.count(f"\n{name}") == count
 
 
 def test_a_gpu_is_tuned_in_the_same_way_and_has_its_own_records(gpu):

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx import TensorProto
 
 import pycasp
-from onnx_support import dense, save
+from onnx_support import dense, recurrent, save
 from pycasp import BackendError, Network, Pipeline
 from pycasp.specializers.network import runtime
 from support import python
@@ -206,3 +206,42 @@ def test_a_model_s_shapes_are_noted_so_that_opening_it_again_starts_no_session(
     note.write_text("[[1]]")
     assert Network(path).inputs == first.inputs
     assert Network(dense(path, WEIGHTS[:, :3])).outputs != first.outputs
+
+
+@pytest.mark.parametrize("n_rows", [0, 1, 2, 7])
+def test_rows_are_put_in_batches_and_come_back_one_by_one(path, n_rows):
+    found = list(Network(path).map_rows(iter(X[:n_rows])))
+    assert_allclose(np.reshape(found, (-1, 7)), np.tanh(X[:n_rows] @ WEIGHTS), atol=1e-5)
+
+
+def test_rows_that_make_no_batch_are_refused(path, pair, tmp_path):
+    with pytest.raises(ValueError, match="must have one shape"):
+        list(Network(path).map_rows([X[0], X[1, :5]]))
+    with pytest.raises(ValueError, match="needs a network with one input"):
+        list(pair.map_rows(X))
+    nodes = [("Transpose", "x", "y")]
+    with pytest.raises(ValueError, match="does not give a row for each row"):
+        list(
+            Network(save(tmp_path / "t.onnx", nodes, {"x": ["N", 80]}, {"y": [80, "N"]})).map_rows(
+                X
+            )
+        )
+
+
+def test_8_bit_weights_are_made_once_and_again_if_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYCASP_CACHE_DIR", str(tmp_path / "cache"))
+    path, rows = recurrent(tmp_path / "lstm.onnx"), X[:36].reshape(-1, 9, 8)
+
+    def run(**options):
+        return np.array(list(Network(path).map_rows(rows, **options)))
+
+    exact, rounded = run(), run(quantize=True)
+    assert_allclose(exact, Network(path)(rows), atol=1e-6)
+    assert 1e-4 < abs(rounded - exact).max() < 0.05
+    (kept,) = tmp_path.glob("cache/quantized-*/data")
+    content, made = kept.read_bytes(), kept.stat().st_mtime_ns
+    assert_array_equal(run(quantize=True), rounded)
+    assert kept.stat().st_mtime_ns == made
+    kept.write_bytes(content[:-9])
+    assert_array_equal(run(quantize=True), rounded)
+    assert kept.read_bytes() == content

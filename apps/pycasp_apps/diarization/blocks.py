@@ -6,10 +6,13 @@ they are, and so they keep both. With the frames' Gaussians fixed in this way, a
 some blocks and scoring another with it are sums and products, and never visit a frame again.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import GMM
+from pycasp_apps.common.threads import in_threads
 from pycasp_apps.diarization.background import less_local_mean
 from pycasp_apps.speech.frames import Frames
 
@@ -25,6 +28,7 @@ MEAN_RELEVANCE, WEIGHT_RELEVANCE = 8.0, 4.0
 N_FOLDS, DEALT_AT_ONCE = 10, 8
 
 _BLOCKS_AT_ONCE = 200  # Few enough to stay in the cache.
+_MIN_THREADED_BLOCKS = 2000
 
 
 class Blocks:
@@ -69,7 +73,7 @@ class Blocks:
         K, M = labels.max() + 1, len(self._weights)
         folds = np.split(self._sums.reshape(len(self), -1), self._cuts)
         members = np.split(np.eye(K, dtype=np.float32)[labels[self._blocks]], self._cuts)
-        own = np.array([chosen.T @ fold for chosen, fold in zip(members, folds, strict=True)])
+        own = np.array(self._for_each_fold(lambda k: members[k].T @ folds[k]))
         others = (own.sum(axis=0) - own).reshape(N_FOLDS, K, -1, M)
 
         counts = others[:, :, -1:].clip(0)
@@ -78,7 +82,7 @@ class Blocks:
         weights /= weights.sum(axis=3, keepdims=True)
         constants = np.log(weights / self._weights) - (shifts**2).sum(axis=2, keepdims=True) / 2
         models = np.concatenate([shifts, constants], axis=2).reshape(N_FOLDS, K, -1)
-        scores = [fold @ model.T for fold, model in zip(folds, models, strict=True)]
+        scores = self._for_each_fold(lambda k: folds[k] @ models[k].T)
         return np.asarray(np.concatenate(scores)[self._rows])
 
     def mean_shifts(self, labels: Labels) -> Frames:
@@ -95,6 +99,11 @@ class Blocks:
             sums += self._sums[self._rows[starts + k]]
         rows = (sums[:, :-1] / np.sqrt(sums[:, -1:] + 1)).reshape(len(starts), -1)
         return np.asarray(rows - rows.mean(axis=0))
+
+    def _for_each_fold(self, product: Callable[[int], Frames]) -> list[Frames]:
+        if len(self) < _MIN_THREADED_BLOCKS:
+            return list(map(product, range(N_FOLDS)))
+        return in_threads(product, range(N_FOLDS))
 
 
 def _by_block(rows: Frames) -> Frames:

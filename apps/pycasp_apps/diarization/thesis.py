@@ -119,6 +119,8 @@ def _resegment(frames: Frames, clusters: list[Cluster], min_speakers: int) -> li
 
     A cluster that wins no frames is dropped, unless that would leave fewer than `min_speakers`.
     """
+    if len(clusters) == 1:
+        return _train(frames, [clusters[0].model], [np.array([[0, len(frames)]])])
     preferred = gmm.score_many([cluster.model for cluster in clusters], frames).argmax(axis=0)
     # Each model's votes in a sliding window are a difference of its running total.
     half = VOTE_FRAMES // 2

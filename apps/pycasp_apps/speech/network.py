@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from pycasp_apps.common.threads import in_threads
 from pycasp_apps.speech.frames import N_FILTERS, FilterBanks, Frames
 
 STEP = 4
@@ -41,7 +42,8 @@ def voice_activity(spectra: Frames | FilterBanks) -> Activity:
     """A stretch at a time, so that little memory is used."""
     stretch = _STEPS_AT_ONCE * STEP
     result = np.empty((3, len(spectra)), np.float32)
-    for first in range(0, len(spectra), stretch):
+
+    def fill(first: int) -> None:
         count = min(stretch, len(spectra) - first)
         rows = np.arange(first - MARGIN, first + count + -count % STEP + MARGIN)
         around = np.asarray(spectra[_reflected(rows, len(spectra))], np.float32)
@@ -49,6 +51,8 @@ def voice_activity(spectra: Frames | FilterBanks) -> Activity:
         outputs = forward(_weights(), steps[_LEVEL_STEPS:-_LEVEL_STEPS])
         result[:2, first : first + count] = outputs.reshape(-1, 2)[:count].T
         result[2, first : first + count] = peaks.repeat(STEP)[MARGIN:][:count] * (10 / np.log(10))
+
+    in_threads(fill, range(0, len(spectra), stretch))
     return Activity(*result)
 
 

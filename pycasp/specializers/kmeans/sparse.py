@@ -13,7 +13,7 @@ from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.kmeans.lloyd import Step
 from pycasp.specializers.shapes import number_variables
 
-_WHOLE_VECTORS = 8  # Centres: a multiple of every vector's lanes.
+_MIN_WIDTH = 8  # Centres: the lanes of the widest vector.
 
 
 class SparseTwins:
@@ -76,9 +76,27 @@ class SparseLloyd:
         """(N,): each row's squared distance to the nearest centre."""
         return np.asarray((self._label(centres)[1] + self._norms).clip(0))
 
+    def kmeans_plusplus(self, uniforms: Doubles) -> Indices:
+        """As for dense rows. A product with a few rows visits few columns, so SciPy's will do."""
+        x, norms, masses, chosen = self._x, self._norms, self._weights, list[int]()
+        for own in uniforms:
+            running = masses.cumsum()
+            draws = running.searchsorted(own[: None if chosen else 1] * running[-1], side="right")
+            draws = draws.clip(0, running.argmax())
+            trials = (x[draws].astype(np.float64) @ self._transposed).toarray()
+            trials = (norms + norms[draws, None] - 2 * trials).clip(0) * self._weights
+            trials = np.minimum(trials, masses) if chosen else trials
+            masses = trials[best := trials.sum(axis=1).argmin()]
+            chosen.append(draws[best])
+        return np.array(chosen)
+
+    @functools.cached_property
+    def _transposed(self) -> Any:
+        return self._x.T.tocsr().astype(np.float64, copy=False)
+
     @functools.cached_property
     def _columns(self) -> list[Buffer]:
-        return self._upload(self._x.tocsc())
+        return self._upload(self._transposed)
 
     @functools.cached_property
     def _norms(self) -> Doubles:
@@ -91,9 +109,9 @@ class SparseLloyd:
         return [self._backend.upload(np.require(a, t, ["C", "ALIGNED"])) for a, t in arrays]
 
     def _label(self, centres: Doubles) -> tuple[Indices, Doubles]:
-        backend, (M, D), N = self._backend, centres.shape, self._x.shape[0]
-        table = np.zeros((D, width := M + -M % _WHOLE_VECTORS))
-        table[:, :M] = centres.T
+        backend, M, N = self._backend, len(centres), self._x.shape[0]
+        table, width = np.require(centres.T, np.float64, ["C", "ALIGNED"]), max(M, _MIN_WIDTH)
+        table = table if width == M else np.pad(table, [(0, 0), (0, width - M)])
         norms = np.einsum("dm,dm->m", table, table)
         norms[M:] = np.inf
         model = backend.upload(table), backend.upload(norms)

@@ -15,6 +15,7 @@ from pycasp.specializers.svm.smo import Task
 from pycasp.specializers.svm.spec import SVMSpec
 
 _SIZES = (256, 512, 1024, 2048, 4096)
+_REGRESSION_SIZE = 1024  # Most of its variables move, so each round's rows are seldom used twice.
 _MAX_TRIAL_ROWS, _MAX_TRIAL_STEPS = 1 << 14, 1 << 20
 
 
@@ -25,18 +26,18 @@ class Shape:
     spec: SVMSpec
     n_features: int
     max_rows: int
-    several: bool
-    """Whether there are other pairs to solve at the same time."""
+    kind: str
+    """ "two classes", "several classes", "one class" or "regression"."""
     ruled: int | None
     """The rule's size of working set."""
 
     def __str__(self) -> str:
-        spec, classes = self.spec, "several classes" if self.several else "two classes"
+        spec = self.spec
         rows = f"{self.max_rows // 2 + 1} to {self.max_rows} rows in a pair"
         kernel = f"custom, of cost {spec.term.cost}" if spec.term else spec.kernel
         return (
             f"SVM, {kernel}, float{8 * spec.itemsize}, {spec.product}, D = {self.n_features}, "
-            f"{classes}, {rows}{', beyond the cache' * bool(self.ruled)}"
+            f"{self.kind}, {rows}{', beyond the cache' * bool(self.ruled)}"
         )
 
     def rule(self, target: Hardware) -> Choice[SVMSpec]:
@@ -70,11 +71,15 @@ def shapes(
     sizes = classes.sizes(pairs)
     if sizes.max() <= 2 * _SIZES[0]:
         return
+    name = "several classes" if len(pairs) > 1 else "two classes"
+    if classes.targets is not None:
+        name = "regression" if classes.betas is None else "one class"
+    size = min(ruled, _REGRESSION_SIZE) if name == "regression" else ruled
     kinds = 2 * np.frexp(sizes - 1)[1] + (sizes > max(fits, 2 * ruled))
     for kind in set(kinds.tolist()):
         bits, is_large = divmod(kind, 2)
-        size = ruled if is_large else None
-        yield Shape(layout.spec, layout.n_features, 1 << bits, len(pairs) > 1, size), kinds == kind
+        shape = Shape(layout.spec, layout.n_features, 1 << bits, name, size if is_large else None)
+        yield shape, kinds == kind
 
 
 def trial(

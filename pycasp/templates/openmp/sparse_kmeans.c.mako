@@ -2,7 +2,7 @@
  *
  * The rows come twice: as CSR to be labelled, and as CSC to be averaged. In either, line k has the
  * values[j] at the places[j], for starts[k] <= j < starts[k + 1]. The centres are transposed, as
- * (D, width), so that a lane is a centre. Their width is a whole number of vectors. */
+ * (D, width), so that a lane is a centre. Their width is a vector or more. */
 
 <%include file="arrays.h.mako"/>
 <%include file="vector.h.mako"/>
@@ -22,7 +22,8 @@ EXPORT int label_rows(
     for (int64_t i = first; i < last; i++) {
         vec best = splat(__builtin_inf());
         ivec label = {0};
-        for (int64_t m = 0; m < centres.columns; m += LANES) {
+        for (int64_t next = 0; next < centres.columns; next += LANES) {
+            const int64_t m = smaller(next, centres.columns - LANES);  /* The last overlaps. */
             const double *lanes = centres.data + m;
             const int64_t end = starts.data[i + 1];
             vec even = splat(0), odd = splat(0);

@@ -9,11 +9,16 @@ import soundfile
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pycasp
+from onnx_support import segmenter
 from pycasp import Turn
 from pycasp_apps.diarization import Errors, Models, agglomeration, der, diarize, load_models
 from pycasp_apps.diarization.agglomeration import Pieces, cluster
+from pycasp_apps.diarization.analysis import Analysis
+from pycasp_apps.diarization.options import Options
+from pycasp_apps.diarization.sampling import cluster_sample
 from pycasp_apps.diarization.turns import overlapping_turns
-from pycasp_apps.speech.frames import stretches
+from pycasp_apps.speech.frames import log_spectra, stretches
+from pycasp_apps.speech.network import voice_activity
 from pycasp_apps.speech.segmentation import Segmentation
 from pycasp_apps.verification import Speakers
 from speech_support import RATE, labelled, speakers_of, voices
@@ -88,6 +93,66 @@ def test_a_change_of_channel_is_told_from_a_change_of_people(before, after, chan
     who = np.append(np.resize(before, 40), np.resize(after, 40))
     pieces = embedded(who, channel=np.repeat([0, channel], 40))
     assert same_partition(cluster(pieces, 1, 99)[0], who)
+
+
+def sampled(who, lengths, **options):
+    """Each piece's speaker, and the numbers of the pieces that were embedded, for these turns."""
+    known, heard = embedded(who, **options), []
+
+    def embed(pieces):
+        heard.extend(numbers := [piece[0] // 200 for piece in pieces])
+        return known.embeddings[numbers]
+
+    frames = np.arange(200 * len(who)).reshape(-1, 200)
+    turns = map(list, np.split(frames, np.cumsum(lengths)[:-1]))
+    found = cluster_sample(turns, embed, np.ones(frames.size, bool), 1, 99)
+    assert_array_equal(found.pieces, frames)
+    assert len(set(heard)) == len(heard)
+    return found.speakers, heard
+
+
+def test_one_piece_of_each_turn_is_enough_for_clear_voices_and_finds_a_guest():
+    lengths = np.insert(np.resize([5, 7, 3], 120), 50, 1)
+    who = np.insert(np.arange(120) % 3, 50, 3).repeat(lengths)
+    speakers, heard = sampled(who, lengths, noise=0.5)
+    assert same_partition(speakers, who)
+    assert len(heard) == len(lengths)
+
+
+def test_a_short_recording_is_embedded_whole_and_a_long_turn_here_and_there():
+    assert len(sampled(np.zeros(50, int), [50])[1]) == 50
+    assert np.diff(sorted(sampled(np.zeros(800, int), [800], noise=0.5)[1])).max() == 8
+
+
+def test_more_is_heard_of_two_voices_that_are_alike():
+    lengths, turns = [8] * 70, np.append(np.arange(64) % 4, [4, 5] * 3)
+    who, is_alike = turns.repeat(8), turns.repeat(8) >= 4
+    speakers, heard = sampled(who, lengths, noise=0.5, channel=1.5 * is_alike)
+    assert same_partition(speakers, who)
+    assert (is_alike[heard].sum(), (~is_alike[heard]).sum()) == (48, 64)
+
+
+@pytest.mark.parametrize("block", [137, 1000, 9000])
+def test_windows_skip_silence_and_start_in_pauses_however_the_stream_is_cut(block):
+    frames = np.arange(6000)
+    wanted, pauses = (frames < 2400) | (frames >= 4800), np.isin(frames, [820, 950])
+    samples = frames.repeat(160).astype(np.float32)
+    parts = (slice(n, n + block) for n in range(0, len(frames), block))
+    blocks = (Block(samples[p.start * 160 : p.stop * 160], wanted[p], pauses[p]) for p in parts)
+    found = [(offset, each[0], len(each) // 160) for offset, each in place_windows(blocks)]
+    assert found == [(n, n, min(6000 - n, 1000)) for n in (0, 820, 1520, 4800, 5500)]
+
+
+def test_one_pass_in_stretches_gives_the_features_of_the_whole(conversation, tmp_path):
+    samples = np.pad(conversation[0], (40 * RATE, 77))
+    models = Models(pycasp.Network(segmenter(tmp_path / "a.onnx")), None)
+    audio = Analysis.of(samples, RATE, Options(models=models))
+    spectra = log_spectra(samples, RATE).astype(np.float16)
+    assert_array_equal(audio.spectra, spectra)
+    whole = Analysis.of_frames(spectra, audio.banks, voice_activity(spectra), audio.segmentation)
+    assert_array_equal([audio.speech, audio.clear], [whole.speech, whole.clear])
+    assert 3800 < audio.segmentation.offsets[0] < 4100
+    assert_array_equal(audio.segmentation.counts()[:3800].mean(axis=0), [1, 0, 0])
 
 
 def test_local_speakers_are_renamed_window_by_window():

@@ -175,3 +175,66 @@ def test_results_stay_on_a_gpu_between_stages(gpu):
         pycasp.Pipeline(gain, pycasp.stencil(blur), decibels.sum)(x)
     assert moved.bytes_downloaded < x.nbytes / 10
     assert x.nbytes <= moved.bytes_uploaded < 1.1 * x.nbytes
+
+
+@pycasp.stencil
+def slope(a):
+    return a[1, 0] - a[0, -1]
+
+
+OUTPUTS = {
+    "plain": lambda x: at_the_edge(np.empty_like(x)),
+    "transposed": lambda x: np.empty(x.shape[::-1]).T,
+    "strided": lambda x: np.empty((len(x), 2 * x.shape[1]))[:, ::2],
+    "float32": lambda x: np.empty(x.shape, np.float32),
+    "the input": lambda x: x,
+    "the input reversed": lambda x: x[::-1],
+}
+
+
+@pytest.mark.parametrize("function", [gain, slope], ids=["elementwise", "stencil"])
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_a_result_can_be_written_to_any_array_of_its_shape(backend, function, kind):
+    x = np.random.default_rng(0).uniform(1, 2, (70, 37))
+    expected, out = function(x), OUTPUTS[kind](x)
+    assert function(x, out=out) is out
+    assert_array_equal(out, expected.astype(out.dtype))
+    assert_array_equal(gain(out), gain(out.copy()))  # No stale copy of it is left on a device.
+
+
+@pytest.mark.parametrize("function", [gain, slope], ids=["elementwise", "stencil"])
+def test_writing_to_a_plain_array_needs_no_other(function):
+    x, out = np.ones((2, 1000, 1000))
+    function(x, out=out)
+    tracemalloc.start()
+    function(x, out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 10
+
+
+def test_a_stage_of_a_pipeline_writes_its_output_though_others_follow(backend):
+    x, out, scalar = np.arange(1.0, 9), np.zeros(8), np.zeros(())
+    pipeline = pycasp.Pipeline(gain, functools.partial(decibels, out=out), np.sum)
+    assert pipeline(x) == pytest.approx(decibels(gain(x)).sum())
+    assert_array_equal(out, decibels(gain(x)))
+    assert (gain(2.0, out=scalar), scalar, gain(x[:0], out=out[:0]).shape) == (0.5, 0.5, (0,))
+
+
+def test_a_parameter_that_is_called_out_is_an_argument():
+    assert pycasp.elementwise(lambda x, out: x - out)(5, out=np.ones(2)).tolist() == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        (np.zeros((3, 2)), r"the result's shape, \(2, 3\), not \(3, 2\)"),
+        (np.zeros((2, 3), int), "not an array of int64"),
+        (np.broadcast_to(0.0, (2, 3)), "not one that is read-only"),
+        ([0.0] * 6, "not list"),
+    ],
+)
+def test_an_output_that_cannot_hold_the_result_is_refused(out, message):
+    for function in (gain, slope):
+        with pytest.raises(ValueError, match=message):
+            function(np.ones((2, 3)), out=out)

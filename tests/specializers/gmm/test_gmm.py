@@ -1,6 +1,7 @@
 """What a GMM computes, on every back end."""
 
 import copy
+import functools
 import itertools
 import pickle
 
@@ -126,6 +127,43 @@ def test_adaptation_is_an_em_step_without_relevance_and_nothing_without_rows():
     stepped.train(x, **steps(1))
     assert_allclose(gmm_of(prior).adapt(x, relevance=0).means, stepped.means)
     assert_array_equal(gmm_of(prior).adapt(x[:0]).means, prior.means)
+
+
+def test_weights_and_covariances_adapt_by_reynolds_equations(backend, cvtype):
+    x, prior = mixture(300, 3, 4, np.float64, cvtype=cvtype)
+    x, background = 1.2 * x - 0.3, gmm_of(prior)
+    posteriors, rule = (
+        background.aposteriori(x),
+        "...j,...k->...jk" if cvtype == "full" else "...j,...j->...j",
+    )
+    counts = posteriors.sum(axis=0)
+    alphas = counts / (counts + 8)
+
+    def blend(sums, old):
+        return (alphas * sums.T / counts + (1 - alphas) * old.T).T
+
+    weights = alphas * counts / len(x) + (1 - alphas) * prior.weights
+    means = blend(posteriors.T @ x, prior.means)
+    squares = np.tensordot(posteriors.T, np.einsum(rule, x, x), 1)
+    squares = blend(squares, prior.covars + np.einsum(rule, prior.means, prior.means))
+    expected = weights / weights.sum(), means, squares - np.einsum(rule, means, means)
+    found = background.adapt(x, relevance=8, parameters=["weights", "means", "covars"])
+    assert_same_parameters(found.params, expected, 1e-9)
+    assert_allclose(found.score(x), gmm_of(expected).score(x))
+    found = background.adapt(x, relevance=8, parameters="weights")
+    assert_same_parameters(found.params, prior._replace(weights=expected[0]), 1e-9)
+
+
+def test_adapting_everything_is_an_em_step_without_relevance_and_nothing_without_rows(cvtype):
+    x, prior = mixture(300, 3, 4, np.float64, cvtype=cvtype)
+    prior.means[3] = 1e3
+    (stepped := gmm_of(prior)).train(x, **steps(1))
+    adapt = functools.partial(gmm_of(prior).adapt, relevance=0, parameters=prior._fields)
+    assert_same_parameters(adapt(x).params[1:], stepped.params[1:], 1e-9)
+    assert_same_parameters(adapt(x[:0]).params, prior, 1e-12)
+    for wrong in ("variances", [], None, ["means", 3]):
+        with pytest.raises(ValueError, match=r"parameters must be .*'covars'"):
+            adapt(x, parameters=wrong)
 
 
 def test_samples_follow_the_model_in_no_order(cvtype):

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 from pycasp import KMeans, backends
 from pycasp.specializers.kmeans.lloyd import Lloyd, Sample
+from pycasp.specializers.kmeans.sparse import SparseLloyd
 from pycasp.specializers.rows import Rows
 from support import TARGETS, at_the_edge, built_for, large, mixture
 
@@ -79,3 +81,17 @@ def test_one_seed_gives_the_same_bits_at_any_thread_count(monkeypatch):
             (model.train(x, max_iters=3), model.centers.tobytes(), model.predict(x).tobytes())
         )
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("name", ["openmp", "numpy"])
+@pytest.mark.parametrize("n_centres", [1, 7, 8, 9, 21])
+def test_sparse_rows_give_the_step_of_their_dense_copy(name, n_centres):
+    x = scipy.sparse.csr_array(scipy.sparse.random(3000, 19, 0.4, random_state=0))
+    rows, weights = x.toarray(), np.arange(3000) % 3.0
+    centres = np.vstack([rows[1:n_centres], rows[0] + 9])  # The last wins no row.
+    backend = backends.select("KMeans", name)
+    sparse = SparseLloyd(backend, x, weights)
+    dense = Lloyd(backend, Rows.check(rows, None, ..., weights), n_centres)
+    assert (sparse.predict(at_the_edge(centres.T.copy()).T) == dense.predict(centres)).all()
+    for found, expected in zip(sparse.step(centres), dense.step(centres), strict=True):
+        assert_allclose(found, expected, atol=1e-12)

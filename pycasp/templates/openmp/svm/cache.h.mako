@@ -25,6 +25,7 @@ typedef struct {
 /* The most recently used rows of one problem. */
 typedef struct {
     int64_t group[2], size[2];
+    bool is_doubled;              /* The groups have the same points, as in a regression. */
     int64_t stride;               /* A row is followed by zeros, up to this length. */
     real *rows;
     int64_t n_slots, n_used, clock;
@@ -142,7 +143,7 @@ static void bring_in(const Source *source, Cache *cache, const int64_t *position
     int64_t pivots[CHUNK], own[CHUNK];
     for (int p = 0; p < count; p++)
         rows[p] = claim_slot(cache, positions[p]);
-    for (int side = 0; side < 2; side++) {
+    for (int side = 0; side < 2 - cache->is_doubled; side++) {
         const int64_t size = cache->size[side];
         int missing = 0;
         for (int p = 0; p < count; p++) {
@@ -163,6 +164,8 @@ static void bring_in(const Source *source, Cache *cache, const int64_t *position
             if (own[p] >= 0)
                 share(source, own[p], parts[p], size);
     }
+    for (int p = 0; cache->is_doubled && p < count; p++)
+        memcpy(rows[p] + cache->size[0], rows[p], cache->size[0] * sizeof(real));
 }
 
 /* The position's row, or NULL. */

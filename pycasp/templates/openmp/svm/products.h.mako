@@ -11,19 +11,38 @@
  * Terms are added in the order of the columns, so a value has the same bits whichever point is the
  * pivot, and whatever other pivots there are. The cache and SMO's convergence both rest on that. */
 
+enum { CHUNK = 48 };  /* Pivots at a time. */
+
 % if product == "sparse":
+/* Adds one pivot's terms from k on, as far as column `stop`, and returns where it got to. */
+INLINE int64_t add_slab(const Points *x, int64_t k, int64_t end, int64_t stop, const Tile *tile,
+                        Line out)
+{
+    Line sum;
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+        sum[v] = out[v];
+    for (; k < end && x->columns[k] < stop; k++) {
+        const vec *line = line_of(tile, x->columns[k]);
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+            sum[v] += line[v] * x->values[k];
+    }
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+        out[v] = sum[v];
+    return k;
+}
+
+/* Where the pivots share many columns, they all take one slab of the tile while it is near. */
 static void multiply(const Points *x, const int64_t *pivots, int count, const Tile *tile, Line *out)
 {
-    for (int p = 0; p < count; p++) {
-        Line sum = {0};
-        for (int64_t k = x->starts[pivots[p]], end = x->starts[pivots[p] + 1]; k < end; k++) {
-            const vec *line = line_of(tile, x->columns[k]);
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-                sum[v] += line[v] * x->values[k];
-        }
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-            out[p][v] = sum[v];
-    }
+    const int64_t D = features(x), SLAB = (24 << 10) / sizeof(Line), MIN_TERMS = 6;
+    int64_t next[CHUNK], n_terms = 0;
+    for (int p = 0; p < count; p++)
+        n_terms += x->starts[pivots[p] + 1] - (next[p] = x->starts[pivots[p]]);
+    const bool pays = D > 4 * SLAB && n_terms > 2 * D && n_terms * SLAB > MIN_TERMS * count * D;
+    memset(out, 0, count * sizeof(Line));
+    for (int64_t start = 0, width = pays ? SLAB : D; start < D; start += width)
+        for (int p = 0; p < count; p++)
+            next[p] = add_slab(x, next[p], x->starts[pivots[p] + 1], start + width, tile, out[p]);
 }
 % elif product == "lookup":
 static void multiply(const Points *x, const int64_t *pivots, int count, const Tile *tile, Line *out)

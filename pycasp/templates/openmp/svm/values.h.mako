@@ -46,8 +46,6 @@ INLINE void apply(Kernel kernel, real norm, const vec *norms, vec x[EXP_VECTORS]
 % endif
 }
 
-enum { CHUNK = 48 };  /* Pivots at a time: their values stay in the nearest cache. */
-
 /* out[p][i] = K(pivot p, point i), for at most CHUNK pivots. `out` must not start as garbage, since
  * lanes past the tile's count may be read without being written. */
 static void kernel_values(Kernel kernel, const Points *x, const int64_t *pivots, int count,

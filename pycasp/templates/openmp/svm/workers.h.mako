@@ -32,6 +32,9 @@ static bool begin(const Task *task, Solver *s, char *end, const Problem *problem
         .cache = {.group = {a, b}, .size = {n_a, n - n_a}, .stride = stride},
         .next_review = PERIOD, .second = task->heuristic != FIRST,
     };
+    const int64_t *members = task->source.members;
+    s->cache.is_doubled =
+        2 * n_a == n && !memcmp(members + groups[a], members + groups[b], n_a * sizeof(int64_t));
     char *space = aligned(s + 1);
 % for name in "gradient synced packed_at active.position active.gradient active.diagonal active.may_rise active.may_fall cache.slot_of cache.owner cache.last_use".split():
     s->${name} = carve(&space, stride);
