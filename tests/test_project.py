@@ -30,7 +30,11 @@ LAYERS = [
 ]
 # The applications' modules that pass on a private helper, and the layers that they come from.
 PLUMBING = {name: {"io"} for name in ("clock", "files", "ids", "media", "text", "turn_files")}
-PLUMBING |= {"pretrained": {"config"}, "stamps": {"io", "composition"}, "threads": {"backends"}}
+PLUMBING |= {
+    "pretrained": {"config"},
+    "stamps": {"io", "composition"},
+    "threads": {"backends", "config"},
+}
 PUBLIC_MODULES = [
     "pycasp",
     "pycasp.gmm",

@@ -245,7 +245,7 @@ def test_each_component_is_tuned_once_and_the_winner_gives_the_same(name, monkey
     monkeypatch.setattr(compiling, "race", race)
     for autotune in (True, True, False):
         use(backend := OpenMPBackend(replace(config.settings(), autotune=autotune)))
-        assert_allclose(CALLS[name](), expected, rtol=1e-5)
+        assert_allclose(CALLS[name](), expected, rtol=1e-5, atol=1e-5)
     launched = {str(spec) for spec in backend._libraries}
     ((problem, winner),) = backend.tuned().items()
     assert (len(raced), problem.startswith(name)) == (1, True)

@@ -92,16 +92,18 @@ def cluster(pieces: Pieces, min_speakers: int, max_speakers: int) -> tuple[Label
     return labels, _cosines(pieces, rows, labels)
 
 
-def in_doubt(pieces: Pieces, labels: Labels) -> Mask:
-    """The speakers who could be one with another, or could be two people, if more were heard."""
+def voices_in_doubt(pieces: Pieces, labels: Labels) -> Labels:
+    """For each speaker: 2 if they could be two people, 1 if they could be another, and else 0."""
     rows = pieces.statistics()
     sums = _sums(rows, labels)
-    doubtful = (similarities(sums, sums) * (1 - np.eye(len(sums)))).max(axis=1) > NEAR_THRESHOLD
-    for k in np.flatnonzero(~doubtful & (sums[:, SIZE] >= 2 * MIN_HALF_SIZE)):
+    nearest = (similarities(sums, sums) * (1 - np.eye(len(sums)))).max(axis=1)
+    counts = np.where(nearest > NEAR_THRESHOLD, 1, 0)
+    for k in np.flatnonzero(sums[:, SIZE] >= 2 * MIN_HALF_SIZE):
         halves = _sums_of(rows, _best_cut(pieces, np.flatnonzero(labels == k))[1])
         are_unlike = similarities(halves, halves)[0, 1] < MAX_SIMILARITY_OF_HALVES
-        doubtful[k] = are_unlike and halves[:, SIZE].min() >= MIN_HALF_SIZE
-    return np.asarray(doubtful)
+        if are_unlike and halves[:, SIZE].min() >= MIN_HALF_SIZE:
+            counts[k] = 2
+    return counts
 
 
 def similarities(a: Doubles, b: Doubles) -> Doubles:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pycasp_apps.diarization.agglomeration import Pieces, cluster, in_doubt
+from pycasp_apps.diarization.agglomeration import Pieces, cluster, voices_in_doubt
 from pycasp_apps.diarization.blocks import Labels
 from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES
 from pycasp_apps.speech.frames import Frames
@@ -20,7 +20,7 @@ TurnPieces = list[Labels]
 """The frames of each piece, in a stretch where nothing suggests a change of speaker."""
 
 # In pieces. With much smaller samples, similar voices were merged in noise and by telephone.
-MIN_SAMPLE, MIN_FOR_A_SPEAKER, MIN_FOR_A_DOUBT = 64, 5, 32
+MIN_SAMPLE, MIN_FOR_A_SPEAKER, MIN_IN_DOUBT = 64, 5, 32
 MAX_TURN = 8
 MAX_ROUNDS = 3
 
@@ -73,7 +73,7 @@ def cluster_sample(
 
 def _more(sample: Pieces, speakers: Labels, nearest: Labels, is_embedded: Mask) -> Labels:
     """The pieces that would bring each speaker's sample up to the size that it needs."""
-    targets = np.where(in_doubt(sample, speakers), MIN_FOR_A_DOUBT, MIN_FOR_A_SPEAKER)
+    targets = (voices_in_doubt(sample, speakers) * MIN_IN_DOUBT).clip(MIN_FOR_A_SPEAKER)
     lacks = np.ceil(targets - np.bincount(speakers, sample.sizes)).astype(int)
     owners = np.where(is_embedded, -1, speakers[nearest])
     return np.concatenate([_spread(owners == k, lack) for k, lack in enumerate(lacks)])

@@ -19,7 +19,7 @@ from pycasp_apps.diarization.sampling import cluster_sample
 from pycasp_apps.diarization.turns import overlapping_turns
 from pycasp_apps.speech.frames import log_spectra, stretches
 from pycasp_apps.speech.network import voice_activity
-from pycasp_apps.speech.segmentation import Segmentation
+from pycasp_apps.speech.segmentation import Block, Segmentation, place_windows
 from pycasp_apps.verification import Speakers
 from speech_support import RATE, labelled, speakers_of, voices
 from support import DEMO, command, encode

@@ -25,7 +25,7 @@ def trained(x, start, variance_floor=1e-6, **options):
     return model.params, trail
 
 
-def assert_as_one_by_one(x, start, tolerance, **options):
+def assert_as_one_by_one(x, start, tolerance, /, **options):
     params, trail = trained(x, start, **options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(GMMSpec, "takes_steps", lambda self, target: False)
