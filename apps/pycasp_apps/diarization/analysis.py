@@ -42,7 +42,6 @@ REACH = 1000  # Frames. What only the network finds must be this near to what bo
 CLEARLY_SOLO = 0.7  # A probability.
 
 NEAR_SPEECH = 100  # Frames. Any farther from what may be speech are not given to the network.
-HALF_PAUSE = 10  # Frames.
 
 _FRAMES_AT_ONCE = 4096 - 2 * MARGIN
 
@@ -140,10 +139,9 @@ def _one_pass(
             odds.extend(np.column_stack(activity)[own].tobytes())
             if options.models.speaker is not None:
                 banks.extend(embeddings.filter_banks(samples)[: len(around)][own].tobytes())
-            sounds = activity.odds > POSSIBLE
-            wanted = widened(sounds, NEAR_SPEECH) | (options.speech is not None)
+            wanted = widened(activity.odds > POSSIBLE, NEAR_SPEECH) | (options.speech is not None)
             hops = slice(own.start * HOP, own.stop and own.stop * HOP)
-            yield Block(samples[hops], wanted[own], ~widened(sounds, HALF_PAUSE)[own])
+            yield Block(samples[hops], wanted[own])
 
     def windows() -> Iterator[Samples]:
         for offset, samples in place_windows(heard()):

@@ -2,7 +2,7 @@
 
 The network (Plaquet and Bredin, 2023) hears a window of 10 s. For each moment it gives the
 probabilities of seven classes: nobody, each of three local speakers, and each pair of them. A local
-speaker means nothing outside its window. Where windows overlap, their answers are averaged.
+speaker means nothing outside its window. Windows overlap by 3 s, and their answers are averaged.
 """
 
 import itertools
@@ -17,9 +17,8 @@ from pycasp_apps.common import pretrained
 from pycasp_apps.speech.frames import HOP, WINDOW, Frames, Samples
 from pycasp_apps.speech.masks import Mask
 
-WINDOW_FRAMES = 1000
-# Two windows share 3 s, or less if the second can then start in a pause. 5 s was no better.
-MIN_OVERLAP, MAX_OVERLAP = 100, 300
+# Sharing 5 s was no more accurate. Sharing less, even at a pause, lost overlap and split voices.
+WINDOW_FRAMES, SHARED_FRAMES = 1000, 300
 
 # Which local speakers each class holds, and whether that makes none, one or two.
 _MEMBERS = np.array([[0, 0, 0], *np.eye(3), [1, 1, 0], [1, 0, 1], [0, 1, 1]], np.float32)
@@ -118,13 +117,12 @@ class Segmentation(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The next frames of a recording, with what a cheaper detector says of them."""
+    """The next frames of a recording, and which of them the network should hear."""
 
     samples: Samples
     """A hop for each frame. The last block has any that are left over too."""
     wanted: Mask
     """Those that may be speech, or lie near it."""
-    pauses: Mask
 
 
 def segment(
@@ -138,22 +136,20 @@ def segment(
 
 def place_windows(blocks: Iterable[Block]) -> Iterator[tuple[int, Samples]]:
     """The first frame and the samples of as few windows as will cover the wanted frames."""
-    held = Block(np.empty(0, np.float32), np.empty(0, bool), np.empty(0, bool))
+    held = Block(np.empty(0, np.float32), np.empty(0, bool))
     offset = covered = 0  # `held` starts at this frame, and `covered` counts from there.
     for block in itertools.chain(blocks, [None]):
         if block is not None:
             held = Block._make(map(np.concatenate, zip(held, block, strict=True)))
         while held.wanted[covered:].any():
             start = covered + int(held.wanted[covered:].argmax())
-            if start == covered > 0:
-                pauses = np.flatnonzero(held.pauses[covered - MAX_OVERLAP : covered - MIN_OVERLAP])
-                start += int(pauses.max(initial=0)) - MAX_OVERLAP
+            start -= SHARED_FRAMES * (start == covered > 0)
             if block is not None and start + WINDOW_FRAMES > len(held.wanted):
                 break
             yield offset + start, held.samples[start * HOP :][: WINDOW_FRAMES * HOP]
             covered = start + WINDOW_FRAMES
-        done = max(len(held.wanted) - WINDOW_FRAMES - MAX_OVERLAP, 0)
-        held = Block(held.samples[done * HOP :], held.wanted[done:], held.pauses[done:])
+        done = max(len(held.wanted) - WINDOW_FRAMES - SHARED_FRAMES, 0)
+        held = Block(held.samples[done * HOP :], held.wanted[done:])
         offset, covered = offset + done, max(covered - done, 0)
 
 

@@ -133,14 +133,14 @@ def test_more_is_heard_of_two_voices_that_are_alike():
 
 
 @pytest.mark.parametrize("block", [137, 1000, 9000])
-def test_windows_skip_silence_and_start_in_pauses_however_the_stream_is_cut(block):
+def test_windows_overlap_and_skip_silence_however_the_stream_is_cut(block):
     frames = np.arange(6000)
-    wanted, pauses = (frames < 2400) | (frames >= 4800), np.isin(frames, [820, 950])
+    wanted = (frames < 2400) | (frames >= 4800)
     samples = frames.repeat(160).astype(np.float32)
     parts = (slice(n, n + block) for n in range(0, len(frames), block))
-    blocks = (Block(samples[p.start * 160 : p.stop * 160], wanted[p], pauses[p]) for p in parts)
+    blocks = (Block(samples[p.start * 160 : p.stop * 160], wanted[p]) for p in parts)
     found = [(offset, each[0], len(each) // 160) for offset, each in place_windows(blocks)]
-    assert found == [(n, n, min(6000 - n, 1000)) for n in (0, 820, 1520, 4800, 5500)]
+    assert found == [(n, n, min(6000 - n, 1000)) for n in (0, 700, 1400, 4800, 5500)]
 
 
 def test_one_pass_in_stretches_gives_the_features_of_the_whole(conversation, tmp_path):
