@@ -1,7 +1,8 @@
 """Rounding the weights of a network's LSTMs to 8-bit integers.
 
 An LSTM reads all its weights again at each step, so it gains from their being small. Convolutions
-gained nothing in trials, and are left as they are.
+gained nothing in trials, and are left as they are. So is the first half of the LSTMs, whose errors
+the later ones amplify: rounding all four of the segmentation network's made five times the error.
 """
 
 import numpy as np
@@ -14,14 +15,15 @@ _DOMAIN = "com.microsoft"
 
 
 def quantized(content: bytes) -> bytes:
-    """The model, with ONNX Runtime's DynamicQuantizeLSTM wherever that can stand for an LSTM."""
+    """The model, with ONNX Runtime's DynamicQuantizeLSTM in the place of its later LSTMs."""
     model = onnx.load_from_string(content)
     graph, inputs = model.graph, {each.name for each in model.graph.input}
     held = (t for t in graph.initializer if t.data_location != t.EXTERNAL and t.name not in inputs)
     constants = {t.name: t for t in held if t.data_type == t.FLOAT}
-    for number, node in enumerate(graph.node):
+    layers = [node for node in graph.node if node.op_type == "LSTM"]
+    for number, node in enumerate(layers[len(layers) // 2 :]):
         has_layout = any(attribute.name == "layout" for attribute in node.attribute)
-        if node.op_type != "LSTM" or has_layout or not constants.keys() >= set(node.input[1:3]):
+        if has_layout or not constants.keys() >= set(node.input[1:3]):
             continue
         node.input.extend([""] * (8 - len(node.input)))
         for place in (1, 2):  # The weights of the input, and those of the last state.
