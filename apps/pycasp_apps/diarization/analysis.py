@@ -34,7 +34,7 @@ from pycasp_apps.speech.frames import (
 )
 from pycasp_apps.speech.masks import Mask, bridged, filled, in_runs, runs, widened
 from pycasp_apps.speech.network import MARGIN, Activity, voice_activity
-from pycasp_apps.speech.segmentation import Block, Segmentation, place_windows, segment
+from pycasp_apps.speech.segmentation import Chunk, Segmentation, place_windows, segment
 
 SECTION = 18_000  # Solo frames. GMMs work on one section at a time, so their cost is linear.
 MIN_AGREEMENT = 0.25  # Of a stretch that our own detector finds, for the rest of it to count too.
@@ -131,7 +131,7 @@ def _one_pass(
     assert network is not None
     spectra, banks, odds = bytearray(), bytearray(), bytearray()  # Never in memory twice.
 
-    def heard() -> Iterator[Block]:
+    def chunks() -> Iterator[Chunk]:
         for samples, own in _with_margins(blocks):
             around = log_spectra(samples, RATE).astype(np.float16)
             activity = voice_activity(around)
@@ -141,10 +141,10 @@ def _one_pass(
                 banks.extend(embeddings.filter_banks(samples)[: len(around)][own].tobytes())
             wanted = widened(activity.odds > POSSIBLE, NEAR_SPEECH) | (options.speech is not None)
             hops = slice(own.start * HOP, own.stop and own.stop * HOP)
-            yield Block(samples[hops], wanted[own])
+            yield Chunk(samples[hops], wanted[own])
 
     def windows() -> Iterator[Samples]:
-        for offset, samples in place_windows(heard()):
+        for offset, samples in place_windows(chunks()):
             offsets.append(offset)
             yield samples
 

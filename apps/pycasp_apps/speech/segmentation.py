@@ -116,11 +116,11 @@ class Segmentation(NamedTuple):
         return np.asarray(totals / weights.clip(1e-9))
 
 
-class Block(NamedTuple):
+class Chunk(NamedTuple):
     """The next frames of a recording, and which of them the network should hear."""
 
     samples: Samples
-    """A hop for each frame. The last block has any that are left over too."""
+    """A hop for each frame. The last chunk has any that are left over too."""
     wanted: Mask
     """Those that may be speech, or lie near it."""
 
@@ -134,22 +134,22 @@ def segment(
     return np.fromiter(map(_shares, powers), np.dtype((np.float32, (589, 7))))
 
 
-def place_windows(blocks: Iterable[Block]) -> Iterator[tuple[int, Samples]]:
+def place_windows(chunks: Iterable[Chunk]) -> Iterator[tuple[int, Samples]]:
     """The first frame and the samples of as few windows as will cover the wanted frames."""
-    held = Block(np.empty(0, np.float32), np.empty(0, bool))
+    held = Chunk(np.empty(0, np.float32), np.empty(0, bool))
     offset = covered = 0  # `held` starts at this frame, and `covered` counts from there.
-    for block in itertools.chain(blocks, [None]):
-        if block is not None:
-            held = Block._make(map(np.concatenate, zip(held, block, strict=True)))
+    for chunk in itertools.chain(chunks, [None]):
+        if chunk is not None:
+            held = Chunk._make(map(np.concatenate, zip(held, chunk, strict=True)))
         while held.wanted[covered:].any():
             start = covered + int(held.wanted[covered:].argmax())
             start -= SHARED_FRAMES * (start == covered > 0)
-            if block is not None and start + WINDOW_FRAMES > len(held.wanted):
+            if chunk is not None and start + WINDOW_FRAMES > len(held.wanted):
                 break
             yield offset + start, held.samples[start * HOP :][: WINDOW_FRAMES * HOP]
             covered = start + WINDOW_FRAMES
         done = max(len(held.wanted) - WINDOW_FRAMES - SHARED_FRAMES, 0)
-        held = Block(held.samples[done * HOP :], held.wanted[done:])
+        held = Chunk(held.samples[done * HOP :], held.wanted[done:])
         offset, covered = offset + done, max(covered - done, 0)
 
 

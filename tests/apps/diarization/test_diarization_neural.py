@@ -19,7 +19,7 @@ from pycasp_apps.diarization.sampling import cluster_sample
 from pycasp_apps.diarization.turns import overlapping_turns
 from pycasp_apps.speech.frames import log_spectra, stretches
 from pycasp_apps.speech.network import voice_activity
-from pycasp_apps.speech.segmentation import Block, Segmentation, place_windows
+from pycasp_apps.speech.segmentation import Chunk, Segmentation, place_windows
 from pycasp_apps.verification import Speakers
 from speech_support import RATE, labelled, speakers_of, voices
 from support import DEMO, command, encode
@@ -138,7 +138,7 @@ def test_windows_overlap_and_skip_silence_however_the_stream_is_cut(block):
     wanted = (frames < 2400) | (frames >= 4800)
     samples = frames.repeat(160).astype(np.float32)
     parts = (slice(n, n + block) for n in range(0, len(frames), block))
-    blocks = (Block(samples[p.start * 160 : p.stop * 160], wanted[p]) for p in parts)
+    blocks = (Chunk(samples[p.start * 160 : p.stop * 160], wanted[p]) for p in parts)
     found = [(offset, each[0], len(each) // 160) for offset, each in place_windows(blocks)]
     assert found == [(n, n, min(6000 - n, 1000)) for n in (0, 700, 1400, 4800, 5500)]
 
