@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets, mixture
 from sklearn.exceptions import ConvergenceWarning
@@ -17,6 +18,8 @@ import support
 from pycasp.sklearn import GaussianMixture
 
 X = support.mixture(600, 4, 5, np.float64, cvtype="full")[0]
+# It has no lower_bounds_, and other advice for a collapsed component. The manual says so.
+IS_OLDEST = sklearn.__version__.startswith("1.6")
 IRIS = datasets.load_iris().data
 ATTRIBUTES = [
     "weights_",
@@ -55,7 +58,8 @@ def test_one_random_state_gives_the_same_fit_and_answers(backend, kind):
     ours, theirs = both(covariance_type=kind, n_init=2)
     assert_array_equal(ours.fit_predict(X), theirs.fit_predict(X))
     assert_same_fit(ours, theirs)
-    assert_allclose(ours.lower_bounds_, theirs.lower_bounds_)
+    if not IS_OLDEST:
+        assert_allclose(ours.lower_bounds_, theirs.lower_bounds_)
     for method in ("predict", "predict_proba", "score_samples", "score", "bic", "aic"):
         found, expected = (getattr(model, method)(IRIS) for model in (ours, theirs))
         assert_allclose(found, expected, atol=1e-9, err_msg=method)
@@ -143,6 +147,8 @@ def test_the_errors_are_the_same(options, x):
         with pytest.raises(ValueError) as error:  # noqa: PT011
             model.fit(x)
         messages.append(str(error.value))
+    if IS_OLDEST:
+        messages = [message.partition(" Try to decrease")[0] for message in messages]
     assert messages[0] == messages[1]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets, svm
 from sklearn.exceptions import ConvergenceWarning
@@ -154,7 +155,12 @@ def test_degenerate_problems_get_libsvms_answers(options):
         lambda cls: cls().fit(X, Y * 0),
         lambda cls: cls().fit(X, X[:, 0]),
         lambda cls: cls().fit(X, Y[:, None]),
-        lambda cls: cls().fit(X[:30], np.arange(30)),
+        pytest.param(
+            lambda cls: cls().fit(X[:30], np.arange(30)),
+            marks=pytest.mark.skipif(
+                sklearn.__version__.startswith("1.6"), reason="no warning yet"
+            ),
+        ),
         lambda cls: cls().fit(X, Y, np.zeros(300)),
         lambda cls: cls().fit(X, Y > 1, Y > 1),
         lambda cls: cls(kernel="precomputed").fit(X, Y),

@@ -9,7 +9,7 @@ enum { WEIGHT, MEAN, DIM = ${n_features}, COVAR = MEAN + DIM, COVAR_SIZE = FULL 
 enum { PARAMS = COVAR + COVAR_SIZE, TERMS = ORIGIN + 2 * DIM + COVAR_SIZE };
 
 % for name, value in limits.items():
-static const double ${name} = ${repr(value)};
+#define ${name} ${repr(value)}
 % endfor
 
 % if covariance == "full":
