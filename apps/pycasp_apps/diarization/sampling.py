@@ -19,8 +19,8 @@ from pycasp_apps.speech.masks import Mask
 TurnPieces = list[Labels]
 """The frames of each piece, in a stretch where nothing suggests a change of speaker."""
 
-# In pieces. With much smaller samples, similar voices were merged in noise and by telephone.
-MIN_SAMPLE, MIN_FOR_A_SPEAKER, MIN_IN_DOUBT = 64, 5, 32
+# In pieces. With smaller samples, similar voices were merged in noise, by telephone and in crowds.
+MIN_SAMPLE, MIN_FOR_A_SPEAKER, MIN_IN_DOUBT = 64, 8, 32
 MAX_TURN = 8
 MAX_ROUNDS = 3
 
