@@ -45,9 +45,10 @@ class Sizes(NamedTuple):
 
 
 def tune_gmm(sizes: Sizes) -> Tuned:
+    backend = backends.select("GMM")
     shapes = (gmm.Shape.of(sizes.cvtype, sizes.itemsize, *each) for each in sizes.models)
     for shape in dict.fromkeys(shapes):
-        yield str(shape), gmm.tune(backends.select("GMM"), *gmm.made_up(shape))
+        yield _tuned(backend, shape, partial(gmm.trial, backend, *gmm.made_up(shape)))
 
 
 def tune_kmeans(sizes: Sizes) -> Tuned:

@@ -99,25 +99,20 @@ def choose(
     shape = shape_of(mixtures, rows)
     if variant is not None:
         return shape.spec(variant, backend.target)
-    choice = backend.choose(shape)
-    if may_tune and backend.autotune and not choice.seconds and rows.count:
-        choice = tune(backend, mixtures, rows)
-    return choice.spec
+    if may_tune and rows.count:
+        return backend.best(shape, functools.partial(trial, backend, mixtures, rows))
+    return backend.choose(shape).spec
 
 
-def tune(backend: Backend, mixtures: Mixtures, rows: Rows) -> Choice[GMMSpec]:
-    """Time an E-step of each candidate on a sample of the rows, repeated if they are few."""
-    shape = shape_of(mixtures, rows)
-    work = shape.spec("fused", backend.target).work(mixtures.sizes[0], shape.n_features)
-    n_rows = min(max(_TRIAL_WORK // work, _MIN_TRIAL_ROWS), _MAX_TRIAL_ROWS)
+def trial(backend: Backend, mixtures: Mixtures, rows: Rows, spec: GMMSpec) -> Callable[[], object]:
+    """An E-step on a sample of the rows, repeated if they are few. It is the same for any spec."""
+    D = rows.source.n_features
+    n_rows = _TRIAL_WORK // spec.work(mixtures.sizes[0], D)
+    n_rows = min(max(n_rows, _MIN_TRIAL_ROWS), _MAX_TRIAL_ROWS)
     x, _ = rows.sample(backend, n_rows, np.random.default_rng(0))
-    sample = Rows.check(np.resize(x, (n_rows, shape.n_features)), shape.n_features)
-
-    def trial(spec: GMMSpec) -> Callable[[], object]:
-        passes = Passes(backend, spec, sample, mixtures.sizes, [n_rows])
-        return lambda: passes.first_moments(mixtures)
-
-    return backend.tune(shape, trial)
+    sample = Rows.check(np.resize(x, (n_rows, D)), D)
+    passes = Passes(backend, spec, sample, mixtures.sizes, [n_rows])
+    return lambda: passes.first_moments(mixtures)
 
 
 def made_up(shape: Shape) -> tuple[Mixtures, Rows]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pycasp.backends.base import Choice, Hardware
 from pycasp.backends.device import GPU
 from pycasp.specializers.arguments import Indices
+from pycasp.specializers.shapes import bucket_name
 from pycasp.specializers.svm.pairs import Classes, solve_pairs
 from pycasp.specializers.svm.smo import Task
 from pycasp.specializers.svm.spec import SVMSpec
@@ -33,7 +34,7 @@ class Shape:
 
     def __str__(self) -> str:
         spec = self.spec
-        rows = f"{self.max_rows // 2 + 1} to {self.max_rows} rows in a pair"
+        rows = f"{bucket_name(self.max_rows)} rows in a pair"
         kernel = f"custom, of cost {spec.term.cost}" if spec.term else spec.kernel
         return (
             f"SVM, {kernel}, float{8 * spec.itemsize}, {spec.product}, D = {self.n_features}, "
