@@ -37,7 +37,7 @@ class Remote(Protocol):
 
 
 def write_interface(source: str, path: Path) -> None:
-    """As a Python module, which loads in a hundredth of the time that parsing C takes."""
+    """As a Python module, so that loading the library needs no parser of C."""
     import cffi
 
     ffi, prototypes = cffi.FFI(), [f"{prototype};" for prototype in _EXPORT.findall(source)]

@@ -1,6 +1,6 @@
 """Which pieces of speech the speaker network hears. It is the slowest step, so it hears a sample.
 
-Every turn is heard once, so nobody who speaks is passed over. The rest of a turn is heard only
+Every turn is heard once, so that a brief speaker is heard too. The rest of a turn is heard only
 where the speakers are in doubt. Letting GMMs name whole turns saved little more, and took one turn
 in thirty by a newcomer for a known voice.
 """
