@@ -28,6 +28,7 @@ from pycasp import GMM
 from pycasp_apps.common.vectors import unit
 from pycasp_apps.music import store, upkeep
 from pycasp_apps.music.model import N_COMPONENTS, Adapted, Model
+from pycasp_apps.music.names import Tags
 from pycasp_apps.music.searches import Hashes
 
 N_TIMBRES = 12
@@ -62,6 +63,7 @@ def write(path: Path, songs: np.ndarray, artists: np.ndarray, numbers: range) ->
             names = f"artist {artists[k]}", f"song {k}", ""
             song = k + 1, f"{k}.h5".encode(), 0, 0, k + 1, *names, *names
             database.execute("INSERT INTO songs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", song)
+            store.put_words(database, k + 1, Tags(*names))
             store.put_vector(database, 1, k + 1, Adapted(counts, songs[k]))
         if not numbers.start:
             upkeep.add_model(database, plain_model())

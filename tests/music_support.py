@@ -17,6 +17,7 @@ ARTISTS = {
 }
 TITLES = "Dawn", "Café Noir", "Rain", "Zero"
 CODECS = {".flac": "flac", ".mp3": "libmp3lame", ".opus": "libopus", ".m4a": "aac"}
+_RARER = {".mka": "flac", ".wma": "wmav2", ".aiff": "pcm_s16be", ".alac.m4a": "alac"}
 ALONE = {"workers": 1}
 
 
@@ -34,8 +35,11 @@ def tune(artist, seed, seconds=6):
 
 def write_song(path, samples, **tags):
     path.parent.mkdir(parents=True, exist_ok=True)
+    codec = (CODECS | _RARER)["".join(path.suffixes)]
     with av.open(str(path), "w") as container:
-        stream = container.add_stream(CODECS[path.suffix], RATE, layout="mono")
+        stream = container.add_stream(codec, RATE, layout="mono")
+        if codec == "wmav2":
+            stream.bit_rate = 48000
         container.metadata.update(tags)
         frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
         frame.sample_rate, frame.pts = RATE, 0
@@ -53,5 +57,5 @@ def collection(folder):
     return folder / "songs.db"
 
 
-def served(library):
-    return serving("music", "serve", library)
+def served(library, port=0):
+    return serving("music", "serve", library, port=port)

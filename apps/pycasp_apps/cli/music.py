@@ -1,6 +1,5 @@
 """pycasp music"""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,7 +24,11 @@ from pycasp_apps.cli.common import (
 from pycasp_apps.common.text import json_array
 
 if TYPE_CHECKING:
-    from pycasp_apps.music import Changes, Recommendation
+    from pycasp_apps.music import Changes, Recommendation, Song
+
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
+_m3u_option = click.option("--m3u", "as_m3u", is_flag=True, help="Print a playlist.")
 
 
 @click.group(params=configuration_options())
@@ -83,7 +86,8 @@ def index(
 
 @music.command(cls=Command)
 @click.argument("library", type=Path)
-@click.option("--artist", metavar="NAME", multiple=True, help="Like this artist's songs.")
+@click.option("--artist", metavar="NAME", multiple=True, help="Like this artist's songs. Part of a name will do.")
+@click.option("--album", metavar="NAME", multiple=True, help="Like this album, by any --artist.")
 @click.option("--title", metavar="TITLE", multiple=True, help="Like this song, by any --artist.")
 @click.option(
     "--like",
@@ -103,27 +107,44 @@ def index(
     "--max-per-artist", metavar="N", type=click.IntRange(min=1), help="At most N by any one artist."
 )
 @click.option("--other-artists", is_flag=True, help="Leave out the query's own artists.")
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
-@click.option("--m3u", "as_m3u", is_flag=True, help="Print a playlist.")
+@_json_option
+@_m3u_option
 def recommend(library: Path, as_json: bool, as_m3u: bool, **query: Any) -> None:
     """Print the songs that sound most like some others.
 
-    Repeat --artist, --title or --like to ask about several songs together. Names may be in any
-    case, and without their accents.
+    Repeat --artist, --album, --title or --like to ask about several songs together. Names may be
+    in any case, and without their accents and punctuation.
     """
-    if not (query["artist"] or query["title"] or query["like"]):
-        raise click.UsageError("Say what to recommend from: give --artist, --title or --like.")
-    if as_json and as_m3u:
-        raise click.UsageError("Give --json or --m3u, but not both.")
+    if not (query["artist"] or query["album"] or query["title"] or query["like"]):
+        raise click.UsageError(
+            "Say what to recommend from: give --artist, --album, --title or --like."
+        )
+    _check_one_form(as_json, as_m3u)
     from pycasp_apps.music import Library
 
     songs = Library(library).recommend(**query)
     if not songs:
         warn("There is nothing to recommend: the query leaves out every song in the library.")
-    if as_m3u:
-        click.echo(_m3u(songs), nl=False)
-    else:
-        emit((_json if as_json else _table)(songs))
+    _print(songs, ("score", "artist", "title"), as_json, as_m3u)
+
+
+@music.command("list", cls=Command)
+@click.argument("library", type=Path)
+@click.argument("words", metavar="[WORD]...", nargs=-1)
+@click.option("--artist", metavar="NAME", default="", help="Only by artists with these words.")
+@click.option("--album", metavar="NAME", default="", help="Only on albums with these words.")
+@_json_option
+@_m3u_option
+def list_songs(
+    library: Path, words: tuple[str, ...], as_json: bool, as_m3u: bool, **fields: str
+) -> None:
+    """Print a library's songs, or those whose artist, title or album have every WORD."""
+    from pycasp_apps.music import Library
+
+    _check_one_form(as_json, as_m3u)
+    if not (songs := Library(library).songs(" ".join(words), **fields)):
+        warn("No song matches.")
+    _print(songs, ("artist", "album", "title"), as_json, as_m3u)
 
 
 @music.command(cls=Command)
@@ -159,6 +180,7 @@ def _summary(library: Path, n_songs: int, changes: "Changes") -> str:
     counts = {
         "added": changes.added,
         "moved, copied or retagged": changes.recognised,
+        "read again for this release": changes.upgraded,
         "unchanged": changes.unchanged,
         "pruned": changes.pruned,
         "failed": len(changes.failures),
@@ -170,34 +192,29 @@ def _summary(library: Path, n_songs: int, changes: "Changes") -> str:
     )
 
 
-def _table(songs: "Sequence[Recommendation]") -> str:
-    if not songs:
-        return ""
-    rows = [("Score", "Artist", "Title", "Path")]
-    for song in songs:
-        rows.append((f"{song.score:5.2f}", song.artist, song.title, _short(song)))
-    return aligned(rows)
+def _check_one_form(as_json: bool, as_m3u: bool) -> None:
+    if as_json and as_m3u:
+        raise click.UsageError("Give --json or --m3u, but not both.")
 
 
-def _json(songs: "Sequence[Recommendation]") -> str:
-    rows = [
-        vars(s) | {"path": str(s.path), "score": round(s.score, 4), "seconds": round(s.seconds, 2)}
-        for s in songs
-    ]
-    return json_array(rows)
+def _print(
+    songs: "Sequence[Recommendation | Song]", columns: Sequence[str], as_json: bool, as_m3u: bool
+) -> None:
+    from pycasp_apps.music.playlists import Entry, m3u
+
+    if as_m3u:
+        click.echo(m3u(Entry(s.path, s.artist, s.title, s.seconds) for s in songs), nl=False)
+    elif as_json:
+        emit(json_array([{name: _value(s, name) for name in vars(s)} for s in songs]))
+    elif songs:
+        here, rows = Path.cwd(), [[*map(str.title, columns), "Path"]]
+        for song in songs:
+            cells = (getattr(song, name) for name in columns)
+            path = song.path.relative_to(here) if song.path.is_relative_to(here) else song.path
+            rows.append([*(c if isinstance(c, str) else f"{c:5.2f}" for c in cells), str(path)])
+        emit(aligned(rows))
 
 
-def _m3u(songs: "Sequence[Recommendation]") -> bytes:
-    """With absolute paths, so that it plays wherever it is saved."""
-    lines = [b"#EXTM3U"]
-    for song in songs:
-        name = " - ".join(filter(None, [song.artist, song.title]))
-        path = os.fsencode(song.path)
-        lines.append(f"#EXTINF:{song.seconds:.0f},{name}".encode())
-        lines.append(path if path.splitlines() == [path] else song.path.as_uri().encode())
-    return b"\n".join([*lines, b""])
-
-
-def _short(song: "Recommendation") -> str:
-    here = song.path.cwd()
-    return str(song.path.relative_to(here) if song.path.is_relative_to(here) else song.path)
+def _value(song: "Recommendation | Song", name: str) -> str | float:
+    value = getattr(song, name)
+    return round(value, 4 if name == "score" else 2) if isinstance(value, float) else str(value)

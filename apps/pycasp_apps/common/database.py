@@ -9,7 +9,7 @@ import io
 import os
 import sqlite3
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -37,8 +37,8 @@ class Format:
     """The name of the features that are stored. Any change to them needs a new one."""
     extractor_in_1: str
     """Format 1 did not say."""
-    migrations: Mapping[int, Sequence[str]]
-    """By version, the statements that lead to the next."""
+    migrations: Mapping[int, Sequence[str | Callable[[sqlite3.Connection], None]]]
+    """By version, the statements and the functions that lead to the next."""
 
     @contextlib.contextmanager
     def transaction(self, path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
@@ -57,7 +57,7 @@ class Format:
             database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             if column(database, "PRAGMA application_id") != [int.from_bytes(self.mark, "big")]:
                 raise sqlite3.DatabaseError("it lacks the mark of one")
-            (version,) = column(database, "PRAGMA user_version")
+            version = version_of(database)
             if version > self.version:
                 raise ValueError(
                     f"{path} is {self._one} of format {version}, and this PyCASP reads format "
@@ -119,8 +119,11 @@ class Format:
             database.execute(_EXTRACTOR)
             database.execute("INSERT INTO extractor VALUES (?)", [self.extractor_in_1])
         for older in range(version, self.version):
-            for statement in self.migrations.get(older, ()):
-                database.execute(statement)
+            for step in self.migrations.get(older, ()):
+                if callable(step):
+                    step(database)
+                else:
+                    database.execute(step)
         database.execute(f"PRAGMA user_version = {self.version}")
 
     def _check_extractor(self, path: Path, database: sqlite3.Connection, version: int) -> None:
@@ -167,6 +170,11 @@ def _publish(draft: Path, path: Path) -> None:
     except OSError:  # FAT has no links. There the file is empty for a moment.
         path.touch(exist_ok=False)
         draft.replace(path)
+
+
+def version_of(database: sqlite3.Connection) -> int:
+    """Inside a transaction that only reads, it may be older than its format's."""
+    return int(column(database, "PRAGMA user_version")[0])
 
 
 def column(database: sqlite3.Connection, query: str) -> list[Any]:

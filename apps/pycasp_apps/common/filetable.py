@@ -144,7 +144,7 @@ class FileTable:
 
     def _away(self, missing: Iterable[bytes]) -> dict[bytes, Path]:
         """Those of these files that went with a whole disk or root, and which that is."""
-        roots, rows = self._roots(), self._database.execute("SELECT * FROM folders")
+        roots, rows = self.roots(), self._database.execute("SELECT * FROM folders")
         was_mount = {Path(os.fsdecode(path)): is_mount for path, is_mount in rows}
 
         @functools.cache
@@ -178,7 +178,7 @@ class FileTable:
         rows = self._database.execute(f"SELECT rowid, path FROM {self._name}").fetchall()
         places = ((self.stored(self.absolute(path)), path, row) for row, path in rows)
         moved = [(new, row) for new, old, row in places if new != old]
-        roots = [self._of_folder(root) for root in self._roots()]
+        roots = [self._of_folder(root) for root in self.roots()]
         self._database.execute("DELETE FROM roots")
         self._each("REPLACE INTO roots VALUES (?)", roots)
         # First to values that no path can have, since one may be taking another's place.
@@ -188,8 +188,8 @@ class FileTable:
         self._database.execute("INSERT INTO home VALUES (?)", [os.fsencode(self._folder)])
         self._home = self._folder
 
-    def _roots(self) -> set[Path]:
-        """One that is there from the new folder, but without its files, is a namesake."""
+    def roots(self) -> set[Path]:
+        """The folders that were named. After a move, one without its files is a namesake."""
         found = set()
         for root in self._column("SELECT path FROM roots"):
             found.add(place := Path(self.absolute(root)))

@@ -21,7 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 # Whatever a name or a file holds, the only script that runs is the page's own.
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; "
-    "img-src data:; frame-ancestors 'none'",
+    "img-src 'self' data:; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",  # Tomorrow, the same address may serve something else.

@@ -1,5 +1,5 @@
 """Music recommendation: the songs of a collection that sound like the ones asked about."""
 
-from pycasp_apps.music.library import Changes, Library, Recommendation, index
+from pycasp_apps.music.library import Changes, Library, Recommendation, Song, index
 
-__all__ = ["Changes", "Library", "Recommendation", "index"]
+__all__ = ["Changes", "Library", "Recommendation", "Song", "index"]

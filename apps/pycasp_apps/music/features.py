@@ -11,6 +11,7 @@ import scipy.fft
 from numpy.typing import NDArray
 
 import pycasp
+from pycasp_apps.music import landmarks
 from pycasp_apps.music.sound import Floats, Sound, evenly
 
 RATE = 16000  # Above 8 kHz, encoders differ more than songs do.
@@ -61,7 +62,8 @@ def analyse(samples: Floats, name: str) -> Sound:
     )
     n_early = (len(summaries) + 1) // 2
     drift = np.mean(summaries[:n_early], axis=0) - np.mean(summaries[-n_early:], axis=0)
-    return Sound.of(len(samples) / RATE, np.concatenate(frames), np.mean(summaries, axis=0), drift)
+    sound = Sound.of(len(samples) / RATE, np.concatenate(frames), np.mean(summaries, axis=0), drift)
+    return sound._replace(landmarks=landmarks.find(samples, RATE))
 
 
 def _passages(samples: Floats, name: str) -> Floats:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pycasp_apps.common import extras
 from pycasp_apps.common.batch import Batch
-from pycasp_apps.common.filetable import FileTable
+from pycasp_apps.common.filetable import Entry, FileTable
+from pycasp_apps.common.stamps import stamp
 from pycasp_apps.music import reading, store, upkeep
 from pycasp_apps.music.reading import Kind
 from pycasp_apps.music.store import FORMAT, Database
@@ -23,6 +24,8 @@ class Changes:
     pruned: int = 0
     relearned: bool = False
     failures: dict[Path, Exception] = field(default_factory=dict)
+    upgraded: int = 0
+    """Indexed by an earlier release, and so read once more."""
 
 
 def update(
@@ -43,15 +46,24 @@ def update(
     with FORMAT.transaction(library, write=True) as database:
         FileTable(database, "songs").prepare(named, files)
     with FORMAT.transaction(library) as database:
-        work, changes.unchanged = FileTable(database, "songs").changed(files)
-        known = frozenset(value for (value,) in database.execute("SELECT fingerprint FROM sounds"))
+        songs = FileTable(database, "songs")
+        changed, n_others = songs.changed(files)
+        outdated = _outdated(database, songs, changed) if kind == "audio" else []
+        work, roots = changed + outdated, songs.roots()
+        asked_for = {*map(songs.stored, files)} if outdated else set()
+        changes.unchanged = n_others - sum(entry.path in asked_for for entry in outdated)
+        whole = "JOIN landmarks ON sound = id" if kind == "audio" else ""
+        known = frozenset(n for (n,) in database.execute(f"SELECT fingerprint FROM sounds {whole}"))
 
-    for k, song in batch.map(reading.read, [each.source for each in work], kind=kind, known=known):
+    sources = [entry.source for entry in work]
+    for k, song in batch.map(reading.read, sources, kind=kind, known=known, roots=roots):
         with FORMAT.transaction(library, write=True) as database:
             is_stored = store.put_song(database, work[k], song)
         if not is_stored:
             lost = OSError("Another run pruned its sound meanwhile. Index it again.")
             batch.fail(work[k].source, lost)
+        elif k >= len(changed):
+            changes.upgraded += 1
         elif song.fingerprint in known:
             changes.recognised += 1
         else:
@@ -97,6 +109,14 @@ def _prepare(library: Path, files: Sequence[Path], search: str | None) -> Kind:
     return kind
 
 
+def _outdated(database: Database, files: FileTable, changed: Sequence[Entry]) -> list[Entry]:
+    """The other songs that have no landmarks, if their files are there. Their tags are old too."""
+    rows = database.execute("SELECT path FROM songs WHERE sound NOT IN (SELECT sound FROM landmarks)")
+    paths = sorted({path for (path,) in rows} - {entry.path for entry in changed})
+    found = ((Path(files.absolute(path)), path) for path in paths)
+    return [Entry(file, path, own) for file, path in found if (own := stamp(file))]
+
+
 def _forget_moved(database: Database, files: FileTable) -> None:
     """A file has moved if it is missing, and another with its sound is not."""
     rows = database.execute(
@@ -113,6 +133,7 @@ def _forget_unused_sounds(database: Database) -> None:
     unused = database.execute(query).fetchall()
     for statement in (
         "DELETE FROM vectors WHERE model IN (SELECT version FROM models) AND sound = ?",
+        "DELETE FROM landmarks WHERE sound = ?",
         "DELETE FROM features WHERE sound = ?",
         "DELETE FROM sounds WHERE id = ?",
     ):

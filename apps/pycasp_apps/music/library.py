@@ -8,11 +8,11 @@ from typing import Any
 
 from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.files import media_files
-from pycasp_apps.music import indexing
+from pycasp_apps.music import indexing, lookup
 from pycasp_apps.music.indexing import Changes
 from pycasp_apps.music.recommender import Query, Recommender
 
-__all__ = ["Changes", "Library", "Recommendation", "index"]
+__all__ = ["Changes", "Library", "Recommendation", "Song", "index"]
 
 PathLike = str | os.PathLike[str]
 
@@ -48,6 +48,15 @@ def index(
 
 
 @dataclass(frozen=True)
+class Song:
+    path: Path
+    artist: str
+    title: str
+    album: str
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Recommendation:
     path: Path
     score: float
@@ -69,11 +78,18 @@ class Library:
         with self._recommender.transaction() as database:
             return int(database.execute("SELECT count(*) FROM songs").fetchone()[0])
 
+    def songs(self, words: str = "", *, artist: str = "", album: str = "") -> list[Song]:
+        """Those whose names hold all these words, by artist and album. A word may be cut short."""
+        with self._recommender.transaction() as database:
+            found, _ = lookup.listed(database, words, artist=artist, album=album)
+        return [Song(song.file, *song.tags, song.outline.seconds) for song in found]
+
     def recommend(
         self,
         *,
         artist: str | Iterable[str] = (),
         title: str | Iterable[str] = (),
+        album: str | Iterable[str] = (),
         like: PathLike | Iterable[PathLike] = (),
         top: int = 10,
         max_per_artist: int | None = None,
@@ -81,14 +97,14 @@ class Library:
     ) -> list[Recommendation]:
         """The songs that sound most like all of these together, nearest first.
 
-        `artist` and `title` name songs in the library, and with both a song must match both. The
-        files in `like` need not be in it. The query's own songs and duplicates are left out, and
-        with `other_artists` so are its artists. A name that matches nothing raises ValueError.
+        `artist`, `album` and `title` name songs in the library, which must match each that is
+        given. The files in `like` need not be in it. The query's own songs and duplicates are left
+        out, and with `other_artists` so are its artists. A name that matches nothing, or is part
+        of several artists' names, raises ValueError.
         """
         files = [Path(file) for file in _several(like)]
-        query = Query(
-            _several(artist), _several(title), files, (), top, max_per_artist, other_artists
-        )
+        names = _several(artist), _several(title), _several(album)
+        query = Query(*names, files, (), top, max_per_artist, other_artists)
         return [
             Recommendation(song.file, score, *song.tags, song.outline.seconds)
             for song, score in self._recommender.recommend(query)

@@ -1,6 +1,7 @@
-"""Artists, titles and albums: cleaning them, guessing them, and matching what people type."""
+"""Artists, titles and albums: cleaning them, telling placeholders, and matching what is typed."""
 
 import difflib
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -9,7 +10,6 @@ from typing import NamedTuple
 _MAX_TAG = 500
 _ACCENTS = re.compile("[\u0300-\u036f]")  # Other marks, such as Hindi's vowels, are spelling.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ufeff]")
-_TRACK_NUMBER = re.compile(r"^(\d{1,3}(\.| -) |0\d )(?=\S)")
 # What Unicode does not take apart: letters with strokes, ligatures, and typeset punctuation.
 _PLAIN = str.maketrans(
     dict(
@@ -21,6 +21,27 @@ _PLAIN = str.maketrans(
     )
     | {"æ": "ae", "œ": "oe", "þ": "th"}
 )
+_BETWEEN_ARTISTS = re.compile(r";| / | \(?(?:feat\.?|ft\.|featuring) ")  # Not "&", nor AC/DC's.
+
+# What rippers and players write, in several languages, when they do not know.
+_UNKNOWN = (
+    "unknown|unbekannte?[rs]?|inconnu|desconocido|desconhecido|sconosciuto|onbekende?|no|new|"
+    "various|varios|vari|divers|verschiedene|неизвестныи"
+)
+_ROLE = "artist[aes]?s?|artiest|kunstler|interpret(en)?|album|исполнитель|альбом"
+_NOBODY = re.compile(
+    f"({_UNKNOWN}) ({_ROLE})( [0-9 ]+)?|({_ROLE}) ({_UNKNOWN})|unknown|various|v ?a|n a|artist|"
+    "未知艺术家|不明なアーティスト"
+)
+_UNTITLED = re.compile(
+    "((audio ?|cd ?|unknown )?track|piste|pista|titel|title|traccia|faixa|spur|дорожка|трек|"
+    "untitled|unknown( title)?|no title)( no)? ?[0-9]*"
+)
+# These are real titles, but an artist may give one to many pieces.
+_SHARED_TITLE = re.compile(
+    r"\D{0,12}\d{1,3}|([ivx]+ )?(intro|outro|interlude|prelude|skit|bonus track|hidden track|"
+    "overture|finale|theme|allegro|adagio|andante|largo|presto)"
+)
 
 
 class Tags(NamedTuple):
@@ -30,23 +51,44 @@ class Tags(NamedTuple):
     title: str
     album: str
 
-    @classmethod
-    def of(cls, stem: str, artist: str = "", title: str = "", album: str = "") -> "Tags":
-        """Without a title, the file's `stem` is read as "07 - Artist - Title", or part of that."""
-        artist, title, album = map(_clean, (artist, title, album))
-        if fold(artist) == "unknown artist":  # From a CD ripper.
-            artist = ""
-        if not title:
-            title = _TRACK_NUMBER.sub("", _clean(stem))
-            first, dash, rest = title.partition(" - ")
-            if dash and fold(artist) in ("", fold(first)):
-                artist, title = artist or first, _TRACK_NUMBER.sub("", rest)
-        return cls(artist, title, album)
+    @property
+    def artists(self) -> list[str]:
+        """Each one who is credited."""
+        parts = map(str.strip, _BETWEEN_ARTISTS.split(self.artist))
+        names = (name if "(" in name else name.removesuffix(")") for name in parts)
+        return [name for name in names if not is_nobody(name)]
+
+    @property
+    def names_one_song(self) -> bool:
+        """Whether another file with this artist and title would be the same song."""
+        is_shared = is_untitled(self.title) or _SHARED_TITLE.fullmatch(" ".join(words(self.title)))
+        return bool(self.artists) and not is_shared
 
 
+def is_nobody(name: str) -> bool:
+    return not clean(name) or bool(_NOBODY.fullmatch(" ".join(words(name))))
+
+
+def is_untitled(title: str) -> bool:
+    return not title or bool(_UNTITLED.fullmatch(" ".join(words(title))))
+
+
+def words(text: str) -> list[str]:
+    """Folded, and cut at spaces and at punctuation."""
+    if not (folded := fold(text)).replace(" ", "").isalnum():
+        folded = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in folded)
+    return folded.split()
+
+
+def spellings(text: str) -> list[list[str]]:
+    """The words of each piece between spaces. "R.E.M." can be typed as those, or all joined."""
+    return [own for piece in fold(text).replace("&", " and ").split() if (own := words(piece))]
+
+
+@functools.lru_cache(maxsize=1024)
 def fold(text: str) -> str:
     """The same for names that differ in case, accents or spacing."""
-    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", _clean(text)).casefold())
+    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", clean(text)).casefold())
     return " ".join(bare.translate(_PLAIN).split())
 
 
@@ -57,6 +99,6 @@ def nearest(key: str, keys: Iterable[str], count: int = 3) -> list[str]:
     return list(dict.fromkeys(containing + difflib.get_close_matches(key, keys, count)))[:count]
 
 
-def _clean(text: str) -> str:
+def clean(text: str) -> str:
     encodable = text.encode(errors="replace").decode()  # A file's name may not be Unicode.
     return " ".join(_UNPRINTABLE.sub(" ", encodable).split())[:_MAX_TAG]

@@ -2,7 +2,7 @@
 
 import contextlib
 import stat
-from collections.abc import Container
+from collections.abc import Collection, Container
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,7 +13,7 @@ import xxhash
 import pycasp
 from pycasp_apps.common import extras
 from pycasp_apps.common.media import open_container
-from pycasp_apps.music import features
+from pycasp_apps.music import features, tags
 from pycasp_apps.music.names import Tags
 from pycasp_apps.music.sound import Sound
 
@@ -48,38 +48,35 @@ def check_readable(kind: Kind) -> None:
         extras.require("h5py", f"Reading {KINDS[kind]}")
 
 
-def read(path: Path, *, kind: Kind, known: Container[int]) -> Reading:
-    """Raises OSError or ValueError if the file is not a song of that kind."""
+def read(path: Path, *, kind: Kind, known: Container[int], roots: Collection[Path] = ()) -> Reading:
+    """Raises OSError or ValueError if the file is not a song of that kind. `roots` are the folders
+    that were named to be indexed."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise OSError(f"{path} is not a plain file. Name the file of one song.")
     if kind_of(path) != kind:
         raise wrong_kind(str(path), kind)
     if kind == "msd":
         return _read_msd(path)
-    tags, fingerprint = _identify(path)
+    in_container, fingerprint = _identify(path)
+    names = tags.read(path, roots, in_container)
     if fingerprint in known:
-        return Reading(tags, fingerprint, None)
+        return Reading(names, fingerprint, None)
     samples = pycasp.load_audio(path, features.RATE)
-    return Reading(tags, fingerprint, features.analyse(samples, str(path)))
+    return Reading(names, fingerprint, features.analyse(samples, str(path)))
 
 
-def _identify(path: Path) -> tuple[Tags, int]:
-    """From the container alone, without decoding."""
+def _identify(path: Path) -> tuple[dict[str, str], int]:
+    """The container's tags and the fingerprint, without decoding."""
     with path.open("rb", buffering=0) as file:
         with contextlib.suppress(av.FFmpegError, OSError, IndexError), open_container(file) as c:
             if (stream := c.streams.best("audio")) and (digest := _hash_packets(c, stream)):
-                # Ogg keeps its tags in the stream, where other formats name the track there.
-                own = stream.metadata if c.format.name == "ogg" else {}
-                found = {key.lower(): value for key, value in (c.metadata | own).items()}
-                artist = found.get("artist") or found.get("album_artist", "")
-                tags = Tags.of(path.stem, artist, found.get("title", ""), found.get("album", ""))
-                return tags, _signed(digest)
+                return {key.lower(): value for key, value in c.metadata.items()}, _signed(digest)
         # load_audio may still read what FFmpeg cannot, or else will say what is wrong with it.
         file.seek(0)
         whole = xxhash.xxh3_64()
         while block := file.read(1 << 20):
             whole.update(block)
-    return Tags.of(path.stem), _signed(whole.digest())
+    return {}, _signed(whole.digest())
 
 
 def _hash_packets(container: av.container.InputContainer, stream: av.stream.Stream) -> bytes | None:
@@ -124,7 +121,8 @@ def _read_msd(path: Path) -> Reading:
         raise ValueError(f"{path} is damaged: its timbre or duration is not a plausible number.")
     nothing = np.empty(0, np.float32)
     sound = Sound.of(seconds, timbre.astype(np.float32), nothing, nothing)
-    return Reading(Tags.of(path.stem, *names), _signed(xxhash.xxh3_64_digest(timbre.data)), sound)
+    fingerprint = _signed(xxhash.xxh3_64_digest(timbre.data))
+    return Reading(tags.completed(Path("/", path.name), (), *names), fingerprint, sound)
 
 
 def _signed(digest: bytes) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 
 from pycasp_apps.common.vectors import unit
 from pycasp_apps.music import lookup, reading, store, upkeep
+from pycasp_apps.music.landmarks import Landmarks, Recordings
 from pycasp_apps.music.model import Adapted, Model
 from pycasp_apps.music.names import Tags, fold
 from pycasp_apps.music.sound import Floats, Outline
@@ -26,6 +27,7 @@ _WIDENING = 4
 class Query:
     artists: Sequence[str] = ()
     titles: Sequence[str] = ()
+    albums: Sequence[str] = ()
     files: Sequence[Path] = ()
     songs: Sequence[int] = ()
     top: int = 10
@@ -33,8 +35,8 @@ class Query:
     other_artists: bool = False
 
     def __post_init__(self) -> None:
-        if not (self.artists or self.titles or self.files or self.songs):
-            raise ValueError("Say what to recommend from: an artist, a title or a song.")
+        if not (self.artists or self.titles or self.albums or self.files or self.songs):
+            raise ValueError("Say what to recommend from: an artist, an album, a title or a song.")
         _check_count("top", self.top)
         if self.max_per_artist is not None:
             _check_count("max_per_artist", self.max_per_artist)
@@ -50,6 +52,7 @@ class _Seed(NamedTuple):
 
     tags: Tags
     outline: Outline
+    landmarks: Landmarks
     adapted: Adapted
 
 
@@ -84,7 +87,7 @@ class Recommender:
             seeds = self._seeds(database, space, query)
             vector = unit(space.model.pool([seed.adapted for seed in seeds]))
             ranked = self._ranked(database, space, vector, query.top + len(seeds))
-            return list(itertools.islice(_varied(ranked, seeds, query), query.top))
+            return list(itertools.islice(_varied(database, ranked, seeds, query), query.top))
 
     def _current(self, database: Database) -> _Space:
         row = database.execute("SELECT version, digest FROM models WHERE is_ready").fetchone()
@@ -112,7 +115,7 @@ class Recommender:
         return ValueError(f"There are no songs in {self.path}. Add some with `pycasp music index`.")
 
     def _seeds(self, database: Database, space: _Space, query: Query) -> list[_Seed]:
-        songs = lookup.named(database, query.artists, query.titles)
+        songs = lookup.named(database, query.artists, query.titles, query.albums)
         songs += [lookup.numbered(database, number) for number in query.songs]
         seeds = [self._stored(database, space, song) for song in songs]
         seeds += [self._from_file(database, space, file) for file in query.files]
@@ -121,7 +124,7 @@ class Recommender:
     def _stored(self, database: Database, space: _Space, song: Song) -> _Seed:
         if (adapted := store.adapted(database, space.version, song.sound)) is None:
             raise self._unfinished(database)
-        return _Seed(song.tags, song.outline, adapted)
+        return _Seed(song.tags, song.outline, store.landmarks(database, song.sound), adapted)
 
     def _from_file(self, database: Database, space: _Space, file: Path) -> _Seed:
         """A file is decoded only if its sound is not in the library."""
@@ -129,7 +132,7 @@ class Recommender:
         reading.check_readable(kind)
         tags, fingerprint, sound = reading.read(file, kind=kind, known=store.Fingerprints(database))
         if sound is not None:
-            return _Seed(tags, sound.outline, space.model.adapt(sound.features))
+            return _Seed(tags, sound.outline, sound.landmarks, space.model.adapt(sound.features))
         song, *_ = store.songs(database, "fingerprint = ?", [fingerprint])
         return self._stored(database, space, song)
 
@@ -163,20 +166,28 @@ def _scores(database: Database, version: int, sounds: Ids, vector: Floats) -> tu
 
 
 def _varied(
-    ranked: Iterable[tuple[Song, float]], seeds: Sequence[_Seed], query: Query
+    database: Database, ranked: Iterable[tuple[Song, float]], seeds: Sequence[_Seed], query: Query
 ) -> Iterator[tuple[Song, float]]:
     """Those that repeat no seed or earlier song, within the query's limits on artists."""
-    outlines = [seed.outline for seed in seeds]
-    names = {(fold(seed.tags.artist), fold(seed.tags.title)) for seed in seeds}
-    barred = {artist for artist, _ in names} if query.other_artists else set()
+    outlines, recordings, names = list[Outline](), Recordings(), set[tuple[str, str]]()
+
+    def keep(tags: Tags, outline: Outline, landmarks: Landmarks) -> None:
+        outlines.append(outline)
+        recordings.add(landmarks)
+        if tags.names_one_song:
+            names.add((fold(tags.artist), fold(tags.title)))
+
+    for seed in seeds:
+        keep(seed.tags, seed.outline, seed.landmarks)
+    barred = {fold(name) for seed in seeds for name in seed.tags.artists if query.other_artists}
     taken: Counter[str] = Counter()
     for song, score in ranked:
-        artist, title = fold(song.tags.artist), fold(song.tags.title)
-        is_full = artist in barred or taken[artist] == query.max_per_artist
-        if artist and (is_full or (artist, title) in names):
+        artists = [*map(fold, song.tags.artists)]
+        is_full = any(each in barred or taken[each] == query.max_per_artist for each in artists)
+        if is_full or (fold(song.tags.artist), fold(song.tags.title)) in names:
             continue
-        if not any(map(song.outline.matches, outlines)):
-            outlines.append(song.outline)
-            names.add((artist, title))
-            taken[artist] += 1
+        landmarks = store.landmarks(database, song.sound)
+        if not any(map(song.outline.matches, outlines)) and landmarks not in recordings:
+            keep(song.tags, song.outline, landmarks)
+            taken.update(artists)
             yield song, score

@@ -1,6 +1,8 @@
 """The music page's JSON API."""
 
+import ipaddress
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,8 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
 from pycasp_apps.common import web
-from pycasp_apps.music import lookup, store
+from pycasp_apps.common.stamps import stamp
+from pycasp_apps.music import converting, lookup, playlists, store
 from pycasp_apps.music.lookup import NotFoundError
 from pycasp_apps.music.recommender import Query, Recommender
 from pycasp_apps.music.store import Song
@@ -35,30 +38,43 @@ def serve(library: Path, host: str, port: int, announce: Callable[[str, bool], o
     """Until interrupted. `announce` is given the address, and whether only this machine has it."""
     recommender = Recommender(library)
     recommender.load()
-    with web.listen(host, port) as listener:
-        web.serve(listener, host, routes(recommender), {NotFoundError: 404}, announce)
+    with web.listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
+        routes = [
+            *web.page(Path(__file__).parent / "page"),
+            *_queries(recommender),
+            *_files(recommender, converting.Converter(Path(folder))),
+        ]
+        web.serve(listener, host, routes, {NotFoundError: 404}, announce)
 
 
-def routes(recommender: Recommender) -> list[Route]:
+def _queries(recommender: Recommender) -> list[Route]:
     def about(request: Request) -> Response:
         with recommender.transaction() as database:
             (count,) = database.execute("SELECT count(*) FROM songs").fetchone()
-            kind = store.kind(database)
-        return web.json_response({"name": recommender.path.name, "songs": count, "kind": kind})
+            facts = {"name": recommender.path.name, "songs": count, "kind": store.kind(database)}
+            return web.json_response(facts | {"revision": str(stamp(recommender.path))})
 
     def songs(request: Request) -> Response:
-        text, limit = request.query_params.get("q", ""), _count(request, "limit") or 100
+        given, limit = request.query_params, _count(request, "limit") or 100
+        offset = _whole("offset", given.get("offset", "0"))
         with recommender.transaction() as database:
-            return web.json_response(
-                list(map(_described, lookup.containing(database, text, limit)))
-            )
+            found, total = lookup.listed(database, given.get("q", ""), offset=offset, limit=limit)
+        response = web.json_response(list(map(_described, found)))
+        response.headers["X-Total-Count"] = str(total)
+        return response
+
+    def song(request: Request) -> Response:
+        with recommender.transaction() as database:
+            found = lookup.numbered(database, request.path_params["song"])
+        return web.json_response(_described(found))
 
     def recommend(request: Request) -> Response:
         given = request.query_params
         query = Query(
             artists=given.getlist("artist"),
             titles=given.getlist("title"),
-            songs=[_whole("song", value) for value in given.getlist("song")],
+            albums=given.getlist("album"),
+            songs=_numbers(request),
             top=_count(request, "top") or Query.top,
             max_per_artist=_count(request, "max_per_artist"),
             other_artists=_flag(request, "other_artists"),
@@ -68,29 +84,70 @@ def routes(recommender: Recommender) -> list[Route]:
             [_described(song) | {"score": round(score, 4)} for song, score in found]
         )
 
-    def audio(request: Request) -> Response:
+    return [
+        Route("/api/library", about),
+        Route("/api/recommend", recommend),
+        Route("/api/songs", songs),
+        Route("/api/songs/{song:int}", song),
+    ]
+
+
+def _files(recommender: Recommender, converter: converting.Converter) -> list[Route]:
+    def file(request: Request) -> Path:
         with recommender.transaction() as database:
             song = lookup.numbered(database, request.path_params["song"])
             if store.kind(database) != "audio":
                 raise NotFoundError("The Million Song Dataset has no sound to play.")
-        path = song.file
-        if not (os.access(path, os.R_OK) and path.is_file()):
+        if not (os.access(song.file, os.R_OK) and song.file.is_file()):
             raise NotFoundError("The song's file has gone. Index the collection again.")
+        return song.file
+
+    def sound(path: Path) -> Response:
         media_type = _MEDIA_TYPES.get(path.suffix.lower(), "application/octet-stream")
         return FileResponse(path, media_type=media_type, headers=web.HEADERS)
 
+    def audio(request: Request) -> Response:
+        return sound(file(request))
+
+    def flac(request: Request) -> Response:
+        return sound(converter.flac(file(request)))
+
+    def cover(request: Request) -> Response:
+        picture = converting.cover(file(request))
+        return Response(picture, 200 if picture else 204, web.HEADERS, "image/jpeg")
+
+    def playlist(request: Request) -> Response:
+        with recommender.transaction() as database:
+            songs = [lookup.numbered(database, number) for number in _numbers(request)]
+        # Another machine cannot open this one's paths.
+        is_here = request.client is None or ipaddress.ip_address(request.client.host).is_loopback
+        content = playlists.m3u(
+            playlists.Entry(
+                song.file if is_here else str(request.url_for("audio", song=song.id)),
+                *song.tags[:2],
+                song.outline.seconds,
+            )
+            for song in songs
+        )
+        headers = web.HEADERS | {"Content-Disposition": 'attachment; filename="playlist.m3u"'}
+        return Response(content, 200, headers, "audio/x-mpegurl")
+
     return [
-        *web.page(Path(__file__).parent / "page"),
-        Route("/api/library", about),
-        Route("/api/songs", songs),
+        Route("/api/playlist", playlist),
         Route("/api/songs/{song:int}/audio", audio),
-        Route("/api/recommend", recommend),
+        Route("/api/songs/{song:int}/flac", flac),
+        Route("/api/songs/{song:int}/cover", cover),
     ]
 
 
 def _described(song: Song) -> dict[str, Any]:
     place = {"id": song.id, "path": os.fsdecode(song.path)}
-    return place | song.tags._asdict() | {"seconds": round(song.outline.seconds, 2)}
+    names = song.tags._asdict() | {"artists": song.tags.artists}
+    return place | names | {"seconds": round(song.outline.seconds, 2)}
+
+
+def _numbers(request: Request) -> list[int]:
+    return [_whole("song", value) for value in request.query_params.getlist("song")]
 
 
 def _whole(name: str, value: str) -> int:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pycasp_apps.music.landmarks import NONE, Landmarks
+
 Floats = NDArray[np.float32]
 
 MAX_FRAMES = 1024  # Sixteen for each component of the background model.
@@ -27,7 +29,7 @@ class Features(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """Tells a recording from all others, even once it is encoded another way."""
+    """Tells a whole recording from all others, even where there are no landmarks."""
 
     seconds: float
     bits: bytes
@@ -42,6 +44,7 @@ class Outline(NamedTuple):
 class Sound(NamedTuple):
     features: Features
     outline: Outline
+    landmarks: Landmarks = NONE
 
     @classmethod
     def of(cls, seconds: float, frames: Floats, summary: Floats, drift: Floats) -> "Sound":

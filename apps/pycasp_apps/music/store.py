@@ -13,16 +13,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp_apps.common import filetable
-from pycasp_apps.common.database import Format, column, pack, unpack
+from pycasp_apps.common.database import Format, column, pack, unpack, version_of
 from pycasp_apps.common.filetable import Entry, FileTable
+from pycasp_apps.music.landmarks import NONE, Landmarks
 from pycasp_apps.music.model import Adapted
-from pycasp_apps.music.names import Tags, fold
+from pycasp_apps.music.names import Tags, fold, spellings
 from pycasp_apps.music.reading import Kind, Reading
 from pycasp_apps.music.sound import Features, Floats, Outline, Sound
 
 Database = sqlite3.Connection
 Ids = NDArray[np.int64]
 
+IN_ORDER = "artist_key = '', artist_key, album_key, path"
+"""That of a listing. Files' names mostly begin with their tracks' numbers."""
+
+_NEW_IN_3 = (
+    f"CREATE INDEX songs_in_order ON songs ({IN_ORDER})",
+    # By the song's id. The words are already folded and cut, so SQLite need only split at spaces.
+    "CREATE VIRTUAL TABLE words USING fts5"
+    " (artist, title, album, tokenize = 'ascii', detail = column, columnsize = 0, prefix = '1 2')",
+    "CREATE TRIGGER forget_words AFTER DELETE ON songs"
+    " BEGIN DELETE FROM words WHERE rowid = old.id; END",
+    "CREATE TABLE landmarks (sound INTEGER PRIMARY KEY, keys_and_frames BLOB NOT NULL)",
+)
 _SCHEMA = f"""
 CREATE TABLE settings (kind TEXT NOT NULL, search TEXT NOT NULL);
 INSERT INTO settings VALUES ('audio', 'auto');
@@ -52,16 +65,24 @@ CREATE TABLE vectors (  -- Added in order of sound.
 CREATE TABLE searches (
     model INTEGER PRIMARY KEY, method TEXT NOT NULL, last_sound INTEGER NOT NULL,
     arrays BLOB NOT NULL);
+{";".join(_NEW_IN_3)};
 """
+
+
+def _put_all_words(database: Database) -> None:
+    for number, *tags in database.execute("SELECT id, artist, title, album FROM songs"):
+        put_words(database, number, Tags(*tags))
+
+
 FORMAT = Format(
     "music library",
     "pycasp music index",
     b"PCml",
-    version=2,
+    version=3,
     schema=_SCHEMA,
     extractor="song-features-1",
     extractor_in_1="song-features-1",
-    migrations={1: filetable.SCHEMA},
+    migrations={1: filetable.SCHEMA, 2: (*_NEW_IN_3, _put_all_words)},
 )
 _FEATURES_IN_1 = "frames", "summary", "drift"
 
@@ -102,12 +123,35 @@ def put_song(database: Database, entry: Entry, reading: Reading) -> bool:
         if reading.sound is None:
             return False
         found = _add_sound(database, reading.fingerprint, reading.sound)
-    database.execute(
+    if reading.sound is not None and kind(database) == "audio":
+        blob = reading.sound.landmarks.astype("<u4").tobytes()
+        database.execute("REPLACE INTO landmarks VALUES (?, ?)", [found, blob])
+    cursor = database.execute(
         "INSERT OR REPLACE INTO songs VALUES"
         " ((SELECT id FROM songs WHERE path = ?1), ?1, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         [*entry.values, found, *reading.tags, *map(fold, reading.tags)],
     )
+    put_words(database, cast(int, cursor.lastrowid), reading.tags)
     return True
+
+
+def put_words(database: Database, song: int, tags: Tags) -> None:
+    columns = (
+        " ".join(dict.fromkeys(w for own in spellings(text) for w in [*own, "".join(own)]))
+        for text in tags
+    )
+    query = "REPLACE INTO words (rowid, artist, title, album) VALUES (?, ?, ?, ?)"
+    database.execute(query, [song, *columns])
+
+
+def has_words_and_landmarks(database: Database) -> bool:
+    return version_of(database) >= 3
+
+
+def landmarks(database: Database, sound: int) -> Landmarks:
+    query = "SELECT keys_and_frames FROM landmarks WHERE sound = ?"
+    row = has_words_and_landmarks(database) and database.execute(query, [sound]).fetchone()
+    return np.frombuffer(row[0], "<u4", len(row[0]) // 8 * 2).reshape(2, -1) if row else NONE
 
 
 def find_sound(database: Database, fingerprint: int) -> int | None:

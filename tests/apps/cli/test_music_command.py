@@ -2,13 +2,14 @@
 
 import http.client
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from music_support import ALONE, collection, served, tune, write_song
 from pycasp_apps.music import Library, index
-from support import command, python
+from support import command, invoke, python
 
 pytestmark = pytest.mark.slow
 
@@ -41,10 +42,17 @@ def test_a_table_json_and_a_playlist_give_the_same_songs(path):
     assert (playlist.splitlines()[:2], playlist.splitlines()[2::2]) == (["#EXTM3U", first], paths)
 
 
+def test_list_prints_the_songs_that_match(path):
+    result = invoke("music", "list", path, "cafe", "--artist", "saws", "--album", "first")
+    header, row = (re.split("  +", line)[:3] for line in result.stdout.splitlines())
+    assert (header, row) == (["Artist", "Album", "Title"], ["The Saws", "First", "Café Noir"])
+    assert len(json.loads(invoke("music", "list", path, "--json").stdout)) == 12
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        (["recommend", "songs.db"], 2, "give --artist, --title or --like"),
+        (["recommend", "songs.db"], 2, "give --artist, --album, --title or --like"),
         (["recommend", "songs.db", "--artist", "Bels"], 1, 'Did you mean "Bells"'),
         (["recommend", "absent.db", "--artist", "Bells"], 1, "pycasp music index"),
         (["index", "songs"], 1, "Name the library first"),
@@ -116,6 +124,10 @@ def test_a_song_is_served_whole_or_from_any_byte(address, path):
         ("/api/recommend", 400),
         ("/api/recommend?artist=Bells&top=-1", 400),
         ("/api/recommend?song=x", 400),
+        ("/api/songs?offset=-1", 400),
+        (f"/api/songs?offset={10**30}", 200),
+        ("/api/songs/999/cover", 404),
+        ("/api/playlist?song=999", 404),
         ("/api/songs?limit=99999", 400),
     ],
 )

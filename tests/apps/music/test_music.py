@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from music_support import ALONE, ARTISTS, collection, tune, write_song
 from pycasp_apps.music import Library, features, index
 from pycasp_apps.music.model import Model
-from pycasp_apps.music.names import Tags, fold
+from pycasp_apps.music.names import fold
 from pycasp_apps.music.sound import Features
 from support import ROOT
 
@@ -93,7 +93,8 @@ def test_names_match_without_case_or_accents(library):
     ("query", "message"),
     [
         ({"artist": "Bjork Fulte"}, 'Did you mean "Björk Flute"'),
-        ({"artist": "saws"}, 'Did you mean "The Saws"'),
+        ({"artist": "e"}, 'part of the names "Bells", "Björk Flute", "The Saws". Give more'),
+        ({"artist": "Bells", "album": "Firts"}, 'No song by Bells has the album.*mean "First"'),
         ({"title": "Cafe Nior"}, 'Did you mean "Café Noir"'),
         ({"artist": "Bells", "title": "Rainn"}, 'No song by Bells.*Did you mean "Rain"'),
         ({"artist": "%' OR 1=1 --"}, "No song has the artist"),
@@ -108,17 +109,11 @@ def test_a_query_that_cannot_be_answered_says_why(library, query, message):
         library.recommend(**query)
 
 
-@pytest.mark.parametrize(
-    ("stem", "expected"),
-    [
-        ("07 - Nina Simone - Sinnerman", ("Nina Simone", "Sinnerman", "")),
-        ("03. Intro", ("", "Intro", "")),
-        ("99 Luftballons", ("", "99 Luftballons", "")),
-        ("a\nb\udcff", ("", "a b?", "")),
-    ],
-)
-def test_a_song_without_tags_is_named_after_its_file(stem, expected):
-    assert Tags.of(stem) == expected
+def test_part_of_an_artists_name_and_an_album_will_do(library):
+    expected = library.recommend(artist="The Saws")
+    for part in ("saws", "SAW", "aws", "saws, the"):
+        assert library.recommend(artist=part, album="first") == expected
+    assert library.recommend(album="First") == []
 
 
 def test_a_library_of_format_1_opens_recommends_and_grows(tmp_path):

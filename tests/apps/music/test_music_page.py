@@ -1,21 +1,35 @@
 """The page of `pycasp music serve`, in headless Chromium. A missing browser is a failure."""
 
+import shutil
+import urllib.request
+
+import av
+import numpy as np
 import pytest
+from selenium.webdriver import ActionChains, Keys
 
 from browser_support import Page
 from music_support import ALONE, collection, served, tune, write_song
-from pycasp_apps.music import Library, index
+from pycasp_apps.music import Library, index, store
 
 pytestmark = pytest.mark.browser
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
+AUDIO = "document.getElementById('player')"
+N_SONGS = 16
 
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     path = collection(tmp_path_factory.mktemp("music"))
-    odd = write_song(path.parent / "odd.flac", tune("Bells", 8), artist=MARKUP, title=MARKUP)
-    index(path, odd, options=ALONE)
+    write_song(path.parent / "odd.flac", tune("Bells", 8), artist=MARKUP, title=MARKUP)
+    for k, ending in enumerate(["aiff", "alac.m4a", "wma"]):
+        write_song(path.parent / f"Rare/Formats/0{k} {ending[:3]}.{ending}", tune("Bells", 10 + k))
+    encoder = av.CodecContext.create("png", "w")
+    encoder.width, encoder.height, encoder.pix_fmt = 600, 600, "rgb24"
+    (picture,) = encoder.encode(av.VideoFrame.from_ndarray(np.zeros((600, 600, 3), np.uint8)))
+    (path.parent / "songs/Bells/Cover.png").write_bytes(bytes(picture))
+    index(path, path.parent, options=ALONE)
     return path
 
 
@@ -25,13 +39,28 @@ def address(path):
         yield address
 
 
+def opened(chromium, address, n_songs):
+    chromium.get(f"http://{address}/api/library")
+    chromium.execute_script("sessionStorage.clear()")
+    chromium.get_log("browser")
+    chromium.get(f"http://{address}/")
+    (page := Page(chromium)).texts("#songs li", n_songs)
+    return page
+
+
 @pytest.fixture
 def page(chromium, address):
-    chromium.get(f"http://{address}/")
-    page = Page(chromium)
-    page.texts("#songs li", 13)
-    yield page
-    assert chromium.get_log("browser") == []
+    yield opened(chromium, address, N_SONGS)
+    assert [line for line in chromium.get_log("browser") if "favicon" not in line["message"]] == []
+
+
+def press(page, *keys):
+    ActionChains(page.browser).send_keys(*keys).perform()
+
+
+def is_playing(page, title):
+    page.until(f"document.getElementById('playing-title').textContent === {title!r}")
+    page.until(f"{AUDIO}.currentTime > 0 && !{AUDIO}.paused")
 
 
 def test_a_search_leads_to_recommendations(page, path):
@@ -39,21 +68,93 @@ def test_a_search_leads_to_recommendations(page, path):
     assert page.texts("#songs .title", 1) == ["Café Noir"]
     page.find("#songs .similar").click()
     expected = Library(path).recommend(artist="Björk Flute", title="Café Noir", top=20)
-    assert page.texts("#recommendations .title", 12) == [song.title for song in expected]
+    assert page.texts("#recommendations .title", 15) == [song.title for song in expected]
     page.find("#other-artists").click()
-    assert "Björk Flute" not in page.texts("#recommendations .artist", 9)
+    assert "Björk Flute" not in page.texts("#recommendations .artist", 12)
 
 
-@pytest.mark.parametrize("title", ["dawn", "cafe", "rain", "zero"])  # One in each format.
-def test_a_song_plays_and_seeks(page, title):
-    page.find("#search").send_keys(f"saws {title}")
+def test_every_format_plays_in_turn_and_can_be_sought_in(page):
+    titles = page.texts("#songs .title", N_SONGS)[-7:]
+    assert titles == ["aif", "ala.alac", "wma", "Dawn", "Café Noir", "Rain", "Zero"]
+    page.find("#songs li:nth-last-child(7) .play").click()
+    for title in titles:
+        is_playing(page, title)
+        page.until(f"{AUDIO}.seekable.length && {AUDIO}.seekable.end(0) > 5.8")
+        page.run(f"{AUDIO}.currentTime = {AUDIO}.duration - 0.1")
+    page.until(f"{AUDIO}.ended")
+
+
+def test_a_mix_of_a_chosen_length_is_saved_and_outlives_reloading(page, path):
+    page.find("#search").send_keys("bells dawn")
     page.texts("#songs li", 1)
-    page.find("#songs .play").click()
-    page.until("document.getElementById('player').currentTime > 0")
-    page.run("window.audio = document.getElementById('player'); audio.pause()")
-    page.run("audio.currentTime = 4.5")
-    page.until("!audio.seeking")
-    assert page.run("return audio.currentTime") == pytest.approx(4.5, abs=0.1)
+    page.find("#songs .similar").click()
+    page.texts("#recommendations li", 15)
+    page.find("[name=top]").send_keys("10")
+    titles = page.texts("#recommendations .title", 10)
+    with urllib.request.urlopen(page.find("#save-mix").get_attribute("href")) as response:
+        saved = response.read().decode().splitlines()[2::2]
+    assert saved == [str(s.path) for s in Library(path).recommend(artist="Bells", title="Dawn")]
+
+    page.browser.refresh()
+    assert page.texts("#recommendations .title", 10) == titles
+    assert page.texts("#songs .title", 1) == ["Dawn"]
+    page.find("#songs .artist").click()
+    assert page.texts("#seeds button", 2) == ["Dawn", "Bells"]
+    page.browser.back()
+    assert page.texts("#seeds button", 1) == ["Dawn"]
+    page.until("document.querySelector('#songs img').naturalWidth === 256")
+
+
+def test_the_keyboard_is_enough_and_the_queue_outlasts_its_list(page):
+    focus = "return [document.activeElement.closest('ul, ol').id, document.activeElement.ariaLabel]"
+    page.find("#search").send_keys("saws", Keys.ENTER)
+    page.texts("#songs li", 4)
+    page.until("document.activeElement.matches('.play')")
+    press(page, Keys.DOWN, Keys.ENTER, "s")
+    is_playing(page, "Café Noir")
+    page.texts("#recommendations li", 15)
+    assert page.run(focus) == ["songs", "Play Café Noir by The Saws"]
+    press(page, "2", Keys.END, "q", "+")
+    page.texts("#recommendations li", 14)
+    assert page.run(focus)[0] == "recommendations"
+    assert page.texts("#queued .title", 5)[:4] == ["Dawn", "Café Noir", "Rain", "Zero"]
+    for keys, title in ("n", "Rain"), ("p", "Café Noir"), (f"3{Keys.DOWN}{Keys.DELETE}", "Rain"):
+        press(page, keys)
+        is_playing(page, title)
+    assert page.run("return navigator.mediaSession.metadata.title") == "Rain"
+    assert page.run(focus) == ["queued", "Play Rain by The Saws"]
+
+
+def test_a_phone_has_room_for_a_thumb(page):
+    size = {"width": 390, "height": 760, "deviceScaleFactor": 1, "mobile": True}
+    page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    try:
+        page.find("#songs li:nth-child(2) .play").click()
+        page.find("#songs .similar").click()
+        page.texts("#recommendations li", 15)
+        shown = "[...document.querySelectorAll('button:not(.artist), select, a, [type=range]')]"
+        sides = page.run(f"return {shown}.flatMap((e) => [e.offsetWidth, e.offsetHeight])")
+        assert min(filter(None, sides)) >= 44
+        assert page.find("#seek").size["width"] > 250
+        assert page.find("#recommendations li:nth-child(5)").rect["y"] < page.find("footer").rect["y"]
+        assert page.run("return document.documentElement.scrollWidth") == 390
+    finally:
+        page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+def test_the_page_follows_the_library_through_a_restart_and_to_its_last_song(chromium, path, tmp_path):
+    copy = shutil.copy(path, tmp_path)
+    with served(copy) as address:
+        page = opened(chromium, address, N_SONGS)
+    page.until("document.body.textContent.includes('does not answer')")
+    with store.FORMAT.transaction(tmp_path / path.name, write=True) as database:
+        rows = ((b"%d.mp3" % k, f"Z{k:03}") for k in reversed(range(234)))
+        database.executemany("INSERT INTO songs VALUES (NULL, ?, 0, 0, 1, ?2, ?2, '', lower(?2), '', '')", rows)
+    with served(copy, port=address.split(":")[1]):
+        assert page.texts("#songs .title", 100)[-1] == "Z083"
+        assert page.find("#about").text == "songs.db · 250 songs"
+        page.find("#page").send_keys(Keys.BACKSPACE, "3", Keys.ENTER)
+        assert page.texts("#songs .title", 50) == [f"Z{k:03}" for k in range(184, 234)]
 
 
 def test_tags_are_shown_as_text(page):
@@ -62,4 +163,4 @@ def test_tags_are_shown_as_text(page):
     page.find("#songs .play").click()
     page.find("#songs .artist").click()
     assert page.texts("#seeds button", 1) == page.texts("#playing-title", 1) == [MARKUP]
-    assert (page.texts("img, b", 0), page.browser.title) == ([], "PyCASP music")
+    assert (page.texts("img[onerror], b", 0), page.browser.title) == ([], "PyCASP music")

@@ -1,144 +1,225 @@
-// Tags come from people's files, so they only ever reach the page through textContent.
+// Draws the three lists from the state in the address, and keeps up with the library.
 
-const SONGS_SHOWN = 100;
-const RECOMMENDATIONS_SHOWN = 20;
+import { get, linkPlaylist } from "./api.js";
+import { SongList } from "./list.js";
+import { player, SKIP_SECONDS } from "./player.js";
+import { change, read } from "./state.js";
+
+const SONGS_A_PAGE = 100;
 const TYPING_MS = 150;
+const POLLING_MS = 2000;
 
 const $ = (id) => document.getElementById(id);
-const player = $("player");
+const limits = $("limits").elements;
 
-let seeds = []; // The query: each is {field: "song" or "artist", value, label}.
-let queue = []; // The song that is playing, and those after it in its list.
-let hasSound = true;
+let library = {}; // What the server last said of it.
+let pageCount = 1;
+let typing; // The timer for a pause in it.
+const hasFiles = () => library.kind !== "msd";
 
-async function get(path, parameters = [], signal = undefined) {
-  const response = await fetch(`api/${path}?${new URLSearchParams(parameters)}`, { signal });
-  const answer = await response.json();
-  if (!response.ok) throw new Error(answer.error);
-  return answer;
+// Actions
+
+const isSame = (a) => (b) => `${a}` === `${b}`;
+const addSeed = (seed) => read().seeds.some(isSame(seed)) || change({ seeds: [...read().seeds, seed] });
+const turnTo = (page) => change({ page: Math.max(1, Math.min(Math.round(page) || 1, pageCount)) });
+const turnBy = (pages) => turnTo(Number(read().page) + pages);
+
+function songList(element, more) {
+  const list = new SongList(element, {
+    play(song, place) {
+      const isCurrent = list === lists.queue ? place === player.place : song.id === player.song?.id;
+      if (isCurrent) player.toggle();
+      else if (hasFiles()) player.play(list.songs, place);
+    },
+    similar: (song) => change({ seeds: [["song", song.id]], view: "mix" }),
+    artist: (song, place, button) => addSeed(["artist", button.textContent]),
+    ...more,
+  });
+  return list;
 }
 
-// Gives a function that fills a list, and drops any slower answer to an earlier call.
-function filler(list, note) {
-  let controller;
-  return async (load, describe) => {
-    controller?.abort();
-    const { signal } = (controller = new AbortController());
-    let songs = [];
-    let message;
-    try {
-      songs = await load(signal);
-      message = describe(songs.length);
-    } catch (error) {
-      message = error instanceof TypeError ? "The server does not answer." : error.message;
-    }
+const adding = { add: (song) => addSeed(["song", song.id]), enqueue: (song) => player.add(song) };
+const lists = {
+  library: songList($("songs"), adding),
+  mix: songList($("recommendations"), adding),
+  queue: songList($("queued"), { remove: (song, place) => player.remove(place) }),
+};
+
+// Drawing
+
+// Gives a function that loads a list if its query or the library is new, dropping slower answers.
+function filler(list, load) {
+  let controller, loading, shown = {};
+  async function refill(query, isNew, signal) {
+    const { songs, note } = await load(query, signal).catch((error) => {
+      if (!signal.aborted) shown.revision = null; // So the next poll tries again.
+      return { songs: isNew ? [] : list.songs, note: error.message };
+    });
     if (signal.aborted) return;
-    list.replaceChildren(...songs.map((song, place) => row(song, songs.slice(place))));
-    list.parentElement.scrollTop = 0;
-    note.textContent = message;
-    markPlaying();
+    list.show(songs, note, hasFiles());
+    if (isNew) list.toTop();
+    drawMarks();
+  }
+  return (query) => {
+    const isNew = JSON.stringify(query) !== shown.query;
+    if (isNew || library.revision !== shown.revision) {
+      shown = { query: JSON.stringify(query), revision: library.revision };
+      controller?.abort();
+      controller = new AbortController();
+      loading = refill(query, isNew, controller.signal);
+    }
+    return loading;
   };
 }
 
-const fillSongs = filler($("songs"), $("songs-note"));
-const fillRecommendations = filler($("recommendations"), $("recommendations-note"));
+const fillLibrary = filler(lists.library, async ({ q, page }, signal) => {
+  const offset = (Math.max(1, Number.parseInt(page, 10) || 1) - 1) * SONGS_A_PAGE;
+  const { answer: songs, total } = await get("songs", { q, offset, limit: SONGS_A_PAGE }, signal);
+  pageCount = Math.max(1, Math.ceil(total / SONGS_A_PAGE));
+  $("pages").hidden = pageCount === 1 && !offset;
+  $("page-count").textContent = `of ${pageCount.toLocaleString()}`;
+  $("page-before").ariaDisabled = !offset;
+  $("page-after").ariaDisabled = offset + SONGS_A_PAGE >= total;
+  return { songs, note: songs.length ? "" : total ? "There are not so many pages." : "No song matches." };
+});
 
-function row(song, onwards) {
-  const item = $("song").content.firstElementChild.cloneNode(true);
-  const part = (selector) => item.querySelector(selector);
-  const seconds = Math.round(song.seconds);
-  const seed = { field: "song", value: song.id, label: song.title };
-  item.dataset.id = song.id;
-  part(".title").textContent = song.title;
-  part(".title").title = song.path;
-  part(".artist").textContent = song.artist;
-  part(".album").textContent = song.album;
-  part(".length").textContent = `${Math.floor(seconds / 60)}:${`${seconds % 60}`.padStart(2, "0")}`;
-  part(".score").hidden = song.score === undefined;
-  part(".score meter").value = song.score ?? 0;
-  part(".score span").textContent = song.score?.toFixed(2);
-  part(".play").hidden = !hasSound;
-  part(".play").ariaLabel = `Play or pause ${song.title}`;
-  part(".play").onclick = () => (queue[0]?.id === song.id ? toggle() : play(onwards));
-  part(".artist").onclick = () => ask([{ field: "artist", value: song.artist, label: song.artist }]);
-  part(".similar").onclick = () => ask([seed]);
-  part(".add").onclick = () => ask([...seeds.filter(({ value }) => value !== song.id), seed]);
-  return item;
+const fillMix = filler(lists.mix, async ({ seeds, ...others }, signal) => {
+  await drawSeeds(seeds, signal);
+  if (!seeds.length) {
+    return { songs: [], note: "Press \u2248 beside a song to find others like it. Press + or an artist's name to mix in more." };
+  }
+  const given = Object.entries(others).filter(([, value]) => value);
+  const { answer: songs } = await get("recommend", [...seeds, ...given], signal);
+  return { songs, note: songs.length ? "" : "No other song fits these limits." };
+});
+
+async function drawSeeds(seeds, signal) {
+  const titleOf = (id) =>
+    get(`songs/${Number(id)}`, [], signal).then(({ answer }) => answer.title, () => `Song ${id}`);
+  const labels = await Promise.all(seeds.map(([field, value]) => (field === "song" ? titleOf(value) : value)));
+  if (signal.aborted) return;
+  const focused = [...$("seeds").children].indexOf(document.activeElement);
+  const chips = seeds.map((seed, place) =>
+    Object.assign(document.createElement("button"), {
+      textContent: labels[place],
+      title: "Take this out of the mix",
+      onclick: () => change({ seeds: seeds.filter((other) => other !== seed) }),
+    }),
+  );
+  $("seeds").replaceChildren(...chips);
+  if (focused >= 0) (chips[focused] ?? chips.at(-1) ?? limits.top).focus();
 }
+
+function drawMarks() {
+  const { seeds } = read();
+  for (const list of [lists.library, lists.mix]) {
+    list.mark("current", ({ id }) => id === player.song?.id);
+    list.mark("seed", ({ id }) => seeds.some(isSame(["song", id])));
+  }
+  $("play-mix").disabled = !lists.mix.songs.length;
+  linkPlaylist($("save-mix"), lists.mix.songs);
+}
+
+function drawQueue() {
+  lists.queue.show(player.queue, player.queue.length ? "" : "What you play is listed here.", true);
+  lists.queue.mark("current", (song, place) => place === player.place);
+  lists.queue.mark("lost", (song) => Boolean(song.isLost));
+  $("queue-count").textContent = player.queue.length || "";
+  $("clear-queue").ariaDisabled = !player.queue.length;
+  linkPlaylist($("save-queue"), player.queue);
+  drawMarks();
+}
+
+function draw() {
+  const { q, page, view, seeds, top, max_per_artist, other_artists } = read();
+  const focused = document.activeElement;
+  clearTimeout(typing);
+  document.body.dataset.view = Object.hasOwn(lists, view) ? view : "library";
+  if (focused.closest("section") && !focused.offsetParent) lists[document.body.dataset.view].focus();
+  for (const tab of document.querySelectorAll("nav button")) tab.ariaCurrent = tab.value === document.body.dataset.view;
+  $("search").value = q;
+  $("page").value = page;
+  $("seed-count").textContent = seeds.length || "";
+  limits.top.value = top;
+  limits.max_per_artist.value = max_per_artist;
+  limits.other_artists.checked = Boolean(other_artists);
+  fill();
+}
+
+function fill() {
+  const { q, page, view, ...mix } = read();
+  return Promise.all([fillLibrary({ q, page }), fillMix(mix)]);
+}
+
+async function poll() {
+  try {
+    ({ answer: library } = await get("library"));
+    $("about").textContent = `${library.name} · ${library.songs.toLocaleString()} song${library.songs === 1 ? "" : "s"}`;
+    document.body.dataset.kind = library.kind;
+    player.resume();
+    fill();
+  } catch (error) {
+    $("about").textContent = error.message;
+  }
+  setTimeout(poll, POLLING_MS);
+}
+
+// Events
 
 function search() {
-  const parameters = { q: $("search").value, limit: SONGS_SHOWN };
-  fillSongs(
-    (signal) => get("songs", parameters, signal),
-    (count) => ({ 0: "No song matches.", [SONGS_SHOWN]: "Type more to see others." })[count] ?? "",
-  );
+  clearTimeout(typing);
+  if ($("search").value !== read().q) change({ q: $("search").value, page: 1 }, "typing");
 }
-
-function ask(newSeeds) {
-  seeds = newSeeds;
-  $("seeds").replaceChildren(...seeds.map(chip));
-  const parameters = [
-    ...seeds.map(({ field, value }) => [field, value]),
-    ["top", RECOMMENDATIONS_SHOWN],
-    ["other_artists", $("other-artists").checked],
-    ["max_per_artist", $("max-per-artist").value],
-  ];
-  const none = seeds.length
-    ? "No other song fits these limits."
-    : "Press Similar beside a song, or an artist's name. Press + to mix in more songs.";
-  fillRecommendations(
-    (signal) => (seeds.length ? get("recommend", parameters, signal) : []),
-    (count) => (count ? "" : none),
-  );
-}
-
-function chip(seed) {
-  const button = document.createElement("button");
-  button.textContent = seed.label;
-  button.title = "Take this out of the query";
-  button.onclick = () => ask(seeds.filter((other) => other !== seed));
-  return button;
-}
-
-function play(songs) {
-  queue = songs;
-  $("playing-title").textContent = songs[0].title;
-  $("playing-artist").textContent = songs[0].artist;
-  player.parentElement.hidden = false;
-  player.src = `api/songs/${songs[0].id}/audio`;
-  toggle();
-}
-
-function toggle() {
-  if (player.paused) player.play().catch(() => {}); // The error event tells of it.
-  else player.pause();
-}
-
-function markPlaying() {
-  const id = player.paused || player.error ? undefined : `${queue[0].id}`;
-  for (const item of document.querySelectorAll("li")) {
-    item.classList.toggle("playing", item.dataset.id === id);
-  }
-}
-
-let typing;
 $("search").oninput = () => {
   clearTimeout(typing);
   typing = setTimeout(search, TYPING_MS);
 };
-$("limits").onchange = () => ask(seeds);
-player.onplay = player.onpause = markPlaying;
-player.onended = () => queue.length > 1 && play(queue.slice(1));
-player.onerror = () => {
-  $("playing-artist").textContent = "Its file has gone, or this browser cannot play its format.";
-  markPlaying();
-};
-
-ask([]);
-try {
-  const { name, songs, kind } = await get("library");
-  $("about").textContent = `${name} · ${songs.toLocaleString()} song${songs === 1 ? "" : "s"}`;
-  hasSound = kind === "audio";
-} finally {
+$("search").onkeydown = ({ key }) => {
+  if (key !== "Enter" && key !== "ArrowDown") return;
   search();
+  fill().then(() => lists.library.focus());
+};
+$("page").onchange = () => turnTo($("page").valueAsNumber);
+$("page-before").onclick = () => turnBy(-1);
+$("page-after").onclick = () => turnBy(1);
+$("limits").onchange = () => {
+  const { top, max_per_artist, other_artists } = limits;
+  change({ top: top.value, max_per_artist: max_per_artist.value, other_artists: other_artists.checked ? "1" : "" });
+};
+$("play-mix").onclick = () => player.play(lists.mix.songs, 0);
+$("clear-queue").onclick = () => player.clear();
+document.querySelector("nav").onclick = ({ target }) => change({ view: target.closest("button").value });
+
+function goTo(view) {
+  change({ view }, "moving");
+  lists[view].focus();
 }
+
+const SHORTCUTS = {
+  "/": () => (goTo("library"), $("search").select(), $("search").focus()),
+  "?": () => $("keys").togglePopover(),
+  1: () => goTo("library"),
+  2: () => goTo("mix"),
+  3: () => goTo("queue"),
+  "[": () => turnBy(-1),
+  "]": () => turnBy(1),
+  k: () => player.toggle(),
+  n: () => player.next(),
+  p: () => player.previous(),
+  j: () => player.skip(-SKIP_SECONDS),
+  l: () => player.skip(SKIP_SECONDS),
+};
+addEventListener("keydown", (event) => {
+  const isTyping = event.target.matches("#search, #page, select");
+  const shortcut = SHORTCUTS[event.key.toLowerCase()];
+  if (!shortcut || isTyping || event.ctrlKey || event.metaKey || event.altKey) return;
+  event.preventDefault();
+  shortcut();
+});
+
+addEventListener("popstate", draw);
+player.addEventListener("change", drawQueue);
+drawQueue();
+await poll();
+draw();
+if (document.activeElement === document.body && matchMedia("(pointer: fine)").matches) $("search").focus();
