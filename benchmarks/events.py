@@ -1,38 +1,71 @@
 """Accuracy of event labels, search and timelines, on labelled clips and videos assembled from them.
 
 FOLDER holds labels.csv, with folds. Whatever is scored comes from a fold that was not trained on.
-With --strange, it also counts how often recordings of other things are called none.
+--speech and --music name recordings of those alone, to be called none and to be laid over events.
 """
 
 import argparse
+import io
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import av
 import numpy as np
 from common import Table
 from events_videos import (
+    RATE,
     Placed,
     assemble,
     average_precision,
     clips_of,
     is_found,
+    overlaps,
     trimmed,
+    under,
     write_list,
     write_video,
 )
+from scipy.signal import fftconvolve, resample_poly
 
 import pycasp
 from pycasp_apps.common.files import media_files
 from pycasp_apps.events import Detector, Index
-from pycasp_apps.events.search import Vocabulary, soundtrack
+from pycasp_apps.events.words import Vocabulary, sounds_in
 
 Clips = Sequence[tuple[Path, str, str]]
 Representation = Callable[[np.ndarray], np.ndarray]
 """From a mask of the training clips to a row for every clip."""
+Truth = dict[Path, list[Placed]]
+Sounds = dict[str, list[np.ndarray]]
 
-MISS_RATES = 0, 0.02, 0.05, 0.1
 EVENTS_IN_A_VIDEO = 4
+MAX_OTHERS, OTHER_SECONDS = 80, 20
+
+
+def encoded(samples: np.ndarray, codec: str, bit_rate: int) -> np.ndarray:
+    frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+    frame.sample_rate = 16000
+    with av.open(file := io.BytesIO(), "w", "matroska") as container:
+        stream = container.add_stream(codec, 16000, layout="mono", bit_rate=bit_rate)
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return pycasp.load_audio(io.BytesIO(file.getvalue()))
+
+
+def reverberant(samples: np.ndarray) -> np.ndarray:
+    """An echo that falls by 60 dB in 0.7 s, and is as strong as the direct sound."""
+    echo = np.random.default_rng(len(samples)).standard_normal(11200) * np.logspace(0, -3, 11200)
+    return fftconvolve(samples, np.append(1, echo / np.linalg.norm(echo))) / 2
+
+
+CHANNELS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "as recorded": lambda x: x,
+    "at 8 kHz": lambda x: resample_poly(resample_poly(x, 1, 2), 2, 1),
+    "AAC at 16 kbit/s": lambda x: encoded(x, "aac", 16000),
+    "Opus at 8 kbit/s": lambda x: encoded(x, "libopus", 8000),
+    "in a room": reverberant,
+    "40 dB down, in 16 bits": lambda x: np.round(x * 327.68) / 32768,
+}
 
 
 def standardised(rows: np.ndarray) -> Representation:
@@ -42,12 +75,12 @@ def standardised(rows: np.ndarray) -> Representation:
 
 def representations(paths: Sequence[Path]) -> dict[str, Representation]:
     """Those that the detector is compared with. Rows have a length of about 1."""
-    tracks = [soundtrack(path) for path in paths]
+    tracks = [sounds_in(pycasp.load_audio(path)) for path in paths]
     cepstra = [pycasp.mfcc(path, n_coefficients=20, include_c0=True, deltas=1) for path in paths]
 
     def words(known: np.ndarray) -> np.ndarray:
         vocabulary = Vocabulary.learn([tracks[k] for k in np.flatnonzero(known)], None)
-        return np.array([vocabulary.tf_idf(s, vocabulary.words(s)) for s, _ in tracks])
+        return np.array([vocabulary.tf_idf(s, vocabulary.words(s)) for s in tracks])
 
     def adapted(known: np.ndarray) -> np.ndarray:
         loud = [c[c[:, 0] > c[:, 0].max() - 56, 1:] for c in cepstra]  # 50 dB, in units of c0.
@@ -58,7 +91,7 @@ def representations(paths: Sequence[Path]) -> dict[str, Representation]:
         rows *= np.sqrt(weights[:, None] / variances).ravel()
         return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
-    simplified = np.array([sounds.supervectors.mean(axis=0) for sounds, _ in tracks])
+    simplified = np.array([sounds.supervectors.mean(axis=0) for sounds in tracks])
     simplified[:, 60:] = np.log(simplified[:, 60:])
     return {
         "thesis: TF-IDF of words": words,
@@ -83,40 +116,44 @@ def compare(clips: Clips, folder: Path) -> None:
     table.row("texture", f"{Detector.train(folder / 'labels.csv').accuracy:.1%}")
 
 
-def scores(clips: Clips, detectors: dict[str, Detector], strange: Sequence[Path]) -> None:
-    """Each detector was calibrated within its own training folds."""
+def labels(clips: Clips, detectors: dict[str, Detector], others: Sounds) -> None:
     sounds = [(pycasp.load_audio(path), label, detectors[fold]) for path, label, fold in clips]
-    others = [
-        [pycasp.load_audio(path)[: 5 * 16000] for path in media_files([folder])]
-        for folder in strange
-    ]
-    names = (f"none, of {len(o)} in {f.name}" for f, o in zip(strange, others, strict=True))
-    table = Table("Calling sound none", "miss rate", "right", "none", *names)
-    for rate in MISS_RATES:
-        found = [(d.detect(x, rate=16000, miss_rate=rate), label) for x, label, d in sounds]
+    table = Table("Clips", "channel".ljust(24), "right", "none", "given a second label")
+    for name, channel in CHANNELS.items():
+        found = [(d.detect_all(channel(x), rate=16000), label) for x, label, d in sounds]
         shares = [
-            [event.label == label for event, label in found],
-            [event.label == "none" for event, _ in found],
-            *(
-                [
-                    detector.detect(x, rate=16000, miss_rate=rate).label == "none"
-                    for detector in detectors.values()
-                    for x in own
-                ]
-                for own in others
-            ),
+            (own[0].label == label, own[0].label == "none", len(own) > 1) for own, label in found
         ]
-        table.row(str(rate), *(f"{np.mean(share):.1%}" for share in shares))
-        if rate == 0:
-            given, right = np.array([event.score for event, _ in found]), np.array(shares[0])
-    table = Table("Calibration", "scores", "clips", "mean score", "right")
-    for low, high in (0, 0.7), (0.7, 0.9), (0.9, 1):
+        table.row(name, *(f"{share:.1%}" for share in np.mean(shares, axis=0)))
+    table = Table("Called none", "sound", "recordings", "first 5 s", f"up to {OTHER_SECONDS} s")
+    for name, own in others.items():
+        pairs = list(zip(own, [*detectors.values()] * len(own), strict=False))
+        each = (
+            [d.detect(x[: n * RATE], rate=RATE).label for x, d in pairs] for n in (5, OTHER_SECONDS)
+        )
+        table.row(name, len(own), *(f"{found.count('none') / len(own):.1%}" for found in each))
+
+
+def calibration(clips: Clips, work: Path) -> None:
+    """Half of the labels are trained on, so half of what is scored is of no trained kind."""
+    names, fold, scored = sorted({label for _, label, _ in clips}), clips[-1][2], []
+    for half in (names[::2], names[1::2]):
+        known = [clip for clip in clips if clip[1] in half and clip[2] != fold]
+        detector = Detector.train(write_list(work / "half.csv", known))
+        found = ((detector.detect(c[0], miss_rate=0), c[1]) for c in clips if c[2] == fold)
+        scored += [(event.score, event.label == label) for event, label in found]
+    given, right = np.array(scored).T
+    table = Table(
+        "Scores, with half of the kinds unknown", "scores", "clips", "mean score", "right"
+    )
+    for low, high in (0, 0.3), (0.3, 0.6), (0.6, 0.9), (0.9, 1):
         own = (low < given) & (given <= high)
-        means = (f"{values[own].mean():.0%}" for values in (given, right))
-        table.row(f"{low} to {high}", own.sum(), *means)
+        table.row(f"{low} to {high}", own.sum(), *(f"{v[own].mean():.0%}" for v in (given, right)))
 
 
-def videos(clips: Clips, folder: Path, seconds: float) -> dict[Path, list[Placed]]:
+def videos(
+    clips: Clips, folder: Path, mix: Callable[..., tuple[np.ndarray, list[Placed]]]
+) -> Truth:
     """Every clip once, and no label twice in a video."""
     rng, by_label, truth = np.random.default_rng(0), {}, {}
     for path, label, _ in clips:
@@ -125,60 +162,104 @@ def videos(clips: Clips, folder: Path, seconds: float) -> dict[Path, list[Placed
     while left := [own for own in by_label.values() if own]:
         left.sort(key=lambda own: rng.random() - len(own))
         chosen = [own.pop() for own in left[:EVENTS_IN_A_VIDEO]]
-        sound, events = assemble([chosen[k] for k in rng.permutation(len(chosen))], rng, seconds)
+        sound, events = mix([chosen[k] for k in rng.permutation(len(chosen))], rng)
         path = folder / f"{len(truth)}{('.mp4', '.webm')[len(truth) % 2]}"
         truth[write_video(path, sound)] = events
     return truth
 
 
-def timelines(sets: dict[str, list[tuple[Detector, dict[Path, list[Placed]]]]]) -> None:
-    table = Table("Timelines", "videos", "events", "found within 1 s", "reported", "those right")
-    for name, parts in sets.items():
-        pairs = [(own, d.timeline(path)) for d, truth in parts for path, own in truth.items()]
-        hits = [is_found(event, found) for own, found in pairs for event in own]
-        right = [is_found(event, own) for own, found in pairs for event in found]
-        table.row(name, len(hits), f"{np.mean(hits):.1%}", len(right), f"{np.mean(right):.1%}")
+def indexed(truth: Truth) -> Index:
+    index = Index(next(iter(truth)).with_name("index"), create=True)
+    index.add(*truth)
+    return index
 
 
-def searches(clips: Clips, truths: dict[str, dict[Path, list[Placed]]], folder: Path) -> None:
-    """Each fold's videos are searched with the next fold's clips."""
-    results: dict[str, list[float]] = {}
-    rng, folds = np.random.default_rng(0), list(truths)
-    for fold, other in zip(folds, [*folds[1:], folds[0]], strict=True):
-        labels = {str(path): {e.label for e in own} for path, own in truths[fold].items()}
-        index = Index(folder / f"{fold}.index", create=True)
-        index.add(*labels)
-        for path, label, _ in (clip for clip in clips if clip[2] == other):
-            samples, rankings = pycasp.load_audio(path), {"chance": rng.permutation(list(labels))}
-            for method in ("thesis", "texture"):
-                matches = index.search(samples, rate=16000, top=len(labels), method=method)
-                rankings[method] = [match.path for match in matches]
-            for method, ranking in rankings.items():
-                relevant = [label in labels[video] for video in ranking]
-                results.setdefault(method, []).append(average_precision(relevant))
-    table = Table("Mean average precision", "method", "like a clip")
-    for method, precisions in results.items():
-        table.row(method, np.mean(precisions))
+def timelines(sets: dict[str, dict[str, Truth]], detectors: dict[str, Detector]) -> None:
+    table = Table(
+        "Timelines", "videos".ljust(16), "recall", "precision", "F1", "F1, both ends within 1 s"
+    )
+    for name, truths in sets.items():
+        pairs = [
+            (truth[Path(path)], found)
+            for fold, truth in truths.items()
+            for path, found in detectors[fold].timelines(indexed(truth)).items()
+        ]
+        (recall, precision), placed = (
+            [np.mean([test(e, pair[1 - k]) for pair in pairs for e in pair[k]]) for k in (0, 1)]
+            for test in (overlaps, is_found)
+        )
+        f1s = (2 * r * p / (r + p) for r, p in ((recall, precision), placed))
+        table.row(name, *(f"{value:.2f}" for value in (recall, precision, *f1s)))
 
 
-def main(folder: Path, strange: Sequence[Path]) -> None:
-    clips = clips_of(folder.absolute())
+def searches(clips: Clips, sets: dict[str, dict[str, Truth]], methods: Sequence[str]) -> None:
+    """Each fold's videos are searched with every third clip of the next fold."""
+    table = Table(
+        "Search",
+        "videos".ljust(16),
+        "method",
+        "mean average precision",
+        "like a dog",
+        "good ones right",
+        "right ones good",
+    )
+    for name, method in ((name, method) for name in sets for method in methods):
+        truths, precisions, marks = sets[name], {}, []
+        for fold, other in zip(truths, np.roll(list(truths), -1), strict=True):
+            index = indexed(truths[fold])
+            for k, (path, label, _) in enumerate(clip for clip in clips if clip[2] == other):
+                if k % 3 == 0 or label == "dog":
+                    matches = index.search(path, top=len(truths[fold]), method=method)
+                    right = [
+                        label in {e.label for e in truths[fold][Path(m.path)]} for m in matches
+                    ]
+                    precisions.setdefault(label, []).append(average_precision(right))
+                    marks += zip(right, (match.is_good for match in matches), strict=True)
+        is_right, is_good = np.array(marks).T
+        means = {label: np.mean(own) for label, own in precisions.items()}
+        shares = is_right[is_good].mean(), is_good[is_right].mean()
+        table.row(
+            name,
+            method,
+            *(f"{v:.2f}" for v in (np.mean([*means.values()]), means.get("dog", np.nan), *shares)),
+        )
+
+
+def recordings(paths: Sequence[Path]) -> list[np.ndarray]:
+    files = [file for file in media_files(paths) if file.suffix != ".h5"]
+    some = [files[k] for k in np.unique(np.linspace(0, len(files) - 1, MAX_OTHERS, dtype=int))]
+    return [pycasp.load_audio(file, RATE)[: OTHER_SECONDS * RATE].copy() for file in some]
+
+
+def main(folder: Path, speech: Sequence[Path], music: Sequence[Path]) -> None:
+    clips, others = (
+        clips_of(folder.absolute()),
+        {"speech": recordings(speech), "music": recordings(music)},
+    )
+    mixes = {
+        "with pauses": assemble,
+        "without pauses": lambda own, rng: assemble(own, rng, 0),
+        "under speech": lambda own, rng: under(others["speech"], own, rng),
+        "under music": lambda own, rng: under(others["music"], own, rng),
+    }
     compare(clips, folder)
-    with tempfile.TemporaryDirectory() as name:
-        work, detectors, spaced, packed = Path(name), {}, {}, {}
+    with tempfile.TemporaryDirectory() as temporary:
+        work, detectors, sets = Path(temporary), {}, {name: {} for name in mixes}
         for fold in sorted({fold for *_, fold in clips}):
             listed = write_list(work / f"{fold}.csv", [c for c in clips if c[2] != fold])
             detectors[fold], own = Detector.train(listed), [c for c in clips if c[2] == fold]
-            spaced[fold] = videos(own, work / f"spaced-{fold}", 60)
-            packed[fold] = videos(own, work / f"packed-{fold}", 0)
-        scores(clips, detectors, strange)
-        sets = {"with pauses": spaced, "without pauses": packed}
-        timelines({n: [(detectors[f], own[f]) for f in own] for n, own in sets.items()})
-        searches(clips, spaced, work)
+            for name, mix in mixes.items():
+                sets[name][fold] = videos(own, work / f"{name} {fold}", mix)
+        labels(clips, detectors, others)
+        calibration(clips, work)
+        timelines(sets, detectors)
+        del sets["without pauses"]
+        searches(clips, sets, ["texture", "thesis"])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--strange", nargs="+", type=Path, default=[], metavar="FOLDER")
+    for name in ("--speech", "--music"):
+        parser.add_argument(name, nargs="+", type=Path, required=True, metavar="PATH")
     main(**vars(parser.parse_args()))

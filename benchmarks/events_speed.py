@@ -19,7 +19,9 @@ from events_videos import RATE, assemble, write_video
 
 import pycasp
 from pycasp_apps.common.files import media_files
-from pycasp_apps.events.search import Vocabulary, soundtrack
+from pycasp_apps.events.description import Features
+from pycasp_apps.events.store import soundtrack
+from pycasp_apps.events.words import Vocabulary
 
 LENGTHS = {5: 24, 60: 4, 120: 3, 300: 2}  # Seconds, and the number of such videos.
 SIZES = 25, 50, 100, 200
@@ -44,7 +46,7 @@ def load(path: Path) -> np.ndarray:
 def index(backend: str, decoded: list[np.ndarray]) -> None:
     """All that `pycasp events index` computes from the samples."""
     os.environ["PYCASP_BACKEND"] = backend
-    Vocabulary.learn([soundtrack(samples, 16000) for samples in decoded], None)
+    Vocabulary.learn([soundtrack(samples, 16000, Features()).sounds for samples in decoded], None)
 
 
 def against_numpy(files: list[Path], folder: Path) -> None:

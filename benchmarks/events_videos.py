@@ -59,6 +59,26 @@ def assemble(
     return sound.astype(np.float32), truth
 
 
+def level(samples: np.ndarray) -> float:
+    """While it sounds: over the 50 ms that are within 20 dB of the loudest."""
+    power = samples[: len(samples) // FRAME * FRAME].reshape(-1, FRAME).var(axis=1)
+    return float(np.sqrt(power[power >= power.max() / 100].mean()))
+
+
+def under(
+    pieces: Sequence[np.ndarray],
+    clips: Sequence[tuple[np.ndarray, str]],
+    rng: np.random.Generator,
+    seconds: float = 60,
+) -> tuple[np.ndarray, list[Placed]]:
+    """The clips under unbroken talk or music, which is drawn from the pieces and is as loud."""
+    sound, truth = assemble([(0.05 * x / level(x), label) for x, label in clips], rng, seconds)
+    drawn = []
+    while sum(map(len, drawn)) < len(sound):
+        drawn.append(0.05 * (piece := pieces[rng.integers(len(pieces))]) / level(piece))
+    return sound + np.concatenate(drawn)[: len(sound)], truth
+
+
 def write_video(path: Path, sound: np.ndarray) -> Path:
     """An MP4 with AAC, or a WebM with Opus, and a black picture."""
     picture_codec, sound_codec = CODECS[path.suffix]
@@ -73,6 +93,12 @@ def write_video(path: Path, sound: np.ndarray) -> Path:
             container.mux(picture.encode(av.VideoFrame.from_ndarray(black)) + track.encode(frame))
         container.mux(picture.encode(None) + track.encode(None))
     return path
+
+
+def overlaps(event: Placed, others: Sequence[Placed]) -> bool:
+    return any(
+        o.label == event.label and o.start < event.end and event.start < o.end for o in others
+    )
 
 
 def is_found(event: Placed, found: Sequence[Placed], tolerance: float = 1.0) -> bool:

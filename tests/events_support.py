@@ -3,6 +3,7 @@
 import runpy
 
 import numpy as np
+import onnx
 import soundfile
 
 from support import ROOT
@@ -42,3 +43,24 @@ def labelled(folder, count=4):
     for seed, (name, kind, _) in enumerate(clips):
         write(folder / name, sound(kind, seed))
     return videos.write_list(folder / "labels.csv", clips)
+
+
+def embedder(path, n_bands=24, shape=("batch", "samples")):
+    """An ONNX network that gives each frame's log power in so many narrow bands."""
+    angles = 2 * np.pi * np.outer(np.geomspace(60, 7500, n_bands), np.arange(128)) / RATE
+    filters = (np.cos(angles) * np.hanning(128))[:, None].astype(np.float32)
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 13]>
+        bands (float[{",".join(map(str, shape))}] x) => (float[batch, frames, {n_bands}] y)
+        <int64[3] form = {{0, 1, -1}}, float least = {{1e-4}}> {{
+            channel = Reshape(x, form)
+            waves = Conv<strides = [37]>(channel, filters)
+            squares = Mul(waves, waves)
+            powers = AveragePool<kernel_shape = [32], strides = [32]>(squares)
+            floored = Add(powers, least)
+            logs = Log(floored)
+            y = Transpose<perm = [0, 2, 1]>(logs)
+        }}""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(filters, "filters"))
+    onnx.save(model, path)
+    return path

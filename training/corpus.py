@@ -1,8 +1,9 @@
-"""The recordings that the speech detector learns from. README.md credits them."""
+"""The recordings that the networks learn from. README.md credits them."""
 
 import re
 import subprocess
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,36 +57,50 @@ PARTS = (
     Part("effect", 1.5, ("tuxpaint-stamps-default",), "", "_desc|symbols|seasonal|space"),
     Part("effect", 1.5, ("scratch",), "Animal|Effects|Human|Percussion", "Party"),
 )
-LIBRISPEECH_WEIGHT = 5
+MORE_PARTS = (
+    Part("speech", 0.7, ("festvox-ru",), "ru_0[01]"),
+    Part("speech", 0.4, ("pocketsphinx-testdata", "codec2-examples"), "librivox|cards|orig|all.w"),
+    Part("music", 2, ("supertuxkart-data", "starfighter-data", "openclonk-data"), "(?i)music"),
+    Part("effect", 1.5, ("lugaru-data", "minetest-data", "supertuxkart-data"), "", "(?i)music"),
+    Part("effect", 1.5, ("scratch", "tuxpaint-stamps-default"), "(?i)animal|human", "_desc|Party"),
+)
+"""The speech detector has not learned from these."""
+
+Corpus = dict[str, list[tuple[float, list[Samples]]]]
+"""For each kind, the weight and the clips of each part."""
 
 
-def load(folder: Path, librispeech: list[Path]) -> dict[str, list[tuple[float, list[Samples]]]]:
-    """For each kind, the weight and the clips of each part. Packages are unpacked in `folder`."""
-    corpus = {"speech": [(float(LIBRISPEECH_WEIGHT), _clips(librispeech))]}
-    for part in PARTS:
-        paths = [
-            path
-            for package in part.packages
-            for path in sorted(_unpacked(package, folder).rglob("*"))
-            if path.suffix in _SOUNDS and path.is_file()
-            if re.search(part.wanted, name := str(path.relative_to(folder / package)))
-            if not re.search(part.unwanted, name)
-        ]
-        corpus.setdefault(part.kind, []).append((part.weight, _clips(paths)))
+def load(folder: Path, parts: Iterable[Part]) -> Corpus:
+    """Packages are unpacked in `folder`."""
+    corpus: Corpus = {}
+    for part in parts:
+        corpus.setdefault(part.kind, []).append((part.weight, clips(files(folder, part))))
     return corpus
+
+
+def files(folder: Path, part: Part) -> list[Path]:
+    return [
+        path
+        for package in part.packages
+        for path in sorted(_unpacked(package, folder).rglob("*"))
+        if path.suffix in _SOUNDS and path.is_file()
+        if re.search(part.wanted, name := str(path.relative_to(folder / package)))
+        if not re.search(part.unwanted, name)
+    ]
 
 
 def _unpacked(package: str, folder: Path) -> Path:
     if not (folder / package).exists():
+        folder.mkdir(parents=True, exist_ok=True)
         subprocess.run(["apt-get", "download", package], cwd=folder, check=True)
         (archive,) = folder.glob(f"{package}_*.deb")
         subprocess.run(["dpkg-deb", "--extract", archive, folder / package], check=True)
     return folder / package
 
 
-def _clips(paths: list[Path]) -> list[Samples]:
-    clips = (_decoded(path)[: _MAX_SECONDS * RATE].copy() for path in paths)
-    return [clip for clip in clips if len(clip) > RATE // 20 and clip.std() > 1e-4]
+def clips(paths: list[Path]) -> list[Samples]:
+    decoded = (_decoded(path)[: _MAX_SECONDS * RATE].copy() for path in paths)
+    return [clip for clip in decoded if len(clip) > RATE // 20 and clip.std() > 1e-4]
 
 
 def _decoded(path: Path) -> Samples:

@@ -1,7 +1,7 @@
 """Random mixtures of speech, music and noise, in random rooms and through random microphones."""
 
 import numpy as np
-from corpus import RATE, Samples
+from corpus import RATE, Corpus, Samples
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
@@ -17,7 +17,7 @@ _PLACES = np.log1p(_HERTZ / 100) / np.log1p(RATE / 200)  # From 0 to 1, much as 
 
 
 class Scenes:
-    def __init__(self, corpus: dict[str, list[tuple[float, list[Samples]]]], seed: int) -> None:
+    def __init__(self, corpus: Corpus, seed: int) -> None:
         self._corpus, self._rng = corpus, np.random.default_rng(seed)
         self._white = self._rng.standard_normal(50 * LENGTH, np.float32)
         self._noises = [self._filtered(self._hiss(LENGTH), self._colour(12)) for _ in range(300)]

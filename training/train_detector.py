@@ -14,6 +14,7 @@ from pycasp_apps.speech import network
 from pycasp_apps.speech.frames import N_FILTERS
 
 WIDTH = 64
+LIBRISPEECH_WEIGHT = 5.0
 N_SCENES, N_UPDATES, BATCH = 20_000, 12_000, 24
 LEARNING_RATE, WEIGHT_DECAY = 3e-3, 0.15
 OUTPUT_WEIGHTS = np.array([1, 0.3], np.float32)
@@ -83,9 +84,10 @@ def train(steps: np.ndarray, truth: np.ndarray, n_updates: int) -> Weights:
 
 
 def main(packages: Path, librispeech: Path) -> None:
-    packages.mkdir(parents=True, exist_ok=True)
     utterances = [librispeech.parent / line for line in librispeech.read_text().splitlines()]
-    scenes = Scenes(corpus.load(packages, utterances), seed=0)
+    recordings = corpus.load(packages, corpus.PARTS)
+    recordings["speech"].insert(0, (LIBRISPEECH_WEIGHT, corpus.clips(utterances)))
+    scenes = Scenes(recordings, seed=0)
     weights = train(*draw(scenes, N_SCENES), N_UPDATES)
     halves = {name: np.asarray(array, np.float16) for name, array in weights.items()}
     np.savez(Path(network.__file__).with_suffix(".npz"), **halves)

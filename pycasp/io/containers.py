@@ -37,6 +37,10 @@ _MAX_TRAILER_BYTES = 4096
 _OGG_BEGINNING = re.compile(rb"OggS\0\x02\0{8}.{4}\0{4}", re.DOTALL)
 
 
+class NoSoundError(OSError):
+    """The file is in order, but has only pictures."""
+
+
 def open_container(file: IO[bytes]) -> InputContainer:
     """An unbuffered file, by its content alone. Raises av.FFmpegError for an unknown format.
 
@@ -117,7 +121,7 @@ def check_track(name: str, number: int | None, n_tracks: int) -> None:
 def _stream(container: InputContainer, name: str, number: int | None) -> av.AudioStream:
     tracks = list(container.streams.audio)
     if not tracks:
-        raise OSError(f"{name} has no sound track.")
+        raise NoSoundError(f"{name} has no sound track.")
     check_track(name, number, len(tracks))
     stream = container.streams.best("audio") if number is None else tracks[number - 1]
     if not isinstance(stream, av.AudioStream) or stream.codec_context is None:

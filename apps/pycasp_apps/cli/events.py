@@ -1,7 +1,8 @@
 """pycasp events"""
 
 import html
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,12 +32,19 @@ from pycasp_apps.cli.common import (
 from pycasp_apps.common.text import json_array
 
 if TYPE_CHECKING:
-    from pycasp_apps.events import Event
+    from pycasp_apps.common.batch import Batch
+    from pycasp_apps.events import Event, Match
     from pycasp_apps.events.classifier import Model
+    from pycasp_apps.events.description import Description
 
 
 _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(1, 1 << 31)}
-
+_features_option = click.option(
+    "--features",
+    metavar="MODEL.onnx",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="An embedding network of your own, to use in place of textures.",
+)
 
 Row = dict[str, Any]
 
@@ -55,53 +63,110 @@ def events() -> None:
 @click.argument("index", type=Path)
 @click.argument("paths", metavar="PATH...", nargs=-1)
 @files_from_option
+@_features_option
 @runner_options
-def index(index: Path, paths: tuple[str, ...], files_from: str | None, **where: Any) -> None:
+def index(
+    index: Path, paths: tuple[str, ...], files_from: str | None, features: Path | None, **where: Any
+) -> None:
     """Add video or audio files, or folders of them, to an index.
 
     INDEX is made if need be. Files that are in it and have not changed are skipped, so after an
     interruption, run the same command again.
     """
-    from pycasp_apps.events.index import Store
+    from pycasp_apps.events.description import Features
+    from pycasp_apps.events.store import Store
 
     inputs = find_inputs(paths, files_from, in_hdfs_too=True)
     sources = [file.source for file in inputs]
-    store, batch = Store(index, create=True), start_quick_batch(len(sources), **where)
-    n_added = store.add({file.named for file in inputs}, sources, batch)
-    n_failed = len(batch.failures)
+    store = Store(index, create=True, features=None if features is None else Features.of(features))
+    batch = start_quick_batch(len(sources), **where)
+    n_indexed, n_silent, n_unchanged = store.add({file.named for file in inputs}, sources, batch)
     tell(
-        f"{n_added} indexed, {len(sources) - n_added - n_failed} unchanged, {n_failed} failed. "
-        f"{index} holds {len(store.paths())}."
+        f"{n_indexed} indexed, {f'{n_silent} silent, ' * bool(n_silent)}{n_unchanged} unchanged, "
+        f"{len(batch.failures)} failed. {index} holds {len(store.paths())}."
     )
     finish(batch)
 
 
 @events.command(cls=Command)
 @click.argument("index", type=Path)
-@click.option("--like", metavar="FILE", type=Path, required=True, help="A clip or a video.")
+@click.option(
+    "--like",
+    metavar="FILE",
+    type=Path,
+    required=True,
+    multiple=True,
+    help="A clip or a video. It can be repeated.",
+)
 @click.option("--top", **_COUNT, default=10, help="How many videos to give. The default is 10.")
+@click.option("--good-only", is_flag=True, help="Leave out those that are no closer than chance.")
 @click.option(
     "--method",
     type=click.Choice(["texture", "thesis"]),
     default="texture",
     help="texture (default), or the TF-IDF weighted sounds of Gonina's thesis.",
 )
+@click.option("--export", metavar="DIR", type=Path, help="Save the good matches' moments as clips.")
 @json_option
-def search(index: Path, like: Path, top: int, method: str, as_json: bool) -> None:
-    """Print the videos that sound most like a file.
+@force_option
+def search(
+    index: Path,
+    like: tuple[Path, ...],
+    top: int,
+    good_only: bool,
+    method: str,
+    export: Path | None,
+    as_json: bool,
+    force: bool,
+) -> None:
+    """Print the videos that sound most like some files.
 
-    Each line has the path, the score and the seconds that match, with tabs between.
+    Each line has the path, the score, the seconds that match, and good or poor, with tabs between.
     """
-    from pycasp_apps.events import Index
+    from pycasp_apps.events.index import closest
+    from pycasp_apps.events.store import Store, soundtrack
 
-    batch = start_batch(1, runner="inline", workers=1)
-    for _, matches in batch.map(Index(index).search, [like], top=top, method=method):
-        rows = (
-            (path, f"{score:.3f}", " ".join(f"{a:.1f}-{b:.1f}" for a, b in times))
-            for path, score, times in matches
-        )
-        emit(json_array([match._asdict() for match in matches]) if as_json else tabbed(rows))
+    store, batch = Store(index), start_batch(1, runner="inline", workers=1)
+    queries = [own for _, own in batch.map(soundtrack, like, rate=None, features=store.features())]
     finish(batch)
+    matches = [
+        each for each in closest(store, queries, top, method) if each.is_good or not good_only
+    ]
+    if not (good := [match for match in matches if match.is_good]):
+        tell("No video is closer than chance would make it.")
+    if as_json:
+        emit(json_array([match._asdict() | {"is_good": match.is_good} for match in matches]))
+    else:
+        emit(tabbed(map(_cells, matches)))
+    if export is not None and good:
+        _export(good, export, [index, *like], force, batch)
+    finish(batch)
+
+
+def _cells(match: "Match") -> list[str]:
+    times = " ".join(f"{start:.1f}-{end:.1f}" for start, end in match.times)
+    return [match.path, f"{match.score:.3f}", times, "good" if match.is_good else "poor"]
+
+
+def _export(
+    matches: "Sequence[Match]", folder: Path, read: Sequence[Path], force: bool, batch: "Batch"
+) -> None:
+    """Each name begins with its video's rank, so videos of one name do not clash."""
+    from pycasp_apps.cli.results import Results, check_places
+    from pycasp_apps.events import moments
+
+    clips: dict[Path, tuple[Path, float, float]] = {}
+    for rank, (place, _, times) in enumerate(matches, 1):
+        with batch.attempt(video := Path(place)):
+            for span in times:
+                clips[folder / f"{rank:02}_{moments.name_of(video, *span)}"] = video, *span
+    videos = [Path(match.path) for match in matches]
+    check_places([(video, path) for path, (video, *_) in clips.items()], [*read, *videos])
+    (results := Results(force=force)).claim(list(clips))
+    for path, (video, start, end) in clips.items():
+        with batch.attempt(video), results.writing(path) as file:
+            moments.save(video, start, end, file, path)
+    tell(f"Wrote {(n := sum(path.exists() for path in clips))} clip{'s' * (n != 1)} in {folder}.")
 
 
 @events.command("list", cls=Command)
@@ -118,7 +183,7 @@ def list_videos(index: Path) -> None:
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 def remove(index: Path, paths: tuple[str, ...]) -> None:
     """Take videos, or folders of them, out of an index."""
-    from pycasp_apps.events.index import Store
+    from pycasp_apps.events.store import Store
 
     tell(f"Removed {Store(index).remove(paths)} from {index}. No file was deleted.")
 
@@ -128,32 +193,39 @@ def remove(index: Path, paths: tuple[str, ...]) -> None:
 @click.option("--words", **_COUNT, help="Its size. By default it grows with the index.")
 def relearn(index: Path, words: int | None) -> None:
     """Learn an index's vocabulary again, without decoding."""
-    from pycasp_apps.events.index import Store
+    from pycasp_apps.events.store import Store
 
     tell(f"Learned {Store(index).relearn(words)} words for the sounds in {index}.")
 
 
 @events.command(cls=Command)
 @click.argument("destination", metavar="MODEL", type=Path)
-@click.argument("labels", metavar="LABELS.csv", type=Path)
+@click.argument("labels", metavar="LABELS...", nargs=-1, required=True, type=Path)
+@_features_option
 @runner_options
-def train(destination: Path, labels: Path, **where: Any) -> None:
+def train(destination: Path, labels: tuple[Path, ...], features: Path | None, **where: Any) -> None:
     """Train a model on labelled clips, and print its accuracy.
 
-    LABELS.csv has the columns path and label, and may have fold. Paths are relative to it. Put
-    clips of one recording in one fold, or the cross-validation will flatter the model.
-    """
-    from pycasp_apps.events import detector, training
-    from pycasp_apps.events.detector import read_labels
+    \b
+    LABELS is any of:
+    - a folder with a subfolder of clips for each label;
+    - a table with the columns path and label, and perhaps start, end and fold;
+    - turns beside their recording, such as Audacity's labels, or a folder of such.
 
-    detector.check_destination(destination)
+    Put clips of one recording in one fold, or the cross-validation will flatter the model.
+    """
+    from pycasp_apps.events import model_file, training
+    from pycasp_apps.events.description import Features
+    from pycasp_apps.events.labels import read_labels
+
+    model_file.check_destination(destination)
     absent: dict[Path, Exception] = {}
     clips = read_labels(labels, absent.__setitem__)
     batch = start_quick_batch(len(clips), **where)
     for path, error in absent.items():
         batch.fail(path, error)
-    trained = training.train(clips, batch)
-    detector.save(trained, destination)
+    trained = training.train(clips, Features.of(features), batch)
+    model_file.save(trained, destination)
     emit(_report(trained))
     finish(batch)
 
@@ -170,6 +242,7 @@ def _report(model: "Model") -> str:
     rows = [
         f"{line(f'{k + 1:>3} {label}', counts[k].tolist())}  {counts[k, k] / counts[k].sum():4.0%}"
         for k, label in enumerate(labels)
+        if counts[k].any()
     ]
     lines = [
         f"Cross-validated accuracy: {model.accuracy:.1%} "
@@ -183,7 +256,7 @@ def _report(model: "Model") -> str:
 
 
 @events.command(cls=Command)
-@click.argument("model_file", metavar="MODEL", type=Path)
+@click.argument("model_path", metavar="MODEL", type=Path)
 @click.argument("files", metavar="FILE...", nargs=-1)
 @files_from_option
 @click.option("--timeline", is_flag=True, help="Give each event, with its start and its end.")
@@ -206,13 +279,12 @@ def _report(model: "Model") -> str:
     "--miss-rate",
     metavar="RATE",
     type=click.FloatRange(0, 1, max_open=True),
-    help="The share of right labels to give up, so that strange sound is none. The default is "
-    "0.02, or 0.05 in a timeline.",
+    help="Draw the line where this share of right labels is given up, and not at a score.",
 )
 @runner_options
 @force_option
 def detect(
-    model_file: Path,
+    model_path: Path,
     files: tuple[str, ...],
     files_from: str | None,
     timeline: bool,
@@ -224,44 +296,48 @@ def detect(
     force: bool,
     **where: Any,
 ) -> None:
-    """Name what is heard in files, or in folders of them.
+    """Name what is heard in files, in folders of them, or in the videos of an index.
 
-    Each line has the path, the label and the score, and with --timeline the start and the end, with
-    tabs between. Sound unlike any that was trained on is none, and is left out of a timeline.
+    There is a line for each label that occurs in a file: the path, the label and the score, with
+    tabs between. A file with none has the label none. With --timeline there is a line for each
+    event, with its start and its end.
     """
     from pycasp_apps.cli.results import Results, check_places
-    from pycasp_apps.events import detector
+    from pycasp_apps.events import model_file
+    from pycasp_apps.events.store import FORMAT
 
     if as_json and format not in (None, "json"):
         raise click.UsageError(f"--json and --format {format} ask for different things. Drop one.")
     format = format or ("json" if as_json else "txt")
     timeline = timeline or format == "vtt" or plot is not None
-    inputs = find_inputs(files, files_from, in_hdfs_too=True)
+    given = find_inputs(files, files_from, in_hdfs_too=True)
+    index = given[0].path if len(given) == 1 and FORMAT.is_of(given[0].path) else None
+    inputs = given if index is None else _videos_in(index)
     if format == "vtt" and output is None and len(inputs) > 1:
         raise click.UsageError("Several WebVTT files cannot share standard output. Add -o DIR.")
     if plot is not None:
         check_plot(plot, len(inputs))
-    trained = detector.load(model_file)
-    if miss_rate is None:
-        miss_rate = detector.TIMELINE_MISS_RATE if timeline else detector.MISS_RATE
+    trained = model_file.load(model_path)
     threshold = trained.calibration.threshold(miss_rate)
 
     places = [(output and mirrored(file, output, format), picture(file, plot)) for file in inputs]
     written = [(f.path, p) for f, own in zip(inputs, places, strict=True) for p in own if p]
-    read = [model_file, *(file.path for file in inputs), *map(Path, filter(None, [files_from]))]
+    read = [
+        model_path,
+        *(file.path for file in [*given, *inputs]),
+        *map(Path, filter(None, [files_from])),
+    ]
     check_places(written, read)
     (results := Results(force=force)).claim([path for _, path in written])
 
     batch, printed = start_quick_batch(len(inputs), **where), list[Row]()
-    for k, (found, levels) in batch.map(
-        _listen,
-        [file.source for file in inputs],
-        in_order=output is None,
-        model=trained,
-        threshold=threshold,
-        with_times=timeline,
-        with_levels=plot is not None,
-    ):
+    how: dict[str, Any] = {"model": trained, "threshold": threshold, "with_times": timeline}
+    if index is None:
+        sources = [file.source for file in inputs]
+        answers = batch.map(_listen, sources, in_order=output is None, **how)
+    else:
+        answers = _recalled(index, inputs, batch, **how)
+    for k, (found, levels) in answers:
         file, (destination, png_path) = inputs[k], places[k]
         rows = [_row(file, event, timeline) for event in found]
         with batch.attempt(file.source):
@@ -269,26 +345,54 @@ def detect(
                 printed += rows
             else:
                 results.write(destination, _text(rows, format))
-            if png_path is not None:
+            if png_path is not None and len(levels):
                 from pycasp_apps.events.plot import save_timeline
 
                 with results.writing(png_path) as png:
-                    save_timeline(found, levels, png, title=file.path.name)
+                    save_timeline(found, levels.astype(float), png, title=file.path.name)
     if output is None and (len(batch.failures) < len(inputs) or format == "json"):
         emit(_text(printed, format))
     finish(batch)
 
 
-def _listen(
-    path: Path | str, *, model: "Model", threshold: float, with_times: bool, with_levels: bool
-) -> "tuple[list[Event], Any]":
+def _videos_in(index: Path) -> list[Input]:
+    from pycasp_apps.common.files import is_hdfs
+    from pycasp_apps.events.store import Store
+
+    if not (paths := Store(index).paths()):
+        raise ValueError(f"{index} holds no videos. Add some with `pycasp events index`.")
+    top = os.path.commonpath([Path("/", path).parent for path in paths])
+    return [
+        Input(Path(path), Path("/", path).relative_to(top), path if is_hdfs(path) else None)
+        for path in paths
+    ]
+
+
+def _listen(path: Path | str, *, model: "Model", **how: Any) -> "tuple[list[Event], Any]":
     """The work on one file, which another process can run."""
-    from pycasp_apps.events.features import levels, powers
+    from pycasp_apps.events.detector import hear
+
+    return _judged(hear(path, None, model.features), model, **how)
+
+
+def _recalled(
+    index: Path, videos: Sequence[Input], batch: "Batch", *, model: "Model", **how: Any
+) -> "Iterator[tuple[int, tuple[list[Event], Any]]]":
+    from pycasp_apps.events.store import Store
+
+    places = {str(video.source): k for k, video in enumerate(videos)}
+    for path, heard in Store(index).descriptions(model.features, batch.fail):
+        if path in places:
+            yield places[path], _judged(heard, model, **how)
+
+
+def _judged(
+    heard: "Description", model: "Model", threshold: float, with_times: bool
+) -> "tuple[list[Event], Any]":
+    """With the levels, for a picture."""
     from pycasp_apps.events.timeline import timeline, whole
 
-    power = powers(path, None)
-    found = timeline(model, power, threshold) if with_times else [whole(model, power, threshold)]
-    return found, levels(power) if with_levels else None
+    return (timeline if with_times else whole)(model, heard, threshold), heard.levels
 
 
 def _row(file: Input, event: "Event", with_times: bool) -> Row:

@@ -86,7 +86,12 @@ def index(
 
 @music.command(cls=Command)
 @click.argument("library", type=Path)
-@click.option("--artist", metavar="NAME", multiple=True, help="Like this artist's songs. Part of a name will do.")
+@click.option(
+    "--artist",
+    metavar="NAME",
+    multiple=True,
+    help="Like this artist's songs. Part of a name will do.",
+)
 @click.option("--album", metavar="NAME", multiple=True, help="Like this album, by any --artist.")
 @click.option("--title", metavar="TITLE", multiple=True, help="Like this song, by any --artist.")
 @click.option(

@@ -36,7 +36,7 @@ class Format:
     extractor: str
     """The name of the features that are stored. Any change to them needs a new one."""
     extractor_in_1: str
-    """Format 1 did not say."""
+    """Format 1 did not say. Until it is upgraded, a file may still hold these."""
     migrations: Mapping[int, Sequence[str | Callable[[sqlite3.Connection], None]]]
     """By version, the statements and the functions that lead to the next."""
 
@@ -68,6 +68,14 @@ class Format:
                 self._upgrade(database, version)
             yield database
             database.commit()
+
+    def is_of(self, path: Path) -> bool:
+        """Whether the file has this format's mark."""
+        if not (path.is_file() and os.access(path, os.R_OK)):
+            return False
+        with path.open("rb") as file:
+            header = file.read(72)
+        return header.startswith(b"SQLite format 3") and header[68:] == self.mark
 
     def ensure(self, path: Path) -> None:
         """Make an empty one, unless there is a file. Any number of processes may race to do so."""
@@ -130,7 +138,7 @@ class Format:
         found = self.extractor_in_1
         if version > 1:
             found = column(database, "SELECT name FROM extractor")[0]
-        if found != self.extractor:
+        if found not in (self.extractor, version < self.version and self.extractor_in_1):
             raise ValueError(
                 f"{path} holds the features {found!r}, and this PyCASP makes {self.extractor!r}. "
                 f"Use the release that made it, or make a new one with `{self.maker}`."
@@ -188,9 +196,9 @@ class Arrays(dict[str, Any]):
     def __missing__(self, name: str) -> NoReturn:
         raise sqlite3.DatabaseError(f"it lacks the array {name}")
 
-    def record(self, kind: type[Record]) -> Record:
+    def record(self, kind: type[Record], prefix: str = "") -> Record:
         """With each field from the array of its name."""
-        return kind._make(self[name] for name in kind._fields)
+        return kind._make(self[prefix + name] for name in kind._fields)
 
 
 def pack(arrays: Mapping[str, Any]) -> bytes:

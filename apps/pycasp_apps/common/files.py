@@ -75,13 +75,13 @@ def hdfs_media_files(uri: str) -> list[str]:
     """The same, for a folder in HDFS. What has an ending is taken for a file, without a look."""
     if Path(uri).suffix and not uri.endswith("/"):
         return [uri]
-    found = [file for file in hdfs.files_below(uri) if file == uri or _may_be_media(Path(file))]
+    found = [file for file in hdfs.files_below(uri) if file == uri or may_be_media(Path(file))]
     if not found:
         raise ValueError(f"There are no audio, video or feature files in the folder {uri}.")
     return found
 
 
-def _may_be_media(path: Path) -> bool:
+def may_be_media(path: Path) -> bool:
     return path.name[0] != "." and path.name.rpartition(".")[2].lower() not in _NOT_MEDIA
 
 
@@ -97,5 +97,5 @@ def _below(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
             warnings.warn(message, PyCASPWarning, stacklevel=2)
         elif path.is_dir():
             yield from _below(path, ancestors | {real})
-        elif _may_be_media(path):
+        elif may_be_media(path):
             yield path

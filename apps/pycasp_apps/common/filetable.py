@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from pycasp import PyCASPWarning
 from pycasp_apps.common.files import is_hdfs
-from pycasp_apps.common.stamps import Stamp, stamps
+from pycasp_apps.common.stamps import Stamp, stamp, stamps
 
 COLUMNS = "path BLOB NOT NULL UNIQUE, size INTEGER NOT NULL, modified_ns INTEGER NOT NULL"
 """Those of an application's table. A path is the file system's own bytes, with slashes."""
@@ -35,6 +35,8 @@ class Entry(NamedTuple):
     path: bytes
     """As it is stored."""
     stamp: Stamp
+    is_outdated: bool = False
+    """It has not changed, but an earlier release kept too little of it."""
 
     @property
     def values(self) -> tuple[bytes, int, int]:
@@ -91,8 +93,11 @@ class FileTable:
         rows = ((os.fsencode(folder), os.path.ismount(folder)) for folder in folders)
         self._database.executemany("REPLACE INTO folders VALUES (?, ?)", rows)
 
-    def changed(self, sources: Sequence[Path | str]) -> tuple[list[Entry], int]:
-        """Those that are new or have changed, each once, and how many others there are.
+    def changed(
+        self, sources: Sequence[Path | str], outdated: str = "FALSE"
+    ) -> tuple[list[Entry], int]:
+        """Those that are new or have changed, each once, and how many others there are. After them
+        comes every file that is still there and whose row meets the SQL condition `outdated`.
 
         Stamps are taken first, so a file that changes while it is read is read again next time.
         """
@@ -100,11 +105,17 @@ class FileTable:
         known = {path: (size, modified) for path, size, modified in rows}
         found = {self.stored(source): source for source in sources}
         entries = [
-            Entry(source, path, stamp or _UNKNOWN)
-            for (path, source), stamp in zip(found.items(), stamps(found.values()), strict=True)
-            if stamp is None or known.get(path) != stamp
+            Entry(source, path, own or _UNKNOWN)
+            for (path, source), own in zip(found.items(), stamps(found.values()), strict=True)
+            if own is None or known.get(path) != own
         ]
-        return entries, len(found) - len(entries)
+        wanted = {entry.path for entry in entries}
+        older = self._column(f"SELECT path FROM {self._name} WHERE {outdated} ORDER BY path")
+        for path in (path for path in older if path not in wanted):
+            file = self.absolute(path)
+            if own := stamp(source := found.get(path) or (file if is_hdfs(file) else Path(file))):
+                entries.append(Entry(source, path, own, is_outdated=True))
+        return entries, len(found.keys() - {entry.path for entry in entries})
 
     def is_missing(self, stored: bytes) -> bool:
         try:

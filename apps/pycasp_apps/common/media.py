@@ -8,10 +8,11 @@ from pycasp.io.audio import (
     stream_audio,
     stream_blocks,
 )
-from pycasp.io.containers import open_container
+from pycasp.io.containers import NoSoundError, open_container
 from pycasp.io.live import stream_live
 
 __all__ = [
+    "NoSoundError",
     "open_container",
     "rereadable",
     "resample",

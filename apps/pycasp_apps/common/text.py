@@ -12,6 +12,7 @@ from pycasp.io.tables import (
     below_heading,
     csv_table,
     filled_lines,
+    has_header,
     named_columns,
     split,
 )
@@ -23,6 +24,7 @@ __all__ = [
     "csv_table",
     "decode",
     "excerpt",
+    "has_header",
     "json_array",
     "json_line",
     "locate",

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 from pycasp import PyCASPWarning, Turn, read_turns
-from pycasp.io.rttm import Recordings
+from pycasp.io.rttm import Recordings, seconds_in
 from pycasp.io.turns import (
     ENDINGS,
     FOR_ONE_RECORDING,
@@ -26,6 +26,7 @@ __all__ = [
     "ENDINGS",
     "FOR_ONE_RECORDING",
     "Recordings",
+    "any_turn_files",
     "checked_turn",
     "format_named_by",
     "format_of",
@@ -36,12 +37,19 @@ __all__ = [
     "media_in",
     "parse_turns",
     "read_regions",
+    "seconds_in",
     "turn_files",
     "turns_of",
 ]
 
 
 def turn_files(folder: Path) -> dict[Path, Recordings]:
+    if not (found := any_turn_files(folder)):
+        raise ValueError(f"There are no files of turns in the folder {folder}.")
+    return found
+
+
+def any_turn_files(folder: Path) -> dict[Path, Recordings]:
     """The files of turns in a folder and below it. Transcripts and notes beside them are left out.
 
     A recording's turns are often there in two formats. Then the newer file is taken.
@@ -60,8 +68,6 @@ def turn_files(folder: Path) -> dict[Path, Recordings]:
             warnings.warn(message, PyCASPWarning, stacklevel=2)
         else:
             found[path] = parse_turns(text, str(path))
-    if not found:
-        raise ValueError(f"There are no files of turns in the folder {folder}.")
     return found
 
 

@@ -1,4 +1,4 @@
-"""From a recording to log spectra, the frames that hold a sound, and the textures of those.
+"""From a recording to band powers, and to the textures of those.
 
 A texture is statistics of 1.28 s of the spectrum, and of how that moves. None depends on the
 volume. The moments and correlations of band envelopes follow McDermott and Simoncelli (2011), and
@@ -7,96 +7,51 @@ these numbers, so a change here needs a new version of both formats.
 """
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.fft import rfft
-from scipy.ndimage import maximum_filter1d, uniform_filter1d
+from scipy.ndimage import uniform_filter1d
 
 import pycasp
 from pycasp_apps.common.threads import small_products
-from pycasp_apps.speech.frames import HOP_SECONDS, RATE, Frames, Source, at_16_khz, dct_matrix
-from pycasp_apps.speech.masks import Intervals, Mask, bridged, filled, in_runs, runs
+from pycasp_apps.speech.frames import HOP_SECONDS, RATE, Frames, Samples, dct_matrix
 
 WINDOW_SECONDS = 0.025
 N_BANDS = 64
 
-MIN_SECONDS, RELIABLE_SECONDS = 0.5, 1.0
-SILENT = "It is silent, or holds only faint noise."
-MAX_PAUSE = 120  # Frames. A clock that ticks once a second is one sound.
-
-# In decibels. The noise floor is the steady sound that lies under a recording and fills its pauses.
-SILENCE = -75.0  # From full scale.
-FAINT_NOISE = -55.0  # From full scale.
-NOISE_UNDER_LOUDEST = 25.0
-ABOVE_NOISE = 6.0  # A sound lasts while it is this far above that, and must reach twice as far.
-UNDER_NEIGHBOURS = 40.0  # What is this far under a sound within 5 s of it is that sound's room.
-_NOISE_PERCENTILE, _SMOOTHED_FRAMES, _NEIGHBOURS = 5, 5, 1001
-
 # What turns a band's power into its share of the mean square: undo fbank's window and pre-emphasis.
 _CENTRES = 700 * (np.geomspace(1 + 20 / 700, 1 + RATE / 2 / 700, N_BANDS + 2)[1:-1] - 1)
 _EMPHASIS = np.abs(1 - 0.97 * np.exp(2j * np.pi * _CENTRES / RATE)) ** 2
-_TO_MEAN_SQUARE = (1 / (256 * (np.hamming(400) ** 2).sum() * _EMPHASIS)).astype(np.float32)
+TO_MEAN_SQUARE = (1 / (256 * (np.hamming(400) ** 2).sum() * _EMPHASIS)).astype(np.float32)
 
-
-WINDOW, STEP = 128, 32  # Frames.
+WINDOW, STEP = 128, 64  # Frames.
 N_FEATURES = 273
 
 Starts = NDArray[np.int64]
 """The first frame of each window."""
 
 _RANGE = 1e-5  # 50 dB under a window's loudest frame, a codec's noise and true silence are alike.
-_SALIENT = 0.01  # A window 20 dB under the loudest holds an echo or a pause.
+_SMOOTHED_FRAMES = 5
 _N_CEPSTRA, _N_ENVELOPE_CEPSTRA = 20, 12
 _WINDOWS_AT_ONCE = 8  # Few enough to stay in the cache.
 
 
-def powers(source: Source, rate: int | None) -> Frames:
-    """(N, 64): the power in each mel band. ValueError if there is too little to judge."""
+def powers(samples: Samples) -> Frames:
+    """(N, 64): the power in each mel band."""
     spectra = pycasp.fbank(
-        at_16_khz(source, rate),
-        RATE,
-        n_filters=N_BANDS,
-        window_seconds=WINDOW_SECONDS,
-        window="hamming",
+        samples, RATE, n_filters=N_BANDS, window_seconds=WINDOW_SECONDS, window="hamming"
     )
-    length = round(len(spectra) * HOP_SECONDS + WINDOW_SECONDS - HOP_SECONDS / 2, 2)
-    if length < MIN_SECONDS:
-        raise ValueError(
-            f"Its sound lasts only {length * bool(len(spectra)):g} s, and {MIN_SECONDS} s are "
-            "needed. Use a longer clip."
-        )
-    if length < RELIABLE_SECONDS:
-        message = f"Its sound lasts only {length:g} s, so the result is unreliable."
-        warnings.warn(message, pycasp.PyCASPWarning, stacklevel=2)
     np.exp(spectra, out=spectra)
     return spectra
 
 
-def levels(power: Frames, weights: Frames = _TO_MEAN_SQUARE) -> NDArray[np.float64]:
-    """(N,): decibels over the 50 ms around each frame, by default from full scale."""
-    smooth = uniform_filter1d(np.einsum("nb,b->n", power, weights).astype(float), _SMOOTHED_FRAMES)
-    return np.asarray(10 * np.log10(smooth.clip(1e-12)))
-
-
-def audible(power: Frames) -> Mask:
-    """The frames that are neither silence nor noise that is faint, or far under the rest."""
-    level = levels(power)
-    active: Mask = level > (maximum_filter1d(level, _NEIGHBOURS) - UNDER_NEIGHBOURS).clip(SILENCE)
-    noise_floor = np.percentile(level, _NOISE_PERCENTILE)
-    if noise_floor >= max(FAINT_NOISE, level.max() - NOISE_UNDER_LOUDEST):
-        return active  # Like rain, the steady sound is the event.
-    # Band by band, so that a rumble does not hide a crackle.
-    excess = levels(power, 1 / (N_BANDS * power[level <= noise_floor].mean(axis=0)))
-    sounds = runs(active & (excess > ABOVE_NOISE))
-    return filled(sounds[in_runs(np.maximum, excess, sounds) > 2 * ABOVE_NOISE], len(level))
-
-
-def stretches(active: Mask) -> Intervals:
-    """The runs of these frames, joined across short pauses."""
-    return bridged(runs(active), MAX_PAUSE)
+def levels(power: Frames) -> Frames:
+    """(N,): decibels from full scale, over the 50 ms around each frame."""
+    squares = np.einsum("nb,b->n", power, TO_MEAN_SQUARE).astype(float)
+    smooth = uniform_filter1d(squares, _SMOOTHED_FRAMES)
+    return np.asarray(10 * np.log10(smooth.clip(1e-12)), np.float32)
 
 
 def seconds(frame: int) -> float:
@@ -118,23 +73,15 @@ _SCALES = _triangles(N_BANDS, [0, 2, 4, 8, 16, 32, N_BANDS - 1])
 _TAPER = np.sqrt(np.hanning(WINDOW + 2)[1:-1, None]).astype(np.float32)
 
 
-def windows_over(start: int, stop: int, step: int = STEP) -> Starts:
+def windows_over(n_frames: int) -> Starts:
     """Windows from one end of these frames to the other or, if they are few, all around them."""
-    first, last = sorted([start, stop - WINDOW])
-    return np.linspace(first, last, math.ceil((last - first) / step) + 1).astype(np.int64)
+    first, last = sorted([0, n_frames - WINDOW])
+    return np.linspace(first, last, math.ceil((last - first) / STEP) + 1).astype(np.int64)
 
 
-def salient(power: Frames, active: Mask, starts: Starts) -> Mask:
-    """Which of these windows hold the event, judged by their loudest audible frames."""
-    frames = (starts[:, None] + np.arange(WINDOW)).clip(0, len(power) - 1)
-    covered = slice(frames.min(), frames.max() + 1)
-    peaks = (power[covered].sum(axis=1) * active[covered])[frames - covered.start].max(axis=1)
-    return np.asarray(peaks >= _SALIENT * peaks.max())
-
-
-def salient_windows(power: Frames, active: Mask, start: int, stop: int, step: int = STEP) -> Starts:
-    starts = windows_over(start, stop, step)
-    return starts[salient(power, active, starts)]
+def in_windows(values: Frames, starts: Starts) -> Frames:
+    """(windows, frames), of a value for each frame."""
+    return values.take(starts[:, None] + np.arange(WINDOW), mode="clip")
 
 
 def textures(power: Frames, starts: Starts) -> Frames:

@@ -1,39 +1,33 @@
-"""What is heard in a recording: one label for the whole, or the events and their times.
+"""What is heard in a recording, and when.
 
-Events are found in three steps. Pauses cut the recording into stretches. Viterbi decoding of the
-windows' margins cuts a stretch where its label changes. Then each part is judged as a clip is.
+Each label is followed through the windows on its own, so events may overlap. A run of windows in
+which it is possible is a candidate. Its evidence is the mean log-odds of its better half, plus the
+logarithm of its length. The model's calibration makes that a probability.
 """
 
-import itertools
-import warnings
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.ndimage import maximum_filter1d
 
-from pycasp import Pipeline, PyCASPWarning
-from pycasp_apps.diarization.resegmentation import turn_model
-from pycasp_apps.events.classifier import NONE, Model, WindowScores
-from pycasp_apps.events.features import (
-    SILENT,
-    WINDOW,
-    audible,
-    salient,
-    salient_windows,
-    seconds,
-    stretches,
-    textures,
-    windows_over,
-)
+from pycasp_apps.events.classifier import NONE, Calibration, Classifier, Doubles, Model
+from pycasp_apps.events.description import SILENCE, Description, foreground_shares
+from pycasp_apps.events.features import WINDOW, in_windows, seconds
+from pycasp_apps.events.perceptron import Rows
 from pycasp_apps.speech.frames import Frames
-from pycasp_apps.speech.masks import Mask
+from pycasp_apps.speech.masks import bridged, runs
 
-MIN_EVENT = 10  # Frames. Anything shorter, alone between pauses, is a click.
-MIN_VISIT = 3  # Windows.
-CHANGE_COST = 4.0  # A clear window has a margin of about 1, and four windows overlap.
+POSSIBLE = -2.0  # Log-odds.
+MAX_PAUSE = 2  # Windows. A dog that barks every three seconds is one event.
+_LONG = 8  # Windows. Going on for longer is no more evidence, since music and noise do that too.
 
-_SIDE = 25  # Frames on each side of a change of sound that are compared to place it.
+# What is far under the sounds around it is their room, or the recorder's noise.
+FAINT_DB, ODDS_PER_DB = 20.0, 0.3
+_AROUND, _FARTHER_DB = 15, 12.0  # Windows, and how much less the rest of the recording counts.
+_UNHEARD = 30.0
+
+_SIDE, _RANGE_DB = 25, 30  # Frames on each side of an edge that are compared to place it.
 
 
 class Event(NamedTuple):
@@ -41,78 +35,97 @@ class Event(NamedTuple):
     end: float
     label: str
     score: float
-    """The probability that the likeliest trained label is right, if any of them is."""
+    """The probability that the label's sound is there. For "none", that of the likeliest label."""
 
 
-def whole(model: Model, power: Frames, threshold: float) -> Event:
-    """A sound whose typicality is under `threshold` is `NONE`."""
-    active = audible(power)
-    if not active.any():
-        warnings.warn(SILENT, PyCASPWarning, stacklevel=3)
-        return Event(0.0, seconds(len(power)), NONE, 0.0)
-    classify = Pipeline(
-        partial(textures, power),
-        model.classifier.score_windows,
-        partial(model.judge, threshold=threshold),
+class Candidate(NamedTuple):
+    evidence: float
+    code: int
+    first: int
+    stop: int
+    """Windows."""
+    cover: float
+    """The share of its power that is speech or music."""
+
+    def calibrated(self, calibration: Calibration) -> "Candidate":
+        return self._replace(evidence=self.evidence + self.cover * calibration.for_cover.item())
+
+
+def candidates(
+    classifier: Classifier, rows: Rows, losses: Frames | float = 0
+) -> Iterator[Candidate]:
+    """Where no label is possible, the likeliest is still one. `losses` are from the log-odds."""
+    odds, shares = classifier.odds(rows) - np.reshape(losses, (-1, 1)), foreground_shares(rows)
+    for code in np.flatnonzero(odds.max(axis=0) >= (least := min(POSSIBLE, odds.max()))).tolist():
+        for first, stop in bridged(runs(odds[:, code] >= least), MAX_PAUSE).tolist():
+            better_half = first + np.argsort(-odds[first:stop, code])[: (stop - first + 1) // 2]
+            evidence = odds[better_half, code].mean() + np.log(min(stop - first, _LONG))
+            yield Candidate(
+                float(evidence), code, first, stop, 1 - float(shares[better_half].mean())
+            )
+
+
+def faintness(heard: Description) -> Frames:
+    """The log-odds that each window loses."""
+    loudest = in_windows(heard.levels.astype(np.float32), heard.starts).max(axis=1)
+    around = maximum_filter1d(loudest, _AROUND).clip(loudest.max() - _FARTHER_DB)
+    loss = ODDS_PER_DB * (around - loudest - FAINT_DB).clip(0)
+    return np.where(loudest < SILENCE, np.float32(_UNHEARD), loss)
+
+
+def timeline(model: Model, heard: Description, threshold: float) -> list[Event]:
+    """Those whose evidence reaches the threshold, in order of time."""
+    found = (each for each in _candidates(model, heard) if each.evidence >= threshold)
+    events = sorted(
+        Event(*edges(heard, first, stop), model.labels[code], model.calibration.score(evidence))
+        for evidence, code, first, stop, _ in found
     )
-    return Event(0.0, seconds(len(power)), *classify(salient_windows(power, active, 0, len(power))))
+    # Windows cannot tell so brief an overlap from one event giving way to the next.
+    for k in range(len(events) - 1):
+        (start, end, *_), (next_start, next_end, *_) = events[k : k + 2]
+        if max(start, end - seconds(WINDOW)) < next_start < end < next_end:
+            middle = round((end + next_start) / 2, 2)
+            events[k : k + 2] = events[k]._replace(end=middle), events[k + 1]._replace(start=middle)
+    return events
 
 
-def timeline(model: Model, power: Frames, threshold: float) -> list[Event]:
-    active = audible(power)
-    if not active.any():
-        warnings.warn(SILENT, PyCASPWarning, stacklevel=3)
-    return [
-        event
-        for start, stop in stretches(active).tolist()
-        if stop - start >= MIN_EVENT
-        for event in _events(model, power, active, start, stop, threshold)
-        if event.label != NONE
-    ]
+def whole(model: Model, heard: Description, threshold: float) -> list[Event]:
+    """One for each label that occurs anywhere, the likeliest first, or else one that is `NONE`."""
+    found, best = sorted(_candidates(model, heard), reverse=True), dict[str, float]()
+    for evidence, code, *_ in found:
+        if evidence >= threshold:
+            best.setdefault(model.labels[code], model.calibration.score(evidence))
+    best = best or {NONE: model.calibration.score(found[0].evidence) if found else 0.0}
+    return [Event(0.0, seconds(len(heard.levels)), *each) for each in best.items()]
 
 
-def _events(
-    model: Model, power: Frames, active: Mask, start: int, stop: int, threshold: float
-) -> Iterator[Event]:
-    """Those of one stretch."""
-    starts = windows_over(start, stop)
-    window_scores = model.classifier.score_windows(textures(power, starts))
-
-    def judge(first: int, last: int) -> tuple[str, float]:
-        own = first + np.flatnonzero(salient(power, active, starts[first:last]))
-        return model.judge(window_scores.of(own), threshold)
-
-    changes = _changes(window_scores, threshold) if stop - start > WINDOW else []
-    # Neighbours that are given the same label are one event.
-    labels = [judge(*part)[0] for part in itertools.pairwise([0, *changes, len(starts)])]
-    changes = [k for k, (a, b) in zip(changes, itertools.pairwise(labels), strict=True) if a != b]
-
-    edges = [start]
-    for k in changes:
-        middle = int(starts[k - 1] + starts[k] + WINDOW) // 2
-        first, last = max(middle - WINDOW // 2, edges[-1] + _SIDE), middle + WINDOW // 2
-        edges.append(_sharpest_change(power, first, min(last, stop - _SIDE)))
-    parts = itertools.pairwise([0, *changes, len(starts)])
-    for part, (begin, end) in zip(parts, itertools.pairwise([*edges, stop]), strict=True):
-        if len(frames := begin + np.flatnonzero(active[begin:end])):
-            yield Event(seconds(int(frames[0])), seconds(int(frames[-1]) + 1), *judge(*part))
+def _candidates(model: Model, heard: Description) -> list[Candidate]:
+    if not len(heard.rows) or heard.levels.max() < SILENCE:
+        return []
+    found = candidates(model.classifier, heard.rows, faintness(heard))
+    return [each.calibrated(model.calibration) for each in found if model.labels[each.code] != NONE]
 
 
-def _changes(window_scores: WindowScores, threshold: float) -> list[int]:
-    """The windows at which the label changes. Strange sound is one more state."""
-    margins = window_scores.margins()
-    distances = np.take_along_axis(window_scores.distances, margins.argmax(axis=1)[:, None], axis=1)
-    scores = np.hstack([margins, threshold * distances]).astype(np.float32)
-    states = turn_model(scores.shape[1], MIN_VISIT, CHANGE_COST).decode(scores)
-    return (np.flatnonzero(np.diff(states)) + 1).tolist()
+def edges(heard: Description, first: int, stop: int) -> tuple[float, float]:
+    """A window is long, and takes the label of any sound in it. So the foreground places them."""
+    starts, n_frames = heard.starts, len(heard.foreground)
+    begin, end = max(int(starts[first]), 0), min(int(starts[stop - 1]) + WINDOW, n_frames)
+    levels = heard.foreground[begin:end].astype(float)
+    levels = levels.clip(levels.max() - _RANGE_DB)
+    # Beyond the recording, and only there, it is silent.
+    quiet = levels.max() - _RANGE_DB
+    onset = _first_change(levels[: WINDOW + _SIDE], quiet if begin == 0 else None)
+    offset = _first_change(levels[::-1][: WINDOW + _SIDE], quiet if end == n_frames else None)
+    if begin + onset >= end - offset:
+        onset = offset = 0
+    return seconds(begin + onset), seconds(end - offset)
 
 
-def _sharpest_change(power: Frames, first: int, last: int) -> int:
-    """The frame, from `first` to `last`, before and after which the spectra differ most.
-
-    A window takes the label of the louder sound in it, so windows alone place a change badly.
-    """
-    totals = np.log(power[first - _SIDE : last + _SIDE]).cumsum(axis=0, dtype=float)
-    totals = np.pad(totals, [(1, 0), (0, 0)])
-    sums = totals[_SIDE:] - totals[:-_SIDE]
-    return first + int(np.square(sums[_SIDE:] - sums[:-_SIDE]).sum(axis=1).argmax())
+def _first_change(levels: Doubles, before: float | None) -> int:
+    """Where the level first changes by nearly as much as it does anywhere. `before` is its past."""
+    past = np.full(_SIDE + 1, levels[:_SIDE].min() if before is None else before)
+    totals = np.append(past, levels).cumsum()
+    means = (totals[_SIDE:] - totals[:-_SIDE]) / _SIDE
+    changes = abs(means[_SIDE:] - means[:-_SIDE]) + 3 * (means[_SIDE:] > means[:-_SIDE])
+    near = int((changes >= 0.6 * changes.max()).argmax())
+    return near + int(changes[near : near + _SIDE].argmax())

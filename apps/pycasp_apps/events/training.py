@@ -1,109 +1,247 @@
 """From labelled clips to a model. One cross-validation both measures it and calibrates it."""
 
-import functools
+import itertools
 import warnings
-from collections.abc import Sequence
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pycasp import PyCASPWarning
 from pycasp_apps.common.batch import Batch
-from pycasp_apps.events.classifier import Calibration, Classifier, Codes, Example, Model, Prediction
-from pycasp_apps.events.features import (
-    N_BANDS,
-    SILENT,
-    WINDOW,
-    audible,
-    powers,
-    salient_windows,
-    textures,
-)
-from pycasp_apps.speech.frames import RATE, Frames
+from pycasp_apps.common.threads import in_threads
+from pycasp_apps.events import examples, timeline
+from pycasp_apps.events.augmentation import RECIPES
+from pycasp_apps.events.classifier import NONE, Calibration, Classifier, Model
+from pycasp_apps.events.description import Features
+from pycasp_apps.events.examples import Sample, Task
+from pycasp_apps.events.labels import Clip
+from pycasp_apps.events.negatives import N_WINDOWS, Negatives, negatives
+from pycasp_apps.events.perceptron import Rows
+from pycasp_apps.speech.frames import RATE, Frames, Samples
 from pycasp_apps.speech.masks import Mask
 
-MAX_WINDOWS = 64  # Of one clip, so that a long one cannot outweigh the others.
-
-NOISE_DECIBELS = 20, 50  # Under the clip's loudest frame.
-NOISE_TILTS = -2, 9  # The logarithm of the highest band's power over the lowest's: brown to white.
-MARGIN = WINDOW // 4  # Of noise at each end, so that some windows show the event begin and end.
-
+Codes = NDArray[np.int64]
+"""Places in a list of labels, or of folds."""
+Likeness = dict[str, Mask]
+"""For speech and for music, the labels that are of that kind. For those it must not be a no."""
 
 N_FOLDS = 5  # When the list gives none.
+MAX_HOURS = 6  # Of copies. Where there are more clips, each needs fewer.
+_CLIPS_AT_ONCE = 8
+
+# A label is itself speech or music if its mean is this near theirs, as a share of its variance.
+# Talk and music that were not trained on are at 0.15, and the nearest of ESC-10's kinds at 0.47.
+_SAME_KIND = 0.3
+# The scores hold for videos that have so many seconds of each for a second of the trained events.
+_HOW_COMMON = {"speech": 2.0, "music": 0.5, "effects": 0.15, "noise": 0.5}
 
 
-class Clip(NamedTuple):
-    path: Path
-    label: str
-    fold: str
-    """Empty if the list has none."""
+class Example(NamedTuple):
+    code: int
+    fold: int
+    samples: list[Sample]
+    other: int
+    """The label of the clip that some copies are under."""
+    unknown: list[int]
+    """Labels that the recording has at the same time, and so may be in any window."""
 
 
-def train(clips: Sequence[Clip], batch: Batch) -> Model:
-    examples = dict(batch.map(example, [clip.path for clip in clips]))
-    usable = [k for k in range(len(clips)) if k in examples]
-    if lost := {clip.label for clip in clips} - {clips[k].label for k in usable}:
+def train(clips: Sequence[Clip], features: Features, batch: Batch) -> Model:
+    sounds = dict(_decoded(clips, batch))
+    if not sounds:
+        raise ValueError("None of the clips could be used, so there is nothing to train on.")
+    if lost := {clip.label for clip in clips} - {clip.label for clip in sounds}:
         _warn(f"No clip of {_listed(lost)} could be used, so the model goes without.")
-    return fit([clips[k] for k in usable], [examples[k] for k in usable])
-
-
-def fit(clips: Sequence[Clip], examples: Sequence[Example]) -> Model:
+    clips = [clip for clip in clips if clip in sounds]
     labels = sorted({clip.label for clip in clips})
-    if len(labels) < 2:
-        raise ValueError(
-            f"Training needs usable clips of two labels or more, and has {len(labels)}. To find "
-            "one kind of event, add clips of other sounds with the label none."
-        )
+    if labels == [NONE]:
+        raise ValueError("Every clip has the label none. Add clips of the events to find.")
+    labels = sorted([*labels, NONE]) if len(labels) == 1 else labels
     codes = np.array([labels.index(clip.label) for clip in clips])
     folds = _folds(clips, codes)
-    predictions = _held_out(examples, codes, folds)
-    found = np.array([prediction.code for prediction in predictions])
-    confusion = np.zeros((len(labels),) * 2, np.int64)
-    np.add.at(confusion, (codes, found), 1)
+
+    hours = sum(map(len, sounds.values())) / RATE / 3600
+    n_copies, others = min(max(int(MAX_HOURS / hours), 2), len(RECIPES)), _others(codes, folds)
+    tasks = [
+        Task(sounds[clip], None if other < 0 else sounds[clips[other]], n_copies)
+        for clip, other in zip(clips, others, strict=True)
+    ]
+    firsts = range(0, len(tasks), _CLIPS_AT_ONCE)
+    paths, groups = [clips[k].path for k in firsts], [tasks[k : k + _CLIPS_AT_ONCE] for k in firsts]
+    made = dict(batch.map(examples.samples_for, paths, groups, features=features))
+    if len(made) < len(groups):
+        raise list(batch.failures.values())[-1]
+    samples = [own for k in sorted(made) for own in made[k]]
+    unknown = [[labels.index(each) for each in clip.beside if each in labels] for clip in clips]
+    return fit(labels, list(map(Example, codes, folds, samples, codes[others], unknown)), features)
+
+
+class Lesson(NamedTuple):
+    """Rows to learn from, and for each its targets, its fold and whether it is under nothing."""
+
+    rows: Rows
+    targets: Frames
+    folds: Codes
+    is_plain: Mask
+
+
+def fit(labels: Sequence[str], given: Sequence[Example], features: Features) -> Model:
+    codes, folds = np.array([example[:2] for example in given]).T
+    against, n_folds = negatives(features.network), int(folds.max()) + 1
+    by_label: list[list[Rows]] = [[] for _ in labels]
+    for code, _, (clean, *_), *_ in given:
+        by_label[code].append(clean.heard.rows[clean.has_event])
+    is_like = likeness(by_label, against)
+    piece_folds = _runs(against.kinds, n_folds).repeat(N_WINDOWS)
+    no_events = Lesson(
+        *as_rows(against, is_like), piece_folds, (against.kinds == "noise").repeat(N_WINDOWS)
+    )
+    lessons = [_lesson(sample, each, is_like) for each in given for sample in each.samples]
+    lessons += [_lesson(each.samples[0], each, is_like) for each in given]  # These count twice.
+    lessons += [no_events] * _times(no_events, lessons)
+    every = Lesson(*map(np.concatenate, zip(*lessons, strict=True)))
+
+    def without(fold: int) -> Classifier:
+        rows, targets, _, is_plain = (part[every.folds != fold] for part in every)
+        return Classifier.train(rows, targets, is_plain, features)
+
+    *held_out, classifier = in_threads(without, range(n_folds + 1))
 
     # A label within one fold was unknown to the model that was tested on it, unlike the final one.
-    was_known = np.array([len(set(folds[codes == code])) > 1 for code in range(len(labels))])
-    if not was_known.all():
+    is_unfair = [len(set(folds[codes == code])) == 1 for code in range(len(labels))]
+    if any(is_unfair):
         _warn(
-            f"The clips of {_listed({labels[code] for code in np.flatnonzero(~was_known)})} are in "
-            "one fold, so cross-validation must get them wrong. Add clips in another."
+            f"The clips of {_listed({*itertools.compress(labels, is_unfair)})} are in one fold, so "
+            "cross-validation must get them wrong. Add clips in another."
         )
-    fair = np.flatnonzero(was_known[codes])
-    calibration = Calibration.fit([predictions[k] for k in fair], (found == codes)[fair])
-    classifier = Classifier.train(examples, codes)
-    return Model(tuple(labels), classifier, calibration, confusion, len(set(folds)))
+    fair = [example for example in given if not is_unfair[example.code]]
+    cases = np.array(list(_cases(held_out, fair, no_events, against, is_like)))
+    calibration = Calibration.fit(cases[~np.isnan(cases).any(axis=1)])
+    best = [
+        max(one.calibrated(calibration) for one in _found(held_out[each.fold], each.samples[0]))
+        for each in given
+    ]
+    evidences, found = np.array([each.evidence for each in best]), np.array([b.code for b in best])
+    calibration = calibration._replace(evidences=np.sort(evidences[found == codes]))
+
+    if NONE in labels:
+        found[evidences < calibration.threshold(None)] = labels.index(NONE)
+    confusion = np.zeros((len(labels),) * 2, np.int64)
+    np.add.at(confusion, (codes, found), 1)
+    return Model(tuple(labels), features, classifier, calibration, confusion, n_folds)
+
+
+def _times(no_events: Lesson, lessons: Sequence[Lesson]) -> int:
+    """How often those must be repeated, to be about a third of all the rows."""
+    return max(round(sum(len(each.rows) for each in lessons) / len(no_events.rows) / 2), 1)
+
+
+def _found(classifier: Classifier, sample: Sample) -> Iterator[timeline.Candidate]:
+    return timeline.candidates(classifier, sample.heard.rows, timeline.faintness(sample.heard))
+
+
+def _cases(
+    held_out: Sequence[Classifier],
+    given: Sequence[Example],
+    no_events: Lesson,
+    against: Negatives,
+    is_like: Likeness,
+) -> Iterator[tuple[float, float, float, float]]:
+    """Those of `Calibration.fit`, for each candidate in what was held out."""
+    for example in given:
+        for sample in example.samples:
+            truth = _truth(sample, example, is_like)
+            for evidence, code, *_, cover in _found(held_out[example.fold], sample):
+                yield evidence, cover, truth[code], 1
+    n_samples, counts = max(sum(len(each.samples) for each in given), 1), Counter(against.kinds)
+    for k, (piece, kind) in enumerate(zip(against.pieces, against.kinds, strict=True)):
+        fold, truth = no_events.folds[k * N_WINDOWS], no_events.targets[k * N_WINDOWS]
+        for evidence, code, *_, cover in timeline.candidates(held_out[fold], piece):
+            yield evidence, cover, truth[code], _HOW_COMMON[kind] * n_samples / counts[kind]
+
+
+def likeness(by_label: Sequence[Sequence[Rows]], against: Negatives) -> Likeness:
+    unit, found = against.pieces.std(axis=(0, 1), dtype=np.float32) + 1e-6, {}
+    for kind in ("speech", "music"):
+        centre = against.pieces[against.kinds == kind].mean(axis=(0, 1), dtype=np.float32)
+        each = ((np.vstack(own or [centre + unit]) - centre) / unit for own in by_label)
+        found[kind] = np.array(
+            [(z.mean(axis=0) ** 2).sum() < _SAME_KIND * z.var(axis=0).sum() for z in each]
+        )
+    return found
+
+
+def as_rows(against: Negatives, is_like: Likeness) -> tuple[Rows, Frames]:
+    """With their targets."""
+    targets = np.zeros((len(against.kinds), len(is_like["speech"])), np.float32)
+    for kind, labels in is_like.items():
+        targets[np.ix_(against.kinds == kind, labels)] = np.nan
+    return np.concatenate(against.pieces), targets.repeat(N_WINDOWS, axis=0)
+
+
+def _truth(sample: Sample, example: Example, is_like: Likeness) -> Frames:
+    """For each label: 1 if it is somewhere in the sample, 0 if not, and NaN if it may be."""
+    truth = np.zeros(len(is_like["speech"]), np.float32)
+    truth[example.unknown] = truth[is_like.get(sample.under, [])] = np.nan
+    truth[[example.code, *[example.other] * (sample.under == "event")]] = 1
+    return truth
+
+
+def _lesson(sample: Sample, example: Example, is_like: Likeness) -> Lesson:
+    """The windows that hold the event, and those that hold only what it was put under."""
+    targets = np.tile(_truth(sample, example, is_like), (len(sample.has_event), 1))
+    targets[sample.lacks_event, example.code] = 0
+    if sample.under == "event":
+        targets[~sample.has_other, example.other] = np.nan
+    kept = np.flatnonzero(sample.has_event | (sample.lacks_event & bool(sample.under)))
+    alike = np.full(len(kept), example.fold), np.full(len(kept), not sample.under)
+    return Lesson(sample.heard.rows[kept], targets[kept], *alike)
+
+
+def _decoded(clips: Sequence[Clip], batch: Batch) -> Iterator[tuple[Clip, Samples]]:
+    groups = [list(own) for _, own in itertools.groupby(clips, lambda clip: clip.path)]
+    recordings = [(own[0].path, [clip.span for clip in own]) for own in groups]
+    for k, sounds in batch.map(examples.cut, [path for path, _ in recordings], recordings):
+        for clip, sound in zip(groups[k], sounds, strict=True):
+            if isinstance(sound, ValueError):
+                batch.fail(clip.name, sound)
+            else:
+                yield clip, sound
 
 
 def _folds(clips: Sequence[Clip], codes: Codes) -> Codes:
     """The list's own. Otherwise each label's clips are cut into runs, in the order of their paths,
     since clips from one recording tend to be neighbours there and must not be split up."""
-    names, given = np.unique([clip.fold for clip in clips], return_inverse=True)
-    if len(names) > 1:
-        return given
-    if names[0]:
-        _warn(f"Every clip is in the fold {names[0]}, so they are dealt into {N_FOLDS} new ones.")
-    folds = np.empty(len(clips), np.int64)
-    for code in np.unique(codes):
-        own = np.flatnonzero(codes == code)
-        folds[own] = np.arange(len(own)) * N_FOLDS // len(own)
+    names, folds = np.unique([clip.fold for clip in clips], return_inverse=True)
+    if len(names) == 1:
+        if names[0]:
+            _warn(f"Every clip is in the fold {names[0]}, so they are dealt into new ones.")
+        folds = np.unique(_runs(codes, N_FOLDS), return_inverse=True)[1]
+    if not folds.any():
+        raise ValueError("Cross-validation needs more clips. Give each label two or more.")
     return folds
 
 
-def _held_out(examples: Sequence[Example], codes: Codes, folds: Codes) -> list[Prediction]:
-    """Each clip's prediction by a classifier that took nothing, not even scales, from its fold."""
-    predictions = {}
-    for fold in np.unique(folds):
-        others = np.flatnonzero(folds != fold).tolist()
-        if len(set(codes[others])) < 2:
-            raise ValueError(
-                "Cross-validation needs two labels outside each fold. Give each label two clips "
-                "or more, in different folds."
-            )
-        classifier = Classifier.train([examples[k] for k in others], codes[others])
-        for k in np.flatnonzero(folds == fold).tolist():
-            predictions[k] = classifier.predict(classifier.score_windows(examples[k].rows))
-    return [predictions[k] for k in sorted(predictions)]
+def _runs(groups: NDArray[np.generic], count: int) -> Codes:
+    """Each group's members are cut, in order, into so many runs. Each one's run."""
+    runs = np.empty(len(groups), np.int64)
+    for group in np.unique(groups):
+        own = np.flatnonzero(groups == group)
+        runs[own] = np.arange(len(own)) * count // len(own)
+    return runs
+
+
+def _others(codes: Codes, folds: Codes) -> list[int]:
+    """For each clip, one of another label in its fold, or else -1."""
+    rng = np.random.default_rng(0)
+    each = (
+        np.flatnonzero((codes != code) & (folds == fold))
+        for code, fold in zip(codes, folds, strict=True)
+    )
+    return [int(rng.choice(fitting)) if len(fitting) else -1 for fitting in each]
 
 
 def _listed(labels: set[str]) -> str:
@@ -112,35 +250,3 @@ def _listed(labels: set[str]) -> str:
 
 def _warn(message: str) -> None:
     warnings.warn(message, PyCASPWarning, stacklevel=3)
-
-
-def example(path: Path) -> Example:
-    power = powers(path, None)
-    active = audible(power)
-    if not active.any():
-        raise ValueError(SILENT)
-    return Example(_rows(power, active, 1), _rows(_noisy(power), np.pad(active, MARGIN), 2))
-
-
-def _rows(power: Frames, active: Mask, stride: int) -> Frames:
-    starts = salient_windows(power, active, 0, len(power))
-    return textures(power, starts[:: stride * -(-len(starts) // MAX_WINDOWS)])
-
-
-def _noisy(power: Frames) -> Frames:
-    loudness = power.sum(axis=1)
-    # Seeded by the clip itself, so neither its name nor its place in the list changes the model.
-    rng = np.random.default_rng([len(power), int(loudness.argmax())])
-    frames = rng.integers(len(_noise())) + np.arange(len(power) + 2 * MARGIN)
-    tilt = np.exp(np.linspace(0, rng.uniform(*NOISE_TILTS), N_BANDS))
-    gains = tilt / tilt.sum() * loudness.max() / 10 ** (rng.uniform(*NOISE_DECIBELS) / 10)
-    noisy = _noise().take(frames, axis=0, mode="wrap") * gains.astype(np.float32)
-    noisy[MARGIN:-MARGIN] += power
-    return np.asarray(noisy)
-
-
-@functools.cache
-def _noise() -> Frames:
-    """The band powers of Gaussian noise, each with a mean of 1."""
-    power = powers(np.random.default_rng(0).standard_normal(10 * RATE, np.float32), RATE)
-    return np.asarray(power / power.mean(axis=0))

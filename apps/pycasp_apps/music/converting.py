@@ -27,7 +27,9 @@ class Converter:
         self._kept: dict[Path, None] = {}  # The last is the one that was used last.
 
     def flac(self, song: Path) -> Path:
-        path = self._folder / f"{hashlib.sha256(ascii((song, stamp(song))).encode()).hexdigest()}.flac"
+        path = (
+            self._folder / f"{hashlib.sha256(ascii((song, stamp(song))).encode()).hexdigest()}.flac"
+        )
         with self._lock:
             if path not in self._kept:
                 try:
@@ -54,7 +56,7 @@ def cover(song: Path) -> bytes | None:
 
 
 @functools.lru_cache(_COVERS_KEPT)
-def _cover(song: Path, *_: Stamp | int | None) -> bytes | None:
+def _cover(song: Path, *stamps: Stamp | int | None) -> bytes | None:
     if not (picture := tags.cover(song)):
         return None
     decoder = av.VideoCodecContext.create("png" if picture.startswith(b"\x89PNG") else "mjpeg", "r")

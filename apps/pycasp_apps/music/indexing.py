@@ -6,8 +6,7 @@ from pathlib import Path
 
 from pycasp_apps.common import extras
 from pycasp_apps.common.batch import Batch
-from pycasp_apps.common.filetable import Entry, FileTable
-from pycasp_apps.common.stamps import stamp
+from pycasp_apps.common.filetable import FileTable
 from pycasp_apps.music import reading, store, upkeep
 from pycasp_apps.music.reading import Kind
 from pycasp_apps.music.store import FORMAT, Database
@@ -47,11 +46,8 @@ def update(
         FileTable(database, "songs").prepare(named, files)
     with FORMAT.transaction(library) as database:
         songs = FileTable(database, "songs")
-        changed, n_others = songs.changed(files)
-        outdated = _outdated(database, songs, changed) if kind == "audio" else []
-        work, roots = changed + outdated, songs.roots()
-        asked_for = {*map(songs.stored, files)} if outdated else set()
-        changes.unchanged = n_others - sum(entry.path in asked_for for entry in outdated)
+        outdated = "sound NOT IN (SELECT sound FROM landmarks)" if kind == "audio" else "FALSE"
+        (work, changes.unchanged), roots = songs.changed(files, outdated), songs.roots()
         whole = "JOIN landmarks ON sound = id" if kind == "audio" else ""
         known = frozenset(n for (n,) in database.execute(f"SELECT fingerprint FROM sounds {whole}"))
 
@@ -62,7 +58,7 @@ def update(
         if not is_stored:
             lost = OSError("Another run pruned its sound meanwhile. Index it again.")
             batch.fail(work[k].source, lost)
-        elif k >= len(changed):
+        elif work[k].is_outdated:
             changes.upgraded += 1
         elif song.fingerprint in known:
             changes.recognised += 1
@@ -107,14 +103,6 @@ def _prepare(library: Path, files: Sequence[Path], search: str | None) -> Kind:
             "UPDATE settings SET kind = ?, search = coalesce(?, search)", [kind, search]
         )
     return kind
-
-
-def _outdated(database: Database, files: FileTable, changed: Sequence[Entry]) -> list[Entry]:
-    """The other songs that have no landmarks, if their files are there. Their tags are old too."""
-    rows = database.execute("SELECT path FROM songs WHERE sound NOT IN (SELECT sound FROM landmarks)")
-    paths = sorted({path for (path,) in rows} - {entry.path for entry in changed})
-    found = ((Path(files.absolute(path)), path) for path in paths)
-    return [Entry(file, path, own) for file, path in found if (own := stamp(file))]
 
 
 def _forget_moved(database: Database, files: FileTable) -> None:

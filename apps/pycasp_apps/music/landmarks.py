@@ -43,7 +43,7 @@ def find(samples: NDArray[np.float32], rate: int) -> Landmarks:
     strengths, times = rises[frames, bins], frames[:, None]
     # The strongest of those nearby. Fixed blocks would depend on where the file starts.
     near = (np.arange(len(frames))[:, None] + np.arange(-40, 41)).clip(0, len(frames) - 1)
-    is_stronger = (abs(frames[near] - times) <= _BLOCK // 2) & (strengths[near].T > strengths).T
+    is_stronger = (abs(frames[near] - times) <= _BLOCK // 2) & (strengths < strengths[near].T).T
     is_kept = is_stronger.sum(axis=1) < _PEAKS_IN_A_BLOCK
     frames, bins = frames[is_kept], bins[is_kept]
 

@@ -38,7 +38,10 @@ def serve(library: Path, host: str, port: int, announce: Callable[[str, bool], o
     """Until interrupted. `announce` is given the address, and whether only this machine has it."""
     recommender = Recommender(library)
     recommender.load()
-    with web.listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
+    with (
+        web.listen(host, port) as listener,
+        tempfile.TemporaryDirectory(prefix="pycasp-") as folder,
+    ):
         routes = [
             *web.page(Path(__file__).parent / "page"),
             *_queries(recommender),

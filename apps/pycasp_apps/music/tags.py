@@ -79,7 +79,7 @@ def _from_folders(path: Path, roots: Collection[Path], is_numbered: bool) -> tup
 
 
 def _riff_texts(path: Path) -> Iterator[tuple[str, str]]:
-    """Each text of a WAV file's INFO list as tinytag gives it, which assumes UTF-8, and as it is."""
+    """Each text of a WAV file's INFO list as tinytag gives it, taken for UTF-8, and as it is."""
     with path.open("rb") as file:
         if file.read(12)[:4] != b"RIFF":
             return

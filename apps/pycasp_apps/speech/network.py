@@ -6,7 +6,7 @@ their voice is the loudest thing in it.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pycasp_apps.common.threads import in_threads
-from pycasp_apps.speech.frames import N_FILTERS, FilterBanks, Frames
+from pycasp_apps.speech.frames import FilterBanks, Frames
 
 STEP = 4
 DILATIONS = (1, 2, 4, 8, 16, 1)
@@ -39,33 +39,44 @@ class Activity(NamedTuple):
 
 
 def voice_activity(spectra: Frames | FilterBanks) -> Activity:
-    """A stretch at a time, so that little memory is used."""
-    stretch = _STEPS_AT_ONCE * STEP
     result = np.empty((3, len(spectra)), np.float32)
 
-    def fill(first: int) -> None:
+    def fill(frames: slice, steps: Frames, peaks: Frames) -> None:
+        own = result[:, frames]
+        own[:2] = forward(weights_in(__name__), steps).reshape(-1, 2)[: own.shape[1]].T
+        own[2] = peaks.repeat(STEP)[: own.shape[1]] * (10 / np.log(10))
+
+    in_stretches(spectra, fill)
+    return Activity(*result)
+
+
+def in_stretches(
+    spectra: Frames | FilterBanks, work: Callable[[slice, Frames, Frames], None]
+) -> None:
+    """A stretch at a time, so that little memory is used. `work` is given its frames, its steps
+    with their context, and its own steps' greatest values."""
+    stretch, margin = _STEPS_AT_ONCE * STEP, MARGIN // STEP
+
+    def one(first: int) -> None:
         count = min(stretch, len(spectra) - first)
         rows = np.arange(first - MARGIN, first + count + -count % STEP + MARGIN)
         around = np.asarray(spectra[_reflected(rows, len(spectra))], np.float32)
         steps, peaks = relative_steps(around)
-        outputs = forward(_weights(), steps[_LEVEL_STEPS:-_LEVEL_STEPS])
-        result[:2, first : first + count] = outputs.reshape(-1, 2)[:count].T
-        result[2, first : first + count] = peaks.repeat(STEP)[MARGIN:][:count] * (10 / np.log(10))
+        work(slice(first, first + count), steps[_LEVEL_STEPS:-_LEVEL_STEPS], peaks[margin:-margin])
 
-    in_threads(fill, range(0, len(spectra), stretch))
-    return Activity(*result)
+    in_threads(one, range(0, len(spectra), stretch))
 
 
 def relative_steps(spectra: Frames) -> tuple[Frames, Frames]:
     """The network's input, which does not depend on loudness, and each step's greatest value."""
-    steps = spectra.reshape(-1, STEP * N_FILTERS)
+    steps = spectra.reshape(-1, STEP * spectra.shape[1])
     peaks = steps.max(axis=1)
     around = sliding_window_view(np.pad(peaks, _LEVEL_STEPS, "edge"), 2 * _LEVEL_STEPS + 1)
     return (steps - around.max(axis=1, keepdims=True)).clip(-_RANGE) * (4 / _RANGE) + 2, peaks
 
 
 def forward(weights: Mapping[str, Any], steps: Any) -> Any:
-    """(..., S, 160) -> (..., S - 2 CONTEXT, 4 x 2). Training calls it with JAX's arrays."""
+    """(..., S, inputs) -> (..., S - 2 CONTEXT, outputs). Training calls it with its own arrays."""
     x = (steps @ weights["first"] + weights["first_bias"]).clip(0)
     for d, taps, bias in zip(DILATIONS, weights["taps"], weights["biases"], strict=True):
         before, here, after = x[..., : -2 * d, :], x[..., d:-d, :], x[..., 2 * d :, :]
@@ -85,6 +96,8 @@ def _reflected(rows: Any, n_rows: int) -> Any:
 
 
 @functools.cache
-def _weights() -> dict[str, Frames]:
-    with resources.files("pycasp_apps.speech").joinpath("network.npz").open("rb") as file:
+def weights_in(module: str) -> dict[str, Frames]:
+    """Those that are shipped beside this module, under its name."""
+    package, _, name = module.rpartition(".")
+    with resources.files(package).joinpath(f"{name}.npz").open("rb") as file:
         return {name: array.astype(np.float32) for name, array in np.load(file).items()}

@@ -52,7 +52,7 @@ def test_a_timeline_as_json_webvtt_and_a_picture(folder, report):
     assert (folder / "out/long é.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_index_search_and_upkeep(folder):
+def test_index_search_and_upkeep(folder, report):
     files = "long é.wav", "hiss", "bad.mp4"
     assert (
         "5 indexed, 0 unchanged, 1 failed" in events(folder, "index", "i", *files, status=1).stderr
@@ -61,6 +61,11 @@ def test_index_search_and_upkeep(folder):
         events(folder, "search", "i", "--like", "knock/0.wav", "--top", "1", "--json").stdout
     )
     assert best["times"] == [pytest.approx([8, 11], abs=0.5)]
+    both = "--like", "knock/0.wav", "--like", "beep/0.wav", "--good-only", "--export", "clips"
+    assert events(folder, "search", "i", *both).stdout.split("\t")[::3] == [best["path"], "good\n"]
+    assert len(list(folder.glob("clips/01_long_é_*.wav"))) == 2
+    lines = events(folder, "detect", "model", "i").stdout.splitlines()
+    assert sorted(line.split("\t")[1] for line in lines) == ["<beep>", *["hiss"] * 4, "knock"]
     assert "Learned 2 words" in events(folder, "relearn", "i", "--words", "2").stderr
     events(folder, "remove", "i", "hiss")
     assert events(folder, "list", "i").stdout == f"{best['path']}\n"

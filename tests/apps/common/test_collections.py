@@ -16,7 +16,8 @@ from music_support import ALONE, tune, write_song
 from pycasp import PyCASPWarning
 from pycasp_apps import music
 from pycasp_apps.events import Detector, Index
-from pycasp_apps.events.search import soundtrack
+from pycasp_apps.events.store import soundtrack
+from pycasp_apps.music import landmarks
 from pycasp_apps.verification import Speakers
 from support import ROOT
 from verification_support import CORI, turn, without_the_network
@@ -86,7 +87,6 @@ def test_an_index_can_be_moved_with_its_videos_or_without(moved, version, monkey
             row = bytes(file.absolute()), stamp, n
             query("old/index", "UPDATE videos SET path = ?, stamp = ? WHERE rowid = ?", *row)
         query("old/index", "DELETE FROM videos WHERE rowid > 2")
-        monkeypatch.setattr("pycasp_apps.events.index.soundtrack", never)
     assert Index("old/index", create=True).add("old/videos", "disk") == {}
 
     Path("new/place").mkdir(parents=True)
@@ -94,7 +94,7 @@ def test_an_index_can_be_moved_with_its_videos_or_without(moved, version, monkey
         shutil.move(f"old/{name}", "new/place")
     videos = "new/place/videos" if "videos" in moved else "old/videos"
     expected = [str(Path(name).absolute()) for name in ("disk/b.wav", f"{videos}/a.wav")]
-    monkeypatch.setattr("pycasp_apps.events.index.soundtrack", never)
+    monkeypatch.setattr("pycasp_apps.events.store.soundtrack", never)
     collection = Index("new/place/index")
     for _ in range(2):
         assert collection.paths() == expected
@@ -130,7 +130,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize(
     ("name", "expected"), [*zip(USES, ["a.wav", "hiss", "Rain", "Zoë"], strict=True)]
 )
@@ -180,7 +180,8 @@ def add_song(path):
 @pytest.mark.parametrize(
     ("name", "add", "column", "array"),
     [
-        ("events-2.index", add_video, "soundtrack FROM videos", "textures"),
+        ("events-3.index", add_video, "description FROM videos", "rows"),
+        ("events-3.index", add_video, "description FROM videos", "foreground"),
         ("music-2.library", add_song, "arrays FROM features", "frames"),
         (
             "speakers-2.store",
@@ -204,3 +205,9 @@ def test_the_features_are_still_those_that_their_name_stands_for(name, add, colu
     then, now = (np.load(io.BytesIO(blobs[n]))[array].astype(float) for n in (0, -1))
     assert len(blobs) > len(query(STORED / name, f"SELECT {column}"))
     assert np.abs(now - then).mean() < 0.02 * then.std()  # Half precision, on any processor.
+
+
+def test_landmarks_are_still_those_that_are_stored():
+    with music.store.FORMAT.transaction(STORED / "music-3.library") as database:
+        (stored := landmarks.Recordings()).add(music.store.landmarks(database, 1))
+    assert landmarks.find(tune("Bells", 0), RATE) in stored

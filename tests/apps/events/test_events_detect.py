@@ -1,36 +1,101 @@
-"""Trained detectors: their labels file, their answers and their timelines."""
+"""Trained detectors: their answers and their timelines."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.signal import resample_poly
 
 import pycasp
-from events_support import KINDS, RATE, labelled, sound, story, videos
-from pycasp_apps.events import Detector, Index
-from pycasp_apps.events.detector import read_labels
+from events_support import KINDS, RATE, embedder, labelled, sound, story, videos, write
+from pycasp_apps.events import Detector, Index, backgrounds
 from support import ROOT
 
 
 @pytest.fixture(scope="module")
 def detector(tmp_path_factory):
-    return Detector.train(labelled(tmp_path_factory.mktemp("clips"), 8))
+    return Detector.train(labelled(tmp_path_factory.mktemp("clips"), 6))
 
 
-def test_new_clips_get_their_labels_at_any_volume_and_strange_sound_gets_none(detector):
+def labels(events):
+    return [event.label for event in events]
+
+
+def test_new_clips_get_their_labels_at_any_volume_and_other_sound_gets_none(detector):
     assert (detector.labels, detector.accuracy) == (KINDS, 1)
-    assert detector.confusion.tolist() == (8 * np.eye(3)).tolist()
+    assert detector.confusion.tolist() == (6 * np.eye(3)).tolist()
     for kind in KINDS:
-        event = detector.detect(sound(kind, 50) / 10, rate=RATE, miss_rate=0)
+        (event,) = detector.detect_all(sound(kind, 50) / 300, rate=RATE)
         assert (event.label, event.score > 0.7) == (kind, True)
-    assert detector.detect(sound("siren", 0), rate=RATE).label == "none"
+    hiss = np.append(story(2), np.random.default_rng(0).normal(0, 0.003, 3 * RATE))
+    for other in (sound("siren", 0), hiss, *backgrounds.pieces("speech")[::12]):
+        assert detector.detect(other, rate=RATE).label == "none"
+    assert detector.detect(hiss, rate=RATE, miss_rate=0).label in KINDS
     with pytest.warns(pycasp.PyCASPWarning, match="silent"):
         assert detector.detect(story(2), rate=RATE).label == "none"
 
 
 def test_a_timeline_places_events_with_pauses_and_without(detector):
     events = detector.timeline(story(2, "beep", "hiss", 3, "siren", 2, "knock", 1), rate=RATE)
-    assert [event.label for event in events] == ["beep", "hiss", "knock"]
+    assert labels(events) == ["beep", "hiss", "knock"]
     assert_allclose([event[:2] for event in events], [(2, 5), (5, 8), (16, 19)], atol=0.4)
+
+
+def test_events_overlap_and_are_heard_under_talk(detector):
+    samples = story(2, "knock", "knock", "knock", 2) + story(5, "beep", 5) / 5
+    events = detector.timeline(samples, rate=RATE)
+    assert labels(events) == ["knock", "beep"]
+    assert events[0].start < events[1].start < events[1].end < events[0].end
+    talk = backgrounds.pieces("speech")[:3].ravel()
+    events = detector.detect_all(talk + story(2, "hiss", 5, "beep", 2) / 4, rate=RATE)
+    assert sorted(labels(events)) == ["beep", "hiss"]
+
+
+def test_an_index_gives_the_timelines_of_its_videos_without_them(detector, tmp_path):
+    files = [
+        write(tmp_path / "a.wav", story(1, "beep", 2, "hiss")),
+        write(tmp_path / "b.wav", story(2)),
+    ]
+    (index := Index(tmp_path / "index", create=True)).add(*files)
+    expected = detector.timeline(files[0])
+    files[0].unlink()
+    assert detector.timelines(index) == {str(files[0]): expected, str(files[1]): []}
+    assert labels(expected) == ["beep", "hiss"]
+    with pytest.warns(pycasp.PyCASPWarning, match="earlier release kept too little"):
+        assert detector.timelines(Index(ROOT / "tests/stored/events-2.index")) == {}
+
+
+def test_one_label_is_enough_and_may_be_speech(tmp_path):
+    talk = backgrounds.pieces("speech")
+    for k in range(0, 36, 6):
+        write(tmp_path / f"talk/{k}.wav", talk[k])
+    detector = Detector.train(
+        videos.write_list(
+            tmp_path / "l.csv",
+            [(p, "talk", k % 2) for k, p in enumerate(sorted(tmp_path.glob("*/*")))],
+        )
+    )
+    assert (detector.labels, detector.confusion.sum(axis=1).tolist()) == (("none", "talk"), [0, 6])
+    found = [detector.detect(x, rate=RATE) for x in (talk[3], backgrounds.pieces("music")[0])]
+    assert labels(found) == ["talk", "none"]
+
+
+def test_a_network_of_the_users_takes_the_place_of_textures(detector, tmp_path):
+    network = embedder(tmp_path / "bands.onnx")
+    Detector.train(labelled(tmp_path), features=network).save(tmp_path / "model")
+    Index(tmp_path / "index", create=True, features=network)
+    network.unlink()  # Both have a copy.
+    own, index = Detector.load(tmp_path / "model"), Index(tmp_path / "index")
+    assert own._model.classifier.mixed.hidden.shape[0] == 24 + 2
+    assert labels(own.detect(sound(kind, 50) / 30, rate=RATE) for kind in KINDS) == list(KINDS)
+    index.add(*(tmp_path / kind / "0.wav" for kind in KINDS))
+    assert [labels(events) for events in own.timelines(index).values()] == [[k] for k in KINDS]
+    assert index.search(sound("hiss", 9), rate=RATE)[0].path.endswith("hiss/0.wav")
+    with pytest.raises(ValueError, match="made with different features"):
+        detector.timelines(index)
+    with pytest.raises(ValueError, match="was made with other features"):
+        Index(tmp_path / "index", features=embedder(network, 12))
+    with pytest.raises(ValueError, match=r"must take \(batch, samples\) at 16 kHz"):
+        Detector.train(tmp_path / "labels.csv", features=embedder(network, shape=["n", 1, 20480]))
 
 
 def test_a_model_replaces_only_a_model(detector, tmp_path):
@@ -45,92 +110,65 @@ def test_a_model_replaces_only_a_model(detector, tmp_path):
         detector.save(tmp_path / "labels.csv")
 
 
-def test_a_model_of_format_1_opens():
-    detector = Detector.load(ROOT / "tests/stored/events-1.model")
-    found = [detector.detect(sound(kind, 0), rate=RATE, miss_rate=0).label for kind in KINDS]
-    assert found == list(KINDS)
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_model_of_each_format_opens_and_is_not_taken_in_by_talk(version):
+    detector = Detector.load(ROOT / f"tests/stored/events-{version}.model")
+    sounds = *(sound(kind, 0) for kind in KINDS), backgrounds.pieces("speech")[0]
+    assert labels(detector.detect(x, rate=RATE) for x in sounds) == [*KINDS, "none"]
 
 
 def test_the_folds_are_the_lists_own(tmp_path):
     """A label that is all in one fold cannot be known when that fold is tested."""
-    path = labelled(tmp_path)
+    path = labelled(tmp_path, 2)
     path.write_text(path.read_text().replace("knock,1", "knock,0"))
     with pytest.warns(pycasp.PyCASPWarning, match="'knock' are in one fold"):
         right = Detector.train(path).confusion.diagonal()
-    assert right.tolist() == [4, 4, 0]
+    assert right.tolist() == [2, 2, 0]
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "path,label\ndeep/a é.wav,dog\nb.wav,cat",
-        "\ufeffMy clips;;\r\n\r\nLabel;Note;PATH\r\ndog;;deep\\a é.wav\r\n;;\r\ncat;x,y;b.wav\r\n",
-        '"path"\t"label"\n"deep/a e\u0301.wav"\t dog \nb.wav\tcat\npath\tlabel\nb.wav\tCat',
-    ],
-)
-def test_labels_read_the_same_however_they_were_saved(tmp_path, text):
-    (tmp_path / "deep").mkdir()
-    expected = [(tmp_path / "b.wav", "cat", ""), (tmp_path / "deep/a é.wav", "dog", "")]
-    for path, *_ in expected:
-        path.touch()
-    (tmp_path / "labels.csv").write_bytes(text.encode())
-    assert read_labels(tmp_path / "labels.csv", pytest.fail) == expected
+@pytest.fixture(scope="module")
+def esc_10(data, tmp_path_factory):
+    """Trained on two folds, and the clips of the third."""
+    clips, path = videos.clips_of(data / "events"), tmp_path_factory.mktemp("esc") / "labels.csv"
+    detector = Detector.train(videos.write_list(path, [clip for clip in clips if clip[2] != "3"]))
+    return detector, sorted(clip[:2] for clip in clips if clip[2] == "3")
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a.wav,dog", "line 1: expected a header"),
-        ("path,label\na.wav,", "line 2: the label is empty"),
-        ("path,label\na.wav,dog\na.wav,cat", "line 3: a.wav has another label or fold on line 2"),
-        ("path,label\na,b.wav,dog", "line 2: it has more cells"),
-        ('path,label\n"a.wav,dog\nb.wav,cat', "line 2: a quotation mark"),
-        ("path,label\na.wav,dog", "line 2: there is no file"),
-        ("path,label\na.wav,\x1b[1mdog", "line 2: the label .* has a control character"),
-        ("path,label", "lists no clips"),
-    ],
-)
-def test_a_fault_in_the_labels_is_named_with_its_line(tmp_path, text, message):
-    (tmp_path / "labels.csv").write_text(text)
-    with pytest.raises((ValueError, FileNotFoundError), match=message):
-        Detector.train(tmp_path / "labels.csv")
+@pytest.mark.slow
+def test_real_clips_are_named_at_8_khz_too_and_real_talk_and_music_are_not(data, esc_10):
+    detector, held_out = esc_10
+    assert detector.accuracy >= 0.85  # Of half the clips, tested on the other half.
+    sounds = [(pycasp.load_audio(path), label) for path, label in held_out]
+    assert np.mean([detector.detect(x, rate=RATE).label == label for x, label in sounds]) >= 0.87
+    narrow = [detector.detect(resample_poly(x, 1, 2), rate=8000).label == k for x, k in sounds]
+    assert np.mean(narrow) >= 0.8
+    for pattern, step in ("music/*/*.opus", 2), ("speech/verification/*/*/*.opus", 10):
+        found = labels(map(detector.detect, sorted(data.glob(pattern))[::step]))
+        assert found.count("none") >= 0.85 * len(found)
 
 
-def test_esc_10_cross_validated_by_its_folds(data):
-    detector = Detector.train(data / "events/labels.csv")
-    assert detector.confusion.sum() == 240
-    assert detector.accuracy >= 0.84
-
-
-def test_search_and_timelines_in_real_mp4_and_webm(data, tmp_path):
-    """Ten videos of four events each, from every second clip of a fold that is not trained on."""
-    clips, rng = videos.clips_of(data / "events"), np.random.default_rng(0)
-    detector = Detector.train(
-        videos.write_list(tmp_path / "labels.csv", [clip for clip in clips if clip[2] != "3"])
-    )
-    held_out, truth = sorted(clip[:2] for clip in clips if clip[2] == "3"), {}
+@pytest.mark.slow
+def test_search_and_timelines_in_real_mp4_and_webm_under_talk(data, esc_10, tmp_path):
+    """Ten videos of four events each, from every second clip of the fold, as loud as the talk."""
+    (detector, held_out), rng, truth = esc_10, np.random.default_rng(0), {}
+    readers = sorted(data.glob("speech/verification/*/*/*.opus"))[::20]
+    talk = [pycasp.load_audio(path, videos.RATE) for path in readers]
     for k in range(10):
         events = [(videos.trimmed(path), label) for path, label in held_out[2 * k :: 20]]
-        samples, placed = videos.assemble(events, rng, 61)
+        samples, placed = videos.under(talk, events, rng, 36)
         path = tmp_path / f"{k}.{('mp4', 'webm')[k % 2]}"
         truth[str(videos.write_video(path, samples))] = placed
 
-    found = {path: detector.timeline(path) for path in truth}
-    pairs = [(event, found[path]) for path in truth for event in truth[path]]
-    n_named, n_placed = (sum(videos.is_found(*pair, within) for pair in pairs) for within in (5, 1))
-    assert n_placed >= 0.75 * len(pairs)  # Recall.
-    assert n_placed >= 0.75 * sum(map(len, found.values()))  # Precision.
-    assert n_placed >= 0.9 * n_named
-
     (index := Index(tmp_path / "index", create=True)).add(*truth)
-    for k, (path, placed) in enumerate(truth.items()):
-        # Another clip from the same recording may come first.
-        (match,) = (m for m in index.search(held_out[2 * k][0], top=2) if m.path == path)
-        assert any(start < placed[0].end and placed[0].start < end for start, end in match.times)
+    found = detector.timelines(index)
+    recall, precision = (
+        np.mean([videos.overlaps(event, b[path]) for path in a for event in a[path]])
+        for a, b in ((truth, found), (found, truth))
+    )
+    assert 2 * recall * precision / (recall + precision) >= 0.7
     precisions = [
-        videos.average_precision([label in {e.label for e in truth[m.path]} for m in matches])
-        for path, label, fold in clips[::4]
+        videos.average_precision([label in labels(truth[m.path]) for m in index.search(path)])
+        for path, label, fold in videos.clips_of(data / "events")[::4]
         if fold != "3"
-        for matches in [index.search(path)]
     ]
-    assert np.mean(precisions) > 0.65  # Chance is 0.53.
+    assert np.mean(precisions) > 0.7  # Chance is 0.53.

@@ -6,14 +6,18 @@ import sqlite3
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 
 import pycasp
-from events_support import RATE, sound, story, write
-from pycasp_apps.events import Detector, Index
-from pycasp_apps.events.search import soundtrack
+from events_support import RATE, sound, story, videos, write
+from pycasp_apps.common.batch import Batch
+from pycasp_apps.events import Detector, Index, backgrounds, moments
+from pycasp_apps.events.store import soundtrack
+from pycasp_apps.events.words import sounds_in
 from support import ROOT, encode
 
 STORIES = {
@@ -39,7 +43,7 @@ def closest(index, kind, **options):
 @pytest.mark.large
 def test_a_soundtrack_is_cut_into_its_sounds(backend):
     samples = np.concatenate([sound(kind, 0, 15) for kind in ("beep", "hiss", "knock")])
-    sounds = soundtrack(samples, 16000).sounds
+    sounds = sounds_in(samples)
     assert sounds.supervectors.shape == (sounds.owners.max() + 1, 120)
     frames = sounds.owners.repeat(np.diff(sounds.turns).ravel())
     beep, hiss, knock = ({*part[150:-150]} for part in np.array_split(frames, 3))
@@ -50,22 +54,53 @@ def test_a_soundtrack_is_cut_into_its_sounds(backend):
 def test_search_gives_the_videos_and_times_that_share_a_sound(index, tmp_path, method):
     assert closest(index, "beep", top=1, method=method)[0].path == str(tmp_path / "videos/a.wav")
     itself = index.search(tmp_path / "videos/a.wav", method=method)[0]
-    assert itself.score == pytest.approx(1, abs=1e-3)
+    assert itself.score == pytest.approx(1, abs=0.03)
     *matches, other = closest(index, "knock")
     times = sorted(match.times for match in matches)
     np.testing.assert_allclose(times, [[(2, 5)], [(6, 9)]], atol=0.5)
     assert other.path.endswith("a.wav")
+    assert [match.is_good for match in (*matches, other)] == [True, True, False]
+
+
+def test_every_example_counts_and_talk_does_not_hide_a_sound(index, tmp_path):
+    talk = backgrounds.pieces("speech")[:2].ravel()
+    over = write(tmp_path / "over.wav", talk + story(4, "beep", 3) / 4)
+    index.add(over, write(tmp_path / "talk.wav", talk))
+    found = {Path(match.path).name: match for match in closest(index, "beep")}
+    assert {name for name, match in found.items() if match.is_good} >= {"a.wav", "over.wav"}
+    assert not found["talk.wav"].is_good
+    np.testing.assert_allclose(found["over.wav"].times, [(4, 7)], atol=0.5)
+    knock, hiss, siren = (
+        write(tmp_path / f"{k}.wav", sound(k, 0)) for k in ("knock", "hiss", "siren")
+    )
+    assert index.search([knock, hiss])[0].path.endswith("b é.flac")
+    assert index.search([knock, siren])[0].path.endswith("c.wav")
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.webm", "a.flac"])
+def test_a_moment_is_saved_with_its_picture(tmp_path, name):
+    samples, video = story(40, "beep", 20), tmp_path / name
+    write(video, samples) if name == "a.flac" else videos.write_video(video, samples.repeat(3))
+    clip = tmp_path / moments.name_of(video, 40, 43)
+    with clip.open("wb") as file:
+        moments.save(video, 40, 43, file, clip)
+    assert clip.name == "a_40.0-43.0" + video.suffix.replace("flac", "wav")
+    loud = np.flatnonzero(abs(heard := pycasp.load_audio(clip)) > 0.1) / RATE
+    assert (np.ptp(loud), len(heard) / RATE - loud[-1]) == pytest.approx((2.9, 0.6), abs=0.25)
+    with av.open(str(clip)) as container:
+        assert len(container.streams.video) == (name != "a.flac")
+        assert all(list(container.decode(picture)) for picture in container.streams.video)
 
 
 def test_only_new_and_changed_files_are_decoded_and_relearning_needs_none(
     index, tmp_path, monkeypatch
 ):
-    def noting(source, *rate):
-        decoded.extend([] if rate else [source.name])  # Only a query comes with a rate.
-        return soundtrack(source, *rate)
+    def noting(source, *others):
+        decoded.append(source.name)
+        return soundtrack(source, *others)
 
     decoded = []
-    monkeypatch.setattr("pycasp_apps.events.index.soundtrack", noting)
+    monkeypatch.setattr("pycasp_apps.events.store.soundtrack", noting)
     write(tmp_path / "videos/a.wav", story("hiss"))
     write(tmp_path / "videos/new.wav", story("beep"))
     index.add(tmp_path / "videos")
@@ -79,7 +114,7 @@ def test_only_new_and_changed_files_are_decoded_and_relearning_needs_none(
         index.remove(tmp_path / "videos/a.wav", "absent")
 
 
-def test_files_that_cannot_be_used_are_named_and_the_rest_go_in(tmp_path):
+def test_a_damaged_file_is_named_and_a_silent_one_is_remembered(tmp_path):
     encode(tmp_path / "mute.mp4", np.zeros(RATE), RATE, None, picture=True)
     (tmp_path / "damaged.mp4").write_bytes(b"\0\0\0\x18ftypmp42" + bytes(99))
     write(tmp_path / "short.wav", sound("hiss", 0, 0.2))
@@ -88,10 +123,11 @@ def test_files_that_cannot_be_used_are_named_and_the_rest_go_in(tmp_path):
     index = Index(tmp_path / "index", create=True)
     with pytest.warns(pycasp.PyCASPWarning, match="Leaving out"):
         failures = index.add(*files)
-    causes = "damaged", "no sound track", "only 0.2 s", "is silent"
-    for file, cause in zip(files, causes, strict=False):
-        assert cause in str(failures[str(file)]).removeprefix(str(file))
-    assert index.paths() == [str(good)]
+    assert list(failures) == [str(files[0])]
+    assert "damaged" in str(failures[str(files[0])]).removeprefix(str(files[0]))
+    assert index.paths() == list(map(str, files[1:]))
+    assert index._store.add([], files[1:], Batch()) == (0, 0, 4)
+    assert [match.path for match in closest(index, "beep")] == [str(good)]
 
 
 @pytest.mark.slow

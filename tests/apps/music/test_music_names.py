@@ -168,7 +168,8 @@ def test_no_real_song_is_taken_for_another_and_each_is_known_from_a_part(data, t
     heard = landmarks.Recordings()
     for k, file in enumerate(sorted((data / "music").glob("*/*.opus"))):
         samples = pycasp.load_audio(file, RATE)
-        assert (own := landmarks.find(samples, RATE)) not in heard
+        own = landmarks.find(samples, RATE)
+        assert own not in heard
         heard.add(own)
         if k % 8 == 0:
             part = write_song(tmp_path / "part.mp3", samples[1000 * k + 77 :][: 10 * RATE])

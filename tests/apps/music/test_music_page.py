@@ -89,7 +89,7 @@ def test_a_mix_of_a_chosen_length_is_saved_and_outlives_reloading(page, path):
     page.texts("#songs li", 1)
     page.find("#songs .similar").click()
     page.texts("#recommendations li", 15)
-    page.find("[name=top]").send_keys("10")
+    page.find("[name=top] option").click()
     titles = page.texts("#recommendations .title", 10)
     with urllib.request.urlopen(page.find("#save-mix").get_attribute("href")) as response:
         saved = response.read().decode().splitlines()[2::2]
@@ -136,20 +136,26 @@ def test_a_phone_has_room_for_a_thumb(page):
         sides = page.run(f"return {shown}.flatMap((e) => [e.offsetWidth, e.offsetHeight])")
         assert min(filter(None, sides)) >= 44
         assert page.find("#seek").size["width"] > 250
-        assert page.find("#recommendations li:nth-child(5)").rect["y"] < page.find("footer").rect["y"]
+        assert (
+            page.find("#recommendations li:nth-child(5)").rect["y"] < page.find("footer").rect["y"]
+        )
         assert page.run("return document.documentElement.scrollWidth") == 390
     finally:
         page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
 
-def test_the_page_follows_the_library_through_a_restart_and_to_its_last_song(chromium, path, tmp_path):
+def test_the_page_follows_the_library_through_a_restart_and_to_its_last_song(
+    chromium, path, tmp_path
+):
     copy = shutil.copy(path, tmp_path)
     with served(copy) as address:
         page = opened(chromium, address, N_SONGS)
     page.until("document.body.textContent.includes('does not answer')")
     with store.FORMAT.transaction(tmp_path / path.name, write=True) as database:
         rows = ((b"%d.mp3" % k, f"Z{k:03}") for k in reversed(range(234)))
-        database.executemany("INSERT INTO songs VALUES (NULL, ?, 0, 0, 1, ?2, ?2, '', lower(?2), '', '')", rows)
+        database.executemany(
+            "INSERT INTO songs VALUES (NULL, ?, 0, 0, 1, ?2, ?2, '', lower(?2), '', '')", rows
+        )
     with served(copy, port=address.split(":")[1]):
         assert page.texts("#songs .title", 100)[-1] == "Z083"
         assert page.find("#about").text == "songs.db · 250 songs"

@@ -1,0 +1,166 @@
+"""Which clips have which label: from a table, from folders, or from files of turns."""
+
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pycasp_apps.common import turn_files
+from pycasp_apps.common.files import may_be_media, media_files
+from pycasp_apps.common.ids import one_word
+from pycasp_apps.common.text import has_header, locate, named_columns, read_text
+from pycasp_apps.events.classifier import NONE
+
+Missing = Callable[[Path, Exception], None]
+"""It is told of each recording that is not there."""
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+
+
+class Clip(NamedTuple):
+    path: Path
+    label: str
+    fold: str = ""
+    """Empty if the list has none."""
+    span: Span | None = None
+    beside: tuple[str, ...] = ()
+    """The other labels that the recording has during the span."""
+
+    @property
+    def name(self) -> Path | str:
+        return self.path if self.span is None else f"{self.path} from {self.span.start:g} s"
+
+
+Written = tuple[str, Clip]
+"""Where it was found, and the clip."""
+
+
+def read_labels(sources: Sequence[Path], missing: Missing) -> list[Clip]:
+    """The clips in the order of their paths and times, each once."""
+    clips: dict[tuple[Path, Span | None, str], Written] = {}
+    spellings = {NONE: NONE}  # Labels that differ only in case are one, as it is first written.
+    for where, clip in (each for source in sources for each in _read(source)):
+        label = " ".join(unicodedata.normalize("NFC", clip.label).split())
+        if any(unicodedata.category(character) == "Cc" for character in label):
+            raise ValueError(f"{where}: the label {label!r} has a control character. Retype it.")
+        clip = clip._replace(label=spellings.setdefault(label.casefold(), label))
+        key = clip.path, clip.span, clip.label if clip.span else ""
+        first, earlier = clips.setdefault(key, (where, clip))
+        if earlier != clip:
+            raise ValueError(
+                f"{where}: {clip.path.name} has another label or fold in {first}. Keep one."
+            )
+    if not clips:
+        raise ValueError(f"{sources[0]} lists no clips. Put one on each row, below the header.")
+    if len({bool(clip.fold) for _, clip in clips.values()}) > 1:
+        where = next(where for where, clip in clips.values() if not clip.fold)
+        raise ValueError(f"{where}: the fold is empty. Give every clip a fold, or none of them.")
+
+    by_path: dict[Path, list[Written]] = {}
+    for where, clip in clips.values():
+        by_path.setdefault(clip.path, []).append((where, clip))
+    advice = "A path is relative to the list's own folder."
+    absent = {
+        path: FileNotFoundError(f"{own[0][0]}: there is no file {path}. {advice}")
+        for path, own in by_path.items()
+        if not os.path.lexists(path)
+    }
+    if len(absent) == len(by_path):
+        raise next(iter(absent.values()))
+    for path, error in absent.items():
+        missing(path, error)
+    present = sorted(by_path.keys() - absent.keys())
+    return [clip for path in present for clip in _with_neighbours(c for _, c in by_path[path])]
+
+
+def _with_neighbours(of_one_recording: Iterable[Clip]) -> Iterator[Clip]:
+    clips = sorted(of_one_recording, key=lambda clip: (clip.span or (), clip.label))
+    spans = [(clip.span, clip.label) for clip in clips if clip.span]
+    for clip in clips:
+        start, end = clip.span or (0, float("inf"))
+        labels = {label for span, label in spans if span.start < end and start < span.end}
+        yield clip._replace(beside=tuple(sorted(labels - {clip.label})))
+
+
+def _read(source: Path) -> Iterator[Written]:
+    if source.is_dir():
+        return _in_folder(source)
+    text = read_text(source)
+    if has_header(text, ["path", "label"]) or not turn_files.holds_turns(text):
+        return _in_table(source, text)
+    return _in_turns(source, turn_files.parse_turns(text, str(source)))
+
+
+def _in_table(file: Path, text: str) -> Iterator[Written]:
+    rows = dict(
+        named_columns(text, str(file), ["path", "label"], ["fold", "start", "end", "duration"])
+    )
+    for line, (path, label, _, start, *ends) in rows.items():
+        is_whole = not (start or any(ends))
+        for name, value in {
+            "path": path,
+            "label": label,
+            "start": start or is_whole,
+            "end": any(ends) or is_whole,
+        }.items():
+            if not value:
+                raise ValueError(
+                    f"{line.where}: the {name} is empty. Fill it in, or delete the row."
+                )
+    timed = {
+        line: [start, end or length] for line, (*_, start, end, length) in rows.items() if start
+    }
+    times = dict(zip(timed, turn_files.seconds_in(timed), strict=True))
+    for line, (path, label, fold, _, end, _) in rows.items():
+        span = None
+        if line in times:
+            first, other = times[line]
+            if not 0 <= first < (span := Span(first, other if end else first + other)).end:
+                raise ValueError(f"{line.where}: a clip needs 0 <= start < end. Correct its times.")
+        yield line.where, Clip(Path(locate(file, path)), label, _fold(fold), span)
+
+
+def _fold(written: str) -> str:
+    """A spreadsheet may write 1 as 1.0 or 1,0."""
+    try:
+        return repr(float(written.replace(",", "."))).removesuffix(".0")
+    except ValueError:
+        return written.casefold()
+
+
+def _in_folder(folder: Path) -> Iterator[Written]:
+    """Its files of turns, if it has any. Otherwise a subfolder's name labels all below it."""
+    if files := turn_files.any_turn_files(folder):
+        for file, recordings in files.items():
+            yield from _in_turns(file, recordings)
+        return
+    below = [path for path in media_files([folder]) if path.parent != folder]
+    if not below:
+        raise ValueError(
+            f"{folder} has no labels. Put each label's clips in a subfolder of that name, or put a "
+            "file of turns beside each recording, or name a table with the columns path and label."
+        )
+    for path in below:
+        yield str(path.parent), Clip(path, path.relative_to(folder).parts[0])
+
+
+def _in_turns(file: Path, recordings: turn_files.Recordings) -> Iterator[Written]:
+    """A recording is the file that JSON names, or the one beside the turns of the same name."""
+    named, beside = turn_files.media_in(read_text(file), str(file)), dict[str, Path]()
+    for path in sorted(file.parent.iterdir(), reverse=True):
+        if may_be_media(path) and path != file and path.is_file():
+            beside |= dict.fromkeys(map(_plain, (path.stem, path.name)), path)
+    for id, turns in recordings.items():
+        found = beside.get(_plain(id)) or (len(recordings) == 1 and beside.get(_plain(file.stem)))
+        if id in named and Path(own := locate(file, str(named[id]))).is_file():
+            found = Path(own)
+        for start, end, label in turns:
+            yield str(file), Clip(found or file.parent / one_word(id), label, span=Span(start, end))
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", one_word(name)).casefold()

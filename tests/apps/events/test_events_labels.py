@@ -1,0 +1,89 @@
+"""The ways to say which clips have which label."""
+
+import pytest
+
+import pycasp
+from events_support import RATE, story, write
+from pycasp_apps.common.turn_files import ENDINGS
+from pycasp_apps.events import Detector
+from pycasp_apps.events.examples import cut
+from pycasp_apps.events.labels import Clip, Span, read_labels
+
+
+def read(*sources):
+    return read_labels(sources, pytest.fail)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label\ndeep/a é.wav,dog\nb.wav,cat",
+        "\ufeffMy clips;;\r\n\r\nLabel;Note;PATH\r\ndog;;deep\\a é.wav\r\n;;\r\ncat;x,y;b.wav\r\n",
+        '"path"\t"label"\n"deep/a e\u0301.wav"\t dog \nb.wav\tcat\npath\tlabel\nb.wav\tCat',
+    ],
+)
+def test_labels_read_the_same_however_they_were_saved(tmp_path, text):
+    (tmp_path / "deep").mkdir()
+    expected = [(tmp_path / "b.wav", "cat"), (tmp_path / "deep/a é.wav", "dog")]
+    for path, *_ in expected:
+        path.touch()
+    (tmp_path / "labels.csv").write_bytes(text.encode())
+    assert read(tmp_path / "labels.csv") == [Clip(*each) for each in expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.wav,dog", "line 1: expected a header"),
+        ("path,label\na.wav,", "line 2: the label is empty"),
+        ("path,label\na.wav,dog\na.wav,cat", "line 3: a.wav has another label or fold in .*line 2"),
+        ("path,label\na,b.wav,dog", "line 2: it has more cells"),
+        ('path,label\n"a.wav,dog\nb.wav,cat', "line 2: a quotation mark"),
+        ("path,label\na.wav,dog", "line 2: there is no file"),
+        ("path,label\na.wav,\x1b[1mdog", "line 2: the label .* has a control character"),
+        ("path,label,start,end\na.wav,dog,3,", "line 2: the end is empty"),
+        ("path,label,start,end\na.wav,dog,3,2", "line 2: a clip needs 0 <= start < end"),
+        ("path,label,start,end\na.wav,dog,soon,2", "line 2: expected seconds"),
+        ("path,label,fold\na.wav,dog,1\nb.wav,dog,", "line 3: the fold is empty"),
+        ("path,label", "lists no clips"),
+    ],
+)
+def test_a_fault_in_the_labels_is_named_with_its_line(tmp_path, text, message):
+    (tmp_path / "labels.csv").write_text(text)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        Detector.train(tmp_path / "labels.csv")
+
+
+def test_subfolders_are_labels(tmp_path):
+    names = "Dog/a.wav", "Dog/deep/b.mp4", "sea waves/c.wav"
+    for name in (*names, "loose.wav", "Dog/notes.txt", ".hidden/d.wav"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert read(tmp_path) == [Clip(tmp_path / name, name.split("/")[0]) for name in names]
+    with pytest.raises(ValueError, match=r"has no labels\. Put each label's clips in a subfolder"):
+        read(tmp_path / "sea waves")
+
+
+@pytest.mark.parametrize("format", [*ENDINGS, "table"])
+def test_turns_and_rows_with_times_label_parts_of_a_recording(tmp_path, format):
+    (video := tmp_path / "A walk.mp4").touch()
+    file = video.with_suffix(ENDINGS.get(format, ".csv"))
+    if format == "table":
+        rows = "0:01,5;3;dog", "2;60;rain", "1:10;1:12;dog"
+        file.write_text("Start;End;Label;Path\n" + "".join(f"{r};A walk.mp4\n" for r in rows))
+    else:
+        pycasp.write_turns(file, {"A_walk": [(1.5, 3, "dog"), (2, 60, "rain"), (70, 72, "dog")]})
+        assert read(tmp_path) == read(file)
+    assert read(file) == [
+        Clip(video, "dog", "", Span(1.5, 3), ("rain",)),
+        Clip(video, "rain", "", Span(2, 60), ("dog",)),
+        Clip(video, "dog", "", Span(70, 72)),
+    ]
+
+
+def test_each_part_is_cut_or_else_explained(tmp_path):
+    path = write(tmp_path / "a.wav", story(3, "beep", 30))
+    spans = Span(3, 5), Span(4, 4.1), None, Span(0, 2), Span(4000, 5000)
+    *clips, silent, late = cut((path, spans))
+    assert [len(clip) / RATE for clip in clips] == [2, 1, 20]
+    assert (str(silent), "It ends at 36.0 s" in str(late)) == ("It is silent.", True)
