@@ -8,7 +8,7 @@ from typing import Any
 
 from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.files import media_files
-from pycasp_apps.music import indexing, lookup
+from pycasp_apps.music import indexing, lookup, store
 from pycasp_apps.music.indexing import Changes
 from pycasp_apps.music.recommender import Query, Recommender
 
@@ -82,7 +82,8 @@ class Library:
         """Those whose names hold all these words, by artist and album. A word may be cut short."""
         with self._recommender.transaction() as database:
             found, _ = lookup.listed(database, words, artist=artist, album=album)
-        return [Song(song.file, *song.tags, song.outline.seconds) for song in found]
+            pairs = zip(store.files(database, found), found, strict=True)
+        return [Song(file, *song.tags, song.outline.seconds) for file, song in pairs]
 
     def recommend(
         self,
@@ -105,9 +106,12 @@ class Library:
         files = [Path(file) for file in _several(like)]
         names = _several(artist), _several(title), _several(album)
         query = Query(*names, files, (), top, max_per_artist, other_artists)
+        with self._recommender.transaction() as database:
+            found = self._recommender.recommend(database, query)
+            files = store.files(database, (song for song, _ in found))
         return [
-            Recommendation(song.file, score, *song.tags, song.outline.seconds)
-            for song, score in self._recommender.recommend(query)
+            Recommendation(file, score, *song.tags, song.outline.seconds)
+            for file, (song, score) in zip(files, found, strict=True)
         ]
 
 

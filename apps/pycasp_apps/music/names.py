@@ -54,15 +54,20 @@ class Tags(NamedTuple):
     @property
     def artists(self) -> list[str]:
         """Each one who is credited."""
-        parts = map(str.strip, _BETWEEN_ARTISTS.split(self.artist))
-        names = (name if "(" in name else name.removesuffix(")") for name in parts)
-        return [name for name in names if not is_nobody(name)]
+        return list(_credited(self.artist))
 
     @property
     def names_one_song(self) -> bool:
         """Whether another file with this artist and title would be the same song."""
         is_shared = is_untitled(self.title) or _SHARED_TITLE.fullmatch(" ".join(words(self.title)))
         return bool(self.artists) and not is_shared
+
+
+@functools.lru_cache(maxsize=1024)
+def _credited(artist: str) -> tuple[str, ...]:
+    parts = map(str.strip, _BETWEEN_ARTISTS.split(artist))
+    names = (name if "(" in name else name.removesuffix(")") for name in parts)
+    return tuple(name for name in names if not is_nobody(name))
 
 
 def is_nobody(name: str) -> bool:
@@ -85,9 +90,10 @@ def spellings(text: str) -> list[list[str]]:
     return [own for piece in fold(text).replace("&", " and ").split() if (own := words(piece))]
 
 
-@functools.lru_cache(maxsize=1024)
 def fold(text: str) -> str:
     """The same for names that differ in case, accents or spacing."""
+    if text.isascii() and text.isprintable():
+        return " ".join(text[:_MAX_TAG].lower().replace("_", " ").split())
     bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", clean(text)).casefold())
     return " ".join(bare.translate(_PLAIN).split())
 

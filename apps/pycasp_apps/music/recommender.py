@@ -20,7 +20,7 @@ from pycasp_apps.music.names import Tags, fold
 from pycasp_apps.music.sound import Floats, Outline
 from pycasp_apps.music.store import FORMAT, Database, Ids, Song
 
-_WIDENING = 4
+_WIDENING, _SONGS_AT_ONCE = 4, 32
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,13 @@ class Recommender:
         with self.transaction() as database:
             self._current(database)
 
-    def recommend(self, query: Query) -> list[tuple[Song, float]]:
+    def recommend(self, database: Database, query: Query) -> list[tuple[Song, float]]:
         """Songs and their cosines with the query, nearest first."""
-        with self.transaction() as database:
-            space = self._current(database)
-            seeds = self._seeds(database, space, query)
-            vector = unit(space.model.pool([seed.adapted for seed in seeds]))
-            ranked = self._ranked(database, space, vector, query.top + len(seeds))
-            return list(itertools.islice(_varied(database, ranked, seeds, query), query.top))
+        space = self._current(database)
+        seeds = self._seeds(database, space, query)
+        vector = unit(space.model.pool([seed.adapted for seed in seeds]))
+        ranked = self._ranked(database, space, vector, query.top + len(seeds))
+        return list(itertools.islice(_varied(database, ranked, seeds, query), query.top))
 
     def _current(self, database: Database) -> _Space:
         row = database.execute("SELECT version, digest FROM models WHERE is_ready").fetchone()
@@ -124,7 +123,7 @@ class Recommender:
     def _stored(self, database: Database, space: _Space, song: Song) -> _Seed:
         if (adapted := store.adapted(database, space.version, song.sound)) is None:
             raise self._unfinished(database)
-        return _Seed(song.tags, song.outline, store.landmarks(database, song.sound), adapted)
+        return _Seed(song.tags, song.outline, store.landmarks(database)(song.sound), adapted)
 
     def _from_file(self, database: Database, space: _Space, file: Path) -> _Seed:
         """A file is decoded only if its sound is not in the library."""
@@ -149,11 +148,14 @@ class Recommender:
             if is_last := len(candidates) < count or count == space.loaded.last_sound:
                 candidates = np.arange(1, space.loaded.last_sound + 1)
             ids, scores = _scores(database, space.version, candidates, vector)
-            for k in np.argsort(-scores, kind="stable")[: None if is_last else count]:
-                if (sound := int(ids[k])) not in seen:
-                    seen.add(sound)
-                    for song in store.songs(database, "sound = ? ORDER BY path LIMIT 1", [sound]):
-                        yield song, float(scores[k])
+            order = np.argsort(-scores, kind="stable")[: None if is_last else count]
+            ranked = zip(ids[order].tolist(), scores[order].tolist(), strict=True)
+            unseen = ((sound, score) for sound, score in ranked if sound not in seen)
+            while some := dict(itertools.islice(unseen, _SONGS_AT_ONCE)):
+                seen.update(some)
+                clause = f"sound IN ({','.join('?' * len(some))}) ORDER BY path DESC"
+                first = {song.sound: song for song in store.songs(database, clause, [*some])}
+                yield from ((first[sound], some[sound]) for sound in some if sound in first)
             count *= _WIDENING
 
 
@@ -174,19 +176,19 @@ def _varied(
     def keep(tags: Tags, outline: Outline, landmarks: Landmarks) -> None:
         outlines.append(outline)
         recordings.add(landmarks)
-        if tags.names_one_song:
-            names.add((fold(tags.artist), fold(tags.title)))
+        names.add((fold(tags.artist), fold(tags.title)))
 
     for seed in seeds:
         keep(seed.tags, seed.outline, seed.landmarks)
     barred = {fold(name) for seed in seeds for name in seed.tags.artists if query.other_artists}
-    taken: Counter[str] = Counter()
+    taken, landmarks_of = Counter[str](), store.landmarks(database)
     for song, score in ranked:
         artists = [*map(fold, song.tags.artists)]
         is_full = any(each in barred or taken[each] == query.max_per_artist for each in artists)
-        if is_full or (fold(song.tags.artist), fold(song.tags.title)) in names:
+        is_namesake = (fold(song.tags.artist), fold(song.tags.title)) in names
+        if is_full or (is_namesake and song.tags.names_one_song):
             continue
-        landmarks = store.landmarks(database, song.sound)
+        landmarks = landmarks_of(song.sound)
         if not any(map(song.outline.matches, outlines)) and landmarks not in recordings:
             keep(song.tags, song.outline, landmarks)
             taken.update(artists)

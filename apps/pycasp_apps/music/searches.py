@@ -39,19 +39,26 @@ class Exact:
 
 
 class Faiss:
-    """FAISS's inverted lists of 4-bit product codes, of the leading principal components."""
+    """Two sieves from FAISS. Inverted lists of 4-bit product codes, of the leading principal
+    components, give some hundreds. A byte for each of more components then rank those."""
 
-    _SHARE_OF_LISTS = 1 / 8
-    _MIN_LISTS = 64
-    _MAX_DIMENSIONS = 512
+    _SHARE_OF_LISTS, _MIN_LISTS = 0.12, 64
+    _VARIANCES, _MAX_DIMENSIONS = (0.65, 0.87), (512, 1024)  # What each sieve sees.
+    _MAX_NUMBERS = 425_000_000  # In the second. It may double, and SQLite stores at most 1 GB.
     _TRAINING_ROWS_PER_LIST = 40  # FAISS complains of under 39.
-    # The codes rank roughly, so this many times as many are fetched, and so many more.
-    _SURPLUS, _MARGIN = 3, 50
+    _FIRST_SURPLUS = 20  # The first sieve passes this many times what the second does.
 
     def __init__(self, index: Any) -> None:
         import faiss
 
-        self._index, lists = index, faiss.extract_index_ivf(index)
+        self._index = index
+        # Earlier releases stored only the first sieve, which ranks roughly.
+        self._is_rough = not isinstance(index, faiss.IndexIDMap)
+        first = index
+        if not self._is_rough:
+            sieves = faiss.downcast_index(faiss.downcast_index(index.index).index)
+            first, sieves.k_factor = sieves.base_index, self._FIRST_SURPLUS
+        lists = faiss.extract_index_ivf(first)
         lists.nprobe = max(round(lists.nlist * self._SHARE_OF_LISTS), self._MIN_LISTS)
 
     @classmethod
@@ -62,11 +69,26 @@ class Faiss:
     def train(cls, sample: Floats, n_vectors: int) -> "Faiss":
         import faiss
 
-        length = sample.shape[1]
-        n_lists = min(round(n_vectors**0.5), len(sample) // cls._TRAINING_ROWS_PER_LIST)
-        n_codes = min(length // 2, cls._MAX_DIMENSIONS, len(sample) // 2) // 2
-        recipe = f"PCAR{2 * n_codes},IVF{n_lists},PQ{n_codes}x4fs"
-        index = faiss.index_factory(length, recipe, faiss.METRIC_INNER_PRODUCT)
+        n_rows, length = sample.shape
+        components = faiss.PCAMatrix(
+            length, min(length, n_rows // 2, cls._MAX_DIMENSIONS[1], cls._MAX_NUMBERS // n_vectors)
+        )
+        components.train(sample)
+        totals = faiss.vector_to_array(components.eigenvalues).cumsum()
+        few, many = (
+            max(
+                min(int(totals.searchsorted(share * totals[-1])) + 7, most, components.d_out) // 8,
+                1,
+            )
+            * 8
+            for share, most in zip(cls._VARIANCES, cls._MAX_DIMENSIONS, strict=True)
+        )
+        n_lists = min(round(n_vectors**0.5), n_rows // cls._TRAINING_ROWS_PER_LIST)
+        recipe = f"PCAR{few},IVF{n_lists},PQ{few // 2}x4fs,Refine(SQ8)"
+        sieves = faiss.index_factory(many, recipe, faiss.METRIC_INNER_PRODUCT)
+        components.d_out = many
+        components.prepare_Ab()
+        index = faiss.IndexIDMap(faiss.IndexPreTransform(components, sieves))
         index.train(sample)
         return cls(index)
 
@@ -74,7 +96,8 @@ class Faiss:
         self._index.add_with_ids(vectors, ids)
 
     def candidates(self, query: Floats, count: int) -> Ids:
-        _, (ids,) = self._index.search(query[None], self._SURPLUS * count + self._MARGIN)
+        wanted = 3 * count + 50 if self._is_rough else 2 * count + 8
+        _, (ids,) = self._index.search(query[None], wanted)
         return np.asarray(ids[ids >= 0])
 
     def arrays(self) -> dict[str, Any]:

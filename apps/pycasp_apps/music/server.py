@@ -82,7 +82,8 @@ def _queries(recommender: Recommender) -> list[Route]:
             max_per_artist=_count(request, "max_per_artist"),
             other_artists=_flag(request, "other_artists"),
         )
-        found = recommender.recommend(query)
+        with recommender.transaction() as database:
+            found = recommender.recommend(database, query)
         return web.json_response(
             [_described(song) | {"score": round(score, 4)} for song, score in found]
         )
@@ -101,9 +102,10 @@ def _files(recommender: Recommender, converter: converting.Converter) -> list[Ro
             song = lookup.numbered(database, request.path_params["song"])
             if store.kind(database) != "audio":
                 raise NotFoundError("The Million Song Dataset has no sound to play.")
-        if not (os.access(song.file, os.R_OK) and song.file.is_file()):
+            (path,) = store.files(database, [song])
+        if not (os.access(path, os.R_OK) and path.is_file()):
             raise NotFoundError("The song's file has gone. Index the collection again.")
-        return song.file
+        return path
 
     def sound(path: Path) -> Response:
         media_type = _MEDIA_TYPES.get(path.suffix.lower(), "application/octet-stream")
@@ -122,15 +124,16 @@ def _files(recommender: Recommender, converter: converting.Converter) -> list[Ro
     def playlist(request: Request) -> Response:
         with recommender.transaction() as database:
             songs = [lookup.numbered(database, number) for number in _numbers(request)]
+            files = store.files(database, songs)
         # Another machine cannot open this one's paths.
         is_here = request.client is None or ipaddress.ip_address(request.client.host).is_loopback
         content = playlists.m3u(
             playlists.Entry(
-                song.file if is_here else str(request.url_for("audio", song=song.id)),
+                path if is_here else str(request.url_for("audio", song=song.id)),
                 *song.tags[:2],
                 song.outline.seconds,
             )
-            for song in songs
+            for path, song in zip(files, songs, strict=True)
         )
         headers = web.HEADERS | {"Content-Disposition": 'attachment; filename="playlist.m3u"'}
         return Response(content, 200, headers, "audio/x-mpegurl")

@@ -4,8 +4,9 @@ A *song* is a file with its tags, and a *sound* is what was decoded. They are ap
 can move, be copied or be retagged and keep its sound.
 """
 
+import functools
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -96,7 +97,6 @@ class Song(NamedTuple):
     id: int
     path: bytes
     """As it is stored."""
-    file: Path
     sound: int
     tags: Tags
     outline: Outline
@@ -109,11 +109,15 @@ def kind(database: Database) -> Kind:
 def songs(database: Database, clause: str, values: Sequence[object] = ()) -> list[Song]:
     """`clause` is SQL of ours, which follows WHERE. Anything of a user's goes in `values`."""
     rows = database.execute(f"{_SONGS} WHERE {clause}", values)
-    files = FileTable(database, "songs")
     return [
-        Song(number, path, Path(files.absolute(path)), sound, Tags(*tags), Outline(seconds, bits))
+        Song(number, path, sound, Tags(*tags), Outline(seconds, bits))
         for number, path, sound, *tags, seconds, bits in rows
     ]
+
+
+def files(database: Database, of: Iterable[Song]) -> list[Path]:
+    table = FileTable(database, "songs")
+    return [Path(table.absolute(song.path)) for song in of]
 
 
 def put_song(database: Database, entry: Entry, reading: Reading) -> bool:
@@ -148,9 +152,16 @@ def has_words_and_landmarks(database: Database) -> bool:
     return version_of(database) >= 3
 
 
-def landmarks(database: Database, sound: int) -> Landmarks:
+def landmarks(database: Database) -> Callable[[int], Landmarks]:
+    """A function that gives a sound's."""
+    if kind(database) != "audio" or not has_words_and_landmarks(database):
+        return lambda sound: NONE
+    return functools.partial(_landmarks, database)
+
+
+def _landmarks(database: Database, sound: int) -> Landmarks:
     query = "SELECT keys_and_frames FROM landmarks WHERE sound = ?"
-    row = has_words_and_landmarks(database) and database.execute(query, [sound]).fetchone()
+    row = database.execute(query, [sound]).fetchone()
     return np.frombuffer(row[0], "<u4", len(row[0]) // 8 * 2).reshape(2, -1) if row else NONE
 
 

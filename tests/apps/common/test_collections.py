@@ -209,5 +209,5 @@ def test_the_features_are_still_those_that_their_name_stands_for(name, add, colu
 
 def test_landmarks_are_still_those_that_are_stored():
     with music.store.FORMAT.transaction(STORED / "music-3.library") as database:
-        (stored := landmarks.Recordings()).add(music.store.landmarks(database, 1))
+        (stored := landmarks.Recordings()).add(music.store.landmarks(database)(1))
     assert landmarks.find(tune("Bells", 0), RATE) in stored
