@@ -85,6 +85,7 @@ bench: .venv/bench/ready
 	$(BENCH)/python benchmarks/hour.py demo/conversation.opus
 	$(BENCH)/python benchmarks/features.py
 	$(BENCH)/python benchmarks/composition.py
+	$(BENCH)/python benchmarks/deferred.py $(call data_or_demo,music)
 	$(BENCH)/python benchmarks/svm.py
 	$(BENCH)/python benchmarks/svm_answers.py
 	$(BENCH)/python benchmarks/grid_search.py

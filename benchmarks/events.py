@@ -225,6 +225,21 @@ def searches(clips: Clips, sets: dict[str, dict[str, Truth]], methods: Sequence[
         )
 
 
+def one_kind(clips: Clips, talk: Sequence[np.ndarray], work: Path, label: str = "dog") -> None:
+    """Videos of talk, half with a clip of the label, are searched with the other folds' clips."""
+    rng, precisions, own = np.random.default_rng(0), [], [c for c in clips if c[1] == label]
+    for fold in sorted({fold for *_, fold in own}):
+        (folder := work / f"{label} {fold}").mkdir()
+        truth = {}
+        for events in ([(trimmed(c[0]), label)] * n for c in own if c[2] == fold for n in (0, 1)):
+            sound, placed = under(talk, events, rng)
+            truth[write_video(folder / f"{len(truth)}.mp4", sound)] = placed
+        index = indexed(truth)
+        for matches in (index.search(c[0], top=len(truth)) for c in own if c[2] != fold):
+            precisions.append(average_precision([bool(truth[Path(m.path)]) for m in matches]))
+    print(f"\nMean average precision in talk with and without a {label}: {np.mean(precisions):.2f}")
+
+
 def recordings(paths: Sequence[Path]) -> list[np.ndarray]:
     files = [file for file in media_files(paths) if file.suffix != ".h5"]
     some = [files[k] for k in np.unique(np.linspace(0, len(files) - 1, MAX_OTHERS, dtype=int))]
@@ -255,6 +270,7 @@ def main(folder: Path, speech: Sequence[Path], music: Sequence[Path]) -> None:
         timelines(sets, detectors)
         del sets["without pauses"]
         searches(clips, sets, ["texture", "thesis"])
+        one_kind(clips, others["speech"], work)
 
 
 if __name__ == "__main__":

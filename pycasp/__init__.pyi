@@ -1,6 +1,7 @@
 # The public names. `__init__.py` reads this file, and imports each when it is first used.
 from . import gmm as gmm, svm as svm
 from .backends.device import Transfers as Transfers
+from .composition.deferred.api import defer as defer, deferred as deferred
 from .composition.iterator import resident as resident, transfers as transfers
 from .composition.mapreduce.api import map as map, map_outcomes as map_outcomes
 from .composition.mapreduce.worker import Outcome as Outcome

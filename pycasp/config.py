@@ -15,7 +15,7 @@ from typing import Any
 import platformdirs
 import yaml
 
-from pycasp import limits
+from pycasp import deferral, limits
 from pycasp.errors import ConfigurationError
 
 # They are found by their files, so that adding one changes nothing here.
@@ -65,6 +65,7 @@ def configure(path_or_mapping: str | os.PathLike[str] | Mapping[str, Any] | None
     `backend` argument of a component still come first.
     """
     global _configured
+    deferral.settle()
     if path_or_mapping is None:
         _configured = None
     elif isinstance(path_or_mapping, Mapping):

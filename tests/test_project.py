@@ -17,6 +17,7 @@ from support import DEMO, DEVICES, ROOT, python
 LAYERS = [
     "errors",
     "limits",
+    "deferral",
     "config",
     "jit",
     "backends",

@@ -5,7 +5,7 @@ import platform
 from pycasp.backends import forks
 from pycasp.backends.base import Buffer, HostBackend, Spec, Target, folder_of
 from pycasp.backends.compiling import CompilingBackend
-from pycasp.backends.threads import available_cores, brief_spinning
+from pycasp.backends.threads import available_cores, brief_spinning, shared_cores
 from pycasp.config import Settings
 from pycasp.errors import CompilerError
 from pycasp.jit.cache import Cache
@@ -40,7 +40,12 @@ class OpenMPBackend(CompilingBackend, HostBackend):
 
     def launch(self, spec: Spec, kernel: str, *arguments: Buffer | int | float) -> None:
         threads = 1 if forks.threads_would_hang else self.threads
-        if self._library(spec).call(kernel, threads, *arguments):
+        if (cores := shared_cores.get()) is None:
+            has_failed = self._library(spec).call(kernel, threads, *arguments)
+        else:
+            with cores.borrowed(threads) as granted:
+                has_failed = self._library(spec).call(kernel, granted, *arguments)
+        if has_failed:
             raise MemoryError(f"No memory for the work space of {kernel}. Try fewer threads.")
 
     def source(self, spec: Spec) -> Source:

@@ -6,6 +6,7 @@ import math
 import os
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from threadpoolctl import ThreadpoolController
@@ -49,6 +50,56 @@ def brief_spinning() -> Iterator[None]:
     finally:
         for name in ours:
             os.environ.pop(name, None)
+
+
+class Cores:
+    """Shares cores between tasks and the threads of their kernels, so that none has two at once.
+
+    A task holds one core. For the length of a kernel it borrows its share of those that are idle.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count = self._n_free = count
+        self._n_tasks = 0
+        self._freed = threading.Condition()
+        self.is_cancelled = False
+
+    @contextlib.contextmanager
+    def task(self, takes_all: bool) -> Iterator[None]:
+        wanted = self._count if takes_all else 1
+        with self._freed:
+            self._n_tasks += 1
+            self._freed.wait_for(lambda: self._n_free >= wanted)
+            self._n_free -= wanted
+        token = shared_cores.set(None if takes_all else self)
+        try:
+            yield
+        finally:
+            shared_cores.reset(token)
+            self._give_back(wanted, n_tasks=1)
+
+    @contextlib.contextmanager
+    def borrowed(self, wanted: int) -> Iterator[int]:
+        """Gives how many threads the kernel may have."""
+        if self.is_cancelled:
+            raise KeyboardInterrupt
+        with self._freed:
+            more = min(wanted - 1, self._n_free, self._count // self._n_tasks - 1)
+            self._n_free -= (more := max(more, 0))
+        try:
+            yield 1 + more
+        finally:
+            if more:
+                self._give_back(more)
+
+    def _give_back(self, count: int, n_tasks: int = 0) -> None:
+        with self._freed:
+            self._n_free, self._n_tasks = self._n_free + count, self._n_tasks - n_tasks
+            self._freed.notify_all()
+
+
+shared_cores: ContextVar[Cores | None] = ContextVar("pycasp.cores", default=None)
+"""Those of the deferred task that is running."""
 
 
 @functools.cache

@@ -3,12 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from numpy.typing import NDArray
 
 from pycasp.backends.device import DeviceArray
 from pycasp.composition.memory import fetch
+from pycasp.deferral import deferrable, resolved
 
 _P = ParamSpec("_P")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -33,29 +34,45 @@ _Fuser = Callable[[Sequence[Call], Any], tuple[Any, int]]
 
 _offers: dict[object, _Stage] = {}
 _fusers: dict[object, _Fuser] = {}
+_public: dict[object, Callable[..., Any]] = {}  # By what a deferred call runs.
 
 
 def consumer(function: _Function) -> _Function:
     """Marks a function or method whose data may be a DeviceArray."""
-    _offers[function] = _Stage(function)
-    return function
+    return offer(function)
 
 
 def trainer(function: _Function) -> _Function:
     """Marks a consumer that changes its model, and has nothing else for a next stage."""
-    _offers[function] = _Stage(function, hands_on_its_input=True)
-    return function
+    return offer(function, changes_models=True)
 
 
 def producer(function: Callable[_P, NDArray[Any] | DeviceArray]) -> Callable[_P, NDArray[Any]]:
     """Marks a consumer whose result may stay on a device. A plain call downloads it."""
+    return offer(function)  # type: ignore[return-value]
+
+
+def analyser(function: Callable[_P, NDArray[Any] | DeviceArray]) -> Callable[_P, NDArray[Any]]:
+    """Marks a producer whose data may be the path of a recording."""
+    return offer(function, reads_file=True)  # type: ignore[return-value]
+
+
+def adapter(function: _Function) -> _Function:
+    """Marks a consumer that gives a changed copy of its model."""
+    return offer(function, gives_model=True)
+
+
+def offer(function: _Function, **effects: bool) -> _Function:
+    """To a Pipeline and to `deferred`. `effects` are those of a `deferral.Operation`."""
 
     @functools.wraps(function)
-    def plain(*arguments: _P.args, **keywords: _P.kwargs) -> NDArray[Any]:
-        return _on_host(function(*arguments, **keywords))  # type: ignore[no-any-return]
+    def plain(*arguments: Any, **keywords: Any) -> Any:
+        return _on_host(function(*arguments, **keywords))
 
-    _offers[plain] = _Stage(function)
-    return plain
+    public = deferrable(on_device=function, **effects)(plain)
+    _offers[public] = _Stage(function, hands_on_its_input=effects.get("changes_models", False))
+    _public[plain] = public
+    return cast("_Function", public)
 
 
 def fuser(*functions: object) -> Callable[[_Fuser], _Fuser]:
@@ -97,20 +114,33 @@ class Pipeline:
         return f"Pipeline({', '.join(map(repr, self._stages))})"
 
     def __call__(self, X: Any) -> Any:
-        calls = [_as_call(stage) for stage in self._stages]
-        while calls:
-            (function, arguments, keywords), count = calls[0], 1
-            key = function if inspect.isfunction(function) else None
-            if key in _fusers:
-                result, count = _fusers[key](calls, X)
-                X = result
-            else:
-                stage = _offers.get(key) or _Stage(function, takes_device_arrays=False)
-                X = X if stage.takes_device_arrays else _on_host(X)
-                result = stage.call(*arguments, X, **keywords)
-                X = X if stage.hands_on_its_input else result
-            del calls[:count]
-        return _on_host(result)
+        return _on_host(_run([_as_call(stage) for stage in self._stages], resolved(X)))
+
+
+def may_fuse(function: Callable[..., Any]) -> bool:
+    """Of a deferred call's."""
+    return inspect.isfunction(function) and _public.get(function) in _fusers
+
+
+def run_fused(calls: Sequence[Call], X: Any) -> Any:
+    """Deferred calls that each `may_fuse`, as the stages of a Pipeline."""
+    return _run([call._replace(function=_public[call.function]) for call in calls], X)
+
+
+def _run(calls: list[Call], X: Any) -> Any:
+    while calls:
+        (function, arguments, keywords), count = calls[0], 1
+        key = function if inspect.isfunction(function) else None
+        if key in _fusers:
+            result, count = _fusers[key](calls, X)
+            X = result
+        else:
+            stage = _offers.get(key) or _Stage(function, takes_device_arrays=False)
+            X = X if stage.takes_device_arrays else _on_host(X)
+            result = stage.call(*arguments, X, **keywords)
+            X = X if stage.hands_on_its_input else result
+        del calls[:count]
+    return result
 
 
 def _as_call(stage: Callable[..., Any]) -> Call:

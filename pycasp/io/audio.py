@@ -18,6 +18,7 @@ import numpy as np
 import soundfile
 
 from pycasp import errors, limits
+from pycasp.deferral import deferrable
 from pycasp.io.channels import Block, Samples, in_windows, mixed_down, window_length
 from pycasp.io.containers import check_track, frames, open_container, original_tracks
 from pycasp.io.files import File, name_of, reading
@@ -28,6 +29,7 @@ _UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"NIST", b".snd", 
 _MAX_BARE_HEADER = 8192
 
 
+@deferrable(reads_file=True)
 def load_audio(path: File, rate: int = 16000) -> Samples:
     """The sound of an audio or video file, or file object, as mono float32 samples at `rate` Hz.
 

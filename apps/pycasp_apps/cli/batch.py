@@ -45,7 +45,7 @@ def runner_options(command: Callable[..., None]) -> Callable[..., None]:
         ),
         click.option(
             "--runner",
-            type=click.Choice(["inline", "local", "hadoop", "spark"], case_sensitive=False),
+            type=click.Choice(["inline", "local", "dask", "hadoop", "spark"], case_sensitive=False),
             help="Where the work runs. The default is the configured runner, or else inline.",
         ),
     ):

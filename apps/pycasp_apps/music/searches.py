@@ -56,7 +56,8 @@ class Faiss:
         self._is_rough = not isinstance(index, faiss.IndexIDMap)
         first = index
         if not self._is_rough:
-            sieves = faiss.downcast_index(faiss.downcast_index(index.index).index)
+            projected: Any = faiss.downcast_index(index.index)
+            sieves: Any = faiss.downcast_index(projected.index)
             first, sieves.k_factor = sieves.base_index, self._FIRST_SURPLUS
         lists = faiss.extract_index_ivf(first)
         lists.nprobe = max(round(lists.nlist * self._SHARE_OF_LISTS), self._MIN_LISTS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 import itertools
 import operator
@@ -13,11 +14,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from pycasp.composition.mapreduce import engines
+from pycasp.composition.mapreduce import changes, engines
 from pycasp.composition.mapreduce.options import Options, cores
 from pycasp.composition.mapreduce.payload import Payload, localised, pickled, staged, uris_in
 from pycasp.composition.mapreduce.task import Entry, JobSpec
 from pycasp.composition.mapreduce.worker import Outcome, decode
+from pycasp.deferral import resolved
 from pycasp.errors import BackendError, FallbackWarning, MapError, warn
 
 Function = Callable[[Any], Any]
@@ -41,7 +43,8 @@ def map(
     options: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> Any:
-    """`[function(item, **keywords) for item in data]`, on "inline", "local", "hadoop" or "spark".
+    """`[function(item, **keywords) for item in data]`, on the runner "inline", "local",
+    "dask", "hadoop" or "spark".
 
     A `reduce` of two arguments, such as `operator.add`, is folded over the results in order, and
     one of a single argument, such as `sum`, is given their list. If any items fail, the rest are
@@ -132,7 +135,7 @@ def hadoop_command(options: Options) -> list[str] | None:
 def items_in(data: Iterable[Any]) -> list[Any]:
     if isinstance(data, str | bytes | os.PathLike) or not isinstance(data, Iterable):
         raise ValueError(f"data must hold the items, as in [{reprlib.repr(data)}].")
-    return list(data)
+    return [resolved(item) for item in data]
 
 
 def _bound(function: Callable[..., Any], keywords: dict[str, Any]) -> Function:
@@ -175,10 +178,12 @@ def _resumed(
                 left[index] = item
             else:
                 yield outcome
+        watches = {index: changes.Watch(item) for index, item in left.items()}
         try:
             with contextlib.closing(_run(prepared, left, options)) as outcomes:
                 for outcome in outcomes:
-                    if outcome.error is None:
+                    # To skip an item that the function changes would leave it unchanged.
+                    if outcome.error is None and not watches.pop(outcome.index).changes():
                         journal.keep(outcome)
                     yield outcome
         finally:
@@ -213,21 +218,38 @@ def _run(function: Function, items: dict[int, Any], options: Options) -> Outcome
     answers: Iterator[tuple[int, bytes]]
     if options.runner == "inline":
         answers = engines.run_in_workers(job_spec, entries, n_workers)
+    elif options.runner == "dask":
+        from pycasp.composition.mapreduce import dask_runner
+
+        answers = dask_runner.run(job_spec, entries, options)
     else:
         answers = engines.run(job_spec, entries, options)
 
-    left = dict(items)
+    left, changed = dict(items), set[int]()
     lost = BackendError(f"The {options.runner} job ended without this item's result.")
     try:
         with contextlib.closing(answers):  # type: ignore[type-var]
             for index, answer in answers:
                 if index in left:  # An engine may run a task twice.
-                    yield decode(answer, index, left.pop(index))
+                    yield _brought_back(decode(answer, index, left.pop(index)), changed)
     except BackendError as error:
         if len(left) == len(items):
             raise
         lost = error
     yield from (Outcome(index, item, error=lost) for index, item in left.items())
+
+
+def _brought_back(outcome: Outcome, changed: set[int]) -> Outcome:
+    """A worker gives the function's value, and any changes that it made to its item."""
+    if outcome.error is not None:
+        return outcome
+    value, own = outcome.value
+    try:
+        if own:
+            changes.apply(own, outcome.item, changed)
+    except ValueError as error:
+        return replace(outcome, value=None, error=error)
+    return replace(outcome, value=value)
 
 
 def _summary(failures: list[Outcome], count: int) -> str:
@@ -245,15 +267,15 @@ def _summary(failures: list[Outcome], count: int) -> str:
 def partitioned(load: Callable[[Any], Any], items: list[Any], options: Options) -> Iterator[Total]:
     """Gives a function that adds up a visit to `load(item)` for each item, in their order.
 
-    Spark keeps what is loaded. Every other runner loads it again for each total.
+    Dask and Spark keep what is loaded. The others load it again for each total.
     """
     count = options.count_tasks(len(items))
     edges = [len(items) * k // count for k in range(count + 1)]
     groups = [list(enumerate(items[a:b], a)) for a, b in itertools.pairwise(edges)]
     contents = functools.partial(_contents, load, hadoop_command(options))
-    if options.runner == "spark":
-        from pycasp.composition.mapreduce.spark import cached
-
+    if options.runner in ("dask", "spark"):
+        module = {"dask": "dask_runner", "spark": "spark"}[options.runner]
+        cached = importlib.import_module(f"{__package__}.{module}").cached
         with cached(contents, groups, options) as run:
             yield lambda visit: _total(run(functools.partial(_visited, visit)), count)
     else:

@@ -1,8 +1,10 @@
 """The settings of one map: its arguments over the configuration's, checked."""
 
+import contextlib
 import importlib.util
 import math
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -13,7 +15,7 @@ from pycasp import config
 from pycasp.backends.threads import available_cores
 from pycasp.errors import BackendError, ConfigurationError
 
-RUNNERS = ("inline", "local", "hadoop", "spark")
+RUNNERS = ("inline", "local", "dask", "hadoop", "spark")
 
 _ITEMS_WORTH_A_TASK = 32  # A task takes most of a second to start.
 _MAX_TASKS_PER_WORKER = 4  # More than one, so that a worker with quick items takes on others.
@@ -30,6 +32,8 @@ class Options:
     status_seconds: float
     progress: bool
     resume: Path | None
+    address: str | None
+    """That of a Dask scheduler."""
 
     @classmethod
     def check(cls, runner: str | None, given: Mapping[str, Any] | None) -> "Options":
@@ -44,7 +48,7 @@ class Options:
         if name not in RUNNERS:
             raise ConfigurationError(f"Unknown runner {name!r}. {config.suggest(name, RUNNERS)}")
         if name != "inline":
-            _require("mrjob", name)
+            _require("distributed" if name == "dask" else "mrjob", name)
         if name == "spark":
             _require("pyspark", name)
 
@@ -60,12 +64,13 @@ class Options:
             status_seconds=_positive("status_seconds", values.pop("status_seconds", 30), Real),
             progress=bool(values.pop("progress", False)),
             resume=None if resume is None else Path(resume),
+            address=_address(values.pop("address", None)),
             engine=_for_mrjob(name, values),
         )
 
     @property
     def is_one_machine(self) -> bool:
-        return self.runner in ("inline", "local")
+        return self.runner in ("inline", "local") or (self.runner == "dask" and not self.address)
 
     def count_tasks(self, n_items: int) -> int:
         if self.is_one_machine:
@@ -82,11 +87,22 @@ def cores() -> int:
 
 def _require(module: str, runner: str) -> None:
     if importlib.util.find_spec(module) is None:
-        extra = "spark" if runner == "spark" else "cluster"
+        extra = runner if runner in ("dask", "spark") else "cluster"
         raise BackendError(
             f"The {runner} runner needs {module}. In your clone of PyCASP, run: "
             f'pip install ".[{extra}]"'
         )
+
+
+def _address(given: Any) -> str | None:
+    """By default, that of the program's own client, as it is for Dask's collections."""
+    if given is None and "distributed" in sys.modules:
+        with contextlib.suppress(ValueError):
+            given = sys.modules["distributed"].default_client().scheduler.address
+    address = getattr(given, "scheduler_address", given)  # A cluster will do.
+    if not isinstance(address, str | None):
+        raise ConfigurationError(f"address must be like 'tcp://node:8786', not {given!r}.")
+    return address
 
 
 def _positive(name: str, value: Any, kind: type) -> Any:

@@ -76,6 +76,9 @@ class Payload:
                 for key, value in self.configuration.items()
             }
         )
+        return self.loaded()
+
+    def loaded(self) -> Callable[[Any], Any]:
         function: Callable[[Any], Any] = pickle.loads(self.function)
         return function
 

@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from py4j.protocol import Py4JError
@@ -14,17 +13,10 @@ from pyspark import SparkConf, SparkContext, StorageLevel, TaskContext
 from pycasp.composition.mapreduce import engines, task
 from pycasp.composition.mapreduce.api import Outcomes, watched
 from pycasp.composition.mapreduce.options import Options
+from pycasp.composition.mapreduce.partitions import Work, load, opened, visit
 from pycasp.composition.mapreduce.payload import Payload
-from pycasp.composition.mapreduce.worker import Outcome, attempt, decode, encode
+from pycasp.composition.mapreduce.worker import decode
 from pycasp.errors import BackendError, ConfigurationError
-
-# Spark keeps a Python process for many tasks, so it keeps its share of the node, and its payload.
-_held = contextlib.ExitStack()
-_shared: dict[str, str] = {}
-_opened: list[tuple[Payload, Callable[[Any], Any]]] = []
-
-
-Work = Callable[[Iterable[Any]], Any]
 
 # mrjob's other options for Spark go to spark-submit, which starts no session here.
 _NEED_SUBMIT = ("py_files", "setup", "spark_args", "upload_archives", "upload_dirs", "upload_files")
@@ -35,48 +27,8 @@ def run_task(job_spec: Any, line: str) -> Iterator[str]:
     return task.run(task.from_text(job_spec.value), line, *_granted())
 
 
-def load(payload: Any, group: Any) -> Iterator[Outcome | bytes]:
-    """The group's contents as outcomes, and then any failure, encoded.
-
-    Spark would answer an exception with more attempts, and then with a Java stack trace.
-    """
-
-    def contents() -> Iterator[Any]:
-        yield from _open(payload.value)(group)
-
-    stream = contents()
-    while (outcome := attempt(lambda _: next(stream, None), 0, None)).value is not None:
-        yield outcome
-    if outcome.error is not None:
-        yield encode(outcome)
-
-
-def visit(
-    payload: Any, work: Callable[[Iterable[Any]], Any], records: Iterable[Outcome | bytes]
-) -> list[bytes]:
-    """The encoded outcome of some work on what `load` gave."""
-    issued: list[Warning] = []
-
-    def contents() -> Iterator[Any]:
-        _open(payload.value)
-        for record in records:
-            outcome = decode(record, 0, None) if isinstance(record, bytes) else record
-            if outcome.error is not None:
-                raise outcome.error
-            issued.extend(outcome.warnings)
-            yield outcome.value
-
-    outcome = attempt(work, 0, contents())
-    return [encode(replace(outcome, warnings=(*issued, *outcome.warnings)))]
-
-
-def _open(payload: Payload) -> Callable[[Any], Any]:
-    if not _shared:
-        _shared.update(_held.enter_context(task.node_share(*_granted())))
-        os.environ.update(_shared)
-    if not _opened or _opened[0][0] != payload:
-        _opened[:] = [(payload, payload.open(has_own_gpu=task.GPUS in _shared))]
-    return _opened[0][1]
+def _open(payload: Any) -> Callable[[Any], Any]:
+    return opened(payload.value, *_granted())
 
 
 def _granted() -> tuple[int, list[str] | None]:
@@ -94,13 +46,14 @@ def cached(
     """Gives a function that does some work on each group's contents, which are loaded once."""
     with _context(options) as context:
         payload = context.broadcast(Payload.of(contents))
+        opener = functools.partial(_open, payload)
         records = context.parallelize(groups, len(groups))
-        records = records.flatMap(functools.partial(load, payload))
+        records = records.flatMap(functools.partial(load, opener))
         records.persist(StorageLevel.MEMORY_AND_DISK)
 
         def run(work: Work) -> Outcomes:
             try:
-                answers = records.mapPartitions(functools.partial(visit, payload, work))
+                answers = records.mapPartitions(functools.partial(visit, opener, work))
                 for index, answer in enumerate(answers.collect()):
                     yield decode(answer, index, groups[index])
             except Py4JError as error:

@@ -21,6 +21,7 @@ from typing import IO, Any
 
 import cloudpickle
 
+from pycasp.composition.mapreduce import changes
 from pycasp.composition.mapreduce.payload import Copies, localised
 from pycasp.errors import PyCASPWarning, recorded_warnings
 
@@ -129,7 +130,17 @@ def main() -> None:
     def run(request: tuple[bytes, Copies]) -> Any:
         if opened.error is not None:
             raise opened.error
-        return opened.value(localised(pickle.loads(request[0]), request[1]))
+        watch = changes.Watch(item := pickle.loads(request[0]))
+        shared = [(model, model._twin()) for model in changes.models_bound_to(opened.value)]
+        value = opened.value(localised(item, request[1]))
+        for model, before in shared:
+            if not model._is_same(before):
+                vars(model).update(vars(before))
+                raise ValueError(
+                    f"The function changed a copy of the {type(model).__name__} that all the "
+                    "items share. Put a model in each item, or run it with one worker."
+                )
+        return value, watch.changes()
 
     send(answers, b"ready")
     while request := requests.get():

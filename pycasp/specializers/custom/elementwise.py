@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from pycasp.composition.pipeline import Call, fuser, producer
+from pycasp.composition.pipeline import Call, consumer, fuser, producer
 from pycasp.specializers.arguments import is_number
 from pycasp.specializers.custom import launches
 from pycasp.specializers.custom.function import Function
@@ -77,18 +77,21 @@ class Elementwise(Function, Callee):
         out = self._current().take_output(keywords) if keywords else None
         return self._chain(arguments, keywords).write(out)
 
+    @consumer
     def sum(
         self, /, *arguments: Any, axis: Axes = None, keepdims: bool = False, **keywords: Any
     ) -> Any:
         """The float64 sum of the results along `axis`, without an array of them."""
         return self._chain(arguments, keywords).run(launches.reduce_values, "sum", axis, keepdims)
 
+    @consumer
     def min(
         self, /, *arguments: Any, axis: Axes = None, keepdims: bool = False, **keywords: Any
     ) -> Any:
         """The least of the results along `axis`, or NaN if there is one."""
         return self._chain(arguments, keywords).run(launches.reduce_values, "min", axis, keepdims)
 
+    @consumer
     def max(
         self, /, *arguments: Any, axis: Axes = None, keepdims: bool = False, **keywords: Any
     ) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import cloudpickle
 
 from pycasp import config
+from pycasp.deferral import Constant
 from pycasp.errors import CompilerError
 from pycasp.specializers.custom import source
 from pycasp.specializers.custom.expressions import Context
@@ -39,10 +40,11 @@ class Snapshot(NamedTuple):
         return None if "out" in self.signature.parameters else keywords.pop("out", None)
 
 
-class Function:
+class Function(Constant):
     __name__: str
     __wrapped__: Any  # A FunctionType, which mypy would take for a method.
     _is_stencil: ClassVar[bool] = False
+    _pinned: "tuple[Snapshot, Function] | None" = None
 
     def __init_subclass__(cls) -> None:
         # There the function joins the same pickle as its callers, and so shares their globals.
@@ -65,6 +67,15 @@ class Function:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.__name__}>"
+
+    def _as_it_is(self) -> "Function":
+        """With the values that its outer names have now."""
+        snapshot = self._current()
+        if self._pinned is None or self._pinned[0] is not snapshot:
+            vars(own := object.__new__(type(self))).update(vars(self))
+            own._snapshot = snapshot._replace(reads=Reads())
+            self._pinned = snapshot, own
+        return self._pinned[1]
 
     def _current(self) -> Snapshot:
         if (snapshot := self._snapshot) is None or not snapshot.reads.are_current():
@@ -99,7 +110,7 @@ class Function:
     def _reduce_for_cloudpickle(self) -> tuple[Any, ...]:
         """Its syntax trees go with it, since the other process may have no source."""
         trees = self._current().trees
-        return _revive, (type(self), trees), vars(self) | {"_snapshot": None}
+        return _revive, (type(self), trees), vars(self) | {"_snapshot": None, "_pinned": None}
 
 
 def _revive(kind: type[Function], trees: dict[Any, source.Tree]) -> Function:

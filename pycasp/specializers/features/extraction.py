@@ -9,7 +9,7 @@ from pycasp import backends, config
 from pycasp.backends.base import Backend
 from pycasp.backends.device import DeviceArray
 from pycasp.composition import arrays, memory
-from pycasp.composition.pipeline import producer
+from pycasp.composition.pipeline import analyser
 from pycasp.specializers.features.recipe import Recipe, Shape, SpectraSpec
 from pycasp.specializers.features.sound import Given, Sound
 from pycasp.specializers.features.trajectories import Trajectories
@@ -19,7 +19,7 @@ Features = NDArray[np.float32] | DeviceArray
 _TRIAL_WORK = 1 << 28
 
 
-@producer
+@analyser
 def spectrogram(
     samples: Given,
     rate: int | None = None,
@@ -40,7 +40,7 @@ def spectrogram(
     return _extract(sound, recipe, Trajectories(0, 0), backend)
 
 
-@producer
+@analyser
 def fbank(
     samples: Given,
     rate: int | None = None,
@@ -63,7 +63,7 @@ def fbank(
     return _extract(sound, recipe, Trajectories.check(recipe, deltas, warp_seconds), backend)
 
 
-@producer
+@analyser
 def mfcc(
     samples: Given,
     rate: int | None = None,
@@ -92,7 +92,7 @@ def mfcc(
     return _extract(sound, recipe, Trajectories.check(recipe, deltas, warp_seconds), backend)
 
 
-@producer
+@analyser
 def lfcc(
     samples: Given,
     rate: int | None = None,

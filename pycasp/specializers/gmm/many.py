@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from pycasp.backends.base import Backend
 from pycasp.composition.pipeline import consumer
+from pycasp.deferral import deferrable
 from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.gmm.em import StoppingRule, run_em
 from pycasp.specializers.gmm.mixtures import Mixtures
@@ -36,6 +37,7 @@ def score_many(models: Iterable[GMM], X: Data) -> Matrix:
     return scores
 
 
+@deferrable(changes_models=True)
 def train_many(
     models: Iterable[GMM],
     X: ArrayLike,

@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 from pycasp import backends, config, limits
 from pycasp.backends.base import Backend
 from pycasp.backends.device import DeviceArray
-from pycasp.composition.pipeline import consumer, producer, trainer
+from pycasp.composition.pipeline import adapter, consumer, producer, trainer
+from pycasp.deferral import Model, deferrable
 from pycasp.io import saved
 from pycasp.specializers.arguments import (
     Doubles,
@@ -50,7 +51,7 @@ class Step:
     """A copy, as the step left it."""
 
 
-class GMM:
+class GMM(Model):
     """A mixture of `n_components` Gaussians over `n_features` features.
 
     Give its parameters as `params`, or as any of `weights` (M,), `means` (M, D) and `covars`,
@@ -61,6 +62,8 @@ class GMM:
     Data, `X`, is an (N, D) array on the host or a GPU, a memory map or a collection of arrays.
     float32 and float64 are each computed in their own precision.
     """
+
+    _state = "_values", "_stack"
 
     def __init__(
         self,
@@ -96,16 +99,15 @@ class GMM:
             if any(value is not None for value in given.values()):
                 raise ValueError("Give either params or weights, means and covars, not both.")
             given = _named(params)
-        self._values: dict[str, Doubles] = {}
+        self._values = self._checked({k: value for k, value in given.items() if value is not None})
         self._stack: Mixtures | None = None  # The same values, with what was derived from them.
-        self._assign({name: value for name, value in given.items() if value is not None})
 
     def __repr__(self) -> str:
         cvtype = "" if self.cvtype == "diag" else f", cvtype={self.cvtype!r}"
         return f"GMM(n_components={self.n_components}, n_features={self.n_features}{cvtype})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stack": None}
+        return self._settled() | {"_stack": None}
 
     @property
     def cvtype(self) -> str:
@@ -238,6 +240,7 @@ class GMM:
         rows, mixtures = Rows.check(X, self.n_features, ..., sample_weight), self._mixtures()
         return self._passes(mixtures, rows).step(mixtures)[1]._scaled(rows.mean_weight)
 
+    @deferrable(changes_models=True)
     def update(self, stats: Statistics) -> None:
         """The M-step: take the parameters that best explain `stats`."""
         if not isinstance(stats, Statistics) or stats.second.shape != self._shape("covars"):
@@ -246,7 +249,7 @@ class GMM:
             raise ValueError("These statistics cover no rows, so there is nothing to update from.")
         self.params = self._mixtures().maximised(stats, stats.counts.sum() / stats.n_rows).params
 
-    @consumer
+    @adapter
     def adapt(
         self,
         X: Data,
@@ -394,7 +397,11 @@ class GMM:
         return self.n_components, *of_one[name]
 
     def _assign(self, given: dict[str, Any]) -> None:
-        values = dict(self._values)  # A new dictionary, as a copy may share the old one.
+        # A new dictionary, as a copy may share the old one.
+        self._values, self._stack = self._values | self._checked(given), None
+
+    def _checked(self, given: dict[str, Any]) -> dict[str, Doubles]:
+        values = {}
         for name, value in given.items():
             values[name] = array = finite_doubles(name, value)
             if array.shape != (shape := self._shape(name)):
@@ -410,7 +417,7 @@ class GMM:
                     f"weights must be 0 or more and add up to 1, but the least is {array.min():g} "
                     f"and the sum is {array.sum():g}."
                 )
-        self._values, self._stack = values, None
+        return values
 
 
 def check_callback(callback: object) -> None:

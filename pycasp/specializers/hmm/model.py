@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
+from pycasp.deferral import Constant, deferrable
 from pycasp.specializers.arguments import (
     Doubles,
     Indices,
@@ -16,7 +17,7 @@ from pycasp.specializers.hmm.viterbi import MAX_STATES, likeliest_path
 _SUM_TOLERANCE = 1e-4  # Enough for probabilities that were worked out in float32.
 
 
-class HMM:
+class HMM(Constant):
     """A hidden Markov model of K states, whose emissions are scored elsewhere.
 
     `transitions` is (K, K): row j holds the probabilities of the state that follows j. `initial`
@@ -42,6 +43,7 @@ class HMM:
     def __repr__(self) -> str:
         return f"<HMM of {len(self._initial)} states>"
 
+    @deferrable()
     def decode(self, log_likelihoods: ArrayLike) -> NDArray[np.int64]:
         """(N,): the likeliest sequence of states, given each row's log-likelihoods, (N, K).
 

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config, limits
 from pycasp.composition.pipeline import consumer, trainer
+from pycasp.deferral import Model
 from pycasp.specializers.arguments import (
     Doubles,
     check_tolerance,
@@ -18,12 +19,14 @@ from pycasp.specializers.rows import Rows
 from pycasp.specializers.sources import Data
 
 
-class KMeans:
+class KMeans(Model):
     """`n_clusters` centres, placed to lessen the rows' squared distances to the nearest of them.
 
     Data, `X`, is an (N, D) array, a memory map or a collection of arrays. `backend` names what
     runs it, and is by default the configured one.
     """
+
+    _state = ("_centers",)
 
     def __init__(
         self,

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from pycasp import config
 from pycasp.backends.base import Choice
 from pycasp.backends.compiling import Tuner
+from pycasp.deferral import Constant, deferrable
 from pycasp.specializers.arguments import real_array
 from pycasp.specializers.network import choice, runtime
 from pycasp.specializers.network.runtime import Placement
@@ -27,7 +28,7 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _QUEUED_PER_THREAD = 4
 
 
-class Network:
+class Network(Constant):
     """A trained network in an ONNX file, as a function of arrays.
 
     It runs on the GPU if the back end is `cuda`, and otherwise on the CPU. The file is read once. A
@@ -68,6 +69,7 @@ class Network:
     def outputs(self) -> dict[str, Shape]:
         return _shapes(self._outputs)
 
+    @deferrable(takes_every_core=True)
     def __call__(self, *arrays: ArrayLike) -> Any:
         """The output, or a tuple of them, for an array for each input. The threads share the work.
 

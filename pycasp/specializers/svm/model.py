@@ -13,6 +13,7 @@ from pycasp.backends.device import DeviceArray
 from pycasp.composition.arrays import adopt
 from pycasp.composition.memory import cached
 from pycasp.composition.pipeline import consumer, trainer
+from pycasp.deferral import Model
 from pycasp.specializers.arguments import (
     Doubles,
     Indices,
@@ -35,12 +36,14 @@ if TYPE_CHECKING:
     from pycasp.specializers.custom.elementwise import Elementwise
 
 
-class SVM:
+class SVM(Model):
     """A support vector classifier. With more than two classes, each pair of them has a vote.
 
     Data, `X`, is an (N, D) array, a SciPy sparse matrix, a memory map or a collection of arrays.
     `backend` names what runs it, and is by default the configured one.
     """
+
+    _state = ("_machine",)
 
     def __init__(self, *, backend: str | None = None) -> None:
         self._backend = None if backend is None else config.backend_name(backend)
