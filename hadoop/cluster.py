@@ -35,6 +35,8 @@ DAEMONS = {
 }
 START_SECONDS = 300
 
+CONTAINER_MEGABYTES = 2048  # What a job of PyCASP's asks for. YARN's checks of memory are on.
+
 # Small, quick to start, and open to the reflection that Hadoop uses.
 JAVA_OPTIONS = (
     "-Xmx512m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData "
@@ -69,9 +71,9 @@ def sites(home: Path, n_tasks: int) -> dict[str, dict[str, object]]:
             "yarn.nodemanager.aux-services": "mapreduce_shuffle",
             "yarn.nodemanager.disk-health-checker.enable": "false",
             "yarn.nodemanager.log-dirs": home / "logs/tasks",
-            "yarn.nodemanager.resource.memory-mb": 1024 * (1 + n_tasks),
-            "yarn.nodemanager.vmem-check-enabled": "false",
-            "yarn.nodemanager.admin-env": f"JAVA_HOME={java_home()}",
+            "yarn.nodemanager.resource.memory-mb": CONTAINER_MEGABYTES * (1 + n_tasks),
+            "yarn.nodemanager.resource-monitor.interval-ms": 500,  # The tests' tasks are short.
+            "yarn.nodemanager.admin-env": f"MALLOC_ARENA_MAX=4,JAVA_HOME={java_home()}",
         },
         "mapred": {
             "mapreduce.framework.name": "yarn",
@@ -79,7 +81,7 @@ def sites(home: Path, n_tasks: int) -> dict[str, dict[str, object]]:
             "mapreduce.client.progressmonitor.pollinterval": 250,
             "mapreduce.map.java.opts": JAVA_OPTIONS,
             "yarn.app.mapreduce.am.command-opts": JAVA_OPTIONS,
-            "yarn.app.mapreduce.am.resource.mb": 1024,
+            "yarn.app.mapreduce.am.resource.mb": CONTAINER_MEGABYTES,
             "yarn.app.mapreduce.am.scheduler.heartbeat.interval-ms": 200,
         },
     }

@@ -21,9 +21,11 @@ from pycasp_apps.speech.frames import RATE, Frames, Samples
 from pycasp_apps.speech.masks import Intervals
 
 _LFCC: dict[str, Any] = {"n_coefficients": 20, "include_c0": True, "deltas": 2}  # The thesis's 60.
-MAX_PIECE = 30_000  # Frames. Every five minutes get 16 clusters of their own.
-FRAMES_PER_CLUSTER = 250  # At the start. Events are shorter than turns of speech.
-STRIDE = 2  # Frames overlap by more than half, so every second one tells as much.
+MAX_PIECE = 30_000  # Frames. Every five minutes get clusters of their own.
+# At the start there are as many clusters as the root of the frames over this: 6 for a minute.
+# Sixteen took three times as long, and searched no better.
+FRAMES_PER_SQUARE = 150
+MAX_FRAMES = 10_000  # A longer piece is thinned. Its frames overlap by more than half anyway.
 MIN_UNIT = 0.01  # Keeps a column that barely varies from ruling the distances.
 
 # Words grow as the root of the clusters. These bounds keep the time to learn them linear.
@@ -50,13 +52,13 @@ def sounds_in(samples: Samples) -> Sounds:
 def cluster(features: Frames) -> Sounds:
     supervectors, turns, offset = [], [], 0
     for piece in np.array_split(features, -(-len(features) // MAX_PIECE)):
-        n_first = min(max(len(piece) // FRAMES_PER_CLUSTER, 1), thesis.CLUSTERS)
-        frames = piece[::STRIDE]
+        n_first = max(math.isqrt(len(piece) // FRAMES_PER_SQUARE), 1)
+        frames = piece[:: (stride := -(-len(piece) // MAX_FRAMES))]
         centre, unit = thesis.standard_units(frames)
         for found in thesis.find_clusters(frames, n_first, None, 1, n_first):
             weights, means, variances = found.model.get_parameters()
             supervectors.append([*weights @ means * unit + centre, *weights @ variances * unit**2])
-            turns.append((found.intervals * STRIDE).clip(max=len(piece)) + offset)
+            turns.append((found.intervals * stride).clip(max=len(piece)) + offset)
         offset += len(piece)
     owners, joined = np.arange(len(turns)).repeat([len(own) for own in turns]), np.vstack(turns)
     order = joined[:, 0].argsort()

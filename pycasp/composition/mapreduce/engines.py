@@ -25,6 +25,9 @@ from pycasp.errors import BackendError
 from pycasp.io import hdfs
 
 _COMMIT_EACH_TASK = "mapreduce.fileoutputcommitter.algorithm.version"
+# YARN kills a container for its virtual memory too, of which the JVM alone reserves over 2 GB. It
+# only passes lines on, so it needs little of the container for its heap.
+_MEMORY = {"mapreduce.map.memory.mb": 2048, "mapreduce.job.heap.memory-mb.ratio": 0.25}
 _SPARK_ATTEMPTS = 4  # As on a cluster. On one machine, Spark's own default is not to retry.
 _LOG_LINES_SHOWN = 8
 _COMPLAINT = re.compile(r"(?i)error|exception|failed|denied|no such|: not found")
@@ -164,7 +167,7 @@ def _write_files(
 def _defaults(folder: Path, options: Options) -> dict[str, Any]:
     own: dict[str, dict[str, Any]] = {
         "local": {"num_cores": options.workers},
-        "hadoop": {"jobconf": {_COMMIT_EACH_TASK: 2, "mapreduce.map.speculative": "false"}},
+        "hadoop": {"jobconf": {_COMMIT_EACH_TASK: 2, "mapreduce.map.speculative": "false", **_MEMORY}},
         "spark": {
             "jobconf": {f"spark.hadoop.{_COMMIT_EACH_TASK}": 2},
             "spark_master": local_master(options),
