@@ -23,7 +23,7 @@ nav:
       - docs/network.md
       - docs/sklearn.md
   - Your own code: [docs/custom.md, docs/specializers.md]
-  - Speed and scale: [docs/tuning.md, docs/gpu.md, docs/clusters.md]
+  - Speed and scale: [docs/tuning.md, docs/deferred.md, docs/gpu.md, docs/clusters.md]
   - Setting up: [docs/configuration.md, docs/models.md, CHANGELOG.md]
   - Reference: [docs/api.md, docs/benchmarks.md, docs/glossary.md, docs/thesis.md, NOTICE.md]
   - Working on PyCASP: [CONTRIBUTING.md, docs/architecture.md, training/README.md]
