@@ -158,6 +158,7 @@ def main(n_songs: int, folder: Path, with_hashes: bool) -> None:
                 show("the server, file on disk", *timed(ask, N_QUERIES), peak_memory(pid))
             while file.read(1 << 24):  # Into the system's cache, as the scan's rows are in memory.
                 pass
+        connection.close()  # The server may have given up on it meanwhile. It opens again.
         show("the server, file cached", *timed(ask, N_QUERIES), peak_memory(pid))
 
     for name, settings in HASHES.items() if with_hashes else []:

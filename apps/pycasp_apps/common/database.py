@@ -21,6 +21,8 @@ PATIENCE_SECONDS = 120  # For another writer.
 _EXTRACTOR = "CREATE TABLE extractor (name TEXT NOT NULL)"
 
 Record = TypeVar("Record", bound=NamedTuple)
+Kept = list[tuple[int, sqlite3.Connection]]
+"""Connections that a server uses again, each with its file's inode."""
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,15 @@ class Format:
     """By version, the statements and the functions that lead to the next."""
 
     @contextlib.contextmanager
-    def transaction(self, path: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+    def transaction(
+        self, path: Path, *, write: bool = False, kept: Kept | None = None
+    ) -> Iterator[sqlite3.Connection]:
         """Committed if the block ends well. SQLite's errors become ValueError or OSError."""
         if not path.is_file():
             raise FileNotFoundError(
                 f"There is no {self.noun} at {path}. Make one with `{self.maker}`."
             )
-        address = f"{path.absolute().as_uri()}?mode=rw"  # Which never makes a file.
-        with (
-            self._explained(path),
-            contextlib.closing(
-                sqlite3.connect(address, timeout=PATIENCE_SECONDS, uri=True)
-            ) as database,
-        ):
+        with self._explained(path), _connection(path, kept) as database:
             database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             if column(database, "PRAGMA application_id") != [int.from_bytes(self.mark, "big")]:
                 raise sqlite3.DatabaseError("it lacks the mark of one")
@@ -167,6 +165,26 @@ class Format:
                 f"{path} is damaged, or is not {self._one}: {error}. It has not been changed. "
                 f"Restore a copy, or make a new one with `{self.maker}`."
             ) from error
+
+
+@contextlib.contextmanager
+def _connection(path: Path, kept: Kept | None) -> Iterator[sqlite3.Connection]:
+    inode, database = path.stat().st_ino, None
+    with contextlib.suppress(IndexError):
+        own, database = (kept or []).pop()
+        if own != inode:  # The file has been made anew.
+            database.close()
+            database = None
+    address = f"{path.absolute().as_uri()}?mode=rw"  # Which never makes a file.
+    database = database or sqlite3.connect(
+        address, timeout=PATIENCE_SECONDS, uri=True, check_same_thread=False
+    )
+    with contextlib.ExitStack() as stack:
+        stack.callback(database.close)
+        yield database
+        if kept is not None:
+            stack.pop_all()
+            kept.append((inode, database))
 
 
 def _publish(draft: Path, path: Path) -> None:

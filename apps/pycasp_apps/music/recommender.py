@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pycasp_apps.common.database import Kept
 from pycasp_apps.common.vectors import unit
 from pycasp_apps.music import lookup, reading, store, upkeep
 from pycasp_apps.music.landmarks import Landmarks, Recordings
@@ -67,13 +68,14 @@ class _Space:
 class Recommender:
     """Keeps the model and the search in memory, and follows the file as it is indexed again."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, stays_open: bool = False) -> None:
         self.path = path.absolute()
+        self._kept: Kept | None = [] if stays_open else None
         self._space: _Space | None = None
         self._lock = threading.Lock()
 
     def transaction(self) -> contextlib.AbstractContextManager[Database]:
-        return FORMAT.transaction(self.path)
+        return FORMAT.transaction(self.path, kept=self._kept)
 
     def load(self) -> None:
         """Do now what the first query would."""

@@ -42,7 +42,7 @@ class Faiss:
     """Two sieves from FAISS. Inverted lists of 4-bit product codes, of the leading principal
     components, give some hundreds. A byte for each of more components then rank those."""
 
-    _SHARE_OF_LISTS, _MIN_LISTS = 0.12, 64
+    _SHARE_OF_LISTS, _MIN_LISTS = 0.105, 64
     _VARIANCES, _MAX_DIMENSIONS = (0.65, 0.87), (512, 1024)  # What each sieve sees.
     _MAX_NUMBERS = 425_000_000  # In the second. It may double, and SQLite stores at most 1 GB.
     _TRAINING_ROWS_PER_LIST = 40  # FAISS complains of under 39.
@@ -97,8 +97,13 @@ class Faiss:
         self._index.add_with_ids(vectors, ids)
 
     def candidates(self, query: Floats, count: int) -> Ids:
+        import faiss
+
+        n_threads = faiss.omp_get_max_threads()
+        faiss.omp_set_num_threads(1)  # Waking the others takes as long as the search.
         wanted = 3 * count + 50 if self._is_rough else 2 * count + 8
         _, (ids,) = self._index.search(query[None], wanted)
+        faiss.omp_set_num_threads(n_threads)
         return np.asarray(ids[ids >= 0])
 
     def arrays(self) -> dict[str, Any]:

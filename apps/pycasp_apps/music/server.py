@@ -36,7 +36,7 @@ _MEDIA_TYPES = {
 
 def serve(library: Path, host: str, port: int, announce: Callable[[str, bool], object]) -> None:
     """Until interrupted. `announce` is given the address, and whether only this machine has it."""
-    recommender = Recommender(library)
+    recommender = Recommender(library, stays_open=True)
     recommender.load()
     with (
         web.listen(host, port) as listener,

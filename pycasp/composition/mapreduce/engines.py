@@ -167,7 +167,9 @@ def _write_files(
 def _defaults(folder: Path, options: Options) -> dict[str, Any]:
     own: dict[str, dict[str, Any]] = {
         "local": {"num_cores": options.workers},
-        "hadoop": {"jobconf": {_COMMIT_EACH_TASK: 2, "mapreduce.map.speculative": "false", **_MEMORY}},
+        "hadoop": {
+            "jobconf": {_COMMIT_EACH_TASK: 2, "mapreduce.map.speculative": "false", **_MEMORY}
+        },
         "spark": {
             "jobconf": {f"spark.hadoop.{_COMMIT_EACH_TASK}": 2},
             "spark_master": local_master(options),
