@@ -24,7 +24,7 @@ from pycasp_apps.events.store import soundtrack
 from pycasp_apps.events.words import Vocabulary
 
 LENGTHS = {5: 24, 60: 4, 120: 3, 300: 2}  # Seconds, and the number of such videos.
-SIZES = 25, 50, 100, 200
+SIZES = 25, 50, 100
 N_DISTINCT = 25  # Of the videos in those collections. The rest are links to them.
 PIECE_SECONDS, PIECES_A_MINUTE = 5, 10
 

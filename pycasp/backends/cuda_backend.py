@@ -15,7 +15,7 @@ from pycasp.config import Settings
 from pycasp.errors import BackendError, CompilerError
 from pycasp.jit.compiler import Compiler
 
-INSTALL = "pip install 'pycasp[cuda]'"
+INSTALL = 'pip install ".[cuda]" in your clone of PyCASP'
 
 # CUDA's error codes.
 _NO_MEMORY, _NOT_INITIALISED, _OLD_DRIVER, _NO_DEVICE = 2, 3, 35, 100

@@ -202,14 +202,14 @@ def test_a_missing_driver_or_card_is_named(monkeypatch, status, driver, message)
 
 def test_a_missing_cupy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(BackendError, match=r"needs CuPy, which is not installed.*pycasp\[cuda\]"):
+    with pytest.raises(BackendError, match=r"needs CuPy, which is not installed.*\[cuda\]"):
         cuda_backend.Card(0)
 
 
 def test_a_missing_nvcc_is_named(monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name: None)
     monkeypatch.delenv("CUDACXX", raising=False)
-    with pytest.raises(CompilerError, match=r"needs nvcc, which was not found.*pycasp\[cuda\]"):
+    with pytest.raises(CompilerError, match=r"needs nvcc, which was not found.*\[cuda\]"):
         cuda_backend.find_nvcc()
     monkeypatch.setenv("CUDACXX", "elsewhere")
     with pytest.raises(CompilerError, match="CUDACXX is 'elsewhere'"):

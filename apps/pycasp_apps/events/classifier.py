@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import minimize
 from scipy.special import expit, logit
 
 from pycasp_apps.events.description import DETAILS, FOREGROUND, SHARES, Features, foreground_shares
@@ -71,6 +70,8 @@ class Calibration(NamedTuple):
     @classmethod
     def fit(cls, cases: Doubles) -> "Calibration":
         """By logistic regression. A case is a row: evidence, cover, whether it is right, weight."""
+        from scipy.optimize import minimize  # Slow to import, and only training needs it.
+
         evidences, covers, truths, weights = cases.T
         x, usual = np.column_stack([evidences, np.ones(len(cases)), covers]), [*USUAL_SIGMOID, 0]
 
