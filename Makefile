@@ -21,7 +21,7 @@ unexport FILE
 
 data_or_demo = $(if $(PYCASP_TEST_DATA),"$$PYCASP_TEST_DATA"/$(1)/*/*.opus,demo/conversation.opus)
 
-.PHONY: demo test test-slow test-models test-toolchains test-cuda test-cluster test-browser test-installs gpu lint docs bench clean
+.PHONY: demo test test-slow test-models test-toolchains test-cuda test-cluster test-browser test-installs gpu gpu-kit lint docs bench clean
 
 # Standard output holds only the RTTM.
 demo: .venv/demo/ready
@@ -63,6 +63,11 @@ gpu: .venv/cuda/ready
 	$(CUDA)/pytest $(IN_PARALLEL) -m "gpu and not models"
 	$(CUDA)/python benchmarks/gpu.py
 	$(CUDA)/python benchmarks/composition.py cuda
+
+# A folder that does the like on a machine with no package index.
+gpu-kit:
+	rm -rf build/gpu-kit
+	$(PYTHON) gpu/make_kit.py build/gpu-kit
 
 lint: .venv/dev/ready
 	$(DEV)/ruff check .

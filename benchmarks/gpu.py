@@ -5,7 +5,6 @@ fails unless the likelihoods agree.
 """
 
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from pycasp import SVM, KMeans
 from pycasp.gmm import Parameters
 
 VARIANTS = ("V1", "V2", "V3", "V4")
-DEMO = Path(__file__).parent.parent / "demo" / "conversation.opus"
 
 
 def array_em(xp: Any, x: Any, start: Parameters) -> float:
@@ -62,7 +60,7 @@ def em(xp: Any, backend: str, cvtype: str, shapes: list[tuple[int, int, int]]) -
 
 def others() -> None:
     """With the data on the host, as a new array each time, so that its upload is counted."""
-    samples = np.resize(pycasp.load_audio(DEMO), 16000 * 3600)
+    samples = np.random.default_rng(0).standard_normal(16000 * 3600, np.float32)
     x, start = problem((1_000_000, 39, 512))
     work = {
         "MFCCs of an hour": lambda b: pycasp.mfcc(samples[:], 16000, backend=b),

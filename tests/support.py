@@ -1,4 +1,4 @@
-"""Helpers that several test modules use."""
+"""Helpers that several test modules use. The GPU kit has no PyAV, click or applications."""
 
 import contextlib
 import ctypes
@@ -11,10 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from numpy.testing import assert_allclose
 
 from pycasp import config
@@ -22,7 +20,6 @@ from pycasp.backends.base import Backend, Target
 from pycasp.backends.openmp_backend import OpenMPBackend
 from pycasp.gmm import GMM, Parameters
 from pycasp.jit.compiler import Compiler
-from pycasp_apps.cli import main
 
 ROOT = Path(__file__).parent.parent
 DEMO = ROOT / "demo" / "conversation.opus"
@@ -129,6 +126,10 @@ def serving(*arguments, port=0, **options):
 
 def invoke(*arguments):
     """Run the pycasp command in this process, which is quicker."""
+    from click.testing import CliRunner
+
+    from pycasp_apps.cli import main
+
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
@@ -151,6 +152,8 @@ class MockCompiler:
 
 def encode(path, samples, rate, codec, *, picture=False, delay=0.0):
     """Write (channels, samples) with FFmpeg. The sound starts `delay` seconds into any picture."""
+    import av
+
     channels = np.atleast_2d(samples).astype(np.float32)
     layout = {1: "mono", 2: "stereo", 8: "7.1"}[len(channels)]
     with av.open(str(path), "w") as container:

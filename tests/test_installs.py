@@ -1,6 +1,7 @@
 """PyCASP in clean environments outside the checkout, on other versions of Python."""
 
 import configparser
+import re
 import shutil
 import subprocess
 import sys
@@ -104,3 +105,13 @@ def test_mrjob_runs_on_the_pythons_that_lack_what_it_imports(version, sources, t
     done = run(python, "-c", JOBS, cwd=tmp_path)
     assert (done.stdout, done.stderr) == ("[-1]\n[-1]\n", "")
     shutil.rmtree(tmp_path / "env")
+
+
+def test_the_gpu_kit_runs_on_the_simulator_with_no_network(tmp_path):
+    run(sys.executable, ROOT / "gpu/make_kit.py", "kit", cwd=tmp_path)
+    offline = "unshare", "--map-root-user", "--net", install("3.12", tmp_path, "numpy") / "python"
+    stages = "The back end", "Device arrays"
+    run(*offline, "kit/run.py", "--backend", "cuda-sim", "--only", *stages, cwd=tmp_path)
+    report = (tmp_path / "report.md").read_text()
+    assert "'back end': 'cuda-sim'" in report
+    assert re.search(r"^[1-9]\d* passed", report, re.MULTILINE)

@@ -160,7 +160,9 @@ def nvcc_flags(nvcc: Compiler, target: GPU) -> tuple[str, ...]:
     """The run-time library is linked in. In NVIDIA's wheels, nvcc must be told where it is."""
     libraries = Path(nvcc.command[0]).resolve().parent.parent / "lib"
     code = f"-gencode=arch=compute_{target.architecture},code=sm_{target.architecture}"
-    return "-std=c++17", "-O2", code, "-shared", "-Xcompiler=-fPIC", f"-L{libraries}"
+    # Without these, nvcc 13.0 fails on the headers of glibc 2.42 and later.
+    glibc = "-U_GNU_SOURCE", "-D_DEFAULT_SOURCE"
+    return "-std=c++17", "-O2", *glibc, code, "-shared", "-Xcompiler=-fPIC", f"-L{libraries}"
 
 
 BACKEND = CUDABackend

@@ -1,0 +1,51 @@
+"""Make a folder that tests and times the CUDA back end on a machine with no package index.
+
+That machine has Python 3.12, NumPy, CuPy and nvcc. The folder has the wheels of all else that the
+tests of the components need, the source, and `run.py`. Decoding is left out, since PyAV alone would
+take most of the room.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+MAX_BYTES = 50_000_000
+
+# With all that each needs, but for NumPy.
+WHEELS = """
+cffi pycparser mako markupsafe cloudpickle lazy-loader packaging platformdirs pyyaml threadpoolctl
+tqdm xxhash scipy scikit-learn joblib narwhals pytest iniconfig pluggy pygments pytest-xdist execnet
+"""
+SOURCE = "pycasp", "tests", "benchmarks", "setup.cfg", "LICENSE"
+LEFT_OUT = "__pycache__", "apps", "stored"
+
+
+def main(folder: Path, machine: str) -> None:
+    (wheels := folder / "wheels").mkdir(parents=True)
+    platforms = (f"--platform=manylinux{each}_{machine}" for each in ("2014", "_2_27", "_2_28"))
+    options = "--quiet", "--no-deps", "--only-binary=:all:", "--python-version=3.12", *platforms
+    download = sys.executable, "-m", "pip", "download", *options, "--dest", wheels
+    subprocess.run([*download, *WHEELS.split()], check=True)
+
+    def kept(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        return None if Path(member.name).name in LEFT_OUT else member
+
+    with tarfile.open(folder / "source.tar.xz", "w:xz") as archive:
+        for name in SOURCE:
+            archive.add(HERE.parent / name, name, filter=kept)
+    shutil.copy(HERE / "run.py", folder)
+    size = sum(path.stat().st_size for path in folder.rglob("*"))
+    if size > MAX_BYTES:
+        raise SystemExit(f"{folder} takes {size / 1e6:.1f} MB, which is over {MAX_BYTES / 1e6:g}.")
+    print(f"Copy {folder} ({size / 1e6:.1f} MB) to the machine, and there: python3 run.py")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="it must not be there yet")
+    parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"])
+    main(**vars(parser.parse_args()))
