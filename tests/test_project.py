@@ -114,6 +114,7 @@ def test_the_public_names_are_those_in_the_api_page():
             value = getattr(module, name)
             if inspect.isclass(value) and module.__name__ != "pycasp.sklearn":  # Theirs are its.
                 members = [*vars(value), *inspect.get_annotations(value)]
+                members += getattr(value, "_fields", ())
                 public |= {f"{name}.{member}" for member in members if member[0] != "_"}
     assert listed == public
 

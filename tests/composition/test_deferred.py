@@ -280,8 +280,8 @@ def test_a_change_that_would_be_lost_is_refused():
         lambda: pycasp.defer(clear)(rows(0)): "clear changed an array",
         lambda: pycasp.defer(GMM.train, pure=True)(GMM(2, 3), rows(0)): "must not be pure",
         lambda: [
-            Holder.model.train(rows(0)),
             pycasp.defer(lambda: Holder.model.means)(),
+            Holder.model.train(rows(0)),
         ]: "Pass the",
     }.items():
         with pytest.raises((ValueError, RuntimeError), match=message), pycasp.deferred():

@@ -16,6 +16,7 @@ import pycasp
 from map_support import is_running, wait_for
 from pycasp import PyCASPWarning, config
 from pycasp.composition.mapreduce import job, task
+from pycasp.composition.mapreduce.api import _brought_back
 from pycasp.composition.mapreduce.payload import Payload, pickled
 from pycasp.composition.mapreduce.worker import decode
 from support import MockCompiler, mixture
@@ -40,7 +41,8 @@ def mapper(folder, payload, items, **variables):
         check=True,
     )
     records = map(task.parse, done.stdout.splitlines())
-    return [decode(answer, k, items[k]) for k, answer in records], done.stderr.decode()
+    outcomes = (decode(answer, k, items[k]) for k, answer in records)
+    return [_brought_back(outcome, set()) for outcome in outcomes], done.stderr.decode()
 
 
 def test_a_mapper_s_output_holds_only_records_however_much_is_printed(tmp_path, monkeypatch):
