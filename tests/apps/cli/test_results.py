@@ -13,7 +13,7 @@ from pycasp import Turn
 from pycasp_apps.cli import diarize_run, main
 from support import ROOT
 
-MODEL = shlex.quote(str(ROOT / "tests/stored/events-1.model"))
+MODEL = shlex.quote(str(ROOT / "tests/stored/events-3.model"))
 DIARIZE = "diarize m -o m --method hmm"
 
 
