@@ -15,10 +15,12 @@ from pathlib import Path
 HERE = Path(__file__).parent
 MAX_BYTES = 50_000_000
 
-# With all that each needs, but for NumPy.
+# With all that each needs, but for NumPy. The large ones are pinned, since they only just fit, and
+# later releases of pytest need Pygments.
 WHEELS = """
 cffi pycparser mako markupsafe cloudpickle lazy-loader packaging platformdirs pyyaml threadpoolctl
-tqdm xxhash scipy scikit-learn joblib narwhals pytest iniconfig pluggy pygments pytest-xdist execnet
+tqdm xxhash scipy==1.18.1 scikit-learn==1.10.0 joblib narwhals
+pytest==8.3.5 iniconfig pluggy pytest-xdist execnet
 """
 SOURCE = "pycasp", "tests", "benchmarks", "setup.cfg", "LICENSE"
 LEFT_OUT = "__pycache__", "apps", "stored"

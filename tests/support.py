@@ -207,3 +207,7 @@ class SeparateMemory(Backend):
 
     def describe(self):
         return {}
+
+
+def noise(n_samples):
+    return np.random.default_rng(0).normal(0, 0.1, n_samples).astype(np.float32)

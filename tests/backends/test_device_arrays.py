@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pycasp
 from pycasp import GMM, KMeans, backends, transfers
-from support import assert_same_parameters, gmm_of, mixture, steps
+from support import assert_same_parameters, gmm_of, mixture, noise, steps
 from svm_support import clusters, trained
 
 X, START = mixture(5000, 19, 5)
@@ -68,8 +68,8 @@ def test_an_svm_downloads_only_its_support_vectors(put, kernel, cost):
     assert_allclose(values, trained(x, y, kernel, cost=cost).decision_function(x), atol=5e-3)
 
 
-def test_samples_are_read_where_they_are(put, conversation):
-    samples = conversation[0][:32_000]
+def test_samples_are_read_where_they_are(put):
+    samples = noise(32_000)
     expected, on_device = pycasp.mfcc(samples, 16000), put(samples)
     with transfers() as moved:
         assert_array_equal(pycasp.mfcc(on_device, 16000), expected)
@@ -117,10 +117,10 @@ def test_bad_ones_are_named_as_on_the_host(put):
 
 
 @pytest.mark.simulated
-def test_cuda_device_id_is_obeyed_and_a_result_finds_its_way_to_another_device(conversation):
+def test_cuda_device_id_is_obeyed_and_a_result_finds_its_way_to_another_device():
     on = {"name_of_backend_to_use": "cuda-sim"}
     pycasp.configure({"Features": on | {"cuda_device_id": 5}, "GMM": on | {"cuda_device_id": 6}})
-    model, samples = gmm_of(START), conversation[0][:32_000]
+    model, samples = gmm_of(START), noise(32_000)
     scores = pycasp.Pipeline(partial(pycasp.mfcc, rate=16000), model.score)(samples)
     for component, number in [("Features", 5), ("GMM", 6)]:
         device = backends.select(component).device

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pycasp
 from pycasp import GMM, BackendError, KMeans, backends, transfers
 from pycasp.composition.memory import checksum
-from support import assert_same_parameters, gmm_of, mixture, steps
+from support import assert_same_parameters, gmm_of, mixture, noise, steps
 from svm_support import clusters, trained
 
 X, START = mixture(3000, 19, 5)
@@ -95,8 +95,8 @@ def test_a_new_array_at_a_dead_ones_address_is_not_mistaken_for_it(gpu):
     assert len(set(identities)) < 5
 
 
-def test_a_result_that_is_changed_is_uploaded_again(gpu, conversation):
-    x = pycasp.mfcc(conversation[0][:32_000], 16000)
+def test_a_result_that_is_changed_is_uploaded_again(gpu):
+    x = pycasp.mfcc(noise(32_000), 16000)
     x -= x.mean(axis=0)
     assert_scores_are_true(x)
 
@@ -149,8 +149,8 @@ def test_data_that_does_not_fit_is_streamed(small, cause):
 
 
 @pytest.mark.simulated
-def test_sound_and_rows_to_classify_are_streamed_too(small, conversation):
-    samples = conversation[0][:300_000]
+def test_sound_and_rows_to_classify_are_streamed_too(small):
+    samples = noise(300_000)
     expected = pycasp.mfcc(samples, 16000, backend="openmp")
     assert samples.nbytes > small.capacity
     assert_allclose(pycasp.mfcc(samples, 16000), expected, atol=2e-3)
