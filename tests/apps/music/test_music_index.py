@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import sqlite3
 
+import faiss
 import h5py
 import numpy as np
 import pytest
@@ -190,7 +191,15 @@ def test_files_in_the_data_sets_own_layout_are_read(data, tmp_path):
     assert all(song.seconds > 30 and song.title for song in songs)
 
 
-@pytest.mark.parametrize("make", [Faiss.train, lambda sample, n: Hashes.draw(sample.shape[1])])
+def faiss_of_format_2(sample, n_vectors):
+    index = faiss.index_factory(64, "PCAR32,IVF55,PQ16x4fs", faiss.METRIC_INNER_PRODUCT)
+    index.train(sample)
+    return Faiss(index)
+
+
+@pytest.mark.parametrize(
+    "make", [Faiss.train, faiss_of_format_2, lambda sample, n: Hashes.draw(sample.shape[1])]
+)
 def test_an_approximate_search_finds_the_neighbours_among_few_candidates(make):
     rng = np.random.default_rng(0)
     vectors = unit(rng.normal(size=(100, 64)).repeat(31, axis=0) + rng.normal(size=(3100, 64)))
