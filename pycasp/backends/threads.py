@@ -11,6 +11,8 @@ from pathlib import Path
 
 from threadpoolctl import ThreadpoolController
 
+from pycasp import config
+
 _CGROUPS = Path("/sys/fs/cgroup")
 
 # For GCC's run-time library, in turns of a loop (about 0.1 ms), and for LLVM's, in milliseconds.
@@ -21,6 +23,11 @@ def available_cores() -> int:
     """The cores that this process may use, given its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _quota() or cores or 1)
+
+
+def thread_count() -> int:
+    """What the configuration asks for, or else one for each core."""
+    return config.settings().threads or available_cores()
 
 
 def _quota() -> int | None:

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
-from pycasp.backends.threads import available_cores, blas_threads
-from pycasp.config import settings
+from pycasp.backends.threads import blas_threads, thread_count
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -19,7 +18,7 @@ def small_products() -> AbstractContextManager[None]:
 
 def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
     """For NumPy's work on each item. That keeps the cores busier than BLAS's own threads do."""
-    n_threads = min(settings().threads or available_cores(), len(items))
+    n_threads = min(thread_count(), len(items))
     with small_products():
         if n_threads < 2:
             return list(map(function, items))

@@ -111,9 +111,9 @@ def edges(heard: Description, first: int, stop: int) -> tuple[float, float]:
     starts, n_frames = heard.starts, len(heard.foreground)
     begin, end = max(int(starts[first]), 0), min(int(starts[stop - 1]) + WINDOW, n_frames)
     levels = heard.foreground[begin:end].astype(float)
-    levels = levels.clip(levels.max() - _RANGE_DB)
-    # Beyond the recording, and only there, it is silent.
     quiet = levels.max() - _RANGE_DB
+    levels = levels.clip(quiet)
+    # Beyond the recording, and only there, it is silent.
     onset = _first_change(levels[: WINDOW + _SIDE], quiet if begin == 0 else None)
     offset = _first_change(levels[::-1][: WINDOW + _SIDE], quiet if end == n_frames else None)
     if begin + onset >= end - offset:

@@ -40,7 +40,7 @@ class Exact:
 
 class Faiss:
     """Two sieves from FAISS. Inverted lists of 4-bit product codes, of the leading principal
-    components, give some hundreds. A byte for each of more components then rank those."""
+    components, give some hundreds. A byte for each of more components then ranks those."""
 
     _SHARE_OF_LISTS, _MIN_LISTS = 0.105, 64
     _VARIANCES, _MAX_DIMENSIONS = (0.65, 0.87), (512, 1024)  # What each sieve sees.

@@ -31,7 +31,6 @@ _IMMUTABLE = (
     *(type(None), type(...), int, float, complex, str, bytes, range, slice, type),
     *(np.number, np.bool_, np.dtype, np.ufunc, os.PathLike),
 )
-_OURS = "pycasp", "pycasp_apps"
 
 
 class CannotWait(Exception):
@@ -214,9 +213,9 @@ def _has_data(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_users(file: str, module: str | None) -> bool:
-    from pycasp.composition.mapreduce.payload import is_installed
+    from pycasp.composition.mapreduce.payload import OUR_PACKAGES, is_installed
 
-    return str(module).partition(".")[0] not in _OURS and not is_installed(file)
+    return str(module).partition(".")[0] not in OUR_PACKAGES and not is_installed(file)
 
 
 @functools.lru_cache(maxsize=1024)

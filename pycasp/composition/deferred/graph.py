@@ -69,7 +69,7 @@ class Graph:
         self, operation: Operation, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Any:
         """The proxy of a new task, or the value of a call that cannot wait."""
-        site, may_wait = self._site(operation)
+        site, may_wait = self._site()
         if site is not None:
             with self._lock:
                 try:
@@ -147,21 +147,18 @@ class Graph:
             known = self._versions[id(model)] = model, Cell(value=model._twin())
         return known[1]
 
-    def _site(self, operation: Operation) -> tuple[Site | None, bool]:
+    def _site(self) -> tuple[Site | None, bool]:
         """None for a call that PyCASP makes itself. Also whether no handler awaits its error."""
         frame: FrameType | None = sys._getframe(2)
         site, may_wait = None, True
         while frame is not None:
             module, code = frame.f_globals.get("__name__", ""), frame.f_code
             if module not in _OWN_MODULES:
-                is_last = frame in self._around
-                if module.partition(".")[0] in ("pycasp", "pycasp_apps") and not (
-                    is_last and operation.is_users
-                ):
+                if module.partition(".")[0] in ("pycasp", "pycasp_apps"):
                     return None, False
                 site = site or Site(code.co_filename, frame.f_lineno, code.co_name)
                 may_wait &= syntax.catching_from(code, frame.f_lineno) <= self._around.get(frame, 0)
-                if is_last:
+                if frame in self._around:
                     return site, may_wait
             frame = frame.f_back
         return None, False  # Another thread, with a copy of the block's context.

@@ -34,7 +34,7 @@ class Helper:
         for each in (ours, theirs):
             each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         # With as many threads as we have, it makes the same choices of kernel. It uses only one.
-        n_threads = config.settings().threads or threads.available_cores()
+        n_threads = threads.thread_count()
         variables = {"OMP_NUM_THREADS": str(n_threads), "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
             self._process = subprocess.Popen(

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from pycasp import config
 from pycasp.backends import threads
 from pycasp.composition.deferred import improving
 from pycasp.composition.deferred.helpers import helpers
@@ -19,7 +18,7 @@ class Runner:
     """One batch at a time, beside the program, which so stays open to Ctrl-C."""
 
     def __init__(self) -> None:
-        self.n_cores = config.settings().threads or threads.available_cores()
+        self.n_cores = threads.thread_count()
         self._pool = ThreadPoolExecutor(self.n_cores, "thread")
         self._changed = threading.Condition()
         self._cores = threads.Cores(self.n_cores)

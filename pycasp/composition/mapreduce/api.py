@@ -14,8 +14,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from pycasp.backends.threads import thread_count
 from pycasp.composition.mapreduce import changes, engines
-from pycasp.composition.mapreduce.options import Options, cores
+from pycasp.composition.mapreduce.options import Options
 from pycasp.composition.mapreduce.payload import Payload, localised, pickled, staged, uris_in
 from pycasp.composition.mapreduce.task import Entry, JobSpec
 from pycasp.composition.mapreduce.worker import Outcome, decode
@@ -210,7 +211,7 @@ def _run(function: Function, items: dict[int, Any], options: Options) -> Outcome
     if not items or (options.runner, options.workers, options.timeout) == ("inline", 1, None):
         yield from engines.run_here(function, items, hadoop)
         return
-    threads = max(cores() // n_workers, 1) if options.is_one_machine else None
+    threads = max(thread_count() // n_workers, 1) if options.is_one_machine else None
     job_spec = JobSpec(
         Payload.of(function), options.timeout, options.status_seconds, hadoop, threads
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pycasp import config
-from pycasp.backends.threads import available_cores
+from pycasp.backends.threads import thread_count
 from pycasp.errors import BackendError, ConfigurationError
 
 RUNNERS = ("inline", "local", "dask", "hadoop", "spark")
@@ -58,7 +58,9 @@ class Options:
             raise ConfigurationError(f"resume must name a file to keep results in, not {resume!r}.")
         return cls(
             name,
-            workers=cores() if workers == "auto" else _positive("workers", workers, Integral),
+            workers=thread_count()
+            if workers == "auto"
+            else _positive("workers", workers, Integral),
             tasks=_positive("tasks", values.pop("tasks", None), Integral),
             timeout=_positive("timeout", values.pop("timeout", None), Real),
             status_seconds=_positive("status_seconds", values.pop("status_seconds", 30), Real),
@@ -79,10 +81,6 @@ class Options:
         else:  # The cluster's size is unknown. With more items there are more tasks, and longer.
             usual = math.ceil(2 * math.sqrt(n_items))
         return min(self.tasks or usual, n_items)
-
-
-def cores() -> int:
-    return config.settings().threads or available_cores()
 
 
 def _require(module: str, runner: str) -> None:
