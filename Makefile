@@ -31,11 +31,11 @@ test: .venv/dev/ready
 	$(DEV)/pytest $(IN_PARALLEL)
 
 test-slow: .venv/dev/ready
-	$(DEV)/pytest $(IN_PARALLEL) -m "slow and not (models or simulated or gpu or toolchains or cluster or browser)"
+	$(DEV)/pytest $(IN_PARALLEL) -m "slow and not (models or simulated or opencl or gpu or toolchains or cluster or browser)"
 
 # Downloads the two pretrained networks, unless the configuration names files for them.
 test-models: .venv/dev/ready
-	$(DEV)/pytest $(IN_PARALLEL) -m "models and not (simulated or gpu)"
+	$(DEV)/pytest $(IN_PARALLEL) -m "models and not (simulated or opencl or gpu)"
 
 # Needs gcc with its sanitizers, clang with its OpenMP, and LIBSVM's svm-predict.
 test-toolchains: .venv/dev/ready

@@ -45,6 +45,7 @@ class Settings:
     autotune: bool = False
     template_path: Path | None = None
     cuda_device_id: int = 0
+    opencl_device_id: int = 0
     threads: int | None = None
     cache_dir: Path | None = None
     compiler: str | None = None
@@ -264,6 +265,7 @@ _COMPONENT_KEYS: dict[str, tuple[str, Callable[[object], Any]]] = {
     "autotune": ("autotune", _switch),
     "template_path": ("template_path", _path),
     "cuda_device_id": ("cuda_device_id", lambda value: _whole_number(value, 0, 1023)),
+    "opencl_device_id": ("opencl_device_id", lambda value: _whole_number(value, 0, 1023)),
 }
 _KEYS = _COMPONENT_KEYS | {
     "threads": ("threads", _thread_count),

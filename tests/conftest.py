@@ -45,7 +45,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(params=DEVICES)
 def gpu(request, monkeypatch):
-    """Runs a test with the simulator as the configured back end, and then with a card."""
+    """Runs a test with the simulator, OpenCL and a card in turn as the configured back end."""
     monkeypatch.setenv("PYCASP_BACKEND", request.param)
     return backends.select("GMM")
 
@@ -116,9 +116,16 @@ def conversation():
 
 
 @pytest.fixture(scope="session")
-def chromium():
-    """For a test that is marked `browser`."""
+def _browser():
     import browser_support
 
     with browser_support.chromium() as browser:
         yield browser
+
+
+@pytest.fixture
+def chromium(_browser):
+    """For a test that is marked `browser`. No earlier test's page can write to its log."""
+    _browser.get("about:blank")
+    _browser.get_log("browser")
+    return _browser

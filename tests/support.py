@@ -26,6 +26,7 @@ DEMO = ROOT / "demo" / "conversation.opus"
 
 DEVICES = [
     pytest.param("cuda-sim", marks=pytest.mark.simulated),
+    pytest.param("opencl", marks=pytest.mark.opencl),
     pytest.param("cuda", marks=pytest.mark.gpu),
 ]
 

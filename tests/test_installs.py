@@ -83,7 +83,7 @@ def test_a_plain_install_diarizes_a_file(
     if more:  # Reading files and the drop-ins lean the most on what libraries do.
         tests = find_tests("timestamps", "rttm", "tables", "resume")
         tests += find_tests(*(f"sklearn_{name}" for name in DROP_INS))
-        options = "-p", "no:cacheprovider", "-m", "not (simulated or gpu or large)"
+        options = "-p", "no:cacheprovider", "-m", "not (simulated or opencl or gpu or large)"
         options += "-k", "not (numpy or separate)"
         run(programs / "pytest", *options, *tests, cwd=tmp_path)
 

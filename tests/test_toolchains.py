@@ -11,7 +11,7 @@ pytestmark = pytest.mark.toolchains
 
 KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "svm_kernels", "features"]
 KERNELS += ["hmm", "custom_arrays", "gmm_hard_data", "kmeans", "custom_svm", "gmm_steps"]
-ON_THE_CPU = "not (simulated or gpu or large or models)"
+ON_THE_CPU = "not (simulated or opencl or gpu or large or models)"
 
 
 def assert_tests_pass(names, markers, **variables):

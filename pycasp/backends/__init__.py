@@ -26,7 +26,7 @@ def select_near(device: Device | None, component: str, name: str | None = None) 
     """The same, for data that lies on a device or else on the host. There, `auto` follows it."""
     if device is None or (name or config.settings(component).backend) != "auto":
         return select(component, name)
-    settings = replace(config.settings(component), cuda_device_id=device.number)
+    settings = replace(config.settings(component), **{device.setting: device.number})  # type: ignore[arg-type]
     return _open(device.backend_name, settings)
 
 

@@ -48,7 +48,7 @@ class Spec(Hashable, Protocol):
 
 
 def folder_of(spec: Spec) -> Path | None:
-    """A spec from outside PyCASP has a `folder`, with its templates under openmp/ and cuda/."""
+    """A spec from outside PyCASP has a `folder`, with its templates under openmp/ and gpu/."""
     return getattr(spec, "folder", None)
 
 

@@ -3,19 +3,20 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from pycasp import __version__
 from pycasp.backends.base import Backend, Choice, Hardware, Problem, Spec, SpecT
 from pycasp.backends.threads import available_cores
 from pycasp.config import Settings
 from pycasp.jit.cache import Cache
-from pycasp.jit.compiler import Compiler
-from pycasp.jit.library import Library
+from pycasp.jit.compiler import Toolchain
 from pycasp.jit.render import Source
 from pycasp.jit.tuning import Record, Records, race
 
 _NOISE = 1.03  # The rule's choice stands unless another beats it by more than this.
+
+LibraryT = TypeVar("LibraryT")
 
 
 class Tuner:
@@ -63,16 +64,20 @@ class Tuner:
         return {str(spec): spec for spec in problem.candidates(self._target)}
 
 
-class CompilingBackend(Backend):
+class CompilingBackend(Backend, Generic[LibraryT]):
     """A subclass sets its `target` first. `hardware` tells its timings from other machines'."""
 
     def __init__(
-        self, settings: Settings, compiler: Compiler, flags: Sequence[str], hardware: object
+        self,
+        settings: Settings,
+        compiler: Toolchain[LibraryT],
+        flags: Sequence[str],
+        hardware: object,
     ) -> None:
         self._compiler, self._flags, self._cache = compiler, flags, Cache(settings.cache_dir)
         self._template_path, self.autotune = settings.template_path, settings.autotune
         self._builders = min(settings.threads or available_cores(), available_cores())
-        self._libraries: dict[Spec, Library] = {}
+        self._libraries: dict[Spec, LibraryT] = {}
         machine = hardware, compiler.identity, flags, self._template_path, __version__
         self._tuner = Tuner(Records(self._cache, machine), self.target)
 
@@ -92,12 +97,12 @@ class CompilingBackend(Backend):
 
     def describe(self) -> dict[str, str]:
         return {
-            "compiler": " ".join(self._compiler.command),
+            "compiler": str(self._compiler),
             "flags": " ".join(self._flags),
             "cache": f"{self._cache.folder} (libraries: {len(self._cache.entries())})",
         }
 
-    def _library(self, spec: Spec) -> Library:
+    def _library(self, spec: Spec) -> LibraryT:
         if (library := self._libraries.get(spec)) is None:
             library = self._cache.load(
                 spec.template, self.source(spec), self._compiler, self._flags

@@ -1,30 +1,45 @@
-"""The CUDA templates on a real GPU. CuPy holds its memory and its streams, and nvcc compiles."""
+"""The GPU templates on an NVIDIA card. CuPy holds its memory, and nvcc compiles.
 
+All our work goes on the card's default stream, which keeps it in order whichever thread asks.
+"""
+
+import collections
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import os
 import shutil
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from pycasp.backends.device import FORKED, GPU, Device, DeviceArray
-from pycasp.backends.gpu import STEPS_PER_SECOND, DeviceBackend
+from pycasp.backends.gpu import DeviceBackend, Grid
+from pycasp.backends.signatures import Value
 from pycasp.config import Settings
 from pycasp.errors import BackendError, CompilerError
 from pycasp.jit.compiler import Compiler
+from pycasp.jit.library import Library
 
 INSTALL = 'pip install ".[cuda]" in your clone of PyCASP'
 
 # CUDA's error codes.
 _NO_MEMORY, _NOT_INITIALISED, _OLD_DRIVER, _NO_DEVICE = 2, 3, 35, 100
 
+_DEFAULT_STREAM = 0
+
+# Uploads go through pinned memory in pieces: the host fills one while the card takes another.
+_PIECE_BYTES, _MAX_PINNED_BYTES = 1 << 23, 1 << 25
+
 
 class Card(Device):
     """Raises BackendError, naming what is missing, unless CuPy can reach the card."""
 
-    backend_name = "cuda"
+    backend_name, setting = "cuda", "cuda_device_id"
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
@@ -38,44 +53,94 @@ class Card(Device):
                 )
             facts = cuda.runtime.getDeviceProperties(number)
         self.name, self.capacity = facts["name"].decode(), facts["totalGlobalMem"]
-        architecture = 10 * facts["major"] + facts["minor"]
-        self.target = GPU(
-            architecture, facts["multiProcessorCount"], facts["sharedMemPerBlockOptin"]
-        )
+        self.architecture = 10 * facts["major"] + facts["minor"]
+        self.target = GPU(facts["multiProcessorCount"], facts["sharedMemPerBlockOptin"])
+        self._lock = threading.Lock()
+        self._paced: Any = None
+        self._pieces: collections.deque[tuple[Any, Any]] = collections.deque()
+        """Pinned memory that the card may still be reading, each with the event that ends that."""
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[Any]:
+        """CUDA's run-time, on this card. The thread's own card is put back, if it had one.
+
+        CuPy's `with Device(n)` would go back to card 0 in any case, and so take memory there.
+        """
+        cuda = self._cuda
+        with _explained():
+            before = cuda.runtime.getDevice() if cuda.driver.ctxGetCurrent() else self.number
+            cuda.runtime.setDevice(self.number)
+            try:
+                with cuda.Stream.null:
+                    yield cuda.runtime
+            finally:
+                cuda.runtime.setDevice(before)
 
     def _allocate(self, size: int) -> tuple[int, object] | None:
-        with self.stream():
+        with self.current() as runtime:
             try:
                 # Its pool gives back what it holds before it fails.
                 memory = self._cuda.alloc(size)
             except MemoryError:
                 return None
-            except self._cuda.runtime.CUDARuntimeError as error:  # As without a pool.
+            except runtime.CUDARuntimeError as error:  # As without a pool.
                 if error.status == _NO_MEMORY:
                     return None
                 raise
         return memory.ptr, memory
 
-    def copy(self, to: int, source: int, size: int) -> None:
-        runtime = self._cuda.runtime
-        with self.stream() as stream:
-            runtime.memcpyAsync(to, source, size, runtime.memcpyDefault, stream)
-            runtime.streamSynchronize(stream)
+    def write(self, to: DeviceArray, values: NDArray[Any]) -> None:
+        with self.current() as runtime, self._lock:
+            for first in range(0, to.nbytes, _PIECE_BYTES):
+                size = min(_PIECE_BYTES, to.nbytes - first)
+                self._free_pieces(_MAX_PINNED_BYTES - size)
+                pinned = self._cuda.alloc_pinned_memory(size)
+                ctypes.memmove(pinned.ptr, values.ctypes.data + first, size)
+                self._copy(runtime, to.address + first, pinned.ptr, size)
+                self._pieces.append((self._event(), pinned))
 
-    def zero(self, address: int, size: int) -> None:
-        with self.stream() as stream:
-            self._cuda.runtime.memsetAsync(address, 0, size, stream)
-            self._cuda.runtime.streamSynchronize(stream)
+    def read(self, source: DeviceArray, values: NDArray[Any]) -> None:
+        with self.current() as runtime:
+            self._copy(runtime, values.ctypes.data, source.address, source.nbytes)
+            runtime.streamSynchronize(_DEFAULT_STREAM)
 
-    @contextlib.contextmanager
-    def stream(self, arrays: Sequence[DeviceArray] = ()) -> Iterator[int]:
-        """CuPy's current one, so that our work follows the user's. Their device is put back."""
-        with _explained(), self._cuda.Device(self.number):
-            yield self._cuda.get_current_stream().ptr
+    def copy(self, to: DeviceArray, source: DeviceArray) -> None:
+        with self.current() as runtime:
+            self._copy(runtime, to.address, source.address, to.nbytes)
+
+    def zero(self, array: DeviceArray) -> None:
+        with self.current() as runtime:
+            runtime.memsetAsync(array.address, 0, array.nbytes, _DEFAULT_STREAM)
+
+    def pace(self) -> None:
+        with self.current():
+            earlier, self._paced = self._paced, self._event()
+            if earlier is not None:
+                earlier.synchronize()
+
+    def finish(self) -> None:
+        self.wait_for(_DEFAULT_STREAM)
 
     def wait_for(self, stream: int) -> None:
-        with self.stream():
-            self._cuda.runtime.streamSynchronize(stream)
+        """It may be another library's."""
+        with self.current() as runtime:
+            runtime.streamSynchronize(stream)
+
+    @staticmethod
+    def _copy(runtime: Any, to: int, source: int, size: int) -> None:
+        runtime.memcpyAsync(to, source, size, runtime.memcpyDefault, _DEFAULT_STREAM)
+
+    def _event(self) -> Any:
+        event = self._cuda.Event(disable_timing=True)
+        event.record(self._cuda.Stream.null)
+        return event
+
+    def _free_pieces(self, max_bytes: int) -> None:
+        """Those that the card has read, and then as many as must be waited for."""
+        pieces = self._pieces
+        while pieces and (pieces[0][0].done or sum(p.size() for _, p in pieces) > max_bytes):
+            pieces[0][0].synchronize()
+            pieces.popleft()
 
 
 card = functools.cache(Card)
@@ -126,16 +191,30 @@ def _explained() -> Iterator[None]:
         raise BackendError(message) from error
 
 
-class CUDABackend(DeviceBackend):
+class CUDABackend(DeviceBackend[Library]):
     """Raises BackendError when it is made, naming what is missing."""
 
-    name = "cuda"
+    name = dialect = "cuda"
     work_per_launch = 1 << 38
-    steps_per_second = STEPS_PER_SECOND
 
     def __init__(self, settings: Settings) -> None:
         device, nvcc = card(settings.cuda_device_id), find_nvcc()
-        super().__init__(settings, device, nvcc, nvcc_flags(nvcc, device.target))
+        super().__init__(settings, device, nvcc, nvcc_flags(nvcc, device.architecture))
+        self._card = device
+
+    def _start(self, kernels: Library, name: str, grid: Grid, values: Sequence[Value]) -> str:
+        with self._card.current():
+            return start(kernels, name, self.device.number, _DEFAULT_STREAM, grid, values)
+
+
+def start(
+    library: Library, name: str, device: int, stream: int, grid: Grid, values: Sequence[Value]
+) -> str:
+    """Call one of the functions of `cuda_entries.mako`."""
+    words = (
+        v.address if isinstance(v, DeviceArray) else 0 if v is None else v.item() for v in values
+    )
+    return str(library.call(f"launch_{name}", device, stream, *grid, *words))
 
 
 def find_nvcc() -> Compiler:
@@ -156,10 +235,10 @@ def find_nvcc() -> Compiler:
     raise CompilerError(f"The CUDA back end needs nvcc, which was not found. {fix}")
 
 
-def nvcc_flags(nvcc: Compiler, target: GPU) -> tuple[str, ...]:
+def nvcc_flags(nvcc: Compiler, architecture: int) -> tuple[str, ...]:
     """The run-time library is linked in. In NVIDIA's wheels, nvcc must be told where it is."""
     libraries = Path(nvcc.command[0]).resolve().parent.parent / "lib"
-    code = f"-gencode=arch=compute_{target.architecture},code=sm_{target.architecture}"
+    code = f"-gencode=arch=compute_{architecture},code=sm_{architecture}"
     # Without these, nvcc 13.0 fails on the headers of glibc 2.42 and later.
     glibc = "-U_GNU_SOURCE", "-D_DEFAULT_SOURCE"
     return "-std=c++17", "-O2", *glibc, code, "-shared", "-Xcompiler=-fPIC", f"-L{libraries}"

@@ -1,24 +1,28 @@
-"""The CUDA templates on a simulated GPU, whose memory is the host's but is never a user's array.
+"""The CUDA source on a simulated GPU, whose memory is the host's but is never a user's array.
 
 `templates/simulator` runs its kernels.
 """
 
-import contextlib
 import ctypes
 import functools
 import shutil
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pycasp.backends.base import Spec
+from pycasp.backends.cuda_backend import start
 from pycasp.backends.device import GPU, Device, DeviceArray
-from pycasp.backends.gpu import DeviceBackend
+from pycasp.backends.gpu import DeviceBackend, Grid
+from pycasp.backends.signatures import Value
 from pycasp.config import Settings
 from pycasp.errors import CompilerError
 from pycasp.jit.compiler import Compiler
+from pycasp.jit.library import Library
 from pycasp.jit.render import Source
 
 _ALIGNMENT = 256  # As cudaMalloc's.
@@ -39,13 +43,12 @@ _SIMULATOR_FLAGS = (
 
 
 class Simulator(Device):
-    backend_name, name = "cuda-sim", "simulated"
+    backend_name, setting, name = "cuda-sim", "cuda_device_id", "simulated"
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
         # The tightest limits of any card that we build for, and few blocks, which run in turn.
-        self.target, self.capacity = GPU(75, 1, 64 << 10), 1 << 31
-        self._launches = 0
+        self.target, self.capacity = GPU(1, 64 << 10), 1 << 31
 
     @property
     def used(self) -> int:
@@ -60,37 +63,42 @@ class Simulator(Device):
         weakref.finalize(memory, _allocations.pop, address)
         return address, memory
 
-    def copy(self, to: int, source: int, size: int) -> None:
-        ctypes.memmove(to, source, size)
+    def write(self, to: DeviceArray, values: NDArray[Any]) -> None:
+        ctypes.memmove(to.address, values.ctypes.data, to.nbytes)
 
-    def zero(self, address: int, size: int) -> None:
-        ctypes.memset(address, 0, size)
+    def read(self, source: DeviceArray, values: NDArray[Any]) -> None:
+        ctypes.memmove(values.ctypes.data, source.address, source.nbytes)
 
-    @contextlib.contextmanager
-    def stream(self, arrays: Sequence[DeviceArray]) -> Iterator[int]:
-        """The address of a `Stream`. Every other launch runs its threads backwards."""
-        with _one_at_a_time:
-            self._launches += 1
-            regions = [(a.address, a.nbytes, not a.read_only) for a in arrays]
-            stream = np.array([self._launches % 2, len(regions), *np.ravel(regions)], np.int64)
-            yield stream.ctypes.data
+    def copy(self, to: DeviceArray, source: DeviceArray) -> None:
+        ctypes.memmove(to.address, source.address, to.nbytes)
+
+    def zero(self, array: DeviceArray) -> None:
+        ctypes.memset(array.address, 0, array.nbytes)
+
+    # Nothing here runs in the background.
+
+    def pace(self) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
 
     def wait_for(self, stream: int) -> None:
-        pass  # Nothing here runs in the background.
+        pass
 
 
 simulator = functools.cache(Simulator)
 
 
 def simulator_that_holds(address: int) -> Simulator | None:
-    for start, (size, number) in list(_allocations.items()):
-        if start <= address < start + size:
+    for first, (size, number) in list(_allocations.items()):
+        if first <= address < first + size:
             return simulator(number)
     return None
 
 
-class SimulatedBackend(DeviceBackend):
-    name = "cuda-sim"
+class SimulatedBackend(DeviceBackend[Library]):
+    name, dialect = "cuda-sim", "cuda"
     work_per_launch = 1 << 28
     steps_per_second = 10_000
 
@@ -99,11 +107,21 @@ class SimulatedBackend(DeviceBackend):
             raise CompilerError("The cuda-sim back end needs g++, which was not found. Install it.")
         compiler = Compiler.of([path], "kernel.cu")
         super().__init__(settings, simulator(settings.cuda_device_id), compiler, _SIMULATOR_FLAGS)
+        self._backwards = False
 
     def source(self, spec: Spec) -> Source:
         variables, kernels = {"gpu": self.target}, super().source(spec)
         header = Source.of_template("simulator/simulator.h.mako", variables, self._template_path)
         return Source(header.key + kernels.key, lambda: f"{header.text()}\n{kernels.text()}")
+
+    def _start(self, kernels: Library, name: str, grid: Grid, values: Sequence[Value]) -> str:
+        """Its stream is a `Stream`'s address. Every other launch runs its threads backwards."""
+        arrays = [value for value in values if isinstance(value, DeviceArray)]
+        regions = np.ravel([(a.address, a.nbytes, not a.read_only) for a in arrays])
+        with _one_at_a_time:
+            self._backwards = not self._backwards
+            stream = np.array([self._backwards, len(arrays), *regions], np.int64)
+            return start(kernels, name, self.device.number, stream.ctypes.data, grid, values)
 
 
 BACKEND = SimulatedBackend

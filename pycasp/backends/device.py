@@ -3,8 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from pycasp.errors import BackendError
 
 FORKED = (
-    "CUDA was started before this process was forked, and cannot be used in it. Start workers "
+    "the GPU was opened before this process was forked, and cannot be used in it. Start workers "
     'with spawn, as in multiprocessing.get_context("spawn").'
 )
 
@@ -27,10 +26,23 @@ class DeviceFullError(BackendError, MemoryError):
 class GPU:
     """What a template needs to know about a card."""
 
-    architecture: int
     multiprocessors: int
     shared_bytes: int
     """The most shared memory that a block may ask for."""
+    warp: int = 32
+    """How many threads are quickest when they take the same branches."""
+    warps: int = 8
+    """In each of our blocks."""
+    has_float64: bool = True
+
+    @property
+    def threads(self) -> int:
+        return self.warp * self.warps
+
+    @property
+    def full_grid(self) -> int:
+        """Enough blocks to keep it busy."""
+        return 4 * self.multiprocessors
 
 
 @dataclass(eq=False)
@@ -48,13 +60,16 @@ counters: list[Transfers] = []
 
 
 class Device(ABC):
-    """A card or its simulator. Every method has finished its work when it returns."""
+    """A card or its simulator. It does its work in order, but may return before that is done."""
 
     backend_name: str
+    setting: str
+    """The key of the configuration that holds its number."""
     name: str
     target: GPU
     capacity: int
     """Its memory, in bytes."""
+    largest_array: float = math.inf
 
     def __init__(self, number: int) -> None:
         self.number, self._process = number, os.getpid()
@@ -64,6 +79,12 @@ class Device(ABC):
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> "DeviceArray":
         self.check_process()
         size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > self.largest_array:
+            raise DeviceFullError(
+                f"The GPU ({self.name}) has no room for an array of {size / 1e6:,.1f} MB, as it "
+                f"allows {self.largest_array / 1e6:,.0f} MB at most. Use a smaller model or fewer "
+                "rows, or choose the openmp back end."
+            )
         while (found := self._allocate(size) if size else (0, None)) is None:
             if not self.evict():
                 raise DeviceFullError(
@@ -81,30 +102,40 @@ class Device(ABC):
 
     def might_hold(self, size: int) -> bool:
         """Whether so many bytes of data would leave room for a model and its work space."""
-        return size <= self.capacity * 3 // 4
+        return size <= min(self.capacity * 3 // 4, self.largest_array)
 
     def check_process(self) -> None:
         if os.getpid() != self._process:
-            raise BackendError(FORKED)
+            raise BackendError(f"The {self.backend_name} back end cannot go on: {FORKED}")
 
     @abstractmethod
     def _allocate(self, size: int) -> tuple[int, object] | None:
         """An address and what keeps it allocated, or None if there is no room."""
 
     @abstractmethod
-    def copy(self, to: int, source: int, size: int) -> None:
-        """Each address may be the host's or the device's."""
+    def write(self, to: "DeviceArray", values: NDArray[Any]) -> None:
+        """These are row-major and not empty. They may be changed as soon as this returns."""
 
     @abstractmethod
-    def zero(self, address: int, size: int) -> None: ...
+    def read(self, source: "DeviceArray", values: NDArray[Any]) -> None:
+        """Waits for them."""
 
     @abstractmethod
-    def stream(self, arrays: Sequence["DeviceArray"]) -> AbstractContextManager[int]:
-        """The handle with which a launcher may run kernels on these arrays."""
+    def copy(self, to: "DeviceArray", source: "DeviceArray") -> None: ...
 
     @abstractmethod
-    def wait_for(self, stream: int) -> None:
-        """Wait until another library's stream has done its work."""
+    def zero(self, array: "DeviceArray") -> None: ...
+
+    @abstractmethod
+    def pace(self) -> None:
+        """Wait for the work that was queued before the last call of this.
+
+        A short queue holds little work space, and lets Ctrl-C be seen soon.
+        """
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Wait for all the work."""
 
 
 @dataclass(eq=False)
@@ -113,6 +144,7 @@ class DeviceArray:
 
     device: Device
     address: int
+    """In OpenCL, this counts from the start of the buffer that is its `owner`."""
     owner: object
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -132,6 +164,10 @@ class DeviceArray:
         return self.view(start * size, (max(stop - start, 0), *self.shape[1:]))
 
     @property
+    def indices(self) -> NDArray[np.int64]:
+        return self.read() if self.host is None else self.host
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
@@ -147,24 +183,23 @@ class DeviceArray:
     def write(self, values: "NDArray[Any] | DeviceArray") -> None:
         if (values.shape, values.dtype) != (self.shape, self.dtype):
             raise TypeError("A copy must have the shape and the type of its place.")
+        self.device.check_process()
+        if not self.nbytes:
+            return
         if isinstance(values, DeviceArray):
-            self._copy(self.address, values.address)
-        elif self.nbytes:
-            values = np.ascontiguousarray(values)
-            self._copy(self.address, values.ctypes.data)
-            for counter in counters:
-                counter.uploads += 1
-                counter.bytes_uploaded += self.nbytes
+            self.device.copy(self, values)
+            return
+        self.device.write(self, np.ascontiguousarray(values))
+        for counter in counters:
+            counter.uploads += 1
+            counter.bytes_uploaded += self.nbytes
 
     def read(self) -> NDArray[Any]:
-        values = np.empty(self.shape, self.dtype)
-        self._copy(values.ctypes.data, self.address)
-        for counter in counters if self.nbytes else ():
-            counter.downloads += 1
-            counter.bytes_downloaded += self.nbytes
-        return values
-
-    def _copy(self, to: int, source: int) -> None:
         self.device.check_process()
+        values = np.empty(self.shape, self.dtype)
         if self.nbytes:
-            self.device.copy(to, source, self.nbytes)
+            self.device.read(self, values)
+            for counter in counters:
+                counter.downloads += 1
+                counter.bytes_downloaded += self.nbytes
+        return values

@@ -1,6 +1,9 @@
 """The CPU back end: vectorised OpenMP C, built for this processor."""
 
+import os
 import platform
+import sys
+from pathlib import Path
 
 from pycasp.backends import forks
 from pycasp.backends.base import Buffer, HostBackend, Spec, Target, folder_of
@@ -18,8 +21,16 @@ _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fPIC", "-shared")
 
 _WORK_PER_CORE = 1 << 32
 
+# Apple's clang comes without OpenMP's library. Conda, Homebrew and MacPorts put it here.
+_LIBOMP_FOLDERS = (
+    f"{sys.prefix}/lib",
+    "/opt/homebrew/opt/libomp/lib",
+    "/usr/local/opt/libomp/lib",
+    "/opt/local/lib/libomp",
+)
 
-class OpenMPBackend(CompilingBackend, HostBackend):
+
+class OpenMPBackend(CompilingBackend[Library], HostBackend):
     """Raises CompilerError when it is made, unless a small library builds and loads."""
 
     name = "openmp"
@@ -56,8 +67,9 @@ class OpenMPBackend(CompilingBackend, HostBackend):
     def describe(self) -> dict[str, str]:
         threaded, facts = "-fopenmp" in self._flags, super().describe()
         facts["compiler"] += f" ({self._probe.call('compiler')})"
+        fix = ": run `brew install libomp`" if platform.system() == "Darwin" else ""
         return {
-            "threads": str(self.threads) if threaded else "1 (the compiler lacks OpenMP)",
+            "threads": str(self.threads) if threaded else f"1 (the compiler lacks OpenMP{fix})",
             "processor": this_processor().name,
             "vectors": f"{self.target.vector_registers} of {self.target.vector_bits} bits",
             **facts,
@@ -68,8 +80,8 @@ def _find_flags(compiler: Compiler, cache: Cache) -> tuple[tuple[str, ...], Libr
     """The best flags that this compiler takes, and the probe library built with them."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     native = "-march=native" if is_x86 else "-mcpu=native"
-    extras = [(native, "-fopenmp"), ("-fopenmp",), (native,), ()]
-    choices = [(*_FLAGS, *extra) for extra in extras]
+    threading = [("-fopenmp",), *_for_apples_clang(), ()]
+    choices = [(*_FLAGS, *tuned, *threads) for threads in threading for tuned in ([native], [])]
     source = Source.of_template("openmp/probe.c.mako", {})
     for flags in choices:
         if probe := cache.find("probe", source, compiler, flags):
@@ -80,6 +92,17 @@ def _find_flags(compiler: Compiler, cache: Cache) -> tuple[tuple[str, ...], Libr
         except CompilerError:
             continue
     return choices[-1], cache.load("probe", source, compiler, choices[-1])
+
+
+def _for_apples_clang() -> list[tuple[str, ...]]:
+    """It refuses -fopenmp, but its front end takes it."""
+    if platform.system() != "Darwin":
+        return []
+    # Wheels such as scikit-learn's bring a copy of their own, and a second would end the process.
+    os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "True")
+    found = [folder for folder in _LIBOMP_FOLDERS if Path(folder, "libomp.dylib").exists()][:1]
+    places = [flag for folder in found for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
+    return [("-Xpreprocessor", "-fopenmp", *places, "-lomp")]
 
 
 BACKEND = OpenMPBackend

@@ -3,15 +3,37 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pycasp.backends.base import Backend, Buffer, Hardware
 from pycasp.backends.device import DeviceArray
+from pycasp.backends.gpu import Call
 
 _C_TYPES = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
+
+
+class _Launchers:
+    def count_not_finite(self, call: Call, x: DeviceArray, count: DeviceArray) -> None:
+        """The count is above 0 if any is not."""
+        size = math.prod(x.shape)
+        threads = min(size, 2 * call.gpu.full_grid * call.gpu.threads)
+        call.run_threads(f"check_{_c_type(call, x)}", threads, x, size, count)
+
+    def squared_norms(self, call: Call, x: DeviceArray, norms: DeviceArray) -> None:
+        call.run_threads(f"square_{_c_type(call, x)}", len(x) * call.gpu.warp, x, *x.shape, norms)
+
+    def take(self, call: Call, x: DeviceArray, rows: DeviceArray, out: DeviceArray) -> None:
+        kernel, width = f"take_{_c_type(call, x)}_as_{_c_type(call, out)}", math.prod(x.shape[1:])
+        call.run_threads(kernel, len(out) * width, x, rows, len(out), width, out)
+
+
+def _c_type(call: Call, array: DeviceArray) -> str:
+    if array.dtype == np.float64:
+        call.require_float64()
+    return _C_TYPES[array.dtype]
 
 
 @dataclass(frozen=True)
@@ -20,6 +42,7 @@ class ArraysSpec:
 
     template: str = "arrays"
     twins: object = None
+    launchers: ClassVar[object] = _Launchers()
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
         return {"real": "float"}
@@ -78,14 +101,14 @@ def is_finite(backend: Backend, x: NDArray[Any] | DeviceArray) -> bool:
         return bool(np.isfinite(x).all())
     if x.is_finite is None:
         count = backend.zeros((1,), np.int64)
-        backend.launch(ArraysSpec(), f"count_not_finite_{_C_TYPES[x.dtype]}", Buffer(x), count)
+        backend.launch(ArraysSpec(), "count_not_finite", Buffer(x), count)
         x.is_finite = not backend.download(count)[0]
     return x.is_finite
 
 
 def squared_norms(backend: Backend, x: DeviceArray) -> NDArray[np.float64]:
     norms = backend.empty((len(x),), np.float64)
-    backend.launch(ArraysSpec(), f"norms_{_C_TYPES[x.dtype]}", Buffer(x), norms)
+    backend.launch(ArraysSpec(), "squared_norms", Buffer(x), norms)
     return backend.download(norms)
 
 
@@ -96,6 +119,5 @@ def take(
     dtype = x.dtype if dtype is None else np.dtype(dtype)
     out = backend.empty((len(x if rows is None else rows), *x.shape[1:]), dtype)
     which = backend.upload(np.empty(0, np.int64) if rows is None else rows)
-    kernel = f"take_{_C_TYPES[x.dtype]}_as_{_C_TYPES[dtype]}"
-    backend.launch(ArraysSpec(), kernel, Buffer(x), which, out)
+    backend.launch(ArraysSpec(), "take", Buffer(x), which, out)
     return cast("DeviceArray", out)

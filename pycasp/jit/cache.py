@@ -1,6 +1,6 @@
 """Compiled libraries on disk, shared by every process that uses the same folder.
 
-An entry is a folder, `<name>-<key>`, with the source, the library, its interface, their checksum
+An entry is a folder, `<name>-<key>`, with the source, what the compiler made of it, their checksum
 and the build log. It is made under another name and renamed into place, so there are no locks, and
 a process that is killed or loses a race leaves nothing that could block or mislead the next one. A
 note is one small file, `<name>-<key>.json`, and is made in the same way.
@@ -22,18 +22,18 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 from pycasp.config import user_folder
 from pycasp.errors import CompilerError, warn
-from pycasp.jit.compiler import Compiler, this_processor
-from pycasp.jit.library import Library, write_interface
+from pycasp.jit.compiler import Loaded, Toolchain, this_processor
 from pycasp.jit.render import Source
 
 MAX_BYTES = 500_000_000  # Some thousands of libraries for a processor, or hundreds for a GPU.
 
-_LIBRARY, _INTERFACE, _CHECKSUM, _LOG = "kernel.so", "interface.py", "kernel.sha256", "build.log"
+_CHECKSUM, _LOG = "kernel.sha256", "build.log"
 _DATA, _DATA_CHECKSUM = "data", "data.sha256"
 
 # The folder may hold other people's files too, and only what has these names is ours to remove.
@@ -115,8 +115,8 @@ class Cache:
         return content
 
     def find(
-        self, name: str, source: Source, compiler: Compiler, flags: Sequence[str]
-    ) -> Library | None:
+        self, name: str, source: Source, compiler: Toolchain[Loaded], flags: Sequence[str]
+    ) -> Loaded | None:
         """Load the library if it has been built and is undamaged."""
         if not self.folder.is_absolute():  # No code is ever loaded from the working folder.
             return None
@@ -124,15 +124,17 @@ class Cache:
         try:
             # The loader would crash on a library that was cut short, so it must not see one.
             text = _text(entry / compiler.source_name)
-            if _checksum(entry, source, text) == (entry / _CHECKSUM).read_bytes():
+            if _checksum(entry, source, text, compiler) == (entry / _CHECKSUM).read_bytes():
                 with contextlib.suppress(OSError):  # The cache may be read-only.
                     os.utime(entry)
-                return Library(entry / _LIBRARY, entry / _INTERFACE)
+                return compiler.load(entry, text, flags)
         except OSError:
             pass
         return None
 
-    def load(self, name: str, source: Source, compiler: Compiler, flags: Sequence[str]) -> Library:
+    def load(
+        self, name: str, source: Source, compiler: Toolchain[Loaded], flags: Sequence[str]
+    ) -> Loaded:
         """Load the library, building it first if need be."""
         if library := self.find(name, source, compiler, flags):
             return library
@@ -142,7 +144,7 @@ class Cache:
         entry = scratch.with_name(_entry_name(name, source, compiler, flags))
         try:
             (scratch / compiler.source_name).write_text(text, encoding="utf-8")
-            built, log = compiler.build(scratch / compiler.source_name, scratch / _LIBRARY, flags)
+            built, log = compiler.build(scratch, text, flags)
             if not built:
                 entry = entry.with_name(f"{entry.name}.failed")
             log = log.replace(str(scratch), str(entry))
@@ -152,10 +154,9 @@ class Cache:
                 raise CompilerError(
                     f"Could not compile {entry / compiler.source_name}:\n{log.rstrip()}"
                 )
-            write_interface(text, scratch / _INTERFACE)
-            (scratch / _CHECKSUM).write_bytes(_checksum(scratch, source, text))
+            (scratch / _CHECKSUM).write_bytes(_checksum(scratch, source, text, compiler))
             # Loading before the rename means that no other process can take this copy away.
-            library = Library(scratch / _LIBRARY, scratch / _INTERFACE)
+            library = compiler.load(scratch, text, flags)
             if not self.find(name, source, compiler, flags):
                 _publish(scratch, entry)
             return library
@@ -188,14 +189,14 @@ class Cache:
         return scratch
 
 
-def _entry_name(name: str, source: Source, compiler: Compiler, flags: Sequence[str]) -> str:
+def _entry_name(name: str, source: Source, compiler: Toolchain[Any], flags: Sequence[str]) -> str:
     parts = (source.key, compiler.identity, tuple(flags), this_processor().features)
     return f"{name}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:24]}"
 
 
-def _checksum(entry: Path, source: Source, text: str) -> bytes:
+def _checksum(entry: Path, source: Source, text: str, compiler: Toolchain[Any]) -> bytes:
     """It covers the key too, so that a sound library under the wrong name does not pass."""
-    content = b"".join((entry / name).read_bytes() for name in (_LIBRARY, _INTERFACE))
+    content = b"".join((entry / name).read_bytes() for name in compiler.products)
     return _data_checksum(source.key + text, content)
 
 

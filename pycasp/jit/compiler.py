@@ -8,8 +8,10 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar, Protocol, TypeVar
 
 from pycasp.errors import CompilerError
+from pycasp.jit.library import Library, write_interface
 
 _USUAL_NAMES = ("gcc", "cc", "clang")
 
@@ -24,12 +26,41 @@ _FIELDS = (
 )
 
 
+Loaded = TypeVar("Loaded", covariant=True)
+
+
+class Toolchain(Protocol[Loaded]):
+    """What the cache needs to build a source in a folder, and to load the result."""
+
+    products: ClassVar[tuple[str, ...]]
+    """The names of the files that it makes."""
+
+    @property
+    def identity(self) -> str:
+        """Changes when the compiler does."""
+
+    @property
+    def source_name(self) -> str: ...
+
+    def build(self, folder: Path, source: str, flags: Sequence[str]) -> tuple[bool, str]:
+        """Returns whether that worked, and the log. The source is in the folder too."""
+
+    def load(self, folder: Path, source: str, flags: Sequence[str]) -> Loaded:
+        """Raises OSError if the system will not load it."""
+
+
 @dataclass(frozen=True)
 class Compiler:
+    """A program that makes shared libraries."""
+
     command: tuple[str, ...]
     identity: str
-    """Changes when the compiler does. It is read from its files, so a warm start runs nothing."""
+    """It is read from its files, so a warm start runs nothing."""
     source_name: str
+    products: ClassVar[tuple[str, ...]] = "kernel.so", "interface.py"
+
+    def __str__(self) -> str:
+        return " ".join(self.command)
 
     @classmethod
     def find(cls, setting: str | None) -> "Compiler":
@@ -55,9 +86,9 @@ class Compiler:
         stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in programs]
         return cls(command, repr((command, stamps)), source_name)
 
-    def build(self, source: Path, library: Path, flags: Sequence[str]) -> tuple[bool, str]:
-        """Compile `source`. Returns whether that worked, and the command with what it printed."""
-        command = [*self.command, *flags, "-o", str(library), str(source)]
+    def build(self, folder: Path, source: str, flags: Sequence[str]) -> tuple[bool, str]:
+        library, interface = (folder / name for name in self.products)
+        command = [*self.command, *flags, "-o", str(library), str(folder / self.source_name)]
         try:
             result = subprocess.run(
                 command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -67,7 +98,13 @@ class Compiler:
         log = f"$ {shlex.join(command)}\n{result.stdout.decode(errors='replace')}"
         if result.returncode:
             log += f"(exit status {result.returncode})\n"
-        return result.returncode == 0 and library.is_file(), log
+        if built := result.returncode == 0 and library.is_file():
+            write_interface(source, interface)
+        return built, log
+
+    def load(self, folder: Path, source: str, flags: Sequence[str]) -> Library:
+        library, interface = (folder / name for name in self.products)
+        return Library(library, interface, source)
 
 
 def _split(setting: str) -> list[str]:

@@ -8,7 +8,7 @@ cffi refuses an array of the wrong element type.
 import os
 import re
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import _cffi_backend
 import numpy as np
@@ -27,15 +27,6 @@ _ELEMENTS = {
 _NEVER_UNLOADED: list[Any] = []
 
 
-class Remote(Protocol):
-    """An array in a device's memory."""
-
-    address: int
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    host: NDArray[np.int64] | None
-
-
 def write_interface(source: str, path: Path) -> None:
     """As a Python module, so that loading the library needs no parser of C."""
     import cffi
@@ -49,7 +40,8 @@ def write_interface(source: str, path: Path) -> None:
 class Library:
     """A loaded shared library. Raises OSError if the system will not load it."""
 
-    def __init__(self, path: Path, interface: Path) -> None:
+    def __init__(self, path: Path, interface: Path, source: str) -> None:
+        self.source = source
         exec(interface.read_bytes(), module := dict[str, Any]())
         self._ffi: _cffi_backend.FFI = module["ffi"]
         self._elements = {dtype: self._ffi.typeof(name) for dtype, name in _ELEMENTS.items()}
@@ -64,15 +56,7 @@ class Library:
         return result
 
     def _convert(self, argument: Any) -> object:
-        if isinstance(argument, np.ndarray):
-            return self._array(argument)
-        return self._remote(argument) if hasattr(argument, "address") else argument
-
-    def _remote(self, array: Remote) -> tuple[object, int, int, object]:
-        rows, columns = array.shape if len(array.shape) != 1 else (*array.shape, 1)
-        data = self._ffi.cast(_ELEMENTS[array.dtype].replace("[]", " *"), array.address)
-        host = self._ffi.NULL if array.host is None else self._array(array.host)[0]
-        return data, rows, columns, host
+        return self._array(argument) if isinstance(argument, np.ndarray) else argument
 
     def _array(self, array: NDArray[Any]) -> tuple[object, int, int]:
         flags, shape = array.flags, array.shape

@@ -6,10 +6,7 @@ from pycasp.backends.base import Hardware, Target
 from pycasp.backends.device import GPU
 
 _MAX_FIXED_FEATURES = 128  # Wider models share one library, which takes the count at run time.
-
-
-WARP, WARPS = 32, 8
-"""The threads in a GPU's warp, and the warps in our blocks."""
+_MAX_SLAB = 32
 
 
 class RegisterBlock(NamedTuple):
@@ -27,6 +24,10 @@ def fixed_features(n_features: int) -> int | None:
     return n_features if n_features <= _MAX_FIXED_FEATURES else None
 
 
+def parts_of(count: int, size: int) -> int:
+    return -(-count // size)
+
+
 def bucket(count: int) -> int:
     """The power of 2 that a count is rounded up to, so that similar counts share a choice."""
     return 1 << (count - 1).bit_length()
@@ -41,7 +42,7 @@ def lanes(target: Target, itemsize: int) -> int:
 
 
 def number_variables(target: Hardware, itemsize: int) -> dict[str, object]:
-    """What `vector.h.mako` or `launch.h.mako` is rendered with."""
+    """What `vector.h.mako` or `kernel.h.mako` is rendered with."""
     real = "float" if itemsize == 4 else "double"
     if isinstance(target, GPU):
         return {"real": real}
@@ -57,12 +58,12 @@ def row_variables(
 
 def shared_budget(gpu: GPU) -> int:
     """The shared memory for one block. Where a card has much, several blocks should fit."""
-    return max(gpu.shared_bytes // 3, 48 << 10)
+    return min(max(gpu.shared_bytes // 3, 48 << 10), gpu.shared_bytes)
 
 
-def warp_rows(itemsize: int) -> int:
+def warp_rows(gpu: GPU, itemsize: int) -> int:
     """The rows of a GPU's tile, when each lane loads 16 bytes of a column at once."""
-    return WARP * 16 // itemsize
+    return gpu.warp * 16 // itemsize
 
 
 def tile_variables(
@@ -70,11 +71,14 @@ def tile_variables(
 ) -> dict[str, object]:
     """What `tiles.h.mako` is rendered with, for warps that stage so many numbers for a column.
 
-    Kernels keep at most one result for each row and each of a warp's `height`, or three.
+    Kernels keep at most one result for each row and each of a warp's `height`, or three, and a
+    term of a sum for each thread.
     """
-    column = (tile_rows + tile_rows // WARP + WARPS * staged) * itemsize
-    besides = tile_rows * (8 + WARPS * max(height, 3) * itemsize) + 256
+    column = (tile_rows + tile_rows // gpu.warp + gpu.warps * staged) * itemsize
+    besides = tile_rows * (8 + gpu.warps * max(height, 3) * itemsize) + 8 * gpu.threads + 256
     widest = (shared_budget(gpu) - besides) // column
-    slab = n_features if n_features and n_features <= widest else min(widest - widest % 8, WARP)
+    slab = (
+        n_features if n_features and n_features <= widest else min(widest - widest % 8, _MAX_SLAB)
+    )
     tiling = {"n_features": n_features, "tile_rows": tile_rows, "height": height, "slab": slab}
     return number_variables(gpu, itemsize) | tiling

@@ -1,4 +1,7 @@
-"""Arrays that another library keeps on the GPU. On a card they are CuPy's."""
+"""Arrays that another library keeps on the GPU. On a card they are CuPy's.
+
+OpenCL has no such interface, so there they are our own, as a Pipeline hands them on.
+"""
 
 from functools import partial
 
@@ -28,6 +31,9 @@ def put(gpu):
     def put(array, view=lambda array: array):
         if gpu.name == "cuda-sim":
             return Foreign(gpu.device, array, view)
+        if gpu.name == "opencl":
+            part = view(array)
+            return gpu.device.upload(part) if part.size and part.dtype.kind == "f" else part
         import cupy
 
         return view(cupy.asarray(array))

@@ -179,7 +179,7 @@ def test_a_failed_launch_is_a_clear_error_that_changes_no_model(gpu, monkeypatch
     model = gmm_of(START)
 
     def fail_from_now_on(step):
-        monkeypatch.setattr("pycasp.jit.library.Library.call", lambda *_: "an illegal access")
+        monkeypatch.setattr(gpu, "_start", lambda *_: "an illegal access")
 
     with pytest.raises(BackendError, match=r"gmm_accumulate failed on the GPU.*an illegal access"):
         model.train(X, callback=fail_from_now_on, **steps(3))

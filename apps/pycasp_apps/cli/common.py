@@ -51,7 +51,7 @@ def configuration_options() -> list[click.Parameter]:
         click.Option([flag], metavar=metavar, help=text, callback=remember, expose_value=False)
         for flag, metavar, text in [
             ("--config", "FILE", "A YAML configuration file."),
-            ("--backend", "NAME", "auto, openmp, cuda, cuda-sim or numpy."),
+            ("--backend", "NAME", "auto, openmp, cuda, opencl, cuda-sim or numpy."),
         ]
     ]
 

@@ -96,7 +96,7 @@ def apply_stencil(
         return np.empty(shape, dtype) if out is None else out
     height, width = (1, *shape)[-2:]
     spec = spec or _spec(backend, lowered, operands, boundary)
-    given = _arguments(backend, lowered, operands, order, [k for k, _, _ in lowered.program.taps])
+    given = _arguments(backend, lowered, operands, order, lowered.program.tapped_inputs)
     direct = None if out is None else operands.output(backend, out, order, (height, width))
     values = backend.empty((height, width), dtype) if direct is None else direct
     limit = _elements_per_launch(backend, lowered)

@@ -4,7 +4,7 @@ A program is a straight line of steps. Loops are unrolled, calls are inlined, an
 branch are worked out and one selected. A step gives a number or a truth, and refers to its operands
 by their places. `interpret` defines what each operation means.
 
-The C serves OpenMP and CUDA alike. Each has a header, `custom/python.h.mako`, that defines the
+The C serves OpenMP and GPUs alike. Each has a header, `custom/python.h.mako`, that defines the
 types `number` and `truth` and the `py_` functions: on vectors for the one, and on single values for
 the other. None of the user's text, not even a name, gets into the source.
 """
@@ -69,6 +69,15 @@ class Step(NamedTuple):
     rows and columns. Of a "literal", its `float.hex`. Of a "truth", its value."""
 
 
+class Reach(NamedTuple):
+    """How far a stencil's taps lie from its result."""
+
+    up: int
+    down: int
+    left: int
+    right: int
+
+
 @dataclass(frozen=True)
 class Program:
     steps: tuple[Step, ...]
@@ -97,6 +106,15 @@ class Program:
     @cached_property
     def taps(self) -> list[tuple[int, int, int]]:
         return sorted(step.detail for step in self.steps if step.operation == "tap")
+
+    @cached_property
+    def reach(self) -> Reach:
+        _, rows, columns = zip((0, 0, 0), *self.taps, strict=True)
+        return Reach(-min(rows), max(rows), -min(columns), max(columns))
+
+    @cached_property
+    def tapped_inputs(self) -> list[int]:
+        return sorted({k for k, _, _ in self.taps})
 
     @cached_property
     def plain_inputs(self) -> list[int]:

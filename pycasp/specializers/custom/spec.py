@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from pycasp.backends.base import Choice, Hardware
 from pycasp.backends.device import GPU
+from pycasp.specializers.custom.gpu import ElementwiseLaunchers, Rectangles, StencilLaunchers
 from pycasp.specializers.custom.program import Program, c_variables
 from pycasp.specializers.custom.twins import ElementwiseTwins, StencilTwins
-from pycasp.specializers.shapes import WARP, WARPS, number_variables
+from pycasp.specializers.shapes import number_variables
 
 _MAX_LINE = 64
 
@@ -32,6 +33,10 @@ class ElementwiseSpec:
     @property
     def twins(self) -> object:
         return ElementwiseTwins(self.program)
+
+    @property
+    def launchers(self) -> object:
+        return ElementwiseLaunchers()
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
         return _template_variables(self, target) | {"n_ways": self.ways}
@@ -64,17 +69,24 @@ class StencilSpec:
     def twins(self) -> object:
         return StencilTwins(self.program, self.boundary)
 
+    @property
+    def launchers(self) -> object:
+        return StencilLaunchers(self.program)
+
     def variables(self, target: Hardware) -> Mapping[str, object]:
+        reach = {side.upper(): distance for side, distance in self.program.reach._asdict().items()}
+        shared = _template_variables(self, target) | {"boundary": self.boundary, "reach": reach}
+        if isinstance(target, GPU):
+            shapes = Rectangles.of(self.program, self.itemsize, target)
+            room, tapped = max(shapes.areas.values()), self.program.tapped_inputs
+            return shared | {"results": shapes.results, "room": room, "tapped": tapped}
         lines: list[Line] = []
         for k, row, column in self.program.taps:
             if lines and lines[-1][:2] == (k, row) and column - lines[-1].first < _MAX_LINE:
                 lines[-1] = lines[-1]._replace(last=column)
             else:
                 lines.append(Line(k, row, column, column))
-        _, rows, columns = zip((0, 0, 0), *self.program.taps, strict=True)
-        reach = {"UP": -min(rows), "DOWN": max(rows), "LEFT": -min(columns), "RIGHT": max(columns)}
-        own = {"boundary": self.boundary, "lines": lines, "reach": reach}
-        return _template_variables(self, target) | own
+        return shared | {"lines": lines}
 
 
 FunctionSpec = ElementwiseSpec | StencilSpec
@@ -106,8 +118,10 @@ class Shape:
 
     def candidates(self, target: Hardware) -> list[FunctionSpec]:
         program, itemsize = self.program, self.itemsize
-        tiles, ways = [WARP * WARPS], [1]
-        if not isinstance(target, GPU):
+        ways = [1]
+        if isinstance(target, GPU):
+            tiles = [target.threads]
+        else:
             tiles = [1024, 256, 2048]
             if program.n_calls:  # Each is one long chain of latencies.
                 ways = [n for n in (4, 2, 1) if 8 * n <= target.vector_registers]

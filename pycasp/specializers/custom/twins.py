@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycasp.specializers.custom.program import Program, Step, Values, interpret
+from pycasp.specializers.shapes import parts_of
 
 KINDS = ("sum", "min", "max")
 
@@ -37,23 +38,23 @@ class Plan(NamedTuple):
 
     @classmethod
     def of(cls, outer: int, length: int, inner: int, tile: int) -> "Plan":
-        chunks = _parts(inner, tile)
-        columns = inner if chunks == 1 else _parts(inner, 16 * chunks) * 16  # Whole vectors.
-        slices = _parts(_ENOUGH_PIECES, outer * chunks)
-        rows = min(max(_parts(length, slices), _PIECE // columns, _MIN_ROWS), length)
+        chunks = parts_of(inner, tile)
+        columns = inner if chunks == 1 else parts_of(inner, 16 * chunks) * 16  # Whole vectors.
+        slices = parts_of(_ENOUGH_PIECES, outer * chunks)
+        rows = min(max(parts_of(length, slices), _PIECE // columns, _MIN_ROWS), length)
         return cls(outer, length, inner, max(_PIECE // (length * columns), 1), rows, columns)
 
     @property
     def n_slices(self) -> int:
-        return _parts(self.length, self.rows)
+        return parts_of(self.length, self.rows)
 
     @property
     def n_pieces(self) -> int:
-        return _parts(self.outer, self.group) * self.n_slices * _parts(self.inner, self.columns)
+        return parts_of(self.outer, self.group) * self.n_slices * parts_of(self.inner, self.columns)
 
     def piece(self, number: int) -> tuple[range, range, range]:
         """Its outer indices, rows and columns."""
-        number, chunk = divmod(number, _parts(self.inner, self.columns))
+        number, chunk = divmod(number, parts_of(self.inner, self.columns))
         group, part = divmod(number, self.n_slices)
         return (
             range(self.outer)[group * self.group :][: self.group],
@@ -66,10 +67,6 @@ def spans(count: int, step: int) -> Iterator[tuple[int, int]]:
     """range(count), as starts and stops."""
     step = max(step, 1)
     return ((start, min(start + step, count)) for start in range(0, count, step))
-
-
-def _parts(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from pycasp.backends.base import Choice, Hardware
 from pycasp.backends.device import GPU
 from pycasp.specializers.arguments import Doubles, is_number, one_of, whole_number
 from pycasp.specializers.features import twins
-from pycasp.specializers.shapes import lanes, number_variables, shared_budget
+from pycasp.specializers.features.gpu import SpectraLaunchers, fit_in_shared
+from pycasp.specializers.shapes import lanes, number_variables
 
 _MIN_HZ = 20.0
 _MIN_CEPSTRAL_FILTERS = 24
@@ -136,6 +137,10 @@ class SpectraSpec:
         return twins
 
     @property
+    def launchers(self) -> object:
+        return SpectraLaunchers(self.n_fft, self.frames)
+
+    @property
     def work(self) -> int:
         """What one frame costs, in float32 multiply-adds. It is bound by loads and stores."""
         return 2 * self.n_fft * self.n_fft.bit_length() * self.itemsize
@@ -148,7 +153,7 @@ class SpectraSpec:
             "energy_floor": twins.ENERGY_FLOOR,
         }
         if isinstance(target, GPU):
-            fits = self.n_fft * self.itemsize <= shared_budget(target)
+            fits = fit_in_shared(target, self.frames, self.n_fft, self.itemsize)
             return variables | {"frames": self.frames, "in_shared": fits}
         return variables | {"lanes": self.frames, "share": self.share}
 
@@ -171,8 +176,8 @@ class Shape:
     def candidates(self, target: Hardware) -> list[SpectraSpec]:
         """Fewer frames can be faster, if they then fit in the nearest cache."""
         if isinstance(target, GPU):
-            room = shared_budget(target) // (self.n_fft * self.itemsize)
-            counts = [n for n in (16, 8, 4, 2) if n < room] or [1]
+            shape = self.n_fft, self.itemsize
+            counts = [n for n in (16, 8, 4, 2) if fit_in_shared(target, n, *shape)] or [1]
             return [SpectraSpec(self.n_fft, self.itemsize, n) for n in counts]
         widths = [
             n for n in (16, 8, 4, 2) if 16 // self.itemsize <= n <= lanes(target, self.itemsize)

@@ -14,6 +14,7 @@ from pycasp.backends.device import DeviceArray
 from pycasp.composition.memory import share_constant
 from pycasp.specializers.arguments import is_number, whole_number
 from pycasp.specializers.features import twins
+from pycasp.specializers.features.gpu import TrajectoryLaunchers
 from pycasp.specializers.features.recipe import Recipe
 from pycasp.specializers.shapes import number_variables
 
@@ -30,6 +31,10 @@ class TrajectoriesSpec:
     @property
     def twins(self) -> object:
         return twins
+
+    @property
+    def launchers(self) -> object:
+        return TrajectoryLaunchers()
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
         return number_variables(target, 4)

@@ -15,7 +15,6 @@ from pycasp.specializers.gmm.records import Parameters
 from pycasp.specializers.gmm.spec import GMMSpec
 from pycasp.specializers.rows import Rows
 from pycasp.specializers.shapes import (
-    WARP,
     RegisterBlock,
     bucket,
     bucket_name,
@@ -48,8 +47,12 @@ class Shape:
         return f"GMM, {self.covariance}, {precision}, D = {self.n_features}, M = {components}"
 
     def rule(self, target: Hardware) -> Choice[GMMSpec]:
-        """Drawn from timings like those of `benchmarks/variants.py`."""
-        if self.covariance == "full" and self.max_components <= 2 and self.n_features >= 16:
+        """Drawn from timings like those of `benchmarks/variants.py`.
+
+        On a GPU, V4 would have only 32 blocks for each component, where the fused sums fill it.
+        """
+        are_few = self.covariance == "full" and self.max_components <= 2 and self.n_features >= 16
+        if are_few and not isinstance(target, GPU):
             reason = "by rule: too few components to repay forming the products once for all"
             return Choice(self.spec("V4", target), reason)
         reason = "by rule: it stores no posteriors, and its components share their products"
@@ -60,22 +63,22 @@ class Shape:
         if isinstance(target, GPU):
             half = RegisterBlock(fused.costs.height, fused.costs.vectors // 2)
             tilings = [fused, replace(fused, tile_rows=fused.tile_rows // 2, costs=half)]
+            parts = [128, max(target.full_grid // self.max_components, 1)]
         else:
             low = _MIN_TILE_VECTORS * lanes(target, self.itemsize)
             tilings = [replace(fused, tile_rows=n) for n in (32, 64, 128) if n >= low]
             tilings.append(replace(fused, costs=self._blocks(target)[1]))
-        return [
-            *tilings,
-            *(self.spec(variant, target) for variant in ("V1", "V2", "V3", "V4")),
-            replace(self.spec("V4", target), row_parts=128),
-        ]
+            parts = [128]
+        variants = [self.spec(variant, target) for variant in ("V1", "V2", "V3", "V4")]
+        finer = {replace(variants[-1], row_parts=n) for n in parts if n > variants[-1].row_parts}
+        return [*tilings, *variants, *sorted(finer, key=lambda spec: spec.row_parts)]
 
     @functools.lru_cache(maxsize=256)  # noqa: B019 (a Shape is four numbers)
     def spec(self, variant: str, target: Hardware) -> GMMSpec:
         """One variant, with the rule's tile sizes."""
         if isinstance(target, GPU):  # A thread's block is so many components by so many rows.
-            tile_rows = warp_rows(self.itemsize)
-            costs = RegisterBlock(4 if self.covariance == "diag" else 1, tile_rows // WARP)
+            tile_rows = warp_rows(target, self.itemsize)
+            costs = RegisterBlock(4 if self.covariance == "diag" else 1, tile_rows // target.warp)
         else:
             tile_rows, costs = 64, self._blocks(target)[0]
         n_features = fixed_features(self.n_features)

@@ -208,7 +208,8 @@ class Full(Covariance):
         return np.diag(variances)
 
 
-DIAGONAL, FULL = Diagonal(), Full()
+DIAGONAL: Diagonal = Diagonal()
+FULL: Full = Full()
 TYPES = {form.name: form for form in (DIAGONAL, FULL)}
 
 

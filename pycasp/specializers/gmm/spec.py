@@ -7,6 +7,7 @@ from pycasp.backends.base import Hardware, Target
 from pycasp.backends.device import GPU
 from pycasp.specializers.feed import Job, whole_tiles
 from pycasp.specializers.gmm.covariance import TYPES
+from pycasp.specializers.gmm.gpu import Launchers
 from pycasp.specializers.gmm.terms import limits
 from pycasp.specializers.gmm.twins import TWINS
 from pycasp.specializers.shapes import RegisterBlock, lanes, row_variables, tile_variables
@@ -46,6 +47,10 @@ class GMMSpec:
     def twins(self) -> object:
         return TWINS[self.covariance]
 
+    @property
+    def launchers(self) -> object:
+        return Launchers(self.variant, self.tile_rows, self.costs.height, self.row_parts)
+
     def work(self, n_components: int, n_features: int) -> int:
         """What one row of an EM step costs, in float32 multiply-adds."""
         return n_components * (2 * self.n_cells(n_features) + _EXP_WORK) * self.itemsize // 4
@@ -65,7 +70,7 @@ class GMMSpec:
         return self.covariance == "diag" or self.n_features <= _MAX_FACTORED_FEATURES
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
-        own = {"covariance": self.covariance, "variant": self.variant, "row_parts": self.row_parts}
+        own = {"covariance": self.covariance, "variant": self.variant}
         if isinstance(target, GPU):
             height = self.costs.height
             staged = 3 * height if self.covariance == "diag" else 9  # As in `Costs`.
@@ -78,6 +83,7 @@ class GMMSpec:
         overhead = (30 + panel_vectors) / self.tile_rows
         return {
             **own,
+            "row_parts": self.row_parts,
             **row_variables(target, self.itemsize, self.n_features, self.tile_rows),
             "costs": self.costs,
             "limits": limits(self.itemsize) if self.takes_steps(target) else {},

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pycasp.backends.base import Choice, Hardware
 from pycasp.backends.device import GPU
 from pycasp.specializers.kmeans import twins
+from pycasp.specializers.kmeans.gpu import Launchers
 from pycasp.specializers.shapes import (
-    WARP,
     RegisterBlock,
     bucket,
     bucket_name,
@@ -37,6 +37,10 @@ class KMeansSpec:
     @property
     def twins(self) -> object:
         return twins
+
+    @property
+    def launchers(self) -> object:
+        return Launchers(self.tile_rows, self.block.height)
 
     def work(self, n_centres: int, n_features: int) -> int:
         """The most that one row costs, in float32 multiply-adds."""
@@ -72,8 +76,8 @@ class Shape:
 
     def candidates(self, target: Hardware) -> list[KMeansSpec]:
         if isinstance(target, GPU):
-            rows = warp_rows(self.itemsize)
-            tilings = [(rows, RegisterBlock(4, rows // WARP))]
+            rows = warp_rows(target, self.itemsize)
+            tilings = [(rows, RegisterBlock(4, rows // target.warp))]
         else:
             vectors = 4 if target.vector_registers >= 32 else 2
             tiles = [n for n in (64, 32, 128) if n >= vectors * lanes(target, self.itemsize)]

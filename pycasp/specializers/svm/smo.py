@@ -9,9 +9,9 @@ import numpy as np
 from pycasp.backends.base import Backend, Buffer, Target
 from pycasp.backends.device import GPU
 from pycasp.specializers.arguments import Doubles, Indices
+from pycasp.specializers.svm import gpu
 from pycasp.specializers.svm.kernel import Kernel
 from pycasp.specializers.svm.layout import Layout, Points
-from pycasp.specializers.svm.spec import MAX_GPU_VARIABLES
 from pycasp.specializers.svm.sums import Sums, Weights, can_collapse, collapse
 from pycasp.specializers.svm.table import Table
 
@@ -21,6 +21,7 @@ _SECONDS_FOR_A_LAUNCH = 0.1  # Python sees Ctrl-C between launches.
 # A worker that could not cache one row in so many would do more harm than good.
 _ROWS_FOR_EACH_CACHED = 6
 _VECTORS_OF_A_WORKER, _MIN_CACHED_ROWS, _PADDING = 11, 8, 64
+_SHARE_OF_A_DEVICE = 1 / 8  # Of its memory, for the workers. The cache's size is about the host's.
 
 
 class State(NamedTuple):
@@ -73,7 +74,8 @@ class Task:
     def max_variables(self) -> int:
         """The most variables whose kernel rows all fit. A quarter of the cache is for packing."""
         limit = math.isqrt(self.cache_bytes * 3 // 4 // self.layout.spec.itemsize)
-        return min(limit, MAX_GPU_VARIABLES) if isinstance(self.backend.target, GPU) else limit
+        target = self.backend.target
+        return min(limit, gpu.max_variables(target)) if isinstance(target, GPU) else limit
 
     def extremes(self, state: State) -> tuple[Doubles, Doubles]:
         """The gradients of those that may rise, and of those that may fall. Others never win."""
@@ -150,9 +152,11 @@ class Solver:
     def _works(self, n: int, n_problems: int) -> tuple[int, int]:
         """How many workers there are for problems of up to n variables, and the words of each."""
         backend, itemsize = self._task.backend, self._task.layout.spec.itemsize
-        if isinstance(backend.target, GPU):  # Each holds a whole matrix.
+        if (device := backend.device) is not None:  # Each holds a whole matrix.
             words = n * n * itemsize // 8 + _PADDING
-            limit = min(4 * backend.target.multiprocessors, self._own_bytes // (8 * words))
+            limit = min(
+                device.target.full_grid, int(device.capacity * _SHARE_OF_A_DEVICE) // (8 * words)
+            )
             return max(min(limit, n_problems), 1), words
 
         min_bytes = n * n * itemsize // _ROWS_FOR_EACH_CACHED + 1

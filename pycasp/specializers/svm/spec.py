@@ -7,19 +7,16 @@ from pycasp.backends.base import Hardware, Target
 from pycasp.backends.device import GPU
 from pycasp.specializers.custom.program import Program, c_variables
 from pycasp.specializers.shapes import (
-    WARP,
     RegisterBlock,
     lanes,
     row_variables,
     tile_variables,
     warp_rows,
 )
+from pycasp.specializers.svm.gpu import Launchers, max_variables, pivots_of_a_warp
 from pycasp.specializers.svm.twins import Twins
 
 _TILE_VECTORS = 8
-
-MAX_GPU_VARIABLES = 2048
-"""The most variables that one block keeps in its registers."""
 
 
 @dataclass(frozen=True)
@@ -51,18 +48,22 @@ class SVMSpec:
     def twins(self) -> object:
         return Twins(self.kernel, self.product == "direct", self.term)
 
+    @property
+    def launchers(self) -> object:
+        return Launchers(self.itemsize)
+
     def tile_rows(self, target: Target) -> int:
         return _TILE_VECTORS * lanes(target, self.itemsize)
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
         if isinstance(target, GPU):
-            height, rows = 32 // self.itemsize, warp_rows(self.itemsize)
+            height, rows = pivots_of_a_warp(self.itemsize), warp_rows(target, self.itemsize)
             return tile_variables(target, self.itemsize, self.n_features, rows, height, height) | {
                 "kernel": self.kernel,
                 "direct": self.product == "direct",
                 "csr": self.csr,
-                "max_variables": MAX_GPU_VARIABLES,
-                **self._term_variables(height * rows // WARP),
+                "max_variables": max_variables(target),
+                **self._term_variables(height * rows // target.warp),
             }
         block = RegisterBlock(6, 4) if target.vector_registers >= 32 else RegisterBlock(6, 2)
         block = block._replace(height=2) if self.term else block  # The term needs registers too.

@@ -2,8 +2,9 @@
 /* ---- Boundaries: ${boundary} */
 
 /* How far the taps reach. */
-__attribute__((unused)) static const int64_t
-    ${", ".join(f"{side} = {distance}" for side, distance in reach.items())};
+% for side, distance in reach.items():
+#define ${side} ((int64_t)${distance})
+% endfor
 
 /* The index that stands for i on an axis of n elements, or -1 for the constant. */
 ${qualifier} int64_t within(int64_t i, int64_t n)

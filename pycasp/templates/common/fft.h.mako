@@ -2,7 +2,8 @@
  * A frame of N real samples is taken as N / 2 complex ones, and transformed in place, by decimation
  * in frequency with radix 4. That leaves bin k at order[k], which is k with its bits reversed.
  *
- * The includer says what a `value` is, and that a frame's values are APART apart.
+ * The includer says what a `value` is, that a frame's values are APART apart, and which memory a
+ * FRAME is in. The tables are GLOBAL.
  * turns[k] = exp(-2 pi i k / N). */
 
 enum { N = ${n_fft}, HALF = N / 2 };
@@ -14,8 +15,8 @@ typedef struct { value re, im; } Complex;
 typedef struct { real re, im; } Turn;
 
 INLINE Complex complex_of(value re, value im) { const Complex z = {re, im}; return z; }
-INLINE Complex get(const value *x, int k) { return complex_of(x[RE(k)], x[IM(k)]); }
-INLINE void put(value *x, int k, Complex z) { x[RE(k)] = z.re, x[IM(k)] = z.im; }
+INLINE Complex get(FRAME const value *x, int k) { return complex_of(x[RE(k)], x[IM(k)]); }
+INLINE void put(FRAME value *x, int k, Complex z) { x[RE(k)] = z.re, x[IM(k)] = z.im; }
 INLINE Complex plus(Complex a, Complex b) { return complex_of(a.re + b.re, a.im + b.im); }
 INLINE Complex minus(Complex a, Complex b) { return complex_of(a.re - b.re, a.im - b.im); }
 INLINE value power_of(Complex z) { return z.re * z.re + z.im * z.im; }
@@ -26,7 +27,7 @@ INLINE Complex turned(Complex z, Turn w)
 }
 
 /* Butterfly t, of HALF / 4, in the stage whose transforms have this `span`. */
-INLINE void butterfly_of_4(value *x, const Turn *turns, unsigned span, unsigned t)
+INLINE void butterfly_of_4(FRAME value *x, GLOBAL const Turn *turns, unsigned span, unsigned t)
 {
     const unsigned q = span / 4, j = t & (q - 1), k = 4 * (t - j) + j, angle = j * (N / span);
     const Complex a = get(x, k), b = get(x, k + q), c = get(x, k + 2 * q), d = get(x, k + 3 * q);
@@ -41,7 +42,7 @@ INLINE void butterfly_of_4(value *x, const Turn *turns, unsigned span, unsigned 
 /* Butterfly t, of HALF / 2, in a last stage that is due if HALF is not a power of 4. */
 enum { ENDS_IN_PAIRS = ${n_fft.bit_length() % 2} };
 
-INLINE void butterfly_of_2(value *x, int t)
+INLINE void butterfly_of_2(FRAME value *x, int t)
 {
     const Complex a = get(x, 2 * t), b = get(x, 2 * t + 1);
     put(x, 2 * t, plus(a, b));
@@ -49,7 +50,7 @@ INLINE void butterfly_of_2(value *x, int t)
 }
 
 /* Puts the real frame's power in the bins k and HALF - k over their real parts. 0 < k <= HALF / 2. */
-INLINE void find_powers(value *x, const Turn *turns, const int64_t *order, int k)
+INLINE void find_powers(FRAME value *x, GLOBAL const Turn *turns, GLOBAL const int64_t *order, int k)
 {
     const int low = order[k], high = order[HALF - k];
     const Complex a = get(x, low), b = get(x, high), even = complex_of(a.re + b.re, a.im - b.im);
@@ -59,7 +60,7 @@ INLINE void find_powers(value *x, const Turn *turns, const int64_t *order, int k
 }
 
 /* The power in bin k, from 0 to HALF, once `find_powers` has done all those between. */
-INLINE value power_in(const value *x, const int64_t *order, int k)
+INLINE value power_in(FRAME const value *x, GLOBAL const int64_t *order, int k)
 {
     if (k % HALF)
         return x[RE(order[k])];
@@ -73,19 +74,17 @@ INLINE value power_in(const value *x, const int64_t *order, int k)
  * ends early if there are no filters, or no coefficients. */
 typedef struct {
     int64_t hop, window, n_filters, n_coefficients;
-    const real *taper;  /* (window) */
-    const Turn *turns;
-    const int64_t *order, *starts, *bins;
-    const real *gains;
-    const real *dct;    /* (filters, coefficients) */
+    GLOBAL const real *taper;  /* (window) */
+    GLOBAL const Turn *turns;
+    GLOBAL const int64_t *order, *starts, *bins;
+    GLOBAL const real *gains;
+    GLOBAL const real *dct;    /* (filters, coefficients) */
 } Recipe;
 
-#define RECIPE {hop, taper.rows, dct.rows, dct.columns, taper.data, (const Turn *)turns.data, \
-                order.data, starts.data, bins.data, gains.data, dct.data}
 #define PRE_EMPHASIS (real)${pre_emphasis}
 #define ENERGY_FLOOR (real)${energy_floor}
 
-INLINE value energy_in(const Recipe *recipe, const value *x, int f)
+INLINE value energy_in(const Recipe *recipe, FRAME const value *x, int f)
 {
     value sum = {0};
     for (int64_t k = recipe->starts[f]; k < recipe->starts[f + 1]; k++)

@@ -29,4 +29,4 @@ ${qualifier} Piece piece_of(Plan plan, int64_t number)
     return p;
 }
 
-${qualifier} double identity(int kind) { return kind == SUM ? 0 : kind == MIN ? INFINITY : -INFINITY; }
+${qualifier} float identity(int kind) { return kind == SUM ? 0 : kind == MIN ? INFINITY : -INFINITY; }

@@ -1,4 +1,4 @@
-<%namespace file="/common/inputs.mako" import="parameters, operands"/>\
+<%namespace file="custom/inputs.mako" import="parameters, operands"/>\
 /* A user's function f of ${n_inputs} numbers, in ${real}.
  *
  *   map_values:     out[i] = f(x0[i], x1[i], ...), for first <= i < last

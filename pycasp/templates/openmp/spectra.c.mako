@@ -14,6 +14,9 @@
 <%include file="arrays.h.mako"/>
 <%include file="vector.h.mako"/>
 
+#define FRAME
+#define GLOBAL
+
 typedef vec value;
 enum { APART = 1 };
 
@@ -95,7 +98,9 @@ EXPORT int spectra(
     index_array order, index_array starts, index_array bins, ${real}_array gains,
     ${real}_array dct, float_array out)
 {
-    const Recipe recipe = RECIPE;
+    const Recipe recipe = {hop, taper.rows, dct.rows, dct.columns, taper.data,
+                           (const Turn *)turns.data, order.data, starts.data, bins.data, gains.data,
+                           dct.data};
     bool failed = false;
 
     #pragma omp parallel num_threads(out.rows > SHARE ? threads : 1) reduction(|| : failed)

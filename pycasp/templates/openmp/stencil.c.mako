@@ -1,4 +1,4 @@
-<%namespace file="/common/inputs.mako" import="parameters, operands"/>\
+<%namespace file="custom/inputs.mako" import="parameters, operands"/>\
 /* A user's stencil f, in ${real}: out[i, j] = f at (i, j), for top <= i < bottom and left <= j < right.
  * The inputs that it indexes are row-major, and have the shape of `out`.
  *

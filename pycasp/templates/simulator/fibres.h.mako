@@ -12,8 +12,8 @@ static int n_made;
 static void *scheduler[5];
 static void (*body)();
 
-enum Place { THREAD, BLOCK, THREADS, GRID };
-static struct Index { unsigned x, y, z; } places[4];
+enum Place { OF_THREAD, OF_BLOCK, OF_GRID };
+static struct Index { unsigned x, y, z; } places[3];
 
 /* It is `const` because, for any one fibre, its answer never changes within a kernel. */
 UNCHECKED __attribute__((const, noinline)) static Index place(Place which) { return places[which]; }
@@ -40,7 +40,7 @@ static void fault(const char *format, ...)
         va_end(values);
         if (running)
             snprintf(message + n, sizeof message - n, ", in thread %u of block (%u, %u, %u)",
-                     places[THREAD].x, places[BLOCK].x, places[BLOCK].y, places[BLOCK].z);
+                     places[OF_THREAD].x, places[OF_BLOCK].x, places[OF_BLOCK].y, places[OF_BLOCK].z);
     }
     failed = true;
     if (running)
@@ -95,7 +95,6 @@ UNCHECKED static void make_fibres(int count)
 /* What the threads offered at the last barrier, and the lanes at the last step of their warp. */
 static bool any_in_block;
 static uint64_t offers[WARP];
-static unsigned votes;
 
 UNCHECKED static bool block_or(bool vote, int line)
 {
@@ -103,24 +102,13 @@ UNCHECKED static bool block_or(bool vote, int line)
     return any_in_block;
 }
 
-UNCHECKED_INLINE void wait_for_warp(unsigned mask, int line, uint64_t offer)
-{
-    if (mask != ~0u)
-        fault("line %d names only a part of its warp, which is not simulated", line);
-    wait(IN_WARP, line, offer);
-}
-
-UNCHECKED static unsigned ballot(unsigned mask, bool vote, int line)
-{
-    wait_for_warp(mask, line, vote);
-    return votes;
-}
-
 template <typename T> UNCHECKED static T shuffle_xor(unsigned mask, T value, int lanes, int line)
 {
     uint64_t bits = 0;
     memcpy(&bits, &value, sizeof value);
-    wait_for_warp(mask, line, bits);
-    memcpy(&value, offers + (places[THREAD].x % WARP ^ lanes), sizeof value);
+    if (mask != ~0u)
+        fault("line %d names only a part of its warp, which is not simulated", line);
+    wait(IN_WARP, line, bits);
+    memcpy(&value, offers + (places[OF_THREAD].x % WARP ^ lanes), sizeof value);
     return value;
 }

@@ -7,17 +7,17 @@ UNCHECKED static void run_warp(int first, int lanes)
 {
     for (const Fibre *warp = fibres + first;;) {
         for (int k = 0; k < lanes && !failed; k++) {
-            const int thread = places[THREAD].x = first + in_turn(k, lanes);
+            const int thread = places[OF_THREAD].x = first + in_turn(k, lanes);
             running = fibres + thread, stamp = epoch + thread;
             own_stack = (uintptr_t)stacks + (size_t)thread * STACK_BYTES;
             transfer(scheduler, running->resume);
         }
-        running = nullptr, votes = 0;
+        running = nullptr;
         int waiting = 0, together = 0, line = 0;
         for (int lane = 0; lane < lanes; lane++)
             if (warp[lane].state == IN_WARP) {
                 waiting++, line = warp[lane].line, together += line == warp->line;
-                votes |= (unsigned)((offers[lane] = warp[lane].offer) != 0) << lane;
+                offers[lane] = warp[lane].offer;
             }
         if (waiting && together != WARP)
             fault("some lanes of a warp skip line %d", line);
@@ -53,15 +53,11 @@ static int asked_bytes;
 
 UNCHECKED static void allow_shared(const void *kernel, int bytes)
 {
-    if (bytes > SHARED_BYTES)
-        fault("%d bytes are too much shared memory", bytes);
     asker = kernel, asked_bytes = bytes;
 }
 
 UNCHECKED static void run_grid(const void *kernel, const dim3 &grid, int threads, int bytes)
 {
-    if (threads < 1 || threads > MAX_THREADS)
-        fault("a block cannot have %d threads", threads);
     if (grid.x - 1 >= 0x7FFFFFFF || grid.y - 1 >= 0xFFFF || grid.z - 1 >= 0xFFFF)
         fault("a grid cannot be %u by %u by %u", grid.x, grid.y, grid.z);
     if (bytes > (kernel == asker ? asked_bytes : UNASKED_BYTES))
@@ -70,11 +66,11 @@ UNCHECKED static void run_grid(const void *kernel, const dim3 &grid, int threads
         return;
     make_fibres(threads);
     shared.bytes = bytes, kernel_began = epoch += STAMP_THREADS;
-    places[GRID] = {grid.x, grid.y, grid.z}, places[THREADS] = {(unsigned)threads, 1, 1};
+    places[OF_GRID] = {grid.x, grid.y, grid.z};
     for (unsigned z = 0; z < grid.z; z++)
         for (unsigned y = 0; y < grid.y; y++)
             for (unsigned x = 0; x < grid.x && !failed; x++) {
-                places[BLOCK] = {(unsigned)in_turn(x, grid.x), y, z};
+                places[OF_BLOCK] = {(unsigned)in_turn(x, grid.x), y, z};
                 run_block(threads);
             }
     if (failed)
@@ -90,4 +86,5 @@ UNCHECKED static void launch(void (*kernel)(Parameters...), dim3 grid, int threa
     current = &call;
     body = []() UNCHECKED { (*current)(); };
     run_grid((const void *)kernel, grid, threads, bytes);
+    close();
 }

@@ -1,5 +1,5 @@
 /* ---- Memory -----------------------------------------------------------------------------------
- * A thread may touch its own stack, its block's shared memory, and the arrays that its launcher was
+ * A thread may touch its own stack, its block's shared memory, and the arrays that its kernel was
  * given. Each word that can be written has a shadow, with stamps for its last write and its reads.
  *
  * A stamp is an epoch and a thread. The epoch goes up at every barrier and for every block. Two
@@ -38,7 +38,7 @@ UNCHECKED static void open(const Stream *stream)
 {
     failed = false, backwards = stream->backwards;
     if (stream->n_arrays > MAX_ARRAYS)
-        return fault("a launcher has more arrays than are simulated");
+        return fault("a kernel has more arrays than are simulated");
     for (; n_regions < stream->n_arrays; n_regions++) {
         const auto &array = stream->arrays[n_regions];
         Region &region = regions[n_regions] = {array.start, array.bytes, nullptr};
@@ -80,13 +80,8 @@ UNCHECKED_INLINE bool races(uint64_t earlier, bool is_shared)
 
 template <bool WRITES> UNCHECKED_INLINE void access(uintptr_t address, uintptr_t size)
 {
-    if (address - own_stack < STACK_BYTES)
+    if (address - own_stack < STACK_BYTES || !running)
         return;
-    if (!running) {
-        if (find(address, size))
-            fault("the host touches device memory");
-        return;
-    }
     const Region *region = region_of(address, size, WRITES);
     if (!region->shadow)
         return;

@@ -1,4 +1,4 @@
-/* The CUDA simulator. It goes before a rendered .cu file, which g++ then compiles as it is.
+/* The CUDA simulator. It goes before a template's CUDA source, which g++ then compiles as it is.
  *
  * Blocks run one after another, and each thread of a block is a fibre. It refuses what a card
  * refuses, and also what a card would get wrong only now and then: races, stray accesses, and
@@ -20,7 +20,7 @@ struct dim3 {
 };
 
 namespace sim {
-enum { MAX_THREADS = 1024, WARP = 32, SHARED_BYTES = ${gpu.shared_bytes}, UNASKED_BYTES = 48 << 10 };
+enum { MAX_THREADS = ${gpu.threads}, WARP = 32, SHARED_BYTES = ${gpu.shared_bytes}, UNASKED_BYTES = 48 << 10 };
 <%include file="fibres.h.mako"/>
 <%include file="memory.h.mako"/>
 <%include file="grids.h.mako"/>
@@ -32,26 +32,21 @@ enum { MAX_THREADS = 1024, WARP = 32, SHARED_BYTES = ${gpu.shared_bytes}, UNASKE
 #define __host__
 #define __device__
 #define __forceinline__ inline
-#define __grid_constant__
 #define __launch_bounds__(...)
 #define UNROLL
 #define UNROLL_TWICE
 #define ROLLED
 
-#define threadIdx sim::place(sim::THREAD)
-#define blockIdx sim::place(sim::BLOCK)
-#define blockDim sim::place(sim::THREADS)
-#define gridDim sim::place(sim::GRID)
+#define threadIdx sim::place(sim::OF_THREAD)
+#define blockIdx sim::place(sim::OF_BLOCK)
+#define gridDim sim::place(sim::OF_GRID)
 
-#define SHARED(Type, name) Type &name = *(Type *)sim::shared_memory
-#define LAUNCH(kernel, grid, threads, bytes, stream, ...) \
-    sim::launch(kernel, grid, threads, bytes, __VA_ARGS__)
+#define SHARED(Type) Type *shared = (Type *)sim::shared_memory
+#define LAUNCH(entry, grid, bytes, stream, ...) sim::launch(entry, grid, THREADS, bytes, __VA_ARGS__)
 
 #define __syncthreads() sim::block_or(false, __LINE__)
 #define __syncthreads_or(vote) sim::block_or(vote, __LINE__)
-#define __ballot_sync(mask, vote) sim::ballot(mask, vote, __LINE__)
 #define __shfl_xor_sync(mask, value, lanes) sim::shuffle_xor(mask, value, lanes, __LINE__)
-#define __ffs __builtin_ffs
 
 UNCHECKED static unsigned long long atomicAdd(unsigned long long *sum, unsigned long long term)
 {
@@ -62,27 +57,25 @@ UNCHECKED static unsigned long long atomicAdd(unsigned long long *sum, unsigned 
 static inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 static inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 
-% for real, f in [("float", "f"), ("double", "")]:
-% for name in ("exp", "log", "sqrt", "tanh"):
-static inline ${real} ${name}(${real} x) { return __builtin_${name}${f}(x); }
-% endfor
-static inline ${real} fma(${real} a, ${real} b, ${real} c) { return __builtin_fma${f}(a, b, c); }
-__attribute__((noinline)) static ${real} __${f or "d"}mul_rn(${real} a, ${real} b) { return a * b; }
-% endfor
-
-/* The rest of the maths is the C library's. Its header would clash with the overloads above. */
+/* The C library's maths, overloaded as CUDA's is. */
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
 <%
-    of_one = """fabs floor ceil trunc rint cbrt expm1 log2 log10 log1p sin cos tan asin acos atan sinh
-                cosh asinh acosh atanh erf erfc tgamma lgamma""".split()
-    of_two = "copysign pow atan2 hypot fmod remainder nextafter".split()
+    arities = {
+        "x": """fabs floor ceil trunc rint sqrt cbrt exp expm1 log log2 log10 log1p sin cos tan asin
+                acos atan sinh cosh tanh asinh acosh atanh erf erfc tgamma lgamma""",
+        "xy": "copysign pow atan2 hypot fmod remainder nextafter fmin fmax",
+        "xyz": "fma",
+    }
 %>\
-% for name in [*of_one, *of_two]:
-#define ${name}(...) __builtin_${name}(__VA_ARGS__)
+% for real, f in [("float", "f"), ("double", "")]:
+% for given, names in arities.items():
+% for name in names.split():
+static inline ${real} ${name}(${", ".join(f"{real} {v}" for v in given)}) \
+{ return __builtin_${name}${f}(${", ".join(given)}); }
 % endfor
-% for name in [*of_one, *of_two, "exp", "log", "sqrt", "tanh"]:
-#define ${name}f(...) __builtin_${name}f(__VA_ARGS__)
+% endfor
+__attribute__((noinline)) static ${real} __${real[0]}mul_rn(${real} a, ${real} b) { return a * b; }
 % endfor
 
 typedef sim::Stream *cudaStream_t;
@@ -91,7 +84,6 @@ enum { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
 static const char *cudaGetErrorString(cudaError_t) { return sim::message; }
 static cudaError_t cudaGetLastError() { return sim::failed ? cudaErrorLaunchFailure : cudaSuccess; }
-static cudaError_t cudaStreamSynchronize(cudaStream_t) { return sim::close(), cudaGetLastError(); }
 static cudaError_t use_device(int, cudaStream_t stream) { return sim::open(stream), cudaSuccess; }
 
 template <typename Kernel> static cudaError_t cudaFuncSetAttribute(Kernel kernel, int, int bytes)

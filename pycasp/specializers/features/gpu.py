@@ -1,0 +1,40 @@
+"""The launchers of `gpu/spectra.c.mako` and `gpu/trajectories.c.mako`."""
+
+import math
+from dataclasses import dataclass
+
+from pycasp.backends.device import GPU, DeviceArray as Array
+from pycasp.backends.gpu import Call
+from pycasp.specializers.shapes import parts_of, shared_budget
+
+_MAX_SPACE_BYTES = 1 << 26  # For frames that are too long for shared memory.
+
+
+def fit_in_shared(gpu: GPU, frames: int, n_fft: int, itemsize: int) -> bool:
+    """Whether a block has room for so many frames, as `Frames` holds them."""
+    return ((frames | 1) * n_fft + frames * gpu.warp) * itemsize <= shared_budget(gpu)
+
+
+@dataclass(frozen=True)
+class SpectraLaunchers:
+    n_fft: int
+    frames: int
+
+    def spectra(self, call: Call, samples: Array, hop: int, taper: Array, *others: Array) -> None:
+        *tables, dct, out = others
+        blocks, space = min(parts_of(len(out), self.frames), 8 * call.gpu.full_grid), 0
+        if not fit_in_shared(call.gpu, self.frames, self.n_fft, itemsize := samples.dtype.itemsize):
+            space = (self.frames | 1) * self.n_fft
+            blocks = min(blocks, call.gpu.full_grid, parts_of(_MAX_SPACE_BYTES, space * itemsize))
+        recipe = hop, len(taper), *dct.shape, taper, *tables, dct
+        spaces = call.take(blocks * space, samples.dtype)
+        call.run("find_spectra", blocks, recipe, samples, spaces, out, *out.shape)
+
+
+class TrajectoryLaunchers:
+    def warp_features(self, call: Call, x: Array, quantiles: Array, out: Array) -> None:
+        size, window = math.prod(out.shape), len(quantiles) // 2
+        call.run_threads("warp_values", size, x, *x.shape, quantiles, window, out)
+
+    def add_deltas(self, call: Call, x: Array, taps: Array, out: Array) -> None:
+        call.run_threads("filter_values", math.prod(out.shape), x, *x.shape, taps, *taps.shape, out)

@@ -1,0 +1,119 @@
+"""The launchers of `gpu/gmm.c.mako`."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from pycasp.backends.device import GPU, DeviceArray as Array
+from pycasp.backends.gpu import Call
+from pycasp.specializers.shapes import parts_of
+from pycasp.specializers.walks import Batch, Cut, Walk, batches, fold
+
+_CHUNK_ELEMENTS = 1 << 23  # The rows and posteriors that V1 to V4 hold at once.
+
+Pass = tuple[Walk, Array, Array | None]
+"""With the terms and any weights."""
+
+
+@dataclass(frozen=True)
+class Launchers:
+    variant: str
+    tile: int
+    height: int
+    row_parts: int
+
+    def gmm_score(
+        self, call: Call, x: Array, intervals: Array, offset: int, jobs: Array, terms: Array,
+        scores: Array,
+    ) -> None:  # fmt: skip
+        self._evaluate(call, Walk.of(call, x, intervals), offset, jobs, terms, scores=scores)
+
+    def gmm_predict(
+        self, call: Call, x: Array, intervals: Array, offset: int, jobs: Array, terms: Array,
+        labels: Array,
+    ) -> None:  # fmt: skip
+        self._evaluate(call, Walk.of(call, x, intervals), offset, jobs, terms, labels=labels)
+
+    def gmm_posteriors(
+        self, call: Call, x: Array, intervals: Array, offset: int, jobs: Array, terms: Array,
+        posteriors: Array,
+    ) -> None:  # fmt: skip
+        self._evaluate(call, Walk.of(call, x, intervals), offset, jobs, terms, table=posteriors)
+
+    def gmm_accumulate(
+        self, call: Call, x: Array, intervals: Array, offset: int, jobs: Array, terms: Array,
+        weights: Array, sums: Array, totals: Array,
+    ) -> None:  # fmt: skip
+        """Without rows of `sums`, it finds only the totals."""
+        walk, has_slots = Walk.of(call, x, intervals), self.variant in ("fused", "V4")
+        n_cells = sums.shape[1] if len(sums) and has_slots else 0
+        cut_of = partial(self._cut, call.gpu, walk.n_features)
+        if not (planned := batches(walk, offset, jobs, self.tile, n_cells, cut_of)):
+            return
+        tables = [call.table(batch.parts) for batch in planned]
+        n_rows = max(batch.n_rows for batch in planned)
+        norms = call.take(2 * n_rows if len(sums) else 0, x.dtype)
+        tile_totals = call.take(n_rows // self.tile, np.float64)
+        slots = call.take(max(batch.n_slots for batch in planned), np.float64)
+        chunks = (p.n_rows * (p.n_components + x.shape[1]) for b in planned for p in b.parts)
+        spare = call.take(max(chunks) if len(sums) and self.variant != "fused" else 0, x.dtype)
+
+        given = walk, terms, weights
+        for batch, parts in zip(planned, tables, strict=True):
+            call.run(
+                "score_rows", self._tiles(batch), given, parts, (None, None, norms, tile_totals)
+            )
+            if len(sums) and self.variant == "fused":
+                groups = parts_of(batch.largest("n_components"), call.gpu.warps * self.height)
+                grid = groups, len(batch.parts), batch.largest("n_slices")
+                call.run("sum_fused", grid, given, parts, norms, slots)
+            elif len(sums):
+                into = slots if has_slots else sums
+                self._sum_chunks(call, given, batch, norms, spare, sums.shape[1], into)
+            fold(call, batch, parts, n_cells, slots, tile_totals, sums, totals)
+
+    def gmm_adapt(
+        self, call: Call, terms: Array, sums: Array, prior: Array, relevance: float,
+        starved: float, means: Array,
+    ) -> None:  # fmt: skip
+        M, D = prior.shape
+        call.run_threads("adapt_means", M * D, terms, sums, prior, M, D, relevance, starved, means)
+
+    def _evaluate(
+        self, call: Call, walk: Walk, offset: int, jobs: Array, terms: Array, *,
+        scores: Array | None = None, labels: Array | None = None, table: Array | None = None,
+    ) -> None:  # fmt: skip
+        planned = batches(walk, offset, jobs, self.tile, 0, lambda _: Cut())
+        tables, given = [call.table(batch.parts) for batch in planned], (walk, terms, None)
+        n_norms = 0 if table is None else max((batch.n_rows for batch in planned), default=0)
+        norms = call.take(2 * n_norms, terms.dtype)
+        for batch, parts in zip(planned, tables, strict=True):
+            call.run("score_rows", self._tiles(batch), given, parts, (scores, labels, norms, None))
+            if table is not None:
+                (part,) = batch.parts
+                rows = table[part.start :]
+                call.run("write_posteriors", self._tiles(batch), given, part, norms, rows, True)
+
+    def _sum_chunks(
+        self, call: Call, given: Pass, batch: Batch, norms: Array, spare: Array, n_cells: int,
+        sums: Array,
+    ) -> None:  # fmt: skip
+        walk = given[0]
+        for part in batch.parts:
+            size, M = part.n_rows * walk.n_features, part.n_components
+            rows, table = spare[:size], spare[size:]
+            call.run_threads("gather_rows", size, walk, part, rows)
+            tiles = parts_of(part.n_rows, self.tile)
+            call.run("write_posteriors", tiles, given, part, norms, table, False)
+            grid = {"V1": [n_cells * M], "V2": [n_cells]}.get(self.variant, [M, part.n_slices])
+            call.run("sum_chunk", grid, given, part, (rows, table, part.n_rows), sums)
+
+    def _tiles(self, batch: Batch) -> tuple[int, int]:
+        return parts_of(batch.largest("n_rows"), self.tile), len(batch.parts)
+
+    def _cut(self, gpu: GPU, D: int, M: int) -> Cut:
+        if self.variant == "fused":
+            return Cut(slices=parts_of(gpu.full_grid, parts_of(M, gpu.warps * self.height)))
+        tiles = max(_CHUNK_ELEMENTS // (M + D) // self.tile, 1)
+        return Cut(tiles * self.tile, self.row_parts if self.variant == "V4" else 1)

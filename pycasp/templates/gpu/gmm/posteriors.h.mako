@@ -1,0 +1,107 @@
+/* ---- From costs to scores and posteriors --------------------------------------------------- */
+
+/* A row's weighted posterior is exp(least - cost) factor. Its score would have too few digits. */
+typedef struct __attribute__((aligned(2 * sizeof(real)))) { real least, factor; } Norm;
+
+/* Whichever are wanted: scores (jobs, rows) and labels by position, the others by a part's `at`. */
+typedef struct {
+    GLOBAL real *scores;
+    GLOBAL int64_t *labels;
+    GLOBAL Norm *norms;
+    GLOBAL wide *tile_totals;
+} Results;
+
+typedef struct { Costs costs; Best best[WARPS][TILE]; real total[WARPS][TILE]; Terms terms; } Scoring;
+
+/* A block owns a tile. Each warp keeps a log-sum-exp over its own components, and they are joined. */
+KERNEL void score_rows(LOCAL Scoring *shared, Pass pass, GLOBAL const Part *parts, Results results)
+{
+    const Part part = parts[BLOCK(y)];
+    const int first = BLOCK(x) * TILE, count = smaller(TILE, part.n_rows - first), i = thread();
+    const Mixture g = mixture_of(pass, part);
+    take_tile(&shared->costs.tile, pass.walk, count > 0 ? part.start + first : part.start, larger(count, 1));
+
+    Best best[ROWS];
+    real total[ROWS], cost[HEIGHT][ROWS];
+    EACH_ROW best[r] = best_of(GREATEST, -1), total[r] = 0;
+    for (int group = 0; count > 0 && group < g.M; group += GROUP) {
+        const int m = group + warp() * HEIGHT;
+        find_costs(&shared->costs, pass.walk.x, g, m, cost);
+        if (m < g.M)
+            EACH_ROW {
+                const real before = best[r].cost;
+                EACH_HEIGHT if (m + h < g.M && cost[h][r] < best[r].cost)
+                    best[r] = best_of(cost[h][r], m + h);
+                total[r] *= exp(best[r].cost - before);
+                EACH_HEIGHT if (m + h < g.M)
+                    total[r] += exp(best[r].cost - cost[h][r]);
+            }
+    }
+    EACH_ROW {
+        shared->best[warp()][lane() * ROWS + r] = best[r];
+        shared->total[warp()][lane() * ROWS + r] = total[r];
+    }
+    BARRIER();
+
+    wide weighted_score = widen(0);
+    if (i < count) {
+        const Best row = best_of_warps(shared->best, i);
+        real sum = 0;
+        UNROLL for (int w = 0; w < WARPS; w++)
+            sum += shared->total[w][i] * exp(row.cost - shared->best[w][i].cost);
+        const int64_t position = part.start + first + i;
+        const real score = log(sum) - row.cost, weight = pass.weights ? pass.weights[position] : 1;
+        const Norm norm = {row.cost, weight / sum};
+        weighted_score = wide_multiply(widen(score), widen(weight));
+        if (results.scores)
+            results.scores[part.job * pass.walk.n_rows + position] = score;
+        if (results.labels)
+            results.labels[position] = row.label;
+        if (results.norms)
+            results.norms[part.at + first + i] = norm;
+    }
+    const wide tile_total = block_sum(&shared->terms, weighted_score);
+    if (results.tile_totals && count > 0 && i == 0)
+        results.tile_totals[part.at / TILE + BLOCK(x)] = tile_total;
+}
+
+typedef struct { Costs costs; HeightPack of[WARPS][ROWS][WARP]; } Posteriors;
+
+/* p[r].at[h], for the components m + h and this lane's rows. It is 0 past the last of either.
+ * After a barrier, other threads can read them in `shared`. */
+DEVICE void find_posteriors(LOCAL Posteriors *shared, GLOBAL const real *x, Mixture g, int m,
+                            GLOBAL const Norm *restrict norms, int count, HeightPack p[ROWS])
+{
+    real cost[HEIGHT][ROWS];
+    find_costs(&shared->costs, x, g, m, cost);
+    EACH_ROW {
+        const int i = lane() * ROWS + r;
+        const Norm norm = norms[lesser(i, count - 1)];
+        EACH_HEIGHT
+            p[r].at[h] = i < count && m + h < g.M ? exp(norm.least - cost[h][r]) * norm.factor : 0;
+        shared->of[warp()][r][lane()] = p[r];
+    }
+}
+
+/* The part's table, as (rows, M) if `by_row` and otherwise as (M, rows). A block owns a tile. */
+KERNEL void write_posteriors(LOCAL Posteriors *shared, Pass pass, Part part, GLOBAL const Norm *norms,
+                             GLOBAL real *table, int by_row)
+{
+    const Mixture g = mixture_of(pass, part);
+    const int64_t first = BLOCK(x) * TILE;
+    const int count = smaller(TILE, part.n_rows - first);
+    take_tile(&shared->costs.tile, pass.walk, part.start + first, count);
+    for (int group = 0; group < g.M; group += GROUP) {
+        HeightPack p[ROWS];
+        find_posteriors(shared, pass.walk.x, g, group + warp() * HEIGHT, norms + part.at + first,
+                        count, p);
+        BARRIER();
+        ROLLED for (int k = thread(); k < TILE * GROUP; k += THREADS) {
+            const int i = by_row ? k / GROUP : k % TILE, own = by_row ? k % GROUP : k / TILE;
+            const int64_t m = group + own;
+            if (i < count && m < g.M)
+                table[by_row ? (first + i) * g.M + m : m * part.n_rows + first + i] =
+                    shared->of[own / HEIGHT][i % ROWS][i / ROWS].at[own % HEIGHT];
+        }
+    }
+}
