@@ -10,7 +10,7 @@ SPARK := .venv/spark/bin
 # A module's tests stay together, since they share fixtures. Idle BLAS threads must not spin on the
 # other workers' cores.
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile
-test test-slow test-models test-toolchains test-cuda: export OPENBLAS_THREAD_TIMEOUT := 4
+test test-slow test-models test-toolchains test-cuda test-opencl: export OPENBLAS_THREAD_TIMEOUT := 4
 
 # The tests' kernels are kept between runs.
 export PYCASP_TEST_CACHE ?= $(CURDIR)/.venv/kernels
@@ -21,7 +21,7 @@ unexport FILE
 
 data_or_demo = $(if $(PYCASP_TEST_DATA),"$$PYCASP_TEST_DATA"/$(1)/*/*.opus,demo/conversation.opus)
 
-.PHONY: demo test test-slow test-models test-toolchains test-cuda test-cluster test-browser test-installs gpu gpu-kit lint docs bench clean
+.PHONY: demo test test-slow test-models test-toolchains test-cuda test-opencl test-cluster test-browser test-installs gpu gpu-opencl gpu-kit lint docs bench clean
 
 # Standard output holds only the RTTM.
 demo: .venv/demo/ready
@@ -37,13 +37,18 @@ test-slow: .venv/dev/ready
 test-models: .venv/dev/ready
 	$(DEV)/pytest $(IN_PARALLEL) -m "models and not (simulated or opencl or gpu)"
 
-# Needs gcc with its sanitizers, clang with its OpenMP, and LIBSVM's svm-predict.
+# Needs gcc with its sanitizers, clang with its OpenMP, LIBSVM's svm-predict, and for Arm
+# aarch64-linux-gnu-gcc and qemu-aarch64.
 test-toolchains: .venv/dev/ready
 	$(DEV)/pytest -m "toolchains or widths"
 
 # Needs g++, and no card.
 test-cuda: .venv/cuda/ready
 	$(CUDA)/pytest $(IN_PARALLEL) -m "(simulated or nvcc) and not models"
+
+# Needs an OpenCL driver, such as PoCL, and Oclgrind.
+test-opencl: .venv/dev/ready
+	$(DEV)/pytest $(IN_PARALLEL) -m "opencl and not models"
 
 # Needs Java 17, Maven, Linux with user namespaces, and the pretrained networks.
 test-cluster: .venv/spark/ready
@@ -64,7 +69,14 @@ gpu: .venv/cuda/ready
 	$(CUDA)/python benchmarks/gpu.py
 	$(CUDA)/python benchmarks/composition.py cuda
 
-# A folder that does the like on a machine with no package index.
+# The same for the first OpenCL device.
+gpu-opencl: .venv/dev/ready
+	$(DEV)/pycasp info --backend opencl
+	$(DEV)/pytest $(IN_PARALLEL) -m "opencl and not models" -k "not oclgrind"
+	$(DEV)/python benchmarks/gpu.py opencl
+	$(DEV)/python benchmarks/composition.py opencl
+
+# A folder that does as `make gpu` does on a machine with no package index.
 gpu-kit:
 	rm -rf build/gpu-kit
 	$(PYTHON) gpu/make_kit.py build/gpu-kit

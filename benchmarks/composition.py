@@ -1,6 +1,6 @@
 """Bytes moved with and without composition, and on a card the time too.
 
-The argument is the back end: cuda-sim by default, or cuda. Without composition, the memory map is
+The argument is the back end: cuda-sim by default, or any GPU's. Apart, the memory map is
 emptied around every call, as if each component were a program of its own.
 """
 
@@ -98,7 +98,7 @@ def main() -> None:
             cells.append(
                 f"{(moved.bytes_uploaded - sound) / 1e3:,.0f} / {moved.bytes_downloaded / 1e3:,.0f}"
             )
-            if name == "cuda":
+            if name != "cuda-sim":
                 cells[-1] += f" in {milliseconds(*best_times(way))}"
         table.row(case, *cells)
 

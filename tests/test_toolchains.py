@@ -1,4 +1,4 @@
-"""The kernels' tests again, under clang and under the sanitizers. A missing tool is a failure."""
+"""The kernels' tests again: under clang, under the sanitizers and on Arm. Missing tools fail."""
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -11,16 +11,16 @@ pytestmark = pytest.mark.toolchains
 
 KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "svm_kernels", "features"]
 KERNELS += ["hmm", "custom_arrays", "gmm_hard_data", "kmeans", "custom_svm", "gmm_steps"]
-ON_THE_CPU = "not (simulated or opencl or gpu or large or models)"
+ON_THE_CPU = "not (simulated or opencl or oclgrind or gpu or large or models)"
 
 
-def assert_tests_pass(names, markers, **variables):
+def assert_tests_pass(names, markers, *more, left_out="", **variables):
     """In two processes, of about equal work."""
 
     def run(some):
         files = find_tests(*some)
-        options = ["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-m", markers]
-        options += ["-k", "not (numpy or separate)"]
+        options = ["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-m", markers, *more]
+        options += ["-k", f"not (numpy or separate{left_out})"]
         return python("-m", "pytest", *options, *files, cwd=ROOT, timeout=1200, **variables)
 
     with ThreadPoolExecutor(2) as pool:
@@ -50,6 +50,14 @@ def sanitized(tmp_path_factory):
 def test_the_kernels_build_without_a_warning_and_pass_under_clang():
     warnings = "-Wall -Werror -Wno-unused-function -Wno-psabi -Wno-pass-failed"
     assert_tests_pass([*KERNELS, "processes"], ON_THE_CPU, CC=f"clang {warnings}")
+
+
+def test_the_kernels_pass_on_arm():
+    """Emulated vectors are slow, so it leaves out the long fits that compare bits."""
+    names = ["gmm_kernels", "kmeans_kernels", "svm_kernels", "features", "hmm", "gmm_steps"]
+    names += ["custom_arrays", "custom_meaning"]
+    options = {"left_out": " or _bit or full-129", "PYTHONPATH": ROOT / "tests/arm"}
+    assert_tests_pass(names, f"{ON_THE_CPU} and not (widths or slow)", "-p", "on_arm", **options)
 
 
 def test_the_kernels_run_clean_under_the_sanitizers(sanitized):

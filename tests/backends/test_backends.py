@@ -1,6 +1,7 @@
 """Choosing a back end, and a number of threads."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import threadpoolctl
 
 import pycasp
 from pycasp import GMM, BackendError, CompilerError, backends, config
-from pycasp.backends import threads
+from pycasp.backends import openmp_backend, threads
 from pycasp.backends.openmp_backend import OpenMPBackend
 from support import DEMO, MockCompiler, command, mixture
 
@@ -42,6 +43,25 @@ def test_a_compiler_without_openmp_still_gets_the_kernels(tmp_path, monkeypatch)
     monkeypatch.setenv("CC", str(mock.path))
     assert np.array_equal(GMM(2, 3, START).score(X), expected)
     assert backends.select("GMM").describe()["threads"] == "1 (the compiler lacks OpenMP)"
+
+
+@pytest.mark.toolchains
+def test_apples_clang_gets_every_core_from_the_libomp_that_it_finds(tmp_path, monkeypatch):
+    """The mock is LLVM's clang, which refuses a plain -fopenmp as Apple's does."""
+    expected = GMM(2, 3, START, backend="openmp").score(X)
+    libomp = next(Path("/usr/lib").glob("llvm-*/lib/libomp.so"))
+    for name in ("libomp.dylib", "libomp.so"):
+        (tmp_path / name).symlink_to(libomp)
+    monkeypatch.setenv("CC", "clang")
+    refusal = 'case "$*" in *"-Xpreprocessor -fopenmp"*) ;; *-fopenmp*) exit 1;; esac'
+    monkeypatch.setenv("CC", str(MockCompiler(tmp_path, before=refusal).path))
+    monkeypatch.setenv("KMP_DUPLICATE_LIB_OK", "True")
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr(openmp_backend, "_LIBOMP_FOLDERS", ["/absent", str(tmp_path)])
+    pycasp.configure({"threads": 2})
+    assert np.allclose(GMM(2, 3, START).score(X), expected)
+    facts = backends.select("GMM").describe()
+    assert (facts["threads"], f"-L{tmp_path} " in facts["flags"]) == ("2", True)
 
 
 def test_cuda_is_an_error_when_the_component_first_runs():

@@ -186,7 +186,7 @@ for kernel in ("race", "overrun"):
 
 
 @pytest.mark.opencl
-def test_a_driver_without_a_cache_gets_its_binary_from_ours_unless_that_is_damaged(tmp_path):
+def test_oclgrind_has_no_cache_and_gets_its_binary_from_ours_unless_that_is_damaged(tmp_path):
     (path := tmp_path / "negate.py").write_text(
         "import sys, pycasp\n"
         "print(pycasp.elementwise(lambda a: -a)([1, 1, 1]), 'mako' in sys.modules)\n"

@@ -81,11 +81,11 @@ def test_working_sets_solve_several_classes_as_plain_smo_does(backend, kernel):
 @pytest.mark.parametrize("n_rows", [600, 1200], ids=["float32-fits", "neither-fits"])
 def test_a_large_wide_problem_starts_in_float32_and_keeps_every_digit(backend, n_rows, monkeypatch):
     x, y = clusters(n_rows, 2, 300, spread=0.15)
-    options, sizes, launch = {"cost": 10, "tolerance": 1e-10, "epsilon": 0}, set(), backend.launch
+    options, specs, launch = {"cost": 10, "tolerance": 1e-10, "epsilon": 0}, set(), backend.launch
     expected = trained(x, y, **options).decision_function(x)
-    monkeypatch.setattr(backend, "launch", lambda s, *a: sizes.add(s.itemsize) or launch(s, *a))
+    monkeypatch.setattr(backend, "launch", lambda s, *a: specs.add(s) or launch(s, *a))
     model = trained(x, y, cache_megabytes=2, **options)
-    assert sizes == {4, 8}
+    assert {spec.itemsize for spec in specs if spec.template == "svm"} == {4, 8}
     assert_allclose(model.decision_function(x), expected, atol=1e-8)
 
 
