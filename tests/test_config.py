@@ -11,8 +11,8 @@ EXAMPLES = {"components": "openmp", "mapreduce": "openmp", "numpy": "numpy", "op
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
 def test_each_example_selects_its_back_end(path):
     pycasp.configure(path)
-    if path.name == "cuda.yaml":  # There may be no card to open.
-        assert {settings(component).backend for component in COMPONENTS} == {"cuda"}
+    if path.stem in ("cuda", "opencl"):  # There may be no card to open.
+        assert {settings(component).backend for component in COMPONENTS} == {path.stem}
     else:
         assert backends.select("GMM").name == EXAMPLES[path.stem]
 

@@ -115,6 +115,10 @@ class Backend(ABC):
         """A row-major array as room for a result, if kernels can write to the host's memory."""
         return None
 
+    def work_space(self, on_the_host: int) -> int:
+        """The bytes that a component may keep for its work, given what it may keep on the host."""
+        return on_the_host
+
     def holds(self, array: object) -> TypeGuard[DeviceArray]:
         """Whether an array is on this back end's device, and so is a buffer as it is."""
         return isinstance(array, DeviceArray) and array.device is self.device

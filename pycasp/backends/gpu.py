@@ -110,20 +110,22 @@ class DeviceBackend(CompilingBackend[KernelsT]):
     def result(self, buffer: Buffer) -> DeviceArray:
         return cast("DeviceArray", buffer)
 
+    def work_space(self, on_the_host: int) -> int:
+        return self.device.capacity // 8
+
     def launch(self, spec: Spec, kernel: str, *arguments: Buffer | int | float) -> None:
         """It waits only for the launch before, so the host prepares one while the last runs."""
         self.device.check_process()
         if (launcher := getattr(getattr(spec, "launchers", None), kernel, None)) is None:
             raise BackendError(
-                f"The {self.name} back end has no launcher for {kernel}. Give its spec "
-                "one among its `launchers`, or choose the openmp back end."
+                f"The {self.name} back end has no launcher for {kernel}. Give its spec one among "
+                "its `launchers`, or choose the openmp back end."
             )
 
         def start(name: str, grid: Grid, given: Sequence[Any]) -> None:
             kernels = self._library(spec)
-            if fault := self._start(
-                kernels, name, grid, signatures(kernels.source)[name].bind(given)
-            ):
+            values = signatures(kernels.source)[name].bind(given)
+            if fault := self._start(kernels, name, grid, values):
                 raise BackendError(
                     f"{kernel} failed on the GPU ({self.device.name}): {fault}. Check that its "
                     "driver is up to date, or choose the openmp back end."
@@ -148,7 +150,7 @@ class DeviceBackend(CompilingBackend[KernelsT]):
         device, gpu = self.device, self.target
         return {
             "device": f"{device.number}: {device.name}, {device.capacity / 1e9:.0f} GB",
-            "multiprocessors": str(gpu.multiprocessors),
+            "compute units": str(gpu.multiprocessors),
             "blocks": f"{gpu.warps} warps of {gpu.warp}, sharing {gpu.shared_bytes >> 10} KB",
             **super().describe(),
         }

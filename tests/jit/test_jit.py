@@ -226,10 +226,10 @@ def test_an_unwritable_cache_gives_one_warning_and_still_works(tmp_path, mock):
 
 
 def test_a_folder_that_forbids_running_code_is_named(tmp_path, mock, monkeypatch):
-    def refuse(path, source):
+    def refuse(*_):
         raise OSError("failed to map segment from shared object")
 
-    monkeypatch.setattr(cache, "Library", refuse)
+    monkeypatch.setattr("pycasp.jit.compiler.Library", refuse)
     with pytest.raises(CompilerError, match=r"cache: failed to map.*noexec.*PYCASP_CACHE_DIR"):
         load(tmp_path / "cache", mock)
     assert mock.calls == 1

@@ -21,7 +21,6 @@ _SECONDS_FOR_A_LAUNCH = 0.1  # Python sees Ctrl-C between launches.
 # A worker that could not cache one row in so many would do more harm than good.
 _ROWS_FOR_EACH_CACHED = 6
 _VECTORS_OF_A_WORKER, _MIN_CACHED_ROWS, _PADDING = 11, 8, 64
-_SHARE_OF_A_DEVICE = 1 / 8  # Of its memory, for the workers. The cache's size is about the host's.
 
 
 class State(NamedTuple):
@@ -152,12 +151,10 @@ class Solver:
     def _works(self, n: int, n_problems: int) -> tuple[int, int]:
         """How many workers there are for problems of up to n variables, and the words of each."""
         backend, itemsize = self._task.backend, self._task.layout.spec.itemsize
-        if (device := backend.device) is not None:  # Each holds a whole matrix.
+        if isinstance(backend.target, GPU):  # Each holds a whole matrix.
             words = n * n * itemsize // 8 + _PADDING
-            limit = min(
-                device.target.full_grid, int(device.capacity * _SHARE_OF_A_DEVICE) // (8 * words)
-            )
-            return max(min(limit, n_problems), 1), words
+            fit = backend.work_space(self._own_bytes) // (8 * words)
+            return max(min(fit, backend.target.full_grid, n_problems), 1), words
 
         min_bytes = n * n * itemsize // _ROWS_FOR_EACH_CACHED + 1
         workers = max(min(backend.threads, n_problems, self._own_bytes // min_bytes), 1)

@@ -10,7 +10,8 @@
  * here needs them to run in step.
  *
  * No block returns before a barrier, even as a whole: one with nothing to do goes through empty
- * loops. After such a return, PoCL 3.1 has every thread do what only the first should. */
+ * loops. After such a return, PoCL 3.1 has every thread do what only the first should. And no `int`
+ * is compared with a constant of 64 bits, which Mesa 22.3 gets wrong. */
 
 <%include file="dialects/${dialect}.h.mako"/>
 

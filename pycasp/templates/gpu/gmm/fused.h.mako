@@ -50,7 +50,7 @@ void sum_fused(LOCAL Fusing *shared, Pass pass, GLOBAL const Part *parts, GLOBAL
     const int height = start < stop ? lesser(HEIGHT, g.M - m) : 0;
     GLOBAL const real *x = pass.walk.x;
     GLOBAL wide *slot = slots + part->slots + ((int64_t)BLOCK(z) * g.M + m) * n_cells(D);
-    for (int64_t k = lane(); k < height * n_cells(D); k += WARP)
+    for (int64_t k = lane(); k < (int64_t)height * n_cells(D); k += WARP)
         slot[k] = widen(0);
     GLOBAL_BARRIER();
 
@@ -76,12 +76,12 @@ void sum_fused(LOCAL Fusing *shared, Pass pass, GLOBAL const Part *parts, GLOBAL
             add_wanted_rows(&sums, shared, x, D);
             if (n_panels(D) > 1 || (first + TILE - start) % LONGEST_SUM == 0 || first + TILE >= stop) {
                 EACH_HEIGHT if (near >> h & 1)
-                    flush_sums(&sums, h, D, slot + h * n_cells(D));
+                    flush_sums(&sums, h, D, slot + (int64_t)h * n_cells(D));
                 begin_sums(&sums, component(g, centre) + ORIGIN, D, (panel + 1) % n_panels(D));
             }
         }
         ROLLED for (int h = 0; h < height; h++)
             if (!(near >> h & 1))
-                sum_far(&shared->posteriors, x, D, component(g, m + h), h, slot + h * n_cells(D));
+                sum_far(&shared->posteriors, x, D, component(g, m + h), h, slot + (int64_t)h * n_cells(D));
     }
 }

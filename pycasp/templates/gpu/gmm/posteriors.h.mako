@@ -19,7 +19,7 @@ KERNEL void score_rows(LOCAL Scoring *shared, Pass pass, GLOBAL const Part *part
     const Part part = parts[BLOCK(y)];
     const int first = BLOCK(x) * TILE, count = smaller(TILE, part.n_rows - first), i = thread();
     const Mixture g = mixture_of(pass, part);
-    take_tile(&shared->costs.tile, pass.walk, count > 0 ? part.start + first : part.start, larger(count, 1));
+    take_tile(&shared->costs.tile, pass.walk, count > 0 ? part.start + first : part.start, count > 0 ? count : 1);
 
     Best best[ROWS];
     real total[ROWS], cost[HEIGHT][ROWS];

@@ -29,7 +29,7 @@ DEVICE GLOBAL const real *component(Mixture g, int m)
 }
 
 /* cells(z) = [z, products, 1], where the products are the squares, or the lower triangle of z z'. */
-DEVICE int64_t n_cells(int64_t D) { return D + (FULL ? D * (D + 1) / 2 : D) + 1; }
+DEVICE int n_cells(int D) { return D + (FULL ? (int64_t)D * (D + 1) / 2 : D) + 1; }
 
 /* A cell is the product of columns j and k of [z, 1]. */
 typedef struct { int j, k; } Cell;

@@ -56,8 +56,7 @@ DEVICE wide sum_rows(Chunk chunk, Mixture g, int m, int place, int64_t start, in
 KERNEL void sum_chunk(LOCAL Terms *shared, Pass pass, Part part, Chunk chunk, GLOBAL wide *sums)
 {
     const Mixture g = mixture_of(pass, part);
-    const int64_t cells = n_cells(g.D);
-    const int place = BLOCK(x) % cells;
+    const int cells = n_cells(g.D), place = BLOCK(x) % cells;
     for (int m = BLOCK(x) / cells; m < g.M; m += BLOCKS(x) / cells) {
         const wide sum = block_sum(shared, sum_rows(chunk, g, m, place, thread(), part.n_rows, THREADS));
         if (thread() == 0)
@@ -69,7 +68,8 @@ KERNEL void sum_chunk(LOCAL Terms *shared, Pass pass, Part part, Chunk chunk, GL
 KERNEL void sum_chunk(Pass pass, Part part, Chunk chunk, GLOBAL wide *sums)
 {
     const Mixture g = mixture_of(pass, part);
-    const int64_t cells = n_cells(g.D), m = BLOCK(x), start = BLOCK(y) * part.slice_rows;
+    const int cells = n_cells(g.D);
+    const int64_t m = BLOCK(x), start = BLOCK(y) * part.slice_rows;
     const int64_t stop = smaller(start + part.slice_rows, part.n_rows);
     for (int place = thread(); place < cells; place += THREADS) {
         const wide sum = sum_rows(chunk, g, m, place, start, stop, 1);
