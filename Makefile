@@ -50,8 +50,9 @@ test-cuda: .venv/cuda/ready
 test-opencl: .venv/dev/ready
 	$(DEV)/pytest $(IN_PARALLEL) -m "opencl and not models"
 
-# Needs Java 17, Maven, Linux with user namespaces, and the pretrained networks.
+# Needs Java 17, Maven, and Linux with user namespaces. The cluster cannot reach the hub.
 test-cluster: .venv/spark/ready
+	$(SPARK)/python tests/fetch_models.py
 	$(SPARK)/python hadoop/cluster.py -- $(SPARK)/pytest -m cluster
 
 # Needs chromium and chromedriver.

@@ -5,7 +5,7 @@ import pytest
 
 import pycasp
 from pycasp import backends
-from support import DEMO, DEVICES, SeparateMemory, python
+from support import DEMO, DEVICES, ROOT, SeparateMemory, python
 
 ORIGINAL_ENVIRONMENT = dict(os.environ)
 MODEL_VARIABLES = ["PYCASP_SEGMENTATION_MODEL", "PYCASP_SPEAKER_MODEL", "PYCASP_MODEL_DIR"]
@@ -85,9 +85,7 @@ def data():
 @pytest.fixture(scope="session")
 def network_files():
     """Where the user's own settings find the two models, which are downloaded if need be."""
-    script = "import pycasp_apps.common.pretrained as p\nfor m in p.MODELS:\n"
-    script += "    print(p.locate(m) or p.download(m, None))"
-    result = python("-c", script, **dict.fromkeys(os.environ) | ORIGINAL_ENVIRONMENT)
+    result = python(ROOT / "tests/fetch_models.py", **dict.fromkeys(os.environ) | ORIGINAL_ENVIRONMENT)
     assert result.returncode == 0, result.stderr
     return result.stdout.splitlines()
 
