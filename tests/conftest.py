@@ -85,7 +85,9 @@ def data():
 @pytest.fixture(scope="session")
 def network_files():
     """Where the user's own settings find the two models, which are downloaded if need be."""
-    result = python(ROOT / "tests/fetch_models.py", **dict.fromkeys(os.environ) | ORIGINAL_ENVIRONMENT)
+    result = python(
+        ROOT / "tests/fetch_models.py", **dict.fromkeys(os.environ) | ORIGINAL_ENVIRONMENT
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout.splitlines()
 

@@ -41,7 +41,7 @@ SPLICES = [
         b"&a",
     ),
     *(b"\xff\xff\xff\x7f", b"\xef\xbb\xbf", b"\xc3\xa9", b"9" * 30, b"1e999", b"nan", b"null"),
-    *(b"[]", b"{}", b"true", b"-1", b"[" * 3000, b"x" * 5000),
+    *(b"[]", b"{}", b"true", b"-1", b"[\n" * 3000, b"x" * 5000),
 ]
 
 
