@@ -52,8 +52,6 @@ def cases(device: Device) -> Iterator[tuple[str, list[Callable[[], object] | Non
     samples, features = pycasp.load_audio(DEMO), partial(pycasp.mfcc, rate=RATE)
     (trained := GMM(64, 19, backend="openmp")).train(features(samples, backend="openmp"))
     background = GMM(64, 19, trained.params)
-    rows = background.means.ravel() + np.random.default_rng(0).normal(size=(100, 64 * 19))
-    (svm := SVM()).train(rows, np.arange(100) % 2)
 
     def three_ways(
         make: Callable[[], list[Callable[..., object]]],
@@ -73,10 +71,11 @@ def cases(device: Device) -> Iterator[tuple[str, list[Callable[[], object] | Non
             diarize(samples.copy(), rate=RATE, method="thesis")
 
     yield "MFCC, EM, scores", three_ways(train_and_score)
-    yield (
-        "MFCC, supervector, SVM",
-        three_ways(lambda: [features, background.supervector, svm.classify]),
-    )
+    if device.target.has_float64:
+        rows = background.means.ravel() + np.random.default_rng(0).normal(size=(100, 64 * 19))
+        (svm := SVM()).train(rows, np.arange(100) % 2)
+        stages = [features, background.supervector, svm.classify]
+        yield "MFCC, supervector, SVM", three_ways(lambda: stages)
     yield "diarization", [apart, None, lambda: diarize(samples.copy(), rate=RATE, method="thesis")]
 
 
@@ -85,7 +84,7 @@ def main() -> None:
     pycasp.configure({"name_of_backend_to_use": name})
     sound = pycasp.load_audio(DEMO).nbytes
     title = f"kB up, besides {sound / 1e3:,.0f} of samples, and down, on {name}"
-    table = Table(title, "work", "apart           ", "plain calls     ", "composed        ")
+    table = Table(title, "work", *(way.ljust(30) for way in ("apart", "plain calls", "composed")))
     for case, ways in cases(backends.select("GMM").device):
         cells = []
         for way in ways:

@@ -88,7 +88,7 @@ def others(backend: str) -> None:
             x[:], max_iters=STEPS, tolerance=0
         ),
     }
-    for p in generated():
+    for p in generated() if open_backend(backend).target.has_float64 else []:
         rows, test = p.x.astype(np.float32), p.test.astype(np.float32)
 
         def train_and_classify(

@@ -43,6 +43,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
 
 
+@pytest.fixture(autouse=True)
+def _skip_where_float64_is_lacking(request, monkeypatch):
+    """Many GPUs lack it. PoCL does not."""
+    on_opencl = request.node.get_closest_marker("opencl")
+    if on_opencl and not backends.select("GMM", "opencl").target.has_float64:
+        monkeypatch.setattr("pycasp.backends.gpu._no_float64", lambda *_: pytest.skip("No float64"))
+
+
 @pytest.fixture(params=DEVICES)
 def gpu(request, monkeypatch):
     """Runs a test with the simulator, OpenCL and a card in turn as the configured back end."""

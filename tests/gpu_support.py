@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from pycasp import config, elementwise, stencil
 from pycasp.backends.device import GPU
 from pycasp.backends.opencl_backend import OpenCLBackend, OpenCLDevice, blocks_for
@@ -38,7 +40,13 @@ def target_like(maker):
 @functools.cache
 def opencl_like(maker):
     """The opencl back end on whatever device there is, held to the limits of another."""
-    device = OpenCLDevice(0)
+    device, (_, threads, shared_bytes, has_float64) = OpenCLDevice(0), LIMITS[maker]
+    if (
+        threads > device.facts.max_work_group_size
+        or shared_bytes > device.facts.local_mem_size
+        or has_float64 > device.target.has_float64
+    ):
+        pytest.skip(f"The OpenCL device has tighter limits than {maker!r}")
     device.target = target_like(maker)
     return OpenCLBackend(config.settings(), device)
 

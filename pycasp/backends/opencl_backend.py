@@ -78,8 +78,8 @@ class OpenCLDevice(Device):
         if not (devices := found_devices()):
             raise BackendError(
                 "OpenCL finds no device. Install your GPU's OpenCL driver: on Debian and Ubuntu, "
-                "intel-opencl-icd for Intel's or mesa-opencl-icd for AMD's. `clinfo -l` should "
-                "then list it."
+                "intel-opencl-icd for Intel's, or mesa-opencl-icd and RUSTICL_ENABLE=radeonsi for "
+                "AMD's. `clinfo -l` should then list it."
             )
         self.choices = ", ".join(f"{k}: {each.name.strip()}" for k, each in enumerate(devices))
         if number >= len(devices):

@@ -86,7 +86,6 @@ WORK = {
     "svm": lambda: svm("gaussian"),
     "linear svm": lambda: svm("linear"),
 }
-NEED_FLOAT64 = ["float64", "svm", "linear svm"]
 CASES = [
     *(("smallest", name) for name in WORK),
     *(("apple", name) for name in ("diag", "many", "k-means", "features", "functions", "arrays")),

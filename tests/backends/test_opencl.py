@@ -168,6 +168,7 @@ def test_the_kernels_run_clean_under_oclgrind():
     options = "-q", "-p", "no:cacheprovider", "-m", "oclgrind"
     result = under_oclgrind("-m", "pytest", *options, *find_tests("gpu_templates"), timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
+    assert "skipped" not in result.stdout
 
 
 @pytest.mark.opencl

@@ -13,7 +13,8 @@ from pycasp_apps.cli.common import Command, configuration_options, tell
 
 # Diarization's models have up to 32 components. The thesis's start with 5, and can merge to 80.
 _DIARIZATION_COMPONENTS = (5, 10, 20, 40, 80)
-_TUNABLE = ("gmm", "kmeans", "svm", "features", "functions", "networks")
+# The SVM is last, since a GPU without float64 refuses it.
+_TUNABLE = ("gmm", "kmeans", "features", "functions", "networks", "svm")
 
 
 def _shape_options(command: Callable[..., None]) -> Callable[..., None]:
