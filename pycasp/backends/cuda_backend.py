@@ -18,14 +18,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pycasp.backends.device import FORKED, GPU, Device, DeviceArray
-from pycasp.backends.gpu import DeviceBackend, Grid
+from pycasp.backends.gpu import DeviceBackend, Grid, import_bindings, install_command
 from pycasp.backends.signatures import Value
 from pycasp.config import Settings
 from pycasp.errors import BackendError, CompilerError
 from pycasp.jit.compiler import Compiler
 from pycasp.jit.library import Library
-
-INSTALL = 'pip install ".[cuda]" in your clone of PyCASP'
 
 # CUDA's error codes.
 _NO_MEMORY, _NOT_INITIALISED, _OLD_DRIVER, _NO_DEVICE = 2, 3, 35, 100
@@ -156,15 +154,7 @@ def card_that_holds(address: int) -> Card:
 
 
 def _cupy() -> Any:
-    try:
-        import cupy
-    except ImportError as error:
-        absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
-        cause = "is not installed" if absent else f"failed to load ({' '.join(str(error).split())})"
-        raise BackendError(
-            f"The CUDA back end needs CuPy, which {cause}. Run: {INSTALL}"
-        ) from error
-    return cupy
+    return import_bindings("CuPy", "CUDA")
 
 
 @contextlib.contextmanager
@@ -229,7 +219,7 @@ def find_nvcc() -> Compiler:
             "nvcc",
             "/usr/local/cuda/bin/nvcc",
         ]
-        fix = f"Set CUDACXX to its path, or run: {INSTALL}"
+        fix = f"Set CUDACXX to its path, or run: {install_command('CUDA')}"
     for path in filter(None, map(shutil.which, places)):
         return Compiler.of([path], "kernel.cu")
     raise CompilerError(f"The CUDA back end needs nvcc, which was not found. {fix}")

@@ -4,6 +4,7 @@ A spec that runs on a GPU has `launchers`: for each twin, a Python function of t
 arguments, after a `Call`. It plans the grids, and runs the kernels of `templates/gpu`.
 """
 
+import importlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -158,6 +159,22 @@ class DeviceBackend(CompilingBackend[KernelsT]):
     @abstractmethod
     def _start(self, kernels: KernelsT, name: str, grid: Grid, values: Sequence[Value]) -> str:
         """Queue one kernel. Returns what went wrong, if anything did."""
+
+
+def import_bindings(name: str, backend: str) -> Any:
+    """The package through which a back end reaches its device, by its name with its capitals."""
+    try:
+        return importlib.import_module(name.lower())
+    except ImportError as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == name.lower()
+        cause = "is not installed" if absent else f"failed to load ({' '.join(str(error).split())})"
+        raise BackendError(
+            f"The {backend} back end needs {name}, which {cause}. Run: {install_command(backend)}"
+        ) from error
+
+
+def install_command(backend: str) -> str:
+    return f'pip install ".[{backend.lower()}]" in your clone of PyCASP'
 
 
 def gpu_source(spec: Spec, gpu: GPU, dialect: str, template_path: Path | None = None) -> Source:

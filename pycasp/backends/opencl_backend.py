@@ -14,12 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.backends.device import GPU, Device, DeviceArray
-from pycasp.backends.gpu import DeviceBackend, Grid
+from pycasp.backends.gpu import DeviceBackend, Grid, import_bindings
 from pycasp.backends.signatures import Value
 from pycasp.config import Settings
 from pycasp.errors import BackendError
-
-INSTALL = 'pip install ".[opencl]" in your clone of PyCASP'
 
 _MIN_WARP, _MIN_WARPS, _MAX_WARPS, _MAX_THREADS = 8, 4, 8, 256
 _MIN_SHARED_BYTES = 32 << 10  # What OpenCL promises of any device that is not embedded.
@@ -34,15 +32,7 @@ _building = threading.Lock()  # The filters of warnings belong to the whole proc
 
 
 def _pyopencl() -> Any:
-    try:
-        import pyopencl
-    except ImportError as error:
-        absent = isinstance(error, ModuleNotFoundError) and error.name == "pyopencl"
-        cause = "is not installed" if absent else f"failed to load ({' '.join(str(error).split())})"
-        raise BackendError(
-            f"The OpenCL back end needs PyOpenCL, which {cause}. Run: {INSTALL}"
-        ) from error
-    return pyopencl
+    return import_bindings("PyOpenCL", "OpenCL")
 
 
 def found_devices() -> list[Any]:
