@@ -45,7 +45,9 @@ class Tuner:
         reason = (
             f"tuned: the fastest of {len(seconds)}, {gain:.2f} times as fast as the rule's choice"
         )
-        if gain <= _NOISE:
+        if len(seconds) == 1:
+            reason = "tuned: the rule's choice is the only candidate"
+        elif gain <= _NOISE:
             winner, reason = ruled, f"tuned: none of {len(seconds)} clearly beat the rule's choice"
         self.records.keep(Record(str(problem), winner, reason, seconds))
         choice = self._choices[problem] = Choice(candidates[winner], reason, seconds)
