@@ -11,14 +11,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.mixture import GaussianMixture
 
 from pycasp import GMM
-from support import assert_same_parameters, gmm_of, mixture, steps
+from support import assert_same_parameters, gmm_of, large, mixture, steps
 
 pytestmark = pytest.mark.usefixtures("backend")
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float64, 1e-9)])
-@pytest.mark.parametrize("shape", [(50, 1, 1), (3001, 3, 7), (5000, 19, 16)])
+@pytest.mark.parametrize("shape", [(50, 1, 1), (3001, 3, 7), large((5000, 19, 16))])
 def test_em_agrees_with_scikit_learn_from_the_same_start(shape, dtype, tolerance, cvtype):
     x, start = mixture(*shape, dtype, cvtype=cvtype)
     model, inverse = gmm_of(start), np.linalg.inv if cvtype == "full" else np.reciprocal

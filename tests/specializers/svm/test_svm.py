@@ -136,6 +136,7 @@ def test_unbalanced_rows_give_libsvms_answer_at_any_cost_or_a_warning(cost, gamm
     assert model.classify(UNSEEN.astype(dtype), svc.predict(UNSEEN)) >= 0.99
 
 
+@pytest.mark.large
 def test_a_fit_that_cannot_converge_ends_with_advice(backend):
     x, model = X * [1, 1e5, 1e-3, 1e7, 1], SVM()
     with pytest.warns(PyCASPWarning, match="did not converge.*Scale each column"):
