@@ -39,14 +39,11 @@ def sanitized(tmp_path_factory):
     compiler = tmp_path_factory.mktemp("sanitized") / "gcc"
     compiler.write_text('#!/bin/sh\nexec gcc "$@" -O1\n')
     compiler.chmod(0o755)
-    # These would double a build's time, and ASan stops any access through such a pointer anyway.
-    repeated = "-fno-sanitize=null,object-size,pointer-overflow"
     return {
-        "CC": f"{compiler} -fsanitize=address,undefined {repeated} -fno-sanitize-recover=all",
+        "CC": f"{compiler} -fsanitize=address,undefined -fno-sanitize-recover=all",
         "LD_PRELOAD": " ".join(where),
         # Python leaves its own memory to the system. Fresh pages for each array are slow.
-        "ASAN_OPTIONS": "detect_leaks=0 quarantine_size_mb=32 "
-        "allocator_release_to_os_interval_ms=-1",
+        "ASAN_OPTIONS": "detect_leaks=0 allocator_release_to_os_interval_ms=-1",
         "PYCASP_BACKEND": "openmp",
     }
 

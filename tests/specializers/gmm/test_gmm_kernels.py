@@ -141,7 +141,7 @@ def test_a_model_with_given_parameters_scores_as_scipy_does(backend, dtype, tole
     ("shape", "cvtype", "variant"),
     [
         ((30_000, 19, 5), "diag", None),
-        large((9000, 19, 1500), "diag", None),
+        ((9000, 19, 1500), "diag", None),
         ((6000, 129, 3), "full", None),
         *[((20_000, 19, 5), "full", variant) for variant in VARIANTS],
     ],
