@@ -6,6 +6,7 @@ from importlib import resources
 import numpy as np
 
 from pycasp import GMM
+from pycasp_apps.common.vectors import n_distinct
 from pycasp_apps.speech.frames import Frames
 
 LOCAL_FRAMES = 200  # Long enough to average the sounds out, and mostly within one turn.
@@ -19,7 +20,7 @@ def background_for(frames: Frames, *, is_mfcc: bool) -> GMM:
     if is_mfcc and frames.shape[1] == _shipped().n_features:
         return _shipped()
     sample = _local_sample(frames)
-    model = GMM(OWN_COMPONENTS, frames.shape[1], variance_floor=0.01)
+    model = GMM(n_distinct(sample, OWN_COMPONENTS), frames.shape[1], variance_floor=0.01)
     model.train(sample)
     return model
 

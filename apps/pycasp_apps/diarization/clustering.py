@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import KMeans
-from pycasp_apps.common.vectors import unit
+from pycasp_apps.common.vectors import n_distinct, unit
 from pycasp_apps.diarization.blocks import BLOCK_FRAMES, Blocks, Labels
 from pycasp_apps.diarization.conditions import joined, mutual_best
 from pycasp_apps.diarization.resegmentation import turn_model
@@ -157,7 +157,7 @@ def _first_clusters(blocks: Blocks, count: int) -> Labels:
     for _ in range(4):  # Subspace iteration.
         basis = np.linalg.qr(rows.T @ (rows @ basis))[0]
     points = unit(rows @ basis)
-    model = KMeans(min(count, len(np.unique(points, axis=0))))
+    model = KMeans(n_distinct(points, count))
     model.train(points, max_iters=30)
     nearest = ((np.arange(n) - (length - step) // 2) // step).clip(0, len(points) - 1)
     return np.unique(model.predict(points)[nearest], return_inverse=True)[1]

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from pycasp import GMM, HMM, Pipeline, gmm
+from pycasp_apps.common.vectors import n_distinct
 from pycasp_apps.diarization.blocks import Labels
 from pycasp_apps.speech.frames import Frames
 
@@ -29,7 +30,7 @@ def voices(frames: Frames, labels: Labels, n_components: int | None) -> list[GMM
         rows = np.flatnonzero(labels == k)
         size = n_components or min(len(rows) // FRAMES_PER_COMPONENT + 1, MAX_COMPONENTS)
         sample = frames[rows[:: max(len(rows) // (size * FRAMES_PER_COMPONENT), 1)]]
-        models.append(GMM(min(size, len(sample)), frames.shape[1], variance_floor=VARIANCE_FLOOR))
+        models.append(GMM(n_distinct(sample, size), frames.shape[1], variance_floor=VARIANCE_FLOOR))
         models[-1].train(sample, max_em_iters=EM_STEPS)
     return models
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import GMM, Turn, gmm, resident
+from pycasp_apps.common.vectors import n_distinct
 from pycasp_apps.diarization.blocks import Labels
 from pycasp_apps.diarization.options import MIN_FRAMES_PER_SPEAKER, Options
 from pycasp_apps.diarization.recording import SpeechFeatures
@@ -92,7 +93,8 @@ def _clusters(
     frames: Frames, n_first: int, n_components: int, min_speakers: int, max_speakers: int
 ) -> list[Cluster]:
     masks = _masks(np.arange(len(frames)) * n_first // len(frames))
-    models = [GMM(n_components, frames.shape[1], variance_floor=VARIANCE_FLOOR) for _ in masks]
+    sizes = [n_distinct(frames[mask], n_components) for mask in masks]
+    models = [GMM(size, frames.shape[1], variance_floor=VARIANCE_FLOOR) for size in sizes]
     clusters = _train(frames, models, [runs(mask) for mask in masks])
     for _ in range(FIRST_RESEGMENTATIONS):
         clusters = _resegment(frames, clusters, min_speakers)

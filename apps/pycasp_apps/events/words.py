@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 import pycasp
 from pycasp import KMeans
+from pycasp_apps.common.vectors import n_distinct
 from pycasp_apps.diarization import thesis
 from pycasp_apps.events.classifier import Doubles
 from pycasp_apps.events.features import WINDOW_SECONDS
@@ -81,7 +82,7 @@ class Vocabulary(NamedTuple):
         sound_scale = _scale(points.mean(axis=0, dtype=float), points.var(axis=0, dtype=float))
         points = (points - sound_scale[0]) / sound_scale[1]
         wanted = n_words or min(round(2 * math.sqrt(len(points))), MAX_WORDS)
-        kmeans = KMeans(min(wanted, len(np.unique(points, axis=0))))
+        kmeans = KMeans(n_distinct(points, wanted))
         kmeans.train(points, max_iters=MAX_STEPS)
         assert kmeans.centers is not None
 

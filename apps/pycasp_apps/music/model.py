@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycasp import GMM
-from pycasp_apps.common.vectors import unit
+from pycasp_apps.common.vectors import n_distinct, unit
 from pycasp_apps.music.sound import Features, Floats, evenly
 
 N_COMPONENTS = 64
@@ -55,7 +55,8 @@ class Model:
         """`summary` names the parts of the songs' summaries, and gives their lengths."""
         frames = np.concatenate([evenly(s.frames, _TRAINING_FRAMES // len(songs)) for s in songs])
         deviations = frames.std(axis=0).clip(min=_MIN_DEVIATION)
-        n_components = min(N_COMPONENTS, len(frames) // _MIN_FRAMES_PER_COMPONENT + 1)
+        room = len(frames) // _MIN_FRAMES_PER_COMPONENT + 1
+        n_components = n_distinct(frames, min(N_COMPONENTS, room))
         background = GMM(n_components, frames.shape[1], variance_floor=1e-2)
         background.train(frames / deviations, max_em_iters=20)
 

@@ -211,6 +211,14 @@ def test_given_speech_that_is_silent_or_empty_does_no_harm(method):
     assert diarize(silence, rate=RATE, speech=[], method=method) == []
 
 
+@pytest.mark.parametrize("name", ["hmm", "thesis"])
+def test_features_with_fewer_values_than_a_model_has_gaussians_give_no_warning(name, tmp_path):
+    codes = np.random.default_rng(0).integers(3, size=4000) + np.repeat([0, 3], 2000)
+    np.save(path := tmp_path / "codes.npy", np.eye(6)[codes])
+    turns = diarize(path, speech=[(0, 40)], speakers=2, method=name)
+    assert [turn.end for turn in turns] == pytest.approx([20, 40], abs=1)
+
+
 def test_too_little_speech_for_the_stated_count_is_a_warning(conversation, method):
     with pytest.warns(PyCASPWarning, match="too little to tell 9 speakers"):
         assert (

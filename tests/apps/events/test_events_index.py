@@ -50,6 +50,15 @@ def test_a_soundtrack_is_cut_into_its_sounds(backend):
     assert beep & hiss == hiss & knock == knock & beep == set()
 
 
+@pytest.mark.parametrize("period", [[0], [0.3, 0, -0.3, 0]], ids=["silence", "tone"])
+def test_a_long_stretch_that_never_changes_is_one_sound_and_no_cause_for_a_warning(period):
+    samples = np.concatenate([sound("hiss", 0, 10), np.resize(np.float32(period), 40 * RATE)])
+    sounds = sounds_in(samples)
+    frames = sounds.owners.repeat(np.diff(sounds.turns).ravel())
+    (steady,) = {*frames[1200:]}
+    assert steady not in frames[:800]
+
+
 @pytest.mark.parametrize("method", ["texture", "thesis"])
 def test_search_gives_the_videos_and_times_that_share_a_sound(index, tmp_path, method):
     assert closest(index, "beep", top=1, method=method)[0].path == str(tmp_path / "videos/a.wav")

@@ -99,6 +99,14 @@ def test_files_that_are_not_songs_are_named_and_skipped(path):
         assert causes[file.stem] in str(error).replace(str(file), "")
 
 
+def test_a_library_of_test_tones_is_learned_without_a_warning(tmp_path):
+    for period in (8, 16, 32):
+        cycle = np.sin(np.arange(period, dtype=np.float32) * 2 * np.pi / period)
+        write_song(tmp_path / f"tones/{period}.flac", np.resize(cycle / 3, 160_000))
+    changes = update(tmp_path / "tones.db")
+    assert (changes.added, changes.failures) == (3, {})
+
+
 KILLED = """
 import os, sys
 from pycasp_apps.music import index, store
