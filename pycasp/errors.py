@@ -53,6 +53,11 @@ class FallbackWarning(PyCASPWarning):
     """NumPy runs, as there is no working compiler. A `map` gathers its nodes' into one."""
 
 
+def how_to_install(extra: str) -> str:
+    """The sentence that ends an error about a missing optional package."""
+    return f'In your clone of PyCASP, run: pip install ".[{extra}]"'
+
+
 def warn(message: str, category: type[PyCASPWarning] = PyCASPWarning) -> None:
     """Issue a PyCASPWarning that points at the line where the user's code called PyCASP."""
     ours = __file__.removesuffix(os.sep + "errors.py") + os.sep

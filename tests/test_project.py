@@ -32,6 +32,7 @@ LAYERS = [
 # The applications' modules that pass on a private helper, and the layers that they come from.
 PLUMBING = {name: {"io"} for name in ("clock", "files", "ids", "media", "text", "turn_files")}
 PLUMBING |= {
+    "extras": {"errors"},
     "pretrained": {"config"},
     "stamps": {"io", "composition"},
     "threads": {"backends", "config"},

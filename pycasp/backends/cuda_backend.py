@@ -18,10 +18,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pycasp.backends.device import FORKED, GPU, Device, DeviceArray
-from pycasp.backends.gpu import DeviceBackend, Grid, import_bindings, install_command
+from pycasp.backends.gpu import DeviceBackend, Grid, import_bindings
 from pycasp.backends.signatures import Value
 from pycasp.config import Settings
-from pycasp.errors import BackendError, CompilerError
+from pycasp.errors import BackendError, CompilerError, how_to_install
 from pycasp.jit.compiler import Compiler
 from pycasp.jit.library import Library
 
@@ -219,7 +219,7 @@ def find_nvcc() -> Compiler:
             "nvcc",
             "/usr/local/cuda/bin/nvcc",
         ]
-        fix = f"Set CUDACXX to its path, or run: {install_command('CUDA')}"
+        fix = f"Set CUDACXX to its path, or install it. {how_to_install('cuda')}"
     for path in filter(None, map(shutil.which, places)):
         return Compiler.of([path], "kernel.cu")
     raise CompilerError(f"The CUDA back end needs nvcc, which was not found. {fix}")

@@ -19,7 +19,7 @@ from pycasp.backends.compiling import CompilingBackend
 from pycasp.backends.device import GPU, Device, DeviceArray
 from pycasp.backends.signatures import Value, signatures
 from pycasp.config import Settings
-from pycasp.errors import BackendError
+from pycasp.errors import BackendError, how_to_install
 from pycasp.jit.compiler import Toolchain
 from pycasp.jit.render import Source, render
 
@@ -169,12 +169,8 @@ def import_bindings(name: str, backend: str) -> Any:
         absent = isinstance(error, ModuleNotFoundError) and error.name == name.lower()
         cause = "is not installed" if absent else f"failed to load ({' '.join(str(error).split())})"
         raise BackendError(
-            f"The {backend} back end needs {name}, which {cause}. Run: {install_command(backend)}"
+            f"The {backend} back end needs {name}, which {cause}. {how_to_install(backend.lower())}"
         ) from error
-
-
-def install_command(backend: str) -> str:
-    return f'pip install ".[{backend.lower()}]" in your clone of PyCASP'
 
 
 def gpu_source(spec: Spec, gpu: GPU, dialect: str, template_path: Path | None = None) -> Source:

@@ -2,10 +2,11 @@
 
 from importlib.util import find_spec
 
+from pycasp.errors import how_to_install
+
 if find_spec("sklearn") is None:
     raise ModuleNotFoundError(
-        'pycasp.sklearn needs scikit-learn. In your clone of PyCASP, run: pip install ".[sklearn]"',
-        name="sklearn",
+        f"pycasp.sklearn needs scikit-learn. {how_to_install('sklearn')}", name="sklearn"
     )
 
 from pycasp.sklearn.cluster import KMeans

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from pycasp import PyCASPError
+from pycasp.errors import PyCASPError, how_to_install
 
 _EXTRAS = {
     "faiss": "faiss",
@@ -18,7 +18,7 @@ def is_installed(module: str) -> bool:
 
 
 def advice(module: str) -> str:
-    return f'In your clone of PyCASP, run: pip install ".[{_EXTRAS[module]}]"'
+    return how_to_install(_EXTRAS[module])
 
 
 def require(module: str, purpose: str) -> None:

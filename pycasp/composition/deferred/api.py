@@ -10,7 +10,7 @@ from typing import Any, TypeVar, overload
 
 from pycasp import deferral
 from pycasp.composition.deferred.graph import EarlierError, Graph
-from pycasp.errors import BackendError
+from pycasp.errors import BackendError, how_to_install
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -21,9 +21,7 @@ def deferred() -> AbstractContextManager[Graph]:
     Its results are those of the same code without it. Leaving it waits for everything.
     """
     if importlib.util.find_spec("dask") is None:
-        raise BackendError(
-            'pycasp.deferred needs dask. In your clone of PyCASP, run: pip install ".[dask]"'
-        )
+        raise BackendError(f"pycasp.deferred needs dask. {how_to_install('dask')}")
     return _Block()
 
 

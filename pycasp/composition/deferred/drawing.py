@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pycasp.composition.deferred.tasks import Record
-from pycasp.errors import BackendError
+from pycasp.errors import BackendError, how_to_install
 
 _MAX_ARROWS, _MAX_KINDS = 300, 10
 
@@ -15,9 +15,7 @@ def draw(records: Sequence[Record], path: str | os.PathLike[str]) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise BackendError(
-            'Drawing needs matplotlib. In your clone of PyCASP, run: pip install ".[plot]"'
-        ) from None
+        raise BackendError(f"Drawing needs matplotlib. {how_to_install('plot')}") from None
     ran = {record.number: record for record in records if record.worker}
     zero = min((record.start for record in ran.values()), default=0)
     lanes = sorted({_lane(record) for record in ran.values()})

@@ -13,7 +13,7 @@ from typing import Any
 
 from pycasp import config
 from pycasp.backends.threads import thread_count
-from pycasp.errors import BackendError, ConfigurationError
+from pycasp.errors import BackendError, ConfigurationError, how_to_install
 
 RUNNERS = ("inline", "local", "dask", "hadoop", "spark")
 
@@ -86,10 +86,7 @@ class Options:
 def _require(module: str, runner: str) -> None:
     if importlib.util.find_spec(module) is None:
         extra = runner if runner in ("dask", "spark") else "cluster"
-        raise BackendError(
-            f"The {runner} runner needs {module}. In your clone of PyCASP, run: "
-            f'pip install ".[{extra}]"'
-        )
+        raise BackendError(f"The {runner} runner needs {module}. {how_to_install(extra)}")
 
 
 def _address(given: Any) -> str | None:
