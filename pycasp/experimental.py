@@ -11,7 +11,7 @@ import numpy as np
 import pycasp
 from pycasp import backends
 from pycasp.backends.base import Backend, Buffer, Choice, Hardware, Spec, Target
-from pycasp.backends.device import GPU
+from pycasp.backends.device import GPU, NoFloat64Error
 from pycasp.config import backend_name, settings
 from pycasp.jit.cache import Cache
 from pycasp.specializers.shapes import number_variables
@@ -26,6 +26,7 @@ __all__ = [
     "Buffer",
     "Choice",
     "Hardware",
+    "NoFloat64Error",
     "Spec",
     "Target",
     "backend",

@@ -22,6 +22,10 @@ class DeviceFullError(BackendError, MemoryError):
     """An allocation failed, with nothing left to evict."""
 
 
+class NoFloat64Error(BackendError):
+    """The work needs float64, and the device has none."""
+
+
 @dataclass(frozen=True)
 class GPU:
     """What a template needs to know about a card."""

@@ -1,7 +1,8 @@
 """What the back ends that have a device share.
 
 A spec that runs on a GPU has `launchers`: for each twin, a Python function of the same name and
-arguments, after a `Call`. It plans the grids, and runs the kernels of `templates/gpu`.
+arguments, after a `Call`. It plans the grids, and runs the kernels of `templates/gpu`. If
+they need float64 whatever the data's type, its `float64_user` is what a refusal calls them.
 """
 
 import importlib
@@ -16,7 +17,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from pycasp.backends.base import Buffer, Choice, Problem, Spec, SpecT, Trial, folder_of
 from pycasp.backends.compiling import CompilingBackend
-from pycasp.backends.device import GPU, Device, DeviceArray
+from pycasp.backends.device import GPU, Device, DeviceArray, NoFloat64Error
 from pycasp.backends.signatures import Value, signatures
 from pycasp.config import Settings
 from pycasp.errors import BackendError, how_to_install
@@ -69,10 +70,9 @@ class Call:
         """The same, with enough blocks for so many threads."""
         self.run(kernel, -(-count // self.gpu.threads), *arguments)
 
-    def require_float64(self, user: str | None = None) -> None:
-        """`user` is what needs it, if that is not just the type of the data."""
+    def require_float64(self) -> None:
         if not self.gpu.has_float64:
-            raise _no_float64(self.device, user)
+            raise _no_float64(self.device)
 
 
 class DeviceBackend(CompilingBackend[KernelsT]):
@@ -136,8 +136,10 @@ class DeviceBackend(CompilingBackend[KernelsT]):
         self.device.pace()
 
     def source(self, spec: Spec) -> Source:
-        if not self.target.has_float64 and spec.variables(self.target).get("real") == "double":
-            raise _no_float64(self.device)
+        if not self.target.has_float64:
+            user = getattr(spec, "float64_user", None)
+            if user or spec.variables(self.target).get("real") == "double":
+                raise _no_float64(self.device, user)
         return gpu_source(spec, self.target, self.dialect, self._template_path)
 
     def tune(self, problem: Problem[SpecT], trial: Trial[SpecT]) -> Choice[SpecT]:
@@ -186,9 +188,9 @@ def gpu_source(spec: Spec, gpu: GPU, dialect: str, template_path: Path | None = 
     return Source.of_text(text()) if template_path or folder_of(spec) else Source(kernels.key, text)
 
 
-def _no_float64(device: Device, user: str | None = None) -> BackendError:
+def _no_float64(device: Device, user: str | None = None) -> NoFloat64Error:
     fix = "Choose" if user else "Convert it to float32, or choose"
-    return BackendError(
+    return NoFloat64Error(
         f"{user or 'Data in float64'} needs a device with float64 (cl_khr_fp64), which "
         f"{device.name} lacks. {fix} the openmp back end."
     )

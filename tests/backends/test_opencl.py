@@ -15,9 +15,10 @@ from gpu_support import LIMITS, OwnSpec, opencl_like, target_like, unusual, usua
 from pycasp import BackendError, CompilerError, config
 from pycasp.backends.gpu import gpu_source
 from pycasp.backends.opencl_backend import OpenCLBackend, OpenCLDevice, blocks_for
+from pycasp.specializers import trials
 from pycasp.specializers.svm.spec import SVMSpec
 from pycasp_apps.diarization import der, diarize
-from support import DEMO, ROOT, command, find_tests, gmm_of, mixture, python
+from support import DEMO, ROOT, command, find_tests, gmm_of, invoke, mixture, python
 from svm_support import clusters, trained
 
 X, START = mixture(300, 19, 5)
@@ -107,13 +108,27 @@ def test_float64_in_software_has_the_bits_of_the_real_thing(tmp_path):
 
 
 @pytest.mark.opencl
-def test_what_needs_float64_is_refused_by_name_on_a_device_without_it(use):
-    use(opencl_like("apple"))
+@pytest.mark.parametrize("autotune", [False, True])
+def test_what_needs_float64_is_refused_by_name_on_a_device_without_it(use, autotune, monkeypatch):
+    use(backend := opencl_like("apple"))
+    monkeypatch.setattr(backend, "autotune", autotune)
     with pytest.raises(BackendError, match=r"^Data in float64 needs .*Convert it to float32"):
         gmm_of(START).score(X.astype(np.float64))
     x, y = clusters(30)
     with pytest.raises(BackendError, match=r"^The SVM needs a device with float64.*openmp"):
         trained(x.astype(np.float32), y)
+
+
+@pytest.mark.opencl
+def test_tuning_without_float64_leaves_the_svm_out_unless_it_is_named(use, monkeypatch):
+    use(opencl_like("apple"))
+    others, tuned = trials.TUNERS.keys() - {"svm"}, set()
+    for name in others:  # They take minutes on PoCL.
+        monkeypatch.setitem(trials.TUNERS, name, lambda _, name=name: tuned.add(name) or [])
+    everything, named = invoke("tune"), invoke("tune", "svm")
+    assert (everything.exit_code, named.exit_code, tuned) == (0, 1, others)
+    assert everything.stderr.startswith("Warning: svm is left out. The SVM needs a device with")
+    assert named.stderr.startswith("Error: The SVM needs a device with")
 
 
 @pytest.mark.opencl

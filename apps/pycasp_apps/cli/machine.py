@@ -9,12 +9,11 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from pycasp_apps.cli.common import Command, configuration_options, tell
+from pycasp_apps.cli.common import Command, configuration_options, tell, warn
 
 # Diarization's models have up to 32 components. The thesis's start with 5, and can merge to 80.
 _DIARIZATION_COMPONENTS = (5, 10, 20, 40, 80)
-# The SVM is last, since a GPU without float64 refuses it.
-_TUNABLE = ("gmm", "kmeans", "features", "functions", "networks", "svm")
+_TUNABLE = ("gmm", "kmeans", "svm", "features", "functions", "networks")
 
 
 def _shape_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -73,12 +72,21 @@ def tune(context: click.Context, /, what: tuple[str, ...], **sizes: Any) -> None
     for name in what or (["svm" if "rows" in given else "gmm"] if given else _TUNABLE):
         is_network = name == "networks"
         results = _tune_networks(bool(what)) if is_network else experimental.tune(name, **sizes)
-        for problem, choice in results:
-            click.echo(problem)
-            for spec, seconds in sorted(choice.seconds.items(), key=lambda item: item[1]):
-                mark = "*" if spec == str(choice.spec) else " "
-                click.echo(f"{mark} {spec:<40}{seconds * 1e3:9.2f} ms")
-            click.echo(f"  {choice.reason}\n")
+        try:
+            _print_timings(results)
+        except experimental.NoFloat64Error as error:
+            if what or given:
+                raise
+            warn(f"{name} is left out. {error}")
+
+
+def _print_timings(results: Iterator[tuple[str, Any]]) -> None:
+    for problem, choice in results:
+        click.echo(problem)
+        for spec, seconds in sorted(choice.seconds.items(), key=lambda item: item[1]):
+            mark = "*" if spec == str(choice.spec) else " "
+            click.echo(f"{mark} {spec:<40}{seconds * 1e3:9.2f} ms")
+        click.echo(f"  {choice.reason}\n")
 
 
 def _tune_networks(may_download: bool) -> Iterator[tuple[str, Any]]:

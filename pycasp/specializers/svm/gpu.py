@@ -71,7 +71,6 @@ class Launchers:
         call.run_threads("add_shares", size, shares, n_shares, offsets, *out.shape, out)
 
     def svm_planes(self, call: Call, planes: Array, offsets: Array, *arguments: Array) -> None:
-        call.require_float64("The SVM")
         *z, members, out = arguments
         threads, rows = len(members) * len(planes) * call.gpu.warp, (members, len(members))
         call.run_threads(
@@ -80,5 +79,4 @@ class Launchers:
 
     def _tiling(self, call: Call) -> tuple[int, int]:
         """The rows and the pivots that a block multiplies at once."""
-        call.require_float64("The SVM")
         return warp_rows(call.gpu, self.itemsize), call.gpu.warps * pivots_of_a_warp(self.itemsize)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from pycasp.backends.base import Hardware, Target
 from pycasp.backends.device import GPU
@@ -36,6 +37,7 @@ class SVMSpec:
     """How many rows SMO works on at a time, or None for all. One library serves any."""
     term: Program | None = None
     """What a custom kernel sums over the features."""
+    float64_user: ClassVar[str] = "The SVM"
 
     def __str__(self) -> str:
         return f"working sets of {self.working_set}" if self.working_set else "plain SMO"
