@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -41,6 +42,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "data" in item.fixturenames:
             item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk thousands of tests and their libraries.
 
 
 @pytest.fixture(autouse=True)

@@ -36,8 +36,9 @@ def sanitized(tmp_path_factory):
         for name in ("libasan.so", "libstdc++.so.6")  # It must find C++'s exceptions at start-up.
     ]
     # The last -O wins. At -O1 a build takes half as long, and fewer accesses are optimised away.
+    # The compiler itself is not under test, and is slow on the sanitizer's malloc.
     compiler = tmp_path_factory.mktemp("sanitized") / "gcc"
-    compiler.write_text('#!/bin/sh\nexec gcc "$@" -O1\n')
+    compiler.write_text('#!/bin/sh\nLD_PRELOAD= exec gcc "$@" -O1\n')
     compiler.chmod(0o755)
     return {
         "CC": f"{compiler} -fsanitize=address,undefined -fno-sanitize-recover=all",
