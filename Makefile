@@ -6,6 +6,7 @@ DEV := .venv/dev/bin
 BENCH := .venv/bench/bin
 CUDA := .venv/cuda/bin
 SPARK := .venv/spark/bin
+PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 # A module's tests stay together, since they share fixtures. Idle BLAS threads must not spin on the
 # other workers' cores.
@@ -44,7 +45,7 @@ test-toolchains: .venv/dev/ready
 
 # Needs g++, and no card.
 test-cuda: .venv/cuda/ready
-	$(CUDA)/pytest $(IN_PARALLEL) -m "(simulated or nvcc) and not models"
+	$(CUDA)/python -m pytest $(IN_PARALLEL) -m "(simulated or nvcc) and not models"
 
 # Needs an OpenCL driver, such as PoCL, and Oclgrind.
 test-opencl: .venv/dev/ready
@@ -53,7 +54,7 @@ test-opencl: .venv/dev/ready
 # Needs Java 17, Maven, and Linux with user namespaces. The cluster cannot reach the hub.
 test-cluster: .venv/spark/ready
 	$(SPARK)/python tests/fetch_models.py
-	$(SPARK)/python hadoop/cluster.py -- $(SPARK)/pytest -m cluster
+	$(SPARK)/python hadoop/cluster.py -- $(SPARK)/python -m pytest -m cluster
 
 # Needs chromium and chromedriver.
 test-browser: .venv/dev/ready
@@ -66,7 +67,7 @@ test-installs: .venv/dev/ready
 # Needs a card and its driver.
 gpu: .venv/cuda/ready
 	$(CUDA)/pycasp info --backend cuda
-	$(CUDA)/pytest $(IN_PARALLEL) -m "gpu and not models"
+	$(CUDA)/python -m pytest $(IN_PARALLEL) -m "gpu and not models"
 	$(CUDA)/python benchmarks/gpu.py
 	$(CUDA)/python benchmarks/composition.py cuda
 
@@ -122,9 +123,12 @@ clean:
 .venv/bench/ready: EXTRAS := [dev,bench,spark]
 .venv/cuda/ready: EXTRAS := [dev,cuda]
 .venv/spark/ready: EXTRAS := [dev,spark]
+# These see dev's packages through a .pth file, and install only what it lacks.
+.venv/bench/ready .venv/cuda/ready .venv/spark/ready: .venv/dev/ready
 .venv/%/ready: setup.cfg pyproject.toml
 	@echo "Setting up $(@D) ..." >&2
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("PyCASP needs Python 3.10 or later. Name one, as in: make PYTHON=python3.12")'
 	@$(PYTHON) -m venv $(@D) >&2
+	@$(if $(filter .venv/dev/ready,$^),$(DEV)/python $(PACKAGES) >"$$($(@D)/bin/python $(PACKAGES))/dev.pth")
 	@$(@D)/bin/python -m pip install --quiet --editable ".$(EXTRAS)" >&2
 	@touch $@
