@@ -67,7 +67,7 @@ def ruled(shape, gpu):
 
 
 def usual(gpu):
-    fused = [("diag", 4, D) for D in (19, 39, 60)]
+    fused = [("diag", 4, D) for D in (19, 39, 60, 128)]
     fused += [("diag", 8, 39), ("full", 4, 19), ("full", 4, 39)]
     return [
         *(Shape.of(*shape, 64).spec("fused", gpu) for shape in fused),

@@ -71,12 +71,13 @@ def tile_variables(
 ) -> dict[str, object]:
     """What `tiles.h.mako` is rendered with, for warps that stage so many numbers for a column.
 
-    Kernels keep at most one result for each row and each of a warp's `height`, or three, and a
-    term of a sum for each thread.
+    Kernels keep three results for each row and warp, and a term of a sum for each thread. One
+    that keeps a result for each of a warp's `height` may go over the budget.
     """
     column = (tile_rows + tile_rows // gpu.warp + gpu.warps * staged) * itemsize
-    besides = tile_rows * (8 + gpu.warps * max(height, 3) * itemsize) + 8 * gpu.threads + 256
-    widest = (shared_budget(gpu) - besides) // column
+    besides, result = 8 * (tile_rows + gpu.threads) + 256, tile_rows * gpu.warps * itemsize
+    room = min(shared_budget(gpu) - 3 * result, gpu.shared_bytes - height * result)
+    widest = (room - besides) // column
     slab = (
         n_features if n_features and n_features <= widest else min(widest - widest % 8, _MAX_SLAB)
     )

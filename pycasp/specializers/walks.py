@@ -43,6 +43,7 @@ class Part(NamedTuple):
     slice_rows: int
     at: int
     slots: int
+    work: int
 
     @property
     def n_slices(self) -> int:
@@ -54,6 +55,8 @@ class Cut(NamedTuple):
 
     part_rows: int = MAX_ROWS
     slices: int = 1
+    width: int = 0
+    """The numbers that a row takes in the work space."""
 
 
 @dataclass
@@ -62,6 +65,7 @@ class Batch:
     n_rows: int = 0
     """With each part's last tile filled up."""
     n_slots: int = 0
+    n_work: int = 0
 
     def largest(self, name: str) -> int:
         return max(int(getattr(part, name)) for part in self.parts)
@@ -86,16 +90,19 @@ def batches(
             n_rows, batch = min(stop - start, cut.part_rows), planned[-1]
             slice_rows = tile * parts_of(n_rows, tile * cut.slices)
             n_slots = parts_of(n_rows, slice_rows) * M * n_cells
+            whole_rows = tile * parts_of(n_rows, tile)
             if batch.parts and (
                 batch.parts[-1].job == job
                 or len(batch.parts) == _MAX_PARTS
                 or batch.n_rows + n_rows > MAX_ROWS
                 or batch.n_slots + n_slots > MAX_SLOTS
+                or batch.n_work > (cut.part_rows - whole_rows) * cut.width
             ):
                 planned.append(batch := Batch())
-            place = batch.n_rows, batch.n_slots
+            place = batch.n_rows, batch.n_slots, batch.n_work
             batch.parts.append(Part(job, first, M, start, n_rows, slice_rows, *place))
-            batch.n_rows += tile * parts_of(n_rows, tile)
+            batch.n_rows += whole_rows
+            batch.n_work += whole_rows * cut.width
             batch.n_slots += n_slots
         first += M
     return [batch for batch in planned if batch.parts]

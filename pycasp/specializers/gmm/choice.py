@@ -27,6 +27,7 @@ from pycasp.specializers.shapes import (
 _TRIAL_WORK, _MIN_TRIAL_ROWS, _MAX_TRIAL_ROWS = 1 << 31, 1024, 1 << 16
 
 _MIN_TILE_VECTORS = 4  # The widest block.
+_ROOMY_SHARED_BYTES, _NARROW_FEATURES = 160 << 10, 40
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Shape:
         if are_few and not isinstance(target, GPU):
             reason = "by rule: too few components to repay forming the products once for all"
             return Choice(self.spec("V4", target), reason)
-        reason = "by rule: it stores no posteriors, and its components share their products"
+        reason = "by rule: its components share their products"
         return Choice(self.spec("fused", target), reason)
 
     def candidates(self, target: Hardware) -> list[GMMSpec]:
@@ -78,11 +79,18 @@ class Shape:
         """One variant, with the rule's tile sizes."""
         if isinstance(target, GPU):  # A thread's block is so many components by so many rows.
             tile_rows = warp_rows(target, self.itemsize)
-            costs = RegisterBlock(4 if self.covariance == "diag" else 1, tile_rows // target.warp)
+            costs = RegisterBlock(self._height(target), tile_rows // target.warp)
         else:
             tile_rows, costs = 64, self._blocks(target)[0]
         n_features = fixed_features(self.n_features)
         return GMMSpec(self.covariance, n_features, self.itemsize, variant, tile_rows, costs)
+
+    def _height(self, gpu: GPU) -> int:
+        """The components of a warp. With more, a wide tile is loaded less often."""
+        if self.covariance == "full":
+            return 1
+        has_room = self.itemsize == 4 and gpu.shared_bytes >= _ROOMY_SHARED_BYTES
+        return 8 if has_room and self.n_features > _NARROW_FEATURES else 4
 
     def _blocks(self, target: Target) -> tuple[RegisterBlock, RegisterBlock]:
         """The rule's block of costs, and a rival. Each leaves registers for what it multiplies."""
@@ -112,6 +120,7 @@ def trial(backend: Backend, mixtures: Mixtures, rows: Rows, spec: GMMSpec) -> Ca
     D = rows.source.n_features
     n_rows = _TRIAL_WORK // spec.work(mixtures.sizes[0], D)
     n_rows = min(max(n_rows, _MIN_TRIAL_ROWS), _MAX_TRIAL_ROWS)
+    n_rows *= max(backend.work_per_launch // (8 * _TRIAL_WORK), 1)  # Or a card would be half idle.
     x, _ = rows.sample(backend, n_rows, np.random.default_rng(0))
     sample = Rows.check(np.resize(x, (n_rows, D)), D)
     passes = Passes(backend, spec, sample, mixtures.sizes, [n_rows])

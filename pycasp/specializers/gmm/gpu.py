@@ -1,5 +1,6 @@
 """The launchers of `gpu/gmm.c.mako`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from pycasp.backends.device import GPU, DeviceArray as Array
 from pycasp.backends.gpu import Call
+from pycasp.specializers.gmm.panels import Panels
 from pycasp.specializers.shapes import parts_of
 from pycasp.specializers.walks import Batch, Cut, Walk, batches, fold
 
@@ -20,8 +22,10 @@ Pass = tuple[Walk, Array, Array | None]
 class Launchers:
     variant: str
     tile: int
-    height: int
     row_parts: int
+    cells_of: Callable[[int], int]
+    """Of so many features."""
+    panels_on: Callable[[GPU], Panels]
 
     def gmm_score(
         self, call: Call, x: Array, intervals: Array, offset: int, jobs: Array, terms: Array,
@@ -48,7 +52,7 @@ class Launchers:
         """Without rows of `sums`, it finds only the totals."""
         walk, has_slots = Walk.of(call, x, intervals), self.variant in ("fused", "V4")
         n_cells = sums.shape[1] if len(sums) and has_slots else 0
-        cut_of = partial(self._cut, call.gpu, walk.n_features)
+        cut_of = partial(self._cut, call, walk.n_features)
         if not (planned := batches(walk, offset, jobs, self.tile, n_cells, cut_of)):
             return
         tables = [call.table(batch.parts) for batch in planned]
@@ -57,17 +61,19 @@ class Launchers:
         tile_totals = call.take(n_rows // self.tile, np.float64)
         slots = call.take(max(batch.n_slots for batch in planned), np.float64)
         chunks = (p.n_rows * (p.n_components + x.shape[1]) for b in planned for p in b.parts)
-        spare = call.take(max(chunks) if len(sums) and self.variant != "fused" else 0, x.dtype)
+        sizes = (batch.n_work for batch in planned) if self.variant == "fused" else chunks
+        spare = call.take(max(sizes) if len(sums) else 0, x.dtype)
+        costs = spare if self.variant == "fused" else None
 
         given = walk, terms, weights
         for batch, parts in zip(planned, tables, strict=True):
-            call.run(
-                "score_rows", self._tiles(batch), given, parts, (None, None, norms, tile_totals)
-            )
+            results = None, None, norms, tile_totals, costs
+            call.run("score_rows", self._tiles(batch), given, parts, results)
             if len(sums) and self.variant == "fused":
-                groups = parts_of(batch.largest("n_components"), call.gpu.warps * self.height)
-                grid = groups, len(batch.parts), batch.largest("n_slices")
-                call.run("sum_fused", grid, given, parts, norms, slots)
+                call.run("write_cells", self._tiles(batch), given, parts, spare)
+                blocks = self.panels_on(call.gpu).blocks(n_cells, batch.largest("n_components"))
+                grid = blocks, len(batch.parts), batch.largest("n_slices")
+                call.run("sum_fused", grid, given, parts, norms, spare, slots)
             elif len(sums):
                 into = slots if has_slots else sums
                 self._sum_chunks(call, given, batch, norms, spare, sums.shape[1], into)
@@ -89,7 +95,8 @@ class Launchers:
         n_norms = 0 if table is None else max((batch.n_rows for batch in planned), default=0)
         norms = call.take(2 * n_norms, terms.dtype)
         for batch, parts in zip(planned, tables, strict=True):
-            call.run("score_rows", self._tiles(batch), given, parts, (scores, labels, norms, None))
+            results = scores, labels, norms, None, None
+            call.run("score_rows", self._tiles(batch), given, parts, results)
             if table is not None:
                 (part,) = batch.parts
                 rows = table[part.start :]
@@ -112,8 +119,9 @@ class Launchers:
     def _tiles(self, batch: Batch) -> tuple[int, int]:
         return parts_of(batch.largest("n_rows"), self.tile), len(batch.parts)
 
-    def _cut(self, gpu: GPU, D: int, M: int) -> Cut:
+    def _cut(self, call: Call, D: int, M: int) -> Cut:
         if self.variant == "fused":
-            return Cut(slices=parts_of(gpu.full_grid, parts_of(M, gpu.warps * self.height)))
+            n_cells, capacity = self.cells_of(D), call.device.capacity
+            return self.panels_on(call.gpu).cut(n_cells, M, self.tile, capacity)
         tiles = max(_CHUNK_ELEMENTS // (M + D) // self.tile, 1)
         return Cut(tiles * self.tile, self.row_parts if self.variant == "V4" else 1)

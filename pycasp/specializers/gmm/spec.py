@@ -8,6 +8,7 @@ from pycasp.backends.device import GPU
 from pycasp.specializers.feed import Job, whole_tiles
 from pycasp.specializers.gmm.covariance import TYPES
 from pycasp.specializers.gmm.gpu import Launchers
+from pycasp.specializers.gmm.panels import Panels
 from pycasp.specializers.gmm.terms import limits
 from pycasp.specializers.gmm.twins import TWINS
 from pycasp.specializers.shapes import RegisterBlock, lanes, row_variables, tile_variables
@@ -49,7 +50,7 @@ class GMMSpec:
 
     @property
     def launchers(self) -> object:
-        return Launchers(self.variant, self.tile_rows, self.costs.height, self.row_parts)
+        return Launchers(self.variant, self.tile_rows, self.row_parts, self.n_cells, self._panels)
 
     def work(self, n_components: int, n_features: int) -> int:
         """What one row of an EM step costs, in float32 multiply-adds."""
@@ -75,7 +76,8 @@ class GMMSpec:
             height = self.costs.height
             staged = 3 * height if self.covariance == "diag" else 9  # As in `Costs`.
             shape = self.itemsize, self.n_features, self.tile_rows
-            return own | tile_variables(target, *shape, height, staged)
+            tiling = tile_variables(target, *shape, height, staged)
+            return own | tiling | {"panels": self._panels(target)}
         needed = -(-(self.n_cells(self.n_features or _WIDE) - 1) // lanes(target, self.itemsize))
         sums, panel_vectors = _panel(needed, target)
         # In cycles for one posterior. Picking rows is bound by loads or by one addition's latency.
@@ -94,6 +96,9 @@ class GMMSpec:
 
     def n_cells(self, n_features: int) -> int:
         return TYPES[self.covariance].n_cells(n_features)
+
+    def _panels(self, gpu: GPU) -> Panels:
+        return Panels.of(gpu, self.itemsize, self.n_cells(self.n_features or _WIDE))
 
 
 def _panel(needed: int, target: Target) -> tuple[RegisterBlock, int]:

@@ -3,7 +3,7 @@
  *
  * `openmp/gmm.c.mako` gives the maths and the shapes. A first kernel finds each row's log-sum-exp
  * with a running total. Then a row's posterior for any component needs only that one cost, so the
- * sums can be shared out by component too. */
+ * sums can be shared out by component and by cell too. */
 
 <%include file="kernel.h.mako"/>
 <%include file="tiles.h.mako"/>
@@ -12,7 +12,6 @@
 <%include file="gmm/costs_${covariance}.h.mako"/>
 <%include file="gmm/posteriors.h.mako"/>
 % if variant == "fused":
-<%include file="gmm/sums_${covariance}.h.mako"/>
 <%include file="gmm/fused.h.mako"/>
 % else:
 <%include file="gmm/variants.h.mako"/>

@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     int64_t job, first, n_components;  /* `first` numbers its first component among all jobs'. */
     int64_t start, n_rows, slice_rows;
-    int64_t at, slots;                 /* Where its rows and its slots start in the work space. */
+    int64_t at, slots, work;           /* Where its rows, its slots and its work space start. */
 } Part;
 
 DEVICE int64_t row_at(Walk walk, int64_t position)

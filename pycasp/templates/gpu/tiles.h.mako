@@ -31,7 +31,7 @@ DEVICE void load_slab(LOCAL Tile *tile, GLOBAL const real *restrict x, int D, in
         UNROLL for (int left = 0; left < SLAB; left += 8) {
             const int d = left + THREAD % 8;
             if (d < width)
-                tile->columns[d][i / ROWS].at[i % ROWS] = row[d];
+                COPY_SOON(&tile->columns[d][i / ROWS].at[i % ROWS], row + d);
         }
     }
 }

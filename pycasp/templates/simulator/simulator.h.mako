@@ -34,7 +34,7 @@ enum { MAX_THREADS = ${gpu.threads}, WARP = 32, SHARED_BYTES = ${gpu.shared_byte
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define UNROLL
-#define UNROLL_TWICE
+#define UNROLL_BY_4
 #define ROLLED
 
 #define threadIdx sim::place(sim::OF_THREAD)
@@ -43,6 +43,9 @@ enum { MAX_THREADS = ${gpu.threads}, WARP = 32, SHARED_BYTES = ${gpu.shared_byte
 
 #define SHARED(Type) Type *shared = (Type *)sim::shared_memory
 #define LAUNCH(entry, grid, bytes, stream, ...) sim::launch(entry, grid, THREADS, bytes, __VA_ARGS__)
+
+#define __popc __builtin_popcount
+#define __clz __builtin_clz
 
 #define __syncthreads() sim::block_or(false, __LINE__)
 #define __syncthreads_or(vote) sim::block_or(vote, __LINE__)

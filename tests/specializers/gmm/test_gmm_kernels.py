@@ -9,6 +9,7 @@ from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
 from pycasp import GMM, backends
+from pycasp.backends.device import GPU
 from pycasp.specializers.gmm.choice import Shape
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.passes import Evaluation, Passes
@@ -118,6 +119,12 @@ def test_a_gpus_kernels_match_their_twins(gpu, n_features, dtype, cvtype):
     assert_every_path_matches_twin(n_features, dtype, cvtype, most_rows=260, backend=gpu)
 
 
+def test_so_do_the_taller_blocks_of_a_large_card(gpu):
+    block = Shape.of("diag", 4, 41, 64).spec("fused", GPU(132, 227 << 10)).costs
+    assert block.height == 8
+    assert_every_path_matches_twin(41, np.float32, "diag", 260, backend=gpu, costs=block)
+
+
 def test_whatever_tuning_may_choose_for_a_gpu_matches_the_twins(gpu, cvtype):
     for spec in Shape.of(cvtype, 4, 3, 8).candidates(gpu.target)[1:]:
         assert_every_path_matches_twin(3, np.float32, cvtype, 600, backend=gpu, **vars(spec))
@@ -164,3 +171,14 @@ def test_the_variants_add_in_different_orders_and_agree(cvtype):
     assert len({each.tobytes() for each in sums}) == len(VARIANTS)
     for each in sums[1:]:
         assert_allclose(each, sums[0], rtol=1e-4, atol=1e-2)
+
+
+def test_a_gpu_sums_in_parts_that_fit_and_in_runs_that_keep_their_digits(gpu, monkeypatch):
+    """Several bands, parts of several slices, and slices that are longer than one float32 sum."""
+    monkeypatch.setattr(gpu.device, "target", replace(gpu.target, multiprocessors=1))
+    monkeypatch.setattr("pycasp.specializers.gmm.panels._WORK_BYTES", 1 << 21)
+    for n_rows, n_components in [(16_000, 2), (4500, 70)]:
+        x, params = mixture(n_rows, 3, n_components)
+        x[::7] += 5000
+        params.means[-1] += 5000
+        assert_matches_twin(x, params, backend=gpu)

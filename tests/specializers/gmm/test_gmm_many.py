@@ -64,7 +64,7 @@ def test_many_models_share_each_launch(backend, monkeypatch):
     train_many(models, X, [[(500 * k, 500 * k + 500)] for k in range(16)], **steps(3))
     score_many(models, X)
     training = ["gmm_steps"] if backend.device is None else ["gmm_accumulate"] * 4
-    assert launches == [*training, "gmm_score"]
+    assert [name for name in launches if name != "count_not_finite"] == [*training, "gmm_score"]
 
 
 def test_if_one_fails_none_is_changed():

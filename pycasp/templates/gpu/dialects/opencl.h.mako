@@ -9,7 +9,7 @@
 #define int64_t long
 
 #define UNROLL _Pragma("unroll")
-#define UNROLL_TWICE
+#define UNROLL_BY_4
 #define ROLLED _Pragma("unroll 1")
 
 #define DEVICE static inline __attribute__((always_inline))
@@ -22,9 +22,12 @@ enum { AXIS_x, AXIS_y, AXIS_z };
 #define BLOCK(axis) get_group_id(AXIS_##axis)
 #define BLOCKS(axis) get_num_groups(AXIS_##axis)
 
+#define COPY_SOON(to, from) (*(to) = *(from))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define GLOBAL_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 
+#define COUNT_ONES popcount
+#define LEADING_ZEROS clz
 #define BITS_OF as_long
 #define DOUBLE_OF as_double
 

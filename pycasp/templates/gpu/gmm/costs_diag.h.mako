@@ -7,16 +7,14 @@ typedef struct {
 } Costs;
 
 /* `any_far` is a constant wherever this is used. */
-DEVICE void add_squares(LOCAL const Costs *shared, int width, bool any_far, real cost[HEIGHT][ROWS])
+DEVICE void add_squares(LOCAL const Costs *shared, int d, bool any_far, real cost[HEIGHT][ROWS])
 {
-    UNROLL_TWICE for (int d = 0; d < width; d++) {
-        const RowPack x = shared->tile.columns[d][lane()];
-        const HeightPack origin = shared->origin[warp()][d], shift = shared->shift[warp()][d];
-        const HeightPack scale = shared->scale[warp()][d];
-        EACH_HEIGHT EACH_ROW {
-            const real t = fma(x.at[r] - origin.at[any_far ? h : 0], scale.at[h], shift.at[h]);
-            cost[h][r] = fma(t, t, cost[h][r]);
-        }
+    const RowPack x = shared->tile.columns[d][lane()];
+    const HeightPack origin = shared->origin[warp()][d], shift = shared->shift[warp()][d];
+    const HeightPack scale = shared->scale[warp()][d];
+    EACH_HEIGHT EACH_ROW {
+        const real t = fma(x.at[r] - origin.at[any_far ? h : 0], scale.at[h], shift.at[h]);
+        cost[h][r] = fma(t, t, cost[h][r]);
     }
 }
 
@@ -47,8 +45,10 @@ DEVICE void find_costs(LOCAL Costs *shared, GLOBAL const real *x, Mixture g, int
         }
         BARRIER();
         if (m < g.M && any_far)
-            add_squares(shared, width, true, cost);
+            ROLLED for (int d = 0; d < width; d++)
+                add_squares(shared, d, true, cost);
         else if (m < g.M)
-            add_squares(shared, width, false, cost);
+            UNROLL_BY_4 for (int d = 0; d < width; d++)
+                add_squares(shared, d, false, cost);
     }
 }

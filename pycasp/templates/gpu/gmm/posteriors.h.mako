@@ -3,23 +3,41 @@
 /* A row's weighted posterior is exp(least - cost) factor. Its score would have too few digits. */
 typedef struct __attribute__((aligned(2 * sizeof(real)))) { real least, factor; } Norm;
 
-/* Whichever are wanted: scores (jobs, rows) and labels by position, the others by a part's `at`. */
+DEVICE real posterior(Norm norm, real cost) { return exp(norm.least - cost) * norm.factor; }
+
+/* A part's costs are kept as (tiles, M, TILE). */
+DEVICE int64_t cost_at(int M, unsigned i, int m) { return ((int64_t)(i / TILE) * M + m) * TILE + i % TILE; }
+
+/* Those of a tile, for the first `height` of the warp's components. */
+DEVICE void keep_costs(GLOBAL real *costs, int height, real cost[HEIGHT][ROWS])
+{
+    EACH_HEIGHT if (h < height) {
+        RowPack pack;
+        EACH_ROW pack.at[r] = cost[h][r];
+        ((GLOBAL RowPack *)costs)[h * WARP + lane()] = pack;
+    }
+}
+
+/* Whichever are wanted: scores (jobs, rows) and labels by position, costs in the part's work space,
+ * and the others by its `at`. */
 typedef struct {
     GLOBAL real *scores;
     GLOBAL int64_t *labels;
     GLOBAL Norm *norms;
     GLOBAL wide *tile_totals;
+    GLOBAL real *costs;
 } Results;
 
 typedef struct { Costs costs; Best best[WARPS][TILE]; real total[WARPS][TILE]; Terms terms; } Scoring;
 
 /* A block owns a tile. Each warp keeps a log-sum-exp over its own components, and they are joined. */
-KERNEL void score_rows(LOCAL Scoring *shared, Pass pass, GLOBAL const Part *parts, Results results)
+BOUNDED_KERNEL(!FULL && sizeof(real) == 4 && HEIGHT <= 4 && 3 * sizeof(Scoring) <= MAX_SHARED_BYTES ? 3 : 2)
+void score_rows(LOCAL Scoring *shared, Pass pass, GLOBAL const Part *parts, Results results)
 {
-    const Part part = parts[BLOCK(y)];
-    const int first = BLOCK(x) * TILE, count = smaller(TILE, part.n_rows - first), i = thread();
-    const Mixture g = mixture_of(pass, part);
-    take_tile(&shared->costs.tile, pass.walk, count > 0 ? part.start + first : part.start, count > 0 ? count : 1);
+    GLOBAL const Part *part = parts + BLOCK(y);
+    const int first = BLOCK(x) * TILE, count = smaller(TILE, part->n_rows - first), i = thread();
+    const Mixture g = mixture_of(pass, *part);
+    take_tile(&shared->costs.tile, pass.walk, count > 0 ? part->start + first : part->start, count > 0 ? count : 1);
 
     Best best[ROWS];
     real total[ROWS], cost[HEIGHT][ROWS];
@@ -27,6 +45,8 @@ KERNEL void score_rows(LOCAL Scoring *shared, Pass pass, GLOBAL const Part *part
     for (int group = 0; count > 0 && group < g.M; group += GROUP) {
         const int m = group + warp() * HEIGHT;
         find_costs(&shared->costs, pass.walk.x, g, m, cost);
+        if (results.costs)
+            keep_costs(results.costs + part->work + cost_at(g.M, first, m), g.M - m, cost);
         if (m < g.M)
             EACH_ROW {
                 const real before = best[r].cost;
@@ -49,20 +69,20 @@ KERNEL void score_rows(LOCAL Scoring *shared, Pass pass, GLOBAL const Part *part
         real sum = 0;
         UNROLL for (int w = 0; w < WARPS; w++)
             sum += shared->total[w][i] * exp(row.cost - shared->best[w][i].cost);
-        const int64_t position = part.start + first + i;
+        const int64_t position = part->start + first + i;
         const real score = log(sum) - row.cost, weight = pass.weights ? pass.weights[position] : 1;
         const Norm norm = {row.cost, weight / sum};
         weighted_score = wide_multiply(widen(score), widen(weight));
         if (results.scores)
-            results.scores[part.job * pass.walk.n_rows + position] = score;
+            results.scores[part->job * pass.walk.n_rows + position] = score;
         if (results.labels)
             results.labels[position] = row.label;
         if (results.norms)
-            results.norms[part.at + first + i] = norm;
+            results.norms[part->at + first + i] = norm;
     }
     const wide tile_total = block_sum(&shared->terms, weighted_score);
     if (results.tile_totals && count > 0 && i == 0)
-        results.tile_totals[part.at / TILE + BLOCK(x)] = tile_total;
+        results.tile_totals[part->at / TILE + BLOCK(x)] = tile_total;
 }
 
 typedef struct { Costs costs; HeightPack of[WARPS][ROWS][WARP]; } Posteriors;
@@ -78,7 +98,7 @@ DEVICE void find_posteriors(LOCAL Posteriors *shared, GLOBAL const real *x, Mixt
         const int i = lane() * ROWS + r;
         const Norm norm = norms[lesser(i, count - 1)];
         EACH_HEIGHT
-            p[r].at[h] = i < count && m + h < g.M ? exp(norm.least - cost[h][r]) * norm.factor : 0;
+            p[r].at[h] = i < count && m + h < g.M ? posterior(norm, cost[h][r]) : 0;
         shared->of[warp()][r][lane()] = p[r];
     }
 }
