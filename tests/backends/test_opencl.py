@@ -52,7 +52,8 @@ def test_a_missing_pyopencl_is_named(monkeypatch):
 
 @pytest.mark.opencl
 def test_a_missing_driver_or_device_is_named(tmp_path):
-    result = command("info", "--backend", "opencl", OCL_ICD_VENDORS=tmp_path)
+    no_drivers = {"OCL_ICD_VENDORS": tmp_path, "OCL_ICD_FILENAMES": None}
+    result = command("info", "--backend", "opencl", **no_drivers)
     assert (result.returncode, "OpenCL finds no device" in result.stderr) == (1, True)
     pycasp.configure({"opencl_device_id": 99})
     with pytest.raises(BackendError, match=r"opencl_device_id is 99, but the devices are 0: \w"):

@@ -18,8 +18,17 @@ DEVICE number py_${name}(number x) { return ${name}(x); }
 % endfor
 
 #define MATHS ${"DEVICE" if inline_maths else "OUT_OF_LINE"}
+
+/* A leg too short to count is left out, or CUDA would round the greatest numbers up to infinity. */
+DEVICE number hypotenuse(number x, number y)
+{
+    const number a = fabs(x), b = fabs(y), share = ${"0x1p-13f" if real == "float" else "0x1p-27"};
+    return b <= a * share ? a : a <= b * share ? b : hypot(a, b);
+}
+
+<% spelt = {"gamma": "tgamma", "hypot": "hypotenuse"} %>\
 % for name, count in guarded.items():
 <% given = "xy"[:count] %>\
 MATHS number py_${name}(${"".join(f"number {v}, " for v in given)}truth when) \
-{ return when ? ${"tgamma" if name == "gamma" else name}(${", ".join(given)}) : 0; }
+{ return when ? ${spelt.get(name, name)}(${", ".join(given)}) : 0; }
 % endfor

@@ -21,8 +21,10 @@ typedef struct { Candidate of_warps[WARPS]; } Search;
 DEVICE bool search(LOCAL Search *s, Candidate own, bool vote)
 {
     double most = own.key;
-    UNROLL for (int apart = WARP / 2; apart; apart /= 2)
-        most = fmax(most, SHUFFLE_XOR(most, apart));
+    UNROLL for (int apart = WARP / 2; apart; apart /= 2) {
+        const double other = SHUFFLE_XOR(most, apart);
+        most = other > most ? other : most;
+    }
     if (most == NO_KEY ? lane() == 0 : most == own.key)
         s->of_warps[warp()] = own;
     return BARRIER_OR(vote);
@@ -50,7 +52,10 @@ DEVICE bool search(LOCAL Search *s, Candidate own, bool vote)
 DEVICE Candidate winner(LOCAL const Search *s)
 {
     int best = 0;
-    for (int w = 1; w < WARPS; w++)
-        best = s->of_warps[w].key > s->of_warps[best].key ? w : best;
+    double most = s->of_warps[0].key;
+    UNROLL for (int w = 1; w < WARPS; w++) {
+        const double key = s->of_warps[w].key;
+        best = key > most ? w : best, most = key > most ? key : most;
+    }
     return s->of_warps[best];
 }

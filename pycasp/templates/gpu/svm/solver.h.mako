@@ -42,13 +42,14 @@ KERNEL void claim(Task task, int n_workers, int64_t n_problems, GLOBAL Progress 
     if (thread())
         return;
     const bool is_first = !progress->launches++;
-    for (int k = 0; k < n_workers; k++) {
+    int64_t claimed = progress->claimed;
+    ROLLED for (int k = 0; k < n_workers; k++) {  /* Unrolled, NVIDIA's OpenCL 580 mixes up the fields. */
         GLOBAL Worker *worker = worker_at(task, k);
-        const bool is_idle = is_first || worker->problem < 0;
-        worker->is_new = is_idle && progress->claimed < n_problems;
-        if (is_idle)
-            worker->problem = worker->is_new ? progress->claimed++ : -1;
+        const int64_t held = is_first ? -1 : worker->problem;
+        const bool is_new = held < 0 && claimed < n_problems;
+        worker->problem = is_new ? claimed++ : held, worker->is_new = is_new;
     }
+    progress->claimed = claimed;
 }
 
 /* A block owns a tile of the columns, a group of the rows, and a worker. */
@@ -101,7 +102,7 @@ void solve(LOCAL Solving *shared, Task task, Settings settings, GLOBAL const dou
     GLOBAL const double *from = worker.is_new ? start : result;
 
     double beta[ITEMS] = {0}, gradient[ITEMS] = {0};
-    real diagonal[ITEMS] = {0}, Ki[ITEMS] = {0};
+    real diagonal[ITEMS] = {0}, Ki[ITEMS] = {0}, Kj[ITEMS] = {0};
     Freedom freedom = {0, 0};
     EACH_ITEM {
         const int64_t at = problem.offset + p;
@@ -122,21 +123,26 @@ void solve(LOCAL Solving *shared, Task task, Settings settings, GLOBAL const dou
 
         bool is_unsolved = false;
         own.key = NO_KEY;
+        EACH_ITEM Ki[item] = K[position_of(i) * n + p];  /* All at once, since each takes long. */
+        double most = 0, its_curvature = 1;  /* The gain is their quotient, which is slow to find. */
+        int position = -1;
         EACH_ITEM {
-            Ki[item] = K[position_of(i) * n + p];
             const double slope = i.gradient - gradient[item];
-            if (i.key != NO_KEY && slope > 0 && (freedom.may_fall >> item & 1)) {
-                is_unsolved |= slope >= settings.tolerance;
-                const double curvature =
-                    ((double)i.diagonal - Ki[item]) + ((double)diagonal[item] - Ki[item]);
-                const double gain = slope * slope / fmax(curvature, MIN_CURVATURE);
-                const double key = key_of(settings.heuristic == FIRST_ORDER ? slope : gain, p);
-                if (key > own.key)
-                    own = candidate(key, gradient[item], beta[item], diagonal[item], Ki[item]);
+            const bool may_pair = (i.key != NO_KEY) & (slope > 0) & (freedom.may_fall >> item & 1);
+            is_unsolved |= may_pair & (slope >= settings.tolerance);
+            const double bend = ((double)i.diagonal - Ki[item]) + ((double)diagonal[item] - Ki[item]);
+            const double curvature =
+                settings.heuristic == FIRST_ORDER ? 1 : bend > MIN_CURVATURE ? bend : MIN_CURVATURE;
+            if (may_pair & (slope * slope * its_curvature >= most * curvature)) {
+                most = slope * slope, its_curvature = curvature, position = p;
+                own = candidate(NO_KEY, gradient[item], beta[item], diagonal[item], Ki[item]);
             }
         }
+        if (position >= 0)
+            own.key = key_of(most / its_curvature, position);
         is_unsolved = search(&shared->falling, own, is_unsolved);
         const Candidate j = winner(&shared->falling);
+        EACH_ITEM Kj[item] = K[position_of(j) * n + p];
 
         const double curvature = ((double)i.diagonal - j.with_i) + ((double)j.diagonal - j.with_i);
         const double ceiling = shared->upper[position_of(i)], bottom = shared->lower[position_of(j)];
@@ -146,7 +152,7 @@ void solve(LOCAL Solving *shared, Task task, Settings settings, GLOBAL const dou
         goes_on = is_unsolved && (i.beta + move != i.beta || j.beta - move != j.beta);
         if (goes_on)
             EACH_ITEM {
-                gradient[item] -= move * ((double)Ki[item] - K[position_of(j) * n + p]);
+                gradient[item] -= move * ((double)Ki[item] - Kj[item]);
                 if (p == position_of(i))
                     beta[item] = move == headroom ? ceiling : i.beta + move;
                 if (p == position_of(j))
