@@ -11,7 +11,7 @@ import importlib.util
 import os
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from pycasp.backends.device import FORKED, GPU, Device, DeviceArray
 from pycasp.backends.gpu import DeviceBackend, Grid, import_bindings
 from pycasp.backends.signatures import Value
+from pycasp.backends.threads import PIECE_BYTES, memory_threads
 from pycasp.config import Settings
 from pycasp.errors import BackendError, CompilerError, how_to_install
 from pycasp.jit.compiler import Compiler
@@ -30,8 +31,10 @@ _NO_MEMORY, _NOT_INITIALISED, _OLD_DRIVER, _NO_DEVICE = 2, 3, 35, 100
 
 _DEFAULT_STREAM = 0
 
-# Uploads go through pinned memory in pieces: the host fills one while the card takes another.
-_PIECE_BYTES, _MAX_PINNED_BYTES = 1 << 23, 1 << 25
+_FLOAT64_RATIO = 87  # cudaDevAttrSingleToDoublePrecisionPerfRatio
+
+# Copies go through pinned memory in batches: the host fills one while the card takes another.
+_BATCH_BYTES, _MAX_PINNED_BYTES = 4 * PIECE_BYTES, 8 * PIECE_BYTES
 
 
 class Card(Device):
@@ -42,7 +45,7 @@ class Card(Device):
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self._cuda = cuda = _cupy().cuda
-        with _explained():
+        with _explained(cuda.runtime):
             count = cuda.runtime.getDeviceCount()
             if number >= count:
                 raise BackendError(
@@ -50,12 +53,13 @@ class Card(Device):
                     "0. Correct it, or CUDA_VISIBLE_DEVICES."
                 )
             facts = cuda.runtime.getDeviceProperties(number)
+            self.float64_slowdown = cuda.runtime.deviceGetAttribute(_FLOAT64_RATIO, number)
         self.name, self.capacity = facts["name"].decode(), facts["totalGlobalMem"]
         self.architecture = 10 * facts["major"] + facts["minor"]
         self.target = GPU(facts["multiProcessorCount"], facts["sharedMemPerBlockOptin"])
         self._lock = threading.Lock()
         self._paced: Any = None
-        self._pieces: collections.deque[tuple[Any, Any]] = collections.deque()
+        self._batches: collections.deque[tuple[Any, Any]] = collections.deque()
         """Pinned memory that the card may still be reading, each with the event that ends that."""
 
     @contextlib.contextmanager
@@ -64,18 +68,23 @@ class Card(Device):
 
         CuPy's `with Device(n)` would go back to card 0 in any case, and so take memory there.
         """
-        cuda = self._cuda
-        with _explained():
-            before = cuda.runtime.getDevice() if cuda.driver.ctxGetCurrent() else self.number
-            cuda.runtime.setDevice(self.number)
+        runtime = self._cuda.runtime
+        try:  # It is entered several times for each launch, so it nests no other generator.
+            has_one = self._cuda.driver.ctxGetCurrent()
+            before = runtime.getDevice() if has_one else self.number
+            if not has_one or before != self.number:
+                runtime.setDevice(self.number)
             try:
-                with cuda.Stream.null:
-                    yield cuda.runtime
+                yield runtime
             finally:
-                cuda.runtime.setDevice(before)
+                if before != self.number:
+                    runtime.setDevice(before)
+        except runtime.CUDARuntimeError:
+            with _explained(runtime):
+                raise
 
     def _allocate(self, size: int) -> tuple[int, object] | None:
-        with self.current() as runtime:
+        with self.current() as runtime, self._cuda.Stream.null:
             try:
                 # Its pool gives back what it holds before it fails.
                 memory = self._cuda.alloc(size)
@@ -88,19 +97,25 @@ class Card(Device):
         return memory.ptr, memory
 
     def write(self, to: DeviceArray, values: NDArray[Any]) -> None:
-        with self.current() as runtime, self._lock:
-            for first in range(0, to.nbytes, _PIECE_BYTES):
-                size = min(_PIECE_BYTES, to.nbytes - first)
-                self._free_pieces(_MAX_PINNED_BYTES - size)
+        total = values.nbytes
+        with self.current() as runtime, self._lock, memory_threads(total // PIECE_BYTES) as each:
+            for first in range(0, total, _BATCH_BYTES):
+                size = min(_BATCH_BYTES, total - first)
+                self._free_batches(_MAX_PINNED_BYTES - size)
                 pinned = self._cuda.alloc_pinned_memory(size)
-                ctypes.memmove(pinned.ptr, values.ctypes.data + first, size)
+                _move(each, pinned.ptr, values.ctypes.data + first, size)
                 self._copy(runtime, to.address + first, pinned.ptr, size)
-                self._pieces.append((self._event(), pinned))
+                self._batches.append((self._event(), pinned))
 
     def read(self, source: DeviceArray, values: NDArray[Any]) -> None:
-        with self.current() as runtime:
-            self._copy(runtime, values.ctypes.data, source.address, source.nbytes)
-            runtime.streamSynchronize(_DEFAULT_STREAM)
+        total = values.nbytes
+        with self.current() as runtime, memory_threads(total // PIECE_BYTES) as each:
+            pinned = self._cuda.alloc_pinned_memory(min(_BATCH_BYTES, total))
+            for first in range(0, total, _BATCH_BYTES):
+                size = min(_BATCH_BYTES, total - first)
+                self._copy(runtime, pinned.ptr, source.address + first, size)
+                runtime.streamSynchronize(_DEFAULT_STREAM)
+                _move(each, values.ctypes.data + first, pinned.ptr, size)
 
     def copy(self, to: DeviceArray, source: DeviceArray) -> None:
         with self.current() as runtime:
@@ -119,6 +134,11 @@ class Card(Device):
     def finish(self) -> None:
         self.wait_for(_DEFAULT_STREAM)
 
+    def release(self) -> None:
+        super().release()
+        with self.current():
+            _cupy().get_default_memory_pool().free_all_blocks()
+
     def wait_for(self, stream: int) -> None:
         """It may be another library's."""
         with self.current() as runtime:
@@ -133,12 +153,12 @@ class Card(Device):
         event.record(self._cuda.Stream.null)
         return event
 
-    def _free_pieces(self, max_bytes: int) -> None:
+    def _free_batches(self, max_bytes: int) -> None:
         """Those that the card has read, and then as many as must be waited for."""
-        pieces = self._pieces
-        while pieces and (pieces[0][0].done or sum(p.size() for _, p in pieces) > max_bytes):
-            pieces[0][0].synchronize()
-            pieces.popleft()
+        batches = self._batches
+        while batches and (batches[0][0].done or sum(p.size() for _, p in batches) > max_bytes):
+            batches[0][0].synchronize()
+            batches.popleft()
 
 
 card = functools.cache(Card)
@@ -146,11 +166,18 @@ card = functools.cache(Card)
 
 def card_that_holds(address: int) -> Card:
     cuda = _cupy().cuda
-    with _explained():
+    with _explained(cuda.runtime):
         number = cuda.runtime.pointerGetAttributes(address).device
     if number < 0:
         raise ValueError("The array claims to be on a GPU, but CUDA does not know its address.")
     return card(number)
+
+
+def _move(each: Callable[..., Iterator[Any]], to: int, source: int, size: int) -> None:
+    def piece(first: int) -> None:
+        ctypes.memmove(to + first, source + first, min(PIECE_BYTES, size - first))
+
+    list(each(piece, range(0, size, PIECE_BYTES)))
 
 
 def _cupy() -> Any:
@@ -158,8 +185,7 @@ def _cupy() -> Any:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    runtime = _cupy().cuda.runtime
+def _explained(runtime: Any) -> Iterator[None]:
     try:
         yield
     except runtime.CUDARuntimeError as error:
@@ -201,9 +227,7 @@ def start(
     library: Library, name: str, device: int, stream: int, grid: Grid, values: Sequence[Value]
 ) -> str:
     """Call one of the functions of `cuda_entries.mako`."""
-    words = (
-        v.address if isinstance(v, DeviceArray) else 0 if v is None else v.item() for v in values
-    )
+    words = [v.address if isinstance(v, DeviceArray) else 0 if v is None else v for v in values]
     return str(library.call(f"launch_{name}", device, stream, *grid, *words))
 
 

@@ -74,6 +74,8 @@ class Device(ABC):
     capacity: int
     """Its memory, in bytes."""
     largest_array: float = math.inf
+    float64_slowdown: int = 2
+    """How many times as fast as float64 its float32 is."""
 
     def __init__(self, number: int) -> None:
         self.number, self._process = number, os.getpid()
@@ -107,6 +109,12 @@ class Device(ABC):
     def might_hold(self, size: int) -> bool:
         """Whether so many bytes of data would leave room for a model and its work space."""
         return size <= min(self.capacity * 3 // 4, self.largest_array)
+
+    def release(self) -> None:
+        """Give other programs all the memory that can be spared."""
+        self.check_process()
+        while self.evict():
+            pass
 
     def check_process(self) -> None:
         if os.getpid() != self._process:

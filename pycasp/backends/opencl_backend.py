@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pycasp.backends.device import GPU, Device, DeviceArray
 from pycasp.backends.gpu import DeviceBackend, Grid, import_bindings
-from pycasp.backends.signatures import Value
+from pycasp.backends.signatures import NUMBERS, Value, signatures
 from pycasp.config import Settings
 from pycasp.errors import BackendError
 
@@ -161,11 +161,14 @@ class OpenCLDevice(Device):
     def start(self, program: "Program", name: str, grid: Grid, values: Sequence[Value]) -> str:
         """Queue one of the entries of `opencl_entries.mako`. Returns any error."""
         arguments: list[object] = []
-        for value in values:
-            if isinstance(value, DeviceArray):
-                arguments += _buffer(value), np.int64(value.address)
-            else:
-                arguments += (None, np.int64(0)) if value is None else [value]
+        with np.errstate(over="ignore"):  # As C makes a float of a double.
+            for field, value in zip(signatures(program.source)[name].fields, values, strict=True):
+                if isinstance(value, DeviceArray):
+                    arguments += _buffer(value), np.int64(value.address)
+                elif value is None:
+                    arguments += None, np.int64(0)
+                else:
+                    arguments.append(NUMBERS[str(field.c_type)](value))
         threads = self.target.threads
         try:
             with self._lock:  # A kernel holds its arguments until it is queued.

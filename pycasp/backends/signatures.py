@@ -20,15 +20,17 @@ _STRUCT = re.compile(r"^typedef struct \{([^}]*)\} (\w+);", re.MULTILINE)
 _REAL = re.compile(r"^typedef (float|double) real;", re.MULTILINE)
 _TYPE = re.compile(r"\s*((?:(?:GLOBAL|LOCAL|const) )*(\w+))\s(.*)", re.DOTALL)
 _NAME = re.compile(r"\s*(\*?)(?:restrict )?(\w+)(?:\[(\d+)\])?\s*")
-_NUMBERS: dict[str, Callable[[Any], np.generic]] = {
+NUMBERS: dict[str, Callable[[Any], np.generic]] = {
     "float": np.float32,
     "double": np.float64,
     "int": np.int32,
     "int64_t": np.int64,
 }
+_LIMITS = {"int": 1 << 31, "int64_t": 1 << 63}
+_WHOLE_NUMBERS, _ANY_NUMBERS = (int, np.integer), (int, float, np.number)
 _RESIDENT_BLOCKS = "2"
 
-Value = DeviceArray | np.generic | None
+Value = DeviceArray | int | float | None
 """What a field is given. None is a null pointer."""
 
 
@@ -60,37 +62,35 @@ class Signature:
 
     def bind(self, arguments: Iterable[Any]) -> list[Value]:
         """A value for each field. A struct is given as a tuple. Raises TypeError."""
-        given = list(_flattened(arguments))
+        given = _flattened(arguments)
         if len(given) != len(self.fields):
             raise TypeError(f"{self.name} takes {len(self.fields)} values, not {len(given)}.")
-        return [self._value(*pair) for pair in zip(self.fields, given, strict=True)]
+        return list(map(self._value, self.fields, given))
 
     def _value(self, field: Field, given: Any) -> Value:
-        number = _NUMBERS.get(field.c_type or "")
-        if number and not field.is_array and _holds(number, given):
-            with np.errstate(over="ignore"):  # As C makes a float of a double.
-                return number(given)
-        if field.is_array and given is None:
-            return None
-        if field.is_array and isinstance(given, DeviceArray) and number in (None, given.dtype.type):
-            return given if given.nbytes else None
+        if field.is_array:
+            if given is None:
+                return None
+            wanted = NUMBERS.get(field.c_type or "")
+            if isinstance(given, DeviceArray) and wanted in (None, given.dtype.type):
+                return None if 0 in given.shape else given
+        elif limit := _LIMITS.get(field.c_type or ""):
+            if isinstance(given, _WHOLE_NUMBERS) and -limit <= int(given) < limit:
+                return int(given)
+        elif isinstance(given, _ANY_NUMBERS):
+            return float(given)
         kind = f"an array of {given.dtype}" if isinstance(given, DeviceArray) else repr(given)
         raise TypeError(f"{self.name} takes {field.type} as {field.name}, not {kind}.")
 
 
-def _holds(number: Any, given: object) -> bool:
-    if issubclass(number, np.floating):
-        return isinstance(given, int | float | np.number)
-    limit = 1 << 8 * np.dtype(number).itemsize - 1
-    return isinstance(given, int | np.integer) and -limit <= int(given) < limit
-
-
-def _flattened(arguments: Iterable[Any]) -> Iterator[Any]:
+def _flattened(arguments: Iterable[Any]) -> list[Any]:
+    values = []
     for argument in arguments:
         if isinstance(argument, tuple):
-            yield from _flattened(argument)
+            values += _flattened(argument)
         else:
-            yield argument
+            values.append(argument)
+    return values
 
 
 @functools.lru_cache(maxsize=256)
@@ -98,7 +98,7 @@ def signatures(source: str) -> Mapping[str, Signature]:
     """Those of a rendered template, by their kernels' names."""
     source = _COMMENT.sub("", source)
     structs = {name: members for members, name in _STRUCT.findall(source)}
-    c_types = {name: name for name in _NUMBERS} | {"wide": "double"}
+    c_types = {name: name for name in NUMBERS} | {"wide": "double"}
     if real := _REAL.search(source):
         c_types["real"] = real[1]
     return {

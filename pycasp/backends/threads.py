@@ -5,9 +5,11 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
@@ -17,6 +19,10 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 # For GCC's run-time library, in turns of a loop (about 0.1 ms), and for LLVM's, in milliseconds.
 _BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "0"}
+
+PIECE_BYTES = 1 << 22
+"""Enough to be worth a thread, when copying or hashing."""
+_MAX_MEMORY_THREADS, _MIN_PIECES = 4, 8  # More threads gain little, and fewer pieces nothing.
 
 
 def available_cores() -> int:
@@ -28,6 +34,17 @@ def available_cores() -> int:
 def thread_count() -> int:
     """What the configuration asks for, or else one for each core."""
     return config.settings().threads or available_cores()
+
+
+@contextlib.contextmanager
+def memory_threads(n_pieces: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map` for work that is bound by memory and lets go of the GIL. Its threads end with it."""
+    count = min(thread_count(), _MAX_MEMORY_THREADS) if n_pieces >= _MIN_PIECES else 1
+    if count == 1 or not threading.main_thread().is_alive():  # Then Python starts no more pools.
+        yield map
+        return
+    with ThreadPoolExecutor(count) as pool:
+        yield pool.map
 
 
 def _quota() -> int | None:

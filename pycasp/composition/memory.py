@@ -9,7 +9,7 @@ import contextlib
 import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from pycasp.backends.base import Backend, Buffer
 from pycasp.backends.device import Device, DeviceArray, DeviceFullError
+from pycasp.backends.threads import PIECE_BYTES, memory_threads
 from pycasp.composition.arrays import take
 
 _Value = TypeVar("_Value")
@@ -93,15 +94,27 @@ map_of = functools.cache(MemoryMap)
 
 
 def checksum(array: NDArray[Any]) -> Hashable:
-    """128 bits of XXH3 over every byte, and the shape and type that give them their meaning."""
-    digest = xxhash.xxh3_128()
-    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    whole = array.flags.c_contiguous
-    for part in (
-        [array] if whole else np.nditer(array, flags, order="C", buffersize=_HASHED_AT_ONCE)
-    ):
-        digest.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
-    return digest.digest(), array.shape, array.dtype
+    """128 bits of XXH3 for each piece, and the shape and type that give the bytes their meaning."""
+    step = PIECE_BYTES // max(array.itemsize, 1) + 1
+
+    def digest_from(first: int) -> bytes:
+        digest = xxhash.xxh3_128()
+        for part in _elements(array, first, min(first + step, array.size)):
+            digest.update(np.ascontiguousarray(part).view(np.uint8).data)
+        return digest.digest()
+
+    with memory_threads(len(firsts := range(0, array.size, step))) as each:
+        return b"".join(each(digest_from, firsts)), array.shape, array.dtype
+
+
+def _elements(array: NDArray[Any], first: int, stop: int) -> Iterable[Any]:
+    """Those at these places in row-major order, as vectors."""
+    if array.flags.c_contiguous:
+        return [np.asarray(array).reshape(-1)[first:stop]]
+    flags: Any = ["external_loop", "buffered", "ranged"]
+    parts = np.nditer(array, flags, order="C", buffersize=_HASHED_AT_ONCE)
+    parts.iterrange = first, stop  # type: ignore[misc]
+    return parts
 
 
 def copy_of(

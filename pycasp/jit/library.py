@@ -50,13 +50,11 @@ class Library:
 
     def call(self, function: str, *arguments: Any) -> Any:
         """Call a function, without the GIL. A returned C string comes back as text."""
-        result = getattr(self._handle, function)(*map(self._convert, arguments))
+        converted = [self._array(a) if isinstance(a, np.ndarray) else a for a in arguments]
+        result = getattr(self._handle, function)(*converted)
         if isinstance(result, self._ffi.CData):
             return os.fsdecode(self._ffi.string(result))
         return result
-
-    def _convert(self, argument: Any) -> object:
-        return self._array(argument) if isinstance(argument, np.ndarray) else argument
 
     def _array(self, array: NDArray[Any]) -> tuple[object, int, int]:
         flags, shape = array.flags, array.shape

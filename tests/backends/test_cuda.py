@@ -136,6 +136,7 @@ def lazy(monkeypatch):
     for owner, name, stand_in in [
         (real.runtime, "getDeviceCount", lambda: 3),
         (real.runtime, "getDeviceProperties", lambda number: facts),
+        (real.runtime, "deviceGetAttribute", lambda attribute, number: 2),
         (real.runtime, "getDevice", lambda: card.current or 0),
         (real.runtime, "setDevice", card.set_device),
         (real.driver, "ctxGetCurrent", lambda: card.current is not None),
@@ -154,7 +155,8 @@ def lazy(monkeypatch):
 
 @pytest.mark.nvcc
 def test_an_upload_returns_early_in_bounded_pinned_memory_and_arrives_whole(lazy, monkeypatch):
-    monkeypatch.setattr(cuda_backend, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(cuda_backend, "PIECE_BYTES", 300)
+    monkeypatch.setattr(cuda_backend, "_BATCH_BYTES", 1000)
     monkeypatch.setattr(cuda_backend, "_MAX_PINNED_BYTES", 3000)
     x = X.repeat(10, axis=0)
     copy = cuda_backend.Card(0).upload(x)

@@ -22,9 +22,9 @@ FLOATS, DOUBLES = (simulator(0).empty((3,), dtype) for dtype in (np.float32, np.
 
 def test_structs_are_given_as_tuples_and_an_empty_array_is_null():
     assert (F.shared, F.resident_blocks) == ("Outer", "sizeof(Outer) > 9 ? 1 : 2")
-    values = F.bind([(((FLOATS, FLOATS[:0]), None, 7), 1e300), DOUBLES])
-    assert values == [FLOATS, None, None, 7, np.inf, DOUBLES]
-    assert [type(value) for value in values[3:5]] == [np.int32, np.float32]
+    values = F.bind([(((FLOATS, FLOATS[:0]), None, np.int64(7)), 3), DOUBLES])
+    assert values == [FLOATS, None, None, 7, 3, DOUBLES]
+    assert [type(value) for value in values[3:5]] == [int, float]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pycasp
 from pycasp import GMM, BackendError, KMeans, backends, transfers
 from pycasp.composition.memory import checksum
-from support import assert_same_parameters, gmm_of, mixture, noise, steps
+from support import assert_same_parameters, gmm_of, mixture, noise, python, steps
 from svm_support import clusters, trained
 
 X, START = mixture(3000, 19, 5)
@@ -41,7 +41,9 @@ def small(monkeypatch):
 
 
 @pytest.mark.parametrize("form", [np.array, np.asfortranarray, lambda x: np.array(x)[::-2, ::-1]])
-def test_a_checksum_sees_any_one_bit_and_any_swap(form):
+@pytest.mark.parametrize("piece_bytes", [1000, 1 << 22])
+def test_a_checksum_sees_any_one_bit_and_any_swap(form, piece_bytes, monkeypatch):
+    monkeypatch.setattr("pycasp.composition.memory.PIECE_BYTES", piece_bytes)
     x = form(X)
     seen = {checksum(x)}
     for place in [(0, 0), (-1, -1), (777, 7)]:
@@ -201,3 +203,21 @@ def test_a_forked_child_is_told_to_use_spawn(gpu):
     child.start()
     assert 'get_context("spawn")' in queue.get(timeout=60)
     child.join()
+
+
+def test_an_array_of_many_pieces_goes_up_and_comes_down_whole(gpu):
+    x = np.random.default_rng(0).random(10_000_019, np.float32)
+    copy = gpu.device.upload(x)
+    assert np.array_equal(copy[3:].read(), x[3:])
+
+
+def test_a_thread_that_outlives_the_main_one_can_take_a_checksum():
+    program = """
+import threading, numpy
+from pycasp.composition.memory import checksum
+x = numpy.ones(1 << 22)
+first = checksum(x)
+main = threading.main_thread()
+threading.Thread(target=lambda: main.join() or print(checksum(x) == first)).start()
+"""
+    assert python("-c", program).stdout.strip() == "True"

@@ -177,8 +177,10 @@ class Passes(TrainingSet):
         return results
 
     def _jobs_of(self, active: Active) -> Buffer:
-        if active is None:
-            return self._jobs
-        fewer = self._feed.jobs.copy()
-        fewer[~active, 2] = fewer[~active, 1]  # They stop where they start.
-        return self.backend.upload(fewer)
+        return self._jobs if active is None else self.backend.upload(self._table_of(active))
+
+    def _table_of(self, active: Active) -> NDArray[np.int64]:
+        jobs = self._feed.jobs.copy()
+        if active is not None:
+            jobs[~active, 2] = jobs[~active, 1]  # They stop where they start.
+        return jobs

@@ -4,14 +4,19 @@ A mixture that needs care gets it from `Passes`. Which do depends on the mixture
 result is the same whatever it is stacked with, and however its rows are cut into launches.
 """
 
+import contextlib
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from pycasp import backends
 from pycasp.backends.base import Backend
+from pycasp.errors import CompilerError
 from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.feed import Advance, unwatched
+from pycasp.specializers.gmm.choice import Shape
 from pycasp.specializers.gmm.em import Active, Outcome, StoppingRule
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.passes import Passes
@@ -31,20 +36,33 @@ def passes_for_em(
     counts: Sequence[int],
     advance: Advance = unwatched,
 ) -> Passes:
-    kind = CompiledSteps if spec.takes_steps(backend.target) else Passes
-    return kind(backend, spec, rows, sizes, counts, advance)
+    given = backend, spec, rows, sizes, counts, advance
+    host, own = backend, spec
+    if (
+        backend.device and spec.covariance == "full"
+    ):  # NumPy takes as long to factor as a pass does.
+        with contextlib.suppress(CompilerError):  # OpenCL does without a compiler.
+            host = backends.openmp_for("GMM")
+            shape = Shape.of(spec.covariance, spec.itemsize, rows.source.n_features, 1)
+            own = shape.spec("fused", host.target)
+    return CompiledSteps(host, own, *given) if own.takes_steps(host.target) else Passes(*given)
 
 
 class CompiledSteps(Passes):
-    _is_hopeful = True
+    """The M-steps are those of `host_spec` on `host`. A GPU takes only the E-steps."""
+
+    def __init__(self, host: Backend, host_spec: GMMSpec, *others: Any) -> None:
+        super().__init__(*others)
+        self._host, self._host_spec = host, host_spec
+        self._is_hopeful = host is self.backend
 
     def improve(self, mixtures: Mixtures, active: Active) -> Outcome:
-        backend, terms, params = self.backend, self._terms(mixtures), as_rows(mixtures.params)
+        backend, terms, params = self._host, self._terms(mixtures), as_rows(mixtures.params)
         shape = len(params), mixtures.form.n_cells(terms.origin.shape[1])
         totals, sums = self._accumulate(terms, shape, active, self._advance)
-        given = map(backend.upload, (params, mixtures.floors, terms.table, sums))
+        given = self._table_of(active), params, mixtures.floors, terms.table, sums
         out = backend.empty(params.shape, np.float64)
-        backend.launch(self._spec, "gmm_maximise", self._jobs_of(active), *given, out)
+        backend.launch(self._host_spec, "gmm_maximise", *map(backend.upload, given), out)
         estimate = _like(mixtures, backend.download(out))
         if (needs_care := np.isnan(estimate.params.weights[mixtures.edges[:-1]])).any():
             stats = Statistics._of_sums(0, 0, sums, terms.origin, mixtures.form)
@@ -80,11 +98,12 @@ class CompiledSteps(Passes):
         return min(self.backend.work_per_launch // self._feed.work + 1, _MAX_STEPS_AT_ONCE)
 
     def _terms(self, mixtures: Mixtures) -> Terms:
-        backend, params, D = self.backend, as_rows(mixtures.params), self._rows.source.n_features
+        backend, params, D = self._host, as_rows(mixtures.params), self._rows.source.n_features
         out = backend.zeros(
             (len(params), ORIGIN + D + params.shape[1] - 1), self._rows.source.dtype
         )
-        backend.launch(self._spec, "gmm_terms", self._jobs, backend.upload(params), out)
+        given = map(backend.upload, (self._feed.jobs, params))
+        backend.launch(self._host_spec, "gmm_terms", *given, out)
         table, far = backend.download(out), None
         origin = table[:, ORIGIN : ORIGIN + D]
         if (needs_care := np.isnan(table[mixtures.edges[:-1], BIAS])).any():
