@@ -50,7 +50,7 @@ class PyCASPWarning(UserWarning):
 
 
 class FallbackWarning(PyCASPWarning):
-    """NumPy runs, as there is no working compiler. A `map` gathers its nodes' into one."""
+    """`auto` could not use the fastest back end. A `map` gathers its nodes' into one."""
 
 
 def how_to_install(extra: str) -> str:

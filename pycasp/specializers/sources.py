@@ -60,7 +60,8 @@ class Source(ABC):
     def locate(self, row: int) -> tuple[str, int]:
         """What the user calls the array that holds a row, and the row's number there."""
 
-    def _place(self, device: Device) -> DeviceArray:
+    def copy_to(self, device: Device) -> DeviceArray:
+        """A new copy of them all. Raises DeviceFullError unless it leaves room for work."""
         row_bytes = self.n_features * self.dtype.itemsize
         if not device.might_hold(size := self.n_rows * row_bytes):
             raise DeviceFullError
@@ -74,6 +75,9 @@ class Source(ABC):
                 copy[place].write(x)
         copy.read_only = True
         return copy
+
+    def _place(self, device: Device) -> DeviceArray:
+        return self.copy_to(device)
 
     def _copy_if_small(self) -> None:
         if self.n_rows * self.n_features * self.dtype.itemsize <= MAX_BYTES_COPIED:
@@ -116,10 +120,9 @@ class OneArray(Source):
         return "X", row
 
     def _place(self, device: Device) -> DeviceArray:
-        place = super()._place
         if self._own is None or not device.might_hold(self._own.size * self.dtype.itemsize):
-            return place(device)
-        return memory.copy_of(device, self._own, self.dtype, lambda: place(device))
+            return self.copy_to(device)
+        return memory.copy_of(device, self._own, self.dtype, lambda: self.copy_to(device))
 
 
 class OnDevice(Source):
@@ -141,7 +144,7 @@ class OnDevice(Source):
         return "X", row
 
     def _place(self, device: Device) -> DeviceArray:
-        return self._x if device is self.device else super()._place(device)
+        return self._x if device is self.device else self.copy_to(device)
 
 
 class Collection(Source):

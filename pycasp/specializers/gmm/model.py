@@ -34,6 +34,7 @@ from pycasp.specializers.gmm.records import Parameters, Statistics
 from pycasp.specializers.gmm.spec import VARIANTS, GMMSpec
 from pycasp.specializers.gmm.start import start
 from pycasp.specializers.gmm.steps import passes_for_em
+from pycasp.specializers.offload import fit_where_it_pays
 from pycasp.specializers.rows import Rows
 from pycasp.specializers.sources import Data, Matrix
 
@@ -313,13 +314,17 @@ class GMM(Model):
     ) -> float:
         check_callback(callback)
         rows.check_any()
-        with progress_bar(progress, "EM", (rule.max_em_iters + 1) * rows.count) as advance:
-            mixtures = self._start(rows)
-            kernels = self._kernels(mixtures, rows, may_tune=True)
-            passes = passes_for_em(*kernels, rows, mixtures.sizes, [rows.count], advance)
-            return self._fit(
-                mixtures, passes, rule, callback, lambda: rows.count * rows.mean_weight
-            )
+        total_weight = rows.count * rows.mean_weight
+
+        def fit(rows: Rows) -> float:
+            with progress_bar(progress, "EM", (rule.max_em_iters + 1) * rows.count) as advance:
+                mixtures = self._start(rows)
+                kernels = self._kernels(mixtures, rows, may_tune=True)
+                passes = passes_for_em(*kernels, rows, mixtures.sizes, [rows.count], advance)
+                return self._fit(mixtures, passes, rule, callback, lambda: total_weight)
+
+        work = 2 * self.n_components * covariance.TYPES[self.cvtype].n_cells(self.n_features)
+        return fit_where_it_pays(fit, rows, "GMM", self._backend, work, rule.max_em_iters)
 
     def _fit(
         self,

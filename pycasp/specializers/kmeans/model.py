@@ -1,5 +1,7 @@
 """The public class."""
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -15,6 +17,7 @@ from pycasp.specializers.arguments import (
 )
 from pycasp.specializers.feed import progress_bar
 from pycasp.specializers.kmeans.lloyd import Lloyd, Sample
+from pycasp.specializers.offload import fit_where_it_pays
 from pycasp.specializers.rows import Rows
 from pycasp.specializers.sources import Data
 
@@ -87,7 +90,22 @@ class KMeans(Model):
         rows = Rows.check(X, None if centers is None else centers.shape[1], ..., sample_weight)
         rows.check_any()
         limits.check_model(self.n_clusters, rows.source.n_features)
+        fit = partial(self._fit, max_iters=max_iters, tolerance=tolerance, progress=progress)
+        work = self.n_clusters * rows.source.n_features
+        return fit_where_it_pays(fit, rows, "KMeans", self._backend, work, max_iters)
+
+    @consumer
+    def predict(self, X: Data) -> NDArray[np.int64]:
+        """(N,): the nearest centre of each row."""
+        if self._centers is None:
+            raise ValueError("The model has no centers. Train it, or assign them.")
+        rows = Rows.check(X, self._centers.shape[1])
         backend = backends.select_near(rows.source.device, "KMeans", self._backend)
+        return Lloyd(backend, rows, self.n_clusters).predict(self._centers)
+
+    def _fit(self, rows: Rows, max_iters: int, tolerance: float, progress: bool) -> float:
+        backend = backends.select_near(rows.source.device, "KMeans", self._backend)
+        centers = self._centers
         with progress_bar(progress, "k-means", (max_iters + 1) * rows.count) as advance:
             if centers is None:
                 centers = Sample(backend, rows, self.n_clusters, self._seed).seeds("clusters")
@@ -100,12 +118,3 @@ class KMeans(Model):
                     break
         self._centers = centers
         return inertia
-
-    @consumer
-    def predict(self, X: Data) -> NDArray[np.int64]:
-        """(N,): the nearest centre of each row."""
-        if self._centers is None:
-            raise ValueError("The model has no centers. Train it, or assign them.")
-        rows = Rows.check(X, self._centers.shape[1])
-        backend = backends.select_near(rows.source.device, "KMeans", self._backend)
-        return Lloyd(backend, rows, self.n_clusters).predict(self._centers)
