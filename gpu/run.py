@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 KIT = Path(__file__).absolute().parent
-STAGE_SHARE = 0.3  # Of all the time, so that one stage that hangs leaves room for others.
+STAGE_SHARE = 0.5  # Of all the time, so that one stage that hangs leaves room for others.
 
 _DESCRIBE = """
 import pprint, sys, pycasp.experimental
@@ -31,6 +31,7 @@ _TESTS = {
     "SVM kernels": "specializers/svm/test_svm_kernels.py",
     "Compiled functions": "specializers/custom/test_custom_arrays.py",
     "The memory map": "composition/test_memory_map.py",
+    "Moving fits to the card": "specializers/test_offload.py",
     "The GMM": "specializers/gmm/test_gmm.py specializers/gmm/test_gmm_hard_data.py",
     "The SVM": "specializers/svm/test_svm.py specializers/svm/test_svm_probabilities.py",
 }
