@@ -65,30 +65,43 @@ typedef struct {
     union { real of[STAGE][PANEL]; CellPack packs[PACKS]; } cells;
     DepthPack posteriors[WARPS][STAGE];
     unsigned wanted[WARPS][STAGE];  /* The row's own bit, unless it is negligible for that warp. */
-    real cutoff[BAND];              /* Infinite for a component that is far, or past the last. */
+    real cutoff[BAND];              /* Infinite for a component that is not being summed. */
 } Stage;
 
 DEVICE unsigned bit_of(int i) { return 0x80000000u >> i; }
 
-/* A part's costs and norms, for the components from `band` on. */
-typedef struct { GLOBAL const real *costs; GLOBAL const Norm *norms; int M, band; } Table;
+/* A block's share of a part: the rows [start, stop), the components from `band` on, and `width`
+ * cells from `place` on. */
+typedef struct {
+    Mixture g;
+    GLOBAL const real *costs;
+    GLOBAL const Norm *norms;
+    GLOBAL wide *slot;  /* The first sum of the warp's first component. */
+    int start, stop, band, place, width;
+} Share;
 
-/* The rows from `first`, of which those from `stop` on are not wanted. */
-DEVICE void fill_stage(LOCAL Stage *shared, Table table, GLOBAL const real *cells, int first, int stop)
+DEVICE void choose_components(LOCAL Stage *shared, Share share, bool far)
 {
-    GLOBAL const CellPack *packs = (GLOBAL const CellPack *)(cells + (int64_t)first * PANEL);
-    UNROLL for (int k = 0; k < PACKS; k += THREADS)
-        if (k + thread() < PACKS)
-            COPY_SOON(shared->cells.packs + k + thread(), packs + k + thread());
+    if (thread() < BAND) {
+        GLOBAL const real *terms = component(share.g, share.band + thread());
+        const bool is_chosen = share.band + thread() < share.g.M && (terms[FAR] != 0) == far;
+        shared->cutoff[thread()] = is_chosen ? terms[CUTOFF] : INFINITY;
+    }
+}
 
+DEVICE bool is_summed(LOCAL const Stage *shared, int h) { return shared->cutoff[warp() * DEPTH + h] < INFINITY; }
+
+/* For the rows from `first`. */
+DEVICE void stage_posteriors(LOCAL Stage *shared, Share share, int first)
+{
     ROLLED for (int k = thread(); k < WARPS * STAGE; k += THREADS) {
-        const int w = k / STAGE, i = k % STAGE, m = table.band + w * DEPTH;
+        const int w = k / STAGE, i = k % STAGE, m = share.band + w * DEPTH, M = share.g.M;
         bool is_wanted = false;
-        if (first + i < stop && m < table.M) {
-            const Norm norm = table.norms[first + i];
-            GLOBAL const real *costs = table.costs + cost_at(table.M, first + i, m);
+        if (first + i < share.stop && m < M) {
+            const Norm norm = share.norms[first + i];
+            GLOBAL const real *costs = share.costs + cost_at(M, first + i, m);
             DepthPack p;
-            EACH_DEPTH p.at[h] = posterior(norm, m + h < table.M ? costs[h * TILE] : GREATEST);
+            EACH_DEPTH p.at[h] = posterior(norm, m + h < M ? costs[h * TILE] : GREATEST);
             EACH_DEPTH is_wanted |= p.at[h] > shared->cutoff[w * DEPTH + h];
             shared->posteriors[w][i] = p;
         }
@@ -96,38 +109,94 @@ DEVICE void fill_stage(LOCAL Stage *shared, Table table, GLOBAL const real *cell
     }
 }
 
-/* Returns how many rows it added. */
-DEVICE int add_stage(LOCAL const Stage *shared, real sums[DEPTH][SPAN])
+DEVICE unsigned wanted_rows(LOCAL const Stage *shared)
 {
-    unsigned left = 0;
+    unsigned rows = 0;
     UNROLL for (int i = 0; i < STAGE; i++)
-        left |= shared->wanted[warp()][i];
-    const int count = COUNT_ONES(left);
-    while (left) {
-        const int i = LEADING_ZEROS(left);
-        left ^= bit_of(i);
-        const DepthPack p = shared->posteriors[warp()][i];
-        EACH_SPAN {
-            const real cell = shared->cells.of[i][s * WARP + lane()];
-            EACH_DEPTH sums[h][s] = fma(p.at[h], cell, sums[h][s]);
-        }
-    }
-    return count;
+        rows |= shared->wanted[warp()][i];
+    return rows;
 }
 
-/* A far component has its own origin, and is summed in float64. This is one of its cells. */
-DEVICE wide sum_far(Table table, int own, Mixture g, Walk walk, int64_t position, int place, int start,
-                    int stop)
+#define EACH_BIT(i, mask) \
+    for (unsigned left = mask, i; left && (i = LEADING_ZEROS(left), true); left ^= bit_of(i))
+
+/* `cells` is the part's panel. */
+DEVICE void sum_near(LOCAL Stage *shared, Share share, GLOBAL const real *cells)
 {
-    GLOBAL const real *terms = component(g, table.band + own);
-    const Cell cell = cell_at(place, g.D);
-    wide sum = widen(0);
-    ROLLED for (int i = start; i < stop; i++) {
-        const real p = posterior(table.norms[i], table.costs[cost_at(g.M, i, table.band + own)]);
-        if (p > terms[CUTOFF])
-            sum = add_far(sum, p, cell, walk.x + row_at(walk, position + i) * g.D, 1, terms + ORIGIN, g.D);
+    choose_components(shared, share, false);
+    real sums[DEPTH][SPAN];
+    EACH_DEPTH EACH_SPAN sums[h][s] = 0;
+    bool has_begun = false;
+    for (int first = share.start, length = 0; first < share.stop; first += STAGE) {
+        BARRIER();
+        GLOBAL const CellPack *packs = (GLOBAL const CellPack *)(cells + (int64_t)first * PANEL);
+        UNROLL for (int k = 0; k < PACKS; k += THREADS)
+            if (k + thread() < PACKS)
+                COPY_SOON(shared->cells.packs + k + thread(), packs + k + thread());
+        stage_posteriors(shared, share, first);
+        BARRIER();
+        if (share.band + warp() * DEPTH >= share.g.M)
+            continue;
+
+        const unsigned rows = wanted_rows(shared);
+        EACH_BIT(i, rows) {
+            const DepthPack p = shared->posteriors[warp()][i];
+            EACH_SPAN {
+                const real cell = shared->cells.of[i][s * WARP + lane()];
+                EACH_DEPTH sums[h][s] = fma(p.at[h], cell, sums[h][s]);
+            }
+        }
+        length += COUNT_ONES(rows);
+        if (length > LONGEST_SUM - STAGE || first + STAGE >= share.stop) {
+            EACH_DEPTH if (is_summed(shared, h)) {
+                GLOBAL wide *to = share.slot + (int64_t)h * n_cells(share.g.D) + lane();
+                wide before[SPAN];
+                EACH_SPAN before[s] = has_begun && s * WARP + lane() < share.width ? to[s * WARP] : widen(0);
+                EACH_SPAN if (s * WARP + lane() < share.width)
+                    to[s * WARP] = wide_add(before[s], widen(sums[h][s]));
+            }
+            EACH_DEPTH EACH_SPAN sums[h][s] = 0;
+            has_begun = true, length = 0;
+        }
     }
-    return sum;
+}
+
+/* A far component has its own origin, and is summed in float64 from the rows themselves.
+ * `position` is that of the part's first row. */
+DEVICE void sum_far(LOCAL Stage *shared, Share share, Walk walk, int64_t position)
+{
+    BARRIER();
+    choose_components(shared, share, true);
+    BARRIER();
+    int stop = share.start;
+    for (int k = 0; k < BAND; k++)
+        stop = shared->cutoff[k] < INFINITY ? share.stop : stop;
+
+    const int D = share.g.D;
+    for (int first = share.start; first < stop; first += STAGE) {
+        BARRIER();
+        stage_posteriors(shared, share, first);
+        BARRIER();
+        const unsigned any_rows = wanted_rows(shared);
+        ROLLED for (int h = 0; h < DEPTH; h++) {
+            unsigned rows = 0;
+            EACH_BIT(i, any_rows)
+                rows |= shared->posteriors[warp()][i].at[h] > shared->cutoff[warp() * DEPTH + h] ? bit_of(i) : 0;
+            if (!is_summed(shared, h) || !(rows || first == share.start))
+                continue;
+            GLOBAL const real *origin = component(share.g, share.band + warp() * DEPTH + h) + ORIGIN;
+            ROLLED for (int c = lane(); c < share.width; c += WARP) {
+                const Cell cell = cell_at(share.place + c, D);
+                GLOBAL wide *to = share.slot + (int64_t)h * n_cells(D) + c;
+                wide sum = first == share.start ? widen(0) : *to;
+                EACH_BIT(i, rows) {
+                    GLOBAL const real *row = walk.x + row_at(walk, position + first + i) * D;
+                    sum = add_far(sum, shared->posteriors[warp()][i].at[h], cell, row, 1, origin, D);
+                }
+                *to = sum;
+            }
+        }
+    }
 }
 
 /* The grid's x is a band and a panel, its y a part and its z a slice. */
@@ -137,43 +206,13 @@ void sum_fused(LOCAL Stage *shared, Pass pass, GLOBAL const Part *parts, GLOBAL 
 {
     GLOBAL const Part *part = parts + BLOCK(y);
     const Mixture g = mixture_of(pass, *part);
-    const int cells = n_cells(g.D), panel = BLOCK(x) % n_panels(g.D), band = BLOCK(x) / n_panels(g.D) * BAND;
+    const int cells = n_cells(g.D), panel = BLOCK(x) % n_panels(g.D), place = panel * PANEL;
+    const int band = BLOCK(x) / n_panels(g.D) * BAND;
     const int start = smaller(BLOCK(z) * part->slice_rows, part->n_rows);
     const int stop = band < g.M ? smaller(start + part->slice_rows, part->n_rows) : start;
-    const int width = lesser(PANEL, cells - panel * PANEL), own = warp() * DEPTH;
-    const Table table = {work + part->work, norms + part->at, g.M, band};
-    GLOBAL const real *own_cells = work + panel_at(*part, panel);
-    GLOBAL wide *slot = slots + part->slots + ((int64_t)BLOCK(z) * g.M + band) * cells + panel * PANEL;
-    if (thread() < BAND) {
-        GLOBAL const real *terms = component(g, band + thread());
-        shared->cutoff[thread()] = band + thread() >= g.M || terms[FAR] ? INFINITY : terms[CUTOFF];
-    }
-
-    real sums[DEPTH][SPAN];
-    EACH_DEPTH EACH_SPAN sums[h][s] = 0;
-    bool has_begun = false;
-    for (int first = start, length = 0; first < stop; first += STAGE) {
-        BARRIER();
-        fill_stage(shared, table, own_cells, first, stop);
-        BARRIER();
-        if (band + own >= g.M)
-            continue;
-        length += add_stage(shared, sums);
-        if (length > LONGEST_SUM - STAGE || first + STAGE >= stop) {
-            EACH_DEPTH if (shared->cutoff[own + h] < INFINITY) {
-                GLOBAL wide *to = slot + (int64_t)(own + h) * cells + lane();
-                wide before[SPAN];
-                EACH_SPAN before[s] = has_begun && s * WARP + lane() < width ? to[s * WARP] : widen(0);
-                EACH_SPAN if (s * WARP + lane() < width)
-                    to[s * WARP] = wide_add(before[s], widen(sums[h][s]));
-            }
-            EACH_DEPTH EACH_SPAN sums[h][s] = 0;
-            has_begun = true, length = 0;
-        }
-    }
-
-    ROLLED for (int k = 0; start < stop && k < lesser(BAND, g.M - band); k++)
-        ROLLED for (int c = thread(); !(shared->cutoff[k] < INFINITY) && c < width; c += THREADS)
-            slot[(int64_t)k * cells + c] =
-                sum_far(table, k, g, pass.walk, part->start, panel * PANEL + c, start, stop);
+    const int64_t own = (int64_t)BLOCK(z) * g.M + band + warp() * DEPTH;
+    const Share share = {g, work + part->work, norms + part->at, slots + part->slots + own * cells + place,
+                         start, stop, band, place, lesser(PANEL, cells - place)};
+    sum_near(shared, share, work + panel_at(*part, panel));
+    sum_far(shared, share, pass.walk, part->start);
 }
