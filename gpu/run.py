@@ -41,7 +41,8 @@ def stages(backend: str) -> Iterator[tuple[str, list[str]]]:
     """Each one's name, and its arguments to Python."""
     yield "The back end", ["-c", _DESCRIBE, backend]
     marker = "gpu" if backend == "cuda" else "simulated"
-    options = "-q", "--tb=short", "--maxfail=10", "-n", "auto", "--maxprocesses=8", "-m", marker
+    options = "-q", "--tb=short", "--maxfail=10", "-m", marker
+    options += "-p", "xdist.plugin", "-n", "auto", "--maxprocesses=8"
     for place, (name, paths) in enumerate(_TESTS.items()):
         yield name, ["-m", "pytest", *options, *(f"tests/{path}" for path in paths.split())]
         if place == 3 and backend == "cuda":  # The simulator says nothing about speed.
@@ -61,6 +62,7 @@ def perform(arguments: list[str], folder: Path, seconds: float) -> tuple[str, st
     variables = {
         "PYTHONPATH": os.pathsep.join(map(str, [folder, folder / "site"])),
         "PYTHONUNBUFFERED": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The machine's own may not suit the kit's pytest.
         **dict.fromkeys(["PYCASP_CACHE_DIR", "PYCASP_TEST_CACHE"], str(folder / "kernels")),
     }
     with tempfile.TemporaryFile("w+", errors="replace") as log:

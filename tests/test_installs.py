@@ -109,7 +109,13 @@ def test_mrjob_runs_on_the_pythons_that_lack_what_it_imports(version, sources, t
 
 def test_the_gpu_kit_runs_on_the_simulator_with_no_network(tmp_path):
     run(sys.executable, ROOT / "gpu/make_kit.py", "kit", cwd=tmp_path)
-    offline = "unshare", "--map-root-user", "--net", install("3.12", tmp_path, "numpy") / "python"
+    # A plugin on the machine, which fails under the kit's pytest.
+    python = install("3.12", tmp_path, "numpy") / "python"
+    (packages,) = python.parent.parent.glob("lib/*/site-packages")
+    (plugin := packages / "newer-1.dist-info").mkdir()
+    (plugin / "METADATA").write_text("Name: newer\nVersion: 1\n")
+    (plugin / "entry_points.txt").write_text("[pytest11]\nnewer = no_such_module\n")
+    offline = "unshare", "--map-root-user", "--net", python
     stages = "The back end", "Device arrays"
     run(*offline, "kit/run.py", "--backend", "cuda-sim", "--only", *stages, cwd=tmp_path)
     report = (tmp_path / "report.md").read_text()
