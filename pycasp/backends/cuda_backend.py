@@ -70,10 +70,8 @@ class Card(Device):
         """
         runtime = self._cuda.runtime
         try:  # It is entered several times for each launch, so it nests no other generator.
-            has_one = self._cuda.driver.ctxGetCurrent()
-            before = runtime.getDevice() if has_one else self.number
-            if not has_one or before != self.number:
-                runtime.setDevice(self.number)
+            before = runtime.getDevice() if self._cuda.driver.ctxGetCurrent() else self.number
+            runtime.setDevice(self.number)
             try:
                 yield runtime
             finally:

@@ -36,11 +36,10 @@ def passes_for_em(
     counts: Sequence[int],
     advance: Advance = unwatched,
 ) -> Passes:
+    """Beside a GPU, NumPy would take as long to factor full covariances as a pass takes."""
     given = backend, spec, rows, sizes, counts, advance
     host, own = backend, spec
-    if (
-        backend.device and spec.covariance == "full"
-    ):  # NumPy takes as long to factor as a pass does.
+    if backend.device and spec.covariance == "full":
         with contextlib.suppress(CompilerError):  # OpenCL does without a compiler.
             host = backends.openmp_for("GMM")
             shape = Shape.of(spec.covariance, spec.itemsize, rows.source.n_features, 1)
