@@ -13,6 +13,7 @@ import numpy as np
 
 from pycasp import backends
 from pycasp.backends.base import Backend
+from pycasp.backends.device import GPU
 from pycasp.errors import CompilerError
 from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.feed import Advance, unwatched
@@ -39,7 +40,7 @@ def passes_for_em(
     """Beside a GPU, NumPy would take as long to factor full covariances as a pass takes."""
     given = backend, spec, rows, sizes, counts, advance
     host, own = backend, spec
-    if backend.device and spec.covariance == "full":
+    if isinstance(backend.target, GPU) and spec.covariance == "full":
         with contextlib.suppress(CompilerError):  # OpenCL does without a compiler.
             host = backends.openmp_for("GMM")
             shape = Shape.of(spec.covariance, spec.itemsize, rows.source.n_features, 1)
