@@ -6,7 +6,7 @@ from pycasp.backends.device import GPU
 from pycasp.specializers.shapes import parts_of, shared_budget
 from pycasp.specializers.walks import MAX_ROWS, Cut
 
-_STAGE = 32
+_MAX_STAGE = 32
 _DEPTH_BYTES, _MAX_SPAN = 32, 9  # A thread's sums then take 72 of its 128 registers.
 _WORK_BYTES, _WORK_SHARE = 1 << 30, 32  # What a part holds, but at most 1 in so many of the card's.
 
@@ -22,8 +22,8 @@ class Panels(NamedTuple):
     @classmethod
     def of(cls, gpu: GPU, itemsize: int, n_cells: int) -> "Panels":
         """As few as the registers and the shared memory allow, and no wider than they need be."""
-        besides = gpu.warps * (_STAGE * (_DEPTH_BYTES + 4) + _DEPTH_BYTES)
-        fit = (shared_budget(gpu) - besides) // (_STAGE * gpu.warp * itemsize)
+        besides = gpu.warps * (_MAX_STAGE * (_DEPTH_BYTES + 4) + _DEPTH_BYTES)
+        fit = (shared_budget(gpu) - besides) // (_MAX_STAGE * gpu.warp * itemsize)
         n_panels = parts_of(n_cells, gpu.warp * min(fit, _MAX_SPAN))
         return cls(gpu, itemsize, _DEPTH_BYTES // itemsize, parts_of(n_cells, n_panels * gpu.warp))
 

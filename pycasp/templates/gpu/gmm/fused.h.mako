@@ -8,8 +8,8 @@
  * The rows go through shared memory a stage at a time. */
 
 enum { DEPTH = ${panels.depth}, BAND = WARPS * DEPTH, SPAN = ${panels.span}, PANEL = WARP * SPAN };
-enum { STAGE = 32 };         /* Rows: one for each bit of a mask. */
-enum { LONGEST_SUM = 512 };  /* Rows, before it goes into float64. */
+enum { STAGE = TILE < 32 ? TILE : 32 };  /* Rows: each is a bit of a mask, and all lie in one tile. */
+enum { LONGEST_SUM = 512 };              /* Rows, before it goes into float64. */
 
 #define EACH_DEPTH UNROLL for (int h = 0; h < DEPTH; h++)
 #define EACH_SPAN UNROLL for (int s = 0; s < SPAN; s++)
