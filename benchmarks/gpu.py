@@ -76,6 +76,8 @@ def e_step(table: Table, backend: str, name: str, spread: float) -> None:
         start = start._replace(means=start.means * spread)
     card, cpu = (GMM(*start.means.shape, start, backend=name) for name in (backend, "openmp"))
     on_card = open_backend(backend).upload(x)
+    if not np.allclose(card.supervector(on_card), cpu.supervector(x), atol=1e-3):
+        raise SystemExit("The E-step gives other sums than openmp's.")
     sides: list[Callable[[], Any]] = [
         lambda: card.statistics(on_card).counts,
         lambda: cpu.statistics(x).counts,
@@ -118,7 +120,8 @@ def variants(backend: str) -> None:
         x, start = problem((500_000, 19, 16), cvtype)
         on_card = open_backend(backend).upload(x)
         sides = [partial(fit, on_card, start, backend, variant) for variant in VARIANTS]
-        check([side().score(on_card).mean(dtype=np.float64) for side in sides])
+        models = fit(x, start), *(side() for side in sides)
+        check([model.score(x).mean(dtype=np.float64) for model in models])
         fused, *others = timed(*sides)
         table.row(cvtype, *(seconds / fused for seconds in others))
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gpu_support import OwnSpec
 from pycasp import CompilerError
 from pycasp.backends.cuda_sim_backend import simulator
 from pycasp.backends.signatures import signatures
@@ -25,6 +26,13 @@ def test_structs_are_given_as_tuples_and_an_empty_array_is_null():
     values = F.bind([(((FLOATS, FLOATS[:0]), None, np.int64(7)), 3), DOUBLES])
     assert values == [FLOATS, None, None, 7, 3, DOUBLES]
     assert [type(value) for value in values[3:5]] == [int, float]
+
+
+def test_a_number_too_great_for_a_float_reaches_a_kernel_as_infinity(gpu, tmp_path):
+    kernel = "KERNEL void fill(float x, GLOBAL float *out) { out[grid_thread()] = x; }"
+    spec = OwnSpec.of(tmp_path, f'<%include file="kernel.h.mako"/>\n{kernel}\n')
+    gpu.launch(spec, "fill", 1e300, out := gpu.empty((gpu.target.threads,), np.float32))
+    assert set(gpu.download(out)) == {np.inf}
 
 
 @pytest.mark.parametrize(

@@ -58,13 +58,14 @@ def test_models_of_different_kinds_can_be_mixed(backend):
 
 
 def test_many_models_share_each_launch(backend, monkeypatch):
+    gmm_of(START).score(X)  # A device checks X once, whichever test is first to use it.
     launches, launch = [], backend.launch
     monkeypatch.setattr(backend, "launch", lambda *call: launches.append(call[1]) or launch(*call))
     models = [gmm_of(START) for _ in range(16)]
     train_many(models, X, [[(500 * k, 500 * k + 500)] for k in range(16)], **steps(3))
     score_many(models, X)
     training = ["gmm_steps"] if backend.device is None else ["gmm_accumulate"] * 4
-    assert [name for name in launches if name != "count_not_finite"] == [*training, "gmm_score"]
+    assert launches == [*training, "gmm_score"]
 
 
 def test_if_one_fails_none_is_changed():
