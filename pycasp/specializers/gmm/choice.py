@@ -120,7 +120,8 @@ def trial(backend: Backend, mixtures: Mixtures, rows: Rows, spec: GMMSpec) -> Ca
     D = rows.source.n_features
     n_rows = _TRIAL_WORK // spec.work(mixtures.sizes[0], D)
     n_rows = min(max(n_rows, _MIN_TRIAL_ROWS), _MAX_TRIAL_ROWS)
-    n_rows *= max(backend.work_per_launch // (8 * _TRIAL_WORK), 1)  # Or a card would be half idle.
+    if isinstance(backend.target, GPU):  # So few would leave a large card half idle.
+        n_rows *= max(backend.work_per_launch // (8 * _TRIAL_WORK), 1)
     x, _ = rows.sample(backend, n_rows, np.random.default_rng(0))
     sample = Rows.check(np.resize(x, (n_rows, D)), D)
     passes = Passes(backend, spec, sample, mixtures.sizes, [n_rows])
