@@ -37,11 +37,6 @@ def select_host(component: str, name: str | None = None) -> Backend:
     return select(component, name if is_host else "auto")
 
 
-def openmp_for(component: str) -> Backend:
-    """For the host's share of a GPU's work. Raises CompilerError if there is no compiler."""
-    return _open("openmp", config.settings(component))
-
-
 def _class(name: str) -> type:
     return cast(
         "type", importlib.import_module(f"{__name__}.{name.replace('-', '_')}_backend").BACKEND

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class Launchers:
         """Without rows of `sums`, it finds only the totals."""
         walk, has_slots = Walk.of(call, x, intervals), self.variant in ("fused", "V4")
         n_cells = sums.shape[1] if len(sums) and has_slots else 0
-        cut_of = partial(self._cut, call, walk.n_features)
+        cut_of = cache(partial(self._cut, call, walk.n_features))  # Many jobs share a size.
         if not (planned := batches(walk, offset, jobs, self.tile, n_cells, cut_of)):
             return
         tables = [call.table(batch.parts) for batch in planned]

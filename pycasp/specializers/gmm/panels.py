@@ -14,8 +14,6 @@ _WORK_BYTES, _WORK_SHARE = 1 << 30, 32  # What a part holds, but at most 1 in so
 class Panels(NamedTuple):
     gpu: GPU
     itemsize: int
-    depth: int
-    """The components of a warp."""
     span: int
     """The cells of a lane."""
 
@@ -25,7 +23,12 @@ class Panels(NamedTuple):
         besides = gpu.warps * (_MAX_STAGE * (_DEPTH_BYTES + 4) + _DEPTH_BYTES)
         fit = (shared_budget(gpu) - besides) // (_MAX_STAGE * gpu.warp * itemsize)
         n_panels = parts_of(n_cells, gpu.warp * min(fit, _MAX_SPAN))
-        return cls(gpu, itemsize, _DEPTH_BYTES // itemsize, parts_of(n_cells, n_panels * gpu.warp))
+        return cls(gpu, itemsize, parts_of(n_cells, n_panels * gpu.warp))
+
+    @property
+    def depth(self) -> int:
+        """The components of a warp."""
+        return _DEPTH_BYTES // self.itemsize
 
     @property
     def resident_blocks(self) -> int:

@@ -42,7 +42,7 @@ def passes_for_em(
     host, own = backend, spec
     if isinstance(backend.target, GPU) and spec.covariance == "full":
         with contextlib.suppress(CompilerError):  # OpenCL does without a compiler.
-            host = backends.openmp_for("GMM")
+            host = backends.select("GMM", "openmp")
             shape = Shape.of(spec.covariance, spec.itemsize, rows.source.n_features, 1)
             own = shape.spec("fused", host.target)
     return CompiledSteps(host, own, *given) if own.takes_steps(host.target) else Passes(*given)

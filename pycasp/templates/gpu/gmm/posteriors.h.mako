@@ -87,19 +87,20 @@ void score_rows(LOCAL Scoring *shared, Pass pass, GLOBAL const Part *parts, Resu
 
 typedef struct { Costs costs; HeightPack of[WARPS][ROWS][WARP]; } Posteriors;
 
-/* p[r].at[h], for the components m + h and this lane's rows. It is 0 past the last of either.
- * After a barrier, other threads can read them in `shared`. */
+/* Those of the components m + h and this lane's rows, which are 0 past the last of either.
+ * After a barrier, any thread can read them in `shared`. */
 DEVICE void find_posteriors(LOCAL Posteriors *shared, GLOBAL const real *x, Mixture g, int m,
-                            GLOBAL const Norm *restrict norms, int count, HeightPack p[ROWS])
+                            GLOBAL const Norm *restrict norms, int count)
 {
     real cost[HEIGHT][ROWS];
     find_costs(&shared->costs, x, g, m, cost);
     EACH_ROW {
         const int i = lane() * ROWS + r;
         const Norm norm = norms[lesser(i, count - 1)];
+        HeightPack p;
         EACH_HEIGHT
-            p[r].at[h] = i < count && m + h < g.M ? posterior(norm, cost[h][r]) : 0;
-        shared->of[warp()][r][lane()] = p[r];
+            p.at[h] = i < count && m + h < g.M ? posterior(norm, cost[h][r]) : 0;
+        shared->of[warp()][r][lane()] = p;
     }
 }
 
@@ -112,9 +113,7 @@ KERNEL void write_posteriors(LOCAL Posteriors *shared, Pass pass, Part part, GLO
     const int count = smaller(TILE, part.n_rows - first);
     take_tile(&shared->costs.tile, pass.walk, part.start + first, count);
     for (int group = 0; group < g.M; group += GROUP) {
-        HeightPack p[ROWS];
-        find_posteriors(shared, pass.walk.x, g, group + warp() * HEIGHT, norms + part.at + first,
-                        count, p);
+        find_posteriors(shared, pass.walk.x, g, group + warp() * HEIGHT, norms + part.at + first, count);
         BARRIER();
         ROLLED for (int k = thread(); k < TILE * GROUP; k += THREADS) {
             const int i = by_row ? k / GROUP : k % TILE, own = by_row ? k % GROUP : k / TILE;
