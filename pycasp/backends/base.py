@@ -93,7 +93,7 @@ class Backend(ABC):
 
     @abstractmethod
     def upload(self, array: NDArray[Any]) -> Buffer:
-        """Make a row-major vector or matrix available to kernels, which only read it."""
+        """Make a row-major array available to kernels, which only read it."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:

@@ -37,7 +37,7 @@ _CHECKSUM, _LOG = "kernel.sha256", "build.log"
 _DATA, _DATA_CHECKSUM = "data", "data.sha256"
 
 # The folder may hold other people's files too, and only what has these names is ours to remove.
-_OURS = re.compile(r"[a-z_]+-[0-9a-f]{24}(\.failed|\.json)?")
+_OURS = re.compile(r"[^.].*-[0-9a-f]{24}(\.failed|\.json)?")
 _SCRATCH = re.compile(r"\.building-[0-9a-f]{32}")
 _ABANDONED_SECONDS = 3600
 

@@ -5,6 +5,7 @@ arrays as the structs of `arrays.h.mako`, so that a pointer never travels withou
 cffi refuses an array of the wrong element type.
 """
 
+import math
 import os
 import re
 from pathlib import Path
@@ -20,7 +21,10 @@ _ELEMENTS = {
     np.dtype(np.float32): "float[]",
     np.dtype(np.float64): "double[]",
     np.dtype(np.int64): "int64_t[]",
+    np.dtype(np.int32): "int32_t[]",
     np.dtype(np.int16): "int16_t[]",
+    np.dtype(np.int8): "int8_t[]",
+    np.dtype(np.uint8): "uint8_t[]",
 }
 
 # Unloading the last library that uses OpenMP would unmap the code that its idle threads run.
@@ -57,8 +61,16 @@ class Library:
         return result
 
     def _array(self, array: NDArray[Any]) -> tuple[object, int, int]:
+        """With more than two axes, the first gives the rows and all the others the columns."""
         flags, shape = array.flags, array.shape
-        if not (flags.c_contiguous and flags.aligned and 0 < len(shape) < 3):
-            raise TypeError("A kernel takes only aligned, row-major vectors and matrices.")
-        data = self._ffi.from_buffer(self._elements[array.dtype], cast("bytes", array))
-        return data, shape[0], shape[1] if len(shape) == 2 else 1
+        if not (flags.c_contiguous and flags.aligned and shape):
+            raise TypeError(
+                "A kernel takes only aligned, row-major arrays of one axis or more. Pass a copy "
+                "from np.ascontiguousarray."
+            )
+        if (element := self._elements.get(array.dtype)) is None:
+            raise TypeError(
+                f"A kernel cannot take an array of {array.dtype}. Convert it to one of "
+                f"{', '.join(map(str, _ELEMENTS))}."
+            )
+        return self._ffi.from_buffer(element, cast("bytes", array)), shape[0], math.prod(shape[1:])

@@ -1,6 +1,8 @@
 """Mako templates to source text."""
 
+import contextlib
 import functools
+import io
 import os
 import pickle
 import re
@@ -47,20 +49,28 @@ class Source(NamedTuple):
         overrides: Path | None = None,
         extra: Path | None = None,
     ) -> "Source":
-        """Our own templates read only what the repr of their variables shows.
+        """Our own templates read only their variables, so those make the key.
 
         Other people's may depend on anything, so they are always rendered.
         """
-        if overrides or extra:
-            return cls.of_text(render(template, variables, overrides, extra))
-        key = repr((template, variables, _our_templates()))
-        return cls(key, lambda: render(template, variables))
+        if not (overrides or extra):
+            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError, ValueError):
+                key = digest((template, variables, _our_templates()))
+                return cls(key, lambda: render(template, variables))
+        return cls.of_text(render(template, variables, overrides, extra))
+
+
+def digest(value: object) -> str:
+    """24 hexadecimal digits that stand for all of a value, where its repr may leave parts out."""
+    pickler = pickle.Pickler(pickled := io.BytesIO(), 4)
+    pickler.fast = True  # Equal values then give equal bytes, whichever objects they share.
+    pickler.dump(value)
+    return xxhash.xxh3_128_hexdigest(pickled.getbuffer())[:24]
 
 
 @functools.cache
 def _our_templates() -> str:
-    texts = [(path.name, path.read_bytes()) for path in sorted(_TEMPLATES.rglob("*.mako"))]
-    return xxhash.xxh3_128_hexdigest(pickle.dumps(texts))
+    return digest([(path.name, path.read_bytes()) for path in sorted(_TEMPLATES.rglob("*.mako"))])
 
 
 def render(

@@ -5,6 +5,7 @@ through shared memory for each call. Each keeps its place there, as a work space
 """
 
 import ctypes
+import math
 import mmap
 import os
 import re
@@ -49,7 +50,7 @@ class Emulator:
                     continue
                 stretch, offset = divmod(given.ctypes.data, STRETCH)
                 offset += self._windows.setdefault(stretch, len(self._windows)) * WINDOW
-                words.append(f"a {offset} {len(given)} {given.shape[1] if given.ndim == 2 else 1}")
+                words.append(f"a {offset} {len(given)} {math.prod(given.shape[1:])}")
                 copies.append((given, np.ndarray(given.shape, given.dtype, self._memory, offset)))
             for array, copy in copies:
                 copy[...] = array

@@ -243,6 +243,34 @@ def test_a_kernel_is_never_given_an_array_of_the_wrong_type_or_layout(tmp_path, 
     for wrong in (array.astype(np.float64), array.T):
         with pytest.raises(TypeError):
             library.call("last", wrong)
+    with pytest.raises(TypeError, match=r"array of float16\. Convert it to one of float32"):
+        library.call("last", array.astype(np.float16))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32"])
+def test_a_kernel_takes_narrow_integers_with_any_number_of_axes(tmp_path, mock, dtype):
+    header = (ROOT / "pycasp/templates/openmp/arrays.h.mako").read_text()
+    source = header + f"EXPORT int second({dtype}_array a) {{ return a.data[a.columns] * a.rows; }}"
+    array = np.arange(24, dtype=dtype).reshape(2, 3, 4)
+    assert load(tmp_path, mock, source).call("second", array) == 24
+
+
+def test_a_key_covers_all_of_a_long_array_and_not_which_objects_are_shared():
+    def key(**variables):
+        return Source.of_template("openmp/probe.c.mako", variables).key
+
+    a, b = np.zeros((2, 5000))
+    b[2500] = 1e-12
+    assert key(x=a) != key(x=b)
+    assert key(x=a, y=a) == key(x=a.copy(), y=a.copy())
+    assert "vector_bits" in key(x=lambda: 0)  # What cannot be pickled goes by the rendered text.
+
+
+@pytest.mark.parametrize("name", ["fir2", "Conv-1d"])
+def test_a_template_of_any_name_is_cleared(tmp_path, mock, name):
+    cache = Cache(tmp_path / "cache")
+    cache.load(name, Source.of_text(SOURCE), Compiler.find(str(mock.path)), FLAGS)
+    assert (cache.clear(), list(cache.folder.iterdir())) == (1, [])
 
 
 def test_templates_in_template_path_take_the_place_of_ours(tmp_path):

@@ -1,6 +1,6 @@
 /* ---- The interface to Python ------------------------------------------------------------------
- * An array is row-major, and a vector has one column. A kernel takes its thread count first,
- * and returns a status. */
+ * An array is row-major. Its first axis gives the rows and all the others the columns, so a vector
+ * has one column. A kernel takes its thread count first, and returns a status. */
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -28,6 +28,10 @@ enum { CACHE_LINE = 64 };
 typedef struct { float *data; int64_t rows, columns; } float_array;
 typedef struct { double *data; int64_t rows, columns; } double_array;
 typedef struct { int64_t *data; int64_t rows, columns; } index_array;
+typedef struct { int32_t *data; int64_t rows, columns; } int32_array;
+typedef struct { int16_t *data; int64_t rows, columns; } int16_array;
+typedef struct { int8_t *data; int64_t rows, columns; } int8_array;
+typedef struct { uint8_t *data; int64_t rows, columns; } uint8_array;
 
 INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -16,8 +16,6 @@
 <%include file="arrays.h.mako"/>
 <%include file="vector.h.mako"/>
 
-typedef struct { int16_t *data; int64_t rows, columns; } trail_array;
-
 enum { VECTORS = 2, BLOCK = VECTORS * LANES };
 
 EXPORT int viterbi_start(int threads, double_array initial, double_array ready,
@@ -77,7 +75,7 @@ INLINE void best_switches(const double *ready, double_array switches, int64_t fi
 
 EXPORT int viterbi_advance(int threads, double_array x, double_array windows, int64_t first,
                            index_array durations, double_array stays, double_array switches,
-                           double_array ready, double_array entries, trail_array trail)
+                           double_array ready, double_array entries, int16_array trail)
 {
     const int64_t K = windows.rows, n = windows.columns, R = entries.rows;
     for (int64_t i = 0, now = first % R; i < n; i++, now = now + 1 < R ? now + 1 : 0) {
@@ -104,7 +102,7 @@ EXPORT int viterbi_advance(int threads, double_array x, double_array windows, in
 }
 
 /* Follows the trail back from the last row, where `state` must have a score above -inf. */
-EXPORT int viterbi_trace(int threads, trail_array trail, index_array durations, int64_t state,
+EXPORT int viterbi_trace(int threads, int16_array trail, index_array durations, int64_t state,
                          index_array path)
 {
     const int64_t K = trail.columns;
