@@ -91,7 +91,7 @@ def tune(component: str, **sizes: Any) -> "Tuned":
     return trials.TUNERS[component](trials.Sizes(**sizes))
 
 
-def tune_network(network: "pycasp.Network", row: tuple[int, ...], *, quantize: bool) -> "Tuned":
+def tune_network(network: "pycasp.Network", row: tuple[int, ...]) -> "Tuned":
     """The same for `map_rows`, with rows of this shape."""
-    shape = network._shape(row, quantize)
-    yield str(shape), network._tune(shape)
+    problem = network._problem(row, network._precision)
+    yield str(problem), network._tune(problem)

@@ -102,7 +102,12 @@ def network_files():
         ROOT / "tests/fetch_models.py", **dict.fromkeys(os.environ) | ORIGINAL_ENVIRONMENT
     )
     assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()
+    segmentation, speaker = files = result.stdout.splitlines()
+    # Or whichever test came first would be told that they are being compiled.
+    pycasp.Network(segmentation, precision="int8").prepare((1, 1, 160_000))
+    for length in (200, 400, 600):
+        pycasp.Network(speaker, precision="int8").prepare((1, length, 80))
+    return files
 
 
 @pytest.fixture

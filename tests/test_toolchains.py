@@ -11,6 +11,7 @@ pytestmark = pytest.mark.toolchains
 
 KERNELS = ["gmm_kernels", "kmeans_kernels", "gmm_many", "gmm_input", "svm_kernels", "features"]
 KERNELS += ["hmm", "custom_arrays", "gmm_hard_data", "kmeans", "custom_svm", "gmm_steps"]
+KERNELS += ["network_compiler"]
 ON_THE_CPU = "not (simulated or opencl or oclgrind or gpu or large or models)"
 
 
@@ -57,7 +58,7 @@ def test_the_kernels_build_without_a_warning_and_pass_under_clang():
 def test_the_kernels_pass_on_arm():
     """Emulated vectors are slow, so it leaves out the long fits that compare bits."""
     names = ["gmm_kernels", "kmeans_kernels", "svm_kernels", "features", "hmm", "gmm_steps"]
-    names += ["custom_arrays", "custom_meaning"]
+    names += ["custom_arrays", "custom_meaning", "network_compiler"]
     options = {"left_out": " or _bit or full-129", "PYTHONPATH": ROOT / "tests/arm"}
     assert_tests_pass(names, f"{ON_THE_CPU} and not (widths or slow)", "-p", "on_arm", **options)
 

@@ -27,7 +27,12 @@ class Target:
 
     vector_bits: int
     vector_registers: int
+    integer_products: str | None = None
+    """How it multiplies narrow integers: by x86's "vnni", in "pairs" as AVX2 does without that, or
+    by Arm's "dotprod"."""
 
+
+INTEGER_PRODUCTS = (None, "vnni", "pairs", "dotprod")
 
 Hardware = Target | GPU
 

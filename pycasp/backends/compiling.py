@@ -10,8 +10,8 @@ from pycasp.backends.base import Backend, Choice, Hardware, Problem, Spec, SpecT
 from pycasp.backends.threads import available_cores
 from pycasp.config import Settings
 from pycasp.jit.cache import Cache
-from pycasp.jit.compiler import Toolchain
-from pycasp.jit.render import Source
+from pycasp.jit.compiler import Toolchain, this_processor
+from pycasp.jit.render import Source, digest, templates_digest
 from pycasp.jit.tuning import Record, Records, race
 
 _NOISE = 1.03  # The rule's choice stands unless another beats it by more than this.
@@ -85,6 +85,11 @@ class CompilingBackend(Backend, Generic[LibraryT]):
 
     @abstractmethod
     def source(self, spec: Spec) -> Source: ...
+
+    def toolchain_digest(self) -> str:
+        """Of all that a library depends on besides its spec."""
+        templates, processor = templates_digest(self._template_path), this_processor().features
+        return digest((self._compiler.identity, tuple(self._flags), processor, templates))
 
     def choose(self, problem: Problem[SpecT]) -> Choice[SpecT]:
         return self._tuner.choose(problem)

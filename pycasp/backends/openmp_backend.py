@@ -3,10 +3,11 @@
 import os
 import platform
 import sys
+import threading
 from pathlib import Path
 
 from pycasp.backends import forks
-from pycasp.backends.base import Buffer, HostBackend, Spec, Target, folder_of
+from pycasp.backends.base import INTEGER_PRODUCTS, Buffer, HostBackend, Spec, Target, folder_of
 from pycasp.backends.compiling import CompilingBackend
 from pycasp.backends.threads import available_cores, brief_spinning, shared_cores
 from pycasp.config import Settings
@@ -29,6 +30,11 @@ _LIBOMP_FOLDERS = (
     "/opt/local/lib/libomp",
 )
 
+_callers: set[int] = set()
+"""The threads that are in a kernel now."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_callers.clear)
+
 
 class OpenMPBackend(CompilingBackend[Library], HostBackend):
     """Raises CompilerError when it is made, unless a small library builds and loads."""
@@ -42,7 +48,10 @@ class OpenMPBackend(CompilingBackend[Library], HostBackend):
         with brief_spinning():
             flags, self._probe = _find_flags(compiler, Cache(settings.cache_dir))
             self._probe.call("start_openmp")
-        self.target = Target(self._probe.call("vector_bits"), self._probe.call("vector_registers"))
+        bits, registers = self._probe.call("vector_bits"), self._probe.call("vector_registers")
+        self.target = Target(
+            bits, registers, INTEGER_PRODUCTS[self._probe.call("integer_products")]
+        )
         if "-fopenmp" in flags:
             self.threads = settings.threads or available_cores()
             forks.guard(lambda: bool(self._probe.call("stop_threads")))
@@ -52,7 +61,14 @@ class OpenMPBackend(CompilingBackend[Library], HostBackend):
     def launch(self, spec: Spec, kernel: str, *arguments: Buffer | int | float) -> None:
         threads = 1 if forks.threads_would_hang else self.threads
         if (cores := shared_cores.get()) is None:
-            has_failed = self._library(spec).call(kernel, threads, *arguments)
+            library, caller = self._library(spec), threading.get_ident()
+            # A kernel that another Python thread is running, such as a network's, has a core.
+            threads = max(threads - len(_callers), 1)
+            try:
+                _callers.add(caller)
+                has_failed = library.call(kernel, threads, *arguments)
+            finally:
+                _callers.discard(caller)
         else:
             with cores.borrowed(threads) as granted:
                 has_failed = self._library(spec).call(kernel, granted, *arguments)

@@ -28,7 +28,7 @@ _MAX_MEMORY_THREADS, _MIN_PIECES = 4, 8  # More threads gain little, and fewer p
 def available_cores() -> int:
     """The cores that this process may use, given its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _quota() or cores or 1)
+    return min(cores or 1, _quota(_CGROUPS) or cores or 1)
 
 
 def thread_count() -> int:
@@ -47,10 +47,11 @@ def memory_threads(n_pieces: int) -> Iterator[Callable[..., Iterator[Any]]]:
         yield pool.map
 
 
-def _quota() -> int | None:
+@functools.cache
+def _quota(cgroups: Path) -> int | None:
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
         try:
-            quota, period = " ".join((_CGROUPS / name).read_text() for name in names).split()
+            quota, period = " ".join((cgroups / name).read_text() for name in names).split()
             if int(quota) > 0:  # No limit is "max" in v2, and -1 in v1.
                 return math.ceil(int(quota) / int(period))
         except (OSError, ValueError):

@@ -5,18 +5,22 @@ that a result was made from is settled by its content, since copying can keep a 
 """
 
 import contextlib
+import hashlib
 import itertools
 import os
+import re
 import stat
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import xxhash
 
 from pycasp.io import hdfs
 
 _MAX_FILES_IN_FOLDER = 100_000
+_CLOCK_TICK_NS = 2_000_000_000  # Some file systems give two changes this close the same time.
 
 
 class Stamp(NamedTuple):
@@ -48,6 +52,39 @@ def digest(path: Path | str, size: int = 1 << 62) -> str:
         while block := file.read(min(1 << 20, size - file.tell())):
             hashed.update(block)
     return hashed.hexdigest()
+
+
+def sha256(path: Path | str) -> str:
+    """Of a file's content. It is noted in the cache, so an unchanged file is not read again."""
+    with Path(path).open("rb") as file:
+        return _sha256(file, time.time_ns(), file.read)
+
+
+def read_with_sha256(path: str | os.PathLike[str]) -> tuple[bytes, str]:
+    with Path(path).open("rb") as file:
+        began, whole = time.time_ns(), file.read()
+        return whole, _sha256(file, began, lambda: whole)
+
+
+def _sha256(file: IO[bytes], began_ns: int, read: Callable[[], bytes]) -> str:
+    """Unlike a stamp, the time of a file's last change of status cannot be copied or set back."""
+    from pycasp.config import settings
+    from pycasp.jit.cache import Cache  # The command imports this module before it needs NumPy.
+
+    def identity() -> tuple[str, bool]:
+        s = os.fstat(file.fileno())
+        is_settled = stat.S_ISREG(s.st_mode) and s.st_ctime_ns < began_ns - _CLOCK_TICK_NS
+        return f"{s.st_dev} {s.st_ino} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}", is_settled
+
+    cache = Cache(settings().cache_dir)
+    note = f"sha256-{xxhash.xxh3_128_hexdigest(os.fsencode(Path(file.name).absolute()))[:24]}"
+    (before, is_settled), noted = identity(), cache.read_note(note)
+    if is_settled and (match := re.fullmatch(rf'"{before} ([0-9a-f]{{64}})"', noted)):
+        return match[1]
+    found = hashlib.sha256(read()).hexdigest()
+    if identity() == (before, True):
+        cache.write_note(note, f'"{before} {found}"')
+    return found
 
 
 def content(source: Path | str, earlier: Stamp | None) -> str | None:

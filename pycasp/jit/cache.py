@@ -20,7 +20,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,8 +95,8 @@ class Cache:
             _publish(scratch / name, scratch.with_name(f"{name}.json"))
         _remove(scratch)
 
-    def made(self, name: str, make: Callable[[], bytes]) -> bytes:
-        """An entry that is data and not a library. It is made unless a sound copy is there."""
+    def read_data(self, name: str) -> bytes | None:
+        """An entry that is data and not a library, if a sound copy is there."""
         entry = self.folder / name
         with contextlib.suppress(OSError):
             content = (entry / _DATA).read_bytes() if self.folder.is_absolute() else b""
@@ -104,7 +104,10 @@ class Cache:
                 with contextlib.suppress(OSError):
                     os.utime(entry)
                 return content
-        content = make()
+        return None
+
+    def write_data(self, name: str, content: bytes) -> None:
+        """Like a note, it is given up if it cannot be written."""
         self._trim()
         scratch = self._scratch_folder()
         with contextlib.suppress(OSError):
@@ -112,7 +115,6 @@ class Cache:
             (scratch / _DATA_CHECKSUM).write_bytes(_data_checksum(name, content))
             _publish(scratch, scratch.with_name(name))
         _remove(scratch)
-        return content
 
     def find(
         self, name: str, source: Source, compiler: Toolchain[Loaded], flags: Sequence[str]
@@ -201,7 +203,8 @@ def _checksum(entry: Path, source: Source, text: str, compiler: Toolchain[Any]) 
 
 
 def _data_checksum(name: str, content: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + content).hexdigest().encode()
+    (hashed := hashlib.sha256(name.encode())).update(content)
+    return hashed.hexdigest().encode()
 
 
 def _text(path: Path) -> str:

@@ -68,9 +68,18 @@ def digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(pickled.getbuffer())[:24]
 
 
+def templates_digest(overrides: Path | None) -> str:
+    """Of all our templates, and of any that take their places."""
+    return _our_templates() + (_folder_digest(overrides) if overrides else "")
+
+
 @functools.cache
 def _our_templates() -> str:
-    return digest([(path.name, path.read_bytes()) for path in sorted(_TEMPLATES.rglob("*.mako"))])
+    return _folder_digest(_TEMPLATES)
+
+
+def _folder_digest(folder: Path) -> str:
+    return digest([(path.name, path.read_bytes()) for path in sorted(folder.rglob("*.mako"))])
 
 
 def render(

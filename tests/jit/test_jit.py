@@ -38,16 +38,15 @@ def load(folder, mock, source=SOURCE, flags=FLAGS):
 
 
 @pytest.mark.slow
-def test_a_first_diarization_compiles_at_most_eight_times_and_a_second_never(
-    tmp_path, mock, method
-):
+def test_a_first_diarization_compiles_few_libraries_and_a_second_never(tmp_path, mock, method):
     settings = {"CC": mock.path, "PYCASP_CACHE_DIR": tmp_path / "cache"}
     first = command("diarize", DEMO, "--method", method, **settings)
     first_calls = mock.calls
     second = command("diarize", DEMO, "--method", method, **settings)
-    assert 1 <= first_calls <= 8
+    assert 1 <= first_calls <= (10 if method == "neural" else 8)  # A pretrained network takes two.
     assert mock.calls == first_calls
-    assert first.stderr == second.stderr == ""
+    assert (first.stderr.count("\n"), second.stderr) == (method == "neural", "")
+    assert first.stderr.startswith("Compiling for this machine.") or method == "hmm"
     assert first.stdout == second.stdout != ""
 
 

@@ -253,19 +253,21 @@ def test_each_component_is_tuned_once_and_the_winner_gives_the_same(name, monkey
     assert raced[0][-1] in launched & {winner.partition(" (")[0]}
 
 
-def test_a_network_is_tuned_for_its_batch_threads_and_weights(monkeypatch, tmp_path):
+def test_a_network_is_tuned_for_its_batch_and_panels_and_keeps_its_bits(monkeypatch, tmp_path):
     def race(trials):
         raced.append({name: np.array(trial()) for name, trial in trials.items()})
-        return {name: 2.0 - (name == "batches of 8 on a thread") for name in trials}
+        return {name: 2.0 - name.endswith("3 vectors") for name in trials}
 
     monkeypatch.setattr(compiling, "race", race)
     network, rows, raced = pycasp.Network(recurrent(tmp_path / "a.onnx")), np.ones((3, 9, 8)), []
     pycasp.configure({"autotune": True, "threads": 2, "cache_dir": str(tmp_path)})
-    for _ in range(2):  # The winner has exact weights.
-        assert_allclose(list(network.map_rows(rows, quantize=True)), network(rows), atol=1e-6)
+    for _ in range(2):
+        found = list(network.map_rows(rows))
+        assert network._latest.program.width == 3
+        assert np.array_equal(found, network(rows))
     (results,) = raced
-    assert {"batches of 1 on a thread, 8 bits", "batches of 8 on 2 threads, 8 bits"} < set(results)
-    assert np.ptp(list(results.values()), axis=0).max() < 0.05
+    assert len({name.partition(",")[0] for name in results}) == 5
+    assert np.ptp(list(results.values()), axis=0).max() == 0
 
 
 @pytest.mark.slow

@@ -95,11 +95,7 @@ def _tune_networks(may_download: bool) -> Iterator[tuple[str, Any]]:
 
     for model in pretrained.MODELS:
         if may_download or pretrained.locate(model):
-            network = pretrained.load(model)
-            quantize = pretrained.may_quantize(model, network)
-            for problem, choice in experimental.tune_network(
-                network, model.takes, quantize=quantize
-            ):
+            for problem, choice in experimental.tune_network(pretrained.load(model), model.takes):
                 yield f"{problem}: the {model.role} model", choice
 
 

@@ -5,15 +5,15 @@ the Hugging Face hub's cache, which is downloaded if need be.
 """
 
 import contextlib
-import hashlib
+import functools
+import itertools
 import os
 import queue
 import shlex
 import sys
 import threading
 import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
@@ -25,9 +25,12 @@ from numpy.typing import NDArray
 import pycasp
 from pycasp.config import PATH_VARIABLES, settings
 from pycasp_apps.common.files import replacing
+from pycasp_apps.common.stamps import sha256, stamp
 
 PROBE_SECONDS = 4.0  # How long an ordinary run waits to hear from the hub.
 PATIENT_SECONDS = 30.0  # How long `pycasp models download` does.
+
+_QUICK_BYTES = 1_000_000  # A smaller model compiles too quickly to be worth a message.
 
 
 class ModelError(pycasp.PyCASPError):
@@ -49,8 +52,6 @@ class Pretrained(NamedTuple):
     takes: tuple[int, ...]
     gives: tuple[int | None, ...]
     """Both shapes are those of one row of a batch. None is any length."""
-    quantize: bool
-    """Whether the pinned file has been found as accurate with 8-bit weights."""
 
     @property
     def key(self) -> str:
@@ -73,7 +74,6 @@ SEGMENTATION = Pretrained(
     sha256="057ee564753071c0b09b5b611648b50ac188d50846bff5f01e9f7bbf1591ea25",
     takes=(1, 160_000),
     gives=(589, 7),
-    quantize=True,
 )
 SPEAKER = Pretrained(
     role="speaker",
@@ -85,7 +85,6 @@ SPEAKER = Pretrained(
     sha256="aa3cfc16963a10586a9393f5035d6d6b57e98d358b347f80c2a30bf4f00ceba2",
     takes=(200, 80),  # Exports differ in how they pool what is left over from 200 frames.
     gives=(None,),
-    quantize=False,
 )
 MODELS = (SEGMENTATION, SPEAKER)
 
@@ -93,7 +92,7 @@ _announced: set[str] = set()
 """The fallbacks that this process has warned of. The hub is not asked again after one."""
 _loaded: dict[str, tuple[object, pycasp.Network]] = {}
 """By role: what the network that was used last was made from, and that network."""
-_warm: "weakref.WeakSet[pycasp.Network]" = weakref.WeakSet()
+_told_of_compiling = threading.Lock()
 
 
 def load(model: Pretrained, *, backend: str | None = None) -> pycasp.Network:
@@ -121,6 +120,17 @@ def load_if_possible(
         return load(model, backend="auto")
 
 
+def shipped(path: Path) -> pycasp.Network:
+    """One of our own small networks. They run on the CPU, beside any GPU."""
+    backend = settings("Network").backend
+    return _shipped(path, "auto" if backend == "cuda" else backend)
+
+
+@functools.cache
+def _shipped(path: Path, backend: str) -> pycasp.Network:
+    return pycasp.Network(path, backend=backend)
+
+
 def locate(model: Pretrained) -> Path | None:
     """The file that would be used, or None if it would have to be downloaded."""
     if named := named_file(model):
@@ -137,10 +147,10 @@ def named_file(model: Pretrained) -> Path | None:
 def download(model: Pretrained, folder: Path | None) -> Path:
     """Put an intact copy in the folder, or else in the hub's cache."""
     copy = folder and folder / model.local_name
-    if copy and copy.is_file() and _digest(copy) == model.sha256:
+    if copy and copy.is_file() and sha256(copy) == model.sha256:
         return copy
     path = _in_hub_cache(model)
-    if path is None or _digest(path) != model.sha256:
+    if path is None or sha256(path) != model.sha256:
         path = _from_hub(model, PATIENT_SECONDS, replace=path is not None)
         _checked_digest(model, path)
     if not copy:
@@ -151,39 +161,36 @@ def download(model: Pretrained, folder: Path | None) -> Path:
     return copy
 
 
-Runner = Callable[
-    [Pretrained, pycasp.Network, Iterable[NDArray[np.float32]]], Iterator[NDArray[np.float32]]
-]
-
-
 def run(
     model: Pretrained, network: pycasp.Network, rows: Iterable[NDArray[np.float32]]
 ) -> Iterator[NDArray[np.float32]]:
     """The network's output for each row. They go through it in batches, on all the cores."""
-    for result in network.map_rows(rows, quantize=may_quantize(model, network)):
-        yield _output(model, network, result)
+    remaining = iter(rows)
+    for first in remaining:
+        prepare(network, first.shape)
+        for result in network.map_rows(itertools.chain([first], remaining)):
+            yield _output(model, network, result)
 
 
-def may_quantize(model: Pretrained, network: pycasp.Network) -> bool:
-    return model.quantize and network.sha256 == model.sha256
+def prepare(network: pycasp.Network, row: tuple[int, ...]) -> None:
+    """For rows of this shape. The first time that this means a wait, the user is told why."""
 
+    def tell() -> None:
+        found = stamp(network.path)  # A cluster's node has no such file, and tells nobody.
+        if found and found.size > _QUICK_BYTES and _told_of_compiling.acquire(False):
+            message = "Compiling for this machine. That takes a few seconds, and is done only once."
+            print(message, file=sys.stderr)
 
-def run_singly(
-    model: Pretrained, network: pycasp.Network, rows: Iterable[NDArray[np.float32]]
-) -> Iterator[NDArray[np.float32]]:
-    """The same for rows of different lengths, or too few to fill a batch."""
-    for result in network.map(row[None] for row in rows):
-        yield _output(model, network, (result[0] if isinstance(result, tuple) else result)[0])
+    declared, *_ = network.inputs.values()
+    network.prepare((next(iter(declared), None) or 1, *row), on_compile=tell)
 
 
 @contextlib.contextmanager
-def warming_up(model: Pretrained, network: pycasp.Network | None) -> Iterator[None]:
-    """A block beside which a network is made ready. That takes a second, on one core only."""
+def preparing(model: Pretrained, network: pycasp.Network | None) -> Iterator[None]:
+    """A block beside which a network is compiled, or loaded from the cache."""
     with ThreadPoolExecutor(1) as beside:
-        if network is not None and network not in _warm and settings("Network").threads != 1:
-            _warm.add(network)
-            # Any fault will show again when it is really run.
-            beside.submit(list, run(model, network, [np.zeros(model.takes, np.float32)]))
+        if network is not None and settings("Network").threads != 1:
+            beside.submit(prepare, network, model.takes)  # Any fault shows again when it is run.
         yield
 
 
@@ -204,7 +211,7 @@ def _output(model: Pretrained, network: pycasp.Network, result: Any) -> NDArray[
 
 def _open(model: Pretrained, path: Path, backend: str | None) -> pycasp.Network:
     try:
-        network = pycasp.Network(path, backend=backend)
+        network = pycasp.Network(path, backend=backend, precision="int8")
     except ValueError as error:
         raise ModelError(str(error)) from None
     inputs, (output, *_) = list(network.inputs.values()), network.outputs.values()
@@ -235,17 +242,13 @@ def _checked_digest(model: Pretrained, path: Path) -> str:
     if is_named := path == named_file(model):
         fix = f"Correct {PATH_VARIABLES[model.key]}, or {model.key} in the configuration."
     try:
-        digest = _digest(path)
+        digest = sha256(path)
     except OSError as error:
         message = f"Cannot read the {model.role} model {path}: {error.strerror}. {fix}"
         raise ModelError(message) from None
     if not is_named and digest != model.sha256:
         raise ModelError(f"The {model.role} model {path} is damaged: its hash is wrong. {fix}")
     return digest
-
-
-def _digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _hub() -> ModuleType:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pycasp.io.stamps import Stamp, content, digest, stamp, stamps
+from pycasp.io.stamps import Stamp, content, digest, sha256, stamp, stamps
 
-__all__ = ["Stamp", "content", "digest", "fingerprint", "stamp", "stamps"]
+__all__ = ["Stamp", "content", "digest", "fingerprint", "sha256", "stamp", "stamps"]
 
 
 def fingerprint(*values: Any) -> str:

@@ -21,3 +21,15 @@ def n_distinct(rows: NDArray[Any], at_most: int) -> int:
         if len(seen) == at_most:
             break
     return len(seen)
+
+
+def moving_sums(rows: NDArray[np.float32], width: int) -> NDArray[np.float32]:
+    """Of every `width` rows in a row. Doubling the span is several times as fast as `cumsum`."""
+    count = len(rows) - width + 1
+    total, done = np.zeros_like(rows[:count]), 0
+    for span in (1 << bit for bit in range(width.bit_length())):
+        rows = rows[span // 2 :] + rows[: -span // 2] if span > 1 else rows
+        if width & span:
+            total += rows[done:][:count]
+            done += span
+    return total

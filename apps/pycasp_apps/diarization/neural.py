@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 
 from pycasp import HMM, Turn, gmm
-from pycasp_apps.common.pretrained import SPEAKER, warming_up
-from pycasp_apps.common.threads import small_products
+from pycasp_apps.common.pretrained import SPEAKER, preparing
+from pycasp_apps.common.threads import in_threads, small_products
 from pycasp_apps.diarization import hmm
 from pycasp_apps.diarization.analysis import Analysis
 from pycasp_apps.diarization.background import whitened
@@ -42,7 +42,7 @@ CHANGE_COST, PAUSE_COST = 40.0, 4.0  # The second is paid on the way into a paus
 
 def diarize(source: Source, rate: int | None, options: Options) -> list[Turn]:
     with small_products():
-        with warming_up(SPEAKER, options.models.speaker):
+        with preparing(SPEAKER, options.models.speaker):
             audio = Analysis.of(source, rate, options)
         if not audio.speech.any():
             return []
@@ -72,8 +72,9 @@ def label_solo_frames(audio: Analysis, options: Options) -> Labels:
     options.begin("placing the changes")
     for number, piece in enumerate(pieces):
         owners[piece] = number
-    for section in audio.sections():
-        labels[section] = resegment(audio[section], owners[section], speakers, cosines)
+    labels = np.concatenate(
+        in_threads(lambda k: resegment(audio[k], owners[k], speakers, cosines), audio.sections())
+    )
     if len(np.unique(labels[labels != NOBODY])) < options.min_speakers:  # More than can be heard.
         return np.where(owners == NOBODY, NOBODY, speakers[owners])
     return labels

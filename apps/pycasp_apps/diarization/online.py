@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from pycasp import Network
-from pycasp_apps.common import pretrained
 from pycasp_apps.diarization import clustering, neural
 from pycasp_apps.diarization.agglomeration import Pieces, cluster
 from pycasp_apps.diarization.analysis import Analysis
@@ -99,7 +98,7 @@ class NeuralListener(Listener):
         labels = np.full(len(audio), NOBODY)
         if audio.solo[new:].any() and (cut := [*neural.cut_turns(audio[new : len(audio)], 0)]):
             rows = [new + piece for turn in cut for piece in turn]
-            embeddings = embed_pieces(audio.banks, rows, self._networks[1], pretrained.run_singly)
+            embeddings = embed_pieces(audio.banks, rows, self._networks[1])
             self._newest = [
                 Piece(offset + each, embedding, int(audio.clear[each].sum()))
                 for each, embedding in zip(rows, embeddings, strict=True)
@@ -123,7 +122,7 @@ class NeuralListener(Listener):
         if offset + start == self._latest:  # The first window is heard again as it fills.
             self._windows.pop()
         window = samples[start * HOP :][: WINDOW_FRAMES * HOP]
-        self._windows.extend(segment([window], self._networks[0], pretrained.run_singly))
+        self._windows.extend(segment([window], self._networks[0]))
         self._latest = offset + start
         offsets = STEP_FRAMES * np.arange(len(self._windows))
         segmentation = Segmentation(np.array(self._windows), offsets, 0, len(spectra))

@@ -39,14 +39,11 @@ def filter_banks(samples: Samples) -> FilterBanks:
 
 
 def embed_pieces(
-    banks: FilterBanks,
-    pieces: Iterable[NDArray[np.int64]],
-    network: pycasp.Network,
-    run: pretrained.Runner = pretrained.run,
+    banks: FilterBanks, pieces: Iterable[NDArray[np.int64]], network: pycasp.Network
 ) -> Frames:
     """A row for each piece, which lists its frames. Its middle two seconds stand for it all."""
     inputs = (_normalised(banks[_middle(piece)]) for piece in pieces)
-    return unit(np.array(list(run(pretrained.SPEAKER, network, inputs))))
+    return unit(np.array(list(pretrained.run(pretrained.SPEAKER, network, inputs))))
 
 
 def embed_stretches(
@@ -56,8 +53,13 @@ def embed_stretches(
     ((_, fixed_length, _),) = network.inputs.values()
     longest = fixed_length or MAX_EMBEDDED_FRAMES
     parts = [np.array_split(banks, -(-len(banks) // longest)) for banks in stretches]
-    inputs = (_filled(without_empty_bands(part)) for some in parts for part in some)
-    rows = np.array(list(pretrained.run_singly(pretrained.SPEAKER, network, inputs)))
+    flat, found = [part for some in parts for part in some], dict[int, Frames]()
+    lengths = np.array([-(-len(part) // EMBEDDED_FRAMES) for part in flat])
+    for length in np.unique(lengths):  # The network is compiled for each.
+        places = np.flatnonzero(lengths == length).tolist()
+        inputs = (_filled(without_empty_bands(flat[k])) for k in places)
+        found.update(zip(places, pretrained.run(pretrained.SPEAKER, network, inputs), strict=True))
+    rows = np.array([found[k] for k in range(len(flat))])
     return np.split(unit(rows), np.cumsum(list(map(len, parts)))[:-1])
 
 
@@ -80,7 +82,8 @@ def _middle(piece: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def _normalised(banks: FilterBanks) -> Frames:
-    power = np.exp(banks - banks.max(), dtype=np.float32)
+    logs = banks.astype(np.float32)  # NumPy is slow to compute in half precision.
+    power = np.exp(logs - logs.max())
     logs = np.log(power + _FLOOR * power.mean())
     return np.asarray(logs - logs.mean(axis=0))
 

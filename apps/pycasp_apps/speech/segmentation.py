@@ -6,6 +6,7 @@ speaker means nothing outside its window. Windows overlap by 3 s, and their answ
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from pycasp import Network
 from pycasp_apps.common import pretrained
+from pycasp_apps.common.vectors import moving_sums
 from pycasp_apps.speech.frames import HOP, WINDOW, Frames, Samples
 from pycasp_apps.speech.masks import Mask
 
@@ -69,10 +71,9 @@ class Segmentation(NamedTuple):
         for frames, probabilities, own_weights in self._windows():
             first, last = rows.searchsorted([frames.start, frames.stop])
             inside, n = rows[first:last] - frames.start, last - first
-            sums = np.pad(probabilities[inside, 1:4], [(1, 0), (0, 0)]).cumsum(axis=0)
-            k = np.arange(1, n)
-            before = _shares(sums[k] - sums[(k - _CHANGE_FRAMES).clip(0)])
-            after = _shares(sums[(k + _CHANGE_FRAMES).clip(0, n)] - sums[k])
+            padded = np.pad(probabilities[inside, 1:4], [(_CHANGE_FRAMES,) * 2, (0, 0)])
+            shares, k = _shares(moving_sums(padded, _CHANGE_FRAMES)), np.arange(1, n)
+            before, after = shares[1:n], shares[1 + _CHANGE_FRAMES : n + _CHANGE_FRAMES]
             weight = own_weights[inside[k]] * (np.minimum(k, n - k) / _CHANGE_FRAMES).clip(0, 1)
             totals[first + k] += weight * abs(before - after).sum(axis=1) / 2
             weights[first + k] += weight
@@ -125,11 +126,9 @@ class Chunk(NamedTuple):
     """Those that may be speech, or lie near it."""
 
 
-def segment(
-    windows: Iterable[Samples], network: Network, run: pretrained.Runner = pretrained.run
-) -> Frames:
+def segment(windows: Iterable[Samples], network: Network) -> Frames:
     """(windows, 589, 7): the probabilities for windows of up to 10 s at 16 kHz."""
-    logits = run(pretrained.SEGMENTATION, network, map(_levelled, windows))
+    logits = pretrained.run(pretrained.SEGMENTATION, network, map(_levelled, windows))
     powers = (np.exp(each - each.max(axis=1, keepdims=True)) for each in logits)
     return np.fromiter(map(_shares, powers), np.dtype((np.float32, (589, 7))))
 
@@ -155,9 +154,11 @@ def place_windows(chunks: Iterable[Chunk]) -> Iterator[tuple[int, Samples]]:
 
 def _levelled(samples: Samples) -> Samples:
     """Zeros fill a short window."""
-    centred = samples - samples.mean()
-    gain = _LEVEL / max(float(centred.std(dtype=np.float64)), 1e-30)
-    return np.pad(centred * gain, (0, WINDOW_FRAMES * HOP - len(samples)))[None]
+    window = np.zeros((1, WINDOW_FRAMES * HOP), np.float32)
+    centred = np.subtract(samples, samples.mean(), out=window[0, : len(samples)])
+    centred /= max(centred.max(), -centred.min(), 1e-30)  # Then its squares fit in float32.
+    centred *= _LEVEL / max(math.sqrt(centred @ centred / len(centred)), 1e-6)
+    return window
 
 
 def _shares(values: Frames) -> Frames:

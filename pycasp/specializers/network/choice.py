@@ -12,56 +12,55 @@ from pycasp.backends.compiling import Tuner
 from pycasp.jit.cache import Cache
 from pycasp.jit.compiler import this_processor
 from pycasp.jit.tuning import Records
-from pycasp.specializers.network.runtime import VERSION, Placement
+from pycasp.specializers.network.runtime import Placement
 
-MAX_BATCH = 8
-_RULED_BATCH = 2
+RUNTIME_BATCH = 2  # Small batches keep every thread busy with few rows.
 
 
 class Schedule(NamedTuple):
+    """Every schedule of a compiled network gives the same bits."""
+
     batch: int
-    threads: int
-    """Those that share one batch."""
-    is_quantized: bool
+    width: int | None
+    """The vectors of columns that a product takes at once, or None on ONNX Runtime."""
 
     def __str__(self) -> str:
-        threads = f"{self.threads} threads" if self.threads > 1 else "a thread"
-        return f"batches of {self.batch} on {threads}{', 8 bits' * self.is_quantized}"
+        engine = f"panels of {self.width} vectors" if self.width else "on ONNX Runtime"
+        return f"batches of {self.batch}, {engine}"
 
 
 @dataclass(frozen=True)
-class Shape:
+class Problem:
     """What a choice is made for."""
 
-    digest: str
+    sha256: str
     row: tuple[int, ...]
-    fixed_batch: int | None
-    """If the model takes no other."""
-    may_quantize: bool
-    threads: int
+    precision: str
+    ruled: Schedule
+    takes_any_batch: bool
 
     def __str__(self) -> str:
-        weights = ", which may be quantized" * self.may_quantize
-        return f"Network {self.digest[:8]}{weights}, rows of {self.row}"
+        return f"Network {self.sha256[:8]} in {self.precision}, rows of {self.row}"
 
     def rule(self, target: Hardware) -> Choice[Schedule]:
-        schedule = Schedule(self.fixed_batch or _RULED_BATCH, 1, self.may_quantize)
-        return Choice(schedule, "by rule: small batches keep every thread busy with few rows")
+        return Choice(self.ruled, "by rule: as few rows as will share the loads of the weights")
 
     def candidates(self, target: Hardware) -> list[Schedule]:
-        ruled = self.rule(target).spec
-        batches = [self.fixed_batch] if self.fixed_batch else [1, _RULED_BATCH, 4, MAX_BATCH]
-        found = [ruled._replace(batch=batch) for batch in batches]
-        found += [found[-1]._replace(threads=n) for n in (2, self.threads) if n <= self.threads]
-        found += [each._replace(is_quantized=False) for each in (ruled, found[len(batches) - 1])]
-        return list(dict.fromkeys(found))
+        batch, width = self.ruled
+        batches = [1, -(-batch // 2), 2 * batch, 4 * batch] if self.takes_any_batch else []
+        found = [self.ruled, *(Schedule(each, width) for each in batches)]
+        return list(dict.fromkeys([*found, Schedule(batch, width and 3)]))
+
+
+def usual_width(target: Target) -> int:
+    """With six rows, that fills three quarters of the registers with sums."""
+    return target.vector_registers // 8
 
 
 @functools.cache
 def tuner(cache_dir: Path | None, placement: Placement) -> Tuner:
-    """Networks need no back end, so their records are their own. No choice depends on a target."""
-    machine = this_processor(), placement, VERSION
-    return Tuner(Records(Cache(cache_dir), machine), Target(0, 0))
+    """ONNX Runtime needs no back end, so networks have records of their own."""
+    return Tuner(Records(Cache(cache_dir), (this_processor(), placement)), Target(0, 0))
 
 
 def tuned() -> Mapping[str, str]:

@@ -1,73 +1,130 @@
 """The public class."""
 
 import functools
-import hashlib
 import itertools
+import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from copy import copy as copy_of
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pycasp import config
+from pycasp import backends, config
 from pycasp.backends.base import Choice
 from pycasp.backends.compiling import Tuner
+from pycasp.backends.openmp_backend import OpenMPBackend
 from pycasp.deferral import Constant, deferrable
-from pycasp.specializers.arguments import real_array
+from pycasp.io.stamps import read_with_sha256
+from pycasp.specializers.arguments import real_array, whole_number
 from pycasp.specializers.network import choice, runtime
-from pycasp.specializers.network.runtime import Placement
+from pycasp.specializers.network.choice import Schedule
+from pycasp.specializers.network.programs import TOLERANCES, Compiled, Programs, Refusal
+from pycasp.specializers.network.runtime import Cancellation, Placement
+from pycasp.specializers.network.spec import Options, Shape
+from pycasp.specializers.shapes import parts_of
 
-Shape = tuple[int | None, ...]
+FreeShape = tuple[int | None, ...]
 """None stands for an axis of any length."""
+Shapes = tuple[Shape, ...]
+Arrays = list[NDArray[Any]]
+Job = Callable[[Cancellation], Arrays]
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _QUEUED_PER_THREAD = 4
+# Rows often come in bursts, so more wait for each thread: so many bytes, or so many jobs.
+_QUEUED_BYTES, _MAX_QUEUED = 1 << 23, 64
+_MAX_SHAPES = 4  # A build costs as much as many runs, so ever new shapes are not worth one each.
+_JOB_WORK = 1 << 24  # In multiply-adds. Less would take no longer than handing it to a thread.
+_MAX_JOB_ROWS = 64  # Of those that come one by one, unless a batch is larger.
 
 
 class Network(Constant):
     """A trained network in an ONNX file, as a function of arrays.
 
-    It runs on the GPU if the back end is `cuda`, and otherwise on the CPU. The file is read once. A
-    pickle holds its contents, so a process that is sent a Network needs no copy of the file.
+    It is compiled for this machine and for the shape of its input, and ONNX Runtime runs whatever
+    cannot be compiled. `precision="int8"` uses narrow integers where they pay, which is faster and
+    less exact. The file is read once. A pickle holds its contents, so a process that is sent a
+    Network needs no copy of the file.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, backend: str | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        backend: str | None = None,
+        precision: str = "float32",
+    ) -> None:
+        if precision not in TOLERANCES:
+            raise ValueError(f"precision must be 'float32' or 'int8', not {precision!r}.")
         name = None if backend is None else config.backend_name(backend)
-        self.__setstate__((Path(path).absolute(), Path(path).read_bytes(), name))
+        self.__setstate__((Path(path).absolute(), *read_with_sha256(path), name, precision))
 
-    def __getstate__(self) -> tuple[Path, bytes, str | None]:
-        return self._path, self._content, self._backend
+    def __getstate__(self) -> tuple[Path, bytes, str, str | None, str]:
+        return self._path, self._content, self._sha256, self._backend, self._precision
 
-    def __setstate__(self, state: tuple[Path, bytes, str | None]) -> None:
-        self._path, self._content, self._backend = state
-        self._sessions = runtime.Sessions(self._content, self._path)
-        self._inputs, self._outputs = self._sessions.signature(Placement.configured(self._backend))
+    def __setstate__(self, state: tuple[Path, bytes, str, str | None, str]) -> None:
+        self._path, self._content, self._sha256, self._backend, self._precision = state
+        self._sessions = runtime.Sessions(self._content, self._path, self._sha256)
+        self._programs = Programs(self._sessions, self._backend)
+        self._inputs, self._outputs = self._sessions.signature(self._placement())
         self._dtypes = [self._dtype(tensor) for tensor in self._inputs]
+        self._shapes_tried: dict[object, bool] = {}
+        self._latest: Compiled | Refusal | None = None
 
     def __repr__(self) -> str:
-        return f"Network({os.fspath(self._path)!r})"
+        precision = f", precision={self._precision!r}" * (self._precision != "float32")
+        return f"Network({os.fspath(self._path)!r}{precision})"
 
     @property
     def path(self) -> Path:
         return self._path
 
-    @functools.cached_property
+    @property
     def sha256(self) -> str:
         """That of the file as it was read, in hexadecimal."""
-        return hashlib.sha256(self._content).hexdigest()
+        return self._sha256
 
     @property
-    def inputs(self) -> dict[str, Shape]:
+    def inputs(self) -> dict[str, FreeShape]:
         """The shapes by name, in the order of a call's arguments."""
         return _shapes(self._inputs)
 
     @property
-    def outputs(self) -> dict[str, Shape]:
+    def outputs(self) -> dict[str, FreeShape]:
         return _shapes(self._outputs)
+
+    @property
+    def engine(self) -> str | None:
+        """What ran the last call: "compiled" or "onnxruntime". It is None before the first."""
+        if self._latest is None:
+            return None
+        return "compiled" if isinstance(self._latest, Compiled) else "onnxruntime"
+
+    def explain(self) -> str:
+        """The fused kernels that ran the last call, or what kept the network from compiling."""
+        rows = [shape[1:] for shape in self.inputs.values()]
+        if self._latest is None and all(row and None not in row for row in rows):
+            self.prepare(*([n or 1 for n in shape] for shape in self.inputs.values()))
+        if self._latest is None:
+            return "That depends on the input's shape. Call the network, or its prepare, first."
+        if isinstance(self._latest, Refusal):
+            return f"ONNX Runtime runs it: {self._latest.reason}."
+        return self._latest.program.description
+
+    def prepare(self, *shapes: Sequence[int], on_compile: Callable[[], object] = bool) -> None:
+        """Make it ready for inputs of these shapes, so that the first call need not wait.
+
+        `on_compile` is called before a build, and not if the cache already has the network.
+        """
+        given = [tuple(whole_number("A length", n, 0) for n in shape) for shape in shapes]
+        self._check_count(len(given))
+        self._check_shapes(given)
+        self._compiled(given, self._precision, on_compile=on_compile)
 
     @deferrable(takes_every_core=True)
     def __call__(self, *arrays: ArrayLike) -> Any:
@@ -75,13 +132,20 @@ class Network(Constant):
 
         Several inputs may also come as one tuple, as they do from an earlier stage of a Pipeline.
         """
-        if len(arrays) not in (1, len(self._inputs)):
-            raise self._miscounted(len(arrays))
-        given = arrays[0] if len(arrays) == 1 else arrays
-        (result,) = self._run(
-            self._sessions, [given], Placement.configured(self._backend), 1, False
-        )
-        return result
+        feed, placement = self._feed(*arrays), self._placement()
+        compiled = self._compiled_if_worth_it(tuple(each.shape for each in feed))
+        if compiled is None:
+            return _result(*_in_order([self._runtime_job(feed, placement, False)], 1))
+        program, threads = compiled.program, placement.threads
+        n_rows = len(feed[0]) if program.row_wise else 1
+        if n_rows * program.work <= _JOB_WORK:
+            return _result(compiled(feed, program.batch))
+        # Each thread takes rows of its own. Only threads that are left over share a stage.
+        step = max(min(program.batch, parts_of(n_rows, threads)), _JOB_WORK // program.work)
+        parts = [[x[k : k + step] for x in feed] for k in range(0, n_rows, step)]
+        team, parts = max(threads // len(parts), 1), parts if program.row_wise else [feed]
+        done = list(_in_order((_job(compiled, x, program.batch, team) for x in parts), threads))
+        return _result([np.concatenate(x) if x[1:] else x[0] for x in zip(*done, strict=True)])
 
     def map(self, batches: Iterable[Any], *, same_shapes: bool = False) -> Iterator[Any]:
         """What a call gives for each array in turn, or for each tuple if there are several inputs.
@@ -90,142 +154,210 @@ class Network(Constant):
         and gives the same bits with any number of threads. Only a few batches are read ahead.
         If all have the `same_shapes`, the network is specialized for those, and may run faster.
         """
-        placement = Placement.configured(self._backend)
-        one_each = placement._replace(threads=1), placement.threads
-        return self._run(self._sessions, batches, *one_each, same_shapes)
+        placement, seen = self._placement(), list[Shapes]()
+
+        @functools.lru_cache(maxsize=1)
+        def compiled_for(shapes: Shapes) -> Compiled | None:
+            if same_shapes:
+                seen.append(shapes)
+                _require_one_shape("batches", seen[0], shapes)
+            return self._compiled_if_worth_it(shapes, always=same_shapes)
+
+        def job(batch: Any) -> Job:
+            feed = self._feed(batch)
+            if compiled := compiled_for(tuple(each.shape for each in feed)):
+                return _job(compiled, feed, compiled.program.batch, 1)
+            return self._runtime_job(feed, placement._replace(threads=1), same_shapes)
+
+        return (_result(each) for each in _in_order(map(job, batches), placement.threads))
 
     def map_rows(self, rows: Iterable[ArrayLike], *, quantize: bool = False) -> Iterator[Any]:
         """The output for each row, where the network has one input, whose first axis is the batch.
 
         The rows have one shape. PyCASP puts them in batches, by rule or as tuning has found best.
-        With `quantize`, it may round LSTMs' weights to 8 bits, which is faster and less exact.
+        `quantize=True` means `precision="int8"` for these rows.
         """
         remaining = iter(rows)
         for first in remaining:
-            shape = self._shape(np.shape(first), quantize)
-            chosen = self._tuner().choose(shape)
+            problem = self._problem(np.shape(first), "int8" if quantize else self._precision)
+            chosen = self._tuner().choose(problem)
             if config.settings("Network").autotune and not chosen.seconds:
-                chosen = self._tune(shape)
-            sessions = self._sessions.quantized if chosen.spec.is_quantized else self._sessions
-            yield from self._run_rows(sessions, chosen.spec, itertools.chain([first], remaining))
+                chosen = self._tune(problem)
+            yield from self._run_rows(problem, chosen.spec, itertools.chain([first], remaining))
 
-    def _shape(self, row: tuple[int, ...], quantize: bool) -> choice.Shape:
-        shapes, placement = list(self.inputs.values()), Placement.configured(self._backend)
+    # ---- Choosing the engine ----
+
+    def _compiled_if_worth_it(self, shapes: Shapes, *, always: bool = False) -> Compiled | None:
+        """Only so many shapes are tried. Those that compile with integers do not count, since
+        ONNX Runtime's answers would be other ones."""
+        rows = "rows", *(shape[1:] for shape in shapes)
+        is_new = rows not in self._shapes_tried and shapes not in self._shapes_tried
+        if is_new and not always and sum(self._shapes_tried.values()) >= _MAX_SHAPES:
+            self._latest = Refusal(f"its calls have had over {_MAX_SHAPES} shapes of input")
+            return None
+        compiled = self._compiled(shapes, self._precision)
+        key = rows if compiled and compiled.program.row_wise else shapes
+        self._shapes_tried[key] = not compiled or self._precision == "float32"
+        return compiled
+
+    def _compiled(
+        self,
+        shapes: Sequence[Shape],
+        precision: str,
+        width: int | None = None,
+        on_compile: Callable[[], object] = bool,
+    ) -> Compiled | None:
+        """For rows of these shapes if the network keeps its rows apart, or else for the whole."""
+        found: Compiled | Refusal = Refusal("the inputs are not a batch", is_about_rows=True)
+        if self._placement().gpu is not None:
+            found = Refusal("the back end is cuda")
+        elif any(each.type != "tensor(float)" for each in (*self._inputs, *self._outputs)):
+            found = Refusal("only inputs and outputs of float32 are compiled")
+        elif not shapes or not all(map(math.prod, shapes)):
+            found = Refusal("its input is empty")
+        elif isinstance(backend := backends.select_host("Network", self._backend), OpenMPBackend):
+            width = width or choice.usual_width(backend.target)
+            options = Options(backend.target, precision, width)
+            for row_wise in (True, False)[not self._is_batch(shapes) :]:
+                if isinstance(found, Refusal) and found.is_about_rows:
+                    own = [(1, *shape[1:]) if row_wise else shape for shape in shapes]
+                    named = dict(zip(self.inputs, own, strict=True))
+                    found = self._programs.get(backend, named, row_wise, options, on_compile)
+        else:
+            found = Refusal(f"the back end is {backend.name}")
+        self._latest = found
+        return found if isinstance(found, Compiled) else None
+
+    def _is_batch(self, shapes: Sequence[Shape]) -> bool:
+        """Whether the first axis of every input might be a batch of any length."""
+        are_free = all(shape[:1] in [(None,), ()] for shape in self.inputs.values())
+        return are_free and len({shape[:1] for shape in shapes}) == 1 and min(map(len, shapes)) > 1
+
+    def _placement(self) -> Placement:
+        return Placement.configured(self._backend)
+
+    def _runtime_job(self, feed: Arrays, placement: Placement, same_shapes: bool) -> Job:
+        lengths = {
+            axis: n
+            for tensor, array in zip(self._inputs, feed, strict=True)
+            for axis, n in zip(tensor.axes, array.shape, strict=False)
+            if same_shapes and isinstance(axis, str)
+        }
+        named = dict(zip(self.inputs, feed, strict=True))
+        return functools.partial(self._sessions.run, self._sessions.on(placement, lengths), named)
+
+    # ---- Rows ----
+
+    def _problem(self, row: Shape, precision: str) -> choice.Problem:
+        shapes = list(self.inputs.values())
         if len(shapes) != 1 or not shapes[0]:
             raise ValueError(
                 f"map_rows needs a network with one input whose first axis is the batch, but "
                 f"{self._path} takes {self.inputs}. Make the batches yourself, and use map."
             )
-        on_cpu, threads = placement.gpu is None, placement.threads
-        return choice.Shape(self._sessions.digest, row, shapes[0][0], quantize and on_cpu, threads)
+        shape = (fixed := shapes[0][0]) or 1, *row
+        self._check_shapes([shape])
+        if (compiled := self._compiled([shape], precision)) is None:
+            ruled = Schedule(fixed or choice.RUNTIME_BATCH, None)
+            return choice.Problem(self._sha256, row, precision, ruled, not fixed)
+        program = compiled.program
+        ruled = Schedule(program.batch if program.row_wise else shape[0], program.width)
+        return choice.Problem(self._sha256, row, precision, ruled, program.row_wise)
 
     def _tuner(self) -> Tuner:
-        return choice.tuner(
-            config.settings("Network").cache_dir, Placement.configured(self._backend)
-        )
+        return choice.tuner(config.settings("Network").cache_dir, self._placement())
 
-    def _tune(self, shape: choice.Shape) -> Choice[choice.Schedule]:
-        noise = np.random.default_rng(0).standard_normal(shape.row)
-        rows = (
-            [noise if self._dtypes[0].kind == "f" else 0 * noise] * choice.MAX_BATCH * shape.threads
-        )
+    def _tune(self, problem: choice.Problem) -> Choice[Schedule]:
+        noise = np.random.default_rng(0).standard_normal(problem.row)
+        count = 4 * problem.ruled.batch * self._placement().threads
+        rows = [noise if self._dtypes[0].kind == "f" else 0 * noise] * count
 
-        def trial(schedule: choice.Schedule) -> Callable[[], object]:
-            own = (self._sessions.quantized if schedule.is_quantized else self._sessions).apart()
-            return lambda: list(self._run_rows(own, schedule, iter(rows)))
+        def trial(schedule: Schedule) -> Callable[[], object]:
+            # ONNX Runtime keeps one specialized session, so each candidate has a copy of its own.
+            own = self if schedule.width else copy_of(self)
+            return lambda: list(own._run_rows(problem, schedule, iter(rows)))
 
-        return self._tuner().tune(shape, trial, lambda schedules: None)
+        return self._tuner().tune(problem, trial, lambda schedules: None)
 
     def _run_rows(
-        self, sessions: runtime.Sessions, schedule: choice.Schedule, rows: Iterator[ArrayLike]
+        self, problem: choice.Problem, schedule: Schedule, rows: Iterator[ArrayLike]
     ) -> Iterator[Any]:
-        placement, counts, shapes = Placement.configured(self._backend), deque[int](), set[object]()
+        (batch, width), placement = schedule, self._placement()
+        shape = 1 if problem.takes_any_batch else batch, *problem.row
+        compiled = self._compiled([shape], problem.precision, width) if width else None
+        step = batch
+        if compiled and problem.takes_any_batch:
+            step *= max(min(_JOB_WORK // compiled.program.work, _MAX_JOB_ROWS) // batch, 1)
+        counts = deque[tuple[int, int]]()
 
-        def batches() -> Iterator[list[ArrayLike]]:
-            while some := list(itertools.islice(rows, schedule.batch)):
-                shapes.update(map(np.shape, some))
-                if len(shapes) > 1:
-                    raise ValueError(
-                        f"The rows must have one shape, not {' and '.join(map(str, shapes))}."
-                    )
-                counts.append(len(some))
-                yield some + some[-1:] * (schedule.batch - len(some))
+        def jobs() -> Iterator[Job]:
+            for number in itertools.count():
+                room, n = np.empty((step, *problem.row), self._dtypes[0]), 0
+                for n, row in enumerate(itertools.islice(rows, step), 1):
+                    _require_one_shape("rows", problem.row, (array := self._array(0, row)).shape)
+                    self._copy(0, array, room[n - 1, ...])
+                if not n:
+                    return
+                is_all = not number and n < step
+                room[n:] = room[n - 1]
+                feed = [room[:n] if problem.takes_any_batch and (compiled or is_all) else room]
+                counts.append((n, len(feed[0])))
+                if compiled:
+                    yield _job(compiled, feed, batch, placement.threads if is_all else 1)
+                else:
+                    yield self._runtime_job(feed, placement._replace(threads=1), True)
 
-        sharing = (
-            placement._replace(threads=schedule.threads),
-            placement.threads // schedule.threads,
-        )
-        for result in self._run(sessions, batches(), *sharing, True):
-            outputs = result if isinstance(result, tuple) else (result,)
-            if any(np.shape(each)[:1] != (schedule.batch,) for each in outputs):
+        depth = _QUEUED_BYTES // (4 * step * math.prod(problem.row) or 1)
+        for outputs in _in_order(jobs(), placement.threads, min(max(depth, 2), _MAX_QUEUED)):
+            n_wanted, n_given = counts.popleft()
+            if any(np.shape(each)[:1] != (n_given,) for each in outputs):
                 raise ValueError(f"{self._path} does not give a row for each row. Use map.")
-            for k in range(counts.popleft()):
-                yield tuple(each[k] for each in result) if outputs is result else result[k]
+            yield from (_result([each[k] for each in outputs]) for k in range(n_wanted))
 
-    def _run(
-        self,
-        sessions: runtime.Sessions,
-        batches: Iterable[Any],
-        placement: Placement,
-        n_at_once: int,
-        same_shapes: bool,
-    ) -> Iterator[Any]:
-        """The work is on other threads, so that this one can take Ctrl-C and stop it."""
-        session, options = None, runtime.run_options()
+    # ---- Checking the inputs ----
 
-        def run(session: Any, feed: dict[str, NDArray[Any]]) -> Any:
-            try:
-                results = session.run(None, feed, options)
-            except Exception as error:  # Its own classes have no narrower base.
-                shapes = " and ".join(str(array.shape) for array in feed.values())
-                message = f"{self._path} cannot run on the shape {shapes}: {runtime.cause(error)}"
-                raise ValueError(message) from None
-            return results[0] if len(results) == 1 else tuple(results)
-
-        pool = ThreadPoolExecutor(n_at_once)
-        queued: deque[Future[Any]] = deque()
-        try:
-            for batch in batches:
-                feed = self._feed(batch)
-                if session is None:
-                    session = sessions.on(placement, self._lengths(feed) if same_shapes else {})
-                queued.append(pool.submit(run, session, feed))
-                if len(queued) >= _QUEUED_PER_THREAD * n_at_once:
-                    yield queued.popleft().result()
-            while queued:
-                yield queued.popleft().result()
-        finally:
-            options.terminate = True
-            pool.shutdown(cancel_futures=True)
-
-    def _feed(self, batch: Any) -> dict[str, NDArray[Any]]:
+    def _feed(self, *given: Any) -> Arrays:
         """Checked copies, since the caller may fill the same array again for the next batch."""
-        arrays = batch if len(self._inputs) != 1 and isinstance(batch, tuple) else (batch,)
-        if len(arrays) != len(self._inputs):
-            raise self._miscounted(len(arrays))
-        feed = {}
-        for (name, shape), dtype, given in zip(
-            self.inputs.items(), self._dtypes, arrays, strict=True
-        ):
-            what = f"The input {name!r} of {self._path}"
-            array = real_array(what, given)
-            # A model that does not state an input's axes looks like one that takes a scalar.
-            if shape and not _fits(array.shape, shape):
-                raise ValueError(
-                    f"{what} has the shape {shape}, where None is any length, but was given "
-                    f"{array.shape}."
-                )
-            with np.errstate(all="ignore"):
-                feed[name] = converted = np.array(array, dtype, order="C")
-            if not np.isfinite(converted).all():
-                raise ValueError(f"{what} has a value that is NaN, infinite or beyond {dtype}.")
-            if dtype.kind != "f" and (converted != array).any():
-                raise ValueError(f"{what} takes {dtype}, and was given values that it cannot hold.")
+        if len(given) == 1 != len(self._inputs) and isinstance(given[0], tuple):
+            (given,) = given
+        self._check_count(len(given))
+        arrays = list(itertools.starmap(self._array, enumerate(given)))
+        self._check_shapes([each.shape for each in arrays])
+        feed = list(map(np.empty, (each.shape for each in arrays), self._dtypes))
+        for k, array in enumerate(arrays):
+            self._copy(k, array, feed[k])
         return feed
 
-    def _lengths(self, feed: dict[str, NDArray[Any]]) -> runtime.Lengths:
-        pairs = (zip(t.axes, feed[t.name].shape, strict=False) for t in self._inputs)
-        return {axis: n for each in pairs for axis, n in each if isinstance(axis, str)}
+    def _array(self, k: int, given: Any) -> NDArray[Any]:
+        return real_array(self._input_name(k), given)
+
+    def _copy(self, k: int, array: NDArray[Any], copy: NDArray[Any]) -> None:
+        with np.errstate(all="ignore"):
+            np.copyto(copy, array, "unsafe")
+        what, dtype = self._input_name(k), copy.dtype
+        if not np.isfinite(copy).all():
+            raise ValueError(f"{what} has a value that is NaN, infinite or beyond {dtype}.")
+        if dtype.kind != "f" and (copy != array).any():
+            raise ValueError(f"{what} takes {dtype}, and was given values that it cannot hold.")
+
+    def _input_name(self, k: int) -> str:
+        return f"The input {self._inputs[k].name!r} of {self._path}"
+
+    def _check_count(self, count: int) -> None:
+        if count != len(self._inputs):
+            names = ", ".join(map(repr, self.inputs))
+            raise ValueError(
+                f"{self._path} takes an array for each of {names}, and was given {count}."
+            )
+
+    def _check_shapes(self, shapes: Sequence[Shape]) -> None:
+        for k, (wanted, shape) in enumerate(zip(self.inputs.values(), shapes, strict=True)):
+            # A model that does not state an input's axes looks like one that takes a scalar.
+            if wanted and not _fits(shape, wanted):
+                raise ValueError(
+                    f"{self._input_name(k)} has the shape {wanted}, where None is any length, "
+                    f"but was given {shape}."
+                )
 
     def _dtype(self, tensor: runtime.Tensor) -> np.dtype[Any]:
         name, onnx_type, _ = tensor
@@ -238,17 +370,42 @@ class Network(Constant):
             )
         return np.dtype(element)
 
-    def _miscounted(self, count: int) -> ValueError:
-        names = ", ".join(map(repr, self.inputs))
-        return ValueError(
-            f"{self._path} takes an array for each of {names}, and was given {count}."
-        )
+
+def _job(compiled: Compiled, feed: Arrays, batch: int, threads: int) -> Job:
+    return lambda cancellation: compiled(feed, batch, threads, cancellation.flag)
 
 
-def _shapes(tensors: Iterable[runtime.Tensor]) -> dict[str, Shape]:
+def _in_order(
+    jobs: Iterable[Job], n_at_once: int, depth: int = _QUEUED_PER_THREAD
+) -> Iterator[Arrays]:
+    """The work is on other threads, so that this one can take Ctrl-C and stop it."""
+    pool, cancellation = ThreadPoolExecutor(n_at_once), Cancellation()
+    queued: deque[Future[Arrays]] = deque()
+    try:
+        for job in jobs:
+            queued.append(pool.submit(job, cancellation))
+            if len(queued) >= depth * n_at_once:
+                yield queued.popleft().result()
+        while queued:
+            yield queued.popleft().result()
+    finally:
+        cancellation.cancel()
+        pool.shutdown(cancel_futures=True)
+
+
+def _result(outputs: Sequence[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _require_one_shape(what: str, first: object, shape: object) -> None:
+    if shape != first:
+        raise ValueError(f"The {what} must have one shape, not {first} and {shape}.")
+
+
+def _shapes(tensors: Iterable[runtime.Tensor]) -> dict[str, FreeShape]:
     return {t.name: tuple(n if isinstance(n, int) else None for n in t.axes) for t in tensors}
 
 
-def _fits(found: tuple[int, ...], wanted: Shape) -> bool:
+def _fits(found: Shape, wanted: FreeShape) -> bool:
     pairs = zip(found, wanted, strict=False)
     return len(found) == len(wanted) and all(length in (n, None) for n, length in pairs)

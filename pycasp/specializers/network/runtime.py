@@ -1,8 +1,10 @@
-"""ONNX Runtime, set up to follow our configuration and to keep to itself."""
+"""ONNX Runtime, set up to follow our configuration and to keep to itself.
+
+It is the compiler's twin, and runs whatever is not compiled. It is imported when first needed.
+"""
 
 import contextlib
 import ctypes
-import functools
 import json
 import os
 import re
@@ -10,7 +12,8 @@ import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
+import numpy as np
+from numpy.typing import NDArray
 
 from pycasp import config
 from pycasp.backends.threads import available_cores
@@ -19,10 +22,6 @@ from pycasp.jit.cache import Cache
 
 # Its official builds report on their use to Microsoft, unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-import onnxruntime
-
-VERSION: str = onnxruntime.__version__
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL = 4  # It would also print each error that it raises.
@@ -54,46 +53,36 @@ class Placement(NamedTuple):
         return cls(settings.threads or available_cores(), gpu)
 
 
+class Cancellation:
+    """Stops the runs that were given it, of either engine, between two of their stages."""
+
+    def __init__(self) -> None:
+        self.flag = np.zeros(1, np.int64)
+        self.run_options: set[Any] = set()
+
+    def cancel(self) -> None:
+        self.flag[0] = 1
+        for options in list(self.run_options):
+            options.terminate = True
+
+
 class Sessions:
     """A model's inference sessions: one for each placement on which this process has run it."""
 
-    def __init__(self, content: bytes, path: Path) -> None:
-        self._content, self._path = content, path
+    def __init__(self, content: bytes, path: Path, sha256: str) -> None:
+        self.content, self.path, self.sha256 = content, path, sha256
         self._open: dict[tuple[Placement, bool], tuple[Lengths, Any]] = {}
         _everyone.add(self)
-
-    @functools.cached_property
-    def digest(self) -> str:
-        hashed = xxhash.xxh3_128(self._content)
-        hashed.update(VERSION.encode())
-        return hashed.hexdigest()[:24]
-
-    @functools.cached_property
-    def quantized(self) -> "Sessions":
-        """Those of the model with 8-bit weights, which is made once and kept in the cache."""
-
-        def make() -> bytes:
-            from pycasp.specializers.network.quantization import quantized  # Slow to import.
-
-            return quantized(self._content)
-
-        recipe = Path(__file__).with_name("quantization.py").read_bytes()
-        name = f"quantized-{xxhash.xxh3_128_hexdigest(recipe + self.digest.encode())[:24]}"
-        return Sessions(Cache(config.settings("Network").cache_dir).made(name, make), self._path)
-
-    def apart(self) -> "Sessions":
-        """Of the same model, so that several specialized sessions can be open at once."""
-        return Sessions(self._content, self._path)
 
     def signature(self, placement: Placement) -> tuple[list[Tensor], list[Tensor]]:
         """Its inputs and outputs. Even a session that is not optimised is slow to open, so on the
         CPU they are noted in the cache."""
-        cache, note = Cache(config.settings("Network").cache_dir), f"network-{self.digest}"
+        cache, note = Cache(config.settings("Network").cache_dir), f"network-{self.sha256[:24]}"
         if placement.gpu is None:
             with contextlib.suppress(ValueError, TypeError):
                 inputs, outputs = json.loads(cache.read_note(note))
                 return [Tensor(*each) for each in inputs], [Tensor(*each) for each in outputs]
-        session = self._start(placement._replace(threads=1), {}, optimise=False)
+        session = self.plain(placement.gpu)
         inputs, outputs = (
             [Tensor(each.name, each.type, each.shape) for each in side]
             for side in (session.get_inputs(), session.get_outputs())
@@ -108,12 +97,35 @@ class Sessions:
             self._open[key] = lengths, self._start(placement, lengths, optimise=True)
         return self._open[key][1]
 
+    def plain(self, gpu: int | None = None) -> Any:
+        """One that is quick to open, since it runs the graph as it is written, on one thread."""
+        return self._start(Placement(1, gpu), {}, optimise=False)
+
+    def run(
+        self, session: Any, feed: dict[str, NDArray[Any]], cancellation: Cancellation | None = None
+    ) -> list[NDArray[Any]]:
+        import onnxruntime
+
+        options, cancellation = onnxruntime.RunOptions(), cancellation or Cancellation()
+        cancellation.run_options.add(options)
+        options.log_severity_level, options.terminate = _FATAL, bool(cancellation.flag[0])
+        try:
+            return list(session.run(None, feed, options))
+        except Exception as error:  # Its own classes have no narrower base.
+            shapes = " and ".join(str(array.shape) for array in feed.values())
+            message = f"{self.path} cannot run on the shape {shapes}: {_cause(error)}"
+            raise ValueError(message) from None
+        finally:
+            cancellation.run_options.remove(options)
+
     def abandon(self) -> None:
         """A forked child lacks their threads, and would wait for them even to free a session."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._open))
         self._open = {}
 
     def _start(self, placement: Placement, lengths: Lengths, *, optimise: bool) -> Any:
+        import onnxruntime
+
         providers: list[Any] = [_CPU]
         if placement.gpu is not None:
             if _CUDA not in onnxruntime.get_available_providers():
@@ -132,19 +144,19 @@ class Sessions:
         # Idle threads would spin on the cores that the next kernel wants.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", os.fspath(self._path.parent)
+            "session.model_external_initializers_file_folder_path", os.fspath(self.path.parent)
         )
         try:
             session = onnxruntime.InferenceSession(
-                self._content, options, providers, enable_fallback=False
+                self.content, options, providers, enable_fallback=False
             )
         except Exception as error:  # Its own classes have no narrower base.
             if placement.gpu is not None:
                 self.signature(Placement(1, None))  # Whether the fault is the model's.
-                raise BackendError(f"{self._path} cannot run on the GPU: {cause(error)}") from None
+                raise BackendError(f"{self.path} cannot run on the GPU: {_cause(error)}") from None
             raise ValueError(
-                f"{self._path} is damaged, or is not an ONNX model that ONNX Runtime "
-                f"{VERSION} can run: {cause(error)} Download or export it again."
+                f"{self.path} is damaged, or is not an ONNX model that ONNX Runtime "
+                f"{onnxruntime.__version__} can run: {_cause(error)} Download or export it again."
             ) from None
         if placement.gpu is not None and _CUDA not in session.get_providers():
             raise BackendError(
@@ -154,14 +166,7 @@ class Sessions:
         return session
 
 
-def run_options() -> Any:
-    """Setting its `terminate` stops the runs that were given it."""
-    options = onnxruntime.RunOptions()
-    options.log_severity_level = _FATAL
-    return options
-
-
-def cause(error: Exception) -> str:
+def _cause(error: Exception) -> str:
     """ONNX Runtime's message, as one sentence."""
     return " ".join(_PREAMBLE.sub("", str(error)).split()).rstrip(".") + "."
 

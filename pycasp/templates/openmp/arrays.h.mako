@@ -7,8 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 #ifdef _OPENMP
-int omp_get_thread_num(void);
+int omp_get_thread_num(void), omp_get_num_threads(void);
 #else
+static int omp_get_num_threads(void) { return 1; }
 static int omp_get_thread_num(void) { return 0; }
 #endif
 

@@ -29,6 +29,20 @@ EXPORT int vector_registers(void)
 #endif
 }
 
+/* A place in `INTEGER_PRODUCTS`, for vectors of the width above. */
+EXPORT int integer_products(void)
+{
+#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
+    return 1;
+#elif defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
+    return 2;
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return 3;
+#else
+    return 0;
+#endif
+}
+
 #if defined(_OPENMP) && !defined(__clang__)
 /* From OpenMP 5.0. Weak, because the run-time library in this process may be older. */
 extern int omp_pause_resource_all(int kind) __attribute__((weak));

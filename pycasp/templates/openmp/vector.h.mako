@@ -26,18 +26,20 @@ INLINE ivec lane_numbers(void) { return (ivec){${", ".join(map(str, range(lanes)
     has_them = f"defined({'__AVX512F__' if size == 64 else '__AVX__'}) && !defined(__clang__)"
     register = "v" if size == 64 else "x"
 %>\
-/* For these two, gcc makes a chain of four instructions where x86 needs one or two. */
-INLINE vec vmin(vec a, vec b)
+/* For these three, gcc makes a chain of four instructions where x86 needs one or two. */
+% for name, sign in [("min", "<"), ("max", ">")]:
+INLINE vec v${name}(vec a, vec b)
 {
 #if ${has_them}
-    vec least;
-    __asm__("vmin${kind} %2, %1, %0" : "=${register}"(least) : "${register}"(a), "${register}m"(b));
-    return least;
+    vec chosen;
+    __asm__("v${name}${kind} %2, %1, %0" : "=${register}"(chosen) : "${register}"(a), "${register}m"(b));
+    return chosen;
 #else
-    return (vec)choose(a < b, (ivec)a, (ivec)b);
+    return (vec)choose(a ${sign} b, (ivec)a, (ivec)b);
 #endif
 }
 
+% endfor
 INLINE ivec if_less(vec a, vec b, ivec then, ivec otherwise)
 {
 #if ${has_them}

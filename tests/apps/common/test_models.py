@@ -229,9 +229,7 @@ def test_auto_warns_once_and_is_hmm_unasked_for_options_that_only_gmms_have(conv
 
 
 def test_auto_says_so_if_the_networks_cannot_follow_the_kernels_to_a_gpu(named, monkeypatch):
-    from pycasp.specializers.network import runtime
-
-    monkeypatch.setattr(runtime.onnxruntime, "get_available_providers", list)
+    monkeypatch.setattr("onnxruntime.get_available_providers", list)
     monkeypatch.setenv("PYCASP_BACKEND", "cuda")
     with pytest.warns(PyCASPWarning, match="on the CPU.*onnxruntime-gpu") as caught:
         network = load_models().speaker

@@ -1,0 +1,184 @@
+"""What a compiled network is: a few kernels, and a program that calls them with numbers.
+
+Layers of the same form share a kernel, and lengths are among its arguments. So a deep network
+builds as quickly as a shallow one, and another length of input seldom needs another library.
+"""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pycasp.backends.base import Hardware, Target
+from pycasp.jit.render import digest
+from pycasp.specializers.shapes import RegisterBlock, lanes, number_variables, parts_of
+
+Shape = tuple[int, ...]
+Number = int | str
+"""In a kernel: a constant, or the name of an argument."""
+
+LINE = 64
+"""Bytes. A buffer starts on a cache line, and a load may run this far past its end."""
+
+_MAX_HEIGHT = 12  # More rows of sums would gain nothing, and x86 has few registers for addresses.
+
+
+class Unsupported(Exception):
+    """Why a network is left to ONNX Runtime."""
+
+    def __init__(self, reason: str, *, is_final: bool = False) -> None:
+        """It `is_final` if tracing whole inputs, and not a row at a time, could not help."""
+        super().__init__(reason)
+        self.is_final = is_final
+
+
+class Options(NamedTuple):
+    target: Target
+    precision: str
+    width: int
+    """The vectors of columns that a product takes at once, where that wastes none."""
+
+    @property
+    def integer_products(self) -> str | None:
+        return self.target.integer_products if self.precision == "int8" else None
+
+    def block(self, n_columns: int, *, divides: bool = False) -> RegisterBlock:
+        """The sums that stay in registers. If it `divides` the columns, no panel is part empty."""
+        registers, n_vectors = (
+            self.target.vector_registers,
+            parts_of(n_columns, lanes(self.target, 4)),
+        )
+        usual = [self.width, *((4, 3, 5, 2) if registers >= 32 else (2,))]
+        # A panel of one vector needs a load for each multiplication, so it is only half as fast.
+        width = min(usual, key=lambda width: -n_vectors % width)
+        width = 1 if n_vectors == 1 or (divides and n_vectors % width) else width
+        return RegisterBlock(min((registers - width - 2) // width, _MAX_HEIGHT), width)
+
+
+class Access(NamedTuple):
+    """Where a kernel reads or writes, in bytes, with a stride for each of its loops."""
+
+    base: str
+    dtype: str
+    offset: Number
+    strides: tuple[Number, ...]
+
+
+class Mirror(NamedTuple):
+    """Of filters that are even or odd, so that only the first half of each is packed."""
+
+    last_word: int
+    """Where it starts in a run, in bytes."""
+    is_even: tuple[bool, ...]
+    """For each column of a panel."""
+
+
+class Multiplier(NamedTuple):
+    """One instance of the product kernel."""
+
+    dtype: str
+    block: RegisterBlock
+    mirror: Mirror | None
+    row_bytes: int | None
+    """From one row to the next, if that is a constant."""
+
+
+class Product(NamedTuple):
+    multiplier: Multiplier
+    rows: Access
+    weights: Number
+    panel_bytes: Number
+    runs: Number
+    n_runs: Number
+    n_steps: Number
+
+
+class LoopKernel(NamedTuple):
+    """The first loop is over samples. The first `n_kept` move the output, and the rest reduce.
+
+    With a product, the last two loops that are kept are over its rows and its columns.
+    """
+
+    counts: tuple[Number, ...]
+    n_kept: int
+    lane_loop: int
+    fills_lanes: bool
+    out: Access
+    reads: tuple[Access, ...]
+    value: Any
+    """An operator's name and its operands, or an index of `reads`, or "sums", or a Number."""
+    reduction: str | None
+    product: Product | None
+
+
+class RecurrentKernel(NamedTuple):
+    """Its accesses have strides for the sample, the step, the direction and the sequence."""
+
+    counts: tuple[Number, ...]
+    n_units: int
+    first_reversed: int
+    x: Access
+    peaks: Access
+    hidden: Access
+    cell: Access
+    out: Access
+    terms: Number
+    from_input: Product
+    from_state: Product
+    state_levels: int
+    state_zero: int
+
+
+Kernel = LoopKernel | RecurrentKernel
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkSpec:
+    kernels: tuple[tuple[Kernel, int], ...]
+    """Each with the count of its arguments."""
+    template: ClassVar[str] = "network"
+    twins: ClassVar[None] = None  # ONNX Runtime is the twin of the whole network.
+
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        assert isinstance(target, Target)
+        own = {"kernels": self.kernels, "integer_products": target.integer_products}
+        return number_variables(target, 4) | own | {"inline_maths": True}
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return digest(self.kernels)
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, NetworkSpec) and self._digest == other._digest
+
+
+class Program(NamedTuple):
+    """It takes *samples*: rows of a batch if it is `row_wise`, and otherwise whole inputs."""
+
+    spec: NetworkSpec
+    calls: NDArray[np.int64]
+    """Each stage's kernel, and then its arguments."""
+    constants: bytes
+    weights: str
+    """The name in the cache of the packed weights, which other shapes of input may share."""
+    row_wise: bool
+    input_shapes: tuple[Shape, ...]
+    output_shapes: tuple[Shape, ...]
+    """These are one sample's. Its inputs lie one after the other, and so do its outputs."""
+    input_offset: int
+    output_offset: int
+    sample_bytes: int
+    """Of the one buffer that holds all of a sample's activations."""
+    work: int
+    """For a sample, in multiply-adds or their like."""
+    n_stages: int
+    width: int
+    batch: int
+    """How many samples should go through each stage together, by rule."""
+    description: str
