@@ -1,3 +1,4 @@
+<%namespace file="../product.h.mako" import="product"/>\
 /* ---- The near components' sums over a tile ----------------------------------------------------
  * They share their cells, so their sums are one matrix product, which is taken a panel of cells at
  * a time. A lane is now a cell. */
@@ -40,6 +41,7 @@ static void fill_panel(Work *w, const Cell *cells)
         }
 }
 
+${product("add_products")}
 /* Adds a panel to the sums of the n components from m on; n is a constant wherever it is used. */
 INLINE void sum_block(const Work *w, int64_t m, int n, real *sums, int64_t width)
 {
@@ -48,27 +50,14 @@ INLINE void sum_block(const Work *w, int64_t m, int n, real *sums, int64_t width
     const int64_t n_rows = w->n_rows;
 
     for (int64_t first = 0; first < PANEL_VECTORS; first += SUM_VECTORS) {
+        const real *rows[SUM_COMPONENTS];
         vec sum[SUM_COMPONENTS][SUM_VECTORS];
-        UNROLL for (int k = 0; k < n; k++)
+        UNROLL for (int k = 0; k < n; k++) {
+            rows[k] = table + k * TILE;
             UNROLL for (int v = 0; v < SUM_VECTORS; v++)
                 sum[k][v] = splat(0);
-
-        for (int64_t i = 0; i < n_rows; i++) {  /* The shorter side waits in registers. */
-% if sums.height < sums.vectors:
-            UNROLL for (int v = 0; v < SUM_VECTORS; v++) {
-                const vec cells = load_once(panel->cells[i] + first + v);
-                UNROLL for (int k = 0; k < n; k++)
-                    sum[k][v] += cells * table[k * TILE + i];
-            }
-% else:
-            vec cells[SUM_VECTORS];
-            load_each(panel->cells[i] + first, SUM_VECTORS, cells);
-            UNROLL for (int k = 0; k < n; k++)
-                UNROLL for (int v = 0; v < SUM_VECTORS; v++)
-                    sum[k][v] += cells[v] * table[k * TILE + i];
-% endif
         }
-
+        add_products(n, SUM_VECTORS, rows, panel->cells[0] + first, PANEL_VECTORS, n_rows, sum);
         UNROLL for (int k = 0; k < n; k++)
             UNROLL for (int v = 0; v < SUM_VECTORS; v++)
                 ((vec *)(sums + (m + k) * width))[first + v] += sum[k][v];

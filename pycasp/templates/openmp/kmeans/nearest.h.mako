@@ -1,3 +1,4 @@
+<%namespace file="../product.h.mako" import="product"/>\
 /* ---- The nearest centre -----------------------------------------------------------------------
  * With z and c measured from the origin, |z - c|^2 = |z|^2 + (|c|^2 - 2 c.z), which is one
  * multiply-add for each term. That loses digits where a row lies much nearer to its centre than
@@ -60,22 +61,22 @@ INLINE void keep_nearest(Work *w, int v, lane_int m, int n, vec distances[][BLOC
     w->label[v] = label;
 }
 
+${product("add_products")}
+${product("add_squared_differences", step="sum + (line - x) * (line - x)")}
 /* Tries the n centres from m on, against centred columns; n is a constant wherever it is used. */
 INLINE void expanded_block(const Centres *c, Work *w, int64_t m, int n)
 {
     const int64_t D = FEATURES(c->n_features);
     const real *terms = c->terms + m * (D + 1);
     for (int first = 0; first < TILE_VECTORS; first += BLOCK_VECTORS) {
-        vec part[BLOCK_CENTRES][BLOCK_VECTORS], z[BLOCK_VECTORS];
-        UNROLL for (int k = 0; k < n; k++)
+        const real *rows[BLOCK_CENTRES];
+        vec part[BLOCK_CENTRES][BLOCK_VECTORS];
+        UNROLL for (int k = 0; k < n; k++) {
+            rows[k] = terms + k * (D + 1);
             UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
-                part[k][v] = splat(terms[k * (D + 1) + D]);
-        for (int64_t d = 0; d < D; d++) {
-            load_each(w->columns[d] + first, BLOCK_VECTORS, z);
-            UNROLL for (int k = 0; k < n; k++)
-                UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
-                    part[k][v] += z[v] * terms[k * (D + 1) + d];
+                part[k][v] = splat(rows[k][D]);
         }
+        add_products(n, BLOCK_VECTORS, rows, w->columns[0] + first, TILE_VECTORS, D, part);
         UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
             keep_nearest(w, first + v, m, n, part);
     }
@@ -88,13 +89,8 @@ INLINE void direct_block(int D, const TileRow *columns, int first,
     UNROLL for (int k = 0; k < DIRECT_CENTRES; k++)
         UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
             distances[k][v] = splat(0);
-    for (int64_t d = 0; d < D; d++) {
-        vec x[BLOCK_VECTORS];
-        load_each(columns[d] + first, BLOCK_VECTORS, x);
-        UNROLL for (int k = 0; k < DIRECT_CENTRES; k++)
-            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
-                distances[k][v] += (x[v] - points[k][d]) * (x[v] - points[k][d]);
-    }
+    add_squared_differences(DIRECT_CENTRES, BLOCK_VECTORS, points, columns[0] + first, TILE_VECTORS,
+                            D, distances);
 }
 
 static void start_tile(int D, Work *w)

@@ -1,3 +1,4 @@
+<%namespace name="shared" file="../product.h.mako"/>\
 /* ---- Products ---------------------------------------------------------------------------------
 % if product == "direct":
  * out[p][i] = |pivot p - point i|^2, by subtracting first, which loses no digits.
@@ -57,30 +58,24 @@ static void multiply(const Points *x, const int64_t *pivots, int count, const Ti
 enum { BLOCK_PIVOTS = ${block.height}, BLOCK_VECTORS = ${block.vectors} };
 enum { SLAB = 256 };  /* Columns at a time, so that wide tiles are read from a near cache. */
 
+<%
+    step = "sum + term(line, splat(x))" if kernel == "custom" else "sum + line * x"
+    step = "sum + (line - x) * (line - x)" if product == "direct" else step
+%>\
+${shared.product("add_products", step=step)}
 /* `height` and `width` are constants wherever this is used. */
 INLINE void multiply_block(const Points *x, const int64_t *pivots, int height, const Tile *tile,
                            int first, int width, int64_t slab, Line *out)
 {
     const int64_t D = features(x), end = smaller(slab + SLAB, D);
     const real *rows[BLOCK_PIVOTS];
-    vec sum[BLOCK_PIVOTS][TILE_VECTORS], z[TILE_VECTORS];
+    vec room[BLOCK_PIVOTS * TILE_VECTORS], (*sum)[width] = (void *)room;
     UNROLL for (int p = 0; p < height; p++) {
-        rows[p] = x->dense + pivots[p] * D;
+        rows[p] = x->dense + pivots[p] * D + slab;
         UNROLL for (int v = 0; v < width; v++)
             sum[p][v] = splat(0);
     }
-    for (int64_t d = slab; d < end; d++) {
-        load_each(line_of(tile, d) + first, width, z);
-        UNROLL for (int p = 0; p < height; p++)
-            UNROLL for (int v = 0; v < width; v++)
-% if product == "direct":
-                sum[p][v] += (z[v] - rows[p][d]) * (z[v] - rows[p][d]);
-% elif kernel == "custom":
-                sum[p][v] += term(z[v], splat(rows[p][d]));
-% else:
-                sum[p][v] += z[v] * rows[p][d];
-% endif
-    }
+    add_products(height, width, rows, line_of(tile, slab) + first, TILE_VECTORS, end - slab, sum);
     UNROLL for (int p = 0; p < height; p++)
         UNROLL for (int v = 0; v < width; v++)
             out[p][first + v] = slab ? out[p][first + v] + sum[p][v] : sum[p][v];
