@@ -7,6 +7,7 @@ import corpus
 import jax
 import numpy as np
 import optax
+from export_detector import export
 from scenes import Scenes
 from tqdm import trange
 
@@ -89,8 +90,7 @@ def main(packages: Path, librispeech: Path) -> None:
     recordings["speech"].insert(0, (LIBRISPEECH_WEIGHT, corpus.clips(utterances)))
     scenes = Scenes(recordings, seed=0)
     weights = train(*draw(scenes, N_SCENES), N_UPDATES)
-    halves = {name: np.asarray(array, np.float16) for name, array in weights.items()}
-    np.savez(Path(network.__file__).with_suffix(".npz"), **halves)
+    export(weights, Path(network.__file__).with_suffix(".onnx"))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """The speech detector."""
 
 import numpy as np
+import onnx
 import pytest
 from scipy.signal import lfilter
 
 from pycasp import Turn, load_audio
+from pycasp_apps.common.pretrained import shipped
+from pycasp_apps.common.vectors import moving_sums
 from pycasp_apps.diarization import der
 from pycasp_apps.speech import network
 from pycasp_apps.speech.detector import detect_speech
@@ -81,6 +84,25 @@ def test_the_odds_depend_neither_on_loudness_nor_on_where_the_work_is_cut(
     parts = network.voice_activity(log_spectra(samples * 100, RATE))
     np.testing.assert_allclose(parts.odds, whole.odds, atol=0.02)  # float32, through eight layers
     np.testing.assert_allclose(parts.decibels, whole.decibels + 40, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["openmp", "numpy"])
+def test_the_shipped_file_computes_what_was_trained(conversation, monkeypatch, name):
+    monkeypatch.setenv("PYCASP_BACKEND", name)
+    stored = onnx.load(network._FILE).graph.initializer
+    weights = {each.name: onnx.numpy_helper.to_array(each).astype(np.float32) for each in stored}
+    spectra = log_spectra(conversation[0], RATE)[:1500]
+    steps, _ = network.relative_steps(np.pad(spectra, [(network.MARGIN,) * 2, (0, 0)], "symmetric"))
+    wanted = network.forward(weights, steps[50:-50]).reshape(-1, 2).T
+    np.testing.assert_allclose(network.voice_activity(spectra)[:2], wanted, atol=1e-3)
+    assert shipped(network._FILE).engine == ("compiled" if name == "openmp" else "onnxruntime")
+
+
+@pytest.mark.parametrize("width", [1, 2, 25, 200, 203])
+def test_moving_sums_are_those_of_each_window(width):
+    rows = np.random.default_rng(0).normal(size=(203, 3)).astype(np.float32)
+    wanted = np.lib.stride_tricks.sliding_window_view(rows, width, 0).sum(axis=2)
+    np.testing.assert_allclose(moving_sums(rows, width), wanted, atol=1e-4)
 
 
 @pytest.mark.parametrize("text", ["", "0", "1", "0110", "1001", "110101"])

@@ -2,17 +2,19 @@
 
 It takes a step for every four frames of the mel spectrum, and sees 1.3 s to either side through
 dilated convolutions. For each frame it gives two log-odds: that someone is speaking, and that
-their voice is the loudest thing in it.
+their voice is the loudest thing in it. `forward` defines it, and `network.onnx` is what runs.
 """
 
 import functools
 from collections.abc import Callable, Mapping
 from importlib import resources
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from pycasp_apps.common.pretrained import shipped
 from pycasp_apps.common.threads import in_threads
 from pycasp_apps.speech.frames import FilterBanks, Frames
 
@@ -27,6 +29,8 @@ MARGIN = (CONTEXT + _LEVEL_STEPS) * STEP
 
 _RANGE = 18.0  # In natural logarithms of power: 78 dB.
 _STEPS_AT_ONCE = 1024  # Few enough to stay in the cache.
+_STEPS_IN_ROW = 256  # The network is compiled for one length, and a short clip is padded to it.
+_FILE = Path(__file__).with_suffix(".onnx")
 
 
 class Activity(NamedTuple):
@@ -39,11 +43,14 @@ class Activity(NamedTuple):
 
 
 def voice_activity(spectra: Frames | FilterBanks) -> Activity:
-    result = np.empty((3, len(spectra)), np.float32)
+    result, network = np.empty((3, len(spectra)), np.float32), shipped(_FILE)
+    network.prepare((1, _STEPS_IN_ROW + 2 * CONTEXT, STEP * spectra.shape[1]))
 
     def fill(frames: slice, steps: Frames, peaks: Frames) -> None:
         own = result[:, frames]
-        own[:2] = forward(weights_in(__name__), steps).reshape(-1, 2)[: own.shape[1]].T
+        padded = np.pad(steps, [(0, -len(peaks) % _STEPS_IN_ROW), (0, 0)])
+        rows = sliding_window_view(padded, (_STEPS_IN_ROW + 2 * CONTEXT, steps.shape[1]))
+        own[:2] = network(rows[::_STEPS_IN_ROW, 0]).reshape(-1, 2)[: own.shape[1]].T
         own[2] = peaks.repeat(STEP)[: own.shape[1]] * (10 / np.log(10))
 
     in_stretches(spectra, fill)
