@@ -237,10 +237,12 @@ class _Track:
 
 def _channels(frame: av.AudioFrame) -> Samples:
     """(samples, channels), with full scale at 1."""
-    if frame.format.name not in ("flt", "fltp") or frame.layout.nb_channels >= 8:
+    n_channels = frame.layout.nb_channels
+    if frame.format.name not in ("flt", "fltp") or n_channels >= 8:
         # PyAV cannot reach the planes of eight channels or more, so those are interleaved too.
         (frame,) = av.AudioResampler("flt").resample(frame)
-    planes: list[Samples] = [np.frombuffer(memoryview(p), np.float32) for p in frame.planes]
+    planes, n = frame.planes, frame.samples  # They are of one size, with padding at their ends.
+    values = np.frombuffer(bytearray().join(planes), np.float32)
     if len(planes) > 1:
-        return np.array([plane[: frame.samples] for plane in planes]).T
-    return planes[0][: frame.samples * frame.layout.nb_channels].reshape(frame.samples, -1)
+        return values.reshape(n_channels, -1)[:, :n].T
+    return values[: n * n_channels].reshape(n, -1)

@@ -1,5 +1,7 @@
 """The `pycasp` command. A subcommand imports what it needs when it runs, so --help is quick."""
 
+import os
+
 import click
 
 import pycasp
@@ -26,3 +28,5 @@ from pycasp_apps.cli.verify import verify
 @click.version_option(pycasp.__version__, prog_name="pycasp")
 def main() -> None:
     """Audio analysis on kernels compiled for your machine."""
+    # Once NumPy is imported, its BLAS's idle threads would spin on the cores that kernels need.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")

@@ -5,9 +5,10 @@ import sys
 import unicodedata
 import warnings
 from collections.abc import Container, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import starmap
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
@@ -84,10 +85,14 @@ def warn(message: str) -> None:
 
 def tell(message: str) -> None:
     """Print a line on standard error, above any progress bars."""
-    from tqdm import tqdm
-
-    with tqdm.external_write_mode(sys.stderr):
+    with _above_bars(sys.stderr):
         click.echo(_harmless(message), err=True)
+
+
+def _above_bars(stream: TextIO) -> AbstractContextManager[object]:
+    """There can be no bar unless tqdm has been imported, which is slow."""
+    bars = sys.modules.get("tqdm")
+    return bars.tqdm.external_write_mode(stream) if bars else nullcontext()
 
 
 def explain(error: Exception) -> str:
@@ -164,7 +169,5 @@ def encoded(text: str) -> bytes:
 
 def emit(text: str) -> None:
     """Write UTF-8 to standard output, whatever the terminal's encoding."""
-    from tqdm import tqdm
-
-    with tqdm.external_write_mode(sys.stdout):
+    with _above_bars(sys.stdout):
         click.echo(encoded(text), nl=False)

@@ -1,10 +1,13 @@
 """One run of `pycasp diarize`: what each recording reads and writes, and the loop over them."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from pycasp import Turn, format_rttm
 from pycasp_apps.cli.batch import Input, finish, mirrored, picture, start_batch
@@ -21,7 +24,8 @@ from pycasp_apps.common.stamps import content, fingerprint, stamps
 from pycasp_apps.common.text import json_array
 from pycasp_apps.common.turn_files import ENDINGS, format_turns, json_rows
 from pycasp_apps.diarization import diarize
-from pycasp_apps.diarization.diarizer import prepare_map
+from pycasp_apps.diarization.diarizer import keeping_samples, prepare_map
+from pycasp_apps.speech.frames import RATE
 from pycasp_apps.transcripts import Transcript
 from pycasp_apps.transcripts.transcript import file_format
 
@@ -52,9 +56,11 @@ def diarize_file(
     path, transcript, speech, others = request
     source: Any = [path, *others] if others else path
     words = None if transcript is None else Transcript(transcript)  # Its faults are told first.
-    turns = diarize(source, speech=speech, **options)
+    with keeping_samples() if verifier else contextlib.nullcontext(b"") as kept:
+        turns = diarize(source, speech=speech, **options)
     if verifier is not None:
-        turns = verifier.name_turns(source, turns, false_accept=false_accept)
+        sound, rate = (np.frombuffer(kept, np.float32), RATE) if kept else (source, None)
+        turns = verifier.name_turns(sound, turns, rate, false_accept)
     return turns, None if words is None else words.label(turns, format=format)
 
 

@@ -8,11 +8,13 @@ from pycasp.io.audio import (
     stream_audio,
     stream_blocks,
 )
+from pycasp.io.channels import mixed_down
 from pycasp.io.containers import NoSoundError, open_container
 from pycasp.io.live import stream_live
 
 __all__ = [
     "NoSoundError",
+    "mixed_down",
     "open_container",
     "rereadable",
     "resample",

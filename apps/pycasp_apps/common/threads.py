@@ -1,7 +1,8 @@
 """Sharing the cores between NumPy's work and the kernels."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -9,6 +10,8 @@ from pycasp.backends.threads import blas_threads, thread_count
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+
+_MAX_IN_BACKGROUND = 4  # One thread could not keep more of them supplied.
 
 
 def small_products() -> AbstractContextManager[None]:
@@ -24,3 +27,19 @@ def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> 
             return list(map(function, items))
         with ThreadPoolExecutor(n_threads) as pool:
             return list(pool.map(function, items))
+
+
+def in_background(
+    function: Callable[[_Item], _Result], items: Iterable[_Item]
+) -> Iterator[_Result]:
+    """Like `map`, but other threads work on a few items while this one makes the next."""
+    if (n_threads := min(thread_count(), _MAX_IN_BACKGROUND)) < 2:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(n_threads - 1) as pool:
+        queued: deque[Future[_Result]] = deque()
+        for item in items:
+            queued.append(pool.submit(function, item))
+            if len(queued) > n_threads:
+                yield queued.popleft().result()
+        yield from (each.result() for each in queued)

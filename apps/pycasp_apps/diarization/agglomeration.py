@@ -149,22 +149,22 @@ def _is_blend(cluster: Doubles, larger: Doubles) -> bool:
 def _merged(rows: Doubles) -> Labels:
     """Merge the most similar two clusters, of those that pass the threshold, until none do."""
     rows, voices, labels = rows.copy(), _voices(rows), np.arange(len(rows))
+    everyone = np.arange(len(rows))
 
-    def scores_of(k: int) -> Doubles:
-        sizes = rows[:, SIZE].clip(1)
-        allowance = NOISE_ALLOWANCE + IMBALANCE_ALLOWANCE * abs(np.log(sizes / sizes[k]))
-        own = voices @ voices[k]
-        passes = own + allowance / np.sqrt(sizes.clip(max=sizes[k])) > THRESHOLD
-        passes &= labels == np.arange(len(rows))  # Those that have not been merged away.
-        passes[k] = False
-        return np.where(passes, own, -np.inf)
+    def scores_of(some: Labels) -> Doubles:
+        sizes = np.maximum(rows[:, SIZE], 1)
+        own, cosines = sizes[some, None], voices[some] @ voices.T
+        allowance = NOISE_ALLOWANCE + IMBALANCE_ALLOWANCE * abs(np.log(sizes / own))
+        passes = cosines + allowance / np.sqrt(np.minimum(sizes, own)) > THRESHOLD
+        passes &= (labels == everyone) & (some[:, None] != everyone)  # Not those merged away.
+        return np.where(passes, cosines, -np.inf)
 
-    scores = np.array([scores_of(k) for k in range(len(rows))])
+    scores = scores_of(everyone)
     while scores.flat[best := scores.argmax()] > -np.inf:
         kept, lost = divmod(int(best), len(rows))
         rows[kept] += rows[lost]
         voices[kept], labels[labels == lost] = _voices(rows[[kept]]), kept
-        scores[kept] = scores[:, kept] = scores_of(kept)
+        scores[kept] = scores[:, kept] = scores_of(everyone[[kept]])[0]
         scores[lost] = scores[:, lost] = -np.inf
     return np.unique(labels, return_inverse=True)[1]
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from pycasp_apps.common.threads import in_background
 from pycasp_apps.diarization.options import Options, Spans
 from pycasp_apps.diarization.recording import SpeechFeatures
 from pycasp_apps.speech import embeddings
@@ -131,17 +133,22 @@ def _one_pass(
     assert network is not None
     spectra, banks, odds = bytearray(), bytearray(), bytearray()  # Never in memory twice.
 
+    def analysed(stretch: tuple[Samples, slice]) -> tuple[Chunk, list[NDArray[Any]]]:
+        samples, own = stretch
+        around = log_spectra(samples, RATE).astype(np.float16)
+        activity = voice_activity(around)
+        parts: list[NDArray[Any]] = [around[own], np.column_stack(activity)[own]]
+        if options.models.speaker is not None:
+            parts.append(embeddings.filter_banks(samples)[: len(around)][own])
+        wanted = widened(activity.odds > POSSIBLE, NEAR_SPEECH) | (options.speech is not None)
+        hops = slice(own.start * HOP, own.stop and own.stop * HOP)
+        return Chunk(samples[hops], wanted[own]), parts
+
     def chunks() -> Iterator[Chunk]:
-        for samples, own in _with_margins(blocks):
-            around = log_spectra(samples, RATE).astype(np.float16)
-            activity = voice_activity(around)
-            spectra.extend(around[own].tobytes())
-            odds.extend(np.column_stack(activity)[own].tobytes())
-            if options.models.speaker is not None:
-                banks.extend(embeddings.filter_banks(samples)[: len(around)][own].tobytes())
-            wanted = widened(activity.odds > POSSIBLE, NEAR_SPEECH) | (options.speech is not None)
-            hops = slice(own.start * HOP, own.stop and own.stop * HOP)
-            yield Chunk(samples[hops], wanted[own])
+        for chunk, parts in in_background(analysed, _with_margins(blocks)):
+            for whole, part in zip((spectra, odds, banks), parts, strict=False):
+                whole.extend(part.data)
+            yield chunk
 
     def windows() -> Iterator[Samples]:
         for offset, samples in place_windows(chunks()):

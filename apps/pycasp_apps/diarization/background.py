@@ -6,7 +6,7 @@ from importlib import resources
 import numpy as np
 
 from pycasp import GMM
-from pycasp_apps.common.vectors import n_distinct
+from pycasp_apps.common.vectors import moving_sums, n_distinct
 from pycasp_apps.speech.frames import Frames
 
 LOCAL_FRAMES = 200  # Long enough to average the sounds out, and mostly within one turn.
@@ -44,8 +44,7 @@ def less_local_mean(frames: Frames, rows: slice) -> Frames:
     width = min(LOCAL_FRAMES, len(frames))
     firsts = (np.arange(start, stop) - width // 2).clip(0, len(frames) - width)
     around = frames[firsts[0] : firsts[-1] + width]
-    totals = np.pad(around, [(1, 0), (0, 0)]).cumsum(axis=0)
-    return np.asarray(frames[rows] - (totals[width:] - totals[:-width])[firsts - firsts[0]] / width)
+    return np.asarray(frames[rows] - moving_sums(around, width)[firsts - firsts[0]] / width)
 
 
 def _local_sample(frames: Frames) -> Frames:

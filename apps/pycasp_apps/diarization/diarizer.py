@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,13 @@ from pycasp_apps.diarization.channels import Method, diarize as diarize_separate
 from pycasp_apps.diarization.options import Models, Options
 from pycasp_apps.diarization.recording import Regions, features_in, spans_of
 from pycasp_apps.speech import microphones
-from pycasp_apps.speech.frames import RATE, Source, checked
+from pycasp_apps.speech.frames import RATE, Decoding, Samples, Source, checked
 
 METHODS = {"neural": neural.diarize, "hmm": hmm.diarize, "thesis": thesis.diarize}
 CHANNELS = ("auto", "mix", "separate")
 GMM_OPTIONS = ("components", "dim", "clusters")
+
+_kept: ContextVar[bytearray | None] = ContextVar("samples", default=None)
 
 
 def diarize(
@@ -91,20 +94,46 @@ def _by_channels(
     clock: Clock,
 ) -> list[Turn]:
     """Each microphone by itself if they hold different people, and otherwise their mix."""
+    channel = None if isinstance(channels, str) else channels
+    is_main_mix = len(files) == 1 and track is None and channel is None
+    heard = () if is_main_mix else microphones.chosen(files, track, channel)
     if channels in ("auto", "separate"):
-        insist = channels == "separate"
-        found = microphones.separate(files, track, insist=insist, progress=options.progress)
-        if found and 1 < len(found.microphones) <= options.max_speakers:
-            turns = diarize_separately(found, method, options)
-            return with_clock(turns, found.clock, found.microphones)
-        if found:  # There is one, or fewer people were asked for.
-            samples = microphones.mean(found.samples)
-            return with_clock(method(samples, RATE, options), found.clock, found.microphones)
-    if len(files) == 1 and track is None and isinstance(channels, str):
-        return with_clock(method(files[0], None, options), clock)
-    heard = microphones.chosen(files, track, None if isinstance(channels, str) else channels)
-    samples = microphones.mean(microphones.read(files, heard, progress=options.progress))
-    return with_clock(method(samples, RATE, options), clock, heard)
+        insist, progress = channels == "separate", options.progress
+        blocks = microphones.mix_unless_separate(
+            files, track, clock, insist=insist, progress=progress
+        )
+    else:
+        blocks = microphones.mix(files, track, channel, options.progress)
+    kept = _kept.get()
+    try:
+        decoding = Decoding(blocks if kept is None else _copied(blocks, kept))
+        return with_clock(method(decoding, RATE, options), clock, heard)
+    except microphones.SeparateError as error:
+        found = error.separation
+    if 1 < len(found.microphones) <= options.max_speakers:
+        turns = diarize_separately(found, method, options)
+        samples = None if kept is None else microphones.mean(found.samples)
+    else:  # There is one, or fewer people were asked for.
+        turns = method(samples := microphones.mean(found.samples), RATE, options)
+    if kept is not None and samples is not None:
+        kept[:] = samples.data
+    return with_clock(turns, found.clock, found.microphones)
+
+
+@contextmanager
+def keeping_samples() -> Iterator[bytearray]:
+    """Gives the float32 samples of the file that is diarized in this block, to save decoding it."""
+    token = _kept.set(kept := bytearray())
+    try:
+        yield kept
+    finally:
+        _kept.reset(token)
+
+
+def _copied(blocks: Iterator[Samples], kept: bytearray) -> Iterator[Samples]:
+    for block in blocks:
+        kept += block.data
+        yield block
 
 
 def _sources(source: Any, rate: int | None, channels: object, track: int | None) -> list[Source]:

@@ -1,6 +1,7 @@
 """From a recording to frames, and between frames and seconds."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,11 +11,20 @@ from pycasp_apps.common.files import File, is_file
 from pycasp_apps.common.threads import small_products
 from pycasp_apps.speech.masks import Mask
 
-Source = File | ArrayLike
 Frames = NDArray[np.float32]
 Samples = NDArray[np.float32]
 FilterBanks = NDArray[np.float16]
 """Log spectra that are kept for long. Half precision is ample for logarithms."""
+
+
+@dataclass
+class Decoding:
+    """Samples at `RATE` that are still being decoded. They can be gone through only once."""
+
+    blocks: Iterator[Samples]
+
+
+Source = File | ArrayLike | Decoding
 
 RATE = 16000
 WINDOW_SECONDS, HOP_SECONDS = 0.03, 0.01
@@ -26,6 +36,10 @@ _SAMPLES_AT_ONCE = 1 << 20
 
 def log_spectra(source: Source, rate: int | None, *, progress: bool = False) -> Frames:
     """(N, 40): the natural logarithm of the power in each mel filter."""
+    if isinstance(source, Decoding):
+        step = _SAMPLES_AT_ONCE // HOP * HOP
+        parts = [log_spectra(x, RATE) for x in stretches(source.blocks, step + WINDOW - HOP, step)]
+        return np.concatenate([np.empty((0, N_FILTERS), np.float32), *parts])
     return pycasp.fbank(
         at_16_khz(source, rate),
         RATE,
@@ -66,6 +80,8 @@ def at_16_khz(source: Source, rate: int | None) -> File | Samples:
 
 def sample_blocks(source: Source, rate: int | None, progress: bool) -> Iterator[Samples]:
     """The samples at `RATE`, a block at a time."""
+    if isinstance(source, Decoding):
+        return source.blocks
     from pycasp_apps.common.media import resample, stream_audio  # Its decoders are slow to import.
 
     sound = checked(source, rate)

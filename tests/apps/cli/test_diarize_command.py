@@ -205,7 +205,7 @@ def store(monkeypatch):
     """The names in a stand-in for a store, of which the first two are found in any recording."""
     names = ["Ann Lee", "Zoë\n<B>"]
 
-    def name_turns(source, turns, false_accept):
+    def name_turns(source, turns, rate, false_accept):
         found = names if false_accept > 1e-9 else ["unknown_1", "unknown_2"]
         return [turn._replace(speaker=name) for turn, name in zip(turns, found, strict=False)]
 

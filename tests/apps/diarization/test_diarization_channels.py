@@ -3,6 +3,7 @@
 import io
 import os
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ import soundfile
 
 import pycasp
 from pycasp import PyCASPWarning, Turn
+from pycasp.io import audio
+from pycasp_apps.cli.diarize_run import Request, diarize_file
+from pycasp_apps.common.clock import microphones_of
 from pycasp_apps.diarization import der, diarize
 from pycasp_apps.speech.microphones import separate
 from pycasp_apps.verification import Speakers
@@ -82,6 +86,46 @@ def test_ordinary_stereo_gives_what_its_mix_gives(talk, write, gains):
     path = write(*(np.array(gains) @ talk[0]))
     mix = diarize(pycasp.load_audio(path), rate=RATE, method="hmm")
     assert diarize(path, method="hmm") == diarize(path, method="hmm", channels="mix") == mix
+
+
+@pytest.fixture
+def decodings(monkeypatch):
+    """An entry for each time that a file is decoded."""
+    calls, real = [], audio._decoded
+    monkeypatch.setattr(audio, "_decoded", lambda *given: calls.append(1) or real(*given))
+    return calls
+
+
+@pytest.mark.parametrize("kind", ["mono", "stereo", "a channel each"])
+def test_a_recording_is_decoded_once_even_to_name_its_speakers(
+    talk, write, method, decodings, kind
+):
+    (a, b, c), reference = talk
+    path = write(*{"mono": [a + b + c], "stereo": [a + b + c] * 2}.get(kind, [a + c, b]))
+    heard = []
+    verifier = SimpleNamespace(name_turns=lambda x, turns, *_: heard.append(x) or turns)
+    options = {"verifier": verifier, "false_accept": 0.01, "format": None, "method": method}
+    turns, _ = diarize_file(Request(path, None, None, ()), **options)
+    assert_right(turns, reference)
+    assert len(decodings) == 1
+    np.testing.assert_allclose(heard[0], pycasp.load_audio(path), atol=1e-6)
+
+
+@pytest.mark.parametrize("then", ["apart", "alike"])
+def test_channels_are_judged_by_the_whole_recording_and_not_by_its_opening(
+    talk, write, method, then
+):
+    """A jingle on both channels, or a noise on one, may come first."""
+    (a, b, c), reference = talk
+    noise = np.random.default_rng(1).normal(0, 0.002, 30 * RATE) * (
+        np.arange(30 * RATE) // RATE % 2
+    )
+    opening, rest = (
+        ([noise] * 2, [a + c, b]) if then == "apart" else ([noise, 0 * noise], [a + b + c] * 2)
+    )
+    turns = diarize(write(*np.hstack([opening, rest])), method=method)
+    assert len(microphones_of(turns)) == (2 if then == "apart" else 0)
+    assert_right(turns, [Turn(start + 30, end + 30, who) for start, end, who in reference])
 
 
 def test_channels_can_be_chosen_or_kept_apart(talk, write):
