@@ -101,6 +101,7 @@ bench: .venv/bench/ready
 	$(BENCH)/python benchmarks/scaling.py
 	$(BENCH)/python benchmarks/diarization.py demo/conversation.opus
 	$(BENCH)/python benchmarks/sherpa.py $(if $(PYCASP_TEST_DATA),"$$PYCASP_TEST_DATA"/speech/real/*.opus "$$PYCASP_TEST_DATA"/speech/diarization/ami*.opus,demo/conversation.opus)
+	$(BENCH)/python benchmarks/networks.py demo/conversation.opus
 	$(BENCH)/python benchmarks/hour.py demo/conversation.opus
 	$(BENCH)/python benchmarks/features.py
 	$(BENCH)/python benchmarks/composition.py

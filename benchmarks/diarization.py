@@ -49,12 +49,18 @@ def labels_of(file: Path) -> tuple[list[Turn], list[tuple[float, float]] | None]
     return turns, pycasp.read_uem(uem)[file.stem] if uem.exists() else None
 
 
+@functools.cache
+def exact_models() -> Models:
+    return Models(*(pycasp.Network(network.path) for network in load_models(required=True)))
+
+
 def scored(file: Path, vary: Callable) -> dict[str, tuple[Errors, bool]]:
     """For each method, its errors, and whether it found as many speakers as there are."""
     turns, regions = labels_of(file)
     samples, reference = vary(pycasp.load_audio(file), turns)
     methods = {
         "neural": {"method": "neural"},
+        "neural in float32": {"models": exact_models()},
         "segmentation only": {"models": Models(load_models(required=True).segmentation, None)},
         "hmm": {"method": "hmm"},
         "thesis": {"method": "thesis"},
