@@ -1,5 +1,7 @@
 """The `pycasp` command. A subcommand imports what it needs when it runs, so --help is quick."""
 
+import atexit
+import gc
 import os
 
 import click
@@ -30,3 +32,4 @@ def main() -> None:
     """Audio analysis on kernels compiled for your machine."""
     # Once NumPy is imported, its BLAS's idle threads would spin on the cores that kernels need.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    atexit.register(gc.freeze)  # Python's last collection would be a tenth of a short run.

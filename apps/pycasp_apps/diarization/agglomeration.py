@@ -149,23 +149,30 @@ def _is_blend(cluster: Doubles, larger: Doubles) -> bool:
 def _merged(rows: Doubles) -> Labels:
     """Merge the most similar two clusters, of those that pass the threshold, until none do."""
     rows, voices, labels = rows.copy(), _voices(rows), np.arange(len(rows))
-    everyone = np.arange(len(rows))
+    sizes, is_left = rows[:, SIZE].clip(1), np.ones(len(rows), bool)
 
-    def scores_of(some: Labels) -> Doubles:
-        sizes = np.maximum(rows[:, SIZE], 1)
-        own, cosines = sizes[some, None], voices[some] @ voices.T
+    def passing(cosines: Doubles, own: Doubles) -> Doubles:
+        """The cosines of clusters of these sizes with all the clusters, or -inf if too low."""
         allowance = NOISE_ALLOWANCE + IMBALANCE_ALLOWANCE * abs(np.log(sizes / own))
         passes = cosines + allowance / np.sqrt(np.minimum(sizes, own)) > THRESHOLD
-        passes &= (labels == everyone) & (some[:, None] != everyone)  # Not those merged away.
-        return np.where(passes, cosines, -np.inf)
+        return np.where(passes & is_left, cosines, -np.inf)
 
-    scores = scores_of(everyone)
-    while scores.flat[best := scores.argmax()] > -np.inf:
-        kept, lost = divmod(int(best), len(rows))
+    scores = passing(voices @ voices.T, sizes[:, None])
+    np.fill_diagonal(scores, -np.inf)
+    bounds = scores.max(axis=1)  # Each pair's score is within the bound of one of its two rows.
+    while bounds[first := int(bounds.argmax())] > -np.inf:
+        if (best := scores[first, second := int(scores[first].argmax())]) < bounds[first]:
+            bounds[first] = best
+            continue
+        kept, lost = sorted([first, second])
         rows[kept] += rows[lost]
-        voices[kept], labels[labels == lost] = _voices(rows[[kept]]), kept
-        scores[kept] = scores[:, kept] = scores_of(everyone[[kept]])[0]
+        voices[kept], labels[labels == lost] = _voices(rows[kept : kept + 1]), kept
+        sizes[kept], is_left[lost] = max(rows[kept, SIZE], 1), False
+        own = passing(voices @ voices[kept], sizes[kept])
+        own[kept] = -np.inf
+        scores[kept] = scores[:, kept] = own
         scores[lost] = scores[:, lost] = -np.inf
+        bounds[kept], bounds[lost] = own.max(), -np.inf
     return np.unique(labels, return_inverse=True)[1]
 
 

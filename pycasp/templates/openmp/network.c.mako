@@ -77,7 +77,7 @@ static __attribute__((noinline)) void ${name_of(each)}(
 % if each.row_bytes:
     row_bytes = ${each.row_bytes};
 % endif
-% for height in sorted({tallest, tallest // 2, 1}, reverse=True):
+% for height in sorted({tallest, min(tallest // 2, 4), 1}, reverse=True):
     for (; n_rows >= ${height}; n_rows -= ${height}, top += ${height} * row_bytes, out += ${height} * pitch) {
         const ${vector} *lines = (const ${vector} *)panel;
         ${vector} sums[${height}][${width}];
