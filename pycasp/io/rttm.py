@@ -56,12 +56,16 @@ def read_uem(path: File) -> Regions:
     return parse_uem(read_text(path), name_of(path))
 
 
+def has_rttm_lines(text: str) -> bool:
+    return any(_is_rttm(split(line.text, _is_rttm)) for line in _lines(text, ""))
+
+
 def is_uem(text: str) -> bool:
     """Whether it is neither RTTM nor Audacity's labels, whose rows a UEM's can resemble."""
-    lines = [line.text for line in _lines(text, "")]
-    if any(_is_rttm(split(line, _is_rttm)) for line in lines):
+    if has_rttm_lines(text):
         return False
-    return not lines or not all(re.match(r"[\d.,]+\t[\d.,]+\t[^\t]+$|\\", each) for each in lines)
+    lines = [line.text for line in _lines(text, "")]
+    return not lines or not all(re.match(r"[\d.,]+\t[\d.,]+(\t[^\t]*)?$|\\", x) for x in lines)
 
 
 def one_word(name: str) -> str:
@@ -70,31 +74,38 @@ def one_word(name: str) -> str:
 
 def speaker_ids(names: Iterable[str]) -> dict[str, str]:
     """One word for each name. A name that is already one word keeps it."""
-    ids: dict[str, str] = {}
+    ids, taken = dict[str, str](), set[str]()
     for name in sorted(set(names), key=lambda name: (name != one_word(name), name)):
         word = one_word(name)
-        while word in ids.values():
+        while word in taken:
             word += "_"
         ids[name] = word
+        taken.add(word)
     return ids
 
 
 def format_with_names(recordings: Recordings) -> str:
-    """RTTM for any names. One that is not a plain word is spelled out in a SPKR-INFO line."""
-    lines, names = [], {turn.speaker for turns in recordings.values() for turn in turns}
+    """RTTM for any names. One that is not a plain word is spelled out in the sixth column.
+
+    That column is for what was said, and other programs ignore it. Some refuse other kinds of line.
+    """
+    names = {turn.speaker for turns in recordings.values() for turn in turns}
     words = {name: word.replace('"', "%22") for name, word in speaker_ids(names).items()}
+    spellings = {word: quote(name, safe="") for name, word in words.items() if word != name}
     ids = speaker_ids(recordings)
-    for id, turns in recordings.items():
-        for name in dict.fromkeys(turn.speaker for turn in turns):
-            if words[name] != name:
-                facts = f"{quote(name, safe='')} unknown {words[name]}"
-                lines.append(f"SPKR-INFO {ids[id]} 1 <NA> <NA> {facts} <NA> <NA>\n")
-        lines.append(format_rttm({ids[id]: [Turn(a, b, words[name]) for a, b, name in turns]}))
-    return "".join(lines)
+    renamed = {ids[id]: [Turn(a, b, words[c]) for a, b, c in own] for id, own in recordings.items()}
+    return _formatted(renamed, spellings)
 
 
 def format_rttm(recordings: Mapping[str, Iterable[Turn]]) -> str:
-    """The RTTM text for the turns of each recording, to the millisecond."""
+    """The RTTM text for the turns of each recording, to the millisecond.
+
+    Turns of no length are left out, since scorers refuse them.
+    """
+    return _formatted(recordings, {})
+
+
+def _formatted(recordings: Mapping[str, Iterable[Turn]], spellings: Mapping[str, str]) -> str:
     lines = []
     for recording, turns in recordings.items():
         for start, end, speaker in turns:
@@ -103,8 +114,9 @@ def format_rttm(recordings: Mapping[str, Iterable[Turn]]) -> str:
                     raise ValueError(f"A name in RTTM must be one word, not {name!r}. Use _.")
             if not 0 <= start <= end < math.inf:
                 raise ValueError(f"A turn needs 0 <= start <= end, not {start} and {end}.")
-            times = f"{start:.3f} {round(end, 3) - round(start, 3):.3f}"
-            lines.append(f"SPEAKER {recording} 1 {times} <NA> <NA> {speaker} <NA> <NA>\n")
+            if duration := round(end, 3) - round(start, 3):
+                facts = f"{start:.3f} {duration:.3f} {spellings.get(speaker, '<NA>')} <NA>"
+                lines.append(f"SPEAKER {recording} 1 {facts} {speaker} <NA> <NA>\n")
     return "".join(lines)
 
 
@@ -133,7 +145,10 @@ def parse_rttm(text: str, file: str) -> Recordings:
         cells = split(line.text, _speaker_row, _is_rttm)
         if row := _speaker_row(cells):
             rows[line] = row
+            if _spells(cells[5], row.name):
+                spelled[row.recording, row.name] = unquote(cells[5])
         elif cells[0].upper() == "SPKR-INFO" and len(cells) > 7 and "%" in cells[5]:
+            # Earlier releases wrote the whole name here.
             spelled[cells[1], cells[7]] = unquote(cells[5])
         elif cells[0].upper() not in _OTHER_TYPES and not line.is_commented:
             raise ValueError(
@@ -146,6 +161,12 @@ def parse_rttm(text: str, file: str) -> Recordings:
         speaker = spelled.get((row.recording, name), name)
         recordings[row.recording].append(Turn(start, round(start + duration, 9), speaker))
     return dict(recordings)
+
+
+def _spells(cell: str, word: str) -> bool:
+    """Whether it is the whole of this name. If someone has typed another name, it no longer is."""
+    shortened = one_word(unquote(cell)).replace('"', "%22")
+    return "%" in cell and word.rstrip("_") == shortened.rstrip("_")
 
 
 def parse_uem(text: str, file: str) -> Regions:

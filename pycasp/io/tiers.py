@@ -1,40 +1,64 @@
 """Turns in Praat's TextGrid and ELAN's EAF, which have a tier of intervals for each speaker."""
 
+import math
 import mimetypes
+import os
 import re
-import tempfile
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Any, TypeVar
+from urllib.parse import unquote
+from xml.etree import ElementTree
 
+from pycasp.errors import warn
 from pycasp.io.rttm import Turn
 
 Tier = tuple[str, list[Turn]]
 """Its name and its intervals, whose `speaker` is their text."""
 
+_Value = TypeVar("_Value", str, float)
+
 # Such a tier has everyone's turns, and their texts are the names.
 _SHARED = re.compile(r"speakers?|turns?|diari[sz]ation|labels?|default", re.IGNORECASE)
+# What Praat's detectors of silence and of speech call their tiers, and their intervals.
+_DETECTED = {"silences", "vad", "speech activity"}
+_SILENT, _SOUNDING = {"silent", "silence", "nonspeech", "non-speech"}, {"sounding", "speech"}
+
+# By Praat's manual, a file's data are its quoted texts and the numbers that stand free. All else is
+# a comment, so the long form and the short one are the same.
+_DATUM = re.compile(r'"((?:[^"]|"")*)"|!.*|(?<![^\s=])([-+]?\d*\.?\d+\.?(?:[eE][-+]?\d+)?)(?!\S)')
 
 
 def parse_textgrid(text: str, name: str) -> list[Turn]:
-    from praatio.utilities import errors, textgrid_io
+    data: Iterator[Any] = (
+        float(found[2]) if found[2] else found[1].replace('""', '"')
+        for found in _DATUM.finditer(text)
+        if found.lastindex
+    )
 
-    try:
-        grid = textgrid_io.parseTextgridStr("\n".join(text.strip().splitlines()) + "\n", True)
-        tiers = [
-            (tier["name"], [Turn(float(a), float(b), label) for a, b, label in tier["entries"]])
-            for tier in grid["tiers"]
-            if tier["class"] == "IntervalTier"
-        ]
-    except (errors.PraatioException, LookupError, ValueError):
-        raise ValueError(f"{name} is a damaged TextGrid. Save it again from Praat.") from None
-    # praatio takes whatever is there.
-    promised = re.search(r"<exists>\s+(?:size = )?(\d+)", text)
-    n_intervals = sum(map(int, re.findall(r"(?m)^\s*intervals: size = (\d+)", text)))
-    if n_intervals > sum(len(own) for _, own in tiers) or (
-        promised and int(promised[1]) > len(grid["tiers"])
-    ):
-        raise ValueError(f"{name} is cut short. Save it again from Praat.")
-    return _turns([(tier, [turn for turn in own if turn.speaker]) for tier, own in tiers])
+    def take(kind: type[_Value]) -> _Value:
+        if (value := next(data, None)) is None:
+            raise ValueError(f"{name} is cut short. Save it again from Praat.")
+        if not isinstance(value, kind) or value in (math.inf, -math.inf):
+            raise damaged
+        return value
+
+    damaged = ValueError(f"{name} is a damaged TextGrid. Save it again from Praat.")
+    if (take(str), take(str))[1] != "TextGrid":
+        raise damaged
+    take(float), take(float)
+    tiers: list[Tier] = []
+    for _ in range(0 if text.rstrip().endswith("<absent>") else int(take(float))):
+        kind, tier, _, _, count = take(str), take(str), take(float), take(float), int(take(float))
+        if kind == "IntervalTier":
+            own = [Turn(take(float), take(float), take(str).strip()) for _ in range(count)]
+            tiers.append((tier, [turn for turn in own if turn.speaker]))
+        else:
+            for _ in range(count):
+                take(float), take(str)
+    if next(data, None) is not None:  # It has more than its counts say.
+        raise damaged
+    return _turns(tiers)
 
 
 def format_textgrid(turns: Sequence[Turn]) -> str:
@@ -50,32 +74,69 @@ def format_textgrid(turns: Sequence[Turn]) -> str:
 
 def parse_eaf(text: str, name: str) -> list[Turn]:
     """A tier's participant, if it has one, is its speaker. Dependent tiers only add to others."""
-    from pympi import Eaf
-
-    with tempfile.TemporaryDirectory() as folder:  # pympi reads nothing but a path.
-        copy = Path(folder, "turns.eaf")
-        copy.write_text(re.sub(r"^\s*<\?xml.*?\?>", "", text), "utf-8")
-        try:
-            document = Eaf(copy, suppress_version_warning=True)
-            tiers = [
-                (facts.get("PARTICIPANT") or tier, document.get_annotation_data_for_tier(tier))
-                for tier in document.get_tier_names()
-                if not (facts := document.get_parameters_for_tier(tier)).get("PARENT_REF")
+    try:
+        document = ElementTree.fromstring(re.sub(r"^\s*<\?xml.*?\?>", "", text))
+        origin, slots, tiers = _origin(document, name), _slots(document), list[Tier]()
+        for tier in document.iterfind("TIER"):
+            intervals = [
+                Turn(
+                    (slots[each.attrib["TIME_SLOT_REF1"]] + origin) / 1000,
+                    (slots[each.attrib["TIME_SLOT_REF2"]] + origin) / 1000,
+                    each.findtext("ANNOTATION_VALUE", "").strip(),
+                )
+                for each in tier.iterfind("ANNOTATION/ALIGNABLE_ANNOTATION")
             ]
-            return _turns(
-                [(tier, [Turn(a / 1000, b / 1000, c) for a, b, c in own]) for tier, own in tiers]
-            )
-        except Exception:  # It raises a bare Exception, among others.
-            raise ValueError(f"{name} is a damaged ELAN file. Save it again from ELAN.") from None
+            if not tier.get("PARENT_REF"):
+                tiers.append((tier.get("PARTICIPANT") or tier.attrib["TIER_ID"], intervals))
+    except (ElementTree.ParseError, KeyError, ValueError):
+        raise ValueError(f"{name} is a damaged ELAN file. Save it again from ELAN.") from None
+    return _turns(tiers)
 
 
-def format_eaf(turns: Sequence[Turn], media: Path | str | None) -> str:
+def _origin(document: ElementTree.Element, name: str) -> int:
+    """The millisecond of the recording at which ELAN's own clock starts."""
+    origins = {
+        PureWindowsPath(unquote(each.get("MEDIA_URL", ""))): int(each.get("TIME_ORIGIN") or 0)
+        for each in document.iterfind("HEADER/MEDIA_DESCRIPTOR")
+    }
+    if len(set(origins.values())) < 2:
+        return next(iter(origins.values()), 0)
+    media = min(origins, key=lambda each: each.stem != Path(name).stem)
+    warn(f"The files that {name} links start at different times. Its turns follow {media.name}.")
+    return origins[media]
+
+
+def _slots(document: ElementTree.Element) -> dict[str, float]:
+    """In milliseconds. As in ELAN, those with no time lie evenly between their neighbours."""
+    slots = document.findall("TIME_ORDER/TIME_SLOT")
+    times, last = [0.0] * len(slots), -1
+    for k, slot in enumerate(slots):
+        if (value := slot.get("TIME_VALUE")) is None:
+            times[k] = times[max(last, 0)]
+            continue
+        times[k] = float(value)
+        for j in range(last + 1, k):
+            times[j] += (times[k] - times[j]) * (j - last) / (k - last)
+        last = k
+    return {slot.attrib["TIME_SLOT_ID"]: time for slot, time in zip(slots, times, strict=True)}
+
+
+def format_eaf(turns: Sequence[Turn], media: Path | str | None, folder: Path | None) -> str:
+    """`folder` is where the file will lie. Without it, that is taken to be beside the media."""
     from pympi import Elan
 
     document = Elan.Eaf(author="")
-    if isinstance(media, Path):
-        kind = mimetypes.guess_type(media)[0] or "unknown"
-        document.add_linked_file(media.absolute().as_uri(), mimetype=kind)
+    if isinstance(media, Path) and str(media := media.absolute()).isprintable():
+        try:
+            relative = Path(os.path.relpath(media, folder or media.parent)).as_posix()
+        except ValueError:  # They are on different drives of Windows.
+            relative = media.name
+        kind = "audio/x-wav" if media.suffix.lower() == ".wav" else mimetypes.guess_type(media)[0]
+        document.add_linked_file(
+            f"file:///{media.as_posix().removeprefix('/')}",  # ELAN does not decode %20.
+            relative if relative.startswith("../") else f"./{relative}",
+            kind or "audio/*",
+        )
     if tiers := _tiers(turns):
         document.remove_tier("default")
     for name, own in tiers:
@@ -99,9 +160,33 @@ def _tiers(turns: Iterable[Turn]) -> list[Tier]:
 
 def _turns(tiers: Sequence[Tier]) -> list[Turn]:
     """A text is what was said, unless it is the name of a tier or lies in a shared tier."""
+    people = [(name, own) for name, own in tiers if not _is_detected(name, own)]
+    tiers = people if any(own for _, own in people) else tiers
+    tiers = [(name, _sounding(name, own)) for name, own in tiers]
     names = {name.strip() for name, _ in tiers}
     return sorted(
-        Turn(start, end, text if text in names or (text and _SHARED.fullmatch(name)) else name)
+        Turn(
+            max(start, 0),
+            end,
+            text if text in names or (text and _SHARED.fullmatch(name)) else name,
+        )
         for name, intervals in tiers
         for start, end, text in intervals
+        if end > 0 or start >= 0  # The others are before the recording.
     )
+
+
+def _says_only_whether(name: str, intervals: list[Turn]) -> bool:
+    """Whether the tier marks speech and silence. One that we wrote has its name for each text."""
+    texts = {turn.speaker for turn in intervals}
+    return texts != {name.rstrip("+")} and set(map(str.casefold, texts)) <= _SILENT | _SOUNDING
+
+
+def _is_detected(name: str, intervals: list[Turn]) -> bool:
+    return name.casefold() in _DETECTED and _says_only_whether(name, intervals)
+
+
+def _sounding(name: str, intervals: list[Turn]) -> list[Turn]:
+    if not _says_only_whether(name, intervals):
+        return intervals
+    return [turn for turn in intervals if turn.speaker.casefold() in _SOUNDING]

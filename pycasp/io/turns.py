@@ -1,14 +1,15 @@
 """Turns in every format that PyCASP reads and writes. The content tells which a file is in."""
 
+import itertools
 import json
 import math
 import os
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
 
 from pycasp.errors import warn
 from pycasp.io import rttm, tiers
@@ -39,6 +40,16 @@ FOR_ONE_RECORDING = ("audacity", "textgrid", "eaf")
 _START = 8000  # The characters that show a file's format.
 # What ends a line or a cell, and what XML or UTF-8 cannot hold.
 _NOT_IN_A_NAME = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]")
+_FILE_COLUMNS = "path", "file", "filename", "file name", "file_name", "recording"
+
+
+class _Row(NamedTuple):
+    """A turn in a table or in JSON. Its id and its file may be empty."""
+
+    id: str
+    file: str
+    where: str
+    turn: Turn
 
 
 def read_turns(path: File) -> Recordings:
@@ -64,9 +75,14 @@ def write_turns(
 def read_regions(path: File) -> Regions:
     """Those of a UEM file, or the turns of any other without their speakers."""
     text, name = read_text(path), name_of(path)
-    if format_of(text) in ("rttm", "audacity") and rttm.is_uem(text):
+    is_rows = format_of(text) in ("rttm", "audacity")
+    if is_rows and rttm.is_uem(text):
         return rttm.parse_uem(text, name)
-    return {id: [turn[:2] for turn in turns] for id, turns in parse_turns(text, name).items()}
+    if is_rows and not rttm.has_rttm_lines(text):
+        recordings = _from_audacity(text, name, unnamed="speech")
+    else:
+        recordings = parse_turns(text, name)
+    return {id: [turn[:2] for turn in turns] for id, turns in recordings.items()}
 
 
 def parse_turns(text: str, name: str) -> Recordings:
@@ -82,21 +98,29 @@ def parse_turns(text: str, name: str) -> Recordings:
 
 
 def format_turns(
-    recordings: Mapping[str, Iterable[Turn]], format: str, media: Mapping[str, Path | str] = {}
+    recordings: Mapping[str, Iterable[Turn]],
+    format: str,
+    media: Mapping[str, Path | str] = {},
+    folder: Path | None = None,
 ) -> str:
-    """Times are to the millisecond. JSON and ELAN name the files that `media` gives for the ids."""
+    """Times are to the millisecond. JSON and ELAN name the files that `media` gives for the ids.
+
+    ELAN also links its recording from the `folder` in which the text will be saved.
+    """
     if format not in ENDINGS:
         raise ValueError(f"format must be one of {', '.join(ENDINGS)}, not {format!r}.")
     checked = {str(id): [checked_turn(*t) for t in turns] for id, turns in recordings.items()}
     if format == "rttm":
         return rttm.format_with_names(checked)
+    rows = [_Row(id, "", "", turn) for id, turns in checked.items() for turn in turns]
+    # Ids that could be taken for the rows' numbers are given again, as names of files.
+    again = ["file"] * _are_distinct_numbers(rows)
     if format == "json":
-        return json_array(
-            [row for id in checked for row in json_rows(id, checked[id], media.get(id))]
-        )
+        found = [row for id in checked for row in json_rows(id, checked[id], media.get(id))]
+        return json_array([row | dict.fromkeys(again, row["id"]) for row in found])
     if format == "csv":
-        rows = [(id, *turn) for id, turns in checked.items() for turn in turns]
-        return csv_table([("id", *Turn._fields), *rows])
+        cells = [(row.id, *row.turn, *[row.id] * len(again)) for row in rows]
+        return csv_table([("id", *Turn._fields, *again), *cells])
     if len(checked) > 1:
         raise ValueError(
             f"The {format} format holds one recording, and there are {len(checked)}. Write a file "
@@ -108,7 +132,7 @@ def format_turns(
     return (
         tiers.format_textgrid(turns)
         if format == "textgrid"
-        else tiers.format_eaf(turns, media.get(id))
+        else tiers.format_eaf(turns, media.get(id), folder)
     )
 
 
@@ -131,10 +155,28 @@ def format_of(text: str) -> str:
 def holds_turns(text: str) -> bool:
     """Whether it begins as a file of turns does, and not as a transcript, a table or a note."""
     if (format := format_of(text)) == "json":
-        first = re.match(r"[\s\[]*\{[^{\[]*?\}", text)
-        keys = set(re.findall(r'"(\w+)"\s*:', first[0].lower())) if first else set()
+        keys = _first_keys(text)
         return set(Turn._fields) <= keys and "text" not in keys
     return format != "rttm" or any(map(rttm.is_turn, text[:_START].splitlines()))
+
+
+def holds_words(text: str) -> bool:
+    """Whether it can be read as turns, but has what was said too, as a transcript does."""
+    if (format := format_of(text)) == "json":
+        return {*Turn._fields, "text"} <= _first_keys(text)
+    if format == "csv":
+        return any(has_header(text[:_START], ["speaker", each]) for each in ("text", "word"))
+    first = itertools.islice(filled_lines(text, ""), 1)
+    return format == "audacity" and any(line.text.strip().count("\t") > 2 for line in first)
+
+
+def _first_keys(text: str) -> set[str]:
+    """Those of the first object in JSON, if that is an array of objects or has one on each line."""
+    try:
+        first, _ = json.JSONDecoder().raw_decode(text.lstrip().removeprefix("[").lstrip())
+    except (ValueError, RecursionError):
+        return set()
+    return set(map(str.lower, first)) if isinstance(first, dict) else set()
 
 
 def format_named_by(path: str | os.PathLike[str]) -> str:
@@ -198,7 +240,7 @@ def _json_values(text: str, name: str) -> list[Any]:
 
 
 def _from_json(text: str, name: str) -> Recordings:
-    recordings = defaultdict(list)
+    rows = []
     for number, given in enumerate(_json_values(text, name), 1):
         row = {k.lower(): v for k, v in given.items()} if isinstance(given, dict) else {}
         start, end, speaker = (row.get(key) for key in Turn._fields)
@@ -207,9 +249,10 @@ def _from_json(text: str, name: str) -> Recordings:
                 f'{name}, turn {number}: expected {{"start": 1.5, "end": 4, "speaker": "Ann"}}, '
                 f"but found {excerpt(json.dumps(given))}."
             )
-        id = str(row.get("id") or _id_of(str(row.get("path") or name)))
-        recordings[id].append(_turn(f"{name}, turn {number}", start, end, speaker))
-    return dict(recordings)
+        where, id = f"{name}, turn {number}", "" if row.get("id") is None else str(row["id"])
+        file = next(filter(None, map(row.get, _FILE_COLUMNS)), "")
+        rows.append(_Row(id, str(file), where, _turn(where, start, end, speaker)))
+    return _by_recording(rows, name)
 
 
 def _from_csv(text: str, name: str) -> Recordings:
@@ -217,23 +260,66 @@ def _from_csv(text: str, name: str) -> Recordings:
     if not has_end and not has_header(text, ["start", "duration", "speaker"]):
         raise ValueError(f"{name} has no column called end or duration. Add one.")
     columns = ["start", "end" if has_end else "duration", "speaker"]
-    rows = dict(named_columns(text, name, columns, ["id"]))
+    table, rows = dict(named_columns(text, name, columns, ["id", *_FILE_COLUMNS])), []
+    times = seconds_in({line: cells[:2] for line, cells in table.items()})
+    for (line, cells), (start, other) in zip(table.items(), times, strict=True):
+        speaker, id, *files = map(as_typed, cells[2:])
+        turn = _turn(line.where, start, other if has_end else round(start + other, 9), speaker)
+        rows.append(_Row(id, next(filter(None, files), ""), line.where, turn))
+    return _by_recording(rows, name)
+
+
+def _by_recording(rows: list[_Row], name: str) -> Recordings:
+    """A row's recording is its id, or else its file. An id may only be the row's own number."""
+    files = {row.file: PureWindowsPath(row.file) for row in rows if row.file}
+    stems = Counter(path.stem for path in set(files.values()))
+    ids = {
+        file: one_word(
+            path.stem if stems[path.stem] == 1 else "_".join(path.parts[bool(path.anchor) :])
+        )
+        for file, path in files.items()
+    }
+    is_numbered = _are_distinct_numbers(rows) and (bool(files) or _are_one_recording(rows))
+    # One id on several files is a number that starts again in each, or else names something else.
+    pairs = {(row.id, files[row.file]) for row in rows if row.id and row.file}
+    is_numbered |= len(pairs) > len(dict(pairs))
+    found = [(("" if is_numbered else row.id) or ids.get(row.file, ""), row) for row in rows]
+
     recordings = defaultdict(list)
-    times = seconds_in({line: cells[:2] for line, cells in rows.items()})
-    for (line, cells), (start, other) in zip(rows.items(), times, strict=True):
-        speaker, id = map(as_typed, cells[2:])
-        end = other if has_end else round(start + other, 9)
-        recordings[id].append(_turn(line.where, start, end, speaker))
+    for id, row in found:
+        recordings[id].append(row.turn)
     if "" in recordings and len(recordings) > 1:
-        line = next(line for line, cells in rows.items() if not cells[3])
         if len(recordings) > 2:
-            raise ValueError(f"{line.where}: the id is empty. Say which recording the turn is in.")
-        return {max(recordings): sorted(turn for own in recordings.values() for turn in own)}
+            where = next(row.where for id, row in found if not id)
+            raise ValueError(f"{where}: the id is empty. Say which recording the turn is in.")
+        return {max(recordings): sorted(row.turn for row in rows)}
     return {id or _id_of(name): turns for id, turns in recordings.items()}
 
 
-def _from_audacity(text: str, name: str) -> Recordings:
-    """A line that begins with a backslash has the frequencies of the label above it."""
+def _are_distinct_numbers(rows: list[_Row]) -> bool:
+    return len(rows) == len({row.id for row in rows if row.id.isdecimal()}) > 1
+
+
+def _are_one_recording(rows: list[_Row]) -> bool:
+    """Turns follow one another, but recordings of one turn each all have speech at some moment."""
+    turns = [row.turn for row in sorted(rows, key=lambda row: int(row.id))]
+    if max(turn.start for turn in turns) < min(turn.end for turn in turns):
+        return False
+    numbers = sorted(int(row.id) for row in rows)
+    is_count = numbers[0] <= 1 and numbers[-1] - numbers[0] < len(rows)
+    if is_count or all(a.start <= b.start for a, b in itertools.pairwise(turns)):
+        return True
+    raise ValueError(
+        f"{rows[0].where}: each turn has a number of its own as its id. If those number the rows, "
+        "remove them. If they name recordings, call them file, and not id."
+    )
+
+
+def _from_audacity(text: str, name: str, unnamed: str | None = None) -> Recordings:
+    """A line that begins with a backslash has the frequencies of the label above it.
+
+    A label without a text is refused, unless `unnamed` gives it one.
+    """
 
     def might_be_row(row: str) -> bool:
         return any(map(is_number, _label_cells(row)[:2]))
@@ -245,6 +331,7 @@ def _from_audacity(text: str, name: str) -> Recordings:
     )
     rows = {line: _label_cells(line.text) for line in below_heading(lines, might_be_row)}
     for line, cells in rows.items():
+        cells += [unnamed] if unnamed and len(cells) == 2 else []
         if len(cells) != 3:
             raise ValueError(
                 f"{line.where}: expected a start, an end and a speaker, with tabs between them, "
