@@ -1,8 +1,10 @@
 """The diarization error rate, and the Jaccard error rate."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,21 +68,21 @@ def der(
     wanted = None if regions is None else _checked(regions)
 
     # Nothing changes between one edge and the next, so the times are exact.
-    edges = np.unique(
-        [t for spans in (*truths, *guesses, collars, wanted or []) for span in spans for t in span]
-    )
+    everything = *truths, *guesses, collars, wanted or []
+    edges = np.unique([t for spans in everything for span in spans for t in span])
     truth, guess = _cover(edges, truths), _cover(edges, guesses)
     n_true, n_guessed = truth.sum(axis=0), guess.sum(axis=0)
-    seconds = np.diff(edges) * (_cover(edges, [collars])[0] == 0)
+    seconds = np.diff(edges) * (_cover(edges, [collars]).sum(axis=0) == 0)
     if wanted is not None:
-        seconds *= _cover(edges, [wanted])[0] > 0
+        seconds *= _cover(edges, [wanted]).sum(axis=0) > 0
     if skip_overlap:
         seconds *= n_true < 2
 
-    rows, columns = linear_sum_assignment((truth * seconds) @ guess.T, maximize=True)
-    n_right = np.minimum(truth[rows], guess[columns]).sum(axis=0)
-    both = ((truth[rows] > 0) & (guess[columns] > 0)) @ seconds
-    either = ((truth[rows] > 0) | (guess[columns] > 0)) @ seconds
+    shared = (truth.multiply(seconds) @ guess.T).toarray()
+    rows, columns = linear_sum_assignment(shared, maximize=True)
+    right = truth[rows].minimum(guess[columns])
+    n_right, both = right.sum(axis=0), right.sign() @ seconds
+    either = truth[rows].maximum(guess[columns]).sign() @ seconds
     n_speakers = int((truth @ seconds > _MIN_SECONDS).sum())
     return Errors(
         speech=float(seconds @ n_true),
@@ -108,10 +110,16 @@ def _checked(spans: Iterable[tuple[float, float]]) -> _Spans:
     return kept
 
 
-def _cover(edges: NDArray[np.float64], groups: Sequence[_Spans]) -> NDArray[np.int64]:
-    """(groups, edges - 1): how many of each group's spans cover each stretch between edges."""
-    steps = np.zeros((len(groups), len(edges)), np.int64)
-    for row, spans in zip(steps, groups, strict=True):
-        np.add.at(row, edges.searchsorted([start for start, _ in spans]), 1)
-        np.add.at(row, edges.searchsorted([end for _, end in spans]), -1)
-    return steps.cumsum(axis=1)[:, :-1]
+def _cover(edges: NDArray[np.float64], groups: Sequence[_Spans]) -> Any:
+    """(groups, edges - 1): how many of each group's spans cover each stretch between edges.
+
+    It is sparse, since few of many speakers talk at any moment.
+    """
+    from scipy.sparse import csr_array
+
+    firsts, stops = edges.searchsorted(np.reshape([*itertools.chain(*groups)], (-1, 2))).T
+    counts = stops - firsts
+    rows = np.arange(len(groups)).repeat(np.array(list(map(len, groups)), int)).repeat(counts)
+    columns = np.arange(counts.sum()) + (stops - counts.cumsum()).repeat(counts)
+    shape = len(groups), max(len(edges) - 1, 0)
+    return csr_array((np.ones(len(rows)), (rows, columns)), shape)

@@ -1,5 +1,7 @@
 """The scorer, against pyannote.metrics and by hand."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from pyannote.core import Annotation, Segment, Timeline
@@ -109,3 +111,15 @@ def test_the_command_says_when_recordings_do_not_match(score):
     ]:
         assert (failed.returncode, failed.stdout) == (1, "")
         assert cause in failed.stderr
+
+
+def test_thousands_of_speakers_need_little_memory():
+    reference = [Turn(3 * k, 3 * k + 2, f"s{k % 2000}") for k in range(6000)]
+    system = [Turn(start + 0.5, end, f"other {who}") for start, end, who in reference]
+    der(reference[:1], system[:1])  # For its imports.
+    tracemalloc.start()
+    try:
+        assert der(reference, system, collar=0).rate == 0.25
+        assert tracemalloc.get_traced_memory()[1] < 120e6  # One dense table would be 290 MB.
+    finally:
+        tracemalloc.stop()
