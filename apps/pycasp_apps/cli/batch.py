@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 
 _FILES_WORTH_WORKERS = 16  # They take about a second to start.
+_RESULT_ENDINGS = {
+    *("rttm", "json", "csv", "tsv", "txt", "textgrid", "eaf", "srt", "vtt"),
+    *("wav", "flac", "mp3", "ogg", "png"),
+}
 
 files_from_option = click.option(
     "--files-from",
@@ -156,6 +160,19 @@ def _listed(name: str) -> list[str]:
 def names_a_file(path: Path) -> bool:
     """For an option that takes a file or a folder, either of which may not exist yet."""
     return bool(path.suffix) and not path.is_dir()
+
+
+def names_a_result(path: Path) -> bool:
+    """Whether it has the ending of a result. A folder such as out.v2 or 2024.05 does not."""
+    return names_a_file(path) and path.suffix.lower().removeprefix(".") in _RESULT_ENDINGS
+
+
+def only_a_folder(
+    context: click.Context, option: click.Parameter, path: Path | None
+) -> Path | None:
+    if path is not None and names_a_result(path):
+        raise click.BadParameter(f"give a folder. {path} looks like the name of one file.")
+    return path
 
 
 def check_plot(plot: Path, n_inputs: int) -> None:

@@ -1,11 +1,13 @@
 """What the commands share: common options, and how results and faults are printed."""
 
 import os
+import signal
 import sys
+import threading
 import unicodedata
 import warnings
-from collections.abc import Container, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Container, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -65,7 +67,7 @@ class Command(click.Command):
         self.params += configuration_options()
 
     def invoke(self, ctx: click.Context) -> Any:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _tidy_when_terminated():
             warnings.simplefilter("always", pycasp.PyCASPWarning)
             warnings.showwarning = lambda message, *_, **__: warn(str(message))
             try:
@@ -77,6 +79,30 @@ class Command(click.Command):
                 raise click.ClickException(_harmless(explain(error))) from error
             except click.UsageError as error:
                 raise click.UsageError(_harmless(error.format_message()), ctx) from error
+
+
+@contextmanager
+def _tidy_when_terminated() -> Iterator[None]:
+    """SIGTERM and SIGHUP still end the process, but only once half-written files are removed."""
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
+        raise SystemExit(128 + number)
+
+    names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        for number in received:
+            signal.raise_signal(number)
 
 
 def warn(message: str) -> None:

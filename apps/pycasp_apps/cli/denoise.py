@@ -34,7 +34,7 @@ def denoise(source: Path, destination: Path, reduction: float, force: bool) -> N
     if destination.suffix.lower() not in audio_files.FORMATS:
         raise click.UsageError(f"OUT must end in one of {', '.join(audio_files.FORMATS)}.")
     check_places([(source, destination)], [source])
-    (results := Results(force=force)).claim([destination])
+    (results := Results(force=force)).claim([destination], {destination: source})
 
     sound = audio_files.read(source)
     blocks = wiener.denoise(sound.blocks, sound.rate, reduction)

@@ -5,9 +5,15 @@ from typing import Any
 
 import click
 
-from pycasp_apps.cli.batch import check_plot, files_from_option, find_inputs, runner_options
+from pycasp_apps.cli.batch import (
+    check_plot,
+    files_from_option,
+    find_inputs,
+    names_a_result,
+    runner_options,
+)
 from pycasp_apps.cli.common import Command, false_accept_option, force_option, is_given
-from pycasp_apps.cli.turns import FORMATS, TRANSCRIPT_FORMATS
+from pycasp_apps.cli.turns import FORMATS, TRANSCRIPT_FORMATS, format_for
 from pycasp_apps.common.turn_files import FOR_ONE_RECORDING
 
 _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
@@ -26,7 +32,11 @@ def _channels(context: click.Context, option: click.Parameter, value: str) -> st
 @click.argument("files", metavar="FILE...", nargs=-1)
 @files_from_option
 @click.option(
-    "-o", "--output", metavar="DIR", type=Path, help="Write DIR/<name>.<format> for each file."
+    "-o",
+    "--output",
+    metavar="DIR|FILE",
+    type=Path,
+    help="Write DIR/<name>.<format> for each recording, or FILE for a single one.",
 )
 @click.option("--speakers", **_COUNT, help="How many people speak, if known.")
 @click.option("--min-speakers", **_COUNT, help="At least this many speak.")
@@ -119,6 +129,9 @@ def diarize(
       arecord -f S16_LE -r 16000 | pycasp diarize --live -
     """
     _check_counts(options["speakers"], options["min_speakers"], options["max_speakers"])
+    is_one_file = output is not None and names_a_result(output)
+    if output is not None and is_one_file:
+        format = format or format_for(output, transcript)
     _check_format(format, transcript)
     running = {name: options.pop(name) for name in ("runner", "workers", "timeout")}
     if known is None and is_given("false_accept"):
@@ -139,6 +152,11 @@ def diarize(
     inputs, others = (inputs[:1], inputs[1:]) if together else (inputs, [])
     if others and any(file.uri for file in [*inputs, *others]):
         raise click.UsageError("--together needs files on a disk, and not in HDFS.")
+    if is_one_file and len(inputs) > 1:
+        raise click.UsageError(
+            f"{len(inputs)} recordings cannot share the file {output}. Give -o a folder, or leave "
+            "it out and redirect standard output."
+        )
     if (transcript or format in FOR_ONE_RECORDING) and output is None and len(inputs) > 1:
         several = "transcripts" if transcript else f"{format} files"
         raise click.UsageError(f"Several {several} cannot share standard output. Add -o DIR.")
@@ -161,7 +179,7 @@ def diarize(
         options=options,
         force=force,
     )
-    if failure_list is None and output is not None and (running["runner"] or resume):
+    if failure_list is None and output and not is_one_file and (running["runner"] or resume):
         failure_list = output / FAILURE_LIST
     files_left = run.unfinished() if resume else inputs
     run.claim(files_left, None if files_from is None else Path(files_from), failure_list)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from pycasp import Turn, format_rttm
-from pycasp_apps.cli.batch import Input, finish, mirrored, picture, start_batch
+from pycasp_apps.cli.batch import Input, finish, mirrored, names_a_result, picture, start_batch
 from pycasp_apps.cli.common import (
     emit,
     open_verifier,
@@ -22,7 +23,7 @@ from pycasp_apps.cli.results import Results, check_places, is_earlier_list, writ
 from pycasp_apps.common.ids import recording_ids, speaker_ids
 from pycasp_apps.common.stamps import content, fingerprint, stamps
 from pycasp_apps.common.text import json_array
-from pycasp_apps.common.turn_files import ENDINGS, format_turns, json_rows
+from pycasp_apps.common.turn_files import ENDINGS, format_turns, json_rows, turns_beside
 from pycasp_apps.diarization import diarize
 from pycasp_apps.diarization.diarizer import keeping_samples, prepare_map
 from pycasp_apps.speech.frames import RATE
@@ -129,8 +130,24 @@ class Run:
             read.append(files_from)
         written = [(str(file.path), path) for file in self._ids for path in self._paths(file)]
         check_places(written + ([("the failures", failure_list)] if failure_list else []), read)
-        wanted = [path for file in files for path in self._paths(file)]
-        self._results.claim([*wanted, *filter(None, [failure_list])])
+        wanted = {path: file.source for file in files for path in self._paths(file)}
+        self._results.claim([*wanted, *filter(None, [failure_list])], wanted)
+        for file in files if self._transcripts else ():
+            self._point_to_corrections(file)
+
+    def _point_to_corrections(self, file: Input) -> None:
+        """Diarizing again would not use turns that someone has made or corrected."""
+        request, places = self._requests[file], [] if file.uri else [file.path]
+        if not isinstance(request, Request):
+            return
+        if self._output and not names_a_result(self._output):
+            places.append(mirrored(file, self._output, "rttm"))
+        for path in (path for place in places for path in turns_beside(place)):
+            if path != request.transcript and not self._results.is_ours(path):
+                options = "--transcript", request.transcript, "--recording", file.source
+                command = shlex.join(map(str, ["pycasp", "convert", path, "OUTPUT", *options]))
+                warn(f"The turns in {path} are not used. To label with them, run: {command}")
+                return
 
     def execute(self, files: Sequence[Input], failure_list: Path | None, **where: Any) -> None:
         """Diarize these recordings, and write their results."""
@@ -219,7 +236,10 @@ class Run:
             return json_array([row for rows in parts for row in rows])
         recordings = {self._ids[file]: turns for file, turns in results.items()}
         if self._format not in (None, "rttm"):
-            return format_turns(recordings, self._format, {self._ids[f]: f.source for f in results})
+            media, path = {self._ids[f]: f.source for f in results}, None
+            if len(results) == 1:
+                path = self._destination(*results)
+            return format_turns(recordings, self._format, media, path and path.parent)
         ((recording, turns),) = recordings.items()
         # With everyone enrolled, so that a name becomes the same word in every recording.
         enrolled = self._verifier.voiceprints if self._verifier else ()
@@ -233,6 +253,8 @@ class Run:
         return list(filter(None, [self._destination(file), self._picture(file)]))
 
     def _destination(self, file: Input) -> Path | None:
+        if self._output and names_a_result(self._output):
+            return self._output
         ending = self._format or self._endings.get(file, "rttm")
         ending = ENDINGS.get(ending, ending).removeprefix(".")
         return self._output and mirrored(file, self._output, ending)

@@ -15,6 +15,7 @@ from pycasp_apps.cli.batch import (
     find_inputs,
     finish,
     mirrored,
+    only_a_folder,
     picture,
     runner_options,
     start_quick_batch,
@@ -50,7 +51,12 @@ Row = dict[str, Any]
     help="txt (default), json, or vtt, which is the timeline as WebVTT captions.",
 )
 @click.option(
-    "-o", "--output", metavar="DIR", type=Path, help="Write DIR/<name>.<format> for each file."
+    "-o",
+    "--output",
+    metavar="DIR",
+    type=Path,
+    callback=only_a_folder,
+    help="Write DIR/<name>.<format> for each file.",
 )
 @click.option(
     "--plot",
@@ -111,7 +117,8 @@ def detect(
         *map(Path, filter(None, [files_from])),
     ]
     check_places(written, read)
-    (results := Results(force=force)).claim([path for _, path in written])
+    about = {path: source for source, path in written}
+    (results := Results(force=force)).claim([*about], about)
 
     batch, printed = start_quick_batch(len(inputs), **where), list[Row]()
     how: dict[str, Any] = {"model": trained, "threshold": threshold, "with_times": timeline}

@@ -1,12 +1,14 @@
 """Result files, which replace only what PyCASP wrote and nobody has changed since.
 
 Each folder of results has a hidden ledger, with a line for each file that was written there. A line
-holds three digests: of the file's name, of its content, and of its recipe, which is all that it was
-made from. The line is added before the file appears, so a kill leaves no result without one.
+holds digests: of the file's name, of its content, of its recipe, which is all that it was made
+from, and since format 2 of the recording that it is about. The line is added before the file
+appears, so a kill leaves no result without one.
 """
 
 import contextlib
 import errno
+import functools
 import hashlib
 import os
 import sys
@@ -20,12 +22,12 @@ import click
 
 from pycasp_apps.cli.batch import Input, cause
 from pycasp_apps.cli.common import encoded, tell
-from pycasp_apps.common.files import replacing
-from pycasp_apps.common.stamps import digest
+from pycasp_apps.common.files import is_hdfs, replacing
+from pycasp_apps.common.stamps import content, digest, stamp
 
 LEDGER = ".pycasp-results"
 
-_TITLE = "# Format 1. Digests of the results here, by which PyCASP knows those that it may replace."
+_TITLE = "# Format 2. Digests of the results here, by which PyCASP knows those that it may replace."
 _FILES_NAMED = 10
 
 
@@ -34,9 +36,35 @@ FAILURE_LIST = "failures.list"
 _LIST_TITLE = "# Files on which pycasp failed. Give this list to --files-from to try them again.\n"
 
 
+class Origin(NamedTuple):
+    """Digests that tell which recording a result is about. "-" is one that is not known."""
+
+    place: str = "-"
+    """Of its path without the ending, which its turns and transcripts share."""
+    path: str = "-"
+    sound: str = "-"
+    """Of its content, so that it may be moved."""
+
+    def may_be(self, other: "Origin") -> bool:
+        if "-" in (self.place, other.place) or self.sound == other.sound != "-":
+            return True
+        return self.place == other.place and (
+            self.path == other.path or "-" in (self.path, other.path)
+        )
+
+
 class Entry(NamedTuple):
     content: str
     recipe: str
+    origin: Origin
+
+
+def origin_of(recording: Path | str) -> Origin:
+    """A path, or a URI in HDFS."""
+    is_on_disk = not is_hdfs(recording)
+    path = Path(_identity(Path(recording)) if is_on_disk else recording)
+    sound = content(path, stamp(path)) if is_on_disk and path.is_file() else None
+    return Origin(_name_digest(path.with_suffix("")), _name_digest(path), sound or "-")
 
 
 class Results:
@@ -45,18 +73,34 @@ class Results:
     def __init__(self, *, force: bool) -> None:
         self._force = force
         self._ledgers: dict[Path, defaultdict[str, list[Entry]]] = {}
+        self._sources: dict[Path, Path | str | Origin] = {}
+        self._origin_of = functools.cache(origin_of)
 
-    def claim(self, paths: Sequence[Path]) -> None:
-        """Make their folders, unless writing them would lose anything."""
-        if taken := [str(path) for path in paths if not self._may_replace(path)]:
-            more = f", and {len(taken) - _FILES_NAMED} more" * (len(taken) > _FILES_NAMED)
+    def claim(
+        self, paths: Sequence[Path], recordings: Mapping[Path, Path | str | Origin] = {}
+    ) -> None:
+        """Make their folders, unless writing them would lose anything.
+
+        `recordings` gives the recording that each is about, if it is about one.
+        """
+        self._sources |= recordings
+        if taken := [path for path in paths if not self._may_replace(path)]:
+            edited = [path for path in taken if not self.is_ours(path)]
+            what = "what PyCASP did not write, or what has been changed since"
+            named = [str(path) for path in edited or taken]
+            more = f", and {len(named) - _FILES_NAMED} more" * (len(named) > _FILES_NAMED)
             raise click.UsageError(
-                f"Nothing was done, since it would replace what PyCASP did not write, or what has "
-                f"been changed since: {', '.join(taken[:_FILES_NAMED])}{more}. Write somewhere "
-                "else, or add --force."
+                "Nothing was done, since it would replace "
+                f"{what if edited else 'the results of another recording'}: "
+                f"{', '.join(named[:_FILES_NAMED])}{more}. Write somewhere else, or add --force."
             )
         for folder in {path.parent for path in paths}:
             folder.mkdir(parents=True, exist_ok=True)
+
+    def origin_of_turns(self, file: Path) -> Origin:
+        """What PyCASP made them from, if it did. Otherwise the recording is taken to lie beside."""
+        known = [each.origin for each in self._entries(file) if each.origin != Origin()]
+        return known[-1] if known else self._origin_of(file)._replace(path="-")
 
     def are_finished(self, paths: Sequence[Path], recipe: Callable[[], str | None]) -> bool:
         """Whether this recipe made them all. One that was corrected afterwards still counts."""
@@ -68,7 +112,7 @@ class Results:
             if not any(entry.content == found for entry in entries) and not self._force:
                 corrected.append(path)
                 found = entries[-1].content
-            if (found, wanted) not in entries:
+            if not any(entry[:2] == (found, wanted) for entry in entries):
                 return False
         for path in corrected:
             tell(f"Keeping {path}, which has been changed since it was written.")
@@ -85,7 +129,7 @@ class Results:
                     cause = "It was changed during the run, and is left as it is"
                     raise FileExistsError(errno.EEXIST, cause)
                 file.flush()
-                self._enter(path, Entry(digest(file.name), recipe or "-"))
+                self._enter(path, Entry(digest(file.name), recipe or "-", self._origin(path)))
 
     def write(self, path: Path, text: str, recipe: str | None = None) -> None:
         with self.writing(path, recipe) as file:
@@ -96,12 +140,32 @@ class Results:
         if self.is_ours(path):
             path.unlink()
 
-    def _may_replace(self, path: Path) -> bool:
-        return self._force or not path.is_file() or not path.stat().st_size or self.is_ours(path)
+    def earlier(self, folder: Path, recording: Path, prefix: str) -> Iterator[tuple[Path, str]]:
+        """The unchanged results of a recording whose names begin so, each with its recipe."""
+        for path in sorted(folder.iterdir()):
+            for entry in self._matching(path)[-1:] if path.name.startswith(prefix) else ():
+                if entry.origin != Origin() and entry.origin.may_be(self._origin_of(recording)):
+                    yield path, entry.recipe
 
     def is_ours(self, path: Path) -> bool:
-        contents = [entry.content for entry in self._entries(path)]
-        return bool(contents) and path.is_file() and digest(path) in contents
+        return bool(self._matching(path))
+
+    def _may_replace(self, path: Path) -> bool:
+        if self._force or not path.is_file() or not path.stat().st_size:
+            return True
+        entries = self._matching(path)
+        known = [each.origin for each in entries if each.origin != Origin()]
+        return bool(entries) and (not known or any(map(self._origin(path).may_be, known)))
+
+    def _origin(self, path: Path) -> Origin:
+        source = self._sources.get(path, Origin())
+        return source if isinstance(source, Origin) else self._origin_of(source)
+
+    def _matching(self, path: Path) -> list[Entry]:
+        """The entries that the file's present content has."""
+        entries = self._entries(path)
+        found = digest(path) if entries and path.is_file() else None
+        return [entry for entry in entries if entry.content == found]
 
     def _entries(self, path: Path) -> list[Entry]:
         """The oldest first."""
@@ -110,8 +174,8 @@ class Results:
             ledger = self._ledgers[folder] = defaultdict[str, list[Entry]](list)
             with contextlib.suppress(OSError):
                 for line in (folder / LEDGER).read_text("latin-1").splitlines():
-                    if len(fields := line.split()) == 3:
-                        ledger[fields[0]].append(Entry(*fields[1:]))
+                    if len(fields := line.split()) in (3, 6):
+                        ledger[fields[0]].append(Entry(fields[1], fields[2], Origin(*fields[3:])))
         return self._ledgers[folder][name]
 
     def _enter(self, path: Path, entry: Entry) -> None:
@@ -119,7 +183,8 @@ class Results:
         if (entries := self._entries(path))[-1:] != [entry]:
             with (folder / LEDGER).open("a", encoding="ascii") as ledger:
                 # After a line end, so that a line which was cut short spoils no other.
-                ledger.write(f"{'' if ledger.tell() else _TITLE}\n{name} {' '.join(entry)}")
+                line = " ".join([name, entry.content, entry.recipe, *entry.origin])
+                ledger.write(f"{'' if ledger.tell() else _TITLE}\n{line}")
             entries.append(entry)
 
 
@@ -150,7 +215,11 @@ def check_places(outputs: Iterable[tuple[object, Path]], inputs: Iterable[Path])
 def _place(path: Path) -> tuple[Path, str]:
     """The folder that a file really lies in, and the digest of its name."""
     real = Path(os.path.realpath(path))
-    return real.parent, hashlib.sha256(os.fsencode(Path(_identity(real)).name)).hexdigest()[:32]
+    return real.parent, _name_digest(Path(_identity(real)).name)
+
+
+def _name_digest(name: Path | str) -> str:
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
 
 
 def _identity(path: Path) -> str:

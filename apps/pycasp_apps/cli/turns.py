@@ -3,23 +3,26 @@
 import contextlib
 import difflib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 import pycasp
-from pycasp_apps.cli.batch import names_a_file
+from pycasp_apps.cli.batch import Input, finish, mirrored, names_a_file, only_a_folder, start_batch
 from pycasp_apps.cli.common import Command, aligned, emit, force_option, tell, warn
+from pycasp_apps.cli.companions import TranscriptFinder
 from pycasp_apps.cli.results import Results, check_places
+from pycasp_apps.common.stamps import fingerprint
 from pycasp_apps.common.text import csv_table, json_array
 from pycasp_apps.common.turn_files import (
     ENDINGS,
     Recordings,
     format_named_by,
     format_turns,
+    id_of,
     turn_files,
     turns_of,
 )
@@ -46,7 +49,10 @@ FORMATS = list(dict.fromkeys([*ENDINGS, *TRANSCRIPT_FORMATS]))
     help="Rename a speaker. Two who get one name are merged. It can be repeated.",
 )
 @click.option(
-    "--transcript", metavar="FILE", type=Path, help="Write this transcript with the speakers."
+    "--transcript",
+    metavar="FILE|DIR",
+    type=Path,
+    help="Write this transcript with the speakers. A folder's are matched by name.",
 )
 @click.option(
     "--recording",
@@ -72,55 +78,79 @@ def convert(
     \b
       pycasp convert talk.rttm talk.TextGrid --rename speaker_1="Ann Lee"
       pycasp convert talk.rttm named.srt --transcript talk.json
+      pycasp convert corrected named --transcript transcripts --format txt
     """
-    from pycasp_apps.common.turn_files import id_of
-    from pycasp_apps.diarization.cutting import file_name
-
     is_printed = str(destination) == "-"
     is_file = (
         is_printed or names_a_file(destination) or (destination.exists() ^ destination.is_dir())
     )
-    format = _format(format, destination if is_file else Path(), transcript)
-    recordings = _recordings([source])
+    format = format_for(destination if is_file else Path(), transcript, format)
+    found, results = _found([source]), Results(force=force)
+    recordings = {name: each.turns for name, each in found.items()}
     if recording is not None:
         id = id_of(recording, recordings, source)
         recordings = {id: recordings.get(id, [])}
     recordings = _renamed(recordings, rename)
-
-    def text_of(some: Recordings) -> str:
-        if transcript is None:
-            return format_turns(
-                some, format or "rttm", dict.fromkeys(some, recording) if recording else {}
-            )
-        from pycasp_apps.transcripts import Transcript
-
-        turns = next(iter(some.values()), [])
-        return Transcript(transcript).label(turns, format=format, recording=recording)
-
-    if transcript is not None and (len(recordings) > 1 or not is_file):
+    if transcript is not None and is_file and len(recordings) > 1:
         raise click.UsageError(
-            "A transcript goes with one recording, and into one file. Name OUTPUT with its ending, "
-            "and pick among several recordings with --recording."
+            "Several transcripts cannot share one file. Give a folder as OUTPUT, or pick one "
+            "recording with --recording."
         )
+
+    groups = [recordings] if is_file else [{name: own} for name, own in recordings.items()]
+    sources = [
+        found.get(next(iter(some), ""), _Found(source, Path(source.name), "", []))
+        for some in groups
+    ]
+    inputs = [
+        Input(recording, Path(recording.name)) if recording else x.as_input() for x in sources
+    ]
+    finder = transcript and TranscriptFinder(transcript, inputs, results)
+
+    # In a folder of transcripts, one that fails does not stop the others.
+    batch, texts, origins = start_batch(1), list[tuple[object, Path, str]](), {}
+    read = [source, recording, *(each.file for each in found.values())]
+    for some, each, file in zip(groups, sources, inputs, strict=True):
+        with batch.attempt(each.file) if finder and not is_file else contextlib.nullcontext():
+            if finder:
+                from pycasp_apps.transcripts import Transcript
+
+                read += finder.matches(file)
+                words, turns = Transcript(finder.best(file)), next(iter(some.values()), [])
+                path = (
+                    destination if is_file else mirrored(file, destination, format or words.format)
+                )
+                text = words.label(turns, format=format, recording=recording)
+            else:
+                path = (
+                    destination if is_file else destination / _file_name(next(iter(some)), format)
+                )
+                media = dict.fromkeys(some, recording) if recording else {}
+                text = format_turns(
+                    some, format or "rttm", media, None if is_printed else path.parent
+                )
+            texts.append((next(iter(some), source), path, text))
+            origins[path] = recording or results.origin_of_turns(
+                each.file if len(some) == 1 else source
+            )
     if is_printed:
-        emit(text_of(recordings))
+        emit(texts[0][2])
         return
-    parts = [(destination, recordings)]
-    if not is_file:
-        ending = ENDINGS[format or "rttm"]
-        parts = [
-            (destination / f"{file_name(id)}{ending}", {id: t}) for id, t in recordings.items()
-        ]
-    inputs = [*(turn_files(source) if source.is_dir() else [source]), transcript, recording]
-    check_places([(next(iter(some), source), path) for path, some in parts], filter(None, inputs))
-    texts = {path: text_of(some) for path, some in parts}
-    (results := Results(force=force)).claim(list(texts))
-    for path, text in texts.items():
+    check_places([each[:2] for each in texts], filter(None, read))
+    results.claim(list(origins), origins)
+    for _, path, text in texts:
         results.write(path, text)
+    finish(batch)
 
 
-def _format(given: str | None, output: Path, transcript: Path | None) -> str | None:
-    """None is RTTM, or a transcript's own format."""
+def _file_name(id: str, format: str | None) -> str:
+    from pycasp_apps.diarization.cutting import file_name
+
+    return f"{file_name(id)}{ENDINGS[format or 'rttm']}"
+
+
+def format_for(output: Path, transcript: Path | None, given: str | None = None) -> str | None:
+    """The format that is given, or else the ending's. None is RTTM, or a transcript's own."""
     if transcript is not None:
         format = given or output.suffix.lower().removeprefix(".") or None
         if format not in (*TRANSCRIPT_FORMATS, None):
@@ -160,26 +190,48 @@ def _renamed(recordings: Recordings, pairs: Sequence[str]) -> Recordings:
     return result
 
 
-def _recordings(paths: Sequence[Path]) -> Recordings:
-    """Of files and folders. An id that two files have is told apart by their paths."""
-    found = [
-        (file.relative_to(path).with_name(id.replace("/", "_")), file, id, turns)
-        for path in dict.fromkeys(paths)
-        if path.is_dir()
-        for file, recordings in turn_files(path).items()
-        for id, turns in recordings.items()
-    ] + [
-        (path, path, id, turns)
-        for path in dict.fromkeys(paths)
-        if not path.is_dir()
-        for id, turns in pycasp.read_turns(path).items()
-    ]
-    counts, result = Counter(id for *_, id, _ in found), Recordings()
-    for place, file, id, turns in found:
-        if (name := id if counts[id] == 1 else place.as_posix()) in result:
-            raise ValueError(f"{file} has turns for {id}, as another file does. Leave one out.")
-        result[name] = turns
+class _Found(NamedTuple):
+    """One recording's turns, and where they are."""
+
+    file: Path
+    relative: Path
+    """The file's place below the folder in which it was found."""
+    id: str
+    turns: list[pycasp.Turn]
+    shares_file: bool = False
+
+    def as_input(self) -> Input:
+        """Named as its recording would be: like its file, unless others are in that too."""
+        name = f"{self.id.replace('/', '_')}.rttm" if self.shares_file else self.file.name
+        return Input(self.file.parent / name, self.relative.parent / name)
+
+
+def _found(paths: Sequence[Path]) -> dict[str, _Found]:
+    """In files and folders, by id. An id that two files have is told apart by their paths."""
+    found = []
+    for path in dict.fromkeys(paths):
+        files = turn_files(path) if path.is_dir() else {path: pycasp.read_turns(path)}
+        for file, recordings in files.items():
+            relative = file.relative_to(path if path.is_dir() else path.parent)
+            for id, turns in recordings.items():
+                place = _place_of(id, relative) if path.is_dir() else path.as_posix()
+                found.append((place, _Found(file, relative, id, turns, len(recordings) > 1)))
+    counts, result = Counter(each.id for _, each in found), dict[str, _Found]()
+    for place, each in found:
+        if (name := each.id if counts[each.id] == 1 else place) in result:
+            raise ValueError(
+                f"{each.file} has turns for {each.id}, as another file does. Leave one out."
+            )
+        result[name] = each
     return result
+
+
+def _place_of(id: str, relative: Path) -> str:
+    return (relative.parent / id.replace("/", "_")).as_posix()
+
+
+def _recordings(paths: Sequence[Path]) -> Recordings:
+    return {name: each.turns for name, each in _found(paths).items()}
 
 
 @click.command(cls=Command)
@@ -195,20 +247,29 @@ def stats(paths: tuple[Path, ...], format: str, total: bool) -> None:
     begins while another person speaks, and goes on after they stop.
     """
     from pycasp_apps.diarization.statistics import Talk, talk_by_speaker
+    from pycasp_apps.verification.names import is_anonymous
 
-    talks = {id: talk_by_speaker(turns) for id, turns in _recordings(paths).items()}
+    talks = [
+        (id, speaker, talk)
+        for id, turns in _recordings(paths).items()
+        for speaker, talk in talk_by_speaker(turns).items()
+    ]
+    everyone = defaultdict[str, float](float)
+    for id, _, talk in talks:
+        everyone["all" if total else id] += talk.seconds
     if total:
-        summed: dict[str, Talk] = {}
-        for speaker, talk in (item for own in talks.values() for item in own.items()):
-            summed[speaker] = summed[speaker].plus(talk) if speaker in summed else talk
-        talks = {"all": summed}
+        # Each recording has a speaker_1 of its own, and only a name means one person.
+        summed: dict[tuple[str, str], Talk] = {}
+        for id, speaker, talk in talks:
+            key = id if is_anonymous(speaker) else "all", speaker
+            summed[key] = summed[key].plus(talk) if key in summed else talk
+        talks = [(*key, summed[key]) for key in sorted(summed, key=lambda key: key[0] != "all")]
     columns = ["id", "speaker", "seconds", "share", *Talk._fields[1:]]
     rows: list[list[Any]] = []
-    for id, own in talks.items():
-        everyone = sum(talk.seconds for talk in own.values())
-        for speaker, talk in own.items():
-            seconds, *others = (round(value, 3) for value in talk)
-            rows.append([id, speaker, seconds, round(talk.seconds / everyone, 4), *others])
+    for id, speaker, talk in talks:
+        seconds, *others = (round(value, 3) for value in talk)
+        share = talk.seconds / everyone["all" if total else id]
+        rows.append([id, speaker, seconds, round(share, 4), *others])
     if format == "json":
         emit(json_array([dict(zip(columns, row, strict=True)) for row in rows]))
     elif format == "csv":
@@ -231,7 +292,15 @@ def _clock(seconds: float) -> str:
 @click.command(cls=Command)
 @click.argument("recording", type=Path)
 @click.argument("turns_file", metavar="TURNS", type=Path)
-@click.option("-o", "--output", metavar="DIR", type=Path, required=True, help="Where to write.")
+@click.option(
+    "-o",
+    "--output",
+    metavar="DIR",
+    type=Path,
+    required=True,
+    callback=only_a_folder,
+    help="Where to write.",
+)
 @click.option(
     "--by",
     type=click.Choice(["speaker", "turn"]),
@@ -272,27 +341,46 @@ def cut(
     paths = {name: output / f"{name}.{format}" for name in clips}
     recording.stat()
     check_places(paths.items(), [recording, turns_file])
-    (results := Results(force=force)).claim(list(paths.values()))
+    written = dict.fromkeys(paths.values(), recording)
+    (results := Results(force=force)).claim(list(written), written)
+    of_turns = f"cut:{fingerprint(everyone)}:"
+    recipe = f"{of_turns}{by}:{format}"
 
     tracks = {} if track else cutting.tracks_of(recording, everyone)
-    unwritten = []
+    n_written, late = 0, list[pycasp.Turn]()
     for number in set(tracks.values()) or [track]:
         sound = audio_files.read(recording, number)
 
         @contextlib.contextmanager
         def writer(name: str, like: Any = sound) -> Iterator[Callable[[Any], None]]:
             path = paths[name]
-            with results.writing(path) as file, audio_files.writing(file, path, like) as add:
+            with (
+                results.writing(path, recipe) as file,
+                audio_files.writing(file, path, like) as add,
+            ):
                 yield add
 
         own = {k: c for k, c in clips.items() if tracks.get(c[0].speaker, track) == number}
-        unwritten += cutting.cut(sound, own, writer)
-    tell(f"Wrote {(n := len(clips) - len(unwritten))} file{'s' * (n != 1)} in {output}.")
-    if unwritten:
+        count, beyond = cutting.cut(sound, own, writer)
+        n_written, late = n_written + count, late + beyond
+    tell(f"Wrote {n_written} file{'s' * (n_written != 1)} in {output}.")
+    if late:
         raise ValueError(
-            f"{recording} ends before the turns of {len(unwritten)} more. Check that {turns_file} "
-            "belongs to it."
+            f"{recording} ends before {len(late)} of the turns do, from the one at "
+            f"{_clock(min(late).start)} on. Check that {turns_file} belongs to it."
         )
+
+    stale = [
+        path
+        for path, made in results.earlier(output, recording, cutting.file_name(recording.stem))
+        if path not in written
+        and made.startswith("cut:")
+        and (made == recipe or not made.startswith(of_turns))
+    ]
+    for path in stale:
+        results.remove(path)
+    if stale:
+        tell(f"Removed {len(stale)} that had been cut from other turns of this recording.")
 
 
 @click.command(cls=Command)
@@ -330,8 +418,11 @@ def der(
 
     truth, guess, regions = _recordings([reference]), _recordings([system]), None
     if uem is not None:
-        files = sorted(uem.rglob("*.[uU][eE][mM]")) if uem.is_dir() else [uem]
-        regions = {id: own for file in files for id, own in pycasp.read_uem(file).items()}
+        regions = dict[str, list[tuple[float, float]]]()
+        for file in sorted(uem.rglob("*.[uU][eE][mM]")) if uem.is_dir() else [uem]:
+            for id, own in pycasp.read_uem(file).items():
+                place = _place_of(id, file.relative_to(uem))
+                regions.setdefault(place if place in truth else id, []).extend(own)
     if not any(truth.values()):
         raise ValueError(f"{reference} has no turns, so there is nothing to score against.")
     if guess and truth.keys().isdisjoint(guess):

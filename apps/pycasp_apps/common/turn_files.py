@@ -1,5 +1,6 @@
 """What the applications need of files of turns, besides `read_turns` and `write_turns`."""
 
+import re
 import unicodedata
 import warnings
 from pathlib import Path
@@ -14,6 +15,7 @@ from pycasp.io.turns import (
     format_of,
     format_turns,
     holds_turns,
+    holds_words,
     json_rows,
     media_in,
     parse_turns,
@@ -39,8 +41,13 @@ __all__ = [
     "read_regions",
     "seconds_in",
     "turn_files",
+    "turns_beside",
     "turns_of",
 ]
+
+# The endings that only files of turns have, and those that notes and transcripts have too.
+_OURS, _ANYONES = (".rttm", ".textgrid", ".eaf"), (".txt", ".csv", ".tsv", ".json", ".jsonl")
+_COPY = re.compile(r"(.+)\.copy(\.\d+)?")
 
 
 def turn_files(folder: Path) -> dict[Path, Recordings]:
@@ -50,25 +57,46 @@ def turn_files(folder: Path) -> dict[Path, Recordings]:
 
 
 def any_turn_files(folder: Path) -> dict[Path, Recordings]:
-    """The files of turns in a folder and below it. Transcripts and notes beside them are left out.
+    """The files of turns in a folder and below it. Notes beside them are left out.
 
-    A recording's turns are often there in two formats. Then the newer file is taken.
+    A recording's turns are often there in two formats. Then the newer file is taken. A transcript
+    with speakers, such as talk.words.tsv, is taken only if there is no plain file of turns for it.
     """
+    plain, worded = dict[Path, list[Path]](), list[Path]()
+    for path in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if is_hidden or path.suffix.lower() not in (*_OURS, *_ANYONES) or not path.is_file():
+            continue
+        if path.suffix.lower() in _OURS:
+            plain.setdefault(path.with_suffix(""), []).append(path)
+        elif holds_words(text := read_text(path)):
+            worded.append(path)
+        elif holds_turns(text):
+            plain.setdefault(path.with_suffix(""), []).append(path)
+    has_plain = set(plain)
+    for path in worded:
+        if not has_plain & {base := path.with_suffix(""), base.with_suffix("")}:
+            plain.setdefault(base, []).append(path)
+
     found: dict[Path, Recordings] = {}
-    endings = {ending.lower(): format for format, ending in ENDINGS.items()}
-    paths = (p for p in folder.rglob("*") if p.suffix.lower() in endings and p.is_file())
-    for path in sorted(paths, key=lambda p: (p.with_suffix(""), -p.stat().st_mtime_ns, p)):
-        if any(part.startswith(".") for part in path.relative_to(folder).parts):
-            continue
-        text = read_text(path)
-        if path.suffix.lower() in (".txt", ".csv", ".json") and not holds_turns(text):
-            continue
-        if newer := [other for other in found if other.with_suffix("") == path.with_suffix("")]:
-            message = f"Taking {newer[0]}, and not the older {path.name}."
+    for base, paths in sorted(plain.items()):
+        if (copied := _COPY.fullmatch(base.name)) and base.with_name(copied[1]) in plain:
+            message = f"Leaving out {paths[0]}, which holds edits that conflicted in a review."
             warnings.warn(message, PyCASPWarning, stacklevel=2)
-        else:
-            found[path] = parse_turns(text, str(path))
+            continue
+        newest, *older = sorted(paths, key=lambda path: -path.stat().st_mtime_ns)
+        for path in older:
+            message = f"Taking {newest}, and not the older {path.name}."
+            warnings.warn(message, PyCASPWarning, stacklevel=2)
+        found[newest] = read_turns(newest)
     return found
+
+
+def turns_beside(recording: Path) -> list[Path]:
+    """The files of turns that are named like it, the newest first."""
+    beside = (recording.with_suffix(ending) for ending in ENDINGS.values())
+    found = [path for path in beside if path.is_file() and holds_turns(read_text(path))]
+    return sorted(found, key=lambda path: -path.stat().st_mtime_ns)
 
 
 def turns_of(recording: Path, file: Path) -> list[Turn]:

@@ -20,6 +20,7 @@ Clips = dict[str, list[Turn]]
 Writer = Callable[[str], AbstractContextManager[Callable[[Samples], None]]]
 
 _MAX_NAME_BYTES = 80
+_SLACK_SECONDS = 0.5  # People round the end of the last turn, and codecs differ in their padding.
 
 
 def clips_of(recording: Path, turns: Sequence[Turn], by: str) -> Clips:
@@ -49,8 +50,11 @@ def tracks_of(recording: Path, turns: Sequence[Turn]) -> dict[str, int | None]:
     return tracks
 
 
-def cut(sound: AudioStream, clips: Mapping[str, Sequence[Turn]], writer: Writer) -> list[str]:
-    """Write each clip, whose turns must not overlap. Gives those that the sound ends before.
+def cut(
+    sound: AudioStream, clips: Mapping[str, Sequence[Turn]], writer: Writer
+) -> tuple[int, list[Turn]]:
+    """Write each clip, whose turns must not overlap. Gives how many were written, and the
+    turns that the sound ends before.
 
     A file is open only from its first turn to its last, so there may be any number of them.
     """
@@ -61,7 +65,7 @@ def cut(sound: AudioStream, clips: Mapping[str, Sequence[Turn]], writer: Writer)
             for start, end, _ in turns
         )
     )
-    n_left, unwritten = Counter(name for *_, name in spans), dict.fromkeys(clips)
+    n_left, n_written, seconds = Counter(name for *_, name in spans), 0, 0.0
     files: dict[str, tuple[ExitStack, Callable[[Samples], None]]] = {}
     current: list[tuple[int, int, str]] = []
     with ExitStack() as everything:
@@ -72,13 +76,15 @@ def cut(sound: AudioStream, clips: Mapping[str, Sequence[Turn]], writer: Writer)
                 if name not in files:
                     stack = everything.enter_context(ExitStack())
                     files[name] = stack, stack.enter_context(writer(name))
-                    del unwritten[name]
+                    n_written += 1
                 files[name][1](np.ascontiguousarray(block[max(start - offset, 0) : stop - offset]))
                 n_left[name] -= stop <= offset + len(block)
                 if not n_left[name]:
                     files.pop(name)[0].close()
             current = [span for span in current if span[1] > offset + len(block)]
-    return list(unwritten)
+            seconds = (offset + len(block)) / sound.rate
+    turns = (turn for own in clips.values() for turn in own)
+    return n_written, [t for t in turns if t.start >= seconds or t.end > seconds + _SLACK_SECONDS]
 
 
 def _with_offsets(blocks: Iterable[Samples]) -> Iterator[tuple[int, Samples]]:

@@ -79,6 +79,56 @@ def test_results_are_still_known_after_a_copy_but_not_under_another_name():
     run(DIARIZE, 2)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "diarize {} -o res --method hmm",
+        "diarize {} -o res --method hmm --resume",
+        "diarize {} -o res/a.csv --method hmm",
+        f"events detect {MODEL} {{}} -o res",
+        "denoise {} res/a.wav",
+        "cut {} a.rttm -o res",
+    ],
+)
+@pytest.mark.parametrize("other", ["tue/a.wav", "m/a.flac"])
+def test_a_result_replaces_only_that_of_the_same_recording(line, other):
+    Path("a.rttm").write_text("SPEAKER a 1 0 1 <NA> <NA> x <NA> <NA>\n")
+    write(Path(other), story("knock"))
+    run(line.format("m/a.wav"))
+    before = tree()
+    assert "results of another recording: res/a" in run(line.format(other), 2).stderr
+    assert tree() == before
+    write(Path("m/a.wav"), story("hiss"))  # It may be edited where it is, and then be moved.
+    run(line.format("m/a.wav"))
+    Path("m").rename("moved")
+    run(line.format("moved/a.wav"))
+    run(f"{line.format(other.replace('m/', 'moved/'))} --force")
+
+
+@pytest.mark.parametrize("turns", ["m/a.rttm", "out/a.rttm"])
+def test_diarize_points_to_corrected_turns_and_convert_may_then_replace_its_result(turns):
+    Path("m/a.srt").write_text("00:00,000 --> 00:01,000\nOne")
+    run("diarize m/a.wav -o out --method hmm")
+    labelling = "diarize m/a.wav -o out --method hmm --transcript m/a.srt --format txt"
+    assert run(labelling).stderr == ""
+    Path(turns).write_text("SPEAKER a 1 0 2 <NA> <NA> Ann <NA> <NA>\n")
+    command = run(labelling).stderr.partition("run: pycasp ")[2]
+    run(command.replace("OUTPUT", "out/a.txt"))
+    assert Path("out/a.txt").read_text() == "[00:00] Ann: One\n"
+    Path("a.rttm").write_text("SPEAKER a 1 0 2 <NA> <NA> Bo <NA> <NA>\n")
+    assert "another recording" in run("convert a.rttm out/a.txt --transcript m/a.srt", 2).stderr
+
+
+def test_an_output_with_a_result_s_ending_is_a_file():
+    run("diarize m/a.wav -o out.csv --method hmm")
+    run("diarize m/a.wav -o out.v2 --method hmm")
+    assert Path("out.csv").read_text().startswith("id,start")
+    assert Path("out.v2/a.rttm").is_file()
+    for line in ("diarize m", "cut m/a.wav out.csv", f"events detect {MODEL} m"):
+        assert "folder" in run(f"{line} -o all.rttm", 2).stderr
+    assert not Path("all.rttm").exists()
+
+
 def test_a_result_beside_its_transcript_is_not_taken_for_one():
     for word in ("One", "Two"):
         Path("m/a.srt").write_text(f"00:00,000 --> 00:01,000\n{word}")
@@ -86,11 +136,13 @@ def test_a_result_beside_its_transcript_is_not_taken_for_one():
         assert word in Path("m/a.json").read_text()
 
 
-def test_a_ledger_of_format_1_is_understood():
-    shutil.copy(ROOT / "tests/stored/results-1.ledger", "m/.pycasp-results")
+@pytest.mark.parametrize(("version", "status"), [(1, 0), (2, 2)])
+def test_a_stored_ledger_is_understood(version, status):
+    """The second knows that its result is of another recording."""
+    shutil.copy(ROOT / f"tests/stored/results-{version}.ledger", "m/.pycasp-results")
     Path("m/a.rttm").write_text("SPEAKER a 1 0.000 2.000 <NA> <NA> speaker_None <NA> <NA>\n")
-    run(f"{DIARIZE} --speakers 2")
-    assert "speaker_2" in Path("m/a.rttm").read_text()
+    result = run(f"{DIARIZE} --speakers 2", status)
+    assert ("speaker_2" in Path("m/a.rttm").read_text()) != ("another recording" in result.stderr)
 
 
 def test_a_result_that_is_corrected_during_the_run_is_kept(monkeypatch):

@@ -3,7 +3,9 @@
 import csv
 import json
 import os
+import signal
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ import pycasp
 from pycasp import Turn, read_turns, write_turns
 from pycasp.io.turns import ENDINGS
 from speech_support import RATE, stems, write_tracks
-from support import DEMO, invoke
+from support import DEMO, invoke, python
 
 TURNS = [Turn(0, 4, "a"), Turn(1, 1.5, "b"), Turn(3, 6, "b"), Turn(7, 8, "a"), Turn(7.9, 9, "c")]
 
@@ -96,6 +98,57 @@ def test_diarize_writes_every_format(format, conversation):
         1:2
     ]
     assert float(score[:-1]) < 1
+
+
+def test_a_folder_of_transcripts_is_labelled_from_a_folder_of_turns():
+    for folder, word in [("mon", "One"), ("tue", "Two")]:
+        for top in ("turns", "words"):
+            Path(top, folder).mkdir(parents=True)
+        write_turns(f"turns/{folder}/the call.rttm", {"the_call": [Turn(0, 2, folder)]})
+        Path(f"words/{folder}/the call.en.srt").write_text(f"00:00,000 --> 00:01,000\n{word}")
+    write_turns("turns/alone.csv", {"alone": TURNS})
+    result = invoke("convert", "turns", "out", "--transcript", "words", "--format", "txt")
+    assert (result.exit_code, "no transcript for turns/alone" in result.stderr) == (1, True)
+    assert {str(path): path.read_text() for path in Path("out").rglob("*.txt")} == {
+        "out/mon/the call.txt": "[00:00] mon: One\n",
+        "out/tue/the call.txt": "[00:00] tue: Two\n",
+    }
+
+
+def test_elan_is_given_its_recording_s_path_as_it_is():
+    run("convert", "talk.rttm", "notes/talk.eaf", "--recording", "my é/talk.wav")
+    (link,) = ElementTree.parse("notes/talk.eaf").iter("MEDIA_DESCRIPTOR")
+    assert link.attrib == {
+        "MEDIA_URL": f"file://{Path.cwd()}/my é/talk.wav",
+        "RELATIVE_MEDIA_URL": "../my é/talk.wav",
+        "MIME_TYPE": "audio/x-wav",
+    }
+
+
+def test_a_total_joins_only_names_and_counts_each_recording_once():
+    Path("all").mkdir()
+    turns = [Turn(0, 1, "speaker_1"), Turn(1, 4, "Ann")]
+    rows = [turn._asdict() for turn in turns]
+    write_turns("all/a.rttm", {"a": turns})
+    write_turns("all/a.copy.rttm", {"a": turns})
+    Path("all/a.words.tsv").write_text("0\t1\tAnn\tHello\n")
+    Path("all/b.tsv").write_text("start\tend\tspeaker\n0\t1\tspeaker_1\n1\t4\tAnn\n")
+    Path("all/c.json").write_text(json.dumps([{"scores": {"x": [1]}, **row} for row in rows]))
+    Path("all/d.json").write_text(json.dumps([{**row, "text": "Hello."} for row in rows]))
+    totals = json.loads(run("stats", "all", "--total", "--format", "json"))
+    assert [list(row.values())[:4] for row in totals] == [
+        ["all", "Ann", 12, 0.75],
+        *([id, "speaker_1", 1, 0.0625] for id in "abcd"),
+    ]
+
+
+def test_der_takes_the_regions_of_every_uem_file():
+    Path("uem").mkdir()
+    write_turns("truth.rttm", {"talk": [Turn(0, 20, "a")]})
+    write_turns("guess.rttm", {"talk": [Turn(10, 20, "a")]})
+    for name, region in [("first", "0 10"), ("second", "10 20")]:
+        Path(f"uem/{name}.uem").write_text(f"talk 1 {region}\n")
+    assert "DER           50.00%" in run("der", "truth.rttm", "guess.rttm", "--uem", "uem")
 
 
 def test_stats_by_hand():
@@ -181,8 +234,45 @@ def test_cut_makes_safe_and_distinct_files_of_any_names(sound):
     assert list(clips("clips")) == [f"talk_{name}.flac" for name in expected]
 
 
-def test_cut_fails_if_the_turns_are_of_a_longer_recording(sound):
-    write_turns("long.txt", {"talk": [Turn(9, 12, "a"), Turn(20, 30, "b")]})
+def test_cutting_again_leaves_no_clip_of_turns_that_have_changed(sound):
+    Path("other").mkdir()
+    soundfile.write("other/talk_2.flac", sound((0, 9.5)), 44100)
+    for recording, by in [
+        ("talk.flac", "turn"),
+        ("talk.flac", "speaker"),
+        ("other/talk_2.flac", "speaker"),
+    ]:
+        run("cut", recording, "talk.rttm", "-o", "clips", "--by", by)
+    assert len(clips("clips")) == 11
+    soundfile.write("clips/talk_c.wav", sound((0, 1)), 44100)  # Now it is the user's own.
+    write_turns("talk.rttm", {"talk": [Turn(0, 10.2, "Ann")]})
+    run("cut", "talk.flac", "talk.rttm", "-o", "clips")
+    assert list(clips("clips")) == [
+        f"talk_{name}.wav" for name in ("2_a", "2_b", "2_c", "Ann", "c")
+    ]
+
+
+TERMINATED = """
+import os, signal
+from pycasp_apps.cli import main
+from pycasp_apps.diarization import cutting
+def blocks(given):
+    yield 0, next(iter(given))[:99]
+    assert any(name.endswith(".partial") for name in os.listdir("clips"))
+    os.kill(os.getpid(), signal.SIGTERM)
+cutting._with_offsets = blocks
+main(["cut", "talk.flac", "talk.rttm", "-o", "clips"])
+"""
+
+
+def test_a_command_that_is_terminated_leaves_no_half_written_file(sound):
+    assert python("-c", TERMINATED).returncode == -signal.SIGTERM
+    assert list(Path("clips").iterdir()) == []
+
+
+@pytest.mark.parametrize("later", ["a", "b"])
+def test_cut_fails_if_the_turns_are_of_a_longer_recording(sound, later):
+    write_turns("long.txt", {"talk": [Turn(9, 12, "a"), Turn(20, 30, later)]})
     result = invoke("cut", "talk.flac", "long.txt", "-o", "clips")
     assert (result.exit_code, "ends before" in result.stderr) == (1, True)
     np.testing.assert_equal(clips("clips"), {"talk_a.wav": sound((9, 10))})
