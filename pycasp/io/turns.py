@@ -280,9 +280,9 @@ def _by_recording(rows: list[_Row], name: str) -> Recordings:
         for file, path in files.items()
     }
     is_numbered = _are_distinct_numbers(rows) and (bool(files) or _are_one_recording(rows))
-    # One id on several files is a number that starts again in each, or else names something else.
+    # An id does not name a recording if it is on several files, or is new on each turn of one.
     pairs = {(row.id, files[row.file]) for row in rows if row.id and row.file}
-    is_numbered |= len(pairs) > len(dict(pairs))
+    is_numbered |= len(pairs) > len(dict(pairs)) or len(files) < len(pairs) == len(rows)
     found = [(("" if is_numbered else row.id) or ids.get(row.file, ""), row) for row in rows]
 
     recordings = defaultdict(list)
@@ -297,15 +297,15 @@ def _by_recording(rows: list[_Row], name: str) -> Recordings:
 
 
 def _are_distinct_numbers(rows: list[_Row]) -> bool:
-    return len(rows) == len({row.id for row in rows if row.id.isdecimal()}) > 1
+    return len(rows) == len({row.id for row in rows if re.fullmatch(r"\d+(\.0+)?", row.id)}) > 1
 
 
 def _are_one_recording(rows: list[_Row]) -> bool:
     """Turns follow one another, but recordings of one turn each all have speech at some moment."""
-    turns = [row.turn for row in sorted(rows, key=lambda row: int(row.id))]
+    turns = [row.turn for row in sorted(rows, key=lambda row: float(row.id))]
     if max(turn.start for turn in turns) < min(turn.end for turn in turns):
         return False
-    numbers = sorted(int(row.id) for row in rows)
+    numbers = sorted(float(row.id) for row in rows)
     is_count = numbers[0] <= 1 and numbers[-1] - numbers[0] < len(rows)
     if is_count or all(a.start <= b.start for a, b in itertools.pairwise(turns)):
         return True

@@ -66,6 +66,8 @@ def test_any_encoding_and_line_end_will_do_also_for_speech_regions(tmp_path, end
         "id,start,end,speaker\ntalk,.5,2.25,Ann Lee\ntalk ,2,64,Zoë\ntalk,65,66.5,Ann\xa0Lee\n",
         "My labels\nfrom to who\n0.5 2.25 Ann Lee\n2 64 Zoë\n65 66.5 Ann Lee\n",
         "ID,start,end,speaker\n1,.5,2.25,Ann Lee\n2,2,64,Zoë\n3,65,66.5,Ann Lee\n",
+        "id,start,end,speaker\n0.0,.5,2.25,Ann Lee\n1.0,2,64,Zoë\n2.0,65,66.5,Ann Lee\n",
+        "id,file,start,end,speaker\n" + "".join(f"u{a},talk,{a},{b},{c}\n" for a, b, c in TURNS),
         "ID,start,end,speaker\n17,.5,2.25,Ann Lee\n20,2,64,Zoë\n21,65,66.5,Ann Lee\n",
         json.dumps([{"id": k, **turn._asdict()} for k, turn in enumerate(TURNS)]),
         "\n".join(f'{{"Start": {a}, "end": {b}, "speaker": "{c}"}}' for a, b, c in TURNS),
