@@ -7,17 +7,19 @@ the Hugging Face hub's cache, which is downloaded if need be.
 import contextlib
 import functools
 import itertools
-import os
 import queue
 import shlex
 import sys
+import tempfile
 import threading
+import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +31,19 @@ from pycasp_apps.common.stamps import sha256, stamp
 
 PROBE_SECONDS = 4.0  # How long an ordinary run waits to hear from the hub.
 PATIENT_SECONDS = 30.0  # How long `pycasp models download` does.
+RATE_LIMIT_SECONDS = 300.0  # How long that command sits out a rate limit: the hub's whole window.
 
 _QUICK_BYTES = 1_000_000  # A smaller model compiles too quickly to be worth a message.
+_MAX_PAUSE_SECONDS = 30
+
+# Xet, the client's own protocol for large files, ignores HF_ENDPOINT and every time-out.
+_CLIENT_SETTINGS = {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}
+_FROM_ELSEWHERE = (
+    "Run `pycasp models download FOLDER` on a machine that reaches the hub, and set "
+    "PYCASP_MODEL_DIR to a copy of that folder."
+)
+
+Answer = TypeVar("Answer")
 
 
 class ModelError(pycasp.PyCASPError):
@@ -93,11 +106,12 @@ _announced: set[str] = set()
 _loaded: dict[str, tuple[object, pycasp.Network]] = {}
 """By role: what the network that was used last was made from, and that network."""
 _told_of_compiling = threading.Lock()
+_using_client = threading.Lock()
 
 
 def load(model: Pretrained, *, backend: str | None = None) -> pycasp.Network:
     """The file is checked at every call, and opened again only if something has changed."""
-    path = locate(model) or _from_hub(model, PROBE_SECONDS)
+    path = locate(model) or _from_hub(model, PROBE_SECONDS, PROBE_SECONDS)
     key = path, _checked_digest(model, path), backend or settings("Network")
     if model.role not in _loaded or _loaded[model.role][0] != key:
         _loaded[model.role] = key, _open(model, path, backend)
@@ -135,8 +149,9 @@ def locate(model: Pretrained) -> Path | None:
     """The file that would be used, or None if it would have to be downloaded."""
     if named := named_file(model):
         return named
-    folder = settings().model_dir
-    return folder / model.local_name if folder else _in_hub_cache(model)
+    if folder := settings().model_dir:
+        return folder / model.local_name
+    return cached if stamp(cached := _in_hub_cache(model)) else None
 
 
 def named_file(model: Pretrained) -> Path | None:
@@ -146,18 +161,31 @@ def named_file(model: Pretrained) -> Path | None:
 
 def download(model: Pretrained, folder: Path | None) -> Path:
     """Put an intact copy in the folder, or else in the hub's cache."""
-    copy = folder and folder / model.local_name
-    if copy and copy.is_file() and sha256(copy) == model.sha256:
-        return copy
-    path = _in_hub_cache(model)
-    if path is None or sha256(path) != model.sha256:
-        path = _from_hub(model, PATIENT_SECONDS, replace=path is not None)
-        _checked_digest(model, path)
-    if not copy:
+
+    def is_intact(path: Path) -> bool:
+        return bool(stamp(path)) and sha256(path) == model.sha256
+
+    def fetched(cache: Path | None) -> Path:
+        if is_intact(path := _in_hub_cache(model)):
+            return path
+        replace = cache is None and bool(stamp(path))
+        path = _from_hub(model, PATIENT_SECONDS, RATE_LIMIT_SECONDS, cache=cache, replace=replace)
+        if not is_intact(path):
+            raise ModelError(
+                f"The {model.role} model arrived damaged: its hash is wrong. Try again, and check "
+                "any proxy or HF_ENDPOINT that it came through."
+            )
         return path
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(copy) as file:
-        file.write(path.read_bytes())
+
+    if folder is None:
+        return fetched(None)
+    if not is_intact(copy := folder / model.local_name):
+        folder.mkdir(parents=True, exist_ok=True)
+        with (
+            replacing(copy) as file,
+            tempfile.TemporaryDirectory(prefix=".pycasp-", dir=folder) as cache,
+        ):
+            file.write(fetched(Path(cache)).read_bytes())
     return copy
 
 
@@ -251,59 +279,130 @@ def _checked_digest(model: Pretrained, path: Path) -> str:
     return digest
 
 
-def _hub() -> ModuleType:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # It reads this when it is imported.
+def _in_hub_cache(model: Pretrained) -> Path:
+    """By the cache's documented layout. Asking the client would import all its HTTP code."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = f"models--{model.repository.replace('/', '--')}"
+    return Path(HF_HUB_CACHE, repository, "snapshots", model.revision, model.filename)
+
+
+@contextlib.contextmanager
+def _client() -> Iterator[ModuleType]:
+    """The hub's client, with our settings until the block ends.
+
+    It reads the environment only when it is imported, which the user's program may have done.
+    """
     import huggingface_hub.constants
 
-    return huggingface_hub
-
-
-def _in_hub_cache(model: Pretrained) -> Path | None:
-    """By the cache's documented layout. Asking the client would import all its HTTP code."""
-    repository = f"models--{model.repository.replace('/', '--')}"
-    path = Path(
-        _hub().constants.HF_HUB_CACHE, repository, "snapshots", model.revision, model.filename
-    )
-    return path if path.is_file() else None
-
-
-def _from_hub(model: Pretrained, wait: float, *, replace: bool = False) -> Path:
-    hub = _hub()
-    place = {"repo_id": model.repository, "filename": model.filename, "revision": model.revision}
-    try:
-        if hub.constants.HF_HUB_OFFLINE:
-            raise ConnectionError("HF_HUB_OFFLINE is set")
-        _probe(hub, hub.hf_hub_url(**place), wait)
-        size = f"{model.size / 1e6:.0f} MB"
-        print(f"Downloading the {model.role} model ({size}) from the hub.", file=sys.stderr)
-        return Path(hub.hf_hub_download(**place, force_download=replace))
-    except Exception as error:  # The client lets through those of whichever HTTP library it uses.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = f"the hub answered {status}" if status else str(error).partition("\n")[0]
-        raise NotDownloadedError(
-            f"The {model.role} model cannot be downloaded ({cause.rstrip('.')}). Run `pycasp "
-            "models download FOLDER` on a machine that reaches the hub, and set PYCASP_MODEL_DIR "
-            "to a copy of that folder."
-        ) from error
-
-
-def _probe(hub: ModuleType, url: str, wait: float) -> None:
-    """Raises unless the hub offers the file in time. Its client would go on trying for minutes.
-
-    The question is put on another thread, since no time-out covers looking up a host's name.
-    """
-    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-    def ask() -> None:
+    with _using_client:
+        constants = vars(huggingface_hub.constants)
+        before = {name: constants[name] for name in _CLIENT_SETTINGS}
+        constants.update(_CLIENT_SETTINGS)
         try:
-            answers.put(hub.get_hf_file_metadata(url, timeout=2 * wait))
+            yield huggingface_hub
+        finally:
+            constants.update(before)
+
+
+def _from_hub(
+    model: Pretrained,
+    wait: float,
+    patience: float,
+    *,
+    cache: Path | None = None,
+    replace: bool = False,
+) -> Path:
+    """It waits `wait` seconds for an answer, and `patience` seconds for a rate limit to end."""
+    deadline, tries = time.monotonic() + patience, itertools.count()
+    while True:
+        try:
+            with _client() as hub:
+                return _fetch(hub, model, wait, cache, replace)
+        except NotDownloadedError:
+            raise
+        except Exception as error:  # The client lets through those of its HTTP library.
+            answer = getattr(error, "response", getattr(error.__cause__, "response", None))
+            if answer is None:
+                raise _not_downloaded(model, str(error).partition("\n")[0]) from error
+            if answer.status_code != HTTPStatus.TOO_MANY_REQUESTS:
+                raise _not_downloaded(model, f"the hub answered {answer.status_code}") from error
+            pause = min(2 ** next(tries), _MAX_PAUSE_SECONDS)
+            if (asked := answer.headers.get("Retry-After", "")).isdecimal():
+                pause = max(pause, int(asked))
+            if time.monotonic() + pause > deadline:
+                fix = "Try again in a few minutes, or set HF_TOKEN, which has a limit of its own."
+                raise _not_downloaded(model, "the hub has had too many requests", fix) from error
+        print(f"The hub has had too many requests. Asking again in {pause} s.", file=sys.stderr)
+        time.sleep(pause)
+
+
+def _fetch(
+    hub: ModuleType, model: Pretrained, wait: float, cache: Path | None, replace: bool
+) -> Path:
+    if hub.constants.HF_HUB_OFFLINE:
+        raise ConnectionError("HF_HUB_OFFLINE is set")
+    place = {"repo_id": model.repository, "filename": model.filename, "revision": model.revision}
+    token = _in_time(functools.partial(_probe, hub, hub.hf_hub_url(**place), wait), wait)
+    size = f"{model.size / 1e6:.0f} MB"
+    print(f"Downloading the {model.role} model ({size}) from the hub.", file=sys.stderr)
+    try:
+        return Path(
+            hub.hf_hub_download(**place, token=token, cache_dir=cache, force_download=replace)
+        )
+    except OSError as error:
+        if error.errno is None:  # The client's errors about the network are of this class too.
+            raise
+        folder = cache.parent if cache else hub.constants.HF_HUB_CACHE
+        fix = "Choose another folder." if cache else "Set HF_HUB_CACHE to another folder."
+        raise _not_downloaded(model, f"cannot write in {folder}: {error.strerror}", fix) from error
+
+
+def _not_downloaded(model: Pretrained, cause: str, fix: str = _FROM_ELSEWHERE) -> ModelError:
+    return NotDownloadedError(
+        f"The {model.role} model cannot be downloaded ({cause.rstrip('.')}). {fix}"
+    )
+
+
+def _probe(hub: ModuleType, url: str, wait: float) -> bool | None:
+    """Ask for the file's first byte, since a firewall may pass the hub and block its storage.
+
+    Gives the client's `token` argument that got it: False for no token, or None for the user's.
+    The hub refuses a stale token even for a public file, so the user's is the second choice.
+    """
+
+    def ask(headers: dict[str, str]) -> Any:
+        options = {"timeout": 2 * wait, "follow_redirects": True}
+        headers |= {"Range": "bytes=0-0"}
+        with hub.get_session().stream("GET", url, headers=headers, **options) as answer:
+            return answer
+
+    if (answer := ask(hub.utils.build_hf_headers(token=False))).is_success:
+        return False
+    if "authorization" in (headers := hub.utils.build_hf_headers()):
+        second = ask(headers)
+        if second.is_success or second.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+            answer = second
+    answer.raise_for_status()
+    return None
+
+
+def _in_time(ask: Callable[[], Answer], wait: float) -> Answer:
+    """The client would go on trying for minutes, and no time-out covers looking up a host's name.
+    So the question is put on another thread."""
+    answers: queue.SimpleQueue[Answer | Exception] = queue.SimpleQueue()
+
+    def relay() -> None:
+        try:
+            answers.put(ask())
         except Exception as error:
             answers.put(error)
 
-    threading.Thread(target=ask, daemon=True).start()
+    threading.Thread(target=relay, daemon=True).start()
     try:
         answer = answers.get(timeout=wait)
     except queue.Empty:
         raise TimeoutError(f"the hub did not answer in {wait:g} s") from None
     if isinstance(answer, Exception):
         raise answer
+    return answer

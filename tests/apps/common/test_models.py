@@ -1,11 +1,14 @@
 """Getting the pretrained models, from a stand-in for the hub that serves stand-ins for them."""
 
+import contextlib
 import hashlib
 import http.server
+import importlib
 import json
-import shutil
+import os
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,31 +35,55 @@ main(sys.argv[1:], "pycasp")
 
 
 class Hub(http.server.ThreadingHTTPServer):
-    """`files` maps a role to its bytes, to a status, or to None for no answer at all."""
+    """`files` maps a role to its bytes, to a status, or to None for no answer at all.
+
+    Like the real one, it offers each file by Xet, and otherwise redirects to a host for storage.
+    """
 
     def __init__(self, files):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.requests, self.closing = files, [], threading.Event()
+        self.refusal = lambda verb, token: None
+        self.retry_after = "0"
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         paths = {f"/{m.repository}/resolve/{m.revision}/{m.filename}": m for m in pretrained.MODELS}
-        model = paths.get(self.path)
-        self.server.requests.append((self.command, model.role if model else self.path))
-        if (content := self.server.files[model.role] if model else 404) is None:
-            self.server.closing.wait()
+        hub, verb = self.server, "PROBE" if "Range" in self.headers else self.command
+        model = paths.get(self.path.removeprefix("/storage"))
+        content = hub.files[model.role] if model else 404
+        if self.path.startswith("/storage"):
+            hub.requests.append((verb, model.role))
+            if content is None:
+                hub.closing.wait()
+            else:
+                self.answer(200, {}, content)
+        elif status := hub.refusal(verb, self.headers["Authorization"]):
+            self.answer(status, {"Retry-After": hub.retry_after})
         elif isinstance(content, int):
-            self.send_error(content)
+            hub.requests.append((verb, self.path))
+            self.answer(content, {})
         else:
-            self.send_response(200)
-            self.send_header("X-Repo-Commit", model.revision)
-            self.send_header("ETag", f'"{model.sha256}"')
-            self.send_header("Content-Length", str(len(content)))
-            self.end_headers()
-            self.wfile.write(content if self.command == "GET" else b"")
+            headers = {
+                "Location": f"http://localhost:{hub.server_port}/storage{self.path}",
+                "X-Repo-Commit": model.revision,
+                "X-Linked-ETag": f'"{model.sha256}"',
+                "X-Linked-Size": len(content or b""),
+                "X-Xet-Hash": model.sha256,
+                "X-Xet-Refresh-Route": f"http://127.0.0.1:{hub.server_port}/xet",
+            }
+            self.answer(302, headers)
 
     do_HEAD = do_GET
+
+    def answer(self, status, headers, content=b""):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(content)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        with contextlib.suppress(ConnectionError):  # A probe hangs up.
+            self.wfile.write(content if self.command == "GET" else b"")
 
     def log_message(self, *arguments):
         pass
@@ -88,7 +115,8 @@ def run(hub, files, tmp_path, conversation):
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         "HF_HOME": tmp_path / "hub",
         "HF_HUB_OFFLINE": None,
-        "no_proxy": "127.0.0.1",
+        "HF_HUB_DISABLE_XET": None,
+        "no_proxy": "127.0.0.1,localhost",
     }
 
     def run(line, **variables):
@@ -97,6 +125,33 @@ def run(hub, files, tmp_path, conversation):
         return result
 
     return run
+
+
+@pytest.fixture
+def constants():
+    """The client's settings. Importing it during collection would give it the user's own."""
+    return importlib.import_module("huggingface_hub.constants")
+
+
+@pytest.fixture
+def model(hub, constants, tmp_path, monkeypatch):
+    """For a program that has imported the hub's client already. Pauses are noted, not made."""
+    endpoint = f"http://127.0.0.1:{hub.server_port}"
+    for name, value in {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_XET": False,
+        "HF_HUB_DISABLE_TELEMETRY": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    hub.pauses = []
+    clock = SimpleNamespace(sleep=hub.pauses.append, monotonic=lambda: sum(hub.pauses))
+    monkeypatch.setattr(pretrained, "time", clock)
+    return pretrained.SPEAKER._replace(sha256=hashlib.sha256(hub.files["speaker"]).hexdigest())
 
 
 @pytest.fixture
@@ -132,7 +187,7 @@ def test_a_silent_hub_is_asked_once_in_a_batch_and_hmm_takes_over(run, hub):
     hub.files["segmentation"] = None
     result = run("diarize in --workers 2", PROBE_SECONDS=2)
     assert (result.returncode, result.stdout) == (0, run("diarize in --method hmm").stdout)
-    assert hub.requests == [("HEAD", "segmentation")]
+    assert hub.requests == [("PROBE", "segmentation")]
     (warning,) = result.stderr.splitlines()
     assert warning.startswith("Warning: Using the hmm method")
     assert "did not answer in 2 s). Run `pycasp models download FOLDER`" in warning
@@ -158,7 +213,7 @@ def test_the_hub_is_not_asked_offline_nor_when_there_is_no_audio(run, hub, tmp_p
 def test_a_folder_serves_a_closed_site_and_download_mends_it(run, hub, tmp_path):
     assert run("models list").stdout.count("not downloaded") == 2
     _, speaker = run("models download site/models").stdout.split()
-    shutil.rmtree(tmp_path / "hub")
+    assert len(list((tmp_path / "site/models").iterdir())) == 2
     hub.requests.clear()
     site = {"PYCASP_MODEL_DIR": "site/models"}
     assert run("models list", **site).stdout.count("state   ready") == 2
@@ -184,6 +239,60 @@ def test_a_download_with_another_hash_is_never_run_and_can_be_replaced(run, hub,
     assert [path.name[:7] for path in (tmp_path / "copy").iterdir()] == ["speaker"]
     hub.files["segmentation"] = good
     assert Path(run("models download").stdout.split()[0]).read_bytes() == good
+
+
+def test_xet_is_off_for_our_download_alone(model, hub, constants):
+    environment = dict(os.environ)
+    assert pretrained.download(model, None).read_bytes() == hub.files["speaker"]
+    assert hub.requests == [("PROBE", "speaker"), ("GET", "speaker")]
+    assert (constants.HF_HUB_DISABLE_XET, constants.HF_HUB_DISABLE_TELEMETRY) == (False, False)
+    assert dict(os.environ) == environment
+
+
+def test_the_time_limit_covers_the_host_that_stores_the_file(model, hub, monkeypatch):
+    monkeypatch.setattr(pretrained, "PROBE_SECONDS", 0.3)
+    hub.files["speaker"] = None
+    with pytest.raises(pretrained.NotDownloadedError, match=r"did not answer in 0\.3 s"):
+        pretrained.load(model)
+
+
+@pytest.mark.parametrize(
+    ("without", "with_it"),
+    [(None, 401), (401, None), (429, None)],
+    ids=["stale", "private mirror", "shared address"],
+)
+def test_the_users_token_is_sent_only_if_it_is_needed(model, hub, monkeypatch, without, with_it):
+    monkeypatch.setenv("HF_TOKEN", "hf_saved")
+    hub.refusal = lambda verb, token: {None: without, "Bearer hf_saved": with_it}[token]
+    assert (pretrained.download(model, None).read_bytes(), hub.pauses) == (hub.files["speaker"], [])
+
+
+@pytest.mark.parametrize("limited", ["PROBE", "HEAD"])
+def test_download_sits_out_a_rate_limit(model, hub, limited, monkeypatch):
+    pretrained.download(model, None).write_bytes(b"damaged")
+    monkeypatch.setenv("HF_TOKEN", "hf_stale")
+    monkeypatch.setattr("huggingface_hub.utils._http.time", pretrained.time)
+    hub.retry_after = "100"
+    hub.refusal = lambda verb, token: 401 if token else 429 * (verb == limited and not hub.pauses)
+    assert pretrained.download(model, None).read_bytes() == hub.files["speaker"]
+    assert len(hub.pauses) == 1
+
+
+@pytest.mark.parametrize(("asked", "pauses"), [("0", [1, 2]), ("3", [3]), ("100", [])])
+def test_an_ordinary_run_gives_a_rate_limit_four_seconds(model, hub, asked, pauses):
+    hub.refusal, hub.retry_after = lambda verb, token: 429, asked
+    with pytest.raises(pretrained.NotDownloadedError, match=r"too many requests\)\. Try again"):
+        pretrained.load(model)
+    assert hub.pauses == pauses
+
+
+def test_an_unwritable_cache_is_named_and_a_folder_needs_none(model, hub, constants, tmp_path):
+    (tmp_path / "file").touch()  # Not even root can write beneath a file.
+    constants.HF_HUB_CACHE = str(tmp_path / "file" / "hub")
+    message = r"\(cannot write in .*hub: Not a directory\)\. Set HF_HUB_CACHE"
+    with pytest.raises(pretrained.NotDownloadedError, match=message):
+        pretrained.load(model)
+    assert pretrained.download(model, tmp_path / "models").read_bytes() == hub.files["speaker"]
 
 
 @pytest.mark.parametrize(
