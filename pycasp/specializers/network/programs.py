@@ -7,7 +7,7 @@ import functools
 import math
 import pickle
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,7 +22,7 @@ from pycasp.errors import CompilerError, FallbackWarning, warn
 from pycasp.io import stamps
 from pycasp.jit.cache import Cache
 from pycasp.jit.render import digest
-from pycasp.specializers.network.runtime import Sessions
+from pycasp.specializers.network.runtime import Sessions, external_locations
 from pycasp.specializers.network.spec import LINE, Options, Program, Shape, Unsupported
 
 if TYPE_CHECKING:
@@ -149,8 +149,8 @@ class Programs:
         """The tolerance for integers could hide a small mistake, so float32 is checked first."""
         from pycasp.specializers.network.emission import compile_model
 
-        model, twin = self._model(with_weights=True), None
         try:
+            model, twin = self._model(), None
             for precision in dict.fromkeys(["float32", options.precision]):
                 own = options._replace(precision=precision)
                 program, packed = compile_model(model, shapes, row_wise, own)
@@ -199,29 +199,27 @@ class Programs:
         """Of any files beside the model that hold its weights."""
         name = f"external-{self._sessions.sha256[:24]}"
         if (listed := cache.read_data(name)) is None:
-            places = sorted(set(_external_files(self._model(with_weights=False))))
+            import onnx
+
+            entries = external_locations(onnx.load_from_string(self._sessions.content))
+            places = sorted({entry.value for entry in entries})
             cache.write_data(name, listed := pickle.dumps(places))
         paths = [self._path.parent / place for place in pickle.loads(listed)]
         return [stamps.content(path, stamps.stamp(path)) for path in paths]
 
-    def _model(self, *, with_weights: bool) -> "onnx.ModelProto":
+    def _model(self) -> "onnx.ModelProto":
+        """With its weights in it."""
         import onnx
         import onnx.inliner
 
-        model = onnx.load_from_string(self._sessions.content)
-        if with_weights:
-            onnx.load_external_data_for_model(model, str(self._path.parent))
+        content, folder = self._sessions.without_links()
+        model = onnx.load_from_string(content)
+        try:
+            onnx.load_external_data_for_model(model, str(folder))
+        except (onnx.checker.ValidationError, ValueError) as error:
+            reason = f"its weights could not be read: {error}".rstrip(".")
+            raise Unsupported(reason, is_final=True) from None
         return onnx.inliner.inline_local_functions(model) if model.functions else model
-
-
-def _external_files(message: Any) -> Iterator[str]:
-    """Those that are named by any tensor in this part of a model."""
-    for field, value in message.ListFields():
-        if field.name == "external_data":
-            yield from (each.value for each in value if each.key == "location")
-        elif field.message_type:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                yield from _external_files(part)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL = 4  # It would also print each error that it raises.
+_LOCATION = "location"  # The key under which a tensor names the file that holds its values.
 
 # What it puts before the cause of an error: codes, and places in its own source.
 _PREAMBLE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ .*?\)( const)? ")
@@ -118,10 +120,44 @@ class Sessions:
         finally:
             cancellation.run_options.remove(options)
 
+    def without_links(self) -> tuple[bytes, Path]:
+        """The model, and the folder from which it names any files that hold its weights.
+
+        ONNX Runtime and `onnx` refuse a file that is a link, as every file in the Hugging Face
+        cache is. So the model that they get names the files to which the links lead.
+        """
+        entries = []
+        if _LOCATION.encode() in self.content:  # Most have no such files, and need no parsing.
+            import onnx
+            from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+            with contextlib.suppress(DecodeError):  # ONNX Runtime says what is wrong.
+                entries = list(external_locations(model := onnx.load_from_string(self.content)))
+        if not entries:
+            return self.content, self.path.parent
+        files = {name: self._weights_file(name) for name in {each.value for each in entries}}
+        folder = Path(os.path.commonpath([file.parent for file in files.values()]))
+        for entry in entries:
+            entry.value = files[entry.value].relative_to(folder).as_posix()
+        return model.SerializeToString(), folder
+
     def abandon(self) -> None:
         """A forked child lacks their threads, and would wait for them even to free a session."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._open))
         self._open = {}
+
+    def _weights_file(self, name: str) -> Path:
+        if Path(name).anchor or ".." in Path(name).parts:
+            raise ValueError(
+                f"{self.path} asks for weights from {name}, which is outside its own folder. "
+                "Export it again, with its weights beside it."
+            )
+        if not (file := self.path.parent / name).is_file():
+            raise ValueError(
+                f"{self.path} keeps its weights in {file}, which is missing. Download or copy "
+                "that file too."
+            )
+        return file.resolve()
 
     def _start(self, placement: Placement, lengths: Lengths, *, optimise: bool) -> Any:
         import onnxruntime
@@ -143,12 +179,13 @@ class Sessions:
             options.add_free_dimension_override_by_name(name, length)
         # Idle threads would spin on the cores that the next kernel wants.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        content, folder = self.without_links()
         options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", os.fspath(self.path.parent)
+            "session.model_external_initializers_file_folder_path", os.fspath(folder)
         )
         try:
             session = onnxruntime.InferenceSession(
-                self.content, options, providers, enable_fallback=False
+                content, options, providers, enable_fallback=False
             )
         except Exception as error:  # Its own classes have no narrower base.
             if placement.gpu is not None:
@@ -164,6 +201,16 @@ class Sessions:
                 "CUDA and cuDNN that it needs are installed."
             )
         return session
+
+
+def external_locations(message: Any) -> Iterator[Any]:
+    """For each tensor in this part of a model that lies in a file, the entry with its name."""
+    for field, value in message.ListFields():
+        if field.name == "external_data":
+            yield from (each for each in value if each.key == _LOCATION)
+        elif field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from external_locations(part)
 
 
 def _cause(error: Exception) -> str:

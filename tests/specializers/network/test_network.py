@@ -114,6 +114,38 @@ def test_weights_may_lie_in_a_file_beside_the_model(path, engine):
         assert network.engine == engine
 
 
+def test_a_model_and_its_weights_may_be_links_as_in_the_hubs_cache(path, engine, tmp_path):
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="w", size_threshold=0)
+    (snapshot := tmp_path / "models--a--b/snapshots/1/onnx").mkdir(parents=True)
+    for file, blob in {path: "models--a--b/blobs/2", path.with_name("w"): "blobs/3/4"}.items():
+        (tmp_path / blob).parent.mkdir(parents=True)
+        (snapshot / file.name).symlink_to(os.path.relpath(file.rename(tmp_path / blob), snapshot))
+    for weights in (WEIGHTS, -WEIGHTS):
+        (snapshot / "w").write_bytes(weights.tobytes())
+        network = Network(snapshot / path.name)
+        assert_allclose(network(X), np.tanh(X @ weights), atol=1e-5)
+        assert network.engine == engine
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("absent", "keeps its weights in .*absent, which is missing"),
+        ("../{folder.name}/w", "outside its own folder"),
+        ("{folder}/w", "outside its own folder"),
+        ("short", "is damaged"),
+    ],
+)
+def test_weights_that_cannot_be_used_are_explained(path, engine, name, message):
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="w", size_threshold=0)
+    path.with_name("short").write_bytes(WEIGHTS.tobytes()[:100])
+    (entry,) = runtime.external_locations(model := onnx.load(path, load_external_data=False))
+    entry.value = name.format(folder=path.parent)
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(ValueError, match=message):
+        Network(path)(X)
+
+
 def test_a_pickle_needs_no_file_and_a_later_edit_changes_nothing(path):
     network = Network(path)
     dense(path, -WEIGHTS)
