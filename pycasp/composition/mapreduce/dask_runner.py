@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import distributed
+from distributed.comm.core import FatalCommClosedError
 
 from pycasp.composition.mapreduce import task
 from pycasp.composition.mapreduce.api import Outcomes, watched
@@ -112,7 +113,8 @@ def _client(options: Options) -> Iterator[Any]:
     """Without an address, of workers that are threads here. They talk without a network, and run
     `map`'s items in processes, as all workers do. Dask's status pages listen on loopback."""
     with contextlib.ExitStack() as stack:
-        target: Any = options.address or stack.enter_context(
+        target, security = options.address or (None, None)
+        target = target or stack.enter_context(
             distributed.LocalCluster(
                 n_workers=options.workers,
                 threads_per_worker=1,
@@ -125,7 +127,15 @@ def _client(options: Options) -> Iterator[Any]:
             )
         )
         try:
-            client = distributed.Client(target, timeout=_CONNECT_SECONDS, set_as_default=False)
+            client = distributed.Client(
+                target, security=security, timeout=_CONNECT_SECONDS, set_as_default=False
+            )
+        except (TypeError, RuntimeError, FatalCommClosedError) as error:  # Dask's, about TLS.
+            raise BackendError(
+                f"Cannot connect securely to the Dask scheduler at {target}. Give your Client or "
+                "cluster as the address, or name the certificates under distributed.comm.tls in "
+                f"Dask's configuration. Dask says: {error}"
+            ) from error
         except (OSError, ValueError) as error:
             raise BackendError(
                 f"No Dask scheduler answers at {target}: {error}. Start one with `dask scheduler`, "

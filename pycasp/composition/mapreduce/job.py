@@ -1,8 +1,10 @@
 """The script that mrjob sends to the cluster: a step for Hadoop streaming, and one for Spark."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +32,12 @@ class Job(MRJob):  # type: ignore[misc]
 
     def stream(self, _: None, line: str) -> Iterator[tuple[None, str]]:
         job_spec = task.from_text(Path(self.options.job_spec).read_text())
-        for record in task.run(job_spec, line, int(os.environ.get("mapreduce_map_cpu_vcores", 1))):  # noqa: SIM112
-            yield None, record
-            self.stdout.flush()
+        threads = int(os.environ.get("mapreduce_map_cpu_vcores", 1))  # noqa: SIM112
+        with _status_lines(job_spec.status_seconds) as count_item:
+            for record in task.run(job_spec, line, threads):
+                count_item()
+                yield None, record
+                self.stdout.flush()
 
     def on_spark(self, source: str, destination: str) -> None:
         from pyspark import SparkContext
@@ -43,6 +48,26 @@ class Job(MRJob):  # type: ignore[misc]
             job_spec, *lines = context.textFile(source).collect()
             run = functools.partial(spark.run_task, context.broadcast(job_spec))
             context.parallelize(lines, len(lines)).flatMap(run).saveAsTextFile(destination)
+
+
+@contextlib.contextmanager
+def _status_lines(interval: float) -> Iterator[Callable[[], None]]:
+    """Hadoop kills a task that has been silent for ten minutes."""
+    n_done, ended = 0, threading.Event()
+
+    def count_item() -> None:
+        nonlocal n_done
+        n_done += 1
+
+    def report() -> None:
+        while not ended.wait(interval):  # On a new line, as the worker may have left one open.
+            os.write(2, f"\nreporter:status:{n_done} items done\n".encode())
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield count_item
+    finally:
+        ended.set()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pycasp import config
 from pycasp.backends.threads import thread_count
@@ -19,6 +19,14 @@ RUNNERS = ("inline", "local", "dask", "hadoop", "spark")
 
 _ITEMS_WORTH_A_TASK = 32  # A task takes most of a second to start.
 _MAX_TASKS_PER_WORKER = 4  # More than one, so that a worker with quick items takes on others.
+
+
+class Scheduler(NamedTuple):
+    """How to reach a Dask scheduler."""
+
+    address: str
+    security: Any = None
+    """The credentials of the user's client or cluster. With None, Dask's configuration has them."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +40,7 @@ class Options:
     status_seconds: float
     progress: bool
     resume: Path | None
-    address: str | None
-    """That of a Dask scheduler."""
+    address: Scheduler | None
 
     @classmethod
     def check(cls, runner: str | None, given: Mapping[str, Any] | None) -> "Options":
@@ -66,7 +73,7 @@ class Options:
             status_seconds=_positive("status_seconds", values.pop("status_seconds", 30), Real),
             progress=bool(values.pop("progress", False)),
             resume=None if resume is None else Path(resume),
-            address=_address(values.pop("address", None)),
+            address=_scheduler(values.pop("address", None)),
             engine=_for_mrjob(name, values),
         )
 
@@ -89,15 +96,23 @@ def _require(module: str, runner: str) -> None:
         raise BackendError(f"The {runner} runner needs {module}. {how_to_install(extra)}")
 
 
-def _address(given: Any) -> str | None:
+def _scheduler(given: Any) -> Scheduler | None:
     """By default, that of the program's own client, as it is for Dask's collections."""
-    if given is None and "distributed" in sys.modules:
+    dask = sys.modules.get("distributed")
+    if given is None and dask:
         with contextlib.suppress(ValueError):
-            given = sys.modules["distributed"].default_client().scheduler.address
-    address = getattr(given, "scheduler_address", given)  # A cluster will do.
-    if not isinstance(address, str | None):
-        raise ConfigurationError(f"address must be like 'tcp://node:8786', not {given!r}.")
-    return address
+            given = dask.default_client()
+    if isinstance(given, str | None):
+        return Scheduler(given) if given else None
+    if dask and isinstance(given, dask.Client):
+        if given.scheduler is None:
+            raise ConfigurationError("The Dask client is not connected. Give one that is open.")
+        return Scheduler(given.scheduler.address, given.security)
+    if not isinstance(address := getattr(given, "scheduler_address", None), str):
+        raise ConfigurationError(
+            f"address must be a Dask client, a cluster, or like 'tcp://node:8786', not {given!r}."
+        )
+    return Scheduler(address, getattr(given, "security", None))
 
 
 def _positive(name: str, value: Any, kind: type) -> Any:

@@ -13,7 +13,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -110,13 +109,11 @@ def run(job_spec: JobSpec, line: str, threads: int, gpus: list[str] | None = Non
     entries: list[Entry] = from_text(line.rpartition("\t")[2])  # Hadoop puts a key in front.
     copies = staged([entry.uris for entry in entries], job_spec.hadoop)
     with (
-        _status_lines(job_spec.status_seconds) as done,
         node_share(job_spec.threads or threads, gpus) as variables,
         contextlib.closing(Supervisor(job_spec, variables)) as supervisor,
     ):
         for own, entry in zip(copies, entries, strict=True):
             answer = supervisor.process(entry.item, own)
-            done.append(entry.place)
             yield f"{entry.place}\t{base64.b64encode(answer).decode()}"
 
 
@@ -124,23 +121,6 @@ def parse(line: bytes) -> tuple[int, bytes]:
     """An item's place and its encoded outcome, from a line that `run` gave."""
     place, answer = line.split()
     return int(place), base64.b64decode(answer)
-
-
-@contextlib.contextmanager
-def _status_lines(interval: float) -> Iterator[list[int]]:
-    """Hadoop kills a task that has been silent for ten minutes."""
-    done: list[int] = []
-    ended = threading.Event()
-
-    def report() -> None:
-        while not ended.wait(interval):  # On a new line, as the worker may have left one open.
-            os.write(2, f"\nreporter:status:{len(done)} items done\n".encode())
-
-    threading.Thread(target=report, daemon=True).start()
-    try:
-        yield done
-    finally:
-        ended.set()
 
 
 class Supervisor:

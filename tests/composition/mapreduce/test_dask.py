@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import operator
 import os
 import signal
 import subprocess
@@ -34,6 +35,32 @@ def cluster(tmp_path_factory):
             assert process.poll() is None
             time.sleep(0.1)
         yield json.loads(file.read_text())["address"]
+
+
+@pytest.fixture(scope="module")
+def secure_cluster(tmp_path_factory):
+    """Its one certificate is its own authority."""
+    import distributed
+
+    key, certificate = (str(tmp_path_factory.mktemp("tls") / name) for name in ("key", "cert"))
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=test"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True)
+    files = {
+        f"tls_{role}_{kind}": file
+        for role in ("client", "scheduler", "worker")
+        for kind, file in {"key": key, "cert": certificate}.items()
+    }
+    with distributed.LocalCluster(
+        n_workers=1,
+        processes=False,
+        host="127.0.0.1",
+        protocol="tls://",
+        security=distributed.Security(require_encryption=True, tls_ca_file=certificate, **files),
+        dashboard_address="127.0.0.1:0",
+        worker_dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+    ) as cluster:
+        yield cluster
 
 
 def once(marker):
@@ -91,3 +118,28 @@ def test_without_an_address_it_runs_here_and_brings_changes_back():
     assert [len(model.centers) for model in models] == [2, 3]
     with pytest.raises(pycasp.BackendError, match="No Dask scheduler answers at nothing://"):
         pycasp.map(abs, [1], runner="dask", options={"address": "nothing://here"})
+
+
+def test_a_cluster_with_tls_is_reached_with_the_users_own_credentials(secure_cluster):
+    import distributed
+
+    def negate(address):
+        return pycasp.map(operator.neg, [1], runner="dask", options={"address": address})
+
+    def tasks_done():
+        return secure_cluster.scheduler.n_tasks
+
+    with pytest.raises(pycasp.BackendError, match=r"securely .* tls://.* Give your Client"):
+        negate(secure_cluster.scheduler_address)
+    with distributed.Client(secure_cluster) as client:
+        for address in (secure_cluster, client, None):
+            before = tasks_done()
+            assert (negate(address), tasks_done() > before) == ([-1], True)
+        assert client.submit(abs, -2).result() == 2
+    with pytest.raises(pycasp.ConfigurationError, match="not connected"):
+        negate(client)
+
+
+def test_a_slow_item_prints_nothing_that_is_meant_for_hadoop(capfd):
+    pycasp.map(time.sleep, [0.2], runner="dask", options={"workers": 1, "status_seconds": 0.01})
+    assert capfd.readouterr() == ("", "")
