@@ -144,6 +144,7 @@ class Cache:
         self._trim()
         scratch = self._scratch_folder()
         entry = scratch.with_name(_entry_name(name, source, compiler, flags))
+        copy = scratch.with_name(_scratch_name())
         try:
             (scratch / compiler.source_name).write_text(text, encoding="utf-8")
             built, log = compiler.build(scratch, text, flags)
@@ -157,10 +158,14 @@ class Cache:
                     f"Could not compile {entry / compiler.source_name}:\n{log.rstrip()}"
                 )
             (scratch / _CHECKSUM).write_bytes(_checksum(scratch, source, text, compiler))
-            # Loading before the rename means that no other process can take this copy away.
+            # No other process can take the library away from here. A copy goes into the cache,
+            # since Windows will not rename a folder whose library is loaded.
             library = compiler.load(scratch, text, flags)
             if not self.find(name, source, compiler, flags):
-                _publish(scratch, entry)
+                copy.mkdir()
+                for file in scratch.iterdir():
+                    shutil.copyfile(file, copy / file.name)
+                _publish(copy, entry)
             return library
         except OSError as error:
             raise CompilerError(
@@ -168,17 +173,18 @@ class Cache:
                 "full, or may forbid running code (noexec). Set PYCASP_CACHE_DIR to another folder."
             ) from error
         finally:
-            _remove(scratch)
+            _remove(scratch)  # On Windows a loaded library stays, for a later trim to remove.
+            _remove(copy)
 
     def _trim(self) -> None:
         total = 0
         folders = [(*self.usage(path), path) for path in self.contents() if path.suffix != ".json"]
         for _, size, path in sorted(folders, reverse=True):
-            if (total := total + size) > MAX_BYTES:
+            if (total := total + size) > MAX_BYTES or _SCRATCH.fullmatch(path.name):
                 _remove(path)
 
     def _scratch_folder(self) -> Path:
-        name = f".building-{uuid.uuid4().hex}"
+        name = _scratch_name()
         try:
             if self.folder.is_absolute():  # With no home, the default is "~/...", unexpanded.
                 self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -189,6 +195,10 @@ class Cache:
         scratch = _stand_in(self.folder) / name
         scratch.mkdir(parents=True)
         return scratch
+
+
+def _scratch_name() -> str:
+    return f".building-{uuid.uuid4().hex}"
 
 
 def _entry_name(name: str, source: Source, compiler: Toolchain[Any], flags: Sequence[str]) -> str:

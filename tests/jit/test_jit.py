@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -206,6 +207,27 @@ def test_a_process_killed_while_compiling_blocks_nobody(tmp_path):
         os.killpg(child.pid, signal.SIGKILL)
     result = python("-c", SCORE, **settings)
     assert (result.stdout, result.stderr) == (SCORED, "")
+
+
+def test_a_folder_whose_library_is_loaded_need_not_be_renamed(tmp_path, mock, monkeypatch):
+    """Windows refuses to rename or remove such a folder."""
+    loaded, library, rename, remove = set(), compiler.Library, Path.rename, cache._remove
+
+    def refusing(path, to):
+        if path in loaded:
+            raise PermissionError("The file is being used by another process")
+        return rename(path, to)
+
+    with monkeypatch.context() as windows:
+        windows.setattr(compiler, "Library", lambda *a: loaded.add(a[0].parent) or library(*a))
+        windows.setattr(Path, "rename", refusing)
+        windows.setattr(cache, "_remove", lambda path: path in loaded or remove(path))
+        assert [load(tmp_path / "cache", mock).call("answer") for _ in range(2)] == [42, 42]
+    assert mock.calls == 1
+    (left,) = tmp_path.glob("cache/.building-*")
+    os.utime(left, (0, 0))
+    load(tmp_path / "cache", mock, SOURCE.replace("42", "7"))
+    assert not left.exists()
 
 
 def test_a_failed_build_shows_the_command_and_the_output_and_keeps_the_source(tmp_path, mock):
