@@ -8,11 +8,13 @@ import contextlib
 import io
 import os
 import sqlite3
+import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple, NoReturn, TypeVar
+from urllib.parse import quote
 
 import numpy as np
 
@@ -41,6 +43,8 @@ class Format:
     """Format 1 did not say. Until it is upgraded, a file may still hold these."""
     migrations: Mapping[int, Sequence[str | Callable[[sqlite3.Connection], None]]]
     """By version, the statements and the functions that lead to the next."""
+    is_private: bool = False
+    """Whether a new file is for its owner alone. SQLite gives a journal its file's permissions."""
 
     @contextlib.contextmanager
     def transaction(
@@ -62,6 +66,8 @@ class Format:
                     f"{self.version}. Upgrade PyCASP."
                 )
             self._check_extractor(path, database, version)
+            if write and self.is_private:
+                _close_to_others(path)
             if write and version < self.version:
                 self._upgrade(database, version)
             yield database
@@ -92,7 +98,7 @@ class Format:
         # The journal of a file that was killed and then deleted would be played into this one.
         Path(f"{path}-journal").unlink(missing_ok=True)
         with tempfile.TemporaryDirectory(prefix=".pycasp-", dir=path.absolute().parent) as folder:
-            draft = Path(folder, "draft")
+            (draft := Path(folder, "draft")).touch(0o600 if self.is_private else 0o644)
             with self._explained(path), contextlib.closing(sqlite3.connect(draft)) as database:
                 self._fill(database)
                 yield database
@@ -175,9 +181,8 @@ def _connection(path: Path, kept: Kept | None) -> Iterator[sqlite3.Connection]:
         if own != inode:  # The file has been made anew.
             database.close()
             database = None
-    address = f"{path.absolute().as_uri()}?mode=rw"  # Which never makes a file.
     database = database or sqlite3.connect(
-        address, timeout=PATIENCE_SECONDS, uri=True, check_same_thread=False
+        _address(path.absolute()), timeout=PATIENCE_SECONDS, uri=True, check_same_thread=False
     )
     with contextlib.ExitStack() as stack:
         stack.callback(database.close)
@@ -185,6 +190,19 @@ def _connection(path: Path, kept: Kept | None) -> Iterator[sqlite3.Connection]:
         if kept is not None:
             stack.pop_all()
             kept.append((inode, database))
+
+
+def _address(path: PurePath) -> str:
+    """One that never makes a file. Even its slashes are quoted, so that SQLite gets the path as it
+    is. In the usual form, it would refuse the server's name in a Windows network path."""
+    return f"file:{quote(os.fsencode(path), safe='')}?mode=rw"
+
+
+def _close_to_others(path: Path) -> None:
+    """Earlier releases let everyone read. The group keeps its access, which may be meant."""
+    if (mode := stat.S_IMODE(path.stat().st_mode)) & stat.S_IRWXO:
+        with contextlib.suppress(OSError):  # Only the owner may, and not on every file system.
+            path.chmod(mode & ~stat.S_IRWXO)
 
 
 def _publish(draft: Path, path: Path) -> None:

@@ -56,6 +56,7 @@ FORMAT = Format(
     extractor="voice-cepstra-1",
     extractor_in_1="voice-cepstra-1",
     migrations={2: _TO_3},
+    is_private=True,  # Words can be recovered from the features.
 )
 _PARAMETERS = "weights", "means", "covars"
 _MAIN_MODELS = "SELECT models FROM spaces WHERE number = 0"

@@ -1,14 +1,17 @@
 import contextlib
+import os
 import sqlite3
+import stat
 import subprocess
 import sys
+from pathlib import PureWindowsPath
 
 import numpy as np
 import pytest
 
 from onnx_support import embedder, save
 from pycasp import PyCASPError, PyCASPWarning
-from pycasp_apps.common import pretrained
+from pycasp_apps.common import database, pretrained
 from pycasp_apps.verification import Speakers, gallery, store
 from pycasp_apps.verification.thesis import Thesis
 from verification_support import (
@@ -245,6 +248,46 @@ def test_creating_never_overwrites_and_opening_never_creates(path, tmp_path):
         Speakers(tmp_path / "absent")
     assert path.read_bytes() == STORED.read_bytes()
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+def modes_below(folder):
+    return {path.name: stat.S_IMODE(path.stat().st_mode) for path in folder.rglob("*")}
+
+
+@pytest.mark.usefixtures("usual_umask")
+def test_a_new_store_its_draft_and_its_journal_are_private(tmp_path):
+    background = store.Store(stored_copy(tmp_path, 3)).background()
+    (new := tmp_path / "new" / "store").parent.mkdir()
+    with store.creation(new, background, "thesis"):
+        assert {mode & 0o077 for mode in modes_below(new.parent).values()} == {0}
+    with store.Store(new).transaction(write=True) as tables:
+        tables.add_clip("Zoë", store.StoredClip.of(None, background.voices[0]))
+        assert modes_below(new.parent) == {"store": 0o600, "store-journal": 0o600}
+
+
+@pytest.mark.parametrize(("before", "after"), [(0o644, 0o640), (0o664, 0o660), (0o600, 0o600)])
+def test_a_change_closes_an_older_store_to_all_but_its_owner_and_group(path, before, after):
+    path.chmod(before)
+    opened = store.Store(path)
+    assert modes_below(path.parent) == {"store": before}
+    with opened.transaction(write=True):  # Which upgrades it.
+        assert modes_below(path.parent) == {"store": after, "store-journal": after}
+
+
+@pytest.mark.parametrize("name", [r"\\server\share\voices é.db", r"C:\My 100%\a#b.db"])
+def test_sqlite_is_given_a_windows_path_as_it_is(path, name, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    path.rename(name)  # Here the whole path is one file's name.
+    address = database._address(PureWindowsPath(name))
+    with contextlib.closing(sqlite3.connect(address, uri=True)) as opened:
+        assert database.version_of(opened) == 1
 
 
 def test_a_store_may_have_any_file_name(path):
