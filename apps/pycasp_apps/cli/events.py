@@ -204,6 +204,8 @@ def train(destination: Path, labels: tuple[Path, ...], features: Path | None, **
     - a table with the columns path and label, and perhaps start, end and fold;
     - turns beside their recording, such as Audacity's labels, or a folder of such.
 
+    In a folder, a recording's turns win over its subfolder's name.
+
     Put clips of one recording in one fold, or the cross-validation will flatter the model.
     """
     from pycasp_apps.events import model_file, training

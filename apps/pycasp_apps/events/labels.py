@@ -1,11 +1,14 @@
 """Which clips have which label: from a table, from folders, or from files of turns."""
 
+import contextlib
 import os
 import unicodedata
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from pycasp import PyCASPWarning
 from pycasp_apps.common import turn_files
 from pycasp_apps.common.files import may_be_media, media_files
 from pycasp_apps.common.ids import one_word
@@ -133,19 +136,33 @@ def _fold(written: str) -> str:
 
 
 def _in_folder(folder: Path) -> Iterator[Written]:
-    """Its files of turns, if it has any. Otherwise a subfolder's name labels all below it."""
-    if files := turn_files.any_turn_files(folder):
-        for file, recordings in files.items():
-            yield from _in_turns(file, recordings)
-        return
-    below = [path for path in media_files([folder]) if path.parent != folder]
-    if not below:
+    """Its files of turns label their recordings, and a subfolder's name labels the rest in it."""
+    files = turn_files.any_turn_files(folder)
+    timed = [each for file, own in files.items() for each in _in_turns(file, own)]
+    yield from timed
+    # A recording whose file of turns is empty has been listened to, and has no events.
+    labelled, stems = {clip.path.resolve() for _, clip in timed}, {f.with_suffix("") for f in files}
+    subfolders: dict[str, list[Path]] = {}
+    with contextlib.suppress(ValueError):  # The recordings may all lie elsewhere.
+        for path in media_files([folder]):
+            if path.parent != folder:
+                subfolders.setdefault(path.relative_to(folder).parts[0], []).append(path)
+    if not (files or subfolders):
         raise ValueError(
             f"{folder} has no labels. Put each label's clips in a subfolder of that name, or put a "
             "file of turns beside each recording, or name a table with the columns path and label."
         )
-    for path in below:
-        yield str(path.parent), Clip(path, path.relative_to(folder).parts[0])
+    labels = {_plain(clip.label) for _, clip in timed}
+    for label, paths in subfolders.items():
+        whole = [p for p in paths if p.resolve() not in labelled and p.with_suffix("") not in stems]
+        if 0 < len(whole) < len(paths) and _plain(label) not in labels:
+            message = (
+                f"Giving the label {label!r} to the recordings in {folder / label} that have no "
+                f"turns, such as {whole[0].name}. To leave them out, name the files of turns "
+                "instead of the folder."
+            )
+            warnings.warn(message, PyCASPWarning, stacklevel=2)
+        yield from ((str(path.parent), Clip(path, label)) for path in whole)
 
 
 def _in_turns(file: Path, recordings: turn_files.Recordings) -> Iterator[Written]:

@@ -64,6 +64,32 @@ def test_subfolders_are_labels(tmp_path):
         read(tmp_path / "sea waves")
 
 
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+
+
+@pytest.mark.parametrize("walk", ["walk.wav", "dog/walk.wav"])
+def test_a_label_file_among_subfolders_labels_only_its_own_recording(tmp_path, walk):
+    touch(tmp_path, "cat/a.wav", "dog/b.wav", walk)
+    (tmp_path / walk).with_suffix(".txt").write_text("1\t2\tdog\n")
+    assert read(tmp_path) == [
+        Clip(tmp_path / "cat/a.wav", "cat"),
+        Clip(tmp_path / "dog/b.wav", "dog"),
+        Clip(tmp_path / walk, "dog", span=Span(1, 2)),
+    ]
+
+
+def test_a_subfolder_of_pairs_is_no_label_until_it_has_a_recording_without_turns(tmp_path):
+    touch(tmp_path, "monday/a.wav", "monday/quiet.wav", "monday/quiet.rttm")
+    (tmp_path / "monday/a.txt").write_text("1\t2\tdog\n")
+    assert [clip.label for clip in read(tmp_path)] == ["dog"]
+    touch(tmp_path, "monday/b.wav")
+    with pytest.warns(pycasp.PyCASPWarning, match=r"label 'monday' .* such as b\.wav"):
+        assert [clip.label for clip in read(tmp_path)] == ["dog", "monday"]
+
+
 @pytest.mark.parametrize("format", [*ENDINGS, "table"])
 def test_turns_and_rows_with_times_label_parts_of_a_recording(tmp_path, format):
     (video := tmp_path / "A walk.mp4").touch()
