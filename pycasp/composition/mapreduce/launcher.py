@@ -138,6 +138,14 @@ def _stop_when_abandoned() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _make_folder_private(runner: Any) -> None:
+    """A job holds what its function was given, such as a speaker store's voices, and HDFS lets
+    everyone read a new folder."""
+    if runner._upload_mgr and (uploads := runner._upload_mgr.prefix).startswith("hdfs:"):
+        runner.fs.mkdir(folder := posixpath.dirname(uploads.rstrip("/")))
+        runner.fs.hadoop.invoke_hadoop(["fs", "-chmod", "700", folder])
+
+
 def main(folder: Path) -> int:
     plan = json.loads((folder / "plan.json").read_text())
     os.chdir(plan["working_folder"])
@@ -152,6 +160,7 @@ def main(folder: Path) -> int:
             _die_when_abandoned(folder)
         else:
             _stop_when_abandoned()
+        _make_folder_private(runner)
         try:
             runner.run()
         except StepFailedException:

@@ -106,6 +106,7 @@ def test_results_arrive_as_tasks_finish_and_giving_up_kills_the_job(tmp_path):
     outcomes = pycasp.map_outcomes(work, [3000, 0], runner="hadoop")
     assert next(outcomes).index == 1
     wait_for(lambda: any(tmp_path.glob("3000.*")))
+    assert hadoop("fs", "-stat", "%a", "tmp/mrjob/*") == "700\n"  # The job's files are private.
     outcomes.close()
     (slow,) = tmp_path.glob("3000.*")
     wait_for(lambda: not is_running(slow.suffix[1:]))
