@@ -4,6 +4,7 @@ Each source is read into a layer, {section: {key: value}}, whose section "" hold
 keys. Layers are applied weakest first, and within a layer a component's section goes on top.
 """
 
+import codecs
 import difflib
 import functools
 import os
@@ -31,7 +32,9 @@ PATH_VARIABLES = {
     key: f"PYCASP_{key.upper()}"
     for key in ("cache_dir", "model_dir", "segmentation_model", "speaker_model")
 }
-_VARIABLES = ("PYCASP_BACKEND", "PYCASP_CONFIG", "OMP_NUM_THREADS", "CC", *PATH_VARIABLES.values())
+# A process that is configured with `as_mapping` must unset these, which would override it.
+OWN_VARIABLES = ("PYCASP_BACKEND", "PYCASP_CONFIG", "PYCASP_ENCODING", *PATH_VARIABLES.values())
+_VARIABLES = ("OMP_NUM_THREADS", "CC", *OWN_VARIABLES)
 _MAX_THREADS = 1024  # OpenMP ends the process when it cannot start the threads asked for.
 
 _Layer = dict[str, dict[str, Any]]
@@ -49,6 +52,8 @@ class Settings:
     threads: int | None = None
     cache_dir: Path | None = None
     compiler: str | None = None
+    encoding: str | None = field(default=None, compare=False)
+    """Of text files that are not Unicode."""
     model_dir: Path | None = field(default=None, compare=False)
     segmentation_model: Path | None = field(default=None, compare=False)
     speaker_model: Path | None = field(default=None, compare=False)
@@ -94,9 +99,9 @@ def map_options() -> dict[str, Any]:
 
 def as_mapping() -> dict[str, Any]:
     """What `configure` needs to run the components as they run here, with a node's own threads."""
-    keys = _COMPONENT_KEYS.items()
-    return {key: getattr(settings(), key) for key in PATH_VARIABLES} | {
-        component: {key: getattr(settings(component), name) for key, (name, _) in keys}
+    keys = [key for key, _ in _COMPONENT_KEYS.values()]
+    return {key: getattr(settings(), key) for key in ("encoding", *PATH_VARIABLES)} | {
+        component: {key: getattr(settings(component), key) for key in keys}
         for component in COMPONENTS
     }
 
@@ -135,7 +140,13 @@ def _layers(config: str) -> tuple[list[_Layer], list[Path]]:
 
 @functools.lru_cache(maxsize=64)
 def _resolve(
-    component: str, backend: str, config: str, threads: str, compiler: str, *paths: str
+    component: str,
+    threads: str,
+    compiler: str,
+    backend: str,
+    config: str,
+    encoding: str,
+    *paths: str,
 ) -> Settings:
     layers, files = _layers(config)
     values: dict[str, Any] = {}
@@ -143,6 +154,8 @@ def _resolve(
         values |= layer.get("", {}) | layer.get(component, {})
     if backend:
         values["backend"] = _check("PYCASP_BACKEND", backend_name, backend)
+    if encoding:
+        values["encoding"] = _check("PYCASP_ENCODING", _encoding, encoding)
     for (key, variable), path in zip(PATH_VARIABLES.items(), paths, strict=True):
         if path:
             values[key] = _check(variable, _path, path).absolute()
@@ -194,7 +207,7 @@ def _parse(document: object, where: str, folder: Path, section: str = "") -> _La
         return layer
     if not isinstance(document, Mapping):
         raise ConfigurationError(
-            f"{where}: expected `key: value` lines, such as `name_of_backend_to_use: openmp`."
+            f"{where}: expected `key: value` lines, such as `backend: openmp`."
         )
     known = list(_COMPONENT_KEYS) if section else [*_KEYS, *COMPONENTS, _MAP]
     for typed, value in document.items():
@@ -210,6 +223,8 @@ def _parse(document: object, where: str, folder: Path, section: str = "") -> _La
             raise ConfigurationError(f"{where}: unknown key {typed!r}. {advice}")
         elif value is not None:
             name, convert = _KEYS[key]
+            if name in layer[section]:
+                raise ConfigurationError(f"{where}: {name!r} is given twice, once as {typed!r}.")
             value = _check(f"{where}: {key}", convert, value)
             layer[section][name] = (folder / value).absolute() if convert is _path else value
     return layer
@@ -250,6 +265,17 @@ def _thread_count(value: object) -> int:
     return _whole_number(value, 1, _MAX_THREADS)
 
 
+def _encoding(value: object) -> str:
+    name = str(value).strip()
+    try:
+        "".encode(name)  # Unlike the lookup, this refuses codecs that are not for text.
+    except (LookupError, ValueError):
+        raise ConfigurationError(
+            f"Expected an encoding such as windows-1251, gbk or shift_jis, not {value!r}."
+        ) from None
+    return codecs.lookup(name).name
+
+
 def _path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
         raise ConfigurationError(f"Expected a path, not {value!r}.")
@@ -261,7 +287,8 @@ def _path(value: object) -> Path:
 
 # The key in a file: its field in Settings, and the function that checks its value.
 _COMPONENT_KEYS: dict[str, tuple[str, Callable[[object], Any]]] = {
-    "name_of_backend_to_use": ("backend", backend_name),
+    "backend": ("backend", backend_name),
+    "name_of_backend_to_use": ("backend", backend_name),  # The thesis's name for it.
     "autotune": ("autotune", _switch),
     "template_path": ("template_path", _path),
     "cuda_device_id": ("cuda_device_id", lambda value: _whole_number(value, 0, 1023)),
@@ -269,5 +296,6 @@ _COMPONENT_KEYS: dict[str, tuple[str, Callable[[object], Any]]] = {
 }
 _KEYS = _COMPONENT_KEYS | {
     "threads": ("threads", _thread_count),
+    "encoding": ("encoding", _encoding),
     **{key: (key, _path) for key in PATH_VARIABLES},
 }

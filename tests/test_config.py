@@ -2,7 +2,7 @@ import pytest
 
 import pycasp
 from pycasp import ConfigurationError, backends
-from pycasp.config import COMPONENTS, settings
+from pycasp.config import COMPONENTS, as_mapping, settings
 from support import ROOT
 
 EXAMPLES = {"components": "openmp", "mapreduce": "openmp", "numpy": "numpy", "openmp": "openmp"}
@@ -26,6 +26,21 @@ def test_the_thesis_s_keys_and_values_are_accepted(tmp_path):
         }
     )
     assert (settings("GMM").backend, settings("SVM").backend) == ("openmp", "cuda")
+
+
+def test_backend_is_the_short_name_of_the_thesis_s_key():
+    pycasp.configure({"name_of_backend_to_use": "cuda", "GMM": {"backend": "numpy"}})
+    assert (settings("GMM").backend, settings("SVM").backend) == ("numpy", "cuda")
+
+
+def test_the_encoding_is_overridden_by_its_variable_and_is_sent_to_workers(monkeypatch):
+    pycasp.configure({"encoding": 1251})
+    assert settings().encoding == "cp1251"
+    monkeypatch.setenv("PYCASP_ENCODING", "Shift-JIS")
+    sent = as_mapping()
+    monkeypatch.delenv("PYCASP_ENCODING")
+    pycasp.configure(sent)
+    assert settings().encoding == "shift_jis"
 
 
 def test_each_source_overrides_the_weaker_ones_key_by_key(tmp_path, monkeypatch):
@@ -78,7 +93,11 @@ def test_files_from_other_editors_read_the_same(tmp_path, encoding):
     ("text", "message"),
     [
         ("treads: 2", "unknown key 'treads'. Did you mean 'threads'"),
-        ("backend: numpy", "Did you mean 'name_of_backend_to_use'"),
+        ("back_end: numpy", "Did you mean 'backend'"),
+        ("backend: numpy\nname_of_backend_to_use: cuda", "'backend' is given twice"),
+        ("encoding: russian", "encoding: Expected an encoding such as"),
+        ("encoding: base64", "encoding: Expected an encoding such as"),
+        ("GMM: {encoding: gbk}", "top level"),
         ("GMN: {}", "Did you mean 'gmm'"),
         ("GMM: {autotun: true}", "under GMM: unknown key 'autotun'. Did you mean 'autotune'"),
         ("GMM: {threads: 2}", "top level"),
@@ -109,6 +128,7 @@ def test_a_faulty_file_is_refused_and_changes_nothing(tmp_path, text, message):
     ("name", "message"),
     [
         ("PYCASP_BACKEND", "PYCASP_BACKEND: Unknown back end 'nonsense'"),
+        ("PYCASP_ENCODING", "PYCASP_ENCODING: Expected an encoding"),
         ("OMP_NUM_THREADS", "OMP_NUM_THREADS: Expected"),
         ("PYCASP_CONFIG", "Cannot read.*nonsense: No such file"),
     ],

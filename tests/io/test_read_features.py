@@ -264,6 +264,7 @@ def test_audio_and_other_files_are_in_no_feature_format(write, tmp_path):
     ids=["htk", "compressed htk", "npy", "ark", "text ark", "scp"],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::SyntaxWarning")
+@pytest.mark.filterwarnings("ignore:.*too little text to tell its encoding")
 def test_any_corruption_gives_matrices_or_an_error_that_names_the_file(write, content):
     write(b"a " + binary(X), "a.ark")
     rng = np.random.default_rng(0)

@@ -34,6 +34,7 @@ def test_what_is_written_is_read_back(tmp_path):
         f";; title\n# more\nSPKR-INFO talk 1 <NA> <NA> <NA> unknown Zoë <NA>\n{LINE}".encode(),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*too little text to tell its encoding")
 def test_other_spellings_read_the_same(tmp_path, content):
     (tmp_path / "a.rttm").write_bytes(content)
     assert read_rttm(tmp_path / "a.rttm") == TURNS

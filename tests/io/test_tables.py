@@ -49,6 +49,7 @@ def table(text, encoding="utf-8"):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("mark", " ;,\t")
 @pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.filterwarnings("ignore:.*too little text to tell its encoding")
 def test_a_spreadsheet_s_table_reads_as_a_plain_one(kind, mark, encoding):
     read, header, rows = TABLES[kind]
     expected = read(table("".join(" ".join(row) + "\n" for row in rows)))

@@ -49,6 +49,7 @@ def test_a_recording_in_which_nobody_speaks_can_be_saved(tmp_path, ending):
 
 @every_format
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.filterwarnings("ignore:.*too little text to tell its encoding")
 def test_any_encoding_and_line_end_will_do_also_for_speech_regions(tmp_path, ending, encoding):
     write_turns(path := tmp_path / f"talk{ending}", {"talk": TURNS})
     path = saved(tmp_path, path.read_text("utf-8-sig").replace("\n", "\r\n") + "\r\n", encoding)

@@ -115,6 +115,7 @@ def test_a_cue_that_ends_before_it_starts_is_placed_by_its_start(write):
 
 
 @pytest.mark.parametrize("write", [as_json, as_srt])
+@pytest.mark.filterwarnings("ignore:.*too little text to tell its encoding")
 def test_windows_1252_is_not_taken_for_halves_of_characters(write):
     cues = [("Café olé, SÍ", 0, 2), ("¿Qué “es”?", 2, 4)]
     saved = write(cues).encode("cp1252").decode(errors="surrogateescape")
