@@ -3,7 +3,8 @@
 import html
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pycasp_apps.transcripts.blocks import SubtitleBlock, parse
@@ -11,11 +12,24 @@ from pycasp_apps.transcripts.cues import Cue, Part, Token, timestamp
 from pycasp_apps.transcripts.markup import LABEL, VOICE, Markup, labelled
 from pycasp_apps.transcripts.words import find_words
 
+# YouTube scrolls its captions during a cue of 10 ms, which shows only what was there before.
+_SCROLL_SECONDS = 0.015
+# Without such cues, fewer repeated lines than this may be a refrain.
+_MIN_SCROLLS = 3
+
 
 class Subtitle(NamedTuple):
     block: SubtitleBlock
     markup: Markup
     speaker: str | None
+
+    @property
+    def lines(self) -> list[str]:
+        return list(filter(None, map(str.strip, self.markup.plain.split("\n"))))
+
+    @property
+    def is_brief(self) -> bool:
+        return self.block.end - self.block.start < _SCROLL_SECONDS
 
 
 class Subtitles:
@@ -24,7 +38,11 @@ class Subtitles:
     def __init__(self, text: str, format: str, name: str) -> None:
         self.format = format
         blocks, self._last_notes = parse(text, format, name)
-        self._runs = list(_runs(_without_labels(blocks, format)))
+        subtitles = list(_without_labels(blocks, format))
+        if _are_rolling(subtitles):
+            subtitles, notes = _unrolled(subtitles, format)
+            self._last_notes[:0] = notes
+        self._runs = list(_runs(subtitles))
         self.cues = [_cue(run) for run in self._runs]
 
     def write(self, parts: Sequence[Sequence[Part]]) -> str:
@@ -64,7 +82,50 @@ def _without_labels(blocks: Sequence[SubtitleBlock], format: str) -> Iterator[Su
         yield Subtitle(block, Markup(text, format), speaker)
 
 
-def _runs(subtitles: Iterator[Subtitle]) -> Iterator[list[Subtitle]]:
+def _are_rolling(subtitles: Sequence[Subtitle]) -> bool:
+    """Whether each line moves up and stays on show above the next, as in YouTube's captions."""
+    n_scrolls = 0
+    for before, subtitle in itertools.pairwise(subtitles):
+        if n_old := _n_old_lines(before, subtitle):
+            scrolls = n_old < len(subtitle.lines)
+            if (before.is_brief and scrolls) or (subtitle.is_brief and before.markup.times()):
+                return True
+            n_scrolls += scrolls
+    return n_scrolls >= max(_MIN_SCROLLS, len(subtitles) / 2)
+
+
+def _n_old_lines(before: Subtitle, subtitle: Subtitle) -> int:
+    """How many of its first lines are the last lines of the subtitle before."""
+    shown, lines = before.lines, subtitle.lines
+    # A line that is said twice is shown under itself, or has its own times, or follows a pause.
+    only_lingers = subtitle.is_brief or (
+        len(lines) == 1
+        and not subtitle.markup.times()
+        and subtitle.block.start - before.block.end < _SCROLL_SECONDS
+    )
+    most = min(len(shown), len(lines) - (not only_lingers))
+    return next((n for n in range(most, 0, -1) if lines[:n] == shown[-n:]), 0)
+
+
+def _unrolled(subtitles: Sequence[Subtitle], format: str) -> tuple[list[Subtitle], list[str]]:
+    """Each line once, in the subtitle that first shows it, and the notes that follow the last."""
+    kept: list[Subtitle] = []
+    notes: list[str] = []
+    counts = [0, *itertools.starmap(_n_old_lines, itertools.pairwise(subtitles))]
+    for subtitle, n_old in zip(subtitles, counts, strict=True):
+        block, markup, speaker = subtitle
+        notes += block.preamble
+        if n_old < len(subtitle.lines):
+            offset = 0
+            for line in subtitle.lines[:n_old]:
+                offset = markup.plain.index(line, offset) + len(line)
+            new = Markup(markup.excerpt(offset, len(markup.plain)), format)
+            kept.append(Subtitle(replace(block, preamble=notes), new, speaker))
+            notes = []
+    return kept, notes
+
+
+def _runs(subtitles: Iterable[Subtitle]) -> Iterator[list[Subtitle]]:
     run: list[Subtitle] = []
     reached = None  # How far the run's underline has come.
     for subtitle in subtitles:

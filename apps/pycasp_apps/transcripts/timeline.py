@@ -25,6 +25,18 @@ class Timeline:
                 raise ValueError(f"A turn needs start <= end, in seconds, not {start} and {end}.")
         self._starts = [turn.start for turn in self._turns]
         self._reach = list(itertools.accumulate((turn.end for turn in self._turns), max))
+        self.span = self._starts[0], self._reach[-1]
+        """From the start of the first turn to the end of the last."""
+
+    def n_changes(self) -> int:
+        """How often the speaker changes."""
+        return sum(a.speaker != b.speaker for a, b in itertools.pairwise(self._turns))
+
+    def twice(self) -> "Timeline":
+        """These turns, and then the same again."""
+        length = self.span[1] - self.span[0]
+        again = (Turn(start + length, end + length, name) for start, end, name in self._turns)
+        return Timeline([*self._turns, *again])
 
     def speaker(self, word: Span, sentence: Span) -> str:
         """Whoever speaks most during the word, or else nearest to it.

@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ from pycasp_apps.common.clock import Clock, clock_of, watched_clock
 from pycasp_apps.common.files import File, is_file, name_of, read_whole
 from pycasp_apps.common.text import decode
 from pycasp_apps.transcripts.attribution import attribute
-from pycasp_apps.transcripts.clocks import is_on_decoded_clock
+from pycasp_apps.transcripts.clocks import as_transcribed, check_times, is_on_decoded_clock
 from pycasp_apps.transcripts.conversion import WRITERS, in_phrases
 from pycasp_apps.transcripts.subtitles import Subtitles
 from pycasp_apps.transcripts.whisper_cpp import with_whole_characters
@@ -27,9 +26,10 @@ class Transcript:
     def __init__(self, source: File | dict[str, Any] | list[Any]) -> None:
         self._document: Subtitles | WhisperJSON
         if is_file(source):
-            self._document = _read(source)
+            self._name, self._document = name_of(source), _read(source)
         else:
-            self._document = WhisperJSON(source, "The transcript")
+            self._name = "The transcript"
+            self._document = WhisperJSON(source, self._name)
 
     @property
     def format(self) -> str:
@@ -46,11 +46,17 @@ class Transcript:
 
         Whisper leaves a late start and any gaps out of its times. The list that `diarize` gave
         knows of those. For turns from anywhere else, name their `recording`.
+
+        Raises ValueError if the transcript's times lie outside the turns, as they do when they
+        are a timecode, in milliseconds or of another recording.
         """
         if format is not None and format not in WRITERS:
             raise ValueError(f"format must be one of {', '.join(WRITERS)} or None, not {format!r}.")
-        clock = clock_of(turns) if recording is None else _clock(recording)
-        parts = attribute(self._document.cues, turns, clock)
+        clock, seconds = (clock_of(turns), None) if recording is None else _measured(recording)
+        cues, turns = self._document.cues, list(turns)
+        if turns:
+            check_times(cues, as_transcribed(turns, clock, cues), seconds, self._name)
+        parts = attribute(cues, turns, clock)
         if format is None or format == self.format:
             return self._document.write(parts)
         return WRITERS[format]([part for of_cue in parts for part in of_cue])
@@ -59,7 +65,10 @@ class Transcript:
 def phrases(
     transcript: Transcript, turns: list[Turn]
 ) -> list[tuple[float, float, str, str | None]]:
-    """The start, end, text and speaker of each, with times on the recording's own clock."""
+    """The start, end, text and speaker of each, with times on the recording's own clock.
+
+    The turns may be in the middle of an edit, so the transcript need not lie within them.
+    """
     cues, clock = transcript._document.cues, clock_of(turns)
     parts = in_phrases([part for of_cue in attribute(cues, turns, clock) for part in of_cue])
     if clock and is_on_decoded_clock(turns, clock, cues):
@@ -69,7 +78,7 @@ def phrases(
 
 def file_format(path: File) -> str:
     """What `Transcript(path).format` would be, without the work of parsing."""
-    return _format(_text(path))
+    return _format(_text(path, warns=False))
 
 
 def _format(text: str) -> str:
@@ -80,7 +89,7 @@ def _format(text: str) -> str:
 
 
 def _read(file: File) -> Subtitles | WhisperJSON:
-    text, name = _text(file), name_of(file)
+    text, name = _text(file, warns=True), name_of(file)
     format = _format(text)
     document: Subtitles | WhisperJSON
     if format == "json":
@@ -100,16 +109,18 @@ def _read(file: File) -> Subtitles | WhisperJSON:
     return document
 
 
-def _text(file: File) -> str:
+def _text(file: File, *, warns: bool) -> str:
     content, name = read_whole(file), name_of(file)
-    return (
-        content if isinstance(content, str) else decode(with_whole_characters(content, name), name)
-    )
+    if isinstance(content, str):
+        return content
+    return decode(with_whole_characters(content, name), name, warns=warns)
 
 
-def _clock(recording: File) -> Clock:
+def _measured(recording: File) -> tuple[Clock, float]:
+    """Its clock, and its length in seconds."""
     from pycasp_apps.common.media import stream_blocks  # Its decoders are slow to import.
 
     with watched_clock() as clock:
-        deque(stream_blocks(recording, mono=False, progress=False), maxlen=0)
-    return clock
+        blocks = stream_blocks(recording, mono=False, progress=False)
+        seconds = sum(len(samples) / rate for samples, rate in blocks)
+    return clock, seconds

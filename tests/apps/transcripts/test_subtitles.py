@@ -1,5 +1,8 @@
 """SRT and VTT come back as they were, but for the speakers."""
 
+import json
+import re
+
 import pytest
 
 from pycasp import Turn
@@ -122,3 +125,90 @@ def test_names_and_words_are_never_taken_for_vtt_markup(label):
 @pytest.mark.parametrize("text", [srt((0, 2, "[Al]: Hello")), vtt((0, 2, "<v A&amp;B>Hello"))])
 def test_without_any_turns_the_labels_that_were_there_stay(label, text):
     assert label(text, []) == text
+
+
+def rolling(*lines):
+    """As YouTube shows (start, end, line): under the line before, and alone for its last 10 ms."""
+    cues, above, reached = [], " ", None
+    for start, end, line in lines:
+        plain = re.sub("<.*?>", "", line)
+        cues += [(start, end - 0.01, f"{above if start == reached else ' '}\n{line}")]
+        cues += [(end - 0.01, end, f"{plain}\n ")]
+        above, reached = plain, end
+    return cues
+
+
+CAPTIONS = [
+    (0, 1, "is<00:00.400><c> it</c>"),
+    (1, 2.5, "safe<00:01.400><c> now</c><00:02.000><c> no</c>"),
+    (2.5, 2.8, "no"),
+    (2.8, 3, "no"),
+    (3.5, 4, "no"),
+]
+
+
+def test_rolling_captions_give_each_line_once_and_keep_the_times_of_words(label):
+    expected = vtt(
+        (0, 0.99, "<v Ann>is<00:00.400><c> it</c>"),
+        (1, 2, "<v Ann>safe<00:01.400><c> now</c>"),
+        (2, 2.49, "<v Bo><c>no</c>"),
+        (2.5, 2.79, "<v Bo>no"),
+        (2.8, 2.99, "<v Bo>no"),
+        (3.5, 3.99, "<v Bo>no"),
+    )
+    assert label(vtt(*rolling(*CAPTIONS))) == label(expected) == expected
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda cues: vtt(*cues).replace("\n \n", "\n\n").replace("\n", "\r\n"),
+        lambda cues: vtt((0, 0, " \n "), *cues),
+        lambda cues: vtt(
+            *((s, e, "<c.colorCCCCCC>" + t.replace("\n", "\n</c>")) for s, e, t in cues)
+        ),
+        lambda cues: srt(*((s, e, re.sub("<.*?>", "", t)) for s, e, t in cues)),
+    ],
+    ids=["trimmed by an editor", "after a blank cue", "in colour", "as SRT"],
+)
+def test_rolling_captions_give_the_same_words_however_they_were_saved(label, save):
+    source = save(rolling(*CAPTIONS))
+    again = label(label(source), [Turn(0, 4, "Ann")], "txt")
+    assert again == "[00:00] Ann: is it safe now no no no no\n"
+
+
+def test_a_single_rolling_line_is_given_once(label):
+    assert label(vtt(*rolling(CAPTIONS[0])), format="txt") == "[00:00] Ann: is it\n"
+
+
+def test_captions_that_roll_up_through_three_rows_give_each_line_once(label):
+    texts = ["a", "a\nb", "a\nb\nc", "b\nc\nd"]
+    source = srt(*((n, n + 1, text) for n, text in enumerate(texts)))
+    assert label(source, format="txt") == "[00:00] Ann: a b\n\n[00:02] Bo: c d\n"
+
+
+def test_a_refrain_or_a_stutter_of_the_recognizer_is_not_taken_for_rolling(label):
+    source = srt((0, 1, "Row,\nrow,"), (1, 1.5, "row,\non."), (1.5, 1.51, "on."), (1.51, 2, "on."))
+    assert label(source, format="txt") == "[00:00] Ann: Row, row, row, on. on. on.\n"
+
+
+@pytest.mark.parametrize(
+    ("times", "seconds"),
+    [
+        ("0:0:0.0 0:0:1.5 0:0:2.80 0:0:3.430", [0, 1.005, 2.08, 3.43]),
+        ("0:0:1.50 0:0:2.80", [1.05, 2.08]),
+        ("0:10:12.50 0:10:13.250", [612.05, 613.25]),
+        ("0:0:1.50 0:0:2.430 00:00:03.000 00:00:04.050", [1.05, 2.43, 3, 4.05]),
+        # These are decimal fractions.
+        ("0:0:1.5 0:0:2.25", [1.5, 2.25]),
+        ("0:00:01.50 0:10:12.50", [1.5, 612.5]),
+        ("0:0:1.05 0:0:2.50", [1.05, 2.5]),
+        ("0:1.5 0:2.250", [1.5, 2.25]),
+    ],
+)
+def test_the_unpadded_times_of_teams_count_milliseconds(label, times, seconds):
+    text = "WEBVTT\n\n" + re.sub(
+        r"(\S+) (\S+) ?", r"\1 --> \2\n<v Room>Hello there.</v>\n\n", times
+    )
+    segments = json.loads(label(text, [], "json"))["segments"]
+    assert [segment[edge] for segment in segments for edge in ("start", "end")] == seconds

@@ -156,7 +156,7 @@ def test_text_without_spaces_is_split_and_joined_without_gaining_any():
 
 @pytest.mark.parametrize(
     ("start", "end", "speaker"),
-    [(1, 2.5, "Ann"), (1, 9, "Bo"), (5, 5.5, "Bo"), (6.5, 7, "Ann"), (90, 91, "Ann"), (3, 3, "Bo")],
+    [(1, 2.5, "Ann"), (1, 9, "Bo"), (5, 5.5, "Bo"), (6.5, 7, "Ann"), (9, 12, "Ann"), (3, 3, "Bo")],
 )
 def test_a_cue_without_words_goes_to_the_most_overlap_or_else_the_nearest_turn(start, end, speaker):
     turns = [Turn(8, 8.5, "Ann"), *TURNS]
