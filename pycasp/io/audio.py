@@ -148,7 +148,8 @@ def _decoded(
             # its own, which it closes even if it fails.
             sound = soundfile.SoundFile(os.dup(file.fileno()))
             # A recorder that was stopped abruptly leaves a length of 0, which FFmpeg sees past.
-            if sound.frames or os.fstat(file.fileno()).st_size < _MAX_BARE_HEADER:
+            has_length = sound.frames or os.fstat(file.fileno()).st_size < _MAX_BARE_HEADER
+            if has_length and not sound.subtype.startswith("MPEG"):  # It would stop at a hole.
                 check_track(name, track, 1)
                 return _from_libsndfile(sound, name, faults)
             sound.close()

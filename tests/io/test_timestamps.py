@@ -1,9 +1,12 @@
 """Sound keeps its file's times, and damage is told from what is only unusual."""
 
+import functools
 import io
+import re
 import signal
 import threading
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -66,6 +69,116 @@ def test_a_hole_gives_a_warning_and_what_follows_keeps_its_time(tmp_path, name, 
     path = zeroed(film(tmp_path / name, SOUND, codec, picture=None), *hole)
     with pytest.warns(PyCASPWarning, match=f"{name} is damaged"):
         assert_ticks(path, times)
+
+
+@functools.cache
+def mp3(mode, rate=RATE, *, header=True):
+    """Its bit rate is "CONSTANT" or "VARIABLE", and its first frame states its length."""
+    # Silence after 14 s makes a variable rate vary, so that no count of bytes can give the time.
+    sound = (SOUND * ((np.arange(len(SOUND)) < 14 * RATE) | (abs(SOUND) > 0.06)))[:: RATE // rate]
+    soundfile.write(
+        file := io.BytesIO(), sound, rate, format="MP3", bitrate_mode=mode, compression_level=0.5
+    )
+    return file.getvalue() if header else re.sub(b"Xing|Info", bytes(4), file.getvalue(), count=1)
+
+
+def holed(data, kind, start, stop):
+    first, last = int(start * len(data)), int(stop * len(data))
+    n = last - first
+    filling = {"zeros": bytes(n), "noise": np.random.default_rng(0).bytes(n), "nothing": b""}
+    return data[:first] + filling[kind] + data[last:]
+
+
+def read_damaged(data):
+    """The times of the ticks, and the one warning."""
+    with pytest.warns(PyCASPWarning, match="is damaged") as caught:
+        times = tick_times(load_audio(io.BytesIO(data)))
+    (warning,) = caught
+    return times, str(warning.message)
+
+
+@pytest.mark.parametrize(
+    ("mode", "rate", "header", "kinds"),
+    [
+        ("CONSTANT", 16000, False, ["zeros", "noise"]),
+        ("CONSTANT", RATE, True, ["zeros", "nothing"]),
+        ("VARIABLE", 16000, True, ["zeros", "noise", "nothing"]),
+    ],
+)
+def test_a_hole_in_an_mp3_moves_nothing_if_its_bit_rate_or_header_gives_the_length(
+    mode, rate, header, kinds
+):
+    data = mp3(mode, rate, header=header)
+    whole = tick_times(load_audio(io.BytesIO(data)))
+    for kind in kinds:
+        times, message = read_damaged(holed(data, kind, 0.0611, 0.1777))
+        assert_allclose(times[-5:], whole[-5:], atol=0.002)
+        assert "early" not in message
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "rate"),
+    [
+        ("a.mp3", "libmp3lame", 44100),
+        ("a.wav", "libmp3lame", 22050),
+        ("a.mp2", "mp2", RATE),
+        ("a.ac3", "ac3", 44100),
+        ("a.eac3", "eac3", RATE),
+    ],
+)
+def test_holes_at_a_constant_bit_rate_move_nothing(tmp_path, name, codec, rate):
+    path = film(tmp_path / name, SOUND[: 17 * RATE], codec, rate=rate, picture=None)
+    whole = tick_times(load_audio(path))
+    times, message = read_damaged(zeroed(zeroed(path, 0.1, 0.25), 0.45, 0.55).read_bytes())
+    assert_allclose(times, whole, atol=0.002)
+    assert "early" not in message
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.aac", "aac"), ("a.avi", "libmp3lame")])
+def test_a_hole_of_unknown_length_says_from_when_times_may_be_early(tmp_path, name, codec):
+    path = film(tmp_path / name, SOUND[: 17 * RATE], codec, picture=None)
+    times, message = read_damaged(zeroed(path, 0.45, 0.55).read_bytes())
+    start = float(re.search(r"times from (\S+) s on may be early", message)[1])
+    assert times[1] < start < times[2] < 10
+
+
+@pytest.mark.parametrize("kind", ["no header", "cut short too", "whole frames dropped"])
+def test_no_length_is_made_up_for_a_hole_in_an_mp3(kind):
+    data = mp3("VARIABLE", 16000, header=kind != "no header")
+    starts = [packet.pos for packet in av.open(io.BytesIO(data)).demux()]
+    damaged = {
+        "no header": holed(data, "zeros", 0.1, 0.2),
+        "cut short too": holed(data, "zeros", 0.1, 0.2)[: starts[400]],
+        "whole frames dropped": data[: starts[60]] + data[starts[140] :],
+    }[kind]
+    times, message = read_damaged(damaged)
+    assert float(re.search(r"times from (\S+) s on may be early", message)[1]) < times[1] < 5
+
+
+def test_times_are_in_doubt_only_between_two_holes_whose_total_is_known():
+    data = holed(holed(mp3("VARIABLE", 16000), "zeros", 0.1, 0.2), "zeros", 0.3, 0.35)
+    times, message = read_damaged(data)
+    start, stop = re.search(r"times from (\S+) to (\S+) s may be early or late", message).groups()
+    assert 1 < float(start) < float(stop) < 11
+    assert_allclose(times[-4:], TIMES[-4:], atol=0.002)
+
+
+def test_an_mp3_that_lacks_its_end_says_so_and_its_times_are_not_in_doubt():
+    data = mp3("CONSTANT", 16000)
+    for damaged in (data[: len(data) // 2 + 7], holed(data, "zeros", 0.501, 1)):
+        times, message = read_damaged(damaged)
+        assert_allclose(times, TIMES[:3], atol=0.002)
+        assert "shorter than its header says" in message
+        assert "early" not in message
+
+
+def test_tags_between_joined_mp3s_are_no_hole():
+    """This tag is as long as 100 frames would be."""
+    data = mp3("CONSTANT", 16000, header=False)
+    size = 100 * next(av.open(io.BytesIO(data)).demux()).size - 10
+    tag = b"ID3\3\0\0" + bytes(size >> shift & 127 for shift in (21, 14, 7, 0)) + bytes(size)
+    once = len(load_audio(io.BytesIO(data)))
+    assert len(load_audio(io.BytesIO((tag + data + b"TAG" + bytes(125)) * 2))) == 2 * once
 
 
 def test_a_broadcast_goes_on_after_a_hole_of_many_megabytes(tmp_path):
