@@ -1,22 +1,37 @@
 """Sound from a pipe, as it arrives."""
 
+import os
 import queue
+import re
 import threading
 from collections.abc import Iterator
 
 import av
 import numpy as np
 
+from pycasp.errors import warn
 from pycasp.io.channels import Samples
+from pycasp.io.containers import begins_bare_stream
 
 _MAX_BLOCKS_WAITING = 4096  # A minute or more. Past that, the writer waits.
 _MAX_FAILURES_IN_A_ROW = 100
 # FFmpeg would otherwise hold back five seconds, and believe a length that a WAV header made up.
-_OPTIONS = {"protocol_whitelist": "fd", "analyzeduration": "500000", "ignore_length": "1"}
+# With no protocol, a playlist cannot make it open files or the network.
+_OPTIONS = {"protocol_whitelist": "none", "analyzeduration": "500000", "ignore_length": "1"}
+_HEAD_BYTES = 4096  # Three frames of MP3 at 320 kbit/s, and a quarter of a second at 8 kHz.
+# How the formats that are piped begin. FFmpeg's own guess may take raw samples for any format.
+_SIGNATURES = re.compile(
+    rb"(RIFF|RIFX|RF64|BW64)....(WAVE|AVI )|riff\x2e\x91|FORM....AIF|\.snd|caff|NIST_1A|fLaC|OggS"
+    rb"|ID3[\2-\4]\0|\x1aE\xdf\xa3|....ftyp|FLV\1|#!AMR|wvpk|0&\xb2u|nut/|\0\0\1\xba"
+    rb"|G[\x40-\x5f].{186}(G.{187}){15}",
+    re.DOTALL,
+)
 
 
 def stream_live(descriptor: int, rate: int, raw_rate: int | None = None) -> Iterator[Samples]:
     """Mono samples at `rate` Hz, from any stream that FFmpeg reads, or from raw 16-bit mono.
+
+    `raw_rate` is that of raw samples. A stream that states its own rate is read by that one.
 
     A thread does the reading, which starts at once. So the writer is not held up while the caller
     works, and the caller can take Ctrl-C while nothing comes.
@@ -41,21 +56,37 @@ def stream_live(descriptor: int, rate: int, raw_rate: int | None = None) -> Iter
     return arrivals()
 
 
+class _Peeked:
+    """A pipe whose first bytes can be looked at, and are then read all the same."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self.head = descriptor, b""
+        while len(self.head) < _HEAD_BYTES and (more := os.read(descriptor, _HEAD_BYTES)):
+            self.head += more
+
+    def read(self, size: int) -> bytes:
+        data, self.head = self.head[:size], self.head[size:]
+        return data or os.read(self._descriptor, size)
+
+
 def _decoded(descriptor: int, rate: int, raw_rate: int | None) -> Iterator[Samples]:
-    options = _OPTIONS | {"fd": str(descriptor)}
-    if raw_rate:
-        options |= {"sample_rate": str(raw_rate), "probesize": "32"}
+    pipe, options, format = _Peeked(descriptor), _OPTIONS, None
+    if raw_rate and not (_SIGNATURES.match(pipe.head) or begins_bare_stream(pipe.head)):
+        options, format = options | {"sample_rate": str(raw_rate), "probesize": "32"}, "s16le"
     try:
-        container = av.open("fd:", "r", "s16le" if raw_rate else None, container_options=options)
+        container = av.open(pipe, "r", format, container_options=options)
     except av.FFmpegError as error:
         raise OSError(
             f"The stream is empty, or in no known format ({error.strerror}). For raw 16-bit mono "
             "samples, give their rate with --rate."
         ) from error
     with container:
-        if (stream := container.streams.best("audio")) is None:
+        if not isinstance(stream := container.streams.best("audio"), av.AudioStream):
             raise OSError("The stream has no sound track.")
+        if raw_rate and (own_rate := stream.codec_context.sample_rate) not in (0, raw_rate):
+            warn(f"The stream says that its rate is {own_rate} Hz, so --rate is ignored.")
         form, resampler, n_failures = None, av.AudioResampler("flt", "mono", rate), 0
+        heard, is_told = 0.0, False  # In seconds, and of damage.
         try:
             for packet in container.demux(stream):
                 try:
@@ -63,11 +94,15 @@ def _decoded(descriptor: int, rate: int, raw_rate: int | None) -> Iterator[Sampl
                 except av.FFmpegError:
                     if (n_failures := n_failures + 1) > _MAX_FAILURES_IN_A_ROW:
                         raise
+                    if heard and not is_told:  # A broadcast may be joined in the middle of a frame.
+                        warn(f"The stream is damaged: times from {heard:.2f} s on may be early.")
+                        is_told = True
                     seconds = (packet.duration or 0) * (packet.time_base or 0)
                     yield np.zeros(min(round(seconds * rate), rate), np.float32)
                     continue
                 for frame in frames:
                     assert isinstance(frame, av.AudioFrame)
+                    heard += frame.samples / max(frame.sample_rate, 1)
                     if form != (form := (frame.sample_rate, frame.layout.name, frame.format.name)):
                         resampler = av.AudioResampler("flt", "mono", rate)
                     for mono in resampler.resample(frame):

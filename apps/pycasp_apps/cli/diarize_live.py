@@ -3,6 +3,7 @@
 import signal
 import sys
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import click
@@ -18,10 +19,11 @@ from pycasp_apps.speech.frames import RATE
 
 FORMATS = ("rttm", "json", "csv", "audacity")
 ID = "live"
+STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 def run(raw_rate: int | None, format: str, **options: Any) -> None:
-    """Until standard input ends, fails or is interrupted. What was heard is printed even then."""
+    """Until standard input ends, fails or a signal comes. What was heard is printed even then."""
     if format not in FORMATS:
         raise click.UsageError(f"--live prints a line at a time, as {', '.join(FORMATS)}.")
     if sys.stdin.isatty():
@@ -29,30 +31,37 @@ def run(raw_rate: int | None, format: str, **options: Any) -> None:
     blocks, stream = stream_live(sys.stdin.fileno(), RATE, raw_rate), Stream(**options)
     if format == "csv":
         emit(format_turns({}, "csv"))
-    is_busy = is_interrupted = False
+    is_busy = is_stopping = False
 
-    def interrupt(*_: object) -> None:
-        """A step that has begun is finished, so that its turns are not lost."""
-        nonlocal is_interrupted
-        if not is_busy or is_interrupted:
+    def stop(number: int, _: object) -> None:
+        """A step that has begun is finished, so that its turns are not lost.
+
+        Only a second Ctrl-C does not wait. `timeout`, for one, sends its SIGTERM twice.
+        """
+        nonlocal is_stopping
+        was_stopping, is_stopping = is_stopping, True
+        if number == signal.SIGINT if was_stopping else not is_busy:
             raise KeyboardInterrupt
-        is_interrupted = True
 
-    previous = signal.signal(signal.SIGINT, interrupt)
-    try:
-        for block in blocks:
-            is_busy = True
-            _print(stream.feed(block), format)
-            is_busy = False
-            if is_interrupted:
-                break
-    except KeyboardInterrupt:
-        if is_busy:
-            raise
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if not is_busy:
-            _print(stream.close(), format)
+    numbers = [getattr(signal, name) for name in STOP_SIGNALS if hasattr(signal, name)]
+    with ExitStack() as handlers:
+        for number in numbers:
+            if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # By nohup.
+                handlers.callback(signal.signal, number, signal.signal(number, stop))
+        try:
+            for block in blocks:
+                is_busy = True
+                _print(stream.feed(block), format)
+                is_busy = False
+                if is_stopping:
+                    break
+        except KeyboardInterrupt:
+            if is_busy:
+                raise
+        finally:
+            if not is_busy:
+                is_busy = True
+                _print(stream.close(), format)
 
 
 def _print(turns: Iterable[Turn], format: str) -> None:

@@ -54,7 +54,7 @@ class Segmentation(NamedTuple):
     stop: int
 
     def section(self, frames: slice) -> "Segmentation":
-        return self._replace(start=frames.start, stop=frames.stop)
+        return self._replace(start=self.start + frames.start, stop=self.start + frames.stop)
 
     def counts(self) -> Frames:
         """(frames, 3): the probabilities that nobody speaks, that one does, and that two do."""

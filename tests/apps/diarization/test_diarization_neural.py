@@ -168,6 +168,8 @@ def test_local_speakers_are_renamed_window_by_window():
     assert_allclose(segmentation.activities(labels, 2)[is_sure], truth[is_sure])
     solo = np.flatnonzero(segmentation.counts()[:, 1] > 0.5)
     assert frames[solo[1:][segmentation.changes(solo)[1:].argmax()]] == pytest.approx(850, abs=3)
+    # Live diarization takes the sections of a section, which count from its start.
+    assert_allclose(segmentation.section(slice(600, 900)).counts(), whole.counts()[700:1000])
 
 
 @pytest.mark.parametrize("n_samples", [0, 1, 10, 11, 17, 18, 100])

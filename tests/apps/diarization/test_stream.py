@@ -12,6 +12,8 @@ import pytest
 import soundfile
 
 import pycasp
+from media_support import zeroed
+from pycasp.io.live import stream_live
 from pycasp_apps.diarization import Errors, Stream, der, diarize, online
 from pycasp_apps.verification import Speakers
 from speech_support import RATE, labelled, speakers_of
@@ -97,6 +99,35 @@ def test_an_enrolled_person_is_named_from_their_first_turn(conversation, network
     assert der(reference[:5], turns).rate < 0.05
 
 
+def piped(path, raw_rate):
+    with path.open("rb") as file:
+        return np.concatenate(list(stream_live(file.fileno(), RATE, raw_rate)))
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC", "OGG", "AU", "MP3"])
+def test_a_stream_s_own_rate_overrules_that_for_raw_samples(conversation, tmp_path, format):
+    soundfile.write(path := tmp_path / "sound", conversation[0][: 3 * RATE], 24000, format=format)
+    with pytest.warns(pycasp.PyCASPWarning, match="its rate is 24000 Hz, so --rate is ignored"):
+        np.testing.assert_array_equal(piped(path, 8000), piped(path, None))
+    np.testing.assert_array_equal(piped(path, 24000), piped(path, None))
+
+
+def test_raw_samples_that_begin_like_an_mp3_are_still_raw(conversation, tmp_path):
+    samples = np.int16(conversation[0][: 3 * RATE] * 32767)
+    samples[:2] = np.frombuffer(b"\xff\xfb\x90\x00", np.int16)
+    samples.tofile(tmp_path / "sound")
+    np.testing.assert_array_equal(piped(tmp_path / "sound", RATE), samples / 32768)
+
+
+def test_a_hole_in_a_stream_says_from_when_times_may_be_early(conversation, tmp_path):
+    path = tmp_path / "sound.mp3"
+    soundfile.write(
+        path, conversation[0][: 8 * RATE], RATE, bitrate_mode="CONSTANT", compression_level=0.5
+    )
+    with pytest.warns(pycasp.PyCASPWarning, match=r"times from (3\.9|4\.0)\d s on may be early"):
+        piped(zeroed(path, 0.5, 0.601), None)
+
+
 def live(*options):
     command = [sys.executable, "-m", "pycasp_apps", "diarize", "--live", "-", "--method", "hmm"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -104,9 +135,12 @@ def live(*options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["RAW", "WAV", "MP3"])
-def test_the_command_prints_a_turn_while_the_pipe_is_open_and_the_rest_on_ctrl_c(
-    conversation, format
+@pytest.mark.parametrize(
+    ("format", "signals"),
+    [("RAW", [signal.SIGINT]), ("WAV", [signal.SIGTERM] * 2), ("MP3", [signal.SIGHUP])],
+)
+def test_the_command_prints_a_turn_while_the_pipe_is_open_and_the_rest_when_it_is_stopped(
+    conversation, format, signals
 ):
     """The first turn ends at 9.2 s, and the sound stops 5 s later."""
     samples = conversation[0][: int(14.2 * RATE)]
@@ -117,7 +151,8 @@ def test_the_command_prints_a_turn_while_the_pipe_is_open_and_the_rest_on_ctrl_c
         process.stdin.write(sound.getvalue())
         process.stdin.flush()
         first = json.loads(process.stdout.readline())
-        process.send_signal(signal.SIGINT)
+        for number in signals:
+            process.send_signal(number)
         rest = [json.loads(line) for line in process.stdout]
         assert (process.wait(), process.stderr.read()) == (0, b"")
     assert (first["speaker"], first["end"]) == ("speaker_1", pytest.approx(9.2, abs=0.2))
