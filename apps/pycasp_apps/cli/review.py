@@ -18,13 +18,13 @@ from pycasp_apps.cli.results import Results, check_places
 from pycasp_apps.common import extras
 from pycasp_apps.common.ids import one_word
 from pycasp_apps.common.text import read_text
-from pycasp_apps.common.turn_files import ENDINGS, format_named_by, format_turns, holds_turns
+from pycasp_apps.common.turn_files import format_named_by, format_turns, holds_turns, turns_beside
 
 if TYPE_CHECKING:
     from pycasp_apps.transcripts import Transcript
 
 HOST = "127.0.0.1"
-USUAL_PORT = 8001  # A browser keeps unsaved edits by address, so a restart should find the same.
+USUAL_PORT = 8001  # A browser keeps unsaved edits by port, so a restart should find the same.
 
 
 @click.command(cls=Command)
@@ -69,7 +69,7 @@ def review(
     files = [recording, *others]
     for file in files:
         file.stat()
-    path = turns or _turns_beside(recording)
+    path = turns or next(iter(turns_beside(recording)), recording.with_suffix(".rttm"))
     words = _transcript(recording, transcript)
     check_places([(recording, path)], [*files, *filter(None, [transcript])])
     with contextlib.ExitStack() as stack:
@@ -83,6 +83,8 @@ def review(
         if not path.exists():
             _diarize(files, path)
         document = Document(path, recording)
+        for copy in document.newer_copies():
+            tell(f"{copy} holds later edits. To go on with those, name it after the recording.")
         for name in ("SIGTERM", "SIGHUP"):  # So that the copy of the sound is removed.
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), lambda *_: sys.exit())
@@ -92,16 +94,9 @@ def review(
         def announce(address: str, _: bool) -> None:
             tell(f"Reviewing {path} at {address} until Ctrl-C.")
             if sys.stderr.isatty() and not no_browser:
-                _open_in_browser(address)
+                _open_in_browser(address, stack)
 
-        web.serve(listener, HOST, routes, server.STATUSES, announce)
-
-
-def _turns_beside(recording: Path) -> Path:
-    """The newest file of turns that is named like it, or else the RTTM file that it would have."""
-    beside = (recording.with_suffix(ending) for ending in ENDINGS.values())
-    found = [path for path in beside if path.is_file() and holds_turns(read_text(path))]
-    return max(found, key=lambda p: p.stat().st_mtime_ns, default=recording.with_suffix(".rttm"))
+        web.serve(listener, HOST, routes, server.STATUSES, announce, is_private=True)
 
 
 def _transcript(recording: Path, given: Path | None) -> "Transcript | None":
@@ -123,25 +118,31 @@ def _diarize(files: list[Path], path: Path) -> None:
     from pycasp_apps.diarization import diarize
 
     format, results = format_named_by(path), Results(force=False)
-    results.claim([path])
+    results.claim([path], {path: files[0]})
     tell(f"There is no {path} yet, so diarizing {files[0]} first.")
     with results.writing(path) as file:  # Opened first, in case the folder is read-only.
         turns = {one_word(files[0].stem): diarize(files, progress=sys.stderr.isatty())}
         file.write(
-            format_turns(turns, format, dict.fromkeys(turns, files[0])).encode(
+            format_turns(turns, format, dict.fromkeys(turns, files[0]), path.parent).encode(
                 errors="backslashreplace"
             )
         )
 
 
-def _open_in_browser(address: str) -> None:
-    """Not in one that runs in the terminal, where the page cannot work."""
-    with contextlib.suppress(webbrowser.Error):
-        if (browser := webbrowser.get()).name not in (
-            "www-browser",
-            "links",
-            "elinks",
-            "lynx",
-            "w3m",
-        ):
-            threading.Thread(target=browser.open, args=[address], daemon=True).start()
+def _open_in_browser(address: str, stack: contextlib.ExitStack) -> None:
+    """Through a private file that leads to the page, since anyone can read a command line.
+
+    A browser that runs in the terminal is not opened, because the page cannot work there.
+    """
+    with contextlib.suppress(webbrowser.Error, OSError):
+        browser = webbrowser.get()
+        if getattr(browser, "name", "") in ("www-browser", "links", "elinks", "lynx", "w3m"):
+            return
+        # A browser that is installed as a snap, as on Ubuntu, sees no files outside the home.
+        place = Path.home() if (Path.home() / "snap").is_dir() else None
+        folder = stack.enter_context(tempfile.TemporaryDirectory("", "pycasp-review-", place))
+        (link := Path(folder, "open.html")).write_text(
+            f'<!doctype html><meta http-equiv="refresh" content="0; url={address}">'
+            f'<title>PyCASP review</title><a href="{address}">Open the review</a>'
+        )
+        threading.Thread(target=browser.open, args=[link.as_uri()], daemon=True).start()

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import secrets
 import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -23,10 +24,15 @@ HEADERS = {
     "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; "
     "img-src 'self' data:; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",  # The address may hold a secret.
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",  # Tomorrow, the same address may serve something else.
 }
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_NO_SECRET = (
+    "This address is incomplete or out of date. Open the whole address that pycasp printed when it "
+    "last started. Any unsaved edits will be there."
+)
 
 
 def listen(host: str, port: int, advice: str = "--host or --port") -> socket.socket:
@@ -49,10 +55,14 @@ def serve(
     routes: list[Route],
     statuses: Mapping[type[Exception], int],
     announce: Callable[[str, bool], object],
+    *,
+    is_private: bool = False,
 ) -> None:
     """Until interrupted. `announce` is given the address, and whether only this machine has it.
 
     An error of a kind in `statuses` is answered as `{error}`. So are ValueError and OSError.
+    A private page lies, with all its routes, under a secret path that is new each time. A cookie
+    would not do, since a browser sends it to every port of the host, whoever listens there.
     """
     address, port = listener.getsockname()[:2]
     is_local = ipaddress.ip_address(address).is_loopback
@@ -60,13 +70,17 @@ def serve(
     # Otherwise a web site could get in, by pointing its own name at this machine.
     hosts = [name, host, "localhost"] if is_local else ["*"]
     errors: dict[Any, int] = {ValueError: 400, OSError: 503, **statuses}
+    root = f"/{secrets.token_hex(16)}" * is_private
     app = Starlette(
         routes=routes,
-        middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=hosts), Middleware(_SameSite)],
+        middleware=[
+            Middleware(TrustedHostMiddleware, allowed_hosts=hosts),
+            Middleware(_Gate, root),
+        ],
         exception_handlers={kind: _error(status) for kind, status in errors.items()},
     )
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
-    announce(f"http://{name}:{port}/", is_local)
+    announce(f"http://{name}:{port}{root}/", is_local)
     with contextlib.suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])
 
@@ -92,18 +106,29 @@ def _error(status: int) -> Callable[[Request, Exception], Response]:
     return lambda request, error: json_response({"error": str(error)}, status)
 
 
-class _SameSite:
-    """Refuses whatever a browser asks for another site, except to follow a link to the page."""
+class _Gate:
+    """Refuses what lies outside the root, and whatever a browser asks for another site.
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    Another site may only link to the page.
+    """
+
+    def __init__(self, app: ASGIApp, root: str) -> None:
+        self._app, self._root = app, root
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and (scope["method"], scope["path"]) != ("GET", "/"):
-            headers = Headers(scope=scope)
+        refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
+        await (refusal or self._app)({**scope, "root_path": self._root}, receive, send)
+
+    def _refusal(self, scope: Scope) -> Response | None:
+        headers, length = Headers(scope=scope), len(self._root)
+        given, rest = scope["path"][:length], scope["path"][length:]
+        if not secrets.compare_digest(given.encode(errors="replace"), self._root.encode()):
+            if "text/html" in headers.get("accept", ""):
+                return Response(_NO_SECRET, 403, HEADERS, "text/plain")
+            return json_response({"error": _NO_SECRET}, 403)
+        if scope.get("method") != "GET" or rest not in ("", "/"):
             origin = headers.get("origin")
             is_foreign = origin is not None and origin.partition("://")[2] != headers.get("host")
             if is_foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-                app = json_response({"error": "Requests from other sites are refused."}, 403)
-        await app(scope, receive, send)
+                return json_response({"error": "Requests from other sites are refused."}, 403)
+        return None

@@ -1,6 +1,8 @@
 """A copy of a recording that any browser can play and seek in, and its waveform."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +42,7 @@ class Playback(NamedTuple):
                 )
             blocks = sample_blocks(source, None if source is files[0] else RATE, progress)
             path, peaks = folder / "sound.wav", [np.zeros(0, np.float32)]
-            with soundfile.SoundFile(path, "w", RATE, 1, "PCM_16") as sound:
+            with _writing(path) as sound:
                 for block in stretches(blocks, 1000 * hop, 1000 * hop):
                     if sound.frames + len(block) > _MAX_SAMPLES:
                         raise ValueError(f"{files[0]} is too long to review. Split it at 37 hours.")
@@ -54,3 +56,15 @@ class Playback(NamedTuple):
         return cls(
             path, seconds, np.uint8(255 * heights).tobytes(), found.clock if found else clock
         )
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[soundfile.SoundFile]:
+    try:
+        with soundfile.SoundFile(path, "w", RATE, 1, "PCM_16") as sound:
+            yield sound
+    except (soundfile.LibsndfileError, AssertionError) as error:  # It asserts that all was written.
+        raise OSError(
+            f"Cannot write a copy of the sound in {path.parent.parent}. It takes 115 MB for each "
+            "hour. Make room there, or set TMPDIR to another folder."
+        ) from error

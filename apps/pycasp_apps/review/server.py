@@ -29,24 +29,28 @@ def routes(
     key = hashlib.sha256(paths).hexdigest()[:32]
 
     def about(request: Request) -> Response:
-        version, turns = document.read()
+        version, turns, is_annotated = document.read()
         names = {"recording": recording.name, "file": document.path.name}
         facts = {"key": key, "seconds": playback.seconds, "hasTranscript": transcript is not None}
-        return web.json_response(names | facts | {"version": version, "turns": turns})
+        return web.json_response(
+            names | facts | {"version": version, "turns": turns, "isAnnotated": is_annotated}
+        )
 
     async def edits(request: Request) -> tuple[Any, list[Turn]]:
         try:
             given = await request.json()
             if given["key"] != key:
                 raise ValueError("Another recording is being reviewed at this address now.")
-            return given.get("version"), [checked_turn(*turn) for turn in given["turns"]]
+            return given, [checked_turn(*turn) for turn in given["turns"]]
         except (TypeError, KeyError, OverflowError):
             raise ValueError("Send {key, version, turns: [[start, end, speaker], ...]}.") from None
 
     async def save(request: Request) -> Response:
-        edited, turns = await edits(request)
-        version, backup = await run_in_threadpool(document.save, turns, str(edited))
-        return web.json_response({"version": version, "backup": backup and backup.name})
+        given, turns = await edits(request)
+        digests = (str(given.get(name)) for name in ("version", "written"))
+        version, written, path, backup = await run_in_threadpool(document.save, turns, *digests)
+        names = {"file": path.name, "backup": backup and backup.name}
+        return web.json_response(names | {"version": version, "written": written})
 
     async def save_copy(request: Request) -> Response:
         _, turns = await edits(request)

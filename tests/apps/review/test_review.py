@@ -1,11 +1,19 @@
 """The server of `pycasp review`, and its saving."""
 
+import contextlib
 import io
 import json
 import os
+import resource
 import shutil
+import signal
+import stat
+import time
 import urllib.error
 import urllib.request
+import webbrowser
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +21,7 @@ import pytest
 import pycasp
 from pycasp import Turn, read_turns, write_turns
 from pycasp.io.turns import ENDINGS
+from pycasp_apps.cli.review import _open_in_browser
 from pycasp_apps.common.clock import with_clock
 from pycasp_apps.review.document import ConflictError, Document
 from pycasp_apps.review.playback import Playback
@@ -28,8 +37,8 @@ def test_saving_keeps_the_format_and_the_first_version(tmp_path, ending):
     write_turns(path := tmp_path / f"talk{ending}", {"talk": FIRST})
     path.chmod(0o600)
     original, document = path.read_bytes(), Document(path, tmp_path / "talk.wav")
-    version, backup = document.save(FIRST[:1], document.read().digest)
-    assert document.save(SECOND, version)[1] is None
+    version, written, _, backup = document.save(FIRST[:1], document.read().digest)
+    assert document.save(SECOND, version, written).backup is None
     assert (read_turns(path), path.read_bytes()[:1]) == ({"talk": SECOND}, original[:1])
     assert (backup.name, backup.read_bytes()) == (f"{path.name}.orig", original)
     assert backup.stat().st_mode == path.stat().st_mode
@@ -46,7 +55,7 @@ def test_other_recordings_in_the_file_are_kept(tmp_path):
 def test_a_change_made_meanwhile_is_never_lost(tmp_path):
     write_turns(path := tmp_path / "talk.rttm", {"talk": FIRST})
     document = Document(path, tmp_path / "talk.wav")
-    version, _ = document.save(FIRST[:1], document.read().digest)
+    version = document.save(FIRST[:1], document.read().digest).version
     write_turns(path, {"talk": FIRST[1:]})
     with pytest.raises(ConflictError):
         document.save(SECOND, version)
@@ -58,6 +67,56 @@ def test_a_change_made_meanwhile_is_never_lost(tmp_path):
         "talk.rttm.orig": FIRST,
         "talk.rttm.2.orig": FIRST[1:],
     }
+
+
+def test_what_another_browser_saved_is_kept(tmp_path):
+    write_turns(path := tmp_path / "talk.rttm", {"talk": FIRST})
+    document = Document(path, tmp_path / "talk.wav")
+    mine = document.save(FIRST[:1], document.read().digest)
+    theirs = document.save(FIRST[1:], mine.version)
+    backup = document.save(SECOND, theirs.version, mine.written).backup
+    assert [read_turns(each)["talk"] for each in (theirs.backup, backup)] == [FIRST[:1], FIRST[1:]]
+
+
+@contextlib.contextmanager
+def full_disk(room):
+    """No file can grow beyond so many bytes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_full_disk_is_named_and_leaves_no_file_behind(tmp_path):
+    write_turns(path := tmp_path / "talk.rttm", {"talk": FIRST})
+    document = Document(path, tmp_path / "talk.wav")
+    version = document.read().digest
+    with pytest.raises(OSError, match=r"Cannot write talk.rttm.orig .* Make room"), full_disk(0):
+        document.save(SECOND, version)
+    with pytest.raises(OSError, match=r"Cannot write talk.copy.rttm"), full_disk(0):
+        document.save_copy(SECOND)
+    assert (list(tmp_path.iterdir()), read_turns(path)) == ([path], {"talk": FIRST})
+    assert document.save(SECOND, version).backup.name == "talk.rttm.orig"
+    with pytest.raises(OSError, match=r"copy of the sound .* TMPDIR"), full_disk(10_000):
+        Playback.of([DEMO], tmp_path)
+
+
+def test_the_browser_s_command_line_does_not_show_the_secret(monkeypatch, tmp_path):
+    opened, address = [], "http://127.0.0.1:8001/secret/"
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(webbrowser, "get", lambda: SimpleNamespace(open=opened.append))
+    with contextlib.ExitStack() as stack:
+        _open_in_browser(address, stack)
+        for _ in range(1000):
+            time.sleep(0.01 * (not opened))
+        link = Path(opened[0].removeprefix("file://"))
+        assert ("secret/" in opened[0], f"url={address}" in link.read_text()) == (False, True)
+        assert stat.S_IMODE(link.parent.stat().st_mode) == 0o700
+    assert not link.parent.exists()
 
 
 def test_everyone_is_heard_when_each_has_a_track(conversation, tmp_path):
@@ -115,8 +174,14 @@ def test_it_diarizes_first_serves_only_its_own_page_and_leaves_no_sound_behind(t
             (409, "/api/turns", edit | {"version": "older"}, {}),
         ]:
             assert fetch(address, path, body, **headers)[0] == status, (path, body, headers)
+        host, secret = address.split("/")
+        paths = "/", "/page.js", "/api/turns", "/api/sound", "/api/peaks", "/api/transcript"
+        for root in (host, f"{host}/{secret[:-1]}", f"{host}/{secret[::-1]}", f"{host}/%C3%A9"):
+            answers = [fetch(root, path) for path in paths] + [fetch(root, "/api/turns", edit)]
+            assert {(status, secret.encode() in text) for status, text in answers} == {(403, False)}
+        assert fetch(address, "", Sec_Fetch_Site="cross-site") == fetch(address, "/")
         assert read_turns(tmp_path / "conversation.rttm") == {"conversation": turns}
-        assert fetch(address, "/api/turns", edit, Origin=f"http://{address}")[0] == 200
+        assert fetch(address, "/api/turns", edit, Origin=f"http://{host}")[0] == 200
         assert list(temporary.iterdir())
     assert read_turns(tmp_path / "conversation.rttm") == {"conversation": SECOND}
     assert not list(temporary.iterdir())

@@ -21,12 +21,76 @@ export function clock(seconds, decimals = 0) {
   return `${Math.floor(minutes / 60)}:${String(minutes % 60).padStart(2, "0")}:${rest}`;
 }
 
-export async function request(method, path, body) {
+export const shared = (a, b) => Math.min(a.end, b.end) - Math.max(a.start, b.start);
+
+export async function request(method, path, body, as = "json") {
   const options = { method, headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   const response = await fetch(`api/${path}`, options).catch(() => {
-    throw new Error("pycasp review has stopped. Start it again, and your edits will still be here.");
+    throw new Error("pycasp review has stopped. Start it again and open its new address. Your edits will be there.");
   });
-  const answer = await response.json();
-  if (!response.ok) throw Object.assign(new Error(answer.error), { isConflict: response.status === 409 });
-  return answer;
+  if (response.ok) return response[as]();
+  const { error } = await response.json().catch(() => ({ error: "pycasp review failed. Its terminal says why." }));
+  throw Object.assign(new Error(error), { isConflict: response.status === 409 });
+}
+
+const problems = new Map();
+
+/** Keeps a problem in view until its topic is reported again, with another problem or with none. */
+export function report(topic, problem) {
+  if (problem) problems.set(topic, problem);
+  else if (!problems.delete(topic)) return;
+  const all = [...problems.values()];
+  const texts = all.map(({ message, isConflict }) => (isConflict ? `${message} Your edits are not saved in it.` : message));
+  byId("problem-text").replaceChildren(...[...new Set(texts)].map((text) => element("p", text)));
+  byId("save-copy").hidden = byId("take-theirs").hidden = !all.some(({ isConflict }) => isConflict);
+  byId("problem").hidden = !all.length;
+}
+
+/** A box of text whose typing counts when it is left. What is being typed is never drawn over. */
+export function field(input, onTyped) {
+  input.takeTyping = () => {
+    const typed = input.value;
+    if (typed === input.shown) return;
+    input.value = input.shown;
+    onTyped(typed);
+  };
+  input.show = (value) => {
+    if (input.shown !== String(value)) input.value = input.shown = String(value);
+  };
+  for (const type of ["change", "blur"]) input.addEventListener(type, input.takeTyping);
+}
+
+/**
+ * Makes a button open a menu of `choices()`, which are [text, action, isCurrent]. A <select> would
+ * act on each choice that the arrow keys pass.
+ */
+export function menuButton(button, choices) {
+  const menu = byId("menu");
+  button.addEventListener("click", () => {
+    const items = choices().map(([text, action, isCurrent = false]) => {
+      const onclick = () => (menu.close(), action());
+      return element("button", text, { role: "menuitem", dir: "auto", autofocus: isCurrent, onclick });
+    });
+    menu.firstElementChild.replaceChildren(...items);
+    menu.onclick = ({ target }) => target === menu && menu.close(); // That is, outside it.
+    menu.onkeydown = (event) => {
+      const at = items.indexOf(document.activeElement);
+      const next = { ArrowDown: at + 1, ArrowUp: Math.max(at, 0) - 1, Home: 0, End: -1 }[event.key];
+      if (event.key === "Tab") menu.close();
+      if (next === undefined) return;
+      event.preventDefault();
+      items.at(next % items.length).focus();
+    };
+    const { left, top, bottom } = button.getBoundingClientRect();
+    Object.assign(menu.style, { left: 0, top: 0 });
+    menu.showModal();
+    const [width, height] = [menu.offsetWidth, menu.offsetHeight];
+    menu.style.left = `${clamp(left, 0, innerWidth - width - 8)}px`;
+    menu.style.top = `${bottom + height < innerHeight ? bottom : Math.max(top - height, 0)}px`;
+  });
+  button.addEventListener("keydown", (event) => {
+    if (!["ArrowDown", "ArrowUp"].includes(event.key)) return;
+    event.preventDefault();
+    button.click();
+  });
 }

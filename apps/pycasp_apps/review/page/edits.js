@@ -1,30 +1,45 @@
 // The turns as they are being corrected, with their history. A turn is {start, end, speaker}, and is
 // never changed: an edit takes some turns out and puts others in.
+//
+// The browser keeps one draft of each file, which all its tabs share. So a tab never has edits that
+// another could write over.
 
 export const MIN_SECONDS = 0.01;
 const MAX_HISTORY_STORED = 200;
 
 export const rows = (turns) => turns.map(({ start, end, speaker }) => [start, end, speaker]);
 const fromRows = (rows) => rows.map(([start, end, speaker]) => ({ start, end, speaker }));
-const keyOf = ({ start, end, speaker }) => `${start} ${end} ${speaker}`;
+export const keyOf = ({ start, end, speaker }) => `${start} ${end} ${speaker}`;
 const inOrder = (a, b) => a.start - b.start || a.end - b.end || (a.speaker < b.speaker ? -1 : 1);
 const rounded = (seconds) => Math.round(seconds * 1000) / 1000;
 const exact = (turn) => ({ ...turn, start: rounded(turn.start), end: rounded(turn.end) });
 
+/** Those of other recordings, which hold only a history and would fill the browser. */
+function forgetSavedDrafts(own) {
+  try {
+    for (const key of Object.keys(localStorage)) {
+      const isDraft = key !== own && /^[0-9a-f]{32}$/.test(key);
+      if (isDraft && JSON.parse(localStorage.getItem(key)).isUnsaved === false) localStorage.removeItem(key);
+    }
+  } catch {
+    // The browser is set to keep nothing.
+  }
+}
+
 export class Edits {
   /** `file` is the server's account of the file. A draft that the browser kept goes on top of it. */
   constructor(file, onChange) {
-    this.key = file.key;
-    this.onChange = onChange;
-    this.markSaved(file.version, fromRows(file.turns).map(exact).sort(inOrder));
-    Object.assign(this, { turns: this.saved, done: [], undone: [], speakers: [] });
+    Object.assign(this, { key: file.key, onChange, done: [], undone: [], speakers: [], isStored: true });
+    this.markSaved(file, fromRows(file.turns).sort(inOrder));
+    Object.assign(this, { turns: this.saved, isAnnotated: file.isAnnotated });
 
-    // The tab's own draft comes first, since another tab may have made other edits.
-    const draft = JSON.parse(sessionStorage.getItem(this.key) ?? localStorage.getItem(this.key));
+    forgetSavedDrafts(this.key);
+    const draft = this.newDraft();
     if (draft && (draft.isUnsaved || draft.version === file.version)) {
       const { turns, done, undone, speakers } = draft;
       Object.assign(this, { turns, done, undone, speakers });
-      if (this.isUnsaved) this.version = draft.version;
+      if (draft.version === file.version) this.markSaved({ ...file, ...draft }, draft.saved ?? this.saved);
+      else if (this.isUnsaved) this.version = draft.version;
     }
     this.listSpeakers();
   }
@@ -33,24 +48,50 @@ export class Edits {
     return this.turns.map(keyOf).join("\n") !== this.savedKeys;
   }
 
-  markSaved(version, turns) {
-    Object.assign(this, { version, saved: turns, savedKeys: turns.map(keyOf).join("\n") });
+  /** `file` is where these turns lie. `written` lets the server know a version as our own. */
+  markSaved({ version, written, file }, turns) {
+    Object.assign(this, { version, written, file, saved: turns, savedKeys: turns.map(keyOf).join("\n") });
   }
 
   /** Go over to the file's turns. That can be undone, as any edit can. */
   adopt(file) {
-    this.markSaved(file.version, fromRows(file.turns).map(exact).sort(inOrder));
+    this.markSaved(file, fromRows(file.turns).sort(inOrder));
+    this.isAnnotated = file.isAnnotated;
     this.record({ removed: this.turns, added: this.saved });
   }
 
-  /** One edit. A speaker's turns that come to overlap are joined. Gives the first turn put in. */
+  /** Take up what another tab has done, and say whether there was anything. */
+  follow() {
+    const draft = this.isStored && this.newDraft();
+    if (!draft?.saved) return false;
+    const { turns, done, undone, speakers, isAnnotated } = draft;
+    Object.assign(this, { turns, done, undone, speakers, isAnnotated });
+    this.markSaved(draft, draft.saved);
+    return true;
+  }
+
+  /** The browser's draft, unless this tab has seen it. */
+  newDraft() {
+    try {
+      const text = localStorage.getItem(this.key);
+      return text === this.draft ? null : JSON.parse((this.draft = text));
+    } catch {
+      return null; // The browser is set to keep nothing.
+    }
+  }
+
+  /**
+   * One edit, which gives the first turn put in. A speaker's turns that come to overlap are joined,
+   * unless each has its own words in the file.
+   */
   replace(removed, added, speakers = this.speakers) {
-    const gone = new Set(removed);
+    const [gone, present] = [new Set(removed), new Set(this.turns)];
+    if (!removed.every((turn) => present.has(turn))) throw new Error("Only a present turn can be edited.");
     const fresh = added.map(exact);
     const all = [...this.turns.filter((turn) => !gone.has(turn)), ...fresh].sort(inOrder);
     const kept = new Set(fresh);
     const latest = new Map();
-    for (const turn of all) {
+    for (const turn of this.isAnnotated ? [] : all) {
       const before = latest.get(turn.speaker);
       if (before && turn.start < before.end && (kept.has(before) || kept.has(turn))) {
         const joined = { ...before, end: Math.max(before.end, turn.end) };
@@ -85,22 +126,21 @@ export class Edits {
   undo() { return this.reverse(this.done, this.undone); }
   redo() { return this.reverse(this.undone, this.done); }
 
-  /** Whether the browser took the draft. */
+  /** Sets `isStored`, which is whether the browser took the draft. */
   store() {
-    const { version, turns, speakers, isUnsaved } = this;
-    for (const count of [MAX_HISTORY_STORED, 0]) {
+    const { version, written, file, saved, turns, speakers, isUnsaved, isAnnotated } = this;
+    const state = { version, written, file, saved, turns, speakers, isUnsaved, isAnnotated };
+    // If the browser is full, the history matters less than the turns.
+    this.isStored = [MAX_HISTORY_STORED, 10, 0].some((count) => {
       const [done, undone] = [this.done, this.undone].map((edits) => edits.slice(Math.max(edits.length - count, 0)));
-      const draft = JSON.stringify({ version, turns, speakers, isUnsaved, done, undone });
+      const draft = JSON.stringify({ ...state, done, undone });
       try {
-        sessionStorage.setItem(this.key, draft);
-        if (isUnsaved) localStorage.setItem(this.key, draft);
-        else localStorage.removeItem(this.key);
-        return true;
+        localStorage.setItem(this.key, draft);
+        return Boolean((this.draft = draft));
       } catch {
-        continue; // It is full, and the history matters less than the turns.
+        return false;
       }
-    }
-    return false;
+    });
   }
 
   record(edit, speakers = this.speakers) {

@@ -1,54 +1,85 @@
 // The page: what each button and key does, and how the state is shown.
 
-import { byId, clamp, clock, colour, element, request } from "./common.js";
-import { Edits, MIN_SECONDS, rows } from "./edits.js";
+import { byId, clamp, clock, colour, field, menuButton, report, request, shared } from "./common.js";
+import { Edits, keyOf, MIN_SECONDS, rows } from "./edits.js";
 import { Timeline } from "./timeline.js";
 import { Transcript } from "./transcript.js";
 
 const SAMPLE_SECONDS = 6;
 const NEW_TURN_SECONDS = 2;
+const SLACK_SECONDS = 0.001; // Times are rounded to this, and the playhead is not.
 
-const file = await request("GET", "turns").catch((error) => {
-  complain(error);
+const loading = [request("GET", "turns"), request("GET", "peaks", undefined, "arrayBuffer")];
+const [file, peaks] = await Promise.all(loading).catch((error) => {
+  report("file", error);
   throw error;
 });
-const peaks = new Uint8Array(await (await fetch("api/peaks")).arrayBuffer());
 const audio = document.body.appendChild(new Audio("api/sound"));
 const edits = new Edits(file, edited);
-const timeline = new Timeline(audio, peaks, file.seconds, { seek, choose, resize });
-const transcript = file.hasTranscript ? new Transcript((start) => play(start)) : null;
+const timeline = new Timeline(audio, new Uint8Array(peaks), file.seconds, { seek, choose, resize });
+const transcript = file.hasTranscript ? new Transcript(playPhrase) : null;
 const samplesPlayed = new Map();
-let chosen = edits.turns[0] ?? null;
+let chosen = null; // Always one of `edits.turns`, or none.
 let stopAt = Infinity;
-let isStored = true;
 let saving = Promise.resolve();
 
 // Playing
 
-function seek(seconds) {
+function movePlayhead(seconds) {
   stopAt = Infinity;
   audio.currentTime = clamp(seconds, 0, file.seconds);
   timeline.reveal(audio.currentTime);
   showTime();
 }
 
-function play(start, end = Infinity) {
-  seek(start);
+function seek(seconds) {
+  movePlayhead(seconds);
+  chooseAtPlayhead();
+}
+
+/** Of the turns under the playhead, the one that is chosen already, or else the last to begin. */
+function chooseAtPlayhead() {
+  const now = audio.currentTime + SLACK_SECONDS;
+  const isUnder = (turn) => turn.start <= now && now < turn.end;
+  const turn = chosen && isUnder(chosen) ? chosen : (edits.turns.findLast(isUnder) ?? null);
+  if (turn === chosen) return;
+  chosen = turn;
+  showTurn();
+}
+
+function play(end = Infinity) {
+  if (audio.error) {
+    const now = audio.currentTime;
+    audio.load();
+    audio.currentTime = now;
+  }
   stopAt = end;
-  audio.play().catch(() => {}); // It is refused only if a pause follows at once.
+  audio.play().catch(() => {}); // A pause followed at once, or else the error event tells why.
+}
+
+function playTurn(turn, seconds = Infinity) {
+  choose(turn);
+  play(Math.min(turn.end, turn.start + seconds));
+}
+
+/** A transcript's times are rough, so its line may begin in the turn before. */
+function playPhrase(phrase) {
+  const near = edits.turns.filter((turn) => shared(turn, phrase) > 0);
+  const turn = near.sort((a, b) => shared(b, phrase) - shared(a, phrase)).find((t) => t.speaker === phrase.speaker);
+  if (turn) choose(turn, Math.max(turn.start, phrase.start));
+  else seek(phrase.start);
+  play();
 }
 
 /** Each time another of the speaker's turns, starting with the longest in which nobody else talks. */
 function playSample(name) {
   const others = edits.turns.filter((turn) => turn.speaker !== name);
-  const shared = (a, b) => Math.max(Math.min(a.end, b.end) - Math.max(a.start, b.start), 0);
-  const worth = (turn) => others.reduce((sum, other) => sum - 3 * shared(turn, other), turn.end - turn.start);
+  const worth = (turn) => others.reduce((sum, other) => sum - 3 * Math.max(shared(turn, other), 0), turn.end - turn.start);
   const own = edits.turns.filter((turn) => turn.speaker === name).map((turn) => [worth(turn), turn]);
   const count = samplesPlayed.get(name) ?? 0;
   const [, turn] = own.sort((a, b) => b[0] - a[0])[count % own.length];
   samplesPlayed.set(name, count + 1);
-  choose(turn);
-  play(turn.start, Math.min(turn.end, turn.start + SAMPLE_SECONDS));
+  playTurn(turn, SAMPLE_SECONDS);
 }
 
 function followPlayback() {
@@ -56,7 +87,10 @@ function followPlayback() {
     audio.pause();
     stopAt = Infinity;
   }
-  if (!audio.paused) timeline.reveal(audio.currentTime);
+  // A turn stays chosen while it is played by itself, and while it is being edited.
+  const isHeld = stopAt < Infinity || timeline.held || byId("menu").open || document.activeElement.matches("#turn input");
+  if (!audio.paused && !isHeld) chooseAtPlayhead();
+  if (!audio.paused && !timeline.held) timeline.reveal(audio.currentTime);
   showTime();
 }
 
@@ -64,39 +98,49 @@ function followPlayback() {
 
 function choose(turn, seconds = turn?.start) {
   chosen = turn ?? null;
-  if (turn) seek(seconds);
+  if (turn) movePlayhead(seconds);
   showTurn();
 }
 
 function step(direction) {
   const now = audio.currentTime;
-  const next = edits.turns.findIndex((turn) => turn.start >= now - 0.001);
+  const next = edits.turns.findIndex((turn) => turn.start >= now - SLACK_SECONDS);
   const later = next < 0 ? edits.turns.length : next;
   const index = chosen ? edits.turns.indexOf(chosen) + direction : later - (direction < 0);
   if (edits.turns[index]) choose(edits.turns[index]);
 }
 
-function change(...parts) {
-  if (!chosen) return;
-  chosen = edits.replace([chosen], parts.map((part) => ({ ...chosen, ...part }))) ?? null;
+function change(turn, ...parts) {
+  if (!turn) return say("Choose a turn first.");
+  chosen = edits.replace([turn], parts.map((part) => ({ ...turn, ...part }))) ?? null;
   showTurn();
 }
 
 function resize(turn, edge) {
+  if (!turn) return change(turn);
   const { start, end } = { ...turn, ...edge };
-  if (start >= 0 && start + MIN_SECONDS / 2 < end && end <= Math.max(file.seconds + 0.001, turn.end)) return change(edge);
+  const last = Math.max(file.seconds + SLACK_SECONDS, turn.end);
+  if (start >= 0 && start + MIN_SECONDS / 2 < end && end <= last) return change(turn, edge);
   showTurn();
   say("A turn must end after it starts, and lie within the recording.");
 }
 
+/** Between turns, this starts the next one earlier, or ends the last one later. */
+function resizeToPlayhead(edge) {
+  const now = audio.currentTime;
+  const next = () => edits.turns.find((turn) => turn.start >= now);
+  const last = () => edits.turns.filter((turn) => turn.start < now).sort((a, b) => a.end - b.end).at(-1);
+  resize(chosen ?? (edge === "start" ? next() : last()), { [edge]: now });
+}
+
 function reassign(speaker) {
-  if (speaker !== undefined && speaker !== chosen?.speaker) change({ speaker });
+  if (speaker !== undefined && speaker !== chosen?.speaker) change(chosen, { speaker });
 }
 
 /** The second part is chosen, since that is usually the one that belongs to someone else. */
 function split() {
   const now = audio.currentTime;
-  if (chosen && chosen.start + MIN_SECONDS <= now && now <= chosen.end - MIN_SECONDS) change({ start: now }, { end: now });
+  if (chosen && chosen.start + MIN_SECONDS <= now && now <= chosen.end - MIN_SECONDS) change(chosen, { start: now }, { end: now });
   else say("Put the playhead inside the chosen turn to split it there.");
 }
 
@@ -109,24 +153,43 @@ function add() {
 }
 
 function rename(old, typed) {
-  const name = typed.replace(/[\p{Cc}\p{Cs}\s]+/gu, " ").trim().normalize();
-  if (!name || name === old) return showSpeakers();
-  const [before, isMerge] = [chosen, edits.speakers.includes(name)];
+  const cleaned = typed.replace(/[\p{Cc}\p{Cs}\s\ufffe\uffff]+/gu, " ").trim().normalize();
+  // Names that look the same are one speaker when a file is read.
+  const taken = edits.speakers.find((name) => name !== old && name.normalize("NFKC") === cleaned.normalize("NFKC"));
+  const [name, before, { activeElement }] = [taken ?? cleaned, chosen, document];
+  if (!name || name === old || !edits.speakers.includes(old)) return;
+  if (taken && rowOf(old).contains(activeElement)) rowOf(taken).querySelector(`.${activeElement.className}`).focus();
   edits.rename(old, name);
   if (before && !chosen) {
-    chosen = edits.turns.find((t) => t.speaker === name && t.start <= before.start && before.end <= t.end) ?? null;
+    const holds = (turn) => turn.speaker === name && turn.start <= before.start && before.end <= turn.end;
+    chosen = edits.turns.find((turn) => keyOf(turn) === keyOf({ ...before, speaker: name })) ?? edits.turns.find(holds) ?? null;
   }
   showTurn();
-  if (isMerge) say(`Merged ${old} into ${name}. Not saved yet.`);
+  if (taken) say(`Merged ${old} into ${name}. Not saved yet.`);
+}
+
+function takeTyping() {
+  document.activeElement.takeTyping?.();
 }
 
 function restored(turns) {
   if (turns.length && turns.length <= 2) choose(turns[0]);
+  else chooseAtPlayhead();
 }
 
 function edited() {
   if (!edits.turns.includes(chosen)) chosen = null;
-  isStored = edits.store();
+  edits.store();
+  showAll();
+}
+
+function followOtherTabs() {
+  const { version } = edits;
+  if (!edits.follow()) return;
+  if (edits.version !== version) report("file");
+  byId("menu").close();
+  chosen = (chosen && edits.turns.find((turn) => keyOf(turn) === keyOf(chosen))) ?? null;
+  if (!chosen) chooseAtPlayhead();
   showAll();
 }
 
@@ -134,15 +197,16 @@ function edited() {
 
 /** One at a time, since each needs the version that the last one made. */
 function save() {
-  if (document.activeElement.matches("input")) byId("timeline").focus(); // Takes in what is being typed.
+  takeTyping();
   saving = saving.then(async () => {
-    const { key, version, turns } = edits;
+    const { key, version, written, turns } = edits;
     if (!edits.isUnsaved) return showAll();
-    const answer = await request("PUT", "turns", { key, version, turns: rows(turns) });
-    edits.markSaved(answer.version, turns);
-    byId("problem").hidden = true;
+    const answer = await request("PUT", "turns", { key, version, written, turns: rows(turns) });
+    followOtherTabs();
+    edits.markSaved(answer, turns);
+    report("file");
     edited();
-    if (answer.backup) say(`Saved in ${file.file}. The earlier version is ${answer.backup}.`);
+    if (answer.backup && !edits.isUnsaved) say(`Saved in ${file.file}. The earlier version is ${answer.backup}.`);
   }).catch(complain);
 }
 
@@ -154,7 +218,7 @@ async function saveCopy() {
 async function takeTheirs() {
   const theirs = await request("GET", "turns");
   if (theirs.key !== edits.key) return location.reload();
-  byId("problem").hidden = true;
+  report("file");
   edits.adopt(theirs);
   say(`Loaded ${file.file}. Undo brings your edits back.`);
 }
@@ -165,21 +229,22 @@ function say(text) {
   byId("status").textContent = text;
 }
 
-function complain({ message, isConflict }) {
-  byId("problem-text").textContent = isConflict ? `${message} Your edits are not saved.` : message;
-  byId("save-copy").hidden = byId("take-theirs").hidden = !isConflict;
-  byId("problem").hidden = false;
+function complain(error) {
+  report("file", error);
 }
 
 function showAll() {
   const { isUnsaved } = edits;
   document.title = `${isUnsaved ? "• " : ""}${file.recording} - PyCASP review`;
-  say(isUnsaved ? "Not saved yet." : `Saved in ${file.file}.`);
+  say(isUnsaved ? "Not saved yet." : `Saved in ${edits.file}.`);
+  const beside = `${file.file} cannot hold these edits and all that it has, so it is left as it is. Your turns are saved beside it, in ${edits.file}.`;
+  report("beside", edits.file !== file.file && { message: beside });
+  report("draft", isUnsaved && !edits.isStored && { message: "This browser cannot keep your edits. Save before you leave the page." });
   byId("undo").disabled = !edits.done.length;
   byId("redo").disabled = !edits.undone.length;
   showSpeakers();
   showTurn();
-  transcript?.update(edits, complain);
+  transcript?.update(edits);
 }
 
 function showTime() {
@@ -191,49 +256,67 @@ function showTime() {
 }
 
 function showTurn() {
-  const options = edits.speakers.map((name) => new Option(name, name, false, name === chosen?.speaker));
-  byId("speaker").replaceChildren(...options, new Option("New speaker", ""));
-  for (const edge of ["start", "end"]) byId(edge).value = chosen?.[edge] ?? "";
+  byId("speaker").textContent = chosen?.speaker ?? "";
+  for (const edge of ["start", "end"]) byId(edge).show(chosen?.[edge] ?? "");
   byId("which").value = `${chosen ? edits.turns.indexOf(chosen) + 1 : "–"} of ${edits.turns.length}`;
   byId("turn").disabled = !chosen;
   timeline.show(edits.turns, edits.speakers, chosen);
-  // Focus that is lost with its control would take the keyboard back to the top of the page.
-  if (document.activeElement.matches("body, :disabled")) byId("timeline").focus({ preventScroll: true });
+  // A button that is disabled while it has the focus would swallow the keys.
+  if (document.activeElement.matches("button:disabled")) byId("timeline").focus({ preventScroll: true });
 }
 
-/** Rows are reused, so that focus stays where it is. */
+function rowOf(name) {
+  return [...byId("speakers").children].find((row) => row.speaker === name);
+}
+
+/** A speaker keeps their row, even when renamed, so that the focus stays where it is. */
 function showSpeakers() {
   const list = byId("speakers");
-  while (list.children.length > edits.speakers.length) list.lastElementChild.remove();
+  const spare = [...list.children].filter((row) => !edits.speakers.includes(row.speaker));
+  const wanted = edits.speakers.map((name) => rowOf(name) ?? spare.shift() ?? newRow());
+  for (const row of spare) row.remove();
   edits.speakers.forEach((name, number) => {
-    const row = list.children[number] ?? list.appendChild(byId("speaker-row").content.firstElementChild.cloneNode(true));
+    const row = Object.assign(wanted[number], { speaker: name });
+    if (list.children[number] !== row) list.insertBefore(row, list.children[number] ?? null);
     const [sample, input, talk, merge] = row.children;
     const seconds = edits.turns.reduce((sum, t) => sum + (t.speaker === name) * (t.end - t.start), 0);
-    const others = edits.speakers.filter((other) => other !== name);
     row.style.setProperty("--colour", colour(number));
     const playLabel = `Play a sample of ${name}`;
-    Object.assign(sample, { textContent: `▶\ufe0e ${number + 1}`, title: playLabel, ariaLabel: playLabel });
-    Object.assign(input, { value: name, ariaLabel: `Name of speaker ${number + 1}` });
-    Object.assign(merge, { ariaLabel: `Merge ${name} into`, disabled: !others.length });
-    merge.replaceChildren(new Option("Merge", ""), ...others.map((other) => new Option(`into ${other}`, other)));
+    // A button whose text is replaced while it is pressed may lose its click.
+    if (sample.number !== number) Object.assign(sample, { number, textContent: `▶\ufe0e ${number + 1}` });
+    Object.assign(sample, { title: playLabel, ariaLabel: playLabel });
+    Object.assign(input, { ariaLabel: `Name of speaker ${number + 1}` }).show(name);
+    Object.assign(merge, { ariaLabel: `Merge ${name} into`, disabled: edits.speakers.length < 2 });
     talk.textContent = clock(seconds);
-    sample.onclick = () => playSample(name);
-    input.onfocus = () => input.select();
-    input.onchange = () => rename(name, input.value);
-    merge.onchange = () => rename(name, merge.value);
   });
+}
+
+function newRow() {
+  const row = byId("speaker-row").content.firstElementChild.cloneNode(true);
+  const [sample, input, , merge] = row.children;
+  sample.onclick = ({ detail: isByPointer }) => {
+    playSample(row.speaker);
+    if (isByPointer) byId("timeline").focus({ preventScroll: true }); // Where R and the numbers work.
+  };
+  input.onfocus = () => input.select();
+  field(input, (typed) => rename(row.speaker, typed));
+  menuButton(merge, () => {
+    const others = edits.speakers.filter((other) => other !== row.speaker);
+    return others.map((other) => [`into ${other}`, () => rename(row.speaker, other)]);
+  });
+  return row;
 }
 
 // Buttons and keys
 
 const actions = {
-  "play": () => (audio.paused ? play(audio.currentTime) : audio.pause()),
-  "play-turn": () => chosen && play(chosen.start, chosen.end),
+  "play": () => (audio.paused ? play() : audio.pause()),
+  "play-turn": () => chosen && playTurn(chosen),
   "previous": () => step(-1),
   "next": () => step(1),
   "zoom-in": () => timeline.zoom(2),
   "zoom-out": () => timeline.zoom(0.5),
-  "delete": () => change(),
+  "delete": () => change(chosen),
   "undo": () => restored(edits.undo()),
   "redo": () => restored(edits.redo()),
   "save-copy": () => saveCopy().catch(complain),
@@ -249,8 +332,8 @@ const keys = {
   "arrowdown": actions.next,
   "arrowleft": (event) => seek(audio.currentTime - (event.shiftKey ? 0.1 : 1)),
   "arrowright": (event) => seek(audio.currentTime + (event.shiftKey ? 0.1 : 1)),
-  "[": () => chosen && resize(chosen, { start: audio.currentTime }),
-  "]": () => chosen && resize(chosen, { end: audio.currentTime }),
+  "[": () => resizeToPlayhead("start"),
+  "]": () => resizeToPlayhead("end"),
   "+": actions["zoom-in"],
   "=": actions["zoom-in"],
   "-": actions["zoom-out"],
@@ -259,7 +342,7 @@ const keys = {
   "s": split,
   "a": add,
   "n": () => reassign(edits.newSpeaker()),
-  "r": () => document.querySelectorAll(".name")[edits.speakers.indexOf(chosen?.speaker)]?.focus(),
+  "r": () => (chosen ? rowOf(chosen.speaker).querySelector(".name").focus() : say("Choose a turn first.")),
   "z": (event) => (event.shiftKey ? actions.redo() : actions.undo()),
 };
 for (let n = 1; n <= 9; n++) keys[n] = () => reassign(edits.speakers[n - 1]);
@@ -269,11 +352,16 @@ function actionFor(event) {
   const key = event.key.toLowerCase();
   const isCommand = (event.ctrlKey && !event.altKey) || event.metaKey; // AltGr is both, and types [.
   if (isCommand && key === "s") return save;
-  if (target.matches("input:not([type=range]), select")) {
-    if (key === "escape") return () => (showSpeakers(), showTurn(), byId("timeline").focus());
-    return key === "enter" && target.matches("input") && !event.isComposing && (() => byId("timeline").focus());
+  if (event.defaultPrevented || byId("menu").open || event.isComposing) return null;
+  if (target.takeTyping) {
+    const leave = () => byId("timeline").focus({ preventScroll: true });
+    if (key === "tab") takeTyping(); // It may remove the row that Tab would move along.
+    if (key === "escape") return () => ((target.value = target.shown), leave());
+    return key === "enter" && leave;
   }
   if (isCommand) return { z: keys.z, y: actions.redo }[key];
+  // A name that is typed one Tab too early or too late must not edit the turns.
+  if (target.closest("#speakers")) return null;
   const isItsOwn = target.matches("button, summary") ? [" ", "enter"].includes(key) : target.id === "transcript" && key.startsWith("arrow");
   return !isItsOwn && !(event.altKey && key.startsWith("arrow")) && keys[key];
 }
@@ -286,23 +374,35 @@ document.addEventListener("keydown", (event) => {
 });
 for (const [id, action] of Object.entries(actions)) byId(id).addEventListener("click", action);
 for (const edge of ["start", "end"]) {
-  byId(edge).addEventListener("change", ({ target }) => resize(chosen, { [edge]: target.valueAsNumber }));
+  field(byId(edge), (typed) => resize(chosen, { [edge]: parseFloat(typed) }));
 }
-byId("speaker").addEventListener("change", ({ target }) => reassign(target.value || edits.newSpeaker()));
+menuButton(byId("speaker"), () => [
+  ...edits.speakers.map((name) => [name, () => reassign(name), name === chosen.speaker]),
+  ["New speaker", keys.n],
+]);
 byId("position").addEventListener("input", ({ target }) => seek(target.valueAsNumber));
 for (const type of ["timeupdate", "pause"]) audio.addEventListener(type, followPlayback);
 audio.addEventListener("play", function everyFrame() {
   followPlayback();
   if (!audio.paused) requestAnimationFrame(everyFrame);
 });
+audio.addEventListener("error", () => {
+  report("sound", { message: "The sound could not be loaded. Check that pycasp review is running, and press Play." });
+  audio.pause();
+});
+audio.addEventListener("canplay", () => report("sound"));
+for (const type of ["storage", "focus", "pageshow"]) addEventListener(type, followOtherTabs);
+addEventListener("pagehide", takeTyping);
 addEventListener("beforeunload", (event) => {
-  document.activeElement.blur(); // Takes in what is being typed.
-  if (!isStored && edits.isUnsaved) event.preventDefault();
+  takeTyping();
+  if (!edits.isStored && edits.isUnsaved) event.preventDefault();
 });
 
 byId("recording").textContent = file.recording;
 byId("position").max = file.seconds;
 showAll();
+choose(edits.turns[0]);
+byId("timeline").focus({ preventScroll: true });
 if (edits.version !== file.version) {
   complain({ message: `${file.file} has been changed by something else.`, isConflict: true });
 }

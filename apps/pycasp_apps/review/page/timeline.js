@@ -32,6 +32,7 @@ export class Timeline {
     });
     for (const event of ["scroll", "redrawcomplete"]) this.wave.on(event, () => this.draw());
     byId("timeline").addEventListener("pointerdown", (event) => this.press(event));
+    addEventListener("pointerup", () => this.gesture?.abort()); // For a press that ends elsewhere.
     byId("timeline").addEventListener("wheel", (event) => this.wheel(event), { passive: false });
   }
 
@@ -45,6 +46,7 @@ export class Timeline {
   }
 
   show(turns, speakers, chosen) {
+    if (turns !== this.turns) this.gesture?.abort(); // The turn that it holds may be gone.
     Object.assign(this, { turns, speakers, chosen });
     this.draw();
   }
@@ -75,7 +77,7 @@ export class Timeline {
       lanes.set(name, lane);
     });
     for (const turn of this.turns) {
-      const { start, end } = turn === this.chosen ? { ...turn, ...this.dragged } : turn;
+      const { start, end } = turn === this.held ? { ...turn, ...this.dragged } : turn;
       const [from, to] = [Math.max(start * scale - left, -50), Math.min(end * scale - left, width + 50)];
       if (to < 0 || from > width) continue;
       const bar = element("div", "", { className: turn === this.chosen ? "turn chosen" : "turn", turn });
@@ -105,12 +107,18 @@ export class Timeline {
   press(down) {
     if (down.button) return;
     const surface = byId("timeline");
-    const { edge } = down.target.dataset;
-    const { turn } = down.target.closest(".turn") ?? {};
+    // Leaving a box takes in what was typed there, which replaces turns. So look only after that.
+    surface.focus({ preventScroll: true });
+    const target = down.target.isConnected ? down.target : document.elementFromPoint(down.clientX, down.clientY);
+    const { edge } = target.dataset;
+    const { turn } = target.closest(".turn") ?? {};
     const [left, pressed] = [this.left, this.timeAt(down)];
     const ending = new AbortController();
     const listen = (type, handler) => surface.addEventListener(type, handler, { signal: ending.signal });
     let hasMoved = false;
+    this.gesture?.abort();
+    Object.assign(this, { gesture: ending, held: edge && turn });
+    ending.signal.onabort = () => (this.dragged = this.held = this.gesture = null);
 
     listen("pointermove", (event) => {
       if (!event.buttons) return ending.abort();
@@ -125,7 +133,6 @@ export class Timeline {
       listen(type, () => {
         const { dragged } = this;
         ending.abort();
-        this.dragged = null;
         if (type === "pointercancel") this.draw();
         else if (dragged) this.on.resize(turn, dragged);
         else if (!hasMoved && turn && !edge) this.on.choose(turn, pressed);

@@ -1,6 +1,6 @@
 // The transcript. The server gives its words to the speakers, just as `pycasp convert` will.
 
-import { byId, clock, colour, element, request } from "./common.js";
+import { byId, clock, colour, element, report, request } from "./common.js";
 import { rows } from "./edits.js";
 
 const PATIENCE_MS = 150; // A run of edits costs one request.
@@ -9,14 +9,19 @@ export class Transcript {
   constructor(onSeek) {
     Object.assign(this, { box: byId("transcript"), spans: [], current: null });
     byId("words").hidden = false;
-    this.box.addEventListener("click", ({ target }) => target.start !== undefined && onSeek(target.start));
+    this.box.addEventListener("click", ({ target }) => target.phrase && onSeek(target.phrase));
   }
 
-  update({ key, turns, speakers }, onError) {
+  update({ key, turns, speakers }) {
     clearTimeout(this.timer);
     const timer = setTimeout(async () => {
-      const phrases = await request("POST", "transcript", { key, turns: rows(turns) }).catch(onError);
-      if (phrases && this.timer === timer) this.draw(phrases, speakers);
+      try {
+        const phrases = await request("POST", "transcript", { key, turns: rows(turns) });
+        report("transcript");
+        if (this.timer === timer) this.draw(phrases, speakers);
+      } catch (error) {
+        report("transcript", error);
+      }
     }, PATIENCE_MS);
     this.timer = timer;
   }
@@ -32,7 +37,7 @@ export class Transcript {
         paragraph.append(element("b", speaker ?? ""), element("time", clock(start)), words);
         previous = speaker;
       }
-      const span = element("span", text, { start, end });
+      const span = element("span", text, { phrase: { start, end, speaker } });
       words.append(span, " ");
       return span;
     });
@@ -40,7 +45,7 @@ export class Transcript {
   }
 
   follow(seconds) {
-    const span = this.spans.findLast(({ start }) => start <= seconds + 0.05) ?? null;
+    const span = this.spans.findLast(({ phrase }) => phrase.start <= seconds + 0.05) ?? null;
     if (span === this.current) return;
     this.current?.classList.remove("now");
     if (!(this.current = span)) return;
