@@ -124,7 +124,8 @@ class _Gate:
         given, rest = scope["path"][:length], scope["path"][length:]
         if not secrets.compare_digest(given.encode(errors="replace"), self._root.encode()):
             if "text/html" in headers.get("accept", ""):
-                return Response(_NO_SECRET, 403, HEADERS, "text/plain")
+                head = '<!doctype html><meta name="viewport" content="width=device-width">'
+                return Response(f"{head}<p>{_NO_SECRET}", 403, HEADERS, "text/html")
             return json_response({"error": _NO_SECRET}, 403)
         if scope.get("method") != "GET" or rest not in ("", "/"):
             origin = headers.get("origin")

@@ -90,7 +90,7 @@ class Review(Page):
             Keys.CONTROL
         ).perform()
         self.until("document.getElementById('status').textContent.startsWith('Saved')")
-        return read_turns(self.path)["conversation"]
+        return read_turns(self.path).get("conversation", [])
 
 
 @pytest.fixture(scope="module")
@@ -210,19 +210,19 @@ def test_two_tabs_share_their_edits(page):
 
 
 def steps_at_random(page, rng, count):
-    controls = (
-        "[...document.querySelectorAll('main :is(button, input, .turn, .handle), #transcript span, "
-        "#waveform, #undo, #redo, #save')].map((each) => each.getBoundingClientRect())"
-    )
+    """Most go back and forth between the boxes and the turns, as people do."""
+    anything = "main :is(button, input, .handle), #transcript span, #waveform, #undo, #redo, #save"
     typing = ["John", "b", "sa", "n", "2", "12.5", "[", "]", "r", Keys.DELETE, Keys.ENTER]
     for _ in range(count):
         if page.run("return document.getElementById('menu').open"):
             page.press(Keys.DOWN * rng.randrange(3), Keys.ENTER)
-        boxes = [box for box in page.run(f"return {controls}") if 70 < box["bottom"] < 650]
-        box = rng.choice([*boxes, page.box("#save"), page.box("#undo")])
+        kind = rng.choice([".name", ".name, #start, #end", ".turn", ".turn", anything, anything])
+        found = f"[...document.querySelectorAll('{kind}')].map((e) => e.getBoundingClientRect())"
+        boxes = [box for box in page.run(f"return {found}") if 0 < box["top"] < 600]
+        box = rng.choice(boxes or [page.box("#undo")])
         x = min(max(box["x"] + box["width"] * rng.uniform(0.2, 0.8), 40), 1200)
         page.drag_from(x, box["y"] + box["height"] / 2, rng.choice([0, 0, 0, 30]))
-        page.press(*rng.choices([*typing, Keys.TAB, Keys.TAB, Keys.DOWN], k=rng.randrange(4)))
+        page.press(*rng.choices([*typing, Keys.TAB, Keys.TAB, Keys.DOWN], k=rng.randrange(1, 3)))
         page.run(f"{AUDIO}.pause()")
 
 

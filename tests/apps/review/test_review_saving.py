@@ -151,7 +151,7 @@ def test_any_edits_are_saved_in_the_file_itself(tmp_path, name):
             new = Turn(start / 1000, (start + rng.randrange(10, 5000)) / 1000, rng.choice(names))
             if turns and rng.random() < 0.6:
                 old = turns.pop(rng.randrange(len(turns)))
-                new = old._replace(speaker=new.speaker, end=old.end + rng.choice([0, 0, 3]))
+                new = old._replace(speaker=new.speaker, end=round(old.end + rng.choice([0, 3]), 3))
             turns.append(new)
         assert save(document, turns).path == document.path, turns
         assert sorted(Document(document.path, Path("talk.wav")).read().turns) == sorted(turns)
