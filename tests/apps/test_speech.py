@@ -1,4 +1,6 @@
-"""The speech detector."""
+"""The speech detector, and the speaker network's input."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -6,10 +8,11 @@ import pytest
 from scipy.signal import lfilter
 
 from pycasp import Turn, load_audio
+from pycasp_apps.common import pretrained
 from pycasp_apps.common.pretrained import shipped
 from pycasp_apps.common.vectors import moving_sums
 from pycasp_apps.diarization import der
-from pycasp_apps.speech import network
+from pycasp_apps.speech import embed, embeddings, network
 from pycasp_apps.speech.detector import detect_speech
 from pycasp_apps.speech.frames import log_spectra, seconds
 from pycasp_apps.speech.masks import filled, in_runs, runs
@@ -112,3 +115,38 @@ def test_masks_and_intervals_convert_both_ways(text):
     assert in_runs(np.add, mask, runs(mask)).tolist() == [
         len(run) for run in text.split("0") if run
     ]
+
+
+def gated(samples):
+    """With digital silence in place of its quietest quarter."""
+    hops = samples[: len(samples) // 800 * 800].reshape(-1, 800)
+    return (hops * (hops.std(axis=1) > np.quantile(hops.std(axis=1), 0.25))[:, None]).ravel()
+
+
+@pytest.mark.parametrize("path", ["stretches", "pieces"])
+def test_the_network_gets_nothing_under_its_training_floor_at_any_level(
+    conversation, monkeypatch, path
+):
+    """Verification and `embed` give it stretches, also from a store, and diarization pieces."""
+    inputs, stand_in = [], SimpleNamespace(inputs={"x": (None, None, 80)})
+    monkeypatch.setattr(
+        pretrained, "run", lambda _, __, rows: [inputs.append(row) or row[0] for row in rows]
+    )
+    samples = gated(voices(conversation, "john")[: 3 * RATE])
+    for gain in (1, 1e-3):
+        banks = embeddings.filter_banks(samples * gain)[:200]
+        assert banks.min() < -36
+        if path == "stretches":
+            embeddings.embed_stretches([banks], stand_in)
+        else:
+            embeddings.embed_pieces(banks, [np.arange(200)], stand_in)
+    loud, quiet = inputs
+    highest = embeddings.filter_banks(samples).max()
+    assert np.ptp(loud, axis=0).max() < highest - np.log(np.finfo(np.float32).eps) + 1
+    np.testing.assert_allclose(quiet, loud, atol=0.05)  # The banks are in half precision.
+
+
+@pytest.mark.models
+def test_a_noise_gate_hardly_moves_a_voice(conversation, networks):
+    samples = voices(conversation, "john")[: 12 * RATE]
+    assert embed(samples, rate=RATE) @ embed(gated(samples), rate=RATE) > 0.9

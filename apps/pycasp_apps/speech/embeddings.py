@@ -1,5 +1,6 @@
 """Speaker embeddings: a unit vector for a voice, from the speaker network."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -20,6 +21,10 @@ MAX_EMBEDDED_FRAMES = 3 * EMBEDDED_FRAMES
 _FLOOR = 10 ** (-35 / 10)
 # Longer speech has detail to lose under that floor. There only the empty bands are masked.
 _EMPTY_BAND, _MIN_EMPTY_HZ = 10 ** (-30 / 10), 2000
+# The network was trained with a floor at float32's epsilon, on samples within ±1 (3D-Speaker), and
+# digital silence lies 21 nats under that. This is how far that floor is below the mean power of
+# speech at a usual level, LibriSpeech's median. It follows the level, to spare quiet recordings.
+_TRAINING_FLOOR_NATS = 14.3
 
 
 def embed(source: Source, *, rate: int | None = None) -> Frames:
@@ -57,10 +62,15 @@ def embed_stretches(
     lengths = np.array([-(-len(part) // EMBEDDED_FRAMES) for part in flat])
     for length in np.unique(lengths):  # The network is compiled for each.
         places = np.flatnonzero(lengths == length).tolist()
-        inputs = (_filled(without_empty_bands(flat[k])) for k in places)
+        inputs = (_filled(without_empty_bands(_floored(flat[k]))) for k in places)
         found.update(zip(places, pretrained.run(pretrained.SPEAKER, network, inputs), strict=True))
     rows = np.array([found[k] for k in range(len(flat))])
     return np.split(unit(rows), np.cumsum(list(map(len, parts)))[:-1])
+
+
+def has_digital_silence(banks: NDArray[np.floating]) -> bool:
+    """Whether any whole frame lies under the floor that the network was trained with."""
+    return bool(banks.max(axis=1).min() < _training_floor(banks))
 
 
 def without_empty_bands(spectra: NDArray[np.floating], hertz: Frames | None = None) -> Frames:
@@ -86,6 +96,21 @@ def _normalised(banks: FilterBanks) -> Frames:
     power = np.exp(logs - logs.max())
     logs = np.log(power + _FLOOR * power.mean())
     return np.asarray(logs - logs.mean(axis=0))
+
+
+def _floored(banks: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Speech without digital silence is left as it is, so that its stored voiceprints hold.
+
+    Stores keep their banks without this floor, so it is applied on the way to the network.
+    """
+    if not has_digital_silence(banks):
+        return banks
+    return np.maximum(banks.astype(np.float32), _training_floor(banks))
+
+
+def _training_floor(banks: NDArray[np.floating]) -> float:
+    peak = float(banks.max())
+    return peak + math.log(np.exp(banks.astype(np.float32) - peak).mean()) - _TRAINING_FLOOR_NATS
 
 
 def _filled(banks: Frames) -> Frames:

@@ -5,6 +5,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pycasp import Network, PyCASPWarning
 from pycasp_apps.common import pretrained
@@ -24,6 +25,15 @@ METHODS = ("auto", "neural", "thesis")
 MIN_SECONDS_TO_ENROLL = 2
 
 
+class Floored(NamedTuple):
+    """Beside a voiceprint, it says that digital silence was floored or that there was none.
+
+    Without it, a neural voiceprint is of an earlier release, and holds unless its speech has any.
+    """
+
+    is_floored: bool = True
+
+
 class Gallery:
     """Voiceprints that the store lacks for the method are worked out, and kept at the next change.
 
@@ -34,6 +44,7 @@ class Gallery:
         self.store = store.Store(path)
         self._wanted = _checked(self.store.method if method is None else method)
         self._unsaved: dict[tuple[str, ...], Voiceprint] = {}  # By name and the clips' digests.
+        self._confirmed: set[tuple[str, ...]] = set()  # Those of them that lack only `Floored`.
 
     @functools.cached_property
     def method(self) -> Thesis | Neural:
@@ -46,14 +57,17 @@ class Gallery:
 
     @property
     def n_unsaved(self) -> int:
-        return len(self._unsaved)
+        return len(self._unsaved.keys() - self._confirmed)
 
     def verifier(self) -> Verifier:
         model = self.method.model
         with self.store.transaction() as tables:
             voiceprints = tables.records(Voiceprint, model)
             calibration = tables.records(Calibration, model).get("", Calibration())
-            lacking = [(n, *tables.digests(n)) for n in tables.seconds() if n not in voiceprints]
+            current = set(voiceprints)
+            if isinstance(self.method, Neural):
+                current &= tables.records(Floored, model).keys()
+            lacking = [(n, *tables.digests(n)) for n in tables.seconds() if n not in current]
         known, self._unsaved = self._unsaved, {}
         for key in lacking:
             name = key[0]
@@ -62,8 +76,12 @@ class Gallery:
                     clips = tables.clips(name)
                 if not clips:  # They have just been removed.
                     continue
-                key = name, *(clip.digest for clip in clips)
-                known[key] = self._train(name, clips)[0]
+                earlier, key = key, (name, *(clip.digest for clip in clips))
+                if name in voiceprints and key == earlier and not self._has_digital_silence(clips):
+                    known[key] = voiceprints[name]
+                    self._confirmed.add(key)
+                else:
+                    known[key] = self._train(name, clips)[0]
             voiceprints[name] = self._unsaved[key] = known[key]
         return Verifier(self.method, dict(sorted(voiceprints.items())), calibration)
 
@@ -102,7 +120,7 @@ class Gallery:
             tables.remove_clip(name, found[0].digest)
             tables.renew(name, clips)
             if clips:
-                tables.put(self._train(name, clips)[0], self.method.model, name)
+                self._put(tables, name, self._train(name, clips)[0])
 
     def set_calibration(self, calibration: Calibration) -> None:
         with self.changing() as tables:
@@ -123,8 +141,16 @@ class Gallery:
             tables.put(baseline, self.method.model)
             for (name, *digests), voiceprint in self._unsaved.items():
                 if digests == tables.digests(name):
-                    tables.put(voiceprint, self.method.model, name)
+                    self._put(tables, name, voiceprint)
             yield tables
+
+    def _put(self, tables: Tables, name: str, voiceprint: Voiceprint) -> None:
+        for record in (voiceprint, Floored()):
+            tables.put(record, self.method.model, name)
+
+    def _has_digital_silence(self, clips: Sequence[StoredClip]) -> bool:
+        assert isinstance(self.method, Neural)
+        return any(self.method.has_digital_silence(clip.pieces) for clip in clips)
 
     def _add(
         self, tables: Tables, name: str, new_clips: Sequence[NewClip], force: bool
@@ -143,7 +169,7 @@ class Gallery:
             for new in unseen.values():
                 check_one_voice(new, self.method)
             check_one_person(name, earlier, list(unseen.values()), speech, self.method)
-        tables.put(voiceprint, self.method.model, name)
+        self._put(tables, name, voiceprint)
         return [speech[digest] for digest in unseen]
 
     def _train(

@@ -13,6 +13,7 @@ from pycasp_apps.speech.embeddings import (
     EMBEDDED_FRAMES,
     MAX_EMBEDDED_FRAMES,
     embed_stretches,
+    has_digital_silence,
 )
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.verification.background import Background
@@ -116,6 +117,9 @@ class Neural:
 
     def matcher(self, clips: Sequence[Voice], speech: Embedded) -> Callable[[Embedded], float]:
         return functools.partial(self.likeness, speech)
+
+    def has_digital_silence(self, voice: Voice) -> bool:
+        return has_digital_silence(self._front_end.of_voice(voice))
 
     @functools.cached_property
     def baseline(self) -> Baseline:

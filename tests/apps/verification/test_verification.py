@@ -1,6 +1,8 @@
+import contextlib
 import math
 import re
 import shutil
+import sqlite3
 from statistics import median_low
 
 import numpy as np
@@ -9,9 +11,12 @@ import soundfile
 from scipy.signal import resample_poly
 
 import pycasp
+from onnx_support import embedder
 from pycasp import Turn
-from pycasp_apps.speech import embed
+from pycasp_apps.speech import embed, embeddings
 from pycasp_apps.verification import Speakers
+from pycasp_apps.verification.gallery import Gallery
+from pycasp_apps.verification.store import Tables
 from pycasp_apps.verification.verifier import Calibration, Score, Verifier
 from pycasp_apps.verification.voiceprint import Embedded, Voiceprint, corrected_cosine, quantile
 from support import DEMO
@@ -250,6 +255,29 @@ def test_embeddings_are_unit_vectors_that_tell_voices_apart(tmp_path):
     assert john @ same > 0.98 > john @ again > 0.7 > 0.4 > john @ other
     with pytest.raises(ValueError, match="has no speech"):
         embed(np.zeros(48_000), rate=16000)
+
+
+@pytest.mark.filterwarnings("ignore:This speech of")
+def test_an_earlier_release_s_voiceprint_is_replaced_only_if_its_speech_has_digital_silence(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYCASP_SPEAKER_MODEL", str(embedder(tmp_path / "model.onnx")))
+    path, speech = stored_copy(tmp_path, 3), turn(LJSPEECH)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(embeddings, "_TRAINING_FLOOR_NATS", 100)
+        gated = speech * (np.arange(len(speech)) % 8000 > 1600)
+        Speakers(path, method="neural").enroll("Gated", gated, rate=16000, force=True)
+    before = Gallery(path, "neural").verifier().voiceprints
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute("DELETE FROM records WHERE kind = 'Floored'")
+
+    after = (gallery := Gallery(path, "neural")).verifier().voiceprints
+    changed = [name for name in after if (after[name].centre != before[name].centre).any()]
+    assert (changed, gallery.n_unsaved) == (["Gated"], 1)
+    Speakers(path, method="neural").update()
+    monkeypatch.setattr(Tables, "clips", None)  # Nobody's speech is read again.
+    saved = Gallery(path, "neural").verifier().voiceprints
+    assert (saved["Gated"].centre == after["Gated"].centre).all()
 
 
 def test_enrolling_again_adds_what_is_new(speakers):
