@@ -57,7 +57,8 @@ def diarize(
 
     `channels` is "auto", which notices channels or tracks that hold different people, "separate",
     "mix", or the number of one channel. `track` picks a sound track. Both count from 1. A list of
-    files is one recording, with a file for each microphone.
+    files is one recording, with a file for each microphone. Files that plainly were not recorded
+    together are a ValueError, unless `channels` says how to use them.
     """
     _check_counts(rate=rate, components=components, dim=dim, clusters=clusters, track=track)
     bounds = speaker_bounds(speakers, min_speakers, max_speakers, clusters)

@@ -6,13 +6,14 @@ the recording itself, so that gains do not matter. Levels are in dB, with a row 
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp_apps.speech.detector import speech_in
+from pycasp_apps.speech.detector import MAX_PAUSE_FRAMES, speech_in
 from pycasp_apps.speech.frames import FilterBanks
-from pycasp_apps.speech.masks import Mask, runs
+from pycasp_apps.speech.masks import Mask, runs, widened
 from pycasp_apps.speech.network import voice_activity
 
 Levels = NDArray[np.float32]
@@ -30,6 +31,17 @@ SAME_SOUND = 0.7  # A correlation of spectra.
 # Shares of all the speech. People take turns, but a dub goes on whenever its original does.
 MAX_SIMULTANEOUS, MAX_SHARED = 0.5, 0.4
 MIN_SPEECH_FRAMES = 100
+
+# Different speech at once, as a share of two microphones' speech. Unrelated recordings came to 0.45
+# or more. In three hours of labelled meetings, debates and calls, no stretch with over a third had
+# more than 22 s of it, whoever shared a microphone, and even a second out of step.
+MAX_CLASHING_SHARE, MAX_CLASHING_FRAMES = 0.4, 2500
+DOUBTFUL_CLASHING_FRAMES = 500  # Less is one interruption.
+FOREGROUND_DB = 20.0  # Below a microphone's loudest second. Fainter talk is in the background.
+# The peak of `_coherence`. It was at most 5.4 in 467 half-minutes of unrelated recordings, and 23
+# or more for two microphones in one simulated room, with noise 10 dB down.
+SAME_SOUND_DEVIATIONS = 7.0
+COMPARED_FRAMES, MAX_OFFSET_FRAMES = 3000, 1000
 
 _SMOOTHING_FRAMES = 5
 _LOWEST_BAND = 2  # Below it are hum and rumble.
@@ -52,6 +64,55 @@ def is_silent(levels: Levels, frames_per_second: int) -> Mask:
 
 def are_simultaneous(a: Mask, b: Mask) -> bool:
     return bool((a & b).sum() > MAX_SIMULTANEOUS * (a | b).sum())
+
+
+class Talk(NamedTuple):
+    """What one microphone hears, up to the end of its file."""
+
+    spectra: FilterBanks
+    foreground: Mask
+    """Its speech, without any that is faint."""
+
+    @classmethod
+    def of(cls, spectra: FilterBanks) -> "Talk":
+        """The digital silence that pads a shorter file is left out."""
+        spectra = spectra[: np.flatnonzero(np.ptp(spectra, axis=1)).max(initial=0) + 1]
+        activity = voice_activity(spectra)
+        if (speech := speech_in(activity).turns).any():
+            (peak,) = _peaks(activity.decibels[None, speech], 100)
+            speech = speech & widened(activity.decibels > peak - FOREGROUND_DB, MAX_PAUSE_FRAMES)
+        return cls(spectra, speech)
+
+
+def clashing_frames(a: Talk, b: Talk) -> tuple[int, int]:
+    """In how many frames two microphones have different speech at once, and in how many any."""
+    n_frames = min(len(a.spectra), len(b.spectra))
+    x, y = a.foreground[:n_frames], b.foreground[:n_frames]
+    edges = np.linspace(0, n_frames, max(n_frames // COMPARED_FRAMES, 1) + 1, dtype=int)
+    n_clashing = sum(
+        int(count)
+        for part in map(slice, edges, edges[1:])
+        if (count := (x[part] & y[part]).sum()) >= MIN_SPEECH_FRAMES
+        and _coherence(a.spectra[part], b.spectra[part]) < SAME_SOUND_DEVIATIONS
+    )
+    return n_clashing, int((x | y).sum())
+
+
+def _coherence(a: FilterBanks, b: FilterBanks) -> float:
+    """How far the likeness of two sounds at their best offset stands out from that at others.
+
+    It compares how the spectrum's shape changes, which survives another gain, colour or room.
+    """
+    transforms = []
+    for spectra in (a, b):
+        changes = spectra[_SMOOTHING_FRAMES:].astype(np.float32) - spectra[:-_SMOOTHING_FRAMES]
+        signs = np.sign(changes - changes.mean(axis=1, keepdims=True))
+        transforms.append(np.fft.rfft(signs.T, 2 * COMPARED_FRAMES))
+    sums = np.fft.irfft((transforms[0] * transforms[1].conj()).sum(axis=0))
+    reach = min(MAX_OFFSET_FRAMES, len(a) // 2)
+    sums = sums[np.arange(-reach, reach + 1)]
+    deviation = 1.48 * np.median(abs(sums))  # That of a Gaussian, whatever the peak's height.
+    return float(sums.max() / max(deviation, 1))
 
 
 class OwnSpeech:

@@ -13,7 +13,7 @@ from pycasp import PyCASPWarning
 from pycasp_apps.common.clock import Clock, watched_clock
 from pycasp_apps.common.files import File, name_of
 from pycasp_apps.speech import crosstalk
-from pycasp_apps.speech.frames import RATE, Samples, log_spectra, sample_blocks
+from pycasp_apps.speech.frames import HOP_SECONDS, RATE, Samples, log_spectra, sample_blocks
 from pycasp_apps.speech.masks import Mask
 
 Warn = Callable[[str], object]
@@ -105,14 +105,23 @@ def mix_unless_separate(
 
     A lone sound track is judged while it is decoded. Its mix is given at once for as long as its
     channels seem alike, and the rest waits in a temporary file. If they differ from the start, they
-    are kept there too. `clock` is the one that the caller is watching.
+    are kept there too. `clock` is the one that the caller is watching. Without `insist`, files
+    that plainly were not recorded together are a ValueError.
     """
     from pycasp_apps.common import media
 
     if len(tracks := _tracks(files, track)) > 1:
-        if found := separate(files, track, insist=insist, progress=progress):
+        found = separate(files, track, insist=insist, progress=progress)
+        if not found and len(files) == 1:
+            yield from mix(files, track, None, progress)
+            return
+        heard = found.microphones if found else chosen(files, track, None)
+        rows = found.samples if found else read(files, heard, progress=progress)
+        if not insist:
+            _check_simultaneous(files, heard, rows)
+        if found:
             raise SeparateError(found)
-        yield from mix(files, track, None, progress)
+        yield from sample_blocks(mean(rows), RATE, progress=False)
         return
 
     meter, opening, kept = _Meter(tracks[0]), [], dict[Microphone, Samples]()
@@ -144,6 +153,37 @@ def mix_unless_separate(
     if found := _among(meter.levels(), tracks[0], insist, samples_of):
         raise SeparateError(found)
     yield from sample_blocks(held, RATE, progress=False)
+
+
+def _check_simultaneous(
+    files: Sequence[File], microphones: Sequence[Microphone], samples: Sequence[Samples]
+) -> None:
+    """Microphones that record one event either hear the same sound or take turns."""
+    if len({each.file for each in microphones}) < 2:
+        return
+    talks = [crosstalk.Talk.of(log_spectra(each, RATE).astype(np.float16)) for each in samples]
+    clashes = [
+        (*crosstalk.clashing_frames(a, b), j.file, k.file)
+        for (j, a), (k, b) in itertools.combinations(zip(microphones, talks, strict=True), 2)
+        if j.file != k.file
+    ]
+    for n_clashing, n_speech, j, k in sorted(clashes, reverse=True):
+        if n_clashing <= crosstalk.MAX_CLASHING_SHARE * n_speech:
+            continue
+        names = f"{name_of(files[j])} and {name_of(files[k])}"
+        advice = (
+            f"they have different speech at once for {n_clashing * HOP_SECONDS:.0f} s of "
+            f"{n_speech * HOP_SECONDS:.0f} s. Diarize separate recordings one by one: leave out "
+            "--together (in Python, use pycasp.map). If they are of one event, make them start at "
+            "the same moment. If people do talk at once, as with an interpreter, add --channels "
+            'separate (in Python, channels="separate").'
+        )
+        if n_clashing > crosstalk.MAX_CLASHING_FRAMES:
+            raise ValueError(f"{names} are not microphones of one recording: {advice}")
+        if n_clashing > crosstalk.DOUBTFUL_CLASHING_FRAMES:
+            message = f"{names} may not be microphones of one recording: {advice}"
+            warnings.warn(message, PyCASPWarning, stacklevel=2)
+            return
 
 
 def _tracks(files: Sequence[File], track: int | None) -> list[Track]:

@@ -194,6 +194,53 @@ def test_a_file_for_each_microphone_at_any_rate_and_length(talk, write, tmp_path
     assert_right(turns, reference)
 
 
+@pytest.fixture(scope="module")
+def unrelated(conversation):
+    """Two stretches of talk that have no sound in common."""
+    half = len(conversation[0]) // 2
+    return conversation[0][:half], conversation[0][half : 2 * half]
+
+
+def test_unrelated_recordings_are_refused_unless_they_are_kept_apart(unrelated, write):
+    files = [write(samples, name=f"{n}.wav") for n, samples in enumerate(unrelated)]
+    with pytest.raises(ValueError, match=r"0\.wav and .*1\.wav are not microphones.*--together"):
+        diarize(files, method="hmm")
+    assert len(microphones_of(diarize(files, method="hmm", channels="separate"))) == 2
+
+
+def test_an_unrelated_file_is_found_among_true_microphones(talk, conversation, write):
+    (a, b, c), _ = talk
+    stray = conversation[0][SECONDS * RATE :]
+    files = [write(x, name=f"{n}.wav") for n, x in enumerate([a + b, c, stray])]
+    with pytest.raises(ValueError, match=r"0\.wav and .*2\.wav are not microphones"):
+        diarize(files, method="hmm")
+
+
+def test_recordings_too_short_to_be_sure_of_get_a_warning(unrelated, write):
+    files = write(unrelated[0], name="long.wav"), write(unrelated[1][: 15 * RATE])
+    with pytest.warns(PyCASPWarning, match="may not be microphones"):
+        assert diarize(files, method="hmm")
+
+
+@pytest.mark.parametrize(
+    "kind", ["no crosstalk", "one room", "leaves early", "hardly speaks", "faint television"]
+)
+def test_true_microphones_are_not_refused_even_a_second_out_of_step(
+    talk, conversation, write, kind
+):
+    (a, b, c), _ = talk
+    word = c * (np.arange(len(c)) < np.flatnonzero(c)[0] + 2 * RATE)
+    television = np.resize(conversation[0][SECONDS * RATE :], len(c)) / 30
+    host, guest = {
+        "no crosstalk": (a + b, c),
+        "one room": (a + b + c, leaked(a + b + c, -3)),
+        "leaves early": (a + c + leaked(b, -10), (b + leaked(a + c, -10))[: 40 * RATE]),
+        "hardly speaks": (a + b + c - word, word + np.roll(word, 12 * RATE)),
+        "faint television": (a + b + c - word, word + television),
+    }[kind]
+    assert diarize([write(host, name="host.wav"), write(guest[RATE:])], method="hmm")
+
+
 def test_resume_notices_a_change_in_any_of_the_files(talk, write, tmp_path):
     (a, b, c), _ = talk
     files = write(a, name="host.wav"), write(b, name="guest.wav")
