@@ -224,11 +224,10 @@ class Programs:
 
 @functools.cache
 def _compiler_digest() -> str:
-    """A program is kept only as long as the code that made it is unchanged."""
+    """A program is kept only for the code that made it, and the NumPy that pickled its arrays."""
     folder = Path(__file__).parent
-    return digest(
-        [path.read_bytes() for path in [*sorted(folder.glob("*.py")), folder.parent / "shapes.py"]]
-    )
+    files = [*sorted(folder.glob("*.py")), folder.parent / "shapes.py"]
+    return digest([np.__version__, *map(Path.read_bytes, files)])
 
 
 def _aligned(n_bytes: int) -> Bytes:
