@@ -23,7 +23,7 @@ def _own_folders(tmp_path_factory):
         patch.setenv("PYCASP_CACHE_DIR", os.environ.get("PYCASP_TEST_CACHE") or str(run / "cache"))
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
         patch.setenv("HF_HUB_OFFLINE", "1")  # Only `network_files` reaches the real hub.
-        settings = "PYCASP_BACKEND", "PYCASP_CONFIG", "OMP_NUM_THREADS"
+        settings = "PYCASP_BACKEND", "PYCASP_CONFIG", "PYCASP_ENCODING", "OMP_NUM_THREADS"
         for name in (*settings, *MODEL_VARIABLES, "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
             patch.delenv(name, raising=False)
         yield

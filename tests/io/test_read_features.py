@@ -8,6 +8,7 @@ import struct
 import tracemalloc
 from pathlib import Path
 
+import chardet
 import numpy as np
 import pytest
 import soundfile
@@ -267,6 +268,7 @@ def test_audio_and_other_files_are_in_no_feature_format(write, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*too little text to tell its encoding")
 def test_any_corruption_gives_matrices_or_an_error_that_names_the_file(write, content):
     write(b"a " + binary(X), "a.ark")
+    chardet.detect("Привет всем".encode("cp1251"))  # Its tables are loaded once, whatever the file.
     rng = np.random.default_rng(0)
     scraps = [b"", b"\0", b"\xff\xff\xff\x7f", b"\xff" * 4, b"9" * 30, b"-", b"\n", b"[", b"]"]
     for _ in range(400):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pycasp import Turn, format_rttm
+from pycasp import Turn, experimental, format_rttm
 from pycasp_apps.cli.batch import Input, finish, mirrored, names_a_result, picture, start_batch
 from pycasp_apps.cli.common import (
     emit,
@@ -201,7 +201,8 @@ class Run:
         if self._known and not known:
             return None
         naming = self._verifier and (known, self._verifier.method.model, self._false_accept)
-        return fingerprint(diarize_file, self._options, self._models, self._format, naming)
+        formats = self._format, experimental.settings().encoding
+        return fingerprint(diarize_file, self._options, self._models, formats, naming)
 
     def _recipe(self, file: Input) -> str | None:
         """A digest of all that a recording's results depend on, unless something is unknown."""

@@ -73,7 +73,7 @@ class Helper:
 
 def main(descriptor: int) -> None:
     connection = Connection(descriptor)
-    for name in ("PYCASP_BACKEND", "PYCASP_CONFIG", *config.PATH_VARIABLES.values()):
+    for name in config.OWN_VARIABLES:
         os.environ.pop(name, None)
     config.configure(_received(connection))
     warnings.simplefilter("always")

@@ -54,7 +54,8 @@ class Job:
 
     def __init__(self, function: Function) -> None:
         settings = config.settings()
-        found = Fingerprint((function, settings.segmentation_model, settings.speaker_model))
+        models = settings.segmentation_model, settings.speaker_model
+        found = Fingerprint((function, *models, *filter(None, [settings.encoding])))
         self.files = {  # A file that is missing or empty may be about to become a log.
             name: (own.size, digest(name))
             for name in found.strings

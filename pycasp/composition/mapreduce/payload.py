@@ -67,7 +67,7 @@ class Payload:
         sys.path[:0] = [path for path in self.import_path if path not in sys.path]
         sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _Shipped)]
         sys.meta_path.append(_Shipped(self.sources))
-        for name in ("PYCASP_BACKEND", "PYCASP_CONFIG", *config.PATH_VARIABLES.values()):
+        for name in config.OWN_VARIABLES:
             os.environ.pop(name, None)
         only_gpu = {"cuda_device_id": 0} if has_own_gpu else {}
         config.configure(

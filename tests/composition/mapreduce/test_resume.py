@@ -101,7 +101,9 @@ def test_files_count_by_their_content_wherever_an_item_or_a_keyword_names_them()
     put("a", "2")
     assert run()[0][0] == "2x"
     put("model", "y")
-    assert run()[0][0] == "2y"
+    assert (last := run())[0][0] == "2y"
+    pycasp.configure({"encoding": "windows-1251"})  # Their text may then be read differently.
+    assert run() != last
 
 
 def test_a_function_s_own_cache_log_and_output_do_not_undo_its_results():
