@@ -29,12 +29,15 @@ _SILENT, _SOUNDING = {"silent", "silence", "nonspeech", "non-speech"}, {"soundin
 _DATUM = re.compile(r'"((?:[^"]|"")*)"|!.*|(?<![^\s=])([-+]?\d*\.?\d+\.?(?:[eE][-+]?\d+)?)(?!\S)')
 
 
+def textgrid_data(text: str) -> Iterator[Any]:
+    """Its numbers and its texts, in order."""
+    for found in _DATUM.finditer(text):
+        if found.lastindex:
+            yield float(found[2]) if found[2] else found[1].replace('""', '"')
+
+
 def parse_textgrid(text: str, name: str) -> list[Turn]:
-    data: Iterator[Any] = (
-        float(found[2]) if found[2] else found[1].replace('""', '"')
-        for found in _DATUM.finditer(text)
-        if found.lastindex
-    )
+    data = textgrid_data(text)
 
     def take(kind: type[_Value]) -> _Value:
         if (value := next(data, None)) is None:
@@ -76,7 +79,7 @@ def parse_eaf(text: str, name: str) -> list[Turn]:
     """A tier's participant, if it has one, is its speaker. Dependent tiers only add to others."""
     try:
         document = ElementTree.fromstring(re.sub(r"^\s*<\?xml.*?\?>", "", text))
-        origin, slots, tiers = _origin(document, name), _slots(document), list[Tier]()
+        origin, slots, tiers = eaf_origin(document, name), _slots(document), list[Tier]()
         for tier in document.iterfind("TIER"):
             intervals = [
                 Turn(
@@ -93,7 +96,7 @@ def parse_eaf(text: str, name: str) -> list[Turn]:
     return _turns(tiers)
 
 
-def _origin(document: ElementTree.Element, name: str) -> int:
+def eaf_origin(document: ElementTree.Element, name: str) -> int:
     """The millisecond of the recording at which ELAN's own clock starts."""
     origins = {
         PureWindowsPath(unquote(each.get("MEDIA_URL", ""))): int(each.get("TIME_ORIGIN") or 0)

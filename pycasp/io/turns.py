@@ -36,11 +36,11 @@ ENDINGS = {
     "eaf": ".eaf",
 }
 FOR_ONE_RECORDING = ("audacity", "textgrid", "eaf")
+FILE_COLUMNS = "path", "file", "filename", "file name", "file_name", "recording"
 
 _START = 8000  # The characters that show a file's format.
 # What ends a line or a cell, and what XML or UTF-8 cannot hold.
 _NOT_IN_A_NAME = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]")
-_FILE_COLUMNS = "path", "file", "filename", "file name", "file_name", "recording"
 
 
 class _Row(NamedTuple):
@@ -250,7 +250,7 @@ def _from_json(text: str, name: str) -> Recordings:
                 f"but found {excerpt(json.dumps(given))}."
             )
         where, id = f"{name}, turn {number}", "" if row.get("id") is None else str(row["id"])
-        file = next(filter(None, map(row.get, _FILE_COLUMNS)), "")
+        file = next(filter(None, map(row.get, FILE_COLUMNS)), "")
         rows.append(_Row(id, str(file), where, _turn(where, start, end, speaker)))
     return _by_recording(rows, name)
 
@@ -260,7 +260,7 @@ def _from_csv(text: str, name: str) -> Recordings:
     if not has_end and not has_header(text, ["start", "duration", "speaker"]):
         raise ValueError(f"{name} has no column called end or duration. Add one.")
     columns = ["start", "end" if has_end else "duration", "speaker"]
-    table, rows = dict(named_columns(text, name, columns, ["id", *_FILE_COLUMNS])), []
+    table, rows = dict(named_columns(text, name, columns, ["id", *FILE_COLUMNS])), []
     times = seconds_in({line: cells[:2] for line, cells in table.items()})
     for (line, cells), (start, other) in zip(table.items(), times, strict=True):
         speaker, id, *files = map(as_typed, cells[2:])

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from pycasp import PyCASPWarning, Turn, read_turns
 from pycasp.io.rttm import Recordings, seconds_in
+from pycasp.io.tiers import eaf_origin, textgrid_data
 from pycasp.io.turns import (
     ENDINGS,
+    FILE_COLUMNS,
     FOR_ONE_RECORDING,
     checked_turn,
     format_named_by,
@@ -26,10 +28,12 @@ from pycasp_apps.common.text import read_text
 
 __all__ = [
     "ENDINGS",
+    "FILE_COLUMNS",
     "FOR_ONE_RECORDING",
     "Recordings",
     "any_turn_files",
     "checked_turn",
+    "eaf_origin",
     "format_named_by",
     "format_of",
     "format_turns",
@@ -40,6 +44,7 @@ __all__ = [
     "parse_turns",
     "read_regions",
     "seconds_in",
+    "textgrid_data",
     "turn_files",
     "turns_beside",
     "turns_of",
@@ -81,7 +86,10 @@ def any_turn_files(folder: Path) -> dict[Path, Recordings]:
     found: dict[Path, Recordings] = {}
     for base, paths in sorted(plain.items()):
         if (copied := _COPY.fullmatch(base.name)) and base.with_name(copied[1]) in plain:
-            message = f"Leaving out {paths[0]}, which holds edits that conflicted in a review."
+            message = (
+                f"Leaving out {paths[0]}, a second version that a review saved. To count it in "
+                "place of the first, move the first away."
+            )
             warnings.warn(message, PyCASPWarning, stacklevel=2)
             continue
         newest, *older = sorted(paths, key=lambda path: -path.stat().st_mtime_ns)

@@ -122,7 +122,7 @@ class Document:
         return Saved(_digest(self._latest), _digest(content), path)
 
     def _start_from(self, content: bytes) -> None:
-        text = decode(content, str(self.path))
+        text = decode(content, str(self.path), warns=True)
         recordings = parse_turns(text, str(self.path))
         if not self._id or (recordings and self._id not in recordings):
             self._id = id_of(self._recording, recordings, self.path)

@@ -25,7 +25,15 @@ import numpy as np
 
 from pycasp import Turn
 from pycasp_apps.common.text import csv_table, json_array, json_line
-from pycasp_apps.common.turn_files import Recordings, checked_turn, format_of, format_turns
+from pycasp_apps.common.turn_files import (
+    FILE_COLUMNS,
+    Recordings,
+    checked_turn,
+    eaf_origin,
+    format_of,
+    format_turns,
+    textgrid_data,
+)
 
 
 class NoPlaceError(ValueError):
@@ -130,7 +138,7 @@ def _new_names(before: Sequence[Turn], became: Mapping[int, Turn]) -> dict[str, 
 # Formats with a row for each turn
 
 _OF_A_TURN = "start", "end", "duration", "speaker"
-_OF_A_RECORDING = "id", "path", "file", "filename", "file name", "file_name", "recording"
+_OF_A_RECORDING = "id", *FILE_COLUMNS
 _LINE = re.compile(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+")
 
 
@@ -506,19 +514,8 @@ class _Tiered(Layout):
 
 
 class _TextGrid(_Tiered):
-    # By Praat's manual, the data are the quoted texts and the numbers that stand free.
-    DATUM = re.compile(
-        r'"((?:[^"]|"")*)"|!.*|(?<![^\s=])([-+]?\d*\.?\d+\.?(?:[eE][-+]?\d+)?)(?!\S)'
-    )
-
     def __init__(self, text: str, path: Path, recordings: Recordings, id: str) -> None:
-        data: Iterator[Any] = iter(
-            [
-                float(found[2]) if found[2] else found[1].replace('""', '"')
-                for found in self.DATUM.finditer(text)
-                if found.lastindex
-            ]
-        )
+        data = textgrid_data(text)
 
         def take(count: int) -> list[Any]:
             return [next(data) for _ in range(count)]
@@ -593,9 +590,7 @@ class _EAF(_Tiered):
             slot.attrib["TIME_SLOT_ID"]: int(float(slot.attrib["TIME_VALUE"]))
             for slot in self._root.iterfind("TIME_ORDER/TIME_SLOT[@TIME_VALUE]")
         }
-        media = self._root.findall("HEADER/MEDIA_DESCRIPTOR")
-        media.sort(key=lambda each: Path(unquote(each.get("MEDIA_URL", ""))).stem != path.stem)
-        self._origin = int(media[0].get("TIME_ORIGIN") or 0) if media else 0
+        self._origin = eaf_origin(self._root, path.name)
         tiers = [
             _Tier(node.get("PARTICIPANT") or node.attrib["TIER_ID"], self._intervals(node), node)
             for node in self._root.iterfind("TIER")

@@ -159,7 +159,8 @@ def test_any_edits_are_saved_in_the_file_itself(tmp_path, name):
 
 def test_only_the_edited_cells_of_a_table_change(tmp_path):
     text = "file;start;end;speaker;Words\r\ntalk.wav;0,12345;2;a;café\r\ntalk.wav;3;4; b;'x'\r\n"
-    document = opened(tmp_path, "talk.csv", text, "cp1252")
+    with pytest.warns(UserWarning, match="read as Windows-1252, which gives 'café'"):
+        document = opened(tmp_path, "talk.csv", text, "cp1252")
     save(document, [Turn(0.123, 2.5, "Zoé"), Turn(3, 4, "b"), Turn(5, 6, "b")])
     expected = text.replace("2;a", "2,500;Zoé") + "talk.wav;5,000;6,000;b;\r\n"
     assert document.path.read_bytes() == expected.encode("cp1252")
