@@ -167,11 +167,19 @@ def names_a_result(path: Path) -> bool:
     return names_a_file(path) and path.suffix.lower().removeprefix(".") in _RESULT_ENDINGS
 
 
-def only_a_folder(
-    context: click.Context, option: click.Parameter, path: Path | None
-) -> Path | None:
-    if path is not None and names_a_result(path):
-        raise click.BadParameter(f"give a folder. {path} looks like the name of one file.")
+def file_or_folder(typed: str) -> Path:
+    """The value of -o. A last slash means a folder, which is made now because a Path forgets it."""
+    if names_a_result(path := Path(typed)) and typed.endswith(("/", os.sep)):
+        try:
+            path.mkdir(parents=True)
+        except OSError as error:
+            raise ValueError(f"cannot make the folder {path}: {error.strerror}.") from None
+    return path
+
+
+def only_a_folder(typed: str) -> Path:
+    if names_a_result(path := file_or_folder(typed)):
+        raise ValueError(f"give a folder. {path} looks like the name of one file.")
     return path
 
 

@@ -7,6 +7,7 @@ import click
 
 from pycasp_apps.cli.batch import (
     check_plot,
+    file_or_folder,
     files_from_option,
     find_inputs,
     names_a_result,
@@ -35,7 +36,7 @@ def _channels(context: click.Context, option: click.Parameter, value: str) -> st
     "-o",
     "--output",
     metavar="DIR|FILE",
-    type=Path,
+    type=file_or_folder,
     help="Write DIR/<name>.<format> for each recording, or FILE for a single one.",
 )
 @click.option("--speakers", **_COUNT, help="How many people speak, if known.")
@@ -87,7 +88,7 @@ def _channels(context: click.Context, option: click.Parameter, value: str) -> st
     "--rate",
     metavar="HZ",
     type=click.IntRange(1000, 768_000),
-    help="With --live: the input is raw 16-bit mono at this rate.",
+    help="With --live: the rate of raw 16-bit mono input. A stream's own header overrules it.",
 )
 @runner_options
 @click.option(

@@ -54,8 +54,7 @@ Row = dict[str, Any]
     "-o",
     "--output",
     metavar="DIR",
-    type=Path,
-    callback=only_a_folder,
+    type=only_a_folder,
     help="Write DIR/<name>.<format> for each file.",
 )
 @click.option(

@@ -296,9 +296,8 @@ def _clock(seconds: float) -> str:
     "-o",
     "--output",
     metavar="DIR",
-    type=Path,
+    type=only_a_folder,
     required=True,
-    callback=only_a_folder,
     help="Where to write.",
 )
 @click.option(

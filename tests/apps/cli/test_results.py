@@ -127,6 +127,9 @@ def test_an_output_with_a_result_s_ending_is_a_file():
     for line in ("diarize m", "cut m/a.wav out.csv", f"events detect {MODEL} m"):
         assert "folder" in run(f"{line} -o all.rttm", 2).stderr
     assert not Path("all.rttm").exists()
+    run("diarize m --method hmm -o all.rttm/")
+    assert Path("all.rttm/b.rttm").is_file()
+    assert "File exists" in run("diarize m -o all.rttm/b.rttm/", 2).stderr
 
 
 def test_a_result_beside_its_transcript_is_not_taken_for_one():
@@ -200,7 +203,7 @@ def test_resume_keeps_only_what_the_same_input_and_options_made(diarized, change
     assert diarized == [f"{stem}.wav" for stem in again]
 
 
-def test_resume_notices_another_transcript_or_model(diarized, monkeypatch):
+def test_resume_notices_another_transcript_encoding_or_model(diarized, monkeypatch):
     def again():
         diarized.clear()
         run("diarize m -o out --method hmm --transcript m --resume")
@@ -211,6 +214,8 @@ def test_resume_notices_another_transcript_or_model(diarized, monkeypatch):
     assert (again().copy(), again()) == (["a.wav", "b.wav"], [])
     Path("m/b.srt").write_text("00:00,000 --> 00:01,000\nTwo")
     assert again() == ["b.wav"]
+    monkeypatch.setenv("PYCASP_ENCODING", "windows-1251")
+    assert again() == ["a.wav", "b.wav"]
     for weights in (b"first", b"second"):
         monkeypatch.setattr(diarize_run, "prepare_map", lambda *_, w=weights: {"models": w})
         assert (again().copy(), again()) == (["a.wav", "b.wav"], [])
