@@ -1,19 +1,14 @@
-"""Reading the sound of a file that nobody vouches for, with FFmpeg.
-
-A bare stream such as MP3 has no timestamps, and FFmpeg closes up any hole in it. So its frames are
-first followed from header to header, to find the holes and how many frames each one took.
-"""
+"""Reading the sound of a file that nobody vouches for, with FFmpeg."""
 
 import contextlib
-import functools
 import itertools
 import math
 import mmap
 import re
 import tempfile
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from collections import deque
+from collections.abc import Iterator
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -21,6 +16,7 @@ from av.container import InputContainer
 
 from pycasp import limits
 from pycasp.errors import warn
+from pycasp.io.bare_streams import FRAMINGS, MAX_TRAILER_BYTES, Hole, doubtful_times, find_holes
 from pycasp.io.channels import Samples
 from pycasp.io.timing import Frame
 
@@ -40,49 +36,12 @@ _UNSTAMPED = ("avi", "wav", "w64", "amr", "truehd", "mlp")
 # Codecs pad their ends, and a last picture may stay for long without saying so.
 _SOUND_SLACK_SECONDS, _PICTURE_SLACK_SECONDS = 0.2, 3.0
 _MAX_FAILURES_IN_A_ROW = 100
-_MAX_TRAILER_BYTES = 4096
 # The first page of an Ogg stream (RFC 3533): its flag, with position and sequence number 0.
 _OGG_BEGINNING = re.compile(rb"OggS\0\x02\0{8}.{4}\0{4}", re.DOTALL)
-
-# Random bytes pass for a header at under one place in 2,000, and so for three in a row at 1e-10.
-_MIN_FRAMES_IN_A_ROW = 3
-_PADDING_BYTES = 2  # By which frames of one bit rate differ: a byte in MP3, and two in AC-3.
-_TAG_MARKS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
-# In kbit/s, by MPEG version and layer (ISO/IEC 11172-3 and 13818-3), and for AC-3 (ATSC A/52).
-_MP3_BIT_RATES = (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)
-_AC3_BIT_RATES = (*_MP3_BIT_RATES, 384, 448, 512, 576, 640)
-_LOW_BIT_RATES = (8, 16, 24, *_MP3_BIT_RATES[:9], 144, 160)
-_MPEG_BIT_RATES: dict[tuple[int, int], Sequence[int]] = {
-    (1, 1): range(32, 449, 32),
-    (1, 2): (32, *_MP3_BIT_RATES[2:], 384),
-    (1, 3): _MP3_BIT_RATES,
-    (2, 1): (32, *_MP3_BIT_RATES[2:9], 144, 160, 176, 192, 224, 256),
-    (2, 2): _LOW_BIT_RATES,
-    (2, 3): _LOW_BIT_RATES,
-}
-_MIN_MP3_FRAME_BYTES = 24  # At 8 kbit/s and 24 kHz.
-_STUFFING = re.compile(rb"\0{1,23}")  # Between frames. It is too short to have been one.
-# The first frame of an MP3 may give the stream's frames and bytes. Xing's flags say that it does.
-_XING = re.compile(
-    rb"(?:Xing|Info)\0{3}[\x03\x07\x0b\x0f](?P<frames>.{4})(?P<bytes>.{4})", re.DOTALL
-)
-_VBRI = re.compile(rb"VBRI.{6}(?P<bytes>.{4})(?P<frames>.{4})", re.DOTALL)
-
-
-_Data = bytes | mmap.mmap
 
 
 class NoSoundError(OSError):
     """The file is in order, but has only pictures."""
-
-
-class _Hole(NamedTuple):
-    position: int
-    """In bytes, in the stream without its holes."""
-    n_frames: float
-    """That it took, or 0 if nothing tells."""
-    is_exact: bool
-    """Whether the frames after it then have their true times."""
 
 
 def open_container(file: IO[bytes], format: str | None = None) -> InputContainer:
@@ -203,13 +162,13 @@ class _Track:
         self._position = self._expected = 0  # Of the latest packet, and of the next.
         self._skipped = 0  # The bytes before it that were in no packet.
 
-    def frames(self, start: float, holes: deque[_Hole]) -> Iterator[Frame]:
+    def frames(self, start: float, holes: deque[Hole]) -> Iterator[Frame]:
         zero, has_failed = (self._container.start_time or 0) / av.time_base, False
-        lost, passed = 0.0, list[tuple[float, _Hole]]()  # Each hole so far, and when it began.
+        lost, passed = 0.0, list[tuple[float, Hole]]()  # Each hole so far, and when it began.
         first_failure = first_skip = math.inf  # In seconds.
         for packet in self._packets():
             self._account_for(packet)
-            if self._skipped > _MAX_TRAILER_BYTES:
+            if self._skipped > MAX_TRAILER_BYTES:
                 first_skip = min(first_skip, self.seconds)
             if packet.stream is not self._stream:
                 continue
@@ -233,14 +192,14 @@ class _Track:
             self._faults["it is shorter than its header says"] = None
         elif (
             self._format == "ogg"
-            and (self._container.size or 0) - self._expected > _MAX_TRAILER_BYTES
+            and (self._container.size or 0) - self._expected > MAX_TRAILER_BYTES
         ):
             self._faults["its end is missing"] = None  # It has no header that gives a length.
         # Bytes are passed over in a whole file too, such as those of an index.
         first_loss = min(first_failure, first_skip if is_cut_short else math.inf)
         if self._format in _UNSTAMPED and first_loss < self.seconds:
-            passed.append((first_loss, _Hole(0, 0, is_exact=False)))
-        if doubt := _doubtful_times(passed):
+            passed.append((first_loss, Hole(0, 0, is_exact=False)))
+        if doubt := doubtful_times(passed):
             self._faults[doubt] = None
 
     def _packets(self) -> Iterator[Any]:
@@ -280,7 +239,7 @@ class _Track:
         loss = 4 * self._skipped * self.seconds / max(self._position, 1)
         if has_failed or self._format == "flac":  # Which has no way to mark a pause.
             loss = math.inf
-        max_gap = math.inf if self._format in _FRAMINGS else _MAX_GAP_SECONDS
+        max_gap = math.inf if self._format in FRAMINGS else _MAX_GAP_SECONDS
         if self._format in _SPLICED:
             max_gap = min(_MAX_SPLICED_GAP_SECONDS + passed + (0 if has_failed else loss), max_gap)
         return max_gap, loss if has_failed or loss > 2 * passed else 0
@@ -308,118 +267,20 @@ def _channels(frame: av.AudioFrame) -> Samples:
     return values[: n * n_channels].reshape(n, -1)
 
 
-def _doubtful_times(holes: Sequence[tuple[float, _Hole]]) -> str | None:
-    """For the warning, from each hole and the time at which it begins."""
-    if not (doubtful := [k for k, (_, hole) in enumerate(holes) if not hole.is_exact]):
-        return None
-    first = holes[doubtful[0]][0]
-    if not all(holes[k][1].n_frames for k in doubtful):
-        return f"times from {first:.2f} s on may be early"
-    last = holes[doubtful[-1] + 1][0]
-    return f"times from {first:.2f} to {last:.2f} s may be early or late"
-
-
-def _mpeg_size(header: bytes) -> int:
-    version, layer = header[1] >> 3 & 3, 4 - (header[1] >> 1 & 3)
-    bit_rate, rate, padding = header[2] >> 4, header[2] >> 2 & 3, header[2] >> 1 & 1
-    if version == 1 or layer == 4 or rate == 3 or not 0 < bit_rate < 15:
-        return 0
-    bits = 1000 * _MPEG_BIT_RATES[1 if version == 3 else 2, layer][bit_rate - 1]
-    hertz = (44100, 48000, 32000)[rate] >> (2, 0, 1, 0)[version]
-    if layer == 1:
-        return 4 * (12 * bits // hertz + padding)
-    return (72 if layer == 3 and version != 3 else 144) * bits // hertz + padding
-
-
-def _ac3_size(header: bytes) -> int:
-    if header[5] >> 3 > 10:  # E-AC-3, which counts its words.
-        return 2 * (_bits(header, 21, 11) + 1)
-    rate, code = header[4] >> 6, header[4] & 63
-    if rate == 3 or code // 2 >= len(_AC3_BIT_RATES):
-        return 0
-    words = 96_000 * _AC3_BIT_RATES[code // 2] // (48000, 44100, 32000)[rate]
-    return 2 * (words + (rate == 1) * (code % 2))
-
-
-def _bits(header: bytes, first: int, count: int) -> int:
-    return int.from_bytes(header, "big") >> 8 * len(header) - first - count & (1 << count) - 1
-
-
-class _Run(NamedTuple):
-    """Frames that follow one another with nothing between them."""
-
-    start: int
-    sizes: list[int]
-
-    @property
-    def stop(self) -> int:
-        return self.start + sum(self.sizes)
-
-
-class _Framing(NamedTuple):
-    """How the frames of a bare stream are found."""
-
-    sync: bytes
-    """A pattern for the start of a header."""
-    n_bytes: int
-    size: Callable[[bytes], int]
-    """Of a frame, from so many of its first bytes, or 0 if they are no header."""
-
-    def runs(self, data: _Data) -> Iterator[_Run]:
-        sync, n, position = re.compile(self.sync), self.n_bytes, 0
-
-        @functools.lru_cache(1 << 14)
-        def size_of(header: bytes) -> int:
-            size = self.size(header) if len(header) == n and sync.match(header) else 0
-            return size * (size > n)
-
-        while found := sync.search(data, expected := _after_id3(data, position)):
-            position, sizes = found.start(), []
-            while True:
-                while size := size_of(data[position : position + n]):
-                    sizes.append(size)
-                    position += size
-                stuffing = _STUFFING.match(data, position)
-                if not (sizes and stuffing and size_of(data[stuffing.end() : stuffing.end() + n])):
-                    break
-                sizes[-1], position = sizes[-1] + len(stuffing[0]), stuffing.end()
-            if len(sizes) >= (1 if found.start() == expected else _MIN_FRAMES_IN_A_ROW):
-                yield _Run(found.start(), sizes)
-            else:
-                position = found.start() + 1
-
-
-_AC3 = _Framing(rb"\x0b\x77", 6, _ac3_size)
-_FRAMINGS = {
-    "mp3": _Framing(rb"\xff[\xe2-\xff][\x10-\xef]", 3, _mpeg_size),
-    "aac": _Framing(rb"\xff[\xf0\xf1\xf8\xf9]", 6, lambda header: _bits(header, 30, 13)),
-    "loas": _Framing(rb"\x56[\xe0-\xff]", 3, lambda header: _bits(header, 11, 13) + 3),
-    "dts": _Framing(rb"\x7f\xfe\x80\x01", 8, lambda header: _bits(header, 46, 14) + 1),
-    "ac3": _AC3,
-    "eac3": _AC3,
-}
-
-
-def begins_bare_stream(data: bytes) -> bool:
-    """Whether these bytes start with frames of MP3 or the like."""
-    runs = (next(framing.runs(data), _Run(0, [])) for framing in _FRAMINGS.values())
-    return any(not run.start and len(run.sizes) >= _MIN_FRAMES_IN_A_ROW for run in runs)
-
-
 @contextlib.contextmanager
 def _without_holes(
     file: IO[bytes], container: InputContainer, faults: dict[str, None]
-) -> Iterator[tuple[IO[bytes], InputContainer, deque[_Hole]]]:
+) -> Iterator[tuple[IO[bytes], InputContainer, deque[Hole]]]:
     """The file and its container or, for a bare stream with holes, those of its whole frames."""
-    format, holes = container.format.name, deque[_Hole]()
+    format, holes = container.format.name, deque[Hole]()
     codecs = [each.codec_context.name for each in container.streams.audio if each.codec_context]
     if is_wrapped := format == "wav" and any(name.startswith(("mp2", "mp3")) for name in codecs):
         format = "mp3"
     with contextlib.ExitStack() as stack:
-        if format in _FRAMINGS:
+        if format in FRAMINGS:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                if runs := list(_FRAMINGS[format].runs(data)):
-                    holes += _holes(data, runs, faults, is_wrapped=is_wrapped)
+                if runs := list(FRAMINGS[format].runs(data)):
+                    holes += find_holes(data, runs, faults, is_wrapped=is_wrapped)
                 if holes or len(runs) > 1:
                     copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))
                     with memoryview(data) as view, open(copy.fileno(), "wb", closefd=False) as out:
@@ -428,82 +289,3 @@ def _without_holes(
                     with contextlib.suppress(av.FFmpegError):  # Too little of it may be whole.
                         file, container = copy, stack.enter_context(open_container(copy, format))
         yield file, container, holes
-
-
-def _holes(
-    data: _Data, runs: list[_Run], faults: dict[str, None], *, is_wrapped: bool
-) -> list[_Hole]:
-    """The frame in which a hole begins is taken out of its run. Damage goes in `faults`."""
-    first, end = runs[0].start, runs[-1].stop
-    header = data[first : first + min(runs[0].sizes[0], 64)]
-    stated = _XING.search(header) or _VBRI.search(header)
-    ends_whole = end == len(data) or _is_tag(data, end)
-
-    lengths = Counter[int]()  # In bytes, by position.
-    if not is_wrapped and not stated and first - _after_id3(data, 0) > _MAX_TRAILER_BYTES:
-        lengths[0] = first - _after_id3(data, 0)
-    position = 0
-    for run, following in itertools.pairwise(runs):
-        position += sum(run.sizes)
-        if not _is_tag(data, run.stop):
-            position -= run.sizes.pop()
-            lengths[position] += following.start - run.stop
-    if lengths:
-        faults["some of it is missing"] = None
-    if not is_wrapped and not ends_whole and len(data) - end > _MAX_TRAILER_BYTES:
-        faults["its end is missing"] = None
-
-    # The first frame is left out, since an encoder may give its own header another size.
-    sizes = list(itertools.chain(*(run.sizes for run in runs)))[1:]
-    counts = _frames_at_constant_rate(list(lengths.values()), sizes, len(runs))
-    holes = [_Hole(at, count, count > 0) for at, count in zip(lengths, counts, strict=True)]
-    if stated is None or not sizes:
-        return holes
-
-    # What the header states and the file lacks belongs to the holes, unless the file was cut short.
-    n_lost = int.from_bytes(stated["frames"], "big") - len(sizes) - sum(counts)
-    shortfall = int.from_bytes(stated["bytes"], "big") - (min(end, len(data)) - first)
-    unknown = {at: lengths[at] for at, count, _ in holes if not count}
-    is_short = shortfall > _MAX_TRAILER_BYTES
-    # Where bytes were dropped, and not overwritten, only the ends of a few frames remain.
-    has_splice = bool(unknown) and min(unknown.values()) <= _MIN_FRAMES_IN_A_ROW * max(sizes)
-    is_credible = 0 < n_lost * _MIN_MP3_FRAME_BYTES <= sum(unknown.values()) + shortfall
-    if unknown and ends_whole and shortfall >= 0 and is_credible and (has_splice or not is_short):
-        return _shared_out(n_lost, holes, unknown)
-    if is_short and n_lost > 0:
-        faults["it is shorter than its header says"] = None
-        if ends_whole and not unknown:  # Whole frames may have been taken from anywhere.
-            holes.insert(0, _Hole(0, 0, is_exact=False))
-    return holes
-
-
-def _shared_out(n_frames: int, holes: list[_Hole], unknown: dict[int, int]) -> list[_Hole]:
-    """By the bytes of the `unknown` holes, so that times are right again after the last one."""
-    first, last, share = min(unknown), max(unknown), n_frames / sum(unknown.values())
-    return [_Hole(at, n or share * unknown[at], not first <= at < last) for at, n, _ in holes]
-
-
-def _frames_at_constant_rate(lengths: list[int], sizes: list[int], n_runs: int) -> list[int]:
-    """How many frames each hole of so many bytes took, or 0 unless they fill it exactly."""
-    if not lengths or not sizes or max(sizes) - min(sizes) > _PADDING_BYTES:
-        return [0] * len(lengths)
-    mean = sum(sizes) / len(sizes)
-    counts = [round(length / mean) for length in lengths]
-    # Padding keeps each run within a step of the true rate, and so bounds the error of the mean.
-    return [
-        n * (abs(length - n * mean) < _PADDING_BYTES * (1 + n * n_runs / len(sizes)))
-        for length, n in zip(lengths, counts, strict=True)
-    ]
-
-
-def _is_tag(data: _Data, position: int) -> bool:
-    return data[position : position + 16].startswith(_TAG_MARKS)
-
-
-def _after_id3(data: _Data, position: int) -> int:
-    """Past any ID3v2 tags, whose lengths have seven bits in each byte."""
-    while (header := data[position : position + 10]).startswith(b"ID3") and len(header) == 10:
-        position += 10 + functools.reduce(
-            lambda total, byte: total << 7 | byte & 127, header[6:], 0
-        )
-    return position

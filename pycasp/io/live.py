@@ -10,8 +10,8 @@ import av
 import numpy as np
 
 from pycasp.errors import warn
+from pycasp.io.bare_streams import begins_bare_stream
 from pycasp.io.channels import Samples
-from pycasp.io.containers import begins_bare_stream
 
 _MAX_BLOCKS_WAITING = 4096  # A minute or more. Past that, the writer waits.
 _MAX_FAILURES_IN_A_ROW = 100
