@@ -13,6 +13,7 @@ from pycasp.jit.cache import Cache
 from pycasp.jit.compiler import this_processor
 from pycasp.jit.tuning import Records
 from pycasp.specializers.network.runtime import Placement
+from pycasp.specializers.shapes import parts_of
 
 RUNTIME_BATCH = 2  # Small batches keep every thread busy with few rows.
 
@@ -47,7 +48,7 @@ class Problem:
 
     def candidates(self, target: Hardware) -> list[Schedule]:
         batch, width = self.ruled
-        batches = [1, -(-batch // 2), 2 * batch, 4 * batch] if self.takes_any_batch else []
+        batches = [1, parts_of(batch, 2), 2 * batch, 4 * batch] if self.takes_any_batch else []
         found = [self.ruled, *(Schedule(each, width) for each in batches)]
         return list(dict.fromkeys([*found, Schedule(batch, width and 3)]))
 

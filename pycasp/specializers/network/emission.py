@@ -81,7 +81,6 @@ def compile_model(
         memory.constants.joined(),
         f"weights-{xxhash.xxh3_128_hexdigest(weights)[:24]}",
         row_wise,
-        tuple(shapes.values()),
         tuple(each.extents for each in results),
         memory.offsets[inputs],
         memory.offsets[outputs],

@@ -20,6 +20,7 @@ from onnx import helper, numpy_helper
 from pycasp.specializers.network.layers import Convolution, Layers
 from pycasp.specializers.network.spec import Unsupported
 from pycasp.specializers.network.tensors import ROWS, Tensor, concatenate
+from pycasp.specializers.shapes import parts_of
 
 Value = Any
 """A NumPy array, which is a constant, or a Tensor."""
@@ -250,7 +251,9 @@ class Operators:
         return taken.reshape([*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]])
 
     def Split(self, x: Value, split: Value = None, *, axis: int = 0, num_outputs: int) -> Value:
-        sizes = [-(-x.shape[axis] // num_outputs)] * num_outputs if split is None else _ints(split)
+        sizes = (
+            [parts_of(x.shape[axis], num_outputs)] * num_outputs if split is None else _ints(split)
+        )
         edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
         return [_sliced(x, axis, *each) for each in edges]
 

@@ -168,7 +168,6 @@ class Program(NamedTuple):
     weights: str
     """The name in the cache of the packed weights, which other shapes of input may share."""
     row_wise: bool
-    input_shapes: tuple[Shape, ...]
     output_shapes: tuple[Shape, ...]
     """These are one sample's. Its inputs lie one after the other, and so do its outputs."""
     input_offset: int
