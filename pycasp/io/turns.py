@@ -205,7 +205,7 @@ def json_rows(id: str, turns: Iterable[Turn], media: Path | str | None) -> list[
 
 def media_in(text: str, name: str) -> dict[str, Path | str]:
     """The files that our JSON names, by their ids."""
-    rows = _json_values(text, name) if format_of(text) == "json" else []
+    rows = json_values(text, name) if format_of(text) == "json" else []
     return {str(row["id"]): str(row["path"]) for row in rows if {"id", "path"} <= set(row)}
 
 
@@ -224,7 +224,7 @@ def _unified(recordings: Recordings, name: str) -> Recordings:
     return result
 
 
-def _json_values(text: str, name: str) -> list[Any]:
+def json_values(text: str, name: str) -> list[Any]:
     """Those of an array, or one on each line."""
     decoder, rows, text = json.JSONDecoder(), [], text.rstrip()
     position = len(text) - len(text.lstrip())
@@ -241,7 +241,7 @@ def _json_values(text: str, name: str) -> list[Any]:
 
 def _from_json(text: str, name: str) -> Recordings:
     rows = []
-    for number, given in enumerate(_json_values(text, name), 1):
+    for number, given in enumerate(json_values(text, name), 1):
         row = {k.lower(): v for k, v in given.items()} if isinstance(given, dict) else {}
         start, end, speaker = (row.get(key) for key in Turn._fields)
         if not {type(start), type(end)} <= {int, float} or type(speaker) not in (str, int):

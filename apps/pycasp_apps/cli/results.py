@@ -99,7 +99,7 @@ class Results:
 
     def origin_of_turns(self, file: Path) -> Origin:
         """What PyCASP made them from, if it did. Otherwise the recording is taken to lie beside."""
-        known = [each.origin for each in self._entries(file) if each.origin != Origin()]
+        known = _known_origins(self._entries(file))
         return known[-1] if known else self._origin_of(file)._replace(path="-")
 
     def are_finished(self, paths: Sequence[Path], recipe: Callable[[], str | None]) -> bool:
@@ -154,7 +154,7 @@ class Results:
         if self._force or not path.is_file() or not path.stat().st_size:
             return True
         entries = self._matching(path)
-        known = [each.origin for each in entries if each.origin != Origin()]
+        known = _known_origins(entries)
         return bool(entries) and (not known or any(map(self._origin(path).may_be, known)))
 
     def _origin(self, path: Path) -> Origin:
@@ -210,6 +210,10 @@ def check_places(outputs: Iterable[tuple[object, Path]], inputs: Iterable[Path])
         if not nearest.is_dir():
             raise click.UsageError(f"Results need a folder, but {nearest} is a file.")
         sources[identity] = source
+
+
+def _known_origins(entries: Sequence[Entry]) -> list[Origin]:
+    return [entry.origin for entry in entries if entry.origin != Origin()]
 
 
 def _place(path: Path) -> tuple[Path, str]:

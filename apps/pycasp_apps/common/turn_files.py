@@ -19,6 +19,7 @@ from pycasp.io.turns import (
     holds_turns,
     holds_words,
     json_rows,
+    json_values,
     media_in,
     parse_turns,
     read_regions,
@@ -40,7 +41,9 @@ __all__ = [
     "holds_turns",
     "id_of",
     "json_rows",
+    "json_values",
     "media_in",
+    "original_of",
     "parse_turns",
     "read_regions",
     "seconds_in",
@@ -85,7 +88,7 @@ def any_turn_files(folder: Path) -> dict[Path, Recordings]:
 
     found: dict[Path, Recordings] = {}
     for base, paths in sorted(plain.items()):
-        if (copied := _COPY.fullmatch(base.name)) and base.with_name(copied[1]) in plain:
+        if (original := original_of(base.name)) and base.with_name(original) in plain:
             message = (
                 f"Leaving out {paths[0]}, a second version that a review saved. To count it in "
                 "place of the first, move the first away."
@@ -98,6 +101,12 @@ def any_turn_files(folder: Path) -> dict[Path, Recordings]:
             warnings.warn(message, PyCASPWarning, stacklevel=2)
         found[newest] = read_turns(newest)
     return found
+
+
+def original_of(stem: str) -> str | None:
+    """If a review's copy has this stem, that of the file beside which it was saved."""
+    copied = _COPY.fullmatch(stem)
+    return copied[1] if copied else None
 
 
 def turns_beside(recording: Path) -> list[Path]:

@@ -5,7 +5,6 @@ import contextlib
 import glob
 import hashlib
 import itertools
-import re
 import shutil
 import threading
 import unicodedata
@@ -25,6 +24,7 @@ from pycasp_apps.common.turn_files import (
     format_turns,
     id_of,
     media_in,
+    original_of,
     parse_turns,
 )
 from pycasp_apps.review.rewriting import Layout, NoPlaceError
@@ -106,8 +106,7 @@ class Document:
         return [
             path
             for path in sorted(self.path.parent.glob(f"{glob.escape(stem)}.copy*"))
-            if re.fullmatch(r"\.copy(\.\d+)?", path.stem.removeprefix(stem))
-            and path.stat().st_mtime_ns >= changed
+            if original_of(path.stem) == stem and path.stat().st_mtime_ns >= changed
         ]
 
     def _save_copy(self, turns: Sequence[Turn], own: str) -> Saved:

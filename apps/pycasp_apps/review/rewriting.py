@@ -8,7 +8,6 @@ and never spoiled.
 import csv
 import io
 import itertools
-import json
 import re
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -32,6 +31,7 @@ from pycasp_apps.common.turn_files import (
     eaf_origin,
     format_of,
     format_turns,
+    json_values,
     textgrid_data,
 )
 
@@ -311,11 +311,8 @@ class _JSON(_Table):
     BLANK = None
 
     def _read(self, text: str) -> Iterator[_Row | str]:
-        decoder, position = json.JSONDecoder(), 0
-        while found := re.compile(r"\S").search(text, position):
-            value, position = decoder.raw_decode(text, found.start())
-            for row in value if isinstance(value, list) else [value]:
-                yield _Row({key.lower(): row[key] for key in row} if _is_plain(row) else row, row)
+        for row in json_values(text, self._id):
+            yield _Row({key.lower(): row[key] for key in row} if _is_plain(row) else row, row)
 
     def _time(self, seconds: float, like: Any) -> Any:
         return seconds
