@@ -58,8 +58,8 @@ def diarize(source: Source, rate: int | None, options: Options) -> list[Turn]:
 
 def label_solo_frames(audio: Analysis, options: Options) -> Labels:
     """Without the speaker network, the hmm method tells the voices apart."""
-    labels, owners = np.full(len(audio), NOBODY), np.full(len(audio), NOBODY)
     if (network := options.models.speaker) is None or not audio.solo.any():
+        labels = np.full(len(audio), NOBODY)
         labels[audio.solo] = hmm.label_frames(audio.for_gmms(), options)
         return labels
 
@@ -70,6 +70,7 @@ def label_solo_frames(audio: Analysis, options: Options) -> Labels:
     pieces, speakers, cosines = cluster_sample(turns, embed, audio.clear, *bounds)
 
     options.begin("placing the changes")
+    owners = np.full(len(audio), NOBODY)
     for number, piece in enumerate(pieces):
         owners[piece] = number
     labels = np.concatenate(
