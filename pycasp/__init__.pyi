@@ -1,12 +1,17 @@
 # The public names. `__init__.py` reads this file, and imports each when it is first used.
-from . import gmm as gmm, svm as svm
+from . import gmm as gmm, io as io, svm as svm
 from .backends.device import Transfers as Transfers
+from .backends.threads import (
+    single_threaded_blas as single_threaded_blas,
+    thread_count as thread_count,
+)
 from .composition.deferred.api import defer as defer, deferred as deferred
 from .composition.iterator import resident as resident, transfers as transfers
 from .composition.mapreduce.api import map as map, map_outcomes as map_outcomes
+from .composition.mapreduce.fingerprint import fingerprint as fingerprint
 from .composition.mapreduce.worker import Outcome as Outcome
 from .composition.pipeline import Pipeline as Pipeline
-from .config import configure as configure
+from .config import configure as configure, settings as settings
 from .errors import (
     BackendError as BackendError,
     CompilerError as CompilerError,
@@ -15,6 +20,7 @@ from .errors import (
     MapError as MapError,
     PyCASPError as PyCASPError,
     PyCASPWarning as PyCASPWarning,
+    how_to_install as how_to_install,
 )
 from .gmm import GMM as GMM
 from .io.audio import load_audio as load_audio

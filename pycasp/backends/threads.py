@@ -151,3 +151,8 @@ def blas_threads(limit: int) -> Iterator[None]:
             yield
     finally:
         _limit_in_force.release()
+
+
+def single_threaded_blas() -> contextlib.AbstractContextManager[None]:
+    """A block in which BLAS wakes no threads. They would spin on, where a kernel wants to run."""
+    return blas_threads(1)

@@ -1,1 +1,5 @@
-"""Reading and writing files: audio, RTTM and saved models."""
+"""Reading and writing audio, text, turns, features and saved models."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

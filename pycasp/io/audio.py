@@ -19,7 +19,7 @@ import soundfile
 
 from pycasp import errors, limits
 from pycasp.deferral import deferrable
-from pycasp.io.channels import Block, Samples, in_windows, mixed_down, window_length
+from pycasp.io.channels import Block, Samples, in_windows, mix_down, window_length
 from pycasp.io.containers import check_track, frames, open_container, original_tracks
 from pycasp.io.files import File, name_of, reading
 from pycasp.io.timing import synchronised
@@ -49,7 +49,7 @@ def stream_audio(path: File, rate: int, *, progress: bool = False) -> Iterator[S
         raise ValueError(
             f"rate must be a whole number of Hz from {_RATES[0]} to {_RATES[-1]}, not {rate!r}."
         )
-    yield from resampled(stream_blocks(path, mono=True, progress=progress), int(rate))
+    yield from resample_stream(stream_blocks(path, mono=True, progress=progress), int(rate))
 
 
 def stream_blocks(
@@ -68,7 +68,7 @@ def stream_blocks(
     faults: dict[str, None] = {}  # An ordered set.
     seconds = 0.0
     with _open(path) as file, _watched(file, progress) as show:
-        blocks = (mixed_down if mono else in_windows)(_decoded(file, name, faults, track))
+        blocks = (mix_down if mono else in_windows)(_decoded(file, name, faults, track))
         for samples, rate in _repaired(blocks, name, faults):
             seconds += len(samples) / rate
             _check_length(name, seconds)
@@ -188,7 +188,7 @@ def _repaired(blocks: Iterable[Block], name: str, faults: dict[str, None]) -> It
         yield samples, rate
 
 
-def resampled(blocks: Iterable[Block], rate: int) -> Iterator[Samples]:
+def resample_stream(blocks: Iterable[Block], rate: int) -> Iterator[Samples]:
     """From mono blocks."""
     for source_rate, run in itertools.groupby(blocks, key=lambda block: block[1]):
         stretch = (samples for samples, _ in run)

@@ -31,7 +31,7 @@ def window_length(rate: int, n_channels: int) -> int:
     return max(min(_WINDOW_SECONDS * rate, _MAX_WINDOW_VALUES // n_channels), 1)
 
 
-def mixed_down(blocks: Iterable[Block]) -> Iterator[Block]:
+def mix_down(blocks: Iterable[Block]) -> Iterator[Block]:
     """Mono blocks, from blocks of (samples, channels). What is not finite stays so."""
     for (rate, n_channels), run in itertools.groupby(blocks, lambda b: (b[1], b[0].shape[1])):
         length = window_length(rate, n_channels)

@@ -13,7 +13,7 @@ _STATUS = re.compile(rb"^(\d+) (\d+) (.*?)\r?$", re.MULTILINE)
 _FILES_AT_ONCE = 2000  # Their names must fit a command line.
 
 
-def is_uri(value: object) -> bool:
+def is_hdfs(value: object) -> bool:
     return isinstance(value, str) and value.startswith("hdfs://")
 
 
@@ -23,7 +23,7 @@ def find_command() -> list[str] | None:
     return [found] if found else None
 
 
-def files_below(uri: str, command: Sequence[str] | None = None) -> list[str]:
+def hdfs_files(uri: str, command: Sequence[str] | None = None) -> list[str]:
     """The files in a folder and its subfolders, sorted, or else the file itself."""
     done = _run(command, "-ls", "-R", _literal(uri))
     if done.returncode:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from pycasp.io.files import File, name_of, read_whole, replacing
 from pycasp.io.tables import below_heading, filled_lines, split
-from pycasp.io.text import decode, excerpt
+from pycasp.io.text import decode_text, excerpt
 
 _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
     b"\x1f\x8b": gzip.decompress,
@@ -115,12 +115,12 @@ def _text(file: File) -> str:
     for magic, decompress in _DECOMPRESSORS.items():
         if content.startswith(magic):
             try:
-                return decode(decompress(content), name)
+                return decode_text(decompress(content), name)
             except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
                 raise ValueError(
                     f"{name} is damaged or cut short: {error}. Fetch it again."
                 ) from None
-    return decode(content, name)
+    return decode_text(content, name)
 
 
 def _parse(where: str, line: str) -> tuple[float, list[int], list[float]]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pycasp.io import ark
 from pycasp.io.binary import bytes_left, open_regular
 from pycasp.io.tables import filled_lines
-from pycasp.io.text import decode, excerpt, read_text
+from pycasp.io.text import decode_text, excerpt, read_text
 from pycasp.io.utterances import Reader, Utterances
 
 # A range of rows, and perhaps of columns, may follow. It includes both ends, and ":" is all.
@@ -31,7 +31,7 @@ def recognises(head: bytes, path: Path) -> bool:
     if b"\0\0" in head:  # As in the header of nearly any audio.
         return False
     try:
-        text = decode(head, str(path)).strip()
+        text = decode_text(head, str(path)).strip()
     except ValueError:
         return False
     line = None if _CONTROL.search(text) else _LINE.fullmatch(re.split("[\r\n]", text)[0].strip())

@@ -33,7 +33,7 @@ def stamps(
 ) -> list[Stamp | None]:
     """None stands for what is neither a file nor a folder, on a disk or in HDFS."""
     sources = list(sources)
-    remote = hdfs.sizes_and_times([str(each) for each in sources if hdfs.is_uri(each)], hadoop)
+    remote = hdfs.sizes_and_times([str(each) for each in sources if hdfs.is_hdfs(each)], hadoop)
     return [Stamp(*remote[each]) if each in remote else stamp(each) for each in sources]
 
 
@@ -45,7 +45,7 @@ def stamp(path: Path | str) -> Stamp | None:
     return None
 
 
-def digest(path: Path | str, size: int = 1 << 62) -> str:
+def file_digest(path: Path | str, size: int = 1 << 62) -> str:
     """Of a file's content, or of its first `size` bytes."""
     hashed = xxhash.xxh3_128()
     with Path(path).open("rb") as file:
@@ -54,7 +54,7 @@ def digest(path: Path | str, size: int = 1 << 62) -> str:
     return hashed.hexdigest()
 
 
-def sha256(path: Path | str) -> str:
+def file_sha256(path: Path | str) -> str:
     """Of a file's content. It is noted in the cache, so an unchanged file is not read again."""
     with Path(path).open("rb") as file:
         return _sha256(file, time.time_ns(), file.read)
@@ -87,15 +87,15 @@ def _sha256(file: IO[bytes], began_ns: int, read: Callable[[], bytes]) -> str:
     return found
 
 
-def content(source: Path | str, earlier: Stamp | None) -> str | None:
+def content_digest(source: Path | str, earlier: Stamp | None) -> str | None:
     """A digest of what was there when it had that stamp, or None if that cannot be known now.
 
     A folder, or a file in HDFS, goes by stamps alone.
     """
-    if earlier is None or hdfs.is_uri(source):
+    if earlier is None or hdfs.is_hdfs(source):
         return earlier and repr(tuple(earlier))
     try:
-        found = _of_folder(Path(source)) if Path(source).is_dir() else digest(source)
+        found = _of_folder(Path(source)) if Path(source).is_dir() else file_digest(source)
     except OSError:
         return None
     return found if stamp(source) == earlier else None

@@ -35,10 +35,10 @@ _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 def read_text(file: File) -> str:
     content = read_whole(file)
-    return content if isinstance(content, str) else decode(content, name_of(file), warns=True)
+    return content if isinstance(content, str) else decode_text(content, name_of(file), warns=True)
 
 
-def decode(data: bytes, name: str, *, warns: bool = False) -> str:
+def decode_text(data: bytes, name: str, *, warns: bool = False) -> str:
     """As Unicode, or else in the configured encoding, or else in the one that chardet finds.
 
     What is too little to tell by is read as Windows-1252. With `warns`, a warning says so.

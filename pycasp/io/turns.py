@@ -27,7 +27,7 @@ from pycasp.io.tables import (
 )
 from pycasp.io.text import excerpt, json_array, read_text
 
-ENDINGS = {
+TURN_ENDINGS = {
     "rttm": ".rttm",
     "json": ".json",
     "csv": ".csv",
@@ -92,8 +92,8 @@ def parse_turns(text: str, name: str) -> Recordings:
         if format != "rttm" or "SPEAKER" in text.upper():
             raise
         raise ValueError(
-            f"{name} holds no turns in any format that PyCASP reads: {', '.join(ENDINGS)}. A table "
-            "needs a header with the columns start, end and speaker."
+            f"{name} holds no turns in any format that PyCASP reads: {', '.join(TURN_ENDINGS)}. "
+            "A table needs a header with the columns start, end and speaker."
         ) from error
 
 
@@ -107,8 +107,8 @@ def format_turns(
 
     ELAN also links its recording from the `folder` in which the text will be saved.
     """
-    if format not in ENDINGS:
-        raise ValueError(f"format must be one of {', '.join(ENDINGS)}, not {format!r}.")
+    if format not in TURN_ENDINGS:
+        raise ValueError(f"format must be one of {', '.join(TURN_ENDINGS)}, not {format!r}.")
     checked = {str(id): [checked_turn(*t) for t in turns] for id, turns in recordings.items()}
     if format == "rttm":
         return rttm.format_with_names(checked)
@@ -180,12 +180,12 @@ def _first_keys(text: str) -> set[str]:
 
 
 def format_named_by(path: str | os.PathLike[str]) -> str:
-    for format, ending in ENDINGS.items():
+    for format, ending in TURN_ENDINGS.items():
         if Path(path).suffix.lower() == ending.lower():
             return format
     raise ValueError(
-        f"The ending of {path} names no format of turns. Use {', '.join(ENDINGS.values())}, or "
-        "give the format."
+        f"The ending of {path} names no format of turns. Use {', '.join(TURN_ENDINGS.values())}, "
+        "or give the format."
     )
 
 

@@ -130,7 +130,8 @@ def find_inputs(
 
 
 def _found(given: str, in_hdfs_too: bool) -> Iterator[Input]:
-    from pycasp_apps.common.files import hdfs_media_files, is_hdfs, media_files
+    from pycasp.io import is_hdfs
+    from pycasp_apps.common.files import hdfs_media_files, media_files
 
     # As for rsync, what follows "/./" is the part of a path that is mirrored.
     top, mark, _ = given.rpartition("/./")
@@ -148,7 +149,7 @@ def _found(given: str, in_hdfs_too: bool) -> Iterator[Input]:
 
 
 def _listed(name: str) -> list[str]:
-    from pycasp_apps.common.text import locate, read_list
+    from pycasp.io import locate, read_list
 
     file = sys.stdin.buffer if name == "-" else name
     if not (rows := read_list(file)):

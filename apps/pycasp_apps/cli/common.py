@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 
 import pycasp
-from pycasp_apps.common.text import printable
+from pycasp.io import printable
 
 if TYPE_CHECKING:
     from pycasp_apps.verification.verifier import Verifier

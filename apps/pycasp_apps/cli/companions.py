@@ -9,11 +9,10 @@ from pathlib import Path
 
 import click
 
+from pycasp.io import one_word, read_regions
 from pycasp_apps.cli.batch import Input
 from pycasp_apps.cli.common import warn
 from pycasp_apps.cli.results import Results
-from pycasp_apps.common.ids import one_word
-from pycasp_apps.common.turn_files import read_regions
 
 Regions = list[tuple[float, float]]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from pycasp.io import FOR_ONE_RECORDING
 from pycasp_apps.cli.batch import (
     check_plot,
     file_or_folder,
@@ -15,7 +16,6 @@ from pycasp_apps.cli.batch import (
 )
 from pycasp_apps.cli.common import Command, false_accept_option, force_option, is_given
 from pycasp_apps.cli.turns import FORMATS, TRANSCRIPT_FORMATS, format_for
-from pycasp_apps.common.turn_files import FOR_ONE_RECORDING
 
 _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
 _LIVE_OPTIONS = "files live rate format speakers max_speakers method known false_accept"

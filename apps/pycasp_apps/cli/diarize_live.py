@@ -9,11 +9,8 @@ from typing import Any
 import click
 
 from pycasp import Turn
+from pycasp.io import format_turns, json_line, json_rows, one_word, stream_live
 from pycasp_apps.cli.common import emit
-from pycasp_apps.common.ids import one_word
-from pycasp_apps.common.media import stream_live
-from pycasp_apps.common.text import json_line
-from pycasp_apps.common.turn_files import format_turns, json_rows
 from pycasp_apps.diarization import Stream
 from pycasp_apps.speech.frames import RATE
 

@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pycasp import Turn, experimental, format_rttm
+from pycasp import Turn, experimental, fingerprint, format_rttm
+from pycasp.io import (
+    TURN_ENDINGS,
+    content_digest,
+    format_turns,
+    json_array,
+    json_rows,
+    speaker_ids,
+    stamps,
+)
 from pycasp_apps.cli.batch import Input, finish, mirrored, names_a_result, picture, start_batch
 from pycasp_apps.cli.common import (
     emit,
@@ -20,10 +29,8 @@ from pycasp_apps.cli.common import (
 )
 from pycasp_apps.cli.companions import SpeechFile, TranscriptFinder
 from pycasp_apps.cli.results import Results, check_places, is_earlier_list, write_failures
-from pycasp_apps.common.ids import recording_ids, speaker_ids
-from pycasp_apps.common.stamps import content, fingerprint, stamps
-from pycasp_apps.common.text import json_array
-from pycasp_apps.common.turn_files import ENDINGS, format_turns, json_rows, turns_beside
+from pycasp_apps.common.ids import recording_ids
+from pycasp_apps.common.turn_files import turns_beside
 from pycasp_apps.diarization import diarize
 from pycasp_apps.diarization.diarizer import keeping_samples, prepare_map
 from pycasp_apps.speech.frames import RATE
@@ -197,7 +204,7 @@ class Run:
     @functools.cached_property
     def _method(self) -> str | None:
         """A digest of what all the recordings' results depend on, PyCASP's own code included."""
-        known = self._known and content(self._known, self._stamps[self._known])
+        known = self._known and content_digest(self._known, self._stamps[self._known])
         if self._known and not known:
             return None
         naming = self._verifier and (known, self._verifier.method.model, self._false_accept)
@@ -210,7 +217,7 @@ class Run:
         if not isinstance(request, Request) or not self._output:
             return None
         read = filter(None, [request.source, request.transcript, *request.others])
-        parts = [self._method, *(content(path, self._stamps[path]) for path in read)]
+        parts = [self._method, *(content_digest(path, self._stamps[path]) for path in read)]
         shown = str(file.source) if self._format in ("json", "eaf") else file.path.name
         return fingerprint(parts, request.speech, self._ids[file], shown) if all(parts) else None
 
@@ -257,7 +264,7 @@ class Run:
         if self._output and names_a_result(self._output):
             return self._output
         ending = self._format or self._endings.get(file, "rttm")
-        ending = ENDINGS.get(ending, ending).removeprefix(".")
+        ending = TURN_ENDINGS.get(ending, ending).removeprefix(".")
         return self._output and mirrored(file, self._output, ending)
 
     def _picture(self, file: Input) -> Path | None:

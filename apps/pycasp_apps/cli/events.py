@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from pycasp.io import json_array
 from pycasp_apps.cli.batch import (
     files_from_option,
     find_inputs,
@@ -24,7 +25,6 @@ from pycasp_apps.cli.common import (
     tell,
 )
 from pycasp_apps.cli.events_detect import detect
-from pycasp_apps.common.text import json_array
 
 if TYPE_CHECKING:
     from pycasp_apps.common.batch import Batch
@@ -225,7 +225,7 @@ def train(destination: Path, labels: tuple[Path, ...], features: Path | None, **
 
 
 def _report(model: "Model") -> str:
-    from pycasp_apps.common.text import printable
+    from pycasp.io import printable
 
     counts, labels = model.confusion, list(map(printable, model.labels))
     name_width, cell_width = max(map(len, labels)), len(str(max(counts.max(), len(counts))))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from pycasp.io import json_array
 from pycasp_apps.cli.batch import (
     Input,
     check_plot,
@@ -27,7 +28,6 @@ from pycasp_apps.cli.common import (
     json_option,
     tabbed,
 )
-from pycasp_apps.common.text import json_array
 
 if TYPE_CHECKING:
     from pycasp_apps.common.batch import Batch
@@ -145,7 +145,7 @@ def detect(
 
 
 def _videos_in(index: Path) -> list[Input]:
-    from pycasp_apps.common.files import is_hdfs
+    from pycasp.io import is_hdfs
     from pycasp_apps.events.store import Store
 
     if not (paths := Store(index).paths()):
@@ -190,7 +190,7 @@ def _row(file: Input, event: "Event", with_times: bool) -> Row:
 
 
 def _text(rows: Sequence[Row], format: str) -> str:
-    from pycasp_apps.common.text import printable
+    from pycasp.io import printable
     from pycasp_apps.transcripts.cues import timestamp
 
     if format == "json":

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from pycasp.io import json_array
 from pycasp_apps.cli.batch import (
     files_from_option,
     find_inputs,
@@ -21,7 +22,6 @@ from pycasp_apps.cli.common import (
     tell,
     warn,
 )
-from pycasp_apps.common.text import json_array
 
 if TYPE_CHECKING:
     from pycasp_apps.music import Changes, Recommendation, Song

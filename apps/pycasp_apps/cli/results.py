@@ -20,10 +20,9 @@ from typing import BinaryIO, NamedTuple
 
 import click
 
+from pycasp.io import content_digest, file_digest, is_hdfs, replacing, stamp
 from pycasp_apps.cli.batch import Input, cause
 from pycasp_apps.cli.common import encoded, tell
-from pycasp_apps.common.files import is_hdfs, replacing
-from pycasp_apps.common.stamps import content, digest, stamp
 
 LEDGER = ".pycasp-results"
 
@@ -63,7 +62,7 @@ def origin_of(recording: Path | str) -> Origin:
     """A path, or a URI in HDFS."""
     is_on_disk = not is_hdfs(recording)
     path = Path(_identity(Path(recording)) if is_on_disk else recording)
-    sound = content(path, stamp(path)) if is_on_disk and path.is_file() else None
+    sound = content_digest(path, stamp(path)) if is_on_disk and path.is_file() else None
     return Origin(_name_digest(path.with_suffix("")), _name_digest(path), sound or "-")
 
 
@@ -108,7 +107,7 @@ class Results:
             return False
         wanted, corrected = recipe(), []
         for path in paths:
-            entries, found = self._entries(path), digest(path)
+            entries, found = self._entries(path), file_digest(path)
             if not any(entry.content == found for entry in entries) and not self._force:
                 corrected.append(path)
                 found = entries[-1].content
@@ -129,7 +128,7 @@ class Results:
                     cause = "It was changed during the run, and is left as it is"
                     raise FileExistsError(errno.EEXIST, cause)
                 file.flush()
-                self._enter(path, Entry(digest(file.name), recipe or "-", self._origin(path)))
+                self._enter(path, Entry(file_digest(file.name), recipe or "-", self._origin(path)))
 
     def write(self, path: Path, text: str, recipe: str | None = None) -> None:
         with self.writing(path, recipe) as file:
@@ -164,7 +163,7 @@ class Results:
     def _matching(self, path: Path) -> list[Entry]:
         """The entries that the file's present content has."""
         entries = self._entries(path)
-        found = digest(path) if entries and path.is_file() else None
+        found = file_digest(path) if entries and path.is_file() else None
         return [entry for entry in entries if entry.content == found]
 
     def _entries(self, path: Path) -> list[Entry]:

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from pycasp.io import format_named_by, format_turns, holds_turns, one_word, read_text
 from pycasp_apps.cli.batch import Input
 from pycasp_apps.cli.common import Command, tell
 from pycasp_apps.cli.companions import TranscriptFinder
 from pycasp_apps.cli.results import Results, check_places
 from pycasp_apps.common import extras
-from pycasp_apps.common.ids import one_word
-from pycasp_apps.common.text import read_text
-from pycasp_apps.common.turn_files import format_named_by, format_turns, holds_turns, turns_beside
+from pycasp_apps.common.turn_files import turns_beside
 
 if TYPE_CHECKING:
     from pycasp_apps.transcripts import Transcript

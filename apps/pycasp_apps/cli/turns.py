@@ -11,27 +11,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 import pycasp
+from pycasp import fingerprint
+from pycasp.io import TURN_ENDINGS, Recordings, csv_table, format_named_by, format_turns, json_array
 from pycasp_apps.cli.batch import Input, finish, mirrored, names_a_file, only_a_folder, start_batch
 from pycasp_apps.cli.common import Command, aligned, emit, force_option, tell, warn
 from pycasp_apps.cli.companions import TranscriptFinder
 from pycasp_apps.cli.results import Results, check_places
-from pycasp_apps.common.stamps import fingerprint
-from pycasp_apps.common.text import csv_table, json_array
-from pycasp_apps.common.turn_files import (
-    ENDINGS,
-    Recordings,
-    format_named_by,
-    format_turns,
-    id_of,
-    turn_files,
-    turns_of,
-)
+from pycasp_apps.common.turn_files import id_of, turn_files, turns_of
 
 if TYPE_CHECKING:
     from pycasp_apps.diarization import Errors
 
 TRANSCRIPT_FORMATS = ("srt", "vtt", "json", "txt")
-FORMATS = list(dict.fromkeys([*ENDINGS, *TRANSCRIPT_FORMATS]))
+FORMATS = list(dict.fromkeys([*TURN_ENDINGS, *TRANSCRIPT_FORMATS]))
 
 
 @click.command(cls=Command)
@@ -146,7 +138,7 @@ def convert(
 def _file_name(id: str, format: str | None) -> str:
     from pycasp_apps.diarization.cutting import file_name
 
-    return f"{file_name(id)}{ENDINGS[format or 'rttm']}"
+    return f"{file_name(id)}{TURN_ENDINGS[format or 'rttm']}"
 
 
 def format_for(output: Path, transcript: Path | None, given: str | None = None) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from pycasp.io import json_array
 from pycasp_apps.cli.batch import (
     files_from_option,
     find_inputs,
@@ -28,7 +29,6 @@ from pycasp_apps.cli.common import (
     warn,
 )
 from pycasp_apps.cli.verify_trials import calibrate, evaluate
-from pycasp_apps.common.text import json_array
 
 FEW_VOICES = 20
 

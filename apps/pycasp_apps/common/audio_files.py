@@ -12,7 +12,7 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from pycasp_apps.common.media import stream_blocks
+from pycasp.io import stream_blocks
 
 Samples = NDArray[np.float32]
 

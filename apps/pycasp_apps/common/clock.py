@@ -4,9 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pycasp import Turn
-from pycasp.io.timing import Clock, watched_clock
-
-__all__ = ["Clock", "clock_of", "microphones_of", "watched_clock", "with_clock"]
+from pycasp.io import Clock
 
 
 class TimedTurns(list[Turn]):

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from pycasp.errors import PyCASPError, how_to_install
+from pycasp import PyCASPError, how_to_install
 
 _EXTRAS = {
     "faiss": "faiss",

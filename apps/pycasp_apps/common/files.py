@@ -8,22 +8,7 @@ from pathlib import Path
 from typing import cast
 
 from pycasp import PyCASPWarning
-from pycasp.io import hdfs
-from pycasp.io.files import File, is_file, name_of, read_whole, replacing
-
-__all__ = [
-    "File",
-    "files_in",
-    "hdfs_media_files",
-    "is_file",
-    "is_hdfs",
-    "media_files",
-    "name_of",
-    "read_whole",
-    "replacing",
-]
-
-is_hdfs = hdfs.is_uri
+from pycasp.io import File, hdfs_files, is_file
 
 # What lies beside recordings. Sound comes under too many endings to list those instead, and a
 # recording that is skipped in silence is worse than a stray file that is named in an error.
@@ -75,7 +60,7 @@ def hdfs_media_files(uri: str) -> list[str]:
     """The same, for a folder in HDFS. What has an ending is taken for a file, without a look."""
     if Path(uri).suffix and not uri.endswith("/"):
         return [uri]
-    found = [file for file in hdfs.files_below(uri) if file == uri or may_be_media(Path(file))]
+    found = [file for file in hdfs_files(uri) if file == uri or may_be_media(Path(file))]
     if not found:
         raise ValueError(f"There are no audio, video or feature files in the folder {uri}.")
     return found

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pycasp import PyCASPWarning
-from pycasp_apps.common.files import is_hdfs
-from pycasp_apps.common.stamps import Stamp, stamp, stamps
+from pycasp.io import Stamp, is_hdfs, stamp, stamps
 
 COLUMNS = "path BLOB NOT NULL UNIQUE, size INTEGER NOT NULL, modified_ns INTEGER NOT NULL"
 """Those of an application's table. A path is the file system's own bytes, with slashes."""

@@ -5,9 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from pycasp.io.rttm import one_word, speaker_ids
-
-__all__ = ["one_word", "recording_ids", "speaker_ids"]
+from pycasp.io import one_word
 
 
 def recording_ids(files: Sequence[Path]) -> list[str]:

@@ -25,9 +25,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycasp
-from pycasp.config import PATH_VARIABLES, settings
-from pycasp_apps.common.files import replacing
-from pycasp_apps.common.stamps import sha256, stamp
+from pycasp import settings
+from pycasp.io import file_sha256, replacing, stamp
 
 PROBE_SECONDS = 4.0  # How long an ordinary run waits to hear from the hub.
 PATIENT_SECONDS = 30.0  # How long `pycasp models download` does.
@@ -163,7 +162,7 @@ def download(model: Pretrained, folder: Path | None) -> Path:
     """Put an intact copy in the folder, or else in the hub's cache."""
 
     def is_intact(path: Path) -> bool:
-        return bool(stamp(path)) and sha256(path) == model.sha256
+        return bool(stamp(path)) and file_sha256(path) == model.sha256
 
     def fetched(cache: Path | None) -> Path:
         if is_intact(path := _in_hub_cache(model)):
@@ -268,9 +267,9 @@ def _checked_digest(model: Pretrained, path: Path) -> str:
     folder = f" {shlex.quote(str(path.parent))}" if path.parent == settings().model_dir else ""
     fix = f"Run `pycasp models download{folder}` to get it."
     if is_named := path == named_file(model):
-        fix = f"Correct {PATH_VARIABLES[model.key]}, or {model.key} in the configuration."
+        fix = f"Correct PYCASP_{model.key.upper()}, or {model.key} in the configuration."
     try:
-        digest = sha256(path)
+        digest = file_sha256(path)
     except OSError as error:
         message = f"Cannot read the {model.role} model {path}: {error.strerror}. {fix}"
         raise ModelError(message) from None

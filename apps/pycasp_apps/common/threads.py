@@ -3,10 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from typing import TypeVar
 
-from pycasp.backends.threads import blas_threads, thread_count
+from pycasp import single_threaded_blas, thread_count
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -14,15 +13,10 @@ _Result = TypeVar("_Result")
 _MAX_IN_BACKGROUND = 4  # One thread could not keep more of them supplied.
 
 
-def small_products() -> AbstractContextManager[None]:
-    """A block in which BLAS wakes no threads. They would spin on, where a kernel wants to run."""
-    return blas_threads(1)
-
-
 def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
     """For NumPy's work on each item. That keeps the cores busier than BLAS's own threads do."""
     n_threads = min(thread_count(), len(items))
-    with small_products():
+    with single_threaded_blas():
         if n_threads < 2:
             return list(map(function, items))
         with ThreadPoolExecutor(n_threads) as pool:

@@ -6,52 +6,14 @@ import warnings
 from pathlib import Path
 
 from pycasp import PyCASPWarning, Turn, read_turns
-from pycasp.io.rttm import Recordings, seconds_in
-from pycasp.io.tiers import eaf_origin, textgrid_data
-from pycasp.io.turns import (
-    ENDINGS,
-    FILE_COLUMNS,
-    FOR_ONE_RECORDING,
-    checked_turn,
-    format_named_by,
-    format_of,
-    format_turns,
+from pycasp.io import (
+    TURN_ENDINGS,
+    Recordings,
     holds_turns,
     holds_words,
-    json_rows,
-    json_values,
-    media_in,
-    parse_turns,
-    read_regions,
+    one_word,
+    read_text,
 )
-from pycasp_apps.common.ids import one_word
-from pycasp_apps.common.text import read_text
-
-__all__ = [
-    "ENDINGS",
-    "FILE_COLUMNS",
-    "FOR_ONE_RECORDING",
-    "Recordings",
-    "any_turn_files",
-    "checked_turn",
-    "eaf_origin",
-    "format_named_by",
-    "format_of",
-    "format_turns",
-    "holds_turns",
-    "id_of",
-    "json_rows",
-    "json_values",
-    "media_in",
-    "original_of",
-    "parse_turns",
-    "read_regions",
-    "seconds_in",
-    "textgrid_data",
-    "turn_files",
-    "turns_beside",
-    "turns_of",
-]
 
 # The endings that only files of turns have, and those that notes and transcripts have too.
 _OURS, _ANYONES = (".rttm", ".textgrid", ".eaf"), (".txt", ".csv", ".tsv", ".json", ".jsonl")
@@ -111,7 +73,7 @@ def original_of(stem: str) -> str | None:
 
 def turns_beside(recording: Path) -> list[Path]:
     """The files of turns that are named like it, the newest first."""
-    beside = (recording.with_suffix(ending) for ending in ENDINGS.values())
+    beside = (recording.with_suffix(ending) for ending in TURN_ENDINGS.values())
     found = [path for path in beside if path.is_file() and holds_turns(read_text(path))]
     return sorted(found, key=lambda path: -path.stat().st_mtime_ns)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from pycasp import Turn
-from pycasp_apps.common import media
+from pycasp.io import sound_tracks
 from pycasp_apps.common.audio_files import AudioStream, Samples
 from pycasp_apps.speech import microphones
 from pycasp_apps.speech.frames import frames_in
@@ -42,7 +42,7 @@ def clips_of(recording: Path, turns: Sequence[Turn], by: str) -> Clips:
 def tracks_of(recording: Path, turns: Sequence[Turn]) -> dict[str, int | None]:
     """Where tracks hold different people, the one on which each speaker is heard."""
     tracks: dict[str, int | None] = dict.fromkeys(turn.speaker for turn in turns)
-    if len(media.sound_tracks(recording)) > 1 and (found := microphones.separate([recording])):
+    if len(sound_tracks(recording)) > 1 and (found := microphones.separate([recording])):
         for speaker in tracks:
             own = frames_in((t[:2] for t in turns if t.speaker == speaker), found.speech.shape[1])
             shares = (found.speech & own).sum(axis=1) / (found.speech | own).sum(axis=1)

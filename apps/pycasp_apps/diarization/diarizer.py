@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from pycasp import Turn
-from pycasp_apps.common.clock import Clock, watched_clock, with_clock
-from pycasp_apps.common.files import File, files_in, is_file, is_hdfs
+from pycasp.io import Clock, File, is_file, is_hdfs, watched_clock
+from pycasp_apps.common.clock import with_clock
+from pycasp_apps.common.files import files_in
 from pycasp_apps.common.pretrained import SEGMENTATION, SPEAKER, load, load_if_possible
 from pycasp_apps.diarization import hmm, neural, thesis
 from pycasp_apps.diarization.channels import Method, diarize as diarize_separately
@@ -80,7 +81,7 @@ def diarize(
         options = Options(*bounds, spans, networks, clusters, components, dim, progress, begin)
         if not files:
             return METHODS[name](sources[0], rate, options)
-        from pycasp_apps.common.media import rereadable  # Its decoders are slow to import.
+        from pycasp.io import rereadable  # Its decoders are slow to import.
 
         files = [stack.enter_context(rereadable(file)) for file in files]
         return _by_channels(files, channels, track, METHODS[name], options, clock)

@@ -10,9 +10,9 @@ from functools import partial
 
 import numpy as np
 
-from pycasp import HMM, Turn, gmm
+from pycasp import HMM, Turn, gmm, single_threaded_blas
 from pycasp_apps.common.pretrained import SPEAKER, preparing
-from pycasp_apps.common.threads import in_threads, small_products
+from pycasp_apps.common.threads import in_threads
 from pycasp_apps.diarization import hmm
 from pycasp_apps.diarization.analysis import Analysis
 from pycasp_apps.diarization.background import whitened
@@ -41,7 +41,7 @@ CHANGE_COST, PAUSE_COST = 40.0, 4.0  # The second is paid on the way into a paus
 
 
 def diarize(source: Source, rate: int | None, options: Options) -> list[Turn]:
-    with small_products():
+    with single_threaded_blas():
         with preparing(SPEAKER, options.models.speaker):
             audio = Analysis.of(source, rate, options)
         if not audio.speech.any():

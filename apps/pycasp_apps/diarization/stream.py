@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pycasp import Turn
-from pycasp_apps.common.files import is_file
-from pycasp_apps.common.threads import small_products
+from pycasp import Turn, single_threaded_blas
+from pycasp.io import is_file
 from pycasp_apps.diarization import diarizer
 from pycasp_apps.diarization.neural import MAX_PAUSE_IN_TURN, MIN_REPORTED_TURN
 from pycasp_apps.diarization.online import (
@@ -110,7 +109,7 @@ class Stream:
         self._samples, self._settled = self._samples[old * HOP :], self._settled[old:]
         self._offset, self._heard = self._offset + old, heard
         recent = self._samples[: (heard - self._offset - 1) * HOP + WINDOW]
-        with small_products():
+        with single_threaded_blas():
             hearing = self._listener.hear(recent, self._offset)
         labels = self._lasting_labels(hearing)
         self._listener.remember(labels, horizon)
@@ -175,7 +174,7 @@ class _Resampler:
     def __init__(self, rate: int) -> None:
         self._waiting, self._results = deque[Samples](), None
         if rate != RATE:
-            from pycasp_apps.common.media import resample  # Its decoders are slow to import.
+            from pycasp.io import resample  # Its decoders are slow to import.
 
             self._results = resample(self._blocks(), int(rate), RATE)
 

@@ -15,7 +15,7 @@ from scipy.fft import rfft
 from scipy.ndimage import uniform_filter1d
 
 import pycasp
-from pycasp_apps.common.threads import small_products
+from pycasp import single_threaded_blas
 from pycasp_apps.speech.frames import HOP_SECONDS, RATE, Frames, Samples, dct_matrix
 
 WINDOW_SECONDS = 0.025
@@ -91,7 +91,7 @@ def textures(power: Frames, starts: Starts) -> Frames:
         frames = starts[first : first + _WINDOWS_AT_ONCE, None] + np.arange(WINDOW)
         windows = power.take(frames, axis=0, mode="clip")
         windows[(frames < 0) | (frames >= len(power))] = 0
-        with small_products():
+        with single_threaded_blas():
             parts = [part.reshape(len(windows), -1) for part in _statistics(windows)]
         rows[first : first + _WINDOWS_AT_ONCE] = np.hstack(parts)
     return rows

@@ -7,8 +7,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from pycasp.io import File, is_hdfs
 from pycasp_apps.common.batch import Batch
-from pycasp_apps.common.files import File, files_in, hdfs_media_files, is_hdfs, media_files
+from pycasp_apps.common.files import files_in, hdfs_media_files, media_files
 from pycasp_apps.events.description import Features
 from pycasp_apps.events.search import METHODS, Match, Soundtrack
 from pycasp_apps.events.store import Store, Videos, soundtrack

@@ -9,10 +9,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pycasp import PyCASPWarning
+from pycasp.io import (
+    Recordings,
+    has_header,
+    holds_turns,
+    locate,
+    media_in,
+    named_columns,
+    one_word,
+    parse_turns,
+    read_text,
+    seconds_in,
+)
 from pycasp_apps.common import turn_files
 from pycasp_apps.common.files import may_be_media, media_files
-from pycasp_apps.common.ids import one_word
-from pycasp_apps.common.text import has_header, locate, named_columns, read_text
 from pycasp_apps.events.classifier import NONE
 
 Missing = Callable[[Path, Exception], None]
@@ -93,9 +103,9 @@ def _read(source: Path) -> Iterator[Written]:
     if source.is_dir():
         return _in_folder(source)
     text = read_text(source)
-    if has_header(text, ["path", "label"]) or not turn_files.holds_turns(text):
+    if has_header(text, ["path", "label"]) or not holds_turns(text):
         return _in_table(source, text)
-    return _in_turns(source, turn_files.parse_turns(text, str(source)))
+    return _in_turns(source, parse_turns(text, str(source)))
 
 
 def _in_table(file: Path, text: str) -> Iterator[Written]:
@@ -117,7 +127,7 @@ def _in_table(file: Path, text: str) -> Iterator[Written]:
     timed = {
         line: [start, end or length] for line, (*_, start, end, length) in rows.items() if start
     }
-    times = dict(zip(timed, turn_files.seconds_in(timed), strict=True))
+    times = dict(zip(timed, seconds_in(timed), strict=True))
     for line, (path, label, fold, _, end, _) in rows.items():
         span = None
         if line in times:
@@ -165,9 +175,9 @@ def _in_folder(folder: Path) -> Iterator[Written]:
         yield from ((str(path.parent), Clip(path, label)) for path in whole)
 
 
-def _in_turns(file: Path, recordings: turn_files.Recordings) -> Iterator[Written]:
+def _in_turns(file: Path, recordings: Recordings) -> Iterator[Written]:
     """A recording is the file that JSON names, or the one beside the turns of the same name."""
-    named, beside = turn_files.media_in(read_text(file), str(file)), dict[str, Path]()
+    named, beside = media_in(read_text(file), str(file)), dict[str, Path]()
     for path in sorted(file.parent.iterdir(), reverse=True):
         if may_be_media(path) and path != file and path.is_file():
             beside |= dict.fromkeys(map(_plain, (path.stem, path.name)), path)

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pycasp import SVM
+from pycasp import SVM, single_threaded_blas
+from pycasp.io import replacing
 from pycasp_apps.common.database import Arrays, Format, column, pack, unpack, version_of
-from pycasp_apps.common.files import replacing
-from pycasp_apps.common.threads import small_products
 from pycasp_apps.events import training
 from pycasp_apps.events.classifier import USUAL_SIGMOID, Calibration, Classifier, Model
 from pycasp_apps.events.description import WHOLE, Features
@@ -91,7 +90,7 @@ def _from_svm(saved: bytes, arrays: Arrays) -> tuple[Classifier, Calibration]:
     is_like = training.likeness([[rows[own]] for own in is_own.T], whole)
     others, targets = training.as_rows(against, is_like)
     rows = np.pad(rows, [(0, 0), (0, len(emphasis) - rows.shape[1])]).astype(np.float16)
-    with small_products():
+    with single_threaded_blas():
         one = Perceptron.train(np.vstack([rows, others]), np.vstack([is_own, targets]), emphasis)
     return Classifier(one, one), Calibration(
         USUAL_SIGMOID, np.zeros(1), np.sort(one.odds(rows)[is_own]).astype(float)

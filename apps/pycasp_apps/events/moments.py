@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 import av
 
 from pycasp import Turn
+from pycasp.io import open_container
 from pycasp_apps.common import audio_files
-from pycasp_apps.common.media import open_container
 from pycasp_apps.diarization.cutting import cut, file_name
 
 MARGIN_SECONDS = 0.5

@@ -12,12 +12,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from pycasp.io import NoSoundError, is_hdfs
 from pycasp_apps.common import filetable
 from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.database import Format, column, pack, unpack, version_of
-from pycasp_apps.common.files import is_hdfs
 from pycasp_apps.common.filetable import FileTable
-from pycasp_apps.common.media import NoSoundError
 from pycasp_apps.events.description import (
     Description,
     Features,

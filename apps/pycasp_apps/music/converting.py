@@ -7,11 +7,9 @@ from pathlib import Path
 
 import av
 
+from pycasp.io import Stamp, replacing, stamp, stream_audio
 from pycasp_apps.common import audio_files
 from pycasp_apps.common.audio_files import AudioStream
-from pycasp_apps.common.files import replacing
-from pycasp_apps.common.media import stream_audio
-from pycasp_apps.common.stamps import Stamp, stamp
 from pycasp_apps.music import tags
 
 _SONGS_KEPT, _COVERS_KEPT = 8, 512

@@ -11,8 +11,8 @@ import numpy as np
 import xxhash
 
 import pycasp
+from pycasp.io import open_container
 from pycasp_apps.common import extras
-from pycasp_apps.common.media import open_container
 from pycasp_apps.music import features, tags
 from pycasp_apps.music.names import Tags
 from pycasp_apps.music.sound import Sound

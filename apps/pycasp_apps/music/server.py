@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
+from pycasp.io import stamp
 from pycasp_apps.common import web
-from pycasp_apps.common.stamps import stamp
 from pycasp_apps.music import converting, lookup, playlists, store
 from pycasp_apps.music.lookup import NotFoundError
 from pycasp_apps.music.recommender import Query, Recommender

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tinytag import TinyTag, TinyTagException
 
-from pycasp_apps.common.text import decode
+from pycasp.io import decode_text
 from pycasp_apps.music.names import Tags, clean, fold, is_nobody, is_untitled
 
 _NUMBER = re.compile(r"^(\d-)?(\d{1,3}(\. | - |_-_)|0\d[ _.-])(?=\S)")
@@ -90,7 +90,7 @@ def _riff_texts(path: Path) -> Iterator[tuple[str, str]]:
             elif name in (b"IART", b"INAM", b"IPRD"):
                 text = file.read(size + size % 2).partition(b"\0")[0]
                 with contextlib.suppress(ValueError):
-                    yield text.decode(errors="replace"), decode(text, str(path))
+                    yield text.decode(errors="replace"), decode_text(text, str(path))
             else:
                 file.seek(size + size % 2, 1)
 

@@ -13,21 +13,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pycasp import Turn
-from pycasp_apps.common.files import replacing
-from pycasp_apps.common.text import decode
-from pycasp_apps.common.turn_files import (
-    ENDINGS,
+from pycasp.io import (
+    TURN_ENDINGS,
+    Layout,
+    NoPlaceError,
     Recordings,
     checked_turn,
+    decode_text,
     format_named_by,
     format_of,
     format_turns,
-    id_of,
     media_in,
-    original_of,
     parse_turns,
+    replacing,
 )
-from pycasp_apps.review.rewriting import Layout, NoPlaceError
+from pycasp_apps.common.turn_files import id_of, original_of
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
@@ -115,13 +115,13 @@ class Document:
             content = self._encoded(self._formatted({self._id: sorted(turns)}, self._format))
             if not self._holds(content, {self._id: list(turns)}):  # JSON can hold any turn.
                 content = self._encoded(self._formatted({self._id: sorted(turns)}, "json"))
-                ending = ENDINGS["json"]
+                ending = TURN_ENDINGS["json"]
         path = self._free_path(f"{self.path.stem}.copy", ending, content, own)
         self._write(path, content)
         return Saved(_digest(self._latest), _digest(content), path)
 
     def _start_from(self, content: bytes) -> None:
-        text = decode(content, str(self.path), warns=True)
+        text = decode_text(content, str(self.path), warns=True)
         recordings = parse_turns(text, str(self.path))
         if not self._id or (recordings and self._id not in recordings):
             self._id = id_of(self._recording, recordings, self.path)
@@ -135,7 +135,7 @@ class Document:
         return content
 
     def _parsed(self, content: bytes) -> Recordings:
-        return parse_turns(decode(content, str(self.path)), str(self.path))
+        return parse_turns(decode_text(content, str(self.path)), str(self.path))
 
     def _layout(self) -> Layout:
         return Layout.of(self._text, self.path, self._recordings, self._id)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import soundfile
 
-from pycasp_apps.common import media
-from pycasp_apps.common.clock import Clock, watched_clock
+from pycasp.io import Clock, sound_tracks, watched_clock
 from pycasp_apps.speech import microphones
 from pycasp_apps.speech.frames import RATE, Samples, sample_blocks, stretches
 
@@ -31,7 +30,7 @@ class Playback(NamedTuple):
         """A mono WAV file in the folder, on the turns' own clock, with everyone in it."""
         progress, hop = sys.stderr.isatty(), RATE // PEAKS_PER_SECOND
         found = None
-        if len(files) > 1 or len(media.sound_tracks(files[0])) > 1:
+        if len(files) > 1 or len(sound_tracks(files[0])) > 1:
             found = microphones.separate(files, progress=progress)
         with watched_clock() as clock:
             source: Path | Samples = files[0]

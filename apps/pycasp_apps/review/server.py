@@ -11,9 +11,9 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
 from pycasp import Turn
+from pycasp.io import checked_turn
 from pycasp_apps.common import web
 from pycasp_apps.common.clock import with_clock
-from pycasp_apps.common.turn_files import checked_turn
 from pycasp_apps.review.document import ConflictError, Document
 from pycasp_apps.review.playback import Playback
 from pycasp_apps.transcripts.transcript import Transcript, phrases

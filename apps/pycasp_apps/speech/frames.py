@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pycasp
-from pycasp_apps.common.files import File, is_file
-from pycasp_apps.common.threads import small_products
+from pycasp import single_threaded_blas
+from pycasp.io import File, is_file
 from pycasp_apps.speech.masks import Mask
 
 Frames = NDArray[np.float32]
@@ -52,7 +52,7 @@ def log_spectra(source: Source, rate: int | None, *, progress: bool = False) -> 
 
 def cepstra_of(spectra: Frames | FilterBanks, n_coefficients: int) -> Frames:
     """From c1, so that they do not depend on loudness."""
-    with small_products():
+    with single_threaded_blas():
         return np.asarray(spectra, np.float32) @ dct_matrix(N_FILTERS)[:, 1 : 1 + n_coefficients]
 
 
@@ -82,7 +82,10 @@ def sample_blocks(source: Source, rate: int | None, progress: bool) -> Iterator[
     """The samples at `RATE`, a block at a time."""
     if isinstance(source, Decoding):
         return source.blocks
-    from pycasp_apps.common.media import resample, stream_audio  # Its decoders are slow to import.
+    from pycasp.io import (
+        resample,
+        stream_audio,  # Its decoders are slow to import.
+    )
 
     sound = checked(source, rate)
     if not isinstance(sound, np.ndarray):

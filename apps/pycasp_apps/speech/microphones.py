@@ -10,8 +10,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from pycasp import PyCASPWarning
-from pycasp_apps.common.clock import Clock, watched_clock
-from pycasp_apps.common.files import File, name_of
+from pycasp.io import Clock, File, name_of, watched_clock
 from pycasp_apps.speech import crosstalk
 from pycasp_apps.speech.frames import HOP_SECONDS, RATE, Samples, log_spectra, sample_blocks
 from pycasp_apps.speech.masks import Mask
@@ -108,7 +107,7 @@ def mix_unless_separate(
     are kept there too. `clock` is the one that the caller is watching. Without `insist`, files
     that plainly were not recorded together are a ValueError.
     """
-    from pycasp_apps.common import media
+    from pycasp.io import mix_down, resample_stream, stream_blocks
 
     if len(tracks := _tracks(files, track)) > 1:
         found = separate(files, track, insist=insist, progress=progress)
@@ -125,17 +124,17 @@ def mix_unless_separate(
         return
 
     meter, opening, kept = _Meter(tracks[0]), [], dict[Microphone, Samples]()
-    rest = map(meter.add, media.stream_blocks(files[0], mono=False, progress=progress, track=track))
+    rest = map(meter.add, stream_blocks(files[0], mono=False, progress=progress, track=track))
     while meter.is_needed and meter.seconds < _OPENING_SECONDS and (block := next(rest, None)):
         opening.append(block)
     blocks, early = itertools.chain(opening, rest), meter.levels()
     if len(early) == 2 and not _seem_alike(early, insist):
         *copies, last = itertools.tee(blocks, 3)
         picked = [_picked(*each, files) for each in zip(copies, early, strict=True)]
-        *channels, held = _spooled_in_step([*picked, media.mixed_down(last)])
+        *channels, held = _spooled_in_step([*picked, mix_down(last)])
         kept = dict(zip(early, channels, strict=True))
     else:
-        mixed, judged = media.resampled(media.mixed_down(blocks), RATE), 0.0
+        mixed, judged = resample_stream(mix_down(blocks), RATE), 0.0
         for samples in mixed:
             yield samples
             if meter.seconds > 2 * judged:
@@ -187,9 +186,9 @@ def _check_simultaneous(
 
 
 def _tracks(files: Sequence[File], track: int | None) -> list[Track]:
-    from pycasp_apps.common import media
+    from pycasp.io import sound_tracks
 
-    numbers = ([track] if track else media.sound_tracks(file) for file in files)
+    numbers = ([track] if track else sound_tracks(file) for file in files)
     return [(n, number) for n, some in enumerate(numbers) for number in some]
 
 
@@ -254,11 +253,9 @@ def _dub(own: crosstalk.OwnSpeech, microphones: Sequence[Microphone]) -> Track |
 
 def chosen(files: Sequence[File], track: int | None, channel: int | None) -> list[Microphone]:
     """One for each file, on its main track unless another is named."""
-    from pycasp_apps.common import media
+    from pycasp.io import sound_tracks
 
-    return [
-        Microphone(n, track or media.sound_tracks(file)[0], channel) for n, file in enumerate(files)
-    ]
+    return [Microphone(n, track or sound_tracks(file)[0], channel) for n, file in enumerate(files)]
 
 
 def read(
@@ -269,7 +266,7 @@ def read(
     warn: Warn | None = None,
 ) -> list[Samples]:
     """Each one's samples at `RATE`, all of one length. They lie in temporary files."""
-    from pycasp_apps.common import media
+    from pycasp.io import stream_blocks
 
     with ExitStack() as stack:
         spools = [stack.enter_context(tempfile.TemporaryFile()) for _ in microphones]
@@ -279,7 +276,7 @@ def read(
                 if k:  # The caller may be watching the first one's clock.
                     first_only.enter_context(watched_clock())
                 own = list(group)
-                blocks = media.stream_blocks(
+                blocks = stream_blocks(
                     files[n], mono=mono, progress=progress, track=track, warn=warn
                 )
                 copies = zip(itertools.tee(blocks, len(own)), own, strict=True)
@@ -315,9 +312,9 @@ def _spooled_in_step(streams: Sequence[Iterable[Block]]) -> list[Samples]:
 
 def _write_in_step(streams: Sequence[Iterable[Block]], spools: Sequence[IO[bytes]]) -> None:
     """At `RATE`. They come from one decoder, so none may get far ahead of the others."""
-    from pycasp_apps.common import media
+    from pycasp.io import resample_stream
 
-    for blocks in zip(*(media.resampled(each, RATE) for each in streams), strict=True):
+    for blocks in zip(*(resample_stream(each, RATE) for each in streams), strict=True):
         for spool, block in zip(spools, blocks, strict=True):
             spool.write(block.data)
 
@@ -371,14 +368,12 @@ class _Meter:
 
 def _levels(files: Sequence[File], tracks: Sequence[Track], progress: bool) -> LevelsByMicrophone:
     """Of every channel. A lone one is not read."""
-    from pycasp_apps.common import media
+    from pycasp.io import stream_blocks
 
     levels: LevelsByMicrophone = {}
     for n, track in tracks:
         meter = _Meter((n, track), len(tracks))
-        blocks = media.stream_blocks(
-            files[n], mono=False, progress=progress, track=track, warn=ignore
-        )
+        blocks = stream_blocks(files[n], mono=False, progress=progress, track=track, warn=ignore)
         try:
             for block in blocks:
                 meter.add(block)

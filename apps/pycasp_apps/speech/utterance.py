@@ -7,7 +7,7 @@ import numpy as np
 
 import pycasp
 from pycasp import Turn
-from pycasp_apps.common import files
+from pycasp.io import is_file, name_of
 from pycasp_apps.speech.detector import LIKELY, Speech, speech_in
 from pycasp_apps.speech.frames import (
     HOP_SECONDS,
@@ -42,7 +42,7 @@ class Utterance(NamedTuple):
         speech = speech_in(activity)
         if len(activity.odds) < BRIEF_FRAMES and speech.audible.sum() * HOP_SECONDS < MIN_SECONDS:
             speech = Speech(activity.odds > LIKELY, activity.odds > LIKELY)
-        name = files.name_of(source) if files.is_file(source) else "The audio"
+        name = name_of(source) if is_file(source) else "The audio"
         return cls(name, samples, speech, np.ones(len(activity.odds), bool))
 
     def part_of(self, label: str, turns: Sequence[Turn]) -> "Utterance":

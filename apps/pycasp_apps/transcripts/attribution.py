@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from pycasp import Turn
-from pycasp_apps.common.clock import Clock
+from pycasp.io import Clock
 from pycasp_apps.transcripts.clocks import as_transcribed, with_pauses
 from pycasp_apps.transcripts.cues import Cue, Part, Word
 from pycasp_apps.transcripts.timeline import SLACK_SECONDS, Timeline

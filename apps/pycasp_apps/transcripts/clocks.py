@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pycasp import PyCASPWarning, Turn
-from pycasp_apps.common.clock import Clock
+from pycasp.io import Clock
 from pycasp_apps.transcripts.cues import Cue, timestamp
 from pycasp_apps.transcripts.timeline import Span, Timeline
 

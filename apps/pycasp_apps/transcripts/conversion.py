@@ -3,7 +3,7 @@
 import html
 from collections.abc import Callable, Iterator, Sequence
 
-from pycasp_apps.common.text import printable
+from pycasp.io import printable
 from pycasp_apps.transcripts.cues import Part, timestamp
 from pycasp_apps.transcripts.markup import as_srt_text, labelled
 from pycasp_apps.transcripts.subtitles import timing

@@ -4,7 +4,7 @@ import html
 import re
 from typing import NamedTuple
 
-from pycasp_apps.common.text import printable
+from pycasp.io import printable
 
 TIME = r"(?:\d{1,4}:)?\d{1,4}:\d{1,2}(?:[.,]\d+)?"
 

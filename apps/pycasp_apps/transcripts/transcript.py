@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from pycasp import PyCASPWarning, Turn
-from pycasp_apps.common.clock import Clock, clock_of, watched_clock
-from pycasp_apps.common.files import File, is_file, name_of, read_whole
-from pycasp_apps.common.text import decode
+from pycasp.io import Clock, File, decode_text, is_file, name_of, read_whole, watched_clock
+from pycasp_apps.common.clock import clock_of
 from pycasp_apps.transcripts.attribution import attribute
 from pycasp_apps.transcripts.clocks import as_transcribed, check_times, is_on_decoded_clock
 from pycasp_apps.transcripts.conversion import WRITERS, in_phrases
@@ -113,12 +112,12 @@ def _text(file: File, *, warns: bool) -> str:
     content, name = read_whole(file), name_of(file)
     if isinstance(content, str):
         return content
-    return decode(with_whole_characters(content, name), name, warns=warns)
+    return decode_text(with_whole_characters(content, name), name, warns=warns)
 
 
 def _measured(recording: File) -> tuple[Clock, float]:
     """Its clock, and its length in seconds."""
-    from pycasp_apps.common.media import stream_blocks  # Its decoders are slow to import.
+    from pycasp.io import stream_blocks  # Its decoders are slow to import.
 
     with watched_clock() as clock:
         blocks = stream_blocks(recording, mono=False, progress=False)

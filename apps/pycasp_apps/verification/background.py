@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
 
-from pycasp import PyCASPWarning
-from pycasp_apps.common.threads import small_products
+from pycasp import PyCASPWarning, single_threaded_blas
 from pycasp_apps.common.vectors import unit
 from pycasp_apps.diarization import diarize
 from pycasp_apps.speech.frames import RATE, Source
@@ -44,7 +43,7 @@ class Background(NamedTuple):
                 f"The background has {seconds:.0f} s of speech, and needs at least "
                 f"{MIN_SECONDS} s. Add recordings, of as many people as you can."
             )
-        with small_products():
+        with single_threaded_blas():
             return cls._of_people(_thinned(_linked(_thinned(found))))
 
     @classmethod

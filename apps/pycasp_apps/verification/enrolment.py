@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pycasp import Turn
-from pycasp_apps.common import files
-from pycasp_apps.common.text import printable
+from pycasp.io import is_file, name_of, printable
 from pycasp_apps.diarization import diarize
 from pycasp_apps.speech.frames import RATE, Source
 from pycasp_apps.speech.utterance import Utterance
@@ -30,7 +29,7 @@ class NewClip(NamedTuple):
     ) -> "NewClip":
         """With a `method`, it is searched for a second voice."""
         utterance = Utterance.of(source, rate)
-        if not files.is_file(source):
+        if not is_file(source):
             utterance = utterance._replace(name=f"Clip {number}")
         features = Features.of(utterance.checked().samples)
         clip = StoredClip.of(source_name(source), features.cut(utterance))
@@ -54,7 +53,7 @@ class NewClip(NamedTuple):
 
 
 def source_name(source: Source) -> str | None:
-    return printable(files.name_of(source)) if files.is_file(source) else None
+    return printable(name_of(source)) if is_file(source) else None
 
 
 def check_one_voice(new: NewClip, method: Method) -> None:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pycasp import Network, PyCASPWarning
+from pycasp import Network, PyCASPWarning, single_threaded_blas
 from pycasp_apps.common import pretrained
-from pycasp_apps.common.threads import small_products
 from pycasp_apps.verification import names, store
 from pycasp_apps.verification.background import Background
 from pycasp_apps.verification.enrolment import NewClip, check_one_person, check_one_voice
@@ -96,7 +95,7 @@ class Gallery:
     def add(self, new_clips: Mapping[str, Sequence[NewClip]], force: bool) -> None:
         """Enrol each name from its clips: all of them or, after an error, none."""
         before = self.verifier()
-        with small_products(), self._saving() as tables:
+        with single_threaded_blas(), self._saving() as tables:
             for name, clips in new_clips.items():
                 if speech := self._add(tables, name, clips, force):
                     _warn_of_double(name, Embedded.joined(speech), before)
@@ -135,7 +134,7 @@ class Gallery:
     def _saving(self) -> Iterator[Tables]:
         """The same, just after a call of `verifier`."""
         self.store.background()  # Inside the transaction, it could not be read.
-        with small_products():
+        with single_threaded_blas():
             baseline = self.method.baseline
         with self.store.transaction(write=True) as tables:
             tables.put(baseline, self.method.model)
@@ -182,7 +181,7 @@ class Gallery:
                 f"{seconds} s of speech is too short to enrol {name}. "
                 f"Give at least {MIN_SECONDS_TO_ENROLL} s, and 30 s if you can."
             )
-        with small_products():
+        with single_threaded_blas():
             speech = self.method.embed(voices)
             voiceprint = self.method.voiceprint(voices, Embedded.joined(speech))
         return voiceprint, dict(zip(digests, speech, strict=True))
@@ -191,7 +190,7 @@ class Gallery:
 def create(path: Path, background: Background, method: str, network: Network | None) -> None:
     """`network` is what `network_for` gave for the method."""
     chosen = _method(network, background.space, lambda: background, has_banks=True)
-    with small_products(), store.creation(path, background, method) as tables:
+    with single_threaded_blas(), store.creation(path, background, method) as tables:
         tables.put(chosen.baseline, chosen.model)
 
 

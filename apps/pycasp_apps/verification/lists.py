@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pycasp_apps.common.text import Listed, excerpt, locate, read_list
+from pycasp.io import Listed, excerpt, locate, read_list
 from pycasp_apps.verification import names
 
 _ANSWERS = {"target": True, "nontarget": False, "non-target": False}

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 
-from pycasp_apps.common.ids import speaker_ids
+from pycasp.io import speaker_ids
 
 NOBODY = "nobody"
 

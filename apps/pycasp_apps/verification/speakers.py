@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pycasp import Turn
+from pycasp.io import speaker_ids
 from pycasp_apps.common.files import media_files
-from pycasp_apps.common.ids import speaker_ids
 from pycasp_apps.speech.frames import Source
 from pycasp_apps.verification import gallery, names, store
 from pycasp_apps.verification.background import Background, voices_in

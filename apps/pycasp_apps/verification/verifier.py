@@ -5,10 +5,9 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from pycasp import PyCASPWarning, Turn
+from pycasp import PyCASPWarning, Turn, single_threaded_blas
 from pycasp_apps.common.clock import clock_of, microphones_of, with_clock
 from pycasp_apps.common.files import files_in
-from pycasp_apps.common.threads import small_products
 from pycasp_apps.speech import microphones
 from pycasp_apps.speech.frames import RATE, Source
 from pycasp_apps.speech.utterance import Utterance
@@ -169,7 +168,7 @@ class Verifier:
         return with_clock(named, clock, heard)
 
     def _embed(self, source: Source, rate: int | None) -> Embedded:
-        with small_products():
+        with single_threaded_blas():
             return self.method.embed([pieces_of(Utterance.of(source, rate))])[0]
 
     def _explain(self, name: str, decision: Decision, speech: Embedded, usual: float) -> None:

@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 
 from pycasp.composition.mapreduce.payload import OUR_PACKAGES, is_installed
-from pycasp.io.stamps import content, digest, stamp
+from pycasp.io.stamps import content_digest, file_digest, stamp
 
 # What Python notes on a class for its own use.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}
@@ -175,7 +175,7 @@ def _own_module(name: str, package: str | None) -> ModuleType | None:
 
 @functools.cache
 def _source(file: str) -> str | None:
-    return content(file, stamp(file))
+    return content_digest(file, stamp(file))
 
 
 @functools.cache
@@ -188,4 +188,9 @@ def _our_files() -> list[str]:
 @functools.cache
 def _our_source() -> str:
     """Not the version, which a clone keeps from one commit to the next."""
-    return _hashed("source", "".join(map(digest, _our_files())).encode()).hex()
+    return _hashed("source", "".join(map(file_digest, _our_files())).encode()).hex()
+
+
+def fingerprint(*values: Any) -> str:
+    """A digest of these values, in hexadecimal. A function among them stands for its code too."""
+    return Fingerprint(values).digest.hex()[:32]

@@ -29,9 +29,9 @@ from pycasp.composition.mapreduce.fingerprint import Fingerprint
 from pycasp.composition.mapreduce.payload import pickled
 from pycasp.composition.mapreduce.worker import Outcome, decode, encode
 from pycasp.config import user_folder
-from pycasp.io.hdfs import is_uri
+from pycasp.io.hdfs import is_hdfs
 from pycasp.io.rttm import Turn
-from pycasp.io.stamps import content, digest, stamp, stamps
+from pycasp.io.stamps import content_digest, file_digest, stamp, stamps
 
 Function = Callable[[Any], Any]
 
@@ -57,7 +57,7 @@ class Job:
         models = settings.segmentation_model, settings.speaker_model
         found = Fingerprint((function, *models, *filter(None, [settings.encoding])))
         self.files = {  # A file that is missing or empty may be about to become a log.
-            name: (own.size, digest(name))
+            name: (own.size, file_digest(name))
             for name in found.strings
             if (own := stamp(name))
             and own.size
@@ -70,7 +70,8 @@ class Job:
     def has_only_grown(self) -> bool:
         """Whether its files still begin as they did."""
         return all(
-            stamp(name) and digest(name, size) == old for name, (size, old) in self.files.items()
+            stamp(name) and file_digest(name, size) == old
+            for name, (size, old) in self.files.items()
         )
 
 
@@ -162,8 +163,8 @@ class Journal:
         """
         names = self._fingerprints[index][1]
         there = {name: own for name in names if (own := self._stamps[name] or stamp(name))}
-        contents = {name: content(name, own) for name, own in there.items()}
-        is_known = None not in contents.values() and all(n in there for n in names if is_uri(n))
+        contents = {name: content_digest(name, own) for name, own in there.items()}
+        is_known = None not in contents.values() and all(n in there for n in names if is_hdfs(n))
         return Fingerprint(contents).digest if is_known else None
 
     def _decoded(self, index: int, message: bytes, loads: Callable[[bytes], Any]) -> Outcome | None:

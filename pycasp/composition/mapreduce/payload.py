@@ -144,7 +144,7 @@ class _Shipped(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def uris_in(item: Any) -> list[str]:
-    return [part for part in (item if isinstance(item, tuple) else [item]) if hdfs.is_uri(part)]
+    return [part for part in (item if isinstance(item, tuple) else [item]) if hdfs.is_hdfs(part)]
 
 
 def staged(uris: Sequence[list[str]], command: Sequence[str] | None) -> Iterator[Copies]:
@@ -168,5 +168,5 @@ def localised(item: Any, copies: Copies) -> Any:
             raise copy
     if not isinstance(item, tuple):
         return copies[item]
-    parts = [copies[part] if hdfs.is_uri(part) else part for part in item]
+    parts = [copies[part] if hdfs.is_hdfs(part) else part for part in item]
     return getattr(item, "_make", tuple)(parts)

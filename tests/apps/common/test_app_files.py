@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from pycasp.io import replacing
 from pycasp_apps.cli.batch import find_inputs
-from pycasp_apps.common.files import media_files, replacing
+from pycasp_apps.common.files import media_files
 
 
 @pytest.fixture

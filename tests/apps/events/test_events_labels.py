@@ -4,7 +4,7 @@ import pytest
 
 import pycasp
 from events_support import RATE, story, write
-from pycasp_apps.common.turn_files import ENDINGS
+from pycasp.io import TURN_ENDINGS
 from pycasp_apps.events import Detector
 from pycasp_apps.events.examples import cut
 from pycasp_apps.events.labels import Clip, Span, read_labels
@@ -90,10 +90,10 @@ def test_a_subfolder_of_pairs_is_no_label_until_it_has_a_recording_without_turns
         assert [clip.label for clip in read(tmp_path)] == ["dog", "monday"]
 
 
-@pytest.mark.parametrize("format", [*ENDINGS, "table"])
+@pytest.mark.parametrize("format", [*TURN_ENDINGS, "table"])
 def test_turns_and_rows_with_times_label_parts_of_a_recording(tmp_path, format):
     (video := tmp_path / "A walk.mp4").touch()
-    file = video.with_suffix(ENDINGS.get(format, ".csv"))
+    file = video.with_suffix(TURN_ENDINGS.get(format, ".csv"))
     if format == "table":
         rows = "0:01,5;3;dog", "2;60;rain", "1:10;1:12;dog"
         file.write_text("Start;End;Label;Path\n" + "".join(f"{r};A walk.mp4\n" for r in rows))
