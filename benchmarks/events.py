@@ -31,7 +31,7 @@ from scipy.signal import fftconvolve, resample_poly
 import pycasp
 from pycasp_apps.common.files import media_files
 from pycasp_apps.events import Detector, Index
-from pycasp_apps.events.words import Vocabulary, sounds_in
+from pycasp_apps.events.search import Vocabulary, sounds_in
 
 Clips = Sequence[tuple[Path, str, str]]
 Representation = Callable[[np.ndarray], np.ndarray]

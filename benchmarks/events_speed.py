@@ -19,9 +19,9 @@ from events_videos import RATE, assemble, write_video
 
 import pycasp
 from pycasp_apps.common.files import media_files
-from pycasp_apps.events.description import Features
-from pycasp_apps.events.store import soundtrack
-from pycasp_apps.events.words import Vocabulary
+from pycasp_apps.events.features import Features
+from pycasp_apps.events.index import soundtrack
+from pycasp_apps.events.search import Vocabulary
 
 LENGTHS = {5: 24, 60: 4, 120: 3, 300: 2}  # Seconds, and the number of such videos.
 SIZES = 25, 50, 100

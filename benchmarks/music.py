@@ -14,10 +14,10 @@ from music_million import N_TIMBRES, generate
 
 import pycasp
 from pycasp_apps.common.files import media_files
-from pycasp_apps.common.vectors import unit
+from pycasp_apps.common.numerics import unit
 from pycasp_apps.music import Library, features, index, reading
+from pycasp_apps.music.features import Sound
 from pycasp_apps.music.model import Model
-from pycasp_apps.music.sound import Sound
 
 TURNS = 3
 

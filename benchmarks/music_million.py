@@ -25,8 +25,8 @@ import numpy as np
 from common import Table, milliseconds, print_machine
 
 from pycasp import GMM
-from pycasp_apps.common.vectors import unit
-from pycasp_apps.music import store, upkeep
+from pycasp_apps.common.numerics import unit
+from pycasp_apps.music import indexing, store
 from pycasp_apps.music.model import N_COMPONENTS, Adapted, Model
 from pycasp_apps.music.names import Tags
 from pycasp_apps.music.searches import Hashes
@@ -66,7 +66,7 @@ def write(path: Path, songs: np.ndarray, artists: np.ndarray, numbers: range) ->
             store.put_words(database, k + 1, Tags(*names))
             store.put_vector(database, 1, k + 1, Adapted(counts, songs[k]))
         if not numbers.start:
-            upkeep.add_model(database, plain_model())
+            indexing.add_model(database, plain_model())
             database.execute("UPDATE models SET is_ready = TRUE")
             database.execute("UPDATE settings SET kind = 'msd'")
 
@@ -125,7 +125,7 @@ def main(n_songs: int, folder: Path, with_hashes: bool) -> None:
             pass
         write(path, songs, artists, range(n_songs))
         began = time.perf_counter()
-        upkeep.update_search(path, 1)
+        indexing.update_search(path, 1)
         print(f"Building the search took {time.perf_counter() - began:.0f} s.")
         write(path, songs, artists, range(n_songs, len(songs)))
 

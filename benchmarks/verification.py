@@ -23,10 +23,10 @@ from degradations import RATE, clean, clipped, mp3, noisy, opus, reverberant, ro
 
 import pycasp
 from pycasp_apps.common import pretrained
-from pycasp_apps.common.vectors import unit
-from pycasp_apps.speech.utterance import Utterance
-from pycasp_apps.verification import Speakers, lists
-from pycasp_apps.verification.detection import Tradeoff
+from pycasp_apps.common.numerics import unit
+from pycasp_apps.speech.embeddings import Utterance
+from pycasp_apps.verification import Speakers, evaluation
+from pycasp_apps.verification.evaluation import Tradeoff
 from pycasp_apps.verification.gallery import Gallery
 from pycasp_apps.verification.pieces import pieces_of
 from pycasp_apps.verification.verifier import Verifier
@@ -133,9 +133,11 @@ def identify_all(verifier: Verifier, trials: list, speech: dict) -> tuple[float,
 
 
 def accuracy(folder: Path, scratch: Path, rows: Sequence[str], methods: Sequence[str]) -> None:
-    background = lists.read_background(folder / "background.txt")
-    enrolments = lists.read_enrolments(folder / "enroll.txt")
-    trials = {f.name: lists.read_trials(f, enrolments) for f in sorted(folder.glob("trials*.txt"))}
+    background = evaluation.read_background(folder / "background.txt")
+    enrolments = evaluation.read_enrolments(folder / "enroll.txt")
+    trials = {
+        f.name: evaluation.read_trials(f, enrolments) for f in sorted(folder.glob("trials*.txt"))
+    }
     sherpa, seconds = Sherpa(), {}
 
     def timed(step: tuple, function: Callable, *arguments: object) -> object:
@@ -218,7 +220,7 @@ def podcasts(episodes: Sequence[Path], folder: Path, scratch: Path, methods: Seq
 
     FA is of `test` at 1%, on 4 s of each recording in background.txt, who are all strangers.
     """
-    strangers = [load(p)[: 4 * RATE] for p in lists.read_background(folder / "background.txt")]
+    strangers = [load(p)[: 4 * RATE] for p in evaluation.read_background(folder / "background.txt")]
     outcomes = ["right", "missed", "wrong", "strangers unnamed"]
     table = Table("Voices named in the other episodes.", "method", "voices", *outcomes, "FA")
     for method in methods:

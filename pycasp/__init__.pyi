@@ -6,10 +6,10 @@ from .backends.threads import (
     thread_count as thread_count,
 )
 from .composition.deferred.api import defer as defer, deferred as deferred
-from .composition.iterator import resident as resident, transfers as transfers
 from .composition.mapreduce.api import map as map, map_outcomes as map_outcomes
 from .composition.mapreduce.fingerprint import fingerprint as fingerprint
 from .composition.mapreduce.worker import Outcome as Outcome
+from .composition.memory import resident as resident, transfers as transfers
 from .composition.pipeline import Pipeline as Pipeline
 from .config import configure as configure, settings as settings
 from .errors import (
@@ -24,7 +24,7 @@ from .errors import (
 )
 from .gmm import GMM as GMM
 from .io.audio import load_audio as load_audio
-from .io.features import read_features as read_features
+from .io.features import Utterances as Utterances, read_features as read_features
 from .io.libsvm import read_libsvm as read_libsvm
 from .io.rttm import (
     Turn as Turn,
@@ -34,9 +34,12 @@ from .io.rttm import (
     write_rttm as write_rttm,
 )
 from .io.turns import read_turns as read_turns, write_turns as write_turns
-from .io.utterances import Utterances as Utterances
-from .specializers.custom.elementwise import Elementwise as Elementwise, elementwise as elementwise
-from .specializers.custom.stencil import Stencil as Stencil, stencil as stencil
+from .specializers.custom.functions import (
+    Elementwise as Elementwise,
+    Stencil as Stencil,
+    elementwise as elementwise,
+    stencil as stencil,
+)
 from .specializers.features.extraction import (
     fbank as fbank,
     lfcc as lfcc,

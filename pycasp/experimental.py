@@ -17,7 +17,7 @@ from pycasp.jit.cache import Cache
 from pycasp.specializers.shapes import number_variables
 
 if TYPE_CHECKING:  # Every command imports this module, and most have no use for the GMM.
-    from pycasp.specializers.gmm.choice import Shape
+    from pycasp.specializers.gmm.em import Shape
     from pycasp.specializers.trials import Tuned
 
 __all__ = [
@@ -66,14 +66,14 @@ def cache() -> Cache:
 
 
 def gmm_shape(cvtype: str, dtype: str, n_features: int, n_components: int) -> "Shape":
-    from pycasp.specializers.gmm.choice import Shape
+    from pycasp.specializers.gmm.em import Shape
 
     return Shape.of(cvtype, np.dtype(dtype).itemsize, n_features, n_components)
 
 
 def choices(shapes: list["Shape"]) -> dict[str, str]:
     """The kernels that these shapes and all the tuned ones would run on, and why."""
-    from pycasp.specializers.network.choice import tuned as tuned_networks
+    from pycasp.specializers.network.model import tuned as tuned_networks
 
     backend = backends.select("GMM")
     chosen = {str(shape): backend.choose(shape) for shape in shapes if backend.name != "numpy"}

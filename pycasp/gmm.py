@@ -1,8 +1,7 @@
 """Gaussian mixture models: the class, the records that it gives, and calls on many at once."""
 
 from pycasp.specializers.gmm.distributed import train_distributed
-from pycasp.specializers.gmm.many import score_many, train_many
-from pycasp.specializers.gmm.model import GMM, Step
+from pycasp.specializers.gmm.model import GMM, Step, score_many, train_many
 from pycasp.specializers.gmm.records import Parameters, Statistics
 
 __all__ = [

@@ -1,6 +1,6 @@
 """Support vector machines."""
 
 from pycasp.specializers.svm.model import SVM
-from pycasp.specializers.svm.platt import fit_sigmoid
+from pycasp.specializers.svm.training import fit_sigmoid
 
 __all__ = ["SVM", "fit_sigmoid"]

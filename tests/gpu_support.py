@@ -10,11 +10,11 @@ import pytest
 from pycasp import config, elementwise, stencil
 from pycasp.backends.device import GPU
 from pycasp.backends.opencl_backend import OpenCLBackend, OpenCLDevice, blocks_for
-from pycasp.composition.arrays import ArraysSpec
+from pycasp.composition.memory import ArraysSpec
 from pycasp.specializers.custom import spec as custom
-from pycasp.specializers.features import recipe
-from pycasp.specializers.features.trajectories import TrajectoriesSpec
-from pycasp.specializers.gmm.choice import Shape
+from pycasp.specializers.features import spec
+from pycasp.specializers.features.extraction import TrajectoriesSpec
+from pycasp.specializers.gmm.em import Shape
 from pycasp.specializers.kmeans import spec as kmeans
 from pycasp.specializers.svm.spec import SVMSpec
 
@@ -76,7 +76,7 @@ def usual(gpu):
         SVMSpec("gaussian", 36, 4, "dense", False),
         SVMSpec("gaussian", None, 8, "dense", False),
         SVMSpec("linear", None, 8, "dense", False),
-        ruled(recipe.Shape(512, 4), gpu),
+        ruled(spec.Shape(512, 4), gpu),
         TrajectoriesSpec(),
         ArraysSpec(),
         ruled(
@@ -97,10 +97,10 @@ def unusual(gpu):
         SVMSpec("polynomial", 1, 8, "dense", False),
         SVMSpec("sigmoid", None, 4, "sparse", True),
         SVMSpec("linear", None, 8, "sparse", True),
-        ruled(recipe.Shape(8192, 8), gpu),
+        ruled(spec.Shape(8192, 8), gpu),
         *(ruled(custom.Shape(program(elementwise(all_of_math)), size), gpu) for size in (4, 8)),
         ruled(custom.Shape(program(stencil(lambda a, b: a[-900] * b)), 8, "constant"), gpu),
-        ruled(recipe.Shape(1 << 16, 4), gpu),
+        ruled(spec.Shape(1 << 16, 4), gpu),
     ]
 
 

@@ -17,7 +17,7 @@ import soundfile
 import pycasp
 from pycasp_apps.cli.batch import find_inputs
 from pycasp_apps.transcripts import Transcript
-from pycasp_apps.verification import lists
+from pycasp_apps.verification import evaluation
 from support import DEMO, ROOT
 
 N_ROUNDS = 300
@@ -71,8 +71,11 @@ READERS = {
     "libsvm": (lambda path: pycasp.read_libsvm(path, sparse=True), b"1 1:0.5 3:-2e-1\n-1 2:7\n"),
     "yaml": (pycasp.configure, (ROOT / "configs/components.yaml").read_bytes()),
     "list": (lambda path: find_inputs([], str(path)), b"path\na.wav\n# more\nb.wav\n"),
-    "enrolments": (lists.read_enrolments, b'"Ann Lee" a.wav\nbo;b.wav\n'),
-    "trials": (lambda path: lists.read_trials(path, "a"), b"a a.wav target\na,b.wav,nontarget\n"),
+    "enrolments": (evaluation.read_enrolments, b'"Ann Lee" a.wav\nbo;b.wav\n'),
+    "trials": (
+        lambda path: evaluation.read_trials(path, "a"),
+        b"a a.wav target\na,b.wav,nontarget\n",
+    ),
     "srt": (label, b"1\n00:00:00,000 --> 00:00:02,000\n<i>One.</i> Two\n\n"),
     "vtt": (label, b"WEBVTT\n\n00:00.000 --> 00:02.000\n<v A>One.<00:01.000> Two &amp;\n\n"),
     "json": (

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from pycasp_apps.speech import network
+from pycasp_apps.speech import detector
 
 
 def export(weights: Mapping[str, np.ndarray], path: Path) -> None:
@@ -24,7 +24,7 @@ def export(weights: Mapping[str, np.ndarray], path: Path) -> None:
     w = {name: node("Cast", name, to=TensorProto.FLOAT) for name in weights}
     x = node("Relu", node("Add", node("MatMul", "steps", w["first"]), w["first_bias"]))
     x = node("Transpose", x, perm=[0, 2, 1])
-    for k, d in enumerate(network.DILATIONS):
+    for k, d in enumerate(detector.DILATIONS):
         taps, bias = (node("Gather", w[name], constant(k)) for name in ("taps", "biases"))
         sums = node("Conv", x, node("Transpose", taps), bias, dilations=[d])
         here = node("Slice", x, constant([d]), constant([-d]), constant([2]))

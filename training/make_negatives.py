@@ -15,9 +15,9 @@ from corpus import RATE, Corpus, Part
 from tqdm import tqdm
 from tracks import Tracks
 
-from pycasp_apps.events import backgrounds, examples, negatives
-from pycasp_apps.events.description import SHARES, Features
-from pycasp_apps.events.examples import Task
+from pycasp_apps.events import augmentation, backgrounds, training
+from pycasp_apps.events.features import SHARES, Features
+from pycasp_apps.events.training import Task
 
 N_PIECES = {"speech": 700, "music": 900, "effects": 240, "noise": 200}
 N_CLASSES, N_COPIES, N_DIRECTIONS = 500, 6, 128
@@ -51,7 +51,7 @@ def pieces(recordings: Corpus, kind: str) -> np.ndarray:
             sound += rustle * (sound.std() / rustle.std() * 10 ** rng.uniform(-2, -1))
         if kind == "speech" and k % 3 == 0:
             sound[:LENGTH] += backgrounds.noise(LENGTH, rng) * (sound.std() * rng.uniform(0.5, 4))
-        rows.append(negatives.piece_of(sound[:LENGTH], Features(), k))
+        rows.append(augmentation.piece_of(sound[:LENGTH], Features(), k))
     return np.array(rows, np.float32)
 
 
@@ -65,7 +65,7 @@ def classes(recordings: Corpus) -> list[np.ndarray]:
         np.array([s.heard.rows[s.has_event].mean(axis=0, dtype="f4") for s in samples])
         for task in tqdm(tasks, "copies", N_CLASSES)
         if task.clip.any()
-        for samples in examples.samples_for([task], features=Features())
+        for samples in training.samples_for([task], features=Features())
     ]
 
 
@@ -79,7 +79,7 @@ def write(by_kind: list[np.ndarray], by_class: list[np.ndarray]) -> None:
     steps = STEP * unit
     steps[SHARES] /= 8
     np.savez_compressed(
-        Path(negatives.__file__).with_suffix(".npz"),
+        Path(augmentation.__file__).with_suffix(".npz"),
         codes=((every - centre) / steps).round().clip(-127, 127).astype(np.int8),
         steps=steps,
         centre=centre,

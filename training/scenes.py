@@ -5,8 +5,8 @@ from corpus import RATE, Corpus, Samples
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
+from pycasp_apps.speech.detector import relative_steps
 from pycasp_apps.speech.frames import Frames, log_spectra
-from pycasp_apps.speech.network import relative_steps
 
 HOP, WINDOW = 160, 480
 N_FRAMES = 1200

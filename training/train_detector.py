@@ -11,7 +11,7 @@ from export_detector import export
 from scenes import Scenes
 from tqdm import trange
 
-from pycasp_apps.speech import network
+from pycasp_apps.speech import detector
 from pycasp_apps.speech.frames import N_FILTERS
 
 WIDTH = 64
@@ -24,22 +24,22 @@ Weights = dict[str, np.ndarray]
 
 
 def first_weights(rng: np.random.Generator) -> Weights:
-    n_inputs, n_layers = network.STEP * N_FILTERS, len(network.DILATIONS)
+    n_inputs, n_layers = detector.STEP * N_FILTERS, len(detector.DILATIONS)
     weights = {
         "first": rng.normal(0, n_inputs**-0.5, (n_inputs, WIDTH)),
         "first_bias": np.zeros(WIDTH),
         "taps": rng.normal(0, 0.5 * (3 * WIDTH) ** -0.5, (n_layers, 3, WIDTH, WIDTH)),
         "biases": np.zeros((n_layers, WIDTH)),
-        "last": np.zeros((WIDTH, 2 * network.STEP)),
-        "last_bias": np.zeros(2 * network.STEP),
+        "last": np.zeros((WIDTH, 2 * detector.STEP)),
+        "last_bias": np.zeros(2 * detector.STEP),
     }
     return {name: array.astype(np.float32) for name, array in weights.items()}
 
 
 def loss(weights: Weights, steps: jax.Array, truth: jax.Array) -> jax.Array:
-    edge = network.CONTEXT * network.STEP
+    edge = detector.CONTEXT * detector.STEP
     truth = truth[:, edge:-edge]
-    log_odds = network.forward(weights, steps).reshape(truth.shape)
+    log_odds = detector.forward(weights, steps).reshape(truth.shape)
     return (optax.sigmoid_binary_cross_entropy(log_odds, truth) * OUTPUT_WEIGHTS).mean()
 
 
@@ -90,7 +90,7 @@ def main(packages: Path, librispeech: Path) -> None:
     recordings["speech"].insert(0, (LIBRISPEECH_WEIGHT, corpus.clips(utterances)))
     scenes = Scenes(recordings, seed=0)
     weights = train(*draw(scenes, N_SCENES), N_UPDATES)
-    export(weights, Path(network.__file__).with_suffix(".onnx"))
+    export(weights, Path(detector.__file__).with_suffix(".onnx"))
 
 
 if __name__ == "__main__":

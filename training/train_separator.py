@@ -11,9 +11,9 @@ from corpus import RATE
 from tqdm import trange
 from tracks import Tracks
 
-from pycasp_apps.events import foreground
+from pycasp_apps.events import features
 from pycasp_apps.events.features import N_BANDS, TO_MEAN_SQUARE, powers
-from pycasp_apps.speech import network
+from pycasp_apps.speech import detector
 
 WIDTH = 192
 N_TRACKS = {"speech": 3500, "music": 3000, "effect": 8000, "yelps": 3000}
@@ -89,11 +89,11 @@ def mixtures(pools: Pools) -> tuple[torch.Tensor, torch.Tensor]:
 
 def loss(weights: Weights, mixture: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
     """Errors in the logarithm of the foreground, and in its cube root, which is like loudness."""
-    steps = np.array([network.relative_steps(each)[0] for each in mixture.log().numpy()])
+    steps = np.array([detector.relative_steps(each)[0] for each in mixture.log().numpy()])
     halves = {name: each.bfloat16() for name, each in weights.items()}
     # One long recording is quicker than a batch. The frames around its joins are left out.
-    odds = foreground.odds(halves, torch.from_numpy(steps).bfloat16().flatten(0, 1))
-    edge = network.CONTEXT * network.STEP
+    odds = features.odds(halves, torch.from_numpy(steps).bfloat16().flatten(0, 1))
+    edge = detector.CONTEXT * detector.STEP
     odds = torch.nn.functional.pad(odds, (0, 0, 0, 2 * edge)).view_as(mixture)[:, : -2 * edge]
     mixture, wanted = mixture[:, edge:-edge], wanted[:, edge:-edge]
     floor = FLOOR * (mixture.mean(dim=(1, 2), keepdim=True) / 30 + mixture)
@@ -105,7 +105,7 @@ def loss(weights: Weights, mixture: torch.Tensor, wanted: torch.Tensor) -> torch
 
 
 def first_weights() -> Weights:
-    n_inputs, n_layers = network.STEP * N_BANDS, len(network.DILATIONS)
+    n_inputs, n_layers = detector.STEP * N_BANDS, len(detector.DILATIONS)
     return {
         "first": torch.randn(n_inputs, WIDTH) * n_inputs**-0.5,
         "first_bias": torch.zeros(WIDTH),
@@ -155,7 +155,7 @@ def noises() -> Pools:
 
 def save(weights: Weights) -> None:
     halves = {name: each.detach().half().numpy() for name, each in weights.items()}
-    np.savez_compressed(Path(foreground.__file__).with_suffix(".npz"), **halves)
+    np.savez_compressed(Path(features.__file__).with_suffix(".npz"), **halves)
 
 
 def main(packages: Path) -> None:

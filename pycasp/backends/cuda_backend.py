@@ -18,13 +18,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pycasp.backends.device import FORKED, GPU, Device, DeviceArray
-from pycasp.backends.gpu import DeviceBackend, Grid, import_bindings
-from pycasp.backends.signatures import Value
+from pycasp.backends.gpu import DeviceBackend, Grid, Value, import_bindings
 from pycasp.backends.threads import PIECE_BYTES, memory_threads
 from pycasp.config import Settings
 from pycasp.errors import BackendError, CompilerError, how_to_install
-from pycasp.jit.compiler import Compiler
-from pycasp.jit.library import Library
+from pycasp.jit.compiler import Compiler, Library
 
 # CUDA's error codes.
 _NO_MEMORY, _NOT_INITIALISED, _OLD_DRIVER, _NO_DEVICE = 2, 3, 35, 100

@@ -17,12 +17,10 @@ from numpy.typing import NDArray
 from pycasp.backends.base import Spec
 from pycasp.backends.cuda_backend import start
 from pycasp.backends.device import GPU, Device, DeviceArray
-from pycasp.backends.gpu import DeviceBackend, Grid
-from pycasp.backends.signatures import Value
+from pycasp.backends.gpu import DeviceBackend, Grid, Value
 from pycasp.config import Settings
 from pycasp.errors import CompilerError
-from pycasp.jit.compiler import Compiler
-from pycasp.jit.library import Library
+from pycasp.jit.compiler import Compiler, Library
 from pycasp.jit.render import Source
 
 _ALIGNMENT = 256  # As cudaMalloc's.

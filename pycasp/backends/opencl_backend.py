@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.backends.device import GPU, Device, DeviceArray
-from pycasp.backends.gpu import DeviceBackend, Grid, import_bindings
-from pycasp.backends.signatures import NUMBERS, Value, signatures
+from pycasp.backends.gpu import NUMBERS, DeviceBackend, Grid, Value, import_bindings, signatures
 from pycasp.config import Settings
 from pycasp.errors import BackendError
 

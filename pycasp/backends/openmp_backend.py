@@ -6,15 +6,19 @@ import sys
 import threading
 from pathlib import Path
 
-from pycasp.backends import forks
+from pycasp.backends import threads
 from pycasp.backends.base import INTEGER_PRODUCTS, Buffer, HostBackend, Spec, Target, folder_of
 from pycasp.backends.compiling import CompilingBackend
-from pycasp.backends.threads import available_cores, brief_spinning, shared_cores
+from pycasp.backends.threads import (
+    available_cores,
+    brief_spinning,
+    shared_cores,
+    threads_would_hang,
+)
 from pycasp.config import Settings
 from pycasp.errors import CompilerError
 from pycasp.jit.cache import Cache
-from pycasp.jit.compiler import Compiler, this_processor
-from pycasp.jit.library import Library
+from pycasp.jit.compiler import Compiler, Library, this_processor
 from pycasp.jit.render import Source
 
 # Never -ffast-math: linking with it changes floating point for the whole process.
@@ -44,7 +48,7 @@ class OpenMPBackend(CompilingBackend[Library], HostBackend):
 
     def __init__(self, settings: Settings) -> None:
         compiler = Compiler.find(settings.compiler)
-        forks.look_for_inherited_threads()
+        threads.look_for_inherited_threads()
         with brief_spinning():
             flags, self._probe = _find_flags(compiler, Cache(settings.cache_dir))
             self._probe.call("start_openmp")
@@ -54,12 +58,12 @@ class OpenMPBackend(CompilingBackend[Library], HostBackend):
         )
         if "-fopenmp" in flags:
             self.threads = settings.threads or available_cores()
-            forks.guard(lambda: bool(self._probe.call("stop_threads")))
+            threads.guard(lambda: bool(self._probe.call("stop_threads")))
         self.work_per_launch = _WORK_PER_CORE * min(self.threads, available_cores())
         super().__init__(settings, compiler, flags, (this_processor(), self.threads))
 
     def launch(self, spec: Spec, kernel: str, *arguments: Buffer | int | float) -> None:
-        threads = 1 if forks.threads_would_hang else self.threads
+        threads = 1 if threads_would_hang else self.threads
         if (cores := shared_cores.get()) is None:
             library, caller = self._library(spec), threading.get_ident()
             # A kernel that another Python thread is running, such as a network's, has a core.

@@ -7,9 +7,11 @@ which FFmpeg misreads (big-endian WAV, for one), and FFmpeg, through PyAV, reads
 import contextlib
 import itertools
 import os
+import queue
 import re
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
@@ -19,10 +21,23 @@ import soundfile
 
 from pycasp import errors, limits
 from pycasp.deferral import deferrable
+from pycasp.errors import warn
 from pycasp.io.channels import Block, Samples, in_windows, mix_down, window_length
-from pycasp.io.containers import check_track, frames, open_container, original_tracks
+from pycasp.io.containers import (
+    begins_bare_stream,
+    check_track,
+    frames,
+    open_container,
+    original_tracks,
+)
 from pycasp.io.files import File, name_of, reading
 from pycasp.io.timing import synchronised
+
+# JOINED from audio.py:
+# Any audio or video file to mono samples.
+#
+# The content decides the format, never the name. libsndfile reads the uncompressed kinds, some of
+# which FFmpeg misreads (big-endian WAV, for one), and FFmpeg, through PyAV, reads the rest.
 
 _RATES = range(1000, 768_001)
 _UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"NIST", b".snd", b"caff")
@@ -68,7 +83,7 @@ def stream_blocks(
     faults: dict[str, None] = {}  # An ordered set.
     seconds = 0.0
     with _open(path) as file, _watched(file, progress) as show:
-        blocks = (mix_down if mono else in_windows)(_decoded(file, name, faults, track))
+        blocks = (mix_down if mono else in_windows)(_decoded_audio(file, name, faults, track))
         for samples, rate in _repaired(blocks, name, faults):
             seconds += len(samples) / rate
             _check_length(name, seconds)
@@ -133,7 +148,8 @@ def _watched(file: IO[bytes], wanted: bool) -> Iterator[Callable[[], object]]:
         yield lambda: bar.update(file.tell() - bar.n)
 
 
-def _decoded(
+# JOINED: `_decoded` clashed and was renamed by a tool; name it well, or merge the two.
+def _decoded_audio(
     file: IO[bytes], name: str, faults: dict[str, None], track: int | None
 ) -> Iterator[Block]:
     """Blocks of (samples, channels)."""
@@ -213,3 +229,104 @@ def resample(blocks: Iterable[Samples], source_rate: int, rate: int) -> Iterator
     # Silence pushes the rest out of the filter. Flushing would drop a sound shorter than it.
     rest = convert(np.zeros(source_rate // 8, np.float32))
     yield rest[: max(round(n_read * rate / source_rate) - n_made, 0)]
+
+
+# JOINED from live.py:
+# Sound from a pipe, as it arrives.
+
+_MAX_BLOCKS_WAITING = 4096  # A minute or more. Past that, the writer waits.
+_MAX_FAILURES_IN_A_ROW = 100
+# FFmpeg would otherwise hold back five seconds, and believe a length that a WAV header made up.
+# With no protocol, a playlist cannot make it open files or the network.
+_OPTIONS = {"protocol_whitelist": "none", "analyzeduration": "500000", "ignore_length": "1"}
+_HEAD_BYTES = 4096  # Three frames of MP3 at 320 kbit/s, and a quarter of a second at 8 kHz.
+# How the formats that are piped begin. FFmpeg's own guess may take raw samples for any format.
+_SIGNATURES = re.compile(
+    rb"(RIFF|RIFX|RF64|BW64)....(WAVE|AVI )|riff\x2e\x91|FORM....AIF|\.snd|caff|NIST_1A|fLaC|OggS"
+    rb"|ID3[\2-\4]\0|\x1aE\xdf\xa3|....ftyp|FLV\1|#!AMR|wvpk|0&\xb2u|nut/|\0\0\1\xba"
+    rb"|G[\x40-\x5f].{186}(G.{187}){15}",
+    re.DOTALL,
+)
+
+
+def stream_live(descriptor: int, rate: int, raw_rate: int | None = None) -> Iterator[Samples]:
+    """Mono samples at `rate` Hz, from any stream that FFmpeg reads, or from raw 16-bit mono.
+
+    `raw_rate` is that of raw samples. A stream that states its own rate is read by that one.
+
+    A thread does the reading, which starts at once. So the writer is not held up while the caller
+    works, and the caller can take Ctrl-C while nothing comes.
+    """
+    waiting = queue.Queue[Samples | Exception | None](_MAX_BLOCKS_WAITING)
+
+    def read() -> None:
+        try:
+            for block in _decoded(descriptor, rate, raw_rate):
+                waiting.put(block)
+            waiting.put(None)
+        except Exception as error:
+            waiting.put(error)
+
+    def arrivals() -> Iterator[Samples]:
+        while (item := waiting.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+    threading.Thread(target=read, daemon=True).start()
+    return arrivals()
+
+
+class _Peeked:
+    """A pipe whose first bytes can be looked at, and are then read all the same."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self.head = descriptor, b""
+        while len(self.head) < _HEAD_BYTES and (more := os.read(descriptor, _HEAD_BYTES)):
+            self.head += more
+
+    def read(self, size: int) -> bytes:
+        data, self.head = self.head[:size], self.head[size:]
+        return data or os.read(self._descriptor, size)
+
+
+def _decoded(descriptor: int, rate: int, raw_rate: int | None) -> Iterator[Samples]:
+    pipe, options, format = _Peeked(descriptor), _OPTIONS, None
+    if raw_rate and not (_SIGNATURES.match(pipe.head) or begins_bare_stream(pipe.head)):
+        options, format = options | {"sample_rate": str(raw_rate), "probesize": "32"}, "s16le"
+    try:
+        container = av.open(pipe, "r", format, container_options=options)
+    except av.FFmpegError as error:
+        raise OSError(
+            f"The stream is empty, or in no known format ({error.strerror}). For raw 16-bit mono "
+            "samples, give their rate with --rate."
+        ) from error
+    with container:
+        if not isinstance(stream := container.streams.best("audio"), av.AudioStream):
+            raise OSError("The stream has no sound track.")
+        if raw_rate and (own_rate := stream.codec_context.sample_rate) not in (0, raw_rate):
+            warn(f"The stream says that its rate is {own_rate} Hz, so --rate is ignored.")
+        form, resampler, n_failures = None, av.AudioResampler("flt", "mono", rate), 0
+        heard, is_told = 0.0, False  # In seconds, and of damage.
+        try:
+            for packet in container.demux(stream):
+                try:
+                    frames, n_failures = packet.decode(), 0
+                except av.FFmpegError:
+                    if (n_failures := n_failures + 1) > _MAX_FAILURES_IN_A_ROW:
+                        raise
+                    if heard and not is_told:  # A broadcast may be joined in the middle of a frame.
+                        warn(f"The stream is damaged: times from {heard:.2f} s on may be early.")
+                        is_told = True
+                    seconds = (packet.duration or 0) * (packet.time_base or 0)
+                    yield np.zeros(min(round(seconds * rate), rate), np.float32)
+                    continue
+                for frame in frames:
+                    assert isinstance(frame, av.AudioFrame)
+                    heard += frame.samples / max(frame.sample_rate, 1)
+                    if form != (form := (frame.sample_rate, frame.layout.name, frame.format.name)):
+                        resampler = av.AudioResampler("flt", "mono", rate)
+                    for mono in resampler.resample(frame):
+                        yield np.nan_to_num(mono.to_ndarray()[0], posinf=0, neginf=0)
+        except av.FFmpegError as error:
+            raise OSError(f"The stream cannot be read any further ({error.strerror}).") from error

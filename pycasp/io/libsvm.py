@@ -17,8 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.io.files import File, name_of, read_whole, replacing
-from pycasp.io.tables import below_heading, filled_lines, split
-from pycasp.io.text import decode_text, excerpt
+from pycasp.io.text import below_heading, decode_text, excerpt, filled_lines, split
 
 _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
     b"\x1f\x8b": gzip.decompress,

@@ -23,10 +23,16 @@ from xml.etree.ElementTree import Element, SubElement
 import numpy as np
 
 from pycasp.io.rttm import Recordings, Turn
-from pycasp.io.tables import csv_table
-from pycasp.io.text import json_array, json_line
-from pycasp.io.tiers import eaf_origin, textgrid_data
-from pycasp.io.turns import FILE_COLUMNS, checked_turn, format_of, format_turns, json_values
+from pycasp.io.text import csv_table, json_array, json_line
+from pycasp.io.turns import (
+    FILE_COLUMNS,
+    checked_turn,
+    eaf_origin,
+    format_of,
+    format_turns,
+    json_values,
+    textgrid_data,
+)
 
 
 class NoPlaceError(ValueError):

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from pycasp.io.files import File, name_of, replacing
-from pycasp.io.tables import Cells, Line, below_heading, filled_lines, split
-from pycasp.io.text import excerpt, read_text
+from pycasp.io.text import Cells, Line, below_heading, excerpt, filled_lines, read_text, split
 
 Regions = dict[str, list[tuple[float, float]]]
 

@@ -13,7 +13,7 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from pycasp import backends, limits
 from pycasp.specializers.arguments import Doubles, Indices, greatest_weight
-from pycasp.specializers.kmeans.lloyd import Lloyd, Step, kmeans_plusplus, n_trials
+from pycasp.specializers.kmeans.model import Lloyd, Step, kmeans_plusplus, n_trials
 from pycasp.specializers.kmeans.sparse import SparseLloyd
 from pycasp.specializers.rows import Rows
 

@@ -1,12 +1,15 @@
 """The two mixtures. Their only state is scikit-learn's own attributes, which users may set."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, cast
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import betaln, digamma, gammaln
 from sklearn import cluster, config_context, mixture
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
@@ -15,14 +18,299 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from pycasp import backends, limits
 from pycasp.backends.threads import blas_threads
 from pycasp.sklearn.cluster import Clustering, warn_if_coincident
-from pycasp.sklearn.regularised import Recipe, Regularised, moments_of
-from pycasp.sklearn.variational import Prior, Variational
 from pycasp.specializers.arguments import Doubles
-from pycasp.specializers.gmm.choice import choose
-from pycasp.specializers.gmm.em import Active, StoppingRule, TrainingSet, run_em
-from pycasp.specializers.gmm.mixtures import Mixtures
-from pycasp.specializers.gmm.passes import Evaluation, Passes
+from pycasp.specializers.gmm.covariance import DIAGONAL, FULL, Covariance, Factors
+from pycasp.specializers.gmm.em import (
+    Active,
+    Evaluation,
+    Passes,
+    StoppingRule,
+    TrainingSet,
+    choose,
+    run_em,
+)
+from pycasp.specializers.gmm.mixtures import Mixtures, members
+from pycasp.specializers.gmm.records import Parameters, Statistics
 from pycasp.specializers.rows import Rows
+
+# JOINED from regularised.py:
+# Mixtures with scikit-learn's four covariance types and its M-step.
+#
+# A tied covariance is a full one that every component repeats, and a spherical one is a diagonal
+# one whose variances are equal. So all four run on the GMM's two kernels.
+
+_TINY = 1e-300
+_PRIOR_COUNT = 10 * np.finfo(np.float64).eps  # scikit-learn gives each component this much of 0.
+
+Moments = tuple[Doubles, Doubles, Doubles]
+"""Each component's own count, mean and covariance."""
+
+
+class Recipe(NamedTuple):
+    """How covariances are estimated."""
+
+    covariance_type: str
+    reg_covar: float
+
+    @property
+    def form(self) -> Covariance:
+        return FULL if self.covariance_type in ("full", "tied") else DIAGONAL
+
+    def expanded(self, array: Any, shape: tuple[int, ...]) -> Doubles:
+        """From scikit-learn's shape for covariances to the kernels', for means of this shape."""
+        array = np.asarray(array, np.float64)
+        array = array[:, None] if self.covariance_type == "spherical" else array
+        return np.broadcast_to(array, (shape[0], *self.form.shape(shape[1])))
+
+    def packed(self, array: Doubles) -> Doubles:
+        """The reverse."""
+        if self.covariance_type == "tied":
+            return np.asarray(array[0])
+        return array[:, 0] if self.covariance_type == "spherical" else array
+
+    def pooled(self, counts: Doubles, means: Doubles, covars: Doubles) -> Moments:
+        """The moments, with covariances of this type that have `reg_covar` added."""
+        padded = counts + _PRIOR_COUNT
+        if self.covariance_type == "tied":
+            shared = np.einsum("m,mjk->jk", padded / padded.sum(), covars)
+            covars = self.expanded(shared, means.shape)
+        elif self.covariance_type == "spherical":
+            covars = self.expanded(covars.mean(axis=1), means.shape)
+        covars = covars + self.form.uncorrelated(np.full(means.shape[1], self.reg_covar))
+        return padded, means * (counts / padded)[:, None], covars
+
+    def estimate(self, counts: Doubles, means: Doubles, covars: Doubles) -> "Regularised":
+        counts, means, covars = self.pooled(counts, means, covars)
+        return Regularised(Parameters(counts / counts.sum(), means, covars), self).checked()
+
+
+_Self = TypeVar("_Self", bound="Regularised")
+
+
+class Regularised(Mixtures):
+    """One mixture. Where PyCASP's own keep variances above a floor, this adds to them."""
+
+    bound: float
+    """After an M-step: the lower bound by which scikit-learn judges that step."""
+
+    def __init__(self, params: Parameters, recipe: Recipe) -> None:
+        super().__init__(params, np.empty((0, 1)), [len(params.weights)])
+        self.recipe, self.is_singular = recipe, False
+
+    @classmethod
+    def from_attributes(cls, model: Any) -> "Regularised":
+        params, factors = restored(model, model.weights_)
+        mixtures = cls(params, Recipe(model.covariance_type, model.reg_covar))
+        mixtures.factors = factors
+        return mixtures
+
+    def attributes(self, dtype: np.dtype[Any]) -> dict[str, NDArray[Any]]:
+        (weights, means, covars), packed = self.params, self.recipe.packed
+        roots = self.factors.scale * 2**0.5
+        if self.form is FULL:
+            roots = roots.swapaxes(1, 2)
+        arrays = {
+            "weights_": weights,
+            "means_": means,
+            "covariances_": packed(covars),
+            "precisions_cholesky_": packed(roots),
+            "precisions_": packed(roots @ roots.swapaxes(1, 2) if self.form is FULL else roots**2),
+        }
+        return {name: np.array(array, dtype, order="C") for name, array in arrays.items()}
+
+    def checked(self: _Self) -> _Self:
+        """Mends covariances that are not definite. With any `reg_covar`, rounding is to blame."""
+        if not self._is_definite():
+            floors = np.full((self.sizes[0], 1), max(self.recipe.reg_covar, _TINY**0.25))
+            self.params = self.params._replace(covars=self.form.floored(self.params.covars, floors))
+            self.is_singular = not self.recipe.reg_covar
+        return self
+
+    def maximised(self, stats: Statistics, mean_weight: float = 1.0) -> "Regularised":
+        estimate = self.recipe.estimate(*self.moments(stats))
+        estimate.bound = stats.log_likelihood / stats.n_rows
+        return estimate
+
+    def moments(self, stats: Statistics) -> Moments:
+        counts = np.maximum(stats.counts, _TINY)[:, None]
+        offsets = stats.first / counts
+        covars = self.form.covariances(stats.second, counts, offsets)
+        return stats.counts, stats.origin + offsets, covars
+
+    def _is_definite(self) -> bool:
+        if self.form is DIAGONAL:
+            return bool(self.params.covars.min() > _TINY)
+        try:
+            return bool(self.factors.scale.size)
+        except np.linalg.LinAlgError:
+            return False
+
+
+def restored(model: Any, weights: Any) -> tuple[Parameters, Factors]:
+    """From its attributes. As in scikit-learn, `precisions_cholesky_` counts and not the rest."""
+    recipe = Recipe(model.covariance_type, model.reg_covar)
+    weights, means = (np.asarray(a, np.float64) for a in (weights, model.means_))
+    if means.ndim != 2 or weights.shape != means.shape[:1]:
+        raise ValueError(
+            f"weights_ has the shape {weights.shape} and means_ {means.shape}, but they need "
+            "one number and one row for each component."
+        )
+    roots = recipe.expanded(model.precisions_cholesky_, means.shape)
+    if recipe.form is DIAGONAL:
+        return Parameters(weights, means, covars := roots**-2), DIAGONAL.factors(covars)
+    inverse = np.linalg.inv(roots)
+    params = Parameters(weights, means, inverse.swapaxes(1, 2) @ inverse)
+    if np.tril(roots, -1).any():  # One that a user has set may be the other triangle.
+        return params, FULL.factors(params.covars)
+    return params, FULL.factors_from(roots.swapaxes(1, 2), params.covars)
+
+
+def moments_of(X: NDArray[Any], labels: NDArray[Any], M: int, form: Covariance) -> Moments:
+    counts, means = np.zeros(M), np.zeros((M, X.shape[1]))
+    covars = np.zeros((M, *form.shape(X.shape[1])))
+    with blas_threads(1):
+        for m, own in enumerate(members(labels, M)):
+            if len(own):
+                x, shares = X.take(own, axis=0), np.full(len(own), 1 / len(own))
+                counts[m], means[m] = len(own), shares @ x
+                covars[m] = form.scatter(x - means[m], shares)
+    return counts, means, covars
+
+
+# JOINED from variational.py:
+# Variational inference for a mixture, as in chapter 10.2 of Bishop (2006).
+#
+# Its E-step is a plain GMM's but for the weights, which are expectations of logarithms and do not
+# add up to 1. So it runs on the GMM's kernels, and only the M-step and the lower bound are its own.
+
+
+class Posterior(NamedTuple):
+    """What is believed of each component besides its mean and covariance."""
+
+    concentrations: Doubles
+    """(M,) of a Dirichlet distribution, or (2, M) of a Dirichlet process's beta distributions."""
+    mean_precisions: Doubles
+    degrees: Doubles
+    """Of freedom."""
+
+    def weights(self) -> Doubles:
+        """Their expectations."""
+        shares = self.concentrations
+        if shares.ndim == 2:  # Each takes a share of the stick that the earlier ones have left.
+            taken, left = shares / shares.sum(axis=0)
+            shares = taken * np.append(1, left[:-1].cumprod())
+        return np.asarray(shares / shares.sum())
+
+    def log_weights(self) -> Doubles:
+        """The expectations of their logarithms."""
+        logs = digamma(self.concentrations) - digamma(self.concentrations.sum(axis=0))
+        return np.asarray(logs if logs.ndim == 1 else logs[0] + np.append(0, logs[1, :-1].cumsum()))
+
+    def log_normaliser(self) -> float:
+        """That of the weights' distribution."""
+        if self.concentrations.ndim == 2:
+            return -float(betaln(*self.concentrations).sum())
+        return float(gammaln(self.concentrations.sum()) - gammaln(self.concentrations).sum())
+
+
+class Prior:
+    """A model's, once scikit-learn has checked its parameters and filled in their defaults."""
+
+    def __init__(self, model: Any) -> None:
+        self.recipe = Recipe(model.covariance_type, model.reg_covar)
+        self._is_process = model.weight_concentration_prior_type == "dirichlet_process"
+        self._concentration = model.weight_concentration_prior_
+        self._mean, self._mean_precision = model.mean_prior_, model.mean_precision_prior_
+        self._covariance, self._degrees = model.covariance_prior_, model.degrees_of_freedom_prior_
+
+    def estimate(self, counts: Doubles, means: Doubles, covars: Doubles) -> "Variational":
+        """The posterior, from each component's own count, mean and covariance."""
+        recipe, outer = self.recipe, self.recipe.form.outer
+        counts, means, covars = recipe.pooled(counts, means, covars)
+        concentrations = self._concentration + counts
+        if self._is_process:
+            later = np.append(counts[:0:-1].cumsum()[::-1], 0)
+            concentrations = np.array([1 + counts, self._concentration + later])
+        precisions, offsets = self._mean_precision + counts, means - self._mean
+        means = self._mean + offsets * (counts / precisions)[:, None]
+
+        shrunk = offsets * (self._mean_precision / precisions)[:, None]
+        scatters = ((covars + outer(shrunk, offsets)).T * counts).T
+        if recipe.covariance_type == "tied":
+            scatters, counts = scatters.mean(axis=0), np.full(len(counts), counts.mean())
+        elif recipe.covariance_type == "spherical":
+            scatters = scatters.mean(axis=1)
+        degrees = self._degrees + counts
+        covars = (recipe.expanded(self._covariance + scatters, means.shape).T / degrees).T
+        posterior = Posterior(concentrations, precisions, degrees)
+        params = Parameters(posterior.weights(), means, np.ascontiguousarray(covars))
+        return Variational(params, self, posterior).checked()
+
+
+class Variational(Regularised):
+    """A posterior. Its parameters are the expected weights and means, and the expected precisions'
+    inverses."""
+
+    def __init__(self, params: Parameters, prior: Prior, posterior: Posterior) -> None:
+        super().__init__(params, prior.recipe)
+        self._prior, self._posterior = prior, posterior
+
+    @classmethod
+    def from_attributes(cls, model: Any) -> "Variational":
+        names = "weight_concentration_", "mean_precision_", "degrees_of_freedom_"
+        concentrations, *others = (np.asarray(getattr(model, name), float) for name in names)
+        M = concentrations.shape[-1]
+        posterior = Posterior(concentrations, *(np.broadcast_to(each, M) for each in others))
+        params, factors = restored(model, posterior.weights())
+        mixtures = cls(params, Prior(model), posterior)
+        mixtures.factors = factors
+        return mixtures
+
+    def attributes(self, dtype: np.dtype[Any]) -> dict[str, NDArray[Any]]:
+        concentrations, precisions, degrees = (a.astype(dtype) for a in self._posterior)
+        is_tied, is_process = self.recipe.covariance_type == "tied", concentrations.ndim == 2
+        own: dict[str, Any] = {
+            "weight_concentration_": tuple(concentrations) if is_process else concentrations,
+            "mean_precision_": precisions,
+            "degrees_of_freedom_": degrees[0] if is_tied else degrees,
+        }
+        return super().attributes(dtype) | own
+
+    @cached_property
+    def log_weights(self) -> Doubles:
+        """With what the doubt about each mean and precision takes from its log-likelihood."""
+        D, (_, precisions, degrees) = self.params.means.shape[1], self._posterior
+        doubts = digamma(self._halves).sum(axis=0) + D * (np.log(2 / degrees) - 1 / precisions)
+        return np.asarray(self._posterior.log_weights() + doubts / 2)
+
+    def maximised(self, stats: Statistics, mean_weight: float = 1.0) -> "Variational":
+        estimate = self._prior.estimate(*self.moments(stats))
+        estimate.bound = self._entropy(stats) - estimate._log_normalisers()
+        return estimate
+
+    @property
+    def _halves(self) -> Doubles:
+        """(D, M): the arguments of the multivariate gamma function's factors."""
+        return (self._posterior.degrees - np.arange(self.params.means.shape[1])[:, None]) / 2
+
+    def _entropy(self, stats: Statistics) -> float:
+        """That of the posteriors, whose logarithms are -cost - score as in `gmm.c.mako`."""
+        means, scale = self.params.means, self.factors.scale
+        half_precisions = scale.swapaxes(1, 2) @ scale if self.form is FULL else scale * scale
+        squares = (half_precisions * stats._about(means)[1]).sum()
+        biases = means.shape[1] / 2 * math.log(math.pi) - np.log(self.factors.diagonal).sum(axis=1)
+        return float(stats.log_likelihood + squares + stats.counts @ (biases - self.log_weights))
+
+    def _log_normalisers(self) -> float:
+        """Those of the posterior's distributions, less the constants that scikit-learn drops."""
+        D, (_, precisions, degrees) = self.params.means.shape[1], self._posterior
+        log_roots = np.log(self.factors.diagonal).sum(axis=1) + D / 2 * np.log(4 / degrees)
+        wisharts = -(degrees @ log_roots + gammaln(self._halves).sum())
+        return float(wisharts + self._posterior.log_normaliser() + D / 2 * np.log(precisions).sum())
+
+
+# JOINED from mixture.py:
+# The two mixtures. Their only state is scikit-learn's own attributes, which users may set.
 
 _Gaussian: Any = mixture.GaussianMixture
 _Bayesian: Any = mixture.BayesianGaussianMixture

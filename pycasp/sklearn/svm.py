@@ -11,14 +11,12 @@ from numpy.typing import NDArray
 
 from pycasp import backends
 from pycasp.specializers.arguments import Doubles, Indices
-from pycasp.specializers.svm import platt
+from pycasp.specializers.svm import training
 from pycasp.specializers.svm.kernel import PRECOMPUTED, Kernel
-from pycasp.specializers.svm.labels import MAX_CLASSES
-from pycasp.specializers.svm.machine import Decider, Machine, vote
-from pycasp.specializers.svm.pairs import Classes, all_pairs
-from pycasp.specializers.svm.sums import Weights
+from pycasp.specializers.svm.machine import Decider, Machine, Weights, vote
+from pycasp.specializers.svm.smo import Classes, all_pairs
 from pycasp.specializers.svm.table import Table, Tables
-from pycasp.specializers.svm.training import MAX_STEPS, Options, Progress, Training
+from pycasp.specializers.svm.training import MAX_CLASSES, MAX_STEPS, Options, Progress, Training
 
 _SVC: Any = sklearn.svm.SVC
 _SVR: Any = sklearn.svm.SVR
@@ -196,7 +194,7 @@ class SVC(_SVM, _SVC):  # type: ignore[misc]
             return super()._dense_predict_proba(X)
         sigmoids, k = -np.column_stack([self._probA, self._probB]), len(self.classes_)
         return self._each(
-            self._compute_kernel(X), lambda values: platt.probabilities(values, sigmoids, k)
+            self._compute_kernel(X), lambda values: training.probabilities(values, sigmoids, k)
         )
 
     def _sparse_predict_proba(self, X: Any) -> Any:

@@ -1,20 +1,257 @@
 """The one type that checks a user's data, and cuts it into pieces that a kernel can take."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import EllipsisType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from pycasp.backends.base import Backend
-from pycasp.backends.device import DeviceArray
-from pycasp.composition import arrays, memory
-from pycasp.specializers import intervals as spans
-from pycasp.specializers.arguments import greatest_weight, not_finite, one_weight_each
-from pycasp.specializers.intervals import Intervals
-from pycasp.specializers.sources import Collection, Data, Matrix, Source, open_source
+from pycasp.backends.device import Device, DeviceArray, DeviceFullError
+from pycasp.composition import memory
+from pycasp.composition.memory import adopt
+from pycasp.specializers import arguments
+from pycasp.specializers.arguments import (
+    Intervals,
+    count_rows,
+    first_rows,
+    gather,
+    greatest_weight,
+    not_finite,
+    one_weight_each,
+    real_array,
+    split,
+)
+
+# JOINED from sources.py:
+# Where rows come from: one array, on the host or on a device, or a collection of arrays.
+
+Matrix = NDArray[np.floating[Any]]
+Data = ArrayLike | Iterable[ArrayLike] | DeviceArray
+
+MAX_BYTES_COPIED = 1 << 24
+"""What has to be converted or joined is copied whole up to this size, and otherwise in pieces."""
+
+
+def max_bytes_copied(backend: Backend) -> int:
+    """The same limit, for a piece that goes to this back end. Its device may be small."""
+    device = backend.device
+    return MAX_BYTES_COPIED if device is None else min(MAX_BYTES_COPIED, device.capacity // 16)
+
+
+class Source(ABC):
+    """Rows whose shape and type have been checked, but not their values."""
+
+    n_rows: int
+    n_features: int
+    dtype: np.dtype[Any]
+    """float32 or float64: the precision that they are computed in."""
+    whole: Matrix | None = None
+    """All of them as a kernel takes them, unless that would need a large copy."""
+    device: Device | None = None
+    """Where the user's array is, unless on the host."""
+    _placed: tuple[Device, DeviceArray | None] | None = None
+
+    def on(self, backend: Backend) -> DeviceArray | None:
+        """All of them on the back end's device, or None if it has none or they do not fit."""
+        if (device := backend.device) is None:
+            return None
+        if self._placed is None or self._placed[0] is not device:
+            self._placed = device, None
+            with contextlib.suppress(DeviceFullError):
+                self._placed = device, self._place(device)
+        return self._placed[1]
+
+    @abstractmethod
+    def read(self, pieces: Iterable[Intervals]) -> Iterator[Matrix]:
+        """The rows of each piece, as a kernel takes them."""
+
+    @abstractmethod
+    def locate(self, row: int) -> tuple[str, int]:
+        """What the user calls the array that holds a row, and the row's number there."""
+
+    def copy_to(self, device: Device) -> DeviceArray:
+        """A new copy of them all. Raises DeviceFullError unless it leaves room for work."""
+        row_bytes = self.n_features * self.dtype.itemsize
+        if not device.might_hold(size := self.n_rows * row_bytes):
+            raise DeviceFullError
+        copy = device.empty((self.n_rows, self.n_features), self.dtype)
+        device.empty((min(size, device.capacity // 8),), np.uint8)  # Others may hold the rest.
+        if self.whole is not None:
+            copy.write(self.whole)
+        else:
+            parts = list(split(first_rows(self.n_rows), MAX_BYTES_COPIED // row_bytes + 1))
+            for (place, _), x in zip(parts, self.read(piece for _, piece in parts), strict=True):
+                copy[place].write(x)
+        copy.read_only = True
+        return copy
+
+    def _place(self, device: Device) -> DeviceArray:
+        return self.copy_to(device)
+
+    def _copy_if_small(self) -> None:
+        if self.n_rows * self.n_features * self.dtype.itemsize <= MAX_BYTES_COPIED:
+            (self.whole,) = self.read([first_rows(self.n_rows)])
+
+
+def open_source(data: Data, n_features: int | None) -> Source:
+    """Raises ValueError unless the data has `n_features` columns, or any one number if None."""
+    data = adopt(data)
+    if isinstance(data, DeviceArray):
+        return OnDevice(data, n_features)
+    if isinstance(data, Iterator):
+        raise ValueError(
+            "X is an iterator, which can be read only once. Pass list(X), or an object whose "
+            "__iter__ starts again each time."
+        )
+    if isinstance(data, Mapping):
+        raise ValueError("X is a mapping. Pass its arrays, as X.values().")
+    if isinstance(data, Iterable) and _holds_matrices(data):
+        return Collection(data, n_features)
+    return OneArray(data, n_features)
+
+
+class OneArray(Source):
+    def __init__(self, data: Any, n_features: int | None) -> None:
+        self._x = x = _as_matrix("X", data, n_features)
+        # The memory map follows the user's own object, of which x may be only a passing view.
+        self._own = data if isinstance(data, np.ndarray) and data.dtype == x.dtype else None
+        (self.n_rows, self.n_features), self.dtype = x.shape, precision(x.dtype)
+        if x.dtype == self.dtype and x.flags.c_contiguous and x.flags.aligned:
+            self.whole = x
+        else:
+            self._copy_if_small()
+
+    def read(self, pieces: Iterable[Intervals]) -> Iterator[Matrix]:
+        for piece in pieces:
+            yield np.require(gather(self._x, piece), self.dtype, ["C", "ALIGNED"])
+
+    def locate(self, row: int) -> tuple[str, int]:
+        return "X", row
+
+    def _place(self, device: Device) -> DeviceArray:
+        if self._own is None or not device.might_hold(self._own.size * self.dtype.itemsize):
+            return self.copy_to(device)
+        return memory.copy_of(device, self._own, self.dtype, lambda: self.copy_to(device))
+
+
+class OnDevice(Source):
+    """It is downloaded only for a back end that is elsewhere, or to explain a bad value."""
+
+    def __init__(self, x: DeviceArray, n_features: int | None) -> None:
+        _check_shape("X", x.shape, n_features)
+        self._x, self.device, self.dtype = x, x.device, x.dtype
+        self.n_rows, self.n_features = x.shape
+
+    @cached_property
+    def whole(self) -> Matrix:  # type: ignore[override]
+        return self._x.read()
+
+    def read(self, pieces: Iterable[Intervals]) -> Iterator[Matrix]:
+        return (gather(self.whole, piece) for piece in pieces)
+
+    def locate(self, row: int) -> tuple[str, int]:
+        return "X", row
+
+    def _place(self, device: Device) -> DeviceArray:
+        return self._x if device is self.device else self.copy_to(device)
+
+
+class Collection(Source):
+    """Arrays that stand for their concatenation, of which only one need exist at a time.
+
+    Each reading goes through them from the first, so its rows must be in rising order.
+    """
+
+    def __init__(self, arrays: Iterable[Any], n_features: int | None) -> None:
+        self._arrays, self._lengths = arrays, []
+        self.dtype = np.dtype(np.float32)
+        for number, array in enumerate(arrays):
+            x = _as_matrix(f"X[{number}]", array, n_features)
+            n_features = self.n_features = x.shape[1]
+            self.dtype = np.promote_types(self.dtype, precision(x.dtype))
+            self._lengths.append(len(x))
+        if not self._lengths:
+            raise _changed()
+        self.n_rows = sum(self._lengths)
+        self._copy_if_small()
+
+    def read(self, pieces: Iterable[Intervals]) -> Iterator[Matrix]:
+        arrays = self._again()
+        first, x = 0, np.empty((0, 0))  # `first` is the row that x starts at.
+        for piece in pieces:
+            result, done = np.empty((count_rows(piece), self.n_features), self.dtype), 0
+            for start, stop in piece.tolist():
+                while start < stop:
+                    while start >= first + len(x):
+                        first, x = first + len(x), next(arrays)
+                    run = x[start - first : stop - first]
+                    result[done : done + len(run)] = run
+                    start, done = start + len(run), done + len(run)
+            yield result
+
+    def locate(self, row: int) -> tuple[str, int]:
+        number = int(np.cumsum(self._lengths).searchsorted(row, side="right"))
+        return f"X[{number}]", row - sum(self._lengths[:number])
+
+    def _again(self) -> Iterator[NDArray[Any]]:
+        for number, (length, array) in enumerate(zip(self._lengths, self._arrays, strict=False)):
+            x = _as_matrix(f"X[{number}]", array, self.n_features)
+            if len(x) != length:
+                break
+            yield x
+        raise _changed()  # Nothing asks for an array past the last row.
+
+
+def _changed() -> ValueError:
+    return ValueError(
+        "X gave different arrays when it was read again. A collection is read several times, and "
+        "must give the same arrays in the same order each time."
+    )
+
+
+def _holds_matrices(data: Iterable[Any]) -> bool:
+    if hasattr(data, "shape") or hasattr(data, "__array__"):
+        return False
+    first = next(iter(data), None)
+    if first is None:
+        raise ValueError("X is empty. Pass an array of rows, or a collection of one or more.")
+    try:
+        return np.ndim(first) >= 2
+    except ValueError:  # It is ragged, which the check of one array explains.
+        return False
+
+
+def precision(given: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float32 if given.kind == "f" and given.itemsize <= 4 else np.float64)
+
+
+def _as_matrix(name: str, data: ArrayLike, n_features: int | None) -> NDArray[Any]:
+    x = real_array(name, data)
+    _check_shape(name, x.shape, n_features)
+    return x
+
+
+def _check_shape(name: str, shape: tuple[int, ...], n_features: int | None) -> None:
+    if len(shape) != 2 or not (shape[1] or n_features):
+        advice = f" Use {name}.reshape(-1, 1) for one feature, or .reshape(1, -1) for one row."
+        raise ValueError(
+            f"{name} must have the shape (rows, {n_features or 'features'}), not {shape}."
+            + advice * (len(shape) == 1)
+        )
+    if n_features not in (None, shape[1]):
+        is_transposed = shape[0] == n_features
+        fix = f"Pass {name}.T." if is_transposed else "Use the features that it was made for."
+        raise ValueError(f"{name} has {shape[1]} columns, but the model has {n_features}. {fix}")
+
+
+# JOINED from rows.py:
+# The one type that checks a user's data, and cuts it into pieces that a kernel can take.
 
 _CHECKED_AT_ONCE = 1 << 17  # Elements; few enough to stay in the cache.
 
@@ -51,16 +288,16 @@ class Rows:
     ) -> "Rows":
         """All the rows of `data`, or those in `intervals`. Raises ValueError for bad input."""
         source = open_source(data, n_features)
-        rows = cls(source, spans.first_rows(source.n_rows), source.n_rows)
+        rows = cls(source, arguments.first_rows(source.n_rows), source.n_rows)
         if intervals is not ...:
-            rows = rows.within(spans.as_intervals(intervals, source.n_rows))
+            rows = rows.within(arguments.as_intervals(intervals, source.n_rows))
         return rows if sample_weight is None else rows._weighted(sample_weight)
 
     def within(self, intervals: Intervals) -> "Rows":
         """Other rows of the same source, without weights."""
         if isinstance(self.source, Collection):
             raise ValueError("Intervals need X as one array. Join its parts, or leave some out.")
-        return Rows(self.source, intervals, spans.count_rows(intervals))
+        return Rows(self.source, intervals, arguments.count_rows(intervals))
 
     def stay_whole(self, backend: Backend) -> bool:
         """Whether kernels can read them all from one array, and not from a copy of each piece."""
@@ -70,9 +307,9 @@ class Rows:
         """The rows between each two edges, from 0 to the count. Raises ValueError unless finite."""
         parts = [(slice(0, self.count), self.intervals)]
         if len(edges) != 2:
-            parts = list(spans.cut(self.intervals, edges))
+            parts = list(arguments.cut(self.intervals, edges))
         if (placed := self.source.on(backend)) is not None:
-            if not arrays.is_finite(backend, placed):  # It may be a row that is left out.
+            if not memory.is_finite(backend, placed):  # It may be a row that is left out.
                 self._check_in_parts(self.intervals)
             yield from (Piece(place, placed, intervals) for place, intervals in parts)
             return
@@ -84,7 +321,7 @@ class Rows:
         copies = self.source.read(intervals for _, intervals in parts)
         for (place, intervals), x in zip(parts, copies, strict=True):
             self._check(x, intervals)
-            yield Piece(place, x, spans.first_rows(len(x)))
+            yield Piece(place, x, arguments.first_rows(len(x)))
 
     def check_any(self) -> None:
         if self.count == 0:
@@ -116,9 +353,9 @@ class Rows:
         if self.weights is not None:
             positions = np.flatnonzero(self.weights)[positions]
             weights = self.weights[positions]
-        chosen = spans.rows_at(self.intervals, positions)
+        chosen = arguments.rows_at(self.intervals, positions)
         placed = source.on(backend)
-        copy = None if placed is None else arrays.take(backend, placed, chosen[:, 0])
+        copy = None if placed is None else memory.take(backend, placed, chosen[:, 0])
         if copy is not None and source.device is not None:
             x = copy.read()
         else:
@@ -133,7 +370,7 @@ class Rows:
         given = one_weight_each(sample_weight, self.source.n_rows)
         if self.count == 0:
             return self
-        weights = spans.gather(given, self.intervals).astype(np.float64)
+        weights = arguments.gather(given, self.intervals).astype(np.float64)
         max_rows = greatest_weight(weights)
         weights /= max_rows
         mean = weights.mean()
@@ -144,7 +381,7 @@ class Rows:
 
     def _check_in_parts(self, intervals: Intervals) -> None:
         max_rows = _CHECKED_AT_ONCE // self.source.n_features + 1
-        parts = [part for _, part in spans.split(intervals, max_rows)]
+        parts = [part for _, part in arguments.split(intervals, max_rows)]
         for part, x in zip(parts, self.source.read(parts), strict=True):
             self._check(x, part)
 
@@ -158,7 +395,7 @@ class Rows:
         """`x` holds the rows of these intervals, and no others."""
         if not _is_finite(x):
             position, column = np.argwhere(~np.isfinite(x))[0]
-            name, row = self.source.locate(spans.row_numbers(intervals)[position])
+            name, row = self.source.locate(arguments.row_numbers(intervals)[position])
             raise not_finite(name, row, column, x[position, column])
 
 

@@ -10,13 +10,12 @@ import numpy as np
 from pycasp import backends
 from pycasp.backends.base import Backend, Choice, Problem, SpecT, Trial
 from pycasp.specializers.custom import launches, spec as functions
-from pycasp.specializers.custom.elementwise import elementwise
-from pycasp.specializers.custom.stencil import stencil
-from pycasp.specializers.features import extraction, recipe as features
-from pycasp.specializers.gmm import choice as gmm
-from pycasp.specializers.kmeans import lloyd, spec as kmeans
+from pycasp.specializers.custom.functions import elementwise, stencil
+from pycasp.specializers.features import extraction, spec
+from pycasp.specializers.gmm import em
+from pycasp.specializers.kmeans import model, spec as kmeans
 from pycasp.specializers.svm.kernel import Kernel
-from pycasp.specializers.svm.pairs import Classes
+from pycasp.specializers.svm.smo import Classes
 from pycasp.specializers.svm.table import Table
 from pycasp.specializers.svm.training import Options, Training
 
@@ -46,15 +45,15 @@ class Sizes(NamedTuple):
 
 def tune_gmm(sizes: Sizes) -> Tuned:
     backend = backends.select("GMM")
-    shapes = (gmm.Shape.of(sizes.cvtype, sizes.itemsize, *each) for each in sizes.models)
+    shapes = (em.Shape.of(sizes.cvtype, sizes.itemsize, *each) for each in sizes.models)
     for shape in dict.fromkeys(shapes):
-        yield _tuned(backend, shape, partial(gmm.trial, backend, *gmm.made_up(shape)))
+        yield _tuned(backend, shape, partial(em.trial, backend, *em.made_up(shape)))
 
 
 def tune_kmeans(sizes: Sizes) -> Tuned:
     backend = backends.select("KMeans")
     for shape in dict.fromkeys(kmeans.Shape.of(sizes.itemsize, *each) for each in sizes.models):
-        yield _tuned(backend, shape, partial(lloyd.trial, backend, shape))
+        yield _tuned(backend, shape, partial(model.trial, backend, shape))
 
 
 def tune_svm(sizes: Sizes) -> Tuned:
@@ -76,8 +75,8 @@ def tune_features(sizes: Sizes) -> Tuned:
     """The usual windows of 25 or 30 ms, at the usual rates."""
     backend = backends.select("Features")
     for rate in (16000, 48000):
-        recipe = features.Recipe.check(rate, 0.025, 0.01, "hamming").with_filters(40)
-        shape = features.Shape(recipe.n_fft, sizes.itemsize)
+        recipe = spec.Recipe.check(rate, 0.025, 0.01, "hamming").with_filters(40)
+        shape = spec.Shape(recipe.n_fft, sizes.itemsize)
         yield _tuned(backend, shape, partial(extraction.trial, backend, recipe))
 
 

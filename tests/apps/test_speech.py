@@ -9,13 +9,12 @@ from scipy.signal import lfilter
 
 from pycasp import Turn, load_audio
 from pycasp_apps.common import pretrained
+from pycasp_apps.common.numerics import moving_sums
 from pycasp_apps.common.pretrained import shipped
-from pycasp_apps.common.vectors import moving_sums
 from pycasp_apps.diarization import der
-from pycasp_apps.speech import embed, embeddings, network
+from pycasp_apps.speech import detector, embed, embeddings
 from pycasp_apps.speech.detector import detect_speech
-from pycasp_apps.speech.frames import log_spectra, seconds
-from pycasp_apps.speech.masks import filled, in_runs, runs
+from pycasp_apps.speech.frames import filled, in_runs, log_spectra, runs, seconds
 from speech_support import RATE, voices
 
 
@@ -82,9 +81,9 @@ def test_the_odds_depend_neither_on_loudness_nor_on_where_the_work_is_cut(
     conversation, monkeypatch
 ):
     samples = conversation[0][: 20 * RATE + 333]
-    whole = network.voice_activity(log_spectra(samples, RATE))
-    monkeypatch.setattr(network, "_STEPS_AT_ONCE", 37)
-    parts = network.voice_activity(log_spectra(samples * 100, RATE))
+    whole = detector.voice_activity(log_spectra(samples, RATE))
+    monkeypatch.setattr(detector, "_STEPS_AT_ONCE", 37)
+    parts = detector.voice_activity(log_spectra(samples * 100, RATE))
     np.testing.assert_allclose(parts.odds, whole.odds, atol=0.02)  # float32, through eight layers
     np.testing.assert_allclose(parts.decibels, whole.decibels + 40, atol=0.01)
 
@@ -92,13 +91,15 @@ def test_the_odds_depend_neither_on_loudness_nor_on_where_the_work_is_cut(
 @pytest.mark.parametrize("name", ["openmp", "numpy"])
 def test_the_shipped_file_computes_what_was_trained(conversation, monkeypatch, name):
     monkeypatch.setenv("PYCASP_BACKEND", name)
-    stored = onnx.load(network._FILE).graph.initializer
+    stored = onnx.load(detector._FILE).graph.initializer
     weights = {each.name: onnx.numpy_helper.to_array(each).astype(np.float32) for each in stored}
     spectra = log_spectra(conversation[0], RATE)[:1500]
-    steps, _ = network.relative_steps(np.pad(spectra, [(network.MARGIN,) * 2, (0, 0)], "symmetric"))
-    wanted = network.forward(weights, steps[50:-50]).reshape(-1, 2).T
-    np.testing.assert_allclose(network.voice_activity(spectra)[:2], wanted, atol=1e-3)
-    assert shipped(network._FILE).engine == ("compiled" if name == "openmp" else "onnxruntime")
+    steps, _ = detector.relative_steps(
+        np.pad(spectra, [(detector.MARGIN,) * 2, (0, 0)], "symmetric")
+    )
+    wanted = detector.forward(weights, steps[50:-50]).reshape(-1, 2).T
+    np.testing.assert_allclose(detector.voice_activity(spectra)[:2], wanted, atol=1e-3)
+    assert shipped(detector._FILE).engine == ("compiled" if name == "openmp" else "onnxruntime")
 
 
 @pytest.mark.parametrize("width", [1, 2, 25, 200, 203])

@@ -11,7 +11,7 @@ import pycasp
 import pycasp.gmm
 from gpu_support import opencl_like
 from pycasp import KMeans, backends
-from pycasp.composition import arrays
+from pycasp.composition import memory
 from support import gmm_of, mixture, noise, steps
 from svm_support import clusters, trained
 
@@ -65,8 +65,8 @@ def on_the_device():
     if backend.device is None:
         return (x * x).sum(axis=1), x[[5, 2]], True
     copy = backend.device.upload(x)
-    taken = arrays.take(backend, copy[1:], np.array([4, 1])).read()
-    return arrays.squared_norms(backend, copy), taken, arrays.is_finite(backend, copy)
+    taken = memory.take(backend, copy[1:], np.array([4, 1])).read()
+    return memory.squared_norms(backend, copy), taken, memory.is_finite(backend, copy)
 
 
 WORK = {

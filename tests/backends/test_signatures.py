@@ -6,7 +6,7 @@ import pytest
 from gpu_support import OwnSpec
 from pycasp import CompilerError
 from pycasp.backends.cuda_sim_backend import simulator
-from pycasp.backends.signatures import signatures
+from pycasp.backends.gpu import signatures
 
 SOURCE = """
 typedef float real;

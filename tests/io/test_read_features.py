@@ -15,8 +15,8 @@ import soundfile
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pycasp import GMM, FormatError, KMeans, read_features
-from pycasp.io import npy
-from pycasp.specializers import sources
+from pycasp.io import features
+from pycasp.specializers import rows
 from support import DEMO, encode
 
 X = np.random.default_rng(0).normal(size=(7, 3)).astype(np.float32)
@@ -91,7 +91,7 @@ def test_an_htk_file_is_one_utterance_with_its_hop(write, order, flags):
 @pytest.mark.parametrize("most_loaded", [0, 1000])
 @pytest.mark.parametrize("x", [X, X.astype(">f8"), np.asfortranarray(X), X.astype("i2"), X[:0]])
 def test_an_npy_file_is_one_utterance_whether_loaded_or_mapped(write, monkeypatch, x, most_loaded):
-    monkeypatch.setattr(npy, "_MAX_BYTES_LOADED", most_loaded)
+    monkeypatch.setattr(features, "_MAX_BYTES_LOADED", most_loaded)
     utterances = read_features(write(saved(x)))
     assert (utterances.names, utterances.hop_seconds) == (("take",), None)
     assert_array_equal(*utterances, x)
@@ -179,7 +179,7 @@ def test_a_model_streams_from_an_archive(write, monkeypatch, make):
     parts[::2] += 5
     path = write(b"".join(b"u " + binary(part) for part in parts))
     expected = make().train(parts.reshape(-1, 16))
-    monkeypatch.setattr(sources, "MAX_BYTES_COPIED", 1 << 18)
+    monkeypatch.setattr(rows, "MAX_BYTES_COPIED", 1 << 18)
     with at_most(parts.nbytes / 2):
         assert make().train(read_features(path)) == pytest.approx(expected)
 

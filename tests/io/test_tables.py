@@ -7,7 +7,7 @@ import pytest
 import pycasp
 from pycasp.io.turns import read_regions
 from pycasp_apps.cli.batch import find_inputs
-from pycasp_apps.verification import lists
+from pycasp_apps.verification import evaluation
 
 RTTM = [f"SPEAKER talk 1 {start} 2.5 <NA> <NA> Zoë <NA> <NA>".split() for start in (0, 3)]
 UEM = [["talk", "1", "0", "2.5"], ["talk", "1", "3", "9"]]
@@ -23,10 +23,10 @@ TABLES = {
         [["1", "1:0.5", "3:2"], ["-1", "2:7", ""]],
     ),
     "files": (lambda path: find_inputs([], str(path)), "Path", [[name] for name in FILES]),
-    "background": (lists.read_background, "File", [[name] for name in FILES]),
-    "enrolments": (lists.read_enrolments, "Speaker Path", [["ann", name] for name in FILES]),
+    "background": (evaluation.read_background, "File", [[name] for name in FILES]),
+    "enrolments": (evaluation.read_enrolments, "Speaker Path", [["ann", name] for name in FILES]),
     "trials": (
-        lambda path: lists.read_trials(path, ["ann"]),
+        lambda path: evaluation.read_trials(path, ["ann"]),
         "Speaker Path Label",
         [["ann", FILES[0], "target"], ["ann", FILES[1], "NonTarget"]],
     ),
@@ -76,5 +76,5 @@ def test_a_first_row_that_is_mistyped_is_not_taken_for_a_title(kind, text):
 
 def test_a_separator_may_be_part_of_a_name():
     Path("a;b.wav").touch()
-    assert lists.read_enrolments(table("ann a;b.wav")) == {"ann": [Path("a;b.wav")]}
-    assert lists.read_enrolments(table('"Lee, Ann",b.wav')) == {"Lee, Ann": [Path("b.wav")]}
+    assert evaluation.read_enrolments(table("ann a;b.wav")) == {"ann": [Path("a;b.wav")]}
+    assert evaluation.read_enrolments(table('"Lee, Ann",b.wav')) == {"Lee, Ann": [Path("b.wav")]}

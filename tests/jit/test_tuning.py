@@ -16,8 +16,8 @@ from pycasp import GMM, config
 from pycasp.backends import compiling, openmp_backend
 from pycasp.backends.openmp_backend import OpenMPBackend
 from pycasp.jit import compiler, tuning
-from pycasp.specializers.gmm.choice import Shape
-from pycasp.specializers.svm import pairs
+from pycasp.specializers.gmm.em import Shape
+from pycasp.specializers.svm import smo
 from support import TARGETS, MockCompiler, assert_same_parameters, command, gmm_of, mixture, python
 from svm_support import clusters
 
@@ -202,8 +202,8 @@ def test_the_svms_choice_is_checked_once_and_the_winner_is_used(monkeypatch, use
         sizes.clear()
         return pycasp.SVM().train(x, y)
 
-    solve = pairs.solve_in_sets
-    monkeypatch.setattr(pairs, "solve_in_sets", lambda *a: sizes.append(a[3]) or solve(*a))
+    solve = smo.solve_in_sets
+    monkeypatch.setattr(smo, "solve_in_sets", lambda *a: sizes.append(a[3]) or solve(*a))
     monkeypatch.setattr(compiling, "race", race)
     plain = fit()
     assert not raced + sizes

@@ -9,7 +9,7 @@ from scipy.stats import norm, rankdata
 
 import pycasp
 from pycasp import fbank, lfcc, mfcc, spectrogram
-from pycasp.specializers.features import sound
+from pycasp.specializers.features import extraction
 from support import DEMO, TARGETS, at_the_edge, built_for, encode
 
 NOISE = np.random.default_rng(0).normal(size=70_000).astype(np.float32)
@@ -193,7 +193,7 @@ def test_deltas_are_slopes_over_five_frames_with_the_ends_repeated(backend, warp
 
 @pytest.mark.parametrize(("rate", "hop_seconds"), [(None, 0.25), (8000, 0.02), (8000, 9.5)])
 def test_a_file_gives_the_features_of_its_samples(backend, monkeypatch, rate, hop_seconds):
-    monkeypatch.setattr(sound, "_DECODED_AT_ONCE", 9999)
+    monkeypatch.setattr(extraction, "_DECODED_AT_ONCE", 9999)
     options = {"hop_seconds": hop_seconds, "deltas": 1}
     expected = mfcc(pycasp.load_audio(DEMO, rate or 16000), rate or 16000, **options)
     tolerance = 1e-4 if backend.name == "numpy" else 0  # BLAS's bits follow the blocks' lengths.

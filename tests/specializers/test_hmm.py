@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import pycasp
 from pycasp import HMM, backends
-from pycasp.specializers.hmm import viterbi
+from pycasp.specializers.hmm import model
 from support import TARGETS, built_for
 
 ROUNDING = 2.0**-23  # The most that a row and its transition can cost a path by being rounded.
@@ -87,7 +87,7 @@ def test_no_path_at_all_is_better_on_tiny_cases(backend):
 def test_it_does_as_well_as_a_decoder_of_expanded_states(
     backend, monkeypatch, n_states, longest, barred
 ):
-    monkeypatch.setattr(viterbi, "_VALUES_AT_ONCE", 200)
+    monkeypatch.setattr(model, "_VALUES_AT_ONCE", 200)
     case = problem(np.random.default_rng(n_states), 401, n_states, longest, barred)
     assert_reaches(textbook_score(*case), *case)
 

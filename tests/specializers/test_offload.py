@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import pycasp
 from pycasp import GMM, BackendError, KMeans, transfers
 from pycasp.errors import FallbackWarning
-from pycasp.specializers import offload
+from pycasp.specializers import feed
 from support import assert_same_parameters, gmm_of, mixture, steps
 
 X, START = mixture(400, 3, 9)
@@ -23,11 +23,11 @@ FIT = {"max_em_iters": 20, "tolerance": 1}  # It settles at once.
 def card(gpu, monkeypatch):
     """Any device stands for the card, beside a host of one core, and a small fit for a long one."""
     monkeypatch.setenv("PYCASP_BACKEND", "auto")
-    monkeypatch.setattr(offload, "usable_card", lambda number: gpu.device)
-    monkeypatch.setattr(offload, "available_cores", lambda: 1)
-    monkeypatch.setattr(offload, "MIN_WORK", WORK)
+    monkeypatch.setattr(feed, "usable_card", lambda number: gpu.device)
+    monkeypatch.setattr(feed, "available_cores", lambda: 1)
+    monkeypatch.setattr(feed, "MIN_WORK", WORK)
     monkeypatch.setattr(gpu.device, "float64_slowdown", 2)
-    offload._say_once.cache_clear()
+    feed._say_once.cache_clear()
     return gpu.device
 
 
@@ -48,8 +48,8 @@ def test_a_long_fit_moves_to_the_card_and_gives_what_the_cpu_does(card, form):
 
 
 def test_so_do_k_means_and_a_fit_from_no_start(card, monkeypatch):
-    monkeypatch.setattr(offload, "MIN_WORK", 1)
-    monkeypatch.setattr(offload, "_MIN_WORK_FOR_A_BYTE", 1)
+    monkeypatch.setattr(feed, "MIN_WORK", 1)
+    monkeypatch.setattr(feed, "_MIN_WORK_FOR_A_BYTE", 1)
     for train in (
         lambda backend: KMeans(4, backend=backend).train(X, max_iters=3),
         lambda backend: GMM(4, 3, backend=backend).train_on_subset(X, [(9, 300)], **steps(2)),
@@ -76,11 +76,11 @@ def test_it_stays_if_it_takes_few_of_the_rows_that_would_be_uploaded(card):
 
 
 def test_it_stays_if_the_host_is_the_faster(card, monkeypatch):
-    monkeypatch.setattr(offload, "available_cores", lambda: card.target.multiprocessors)
+    monkeypatch.setattr(feed, "available_cores", lambda: card.target.multiprocessors)
     monkeypatch.setattr(card, "float64_slowdown", 64)
     assert fitted()[1]
     assert not fitted(X.astype(np.float64))[1]
-    monkeypatch.setattr(offload, "available_cores", lambda: card.target.multiprocessors + 1)
+    monkeypatch.setattr(feed, "available_cores", lambda: card.target.multiprocessors + 1)
     assert not fitted()[1]
 
 
@@ -135,6 +135,6 @@ def test_a_child_that_is_forked_afterwards_fits_on_the_cpu(card):
 
 
 def test_without_a_card_nothing_is_said(monkeypatch):
-    monkeypatch.setattr(offload, "MIN_WORK", 1)
+    monkeypatch.setattr(feed, "MIN_WORK", 1)
     pycasp.configure({"cuda_device_id": 99})
     assert_same_parameters(fitted()[0], fitted(backend="openmp")[0])

@@ -29,8 +29,8 @@ from pycasp_apps.cli.common import (
 )
 from pycasp_apps.cli.companions import SpeechFile, TranscriptFinder
 from pycasp_apps.cli.results import Results, check_places, is_earlier_list, write_failures
-from pycasp_apps.common.ids import recording_ids
-from pycasp_apps.common.turn_files import turns_beside
+from pycasp_apps.common.files import recording_ids
+from pycasp_apps.common.turns import turns_beside
 from pycasp_apps.diarization import diarize
 from pycasp_apps.diarization.diarizer import keeping_samples, prepare_map
 from pycasp_apps.speech.frames import RATE

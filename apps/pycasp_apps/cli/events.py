@@ -65,8 +65,8 @@ def index(
     INDEX is made if need be. Files that are in it and have not changed are skipped, so after an
     interruption, run the same command again.
     """
-    from pycasp_apps.events.description import Features
-    from pycasp_apps.events.store import Store
+    from pycasp_apps.events.features import Features
+    from pycasp_apps.events.index import Store
 
     inputs = find_inputs(paths, files_from, in_hdfs_too=True)
     sources = [file.source for file in inputs]
@@ -115,8 +115,7 @@ def search(
 
     Each line has the path, the score, the seconds that match, and good or poor, with tabs between.
     """
-    from pycasp_apps.events.index import closest
-    from pycasp_apps.events.store import Store, soundtrack
+    from pycasp_apps.events.index import Store, closest, soundtrack
 
     store, batch = Store(index), start_batch(1, runner="inline", workers=1)
     queries = [own for _, own in batch.map(soundtrack, like, rate=None, features=store.features())]
@@ -175,7 +174,7 @@ def list_videos(index: Path) -> None:
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 def remove(index: Path, paths: tuple[str, ...]) -> None:
     """Take videos, or folders of them, out of an index."""
-    from pycasp_apps.events.store import Store
+    from pycasp_apps.events.index import Store
 
     tell(f"Removed {Store(index).remove(paths)} from {index}. No file was deleted.")
 
@@ -185,7 +184,7 @@ def remove(index: Path, paths: tuple[str, ...]) -> None:
 @click.option("--words", **_COUNT, help="Its size. By default it grows with the index.")
 def relearn(index: Path, words: int | None) -> None:
     """Learn an index's vocabulary again, without decoding."""
-    from pycasp_apps.events.store import Store
+    from pycasp_apps.events.index import Store
 
     tell(f"Learned {Store(index).relearn(words)} words for the sounds in {index}.")
 
@@ -208,18 +207,18 @@ def train(destination: Path, labels: tuple[Path, ...], features: Path | None, **
 
     Put clips of one recording in one fold, or the cross-validation will flatter the model.
     """
-    from pycasp_apps.events import model_file, training
-    from pycasp_apps.events.description import Features
+    from pycasp_apps.events import detector, training
+    from pycasp_apps.events.features import Features
     from pycasp_apps.events.labels import read_labels
 
-    model_file.check_destination(destination)
+    detector.check_destination(destination)
     absent: dict[Path, Exception] = {}
     clips = read_labels(labels, absent.__setitem__)
     batch = start_quick_batch(len(clips), **where)
     for path, error in absent.items():
         batch.fail(path, error)
     trained = training.train(clips, Features.of(features), batch)
-    model_file.save(trained, destination)
+    detector.save(trained, destination)
     emit(_report(trained))
     finish(batch)
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from pycasp_apps.common.batch import Batch
     from pycasp_apps.events import Event
     from pycasp_apps.events.classifier import Model
-    from pycasp_apps.events.description import Description
+    from pycasp_apps.events.features import Description
 
 
 Row = dict[str, Any]
@@ -91,8 +91,8 @@ def detect(
     event, with its start and its end.
     """
     from pycasp_apps.cli.results import Results, check_places
-    from pycasp_apps.events import model_file
-    from pycasp_apps.events.store import FORMAT
+    from pycasp_apps.events import detector
+    from pycasp_apps.events.index import FORMAT
 
     if as_json and format not in (None, "json"):
         raise click.UsageError(f"--json and --format {format} ask for different things. Drop one.")
@@ -105,7 +105,7 @@ def detect(
         raise click.UsageError("Several WebVTT files cannot share standard output. Add -o DIR.")
     if plot is not None:
         check_plot(plot, len(inputs))
-    trained = model_file.load(model_path)
+    trained = detector.load(model_path)
     threshold = trained.calibration.threshold(miss_rate)
 
     places = [(output and mirrored(file, output, format), picture(file, plot)) for file in inputs]
@@ -146,7 +146,7 @@ def detect(
 
 def _videos_in(index: Path) -> list[Input]:
     from pycasp.io import is_hdfs
-    from pycasp_apps.events.store import Store
+    from pycasp_apps.events.index import Store
 
     if not (paths := Store(index).paths()):
         raise ValueError(f"{index} holds no videos. Add some with `pycasp events index`.")
@@ -167,7 +167,7 @@ def _listen(path: Path | str, *, model: "Model", **how: Any) -> "tuple[list[Even
 def _recalled(
     index: Path, videos: Sequence[Input], batch: "Batch", *, model: "Model", **how: Any
 ) -> "Iterator[tuple[int, tuple[list[Event], Any]]]":
-    from pycasp_apps.events.store import Store
+    from pycasp_apps.events.index import Store
 
     places = {str(video.source): k for k, video in enumerate(videos)}
     for path, heard in Store(index).descriptions(model.features, batch.fail):
@@ -179,7 +179,7 @@ def _judged(
     heard: "Description", model: "Model", threshold: float, with_times: bool
 ) -> "tuple[list[Event], Any]":
     """With the levels, for a picture."""
-    from pycasp_apps.events.timeline import timeline, whole
+    from pycasp_apps.events.classifier import timeline, whole
 
     return (timeline if with_times else whole)(model, heard, threshold), heard.levels
 

@@ -205,7 +205,7 @@ def _check_one_form(as_json: bool, as_m3u: bool) -> None:
 def _print(
     songs: "Sequence[Recommendation | Song]", columns: Sequence[str], as_json: bool, as_m3u: bool
 ) -> None:
-    from pycasp_apps.music.playlists import Entry, m3u
+    from pycasp_apps.music.library import Entry, m3u
 
     if as_m3u:
         click.echo(m3u(Entry(s.path, s.artist, s.title, s.seconds) for s in songs), nl=False)

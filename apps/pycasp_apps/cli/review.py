@@ -17,7 +17,7 @@ from pycasp_apps.cli.common import Command, tell
 from pycasp_apps.cli.companions import TranscriptFinder
 from pycasp_apps.cli.results import Results, check_places
 from pycasp_apps.common import extras
-from pycasp_apps.common.turn_files import turns_beside
+from pycasp_apps.common.turns import turns_beside
 
 if TYPE_CHECKING:
     from pycasp_apps.transcripts import Transcript
@@ -63,7 +63,7 @@ def review(
     from pycasp_apps.common import web
     from pycasp_apps.review import server
     from pycasp_apps.review.document import Document
-    from pycasp_apps.review.playback import Playback
+    from pycasp_apps.review.server import Playback
 
     files = [recording, *others]
     for file in files:

@@ -17,7 +17,7 @@ from pycasp_apps.cli.batch import Input, finish, mirrored, names_a_file, only_a_
 from pycasp_apps.cli.common import Command, aligned, emit, force_option, tell, warn
 from pycasp_apps.cli.companions import TranscriptFinder
 from pycasp_apps.cli.results import Results, check_places
-from pycasp_apps.common.turn_files import id_of, turn_files, turns_of
+from pycasp_apps.common.turns import id_of, turn_files, turns_of
 
 if TYPE_CHECKING:
     from pycasp_apps.diarization import Errors
@@ -239,7 +239,7 @@ def stats(paths: tuple[Path, ...], format: str, total: bool) -> None:
     begins while another person speaks, and goes on after they stop.
     """
     from pycasp_apps.diarization.statistics import Talk, talk_by_speaker
-    from pycasp_apps.verification.names import is_anonymous
+    from pycasp_apps.verification.verifier import is_anonymous
 
     talks = [
         (id, speaker, talk)

@@ -113,7 +113,7 @@ def enroll(
       pycasp verify enroll voices "Ann Lee" ann-1.wav ann-2.wav
       pycasp verify enroll voices episode.mp3 --rttm corrected.rttm
     """
-    from pycasp_apps.common.turn_files import turns_of
+    from pycasp_apps.common.turns import turns_of
     from pycasp_apps.verification import Speakers
 
     is_everyone = rttm is not None and not (paths or files_from or label)
@@ -242,10 +242,10 @@ def _decide(
     files = [file.path for file in find_inputs(paths, files_from)]
     is_one_file = len(paths) == 1 and files == list(paths) and files_from is None
 
-    from pycasp_apps.verification import names
+    from pycasp_apps.verification.verifier import NOBODY, among
 
     verifier, rows = open_verifier(store, method), []
-    claim = {} if name is None else {"name": names.among(name, verifier.voiceprints)}
+    claim = {} if name is None else {"name": among(name, verifier.voiceprints)}
     batch = start_batch(len(files), **running)
     for k, (speaker, score, bar) in batch.map(
         verifier.decide,
@@ -259,7 +259,7 @@ def _decide(
             found = {"accepted": speaker is not None, "speaker": speaker}
             rows.append({"path": str(files[k]), **found, "score": score, "threshold": bar})
         else:
-            answer = ("accept" if speaker else "reject") if claim else speaker or names.NOBODY
+            answer = ("accept" if speaker else "reject") if claim else speaker or NOBODY
             cells = [answer, f"{score:.2f}", f"{bar:.2f}", files[k]]
             emit(tabbed([cells[:3] if is_one_file else cells]))
     if as_json:

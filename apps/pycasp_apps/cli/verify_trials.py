@@ -20,7 +20,7 @@ from pycasp_apps.common import extras
 
 if TYPE_CHECKING:
     from pycasp_apps.common.batch import Batch
-    from pycasp_apps.verification.lists import Trial
+    from pycasp_apps.verification.evaluation import Trial
     from pycasp_apps.verification.verifier import Score, Verifier
 
 PICTURES = (".png", ".svg", ".pdf")
@@ -57,11 +57,11 @@ def evaluate(
         raise click.UsageError("Give either a STORE, or both --background and --enroll.")
     _check_plot(plot)
     from pycasp_apps.cli.results import Results, check_places
-    from pycasp_apps.verification import Speakers, detection, lists
+    from pycasp_apps.verification import Speakers, evaluation
 
-    recordings = lists.read_background(background) if background else []
-    enrolments = lists.read_enrolments(enroll) if enroll else {}
-    listed = lists.read_trials(trials, Speakers(store).enrolled() if store else enrolments)
+    recordings = evaluation.read_background(background) if background else []
+    enrolments = evaluation.read_enrolments(enroll) if enroll else {}
+    listed = evaluation.read_trials(trials, Speakers(store).enrolled() if store else enrolments)
     if len({trial.is_target for trial in listed}) < 2:
         raise ValueError(f"{trials} needs both target and nontarget trials, to give an error rate.")
     written = {name: path for name, path in [("--scores", scores), ("--plot", plot)] if path}
@@ -77,13 +77,13 @@ def evaluate(
     # A file that cannot be scored is rejected, as it would be in use.
     lowest = min((score.value for score in found if score), default=0) - 1
     values = [score.value if score else lowest for score in found]
-    tradeoff = detection.Tradeoff.of(values, [trial.is_target for trial in listed])
+    tradeoff = evaluation.Tradeoff.of(values, [trial.is_target for trial in listed])
     n_targets = sum(trial.is_target for trial in listed)
     counts = f"{n_targets} target and {len(listed) - n_targets} nontarget trials"
     click.echo(
         f"{'EER':<14}{tradeoff.equal_error_rate:7.2%}  of {counts}\n"
-        f"{'minDCF':<14}{tradeoff.min_dcf:7.4f}  normalised, with Cmiss {detection.MISS_COST}, "
-        f"Cfa {detection.FALSE_ACCEPT_COST} and Ptarget {detection.TARGET_PRIOR}"
+        f"{'minDCF':<14}{tradeoff.min_dcf:7.4f}  normalised, with Cmiss {evaluation.MISS_COST}, "
+        f"Cfa {evaluation.FALSE_ACCEPT_COST} and Ptarget {evaluation.TARGET_PRIOR}"
     )
     _print_errors(verifier, listed, found, false_accept)
     if scores is not None:
@@ -91,7 +91,7 @@ def evaluate(
             for trial, value in zip(listed, values, strict=True):
                 file.write(f"{trial.speaker} {trial.written} {value:.6f}\n".encode())
     if plot is not None:
-        from pycasp_apps.verification.det_plot import plot_det
+        from pycasp_apps.verification.plot import plot_det
 
         with results.writing(plot) as file:
             plot_det(file, plot.suffix[1:].lower(), tradeoff, f"{trials.name}: {counts}")
@@ -114,7 +114,7 @@ def calibrate(
     """
     if reset == (trials is not None):
         raise click.UsageError("Give either --trials LIST or --reset.")
-    from pycasp_apps.verification import Speakers, lists
+    from pycasp_apps.verification import Speakers, evaluation
     from pycasp_apps.verification.gallery import Gallery
     from pycasp_apps.verification.verifier import Calibration
 
@@ -122,7 +122,7 @@ def calibrate(
     if trials is None:
         gallery.set_calibration(Calibration())
         return
-    listed = lists.read_trials(trials, Speakers(store).enrolled())
+    listed = evaluation.read_trials(trials, Speakers(store).enrolled())
     Calibration.rank(sum(not trial.is_target for trial in listed), false_accept)
     verifier = gallery.everyone()
     found, batch = _score(verifier, listed)

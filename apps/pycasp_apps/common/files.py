@@ -3,12 +3,16 @@
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
 from pycasp import PyCASPWarning
-from pycasp.io import File, hdfs_files, is_file
+from pycasp.io import File, hdfs_files, is_file, one_word
+
+# JOINED from files.py:
+# Finding recordings in folders, and what else the applications need of files.
 
 # What lies beside recordings. Sound comes under too many endings to list those instead, and a
 # recording that is skipped in silence is worse than a stray file that is named in an error.
@@ -84,3 +88,24 @@ def _below(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
             yield from _below(path, ancestors | {real})
         elif may_be_media(path):
             yield path
+
+
+# JOINED from ids.py:
+# Names that fit RTTM, where each must be one word, and different things must keep apart.
+
+
+def recording_ids(files: Sequence[Path]) -> list[str]:
+    """A file's stem as one word or, if stems are equal, the part of its path that differs."""
+    namesakes = defaultdict(list)
+    for file in files:
+        namesakes[one_word(file.stem)].append(file.absolute().parent)
+    shared = {name: os.path.commonpath(folders) for name, folders in namesakes.items()}
+    ids: dict[str, None] = {}  # An ordered set.
+    for file in files:
+        name = one_word(file.stem)
+        if len(namesakes[name]) > 1:
+            name = one_word("_".join(file.absolute().relative_to(shared[name]).parts))
+        while name in ids:
+            name += "_"
+        ids[name] = None
+    return list(ids)

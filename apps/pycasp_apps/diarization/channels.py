@@ -11,26 +11,26 @@ from typing import NamedTuple
 import numpy as np
 
 from pycasp import Network, Turn
-from pycasp_apps.diarization.agglomeration import Doubles, Pieces, similarities
-from pycasp_apps.diarization.background import background_for, whitened
-from pycasp_apps.diarization.blocks import BLOCK_FRAMES, Blocks
-from pycasp_apps.diarization.clustering import separations
-from pycasp_apps.diarization.options import MIN_FRAMES_PER_SPEAKER, Options
-from pycasp_apps.diarization.recording import DIM
+from pycasp_apps.diarization.clustering import Doubles, Pieces, separations, similarities
+from pycasp_apps.diarization.recording import DIM, MIN_FRAMES_PER_SPEAKER, Options
+from pycasp_apps.diarization.speaker_models import BLOCK_FRAMES, Blocks, background_for, whitened
 from pycasp_apps.diarization.turns import turns_of_masks
 from pycasp_apps.speech.detector import given_speech
 from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES, embed_pieces, filter_banks
 from pycasp_apps.speech.frames import (
     HOP,
     RATE,
+    Mask,
     Samples,
     Source,
+    bridged,
     cepstra_of,
+    filled,
     frames_in,
     log_spectra,
+    runs,
     seconds,
 )
-from pycasp_apps.speech.masks import Mask, bridged, filled, runs
 from pycasp_apps.speech.microphones import Separation, spooled
 
 Method = Callable[[Source, int | None, Options], list[Turn]]

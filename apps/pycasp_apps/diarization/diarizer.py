@@ -12,13 +12,12 @@ from typing import Any
 
 from pycasp import Turn
 from pycasp.io import Clock, File, is_file, is_hdfs, watched_clock
-from pycasp_apps.common.clock import with_clock
 from pycasp_apps.common.files import files_in
 from pycasp_apps.common.pretrained import SEGMENTATION, SPEAKER, load, load_if_possible
+from pycasp_apps.common.turns import with_clock
 from pycasp_apps.diarization import hmm, neural, thesis
 from pycasp_apps.diarization.channels import Method, diarize as diarize_separately
-from pycasp_apps.diarization.options import Models, Options
-from pycasp_apps.diarization.recording import Regions, features_in, spans_of
+from pycasp_apps.diarization.recording import Models, Options, Regions, features_in, spans_of
 from pycasp_apps.speech import microphones
 from pycasp_apps.speech.frames import RATE, Decoding, Samples, Source, checked
 

@@ -3,27 +3,72 @@
 import contextlib
 import math
 import os
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 import pycasp
-from pycasp_apps.diarization.options import Options, Spans
+from pycasp import Network, PyCASPWarning
 from pycasp_apps.speech.detector import Speech, detect_speech, given_speech
 from pycasp_apps.speech.frames import (
     HOP_SECONDS,
     N_FILTERS,
     FilterBanks,
     Frames,
+    Mask,
     Source,
     cepstra_of,
     frames_in,
     log_spectra,
 )
-from pycasp_apps.speech.masks import Mask
+
+# JOINED from options.py:
+# What every method of diarization is given besides the recording.
+
+Spans = list[tuple[float, float]]
+
+MIN_FRAMES_PER_SPEAKER = 50
+
+
+class Models(NamedTuple):
+    """The networks that `diarize` runs. None stands for one that could not be had."""
+
+    segmentation: Network | None
+    speaker: Network | None
+
+
+class Options(NamedTuple):
+    """The arguments of `diarize`, checked."""
+
+    min_speakers: int = 1
+    max_speakers: int = sys.maxsize
+    speech: Spans | None = None
+    models: Models = Models(None, None)
+    clusters: int | None = None
+    components: int | None = None
+    dim: int | None = None
+    progress: bool = False
+    begin: Callable[[str], None] = lambda step: None
+    """It is told of each step after the reading."""
+
+    def feasible(self, n_frames: int) -> "Options":
+        """With no more speakers asked for than so many frames of speech can show."""
+        if (room := max(n_frames // MIN_FRAMES_PER_SPEAKER, 1)) < self.min_speakers:
+            warnings.warn(
+                f"{n_frames * HOP_SECONDS:.1f} s of speech is too little to tell "
+                f"{self.min_speakers} speakers apart, so the result has {room}.",
+                PyCASPWarning,
+                stacklevel=4,
+            )
+        return self._replace(min_speakers=min(self.min_speakers, room))
+
+
+# JOINED from recording.py:
+# What is diarized: the frames of some audio or of a feature file, and where its speech is.
 
 Regions = Iterable[tuple[float, float] | pycasp.Turn]
 

@@ -13,13 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import GMM, Turn, gmm, resident
-from pycasp_apps.common.vectors import n_distinct
-from pycasp_apps.diarization.blocks import Labels
-from pycasp_apps.diarization.options import MIN_FRAMES_PER_SPEAKER, Options
-from pycasp_apps.diarization.recording import SpeechFeatures
+from pycasp_apps.common.numerics import n_distinct
+from pycasp_apps.diarization.recording import MIN_FRAMES_PER_SPEAKER, Options, SpeechFeatures
+from pycasp_apps.diarization.speaker_models import Labels
 from pycasp_apps.diarization.turns import turns_by
-from pycasp_apps.speech.frames import Frames, Source
-from pycasp_apps.speech.masks import Intervals, runs
+from pycasp_apps.speech.frames import Frames, Intervals, Source, runs
 
 CLUSTERS, COMPONENTS, PAIRS_AT_ONCE = 16, 5, 3  # From the thesis.
 

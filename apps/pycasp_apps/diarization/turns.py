@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from pycasp import Turn
-from pycasp_apps.diarization.blocks import Labels
-from pycasp_apps.diarization.options import Options
-from pycasp_apps.diarization.recording import SpeechFeatures
+from pycasp_apps.diarization.recording import Options, SpeechFeatures
+from pycasp_apps.diarization.speaker_models import Labels
 from pycasp_apps.speech.detector import Speech
-from pycasp_apps.speech.frames import seconds
-from pycasp_apps.speech.masks import Mask, bridged, runs
+from pycasp_apps.speech.frames import Mask, bridged, runs, seconds
 
 NOBODY = -1
 # People hear a pause this long as part of a turn, if the same voice goes on after it.

@@ -1,6 +1,9 @@
 """The public class for trained events."""
 
+import contextlib
 import os
+import sqlite3
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -9,15 +12,111 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp import PyCASPWarning
+from pycasp import SVM, PyCASPWarning, single_threaded_blas
+from pycasp.io import replacing
 from pycasp_apps.common.batch import Batch
-from pycasp_apps.events import model_file, timeline, training
-from pycasp_apps.events.classifier import Model
-from pycasp_apps.events.description import SILENCE, Description, Features, samples_of
+from pycasp_apps.common.database import Arrays, Format, column, pack, unpack, version_of
+from pycasp_apps.events import classifier, training
+from pycasp_apps.events.augmentation import negatives
+from pycasp_apps.events.classifier import (
+    USUAL_SIGMOID,
+    Calibration,
+    Classifier,
+    Event,
+    Model,
+    Perceptron,
+)
+from pycasp_apps.events.features import SILENCE, WHOLE, Description, Features, samples_of
 from pycasp_apps.events.index import Index
 from pycasp_apps.events.labels import read_labels
-from pycasp_apps.events.timeline import Event
 from pycasp_apps.speech.frames import Source
+
+# JOINED from model_file.py:
+# A trained model's SQLite file.
+
+FORMAT = Format(
+    "event model",
+    "pycasp events train",
+    b"PCem",
+    version=3,
+    schema="CREATE TABLE model (arrays BLOB NOT NULL, network BLOB);",
+    extractor="textures-1, foreground-1",
+    extractor_in_1="textures-1",
+    migrations={},  # A model is never changed, only replaced.
+)
+_ARRAYS_IN_1 = "labels", "confusion", "n_folds", "centre", "unit", "support_codes"
+
+
+def check_destination(path: Path) -> None:
+    """A model may replace an earlier one, and nothing else."""
+    if path.is_file():
+        with contextlib.suppress(ValueError), FORMAT.transaction(path):
+            return
+    if path.exists():
+        raise FileExistsError(
+            f"{path} already exists, and is not an event model that can be replaced. Choose "
+            "another name, or delete it yourself."
+        )
+    FORMAT.check_vacant(path)
+
+
+def save(model: Model, path: Path) -> None:
+    check_destination(path)
+    arrays = {"labels": model.labels, "confusion": model.confusion, "n_folds": model.n_folds}
+    arrays |= model.calibration._asdict()
+    for name, perceptron in model.classifier._asdict().items():
+        arrays |= {f"{name}_{field}": array for field, array in perceptron._asdict().items()}
+    with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
+        with FORMAT.creation(draft := Path(folder, "model")) as database:
+            database.execute(
+                "INSERT INTO model VALUES (?, ?)", [pack(arrays), model.features.network]
+            )
+        with replacing(path) as file:
+            file.write(draft.read_bytes())
+
+
+def load(path: Path) -> Model:
+    with FORMAT.transaction(path) as database:
+        arrays = unpack(column(database, "SELECT arrays FROM model")[0], _ARRAYS_IN_1)
+        if version_of(database) < 3:
+            features, parts = (
+                Features(),
+                _from_svm(column(database, "SELECT svm FROM model")[0], arrays),
+            )
+        else:
+            features = Features(column(database, "SELECT network FROM model")[0])
+            each = (arrays.record(Perceptron, f"{name}_") for name in Classifier._fields)
+            parts = Classifier._make(each), arrays.record(Calibration)
+        labels = tuple(arrays["labels"].tolist())
+        return Model(labels, features, *parts, arrays["confusion"], int(arrays["n_folds"]))
+
+
+def _from_svm(saved: bytes, arrays: Arrays) -> tuple[Classifier, Calibration]:
+    """Formats 1 and 2 held an SVM. Its support vectors are labelled textures, so they can be
+    learned again beside sound that is no event. They say nothing of a foreground."""
+    with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
+        (machine := Path(folder, "svm")).write_bytes(saved)
+        try:
+            rows = SVM.load(machine).get_support_vectors() * arrays["unit"] + arrays["centre"]
+        except ValueError as error:
+            raise sqlite3.DatabaseError("its SVM cannot be read") from error
+    is_own = arrays["support_codes"][:, None] == np.arange(len(arrays["labels"]))
+    against = negatives(None)
+    emphasis = np.zeros_like(against.centre)
+    emphasis[WHOLE] = 1
+    whole = against._replace(pieces=against.pieces[..., WHOLE])
+    is_like = training.likeness([[rows[own]] for own in is_own.T], whole)
+    others, targets = training.as_rows(against, is_like)
+    rows = np.pad(rows, [(0, 0), (0, len(emphasis) - rows.shape[1])]).astype(np.float16)
+    with single_threaded_blas():
+        one = Perceptron.train(np.vstack([rows, others]), np.vstack([is_own, targets]), emphasis)
+    return Classifier(one, one), Calibration(
+        USUAL_SIGMOID, np.zeros(1), np.sort(one.odds(rows)[is_own]).astype(float)
+    )
+
+
+# JOINED from detector.py:
+# The public class for trained events.
 
 PathLike = str | os.PathLike[str]
 Judge = Callable[[Model, Description, float], list[Event]]
@@ -58,11 +157,11 @@ class Detector:
 
     @classmethod
     def load(cls, path: PathLike) -> "Detector":
-        return cls(model_file.load(Path(path)))
+        return cls(load(Path(path)))
 
     def save(self, path: PathLike) -> None:
         """It replaces an earlier model, and no other file."""
-        model_file.save(self._model, Path(path))
+        save(self._model, Path(path))
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -89,14 +188,14 @@ class Detector:
     ) -> list[Event]:
         """Each label that occurs anywhere, the likeliest first, or else just "none"."""
         threshold = self._model.calibration.threshold(miss_rate)
-        return timeline.whole(self._model, hear(source, rate, self._model.features), threshold)
+        return classifier.whole(self._model, hear(source, rate, self._model.features), threshold)
 
     def timeline(
         self, source: Source, *, rate: int | None = None, miss_rate: float | None = None
     ) -> list[Event]:
         """The events, in order of time. They may overlap."""
         threshold = self._model.calibration.threshold(miss_rate)
-        return timeline.timeline(self._model, hear(source, rate, self._model.features), threshold)
+        return classifier.timeline(self._model, hear(source, rate, self._model.features), threshold)
 
     def timelines(self, index: Index, *, miss_rate: float | None = None) -> dict[str, list[Event]]:
         """That of each video in an index, by its path. Nothing is decoded."""
@@ -104,7 +203,7 @@ class Detector:
             raise TypeError("index must be an Index, as in Index('videos.db').")
         model, threshold = self._model, self._model.calibration.threshold(miss_rate)
         videos = index._store.descriptions(model.features, Batch().fail)
-        return {path: timeline.timeline(model, heard, threshold) for path, heard in videos}
+        return {path: classifier.timeline(model, heard, threshold) for path, heard in videos}
 
 
 def hear(source: Source, rate: int | None, features: Features) -> Description:

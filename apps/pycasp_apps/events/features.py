@@ -6,17 +6,43 @@ the rates and scales of modulation follow Chi, Ru and Shamma (2005). Stored inde
 these numbers, so a change here needs a new version of both formats.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy import fft
 from scipy.fft import rfft
 from scipy.ndimage import uniform_filter1d
 
 import pycasp
 from pycasp import single_threaded_blas
-from pycasp_apps.speech.frames import HOP_SECONDS, RATE, Frames, Samples, dct_matrix
+from pycasp_apps.speech import detector
+from pycasp_apps.speech.detector import CONTEXT, STEP
+from pycasp_apps.speech.frames import (
+    HOP,
+    HOP_SECONDS,
+    RATE,
+    Frames,
+    Samples,
+    Source,
+    at_16_khz,
+    dct_matrix,
+)
+
+# JOINED from features.py:
+# From a recording to band powers, and to the textures of those.
+#
+# A texture is statistics of 1.28 s of the spectrum, and of how that moves. None depends on the
+# volume. The moments and correlations of band envelopes follow McDermott and Simoncelli (2011), and
+# the rates and scales of modulation follow Chi, Ru and Shamma (2005). Stored indexes and models
+# hold these numbers, so a change here needs a new version of both formats.
 
 WINDOW_SECONDS = 0.025
 N_BANDS = 64
@@ -26,16 +52,21 @@ _CENTRES = 700 * (np.geomspace(1 + 20 / 700, 1 + RATE / 2 / 700, N_BANDS + 2)[1:
 _EMPHASIS = np.abs(1 - 0.97 * np.exp(2j * np.pi * _CENTRES / RATE)) ** 2
 TO_MEAN_SQUARE = (1 / (256 * (np.hamming(400) ** 2).sum() * _EMPHASIS)).astype(np.float32)
 
-WINDOW, STEP = 128, 64  # Frames.
+# JOINED: `STEP` clashed and was renamed by a tool; name it well, or merge the two.
+WINDOW, STEP_FEATURES = 128, 64  # Frames.
 N_FEATURES = 273
 
 Starts = NDArray[np.int64]
 """The first frame of each window."""
 
-_RANGE = 1e-5  # 50 dB under a window's loudest frame, a codec's noise and true silence are alike.
+# JOINED: `_RANGE` clashed and was renamed by a tool; name it well, or merge the two.
+_RANGE_FEATURES = (
+    1e-5  # 50 dB under a window's loudest frame, a codec's noise and true silence are alike.
+)
 _SMOOTHED_FRAMES = 5
 _N_CEPSTRA, _N_ENVELOPE_CEPSTRA = 20, 12
-_WINDOWS_AT_ONCE = 8  # Few enough to stay in the cache.
+# JOINED: `_WINDOWS_AT_ONCE` clashed and was renamed by a tool; name it well, or merge the two.
+_WINDOWS_AT_ONCE_FEATURES = 8  # Few enough to stay in the cache.
 
 
 def powers(samples: Samples) -> Frames:
@@ -76,7 +107,7 @@ _TAPER = np.sqrt(np.hanning(WINDOW + 2)[1:-1, None]).astype(np.float32)
 def windows_over(n_frames: int) -> Starts:
     """Windows from one end of these frames to the other or, if they are few, all around them."""
     first, last = sorted([0, n_frames - WINDOW])
-    return np.linspace(first, last, math.ceil((last - first) / STEP) + 1).astype(np.int64)
+    return np.linspace(first, last, math.ceil((last - first) / STEP_FEATURES) + 1).astype(np.int64)
 
 
 def in_windows(values: Frames, starts: Starts) -> Frames:
@@ -87,13 +118,13 @@ def in_windows(values: Frames, starts: Starts) -> Frames:
 def textures(power: Frames, starts: Starts) -> Frames:
     """(windows, 273). Beyond either end of the recording there is silence."""
     rows = np.empty((len(starts), N_FEATURES), np.float32)
-    for first in range(0, len(starts), _WINDOWS_AT_ONCE):
-        frames = starts[first : first + _WINDOWS_AT_ONCE, None] + np.arange(WINDOW)
+    for first in range(0, len(starts), _WINDOWS_AT_ONCE_FEATURES):
+        frames = starts[first : first + _WINDOWS_AT_ONCE_FEATURES, None] + np.arange(WINDOW)
         windows = power.take(frames, axis=0, mode="clip")
         windows[(frames < 0) | (frames >= len(power))] = 0
         with single_threaded_blas():
             parts = [part.reshape(len(windows), -1) for part in _statistics(windows)]
-        rows[first : first + _WINDOWS_AT_ONCE] = np.hstack(parts)
+        rows[first : first + _WINDOWS_AT_ONCE_FEATURES] = np.hstack(parts)
     return rows
 
 
@@ -101,7 +132,7 @@ def _statistics(power: Frames) -> Sequence[Frames]:
     """Of (windows, frames, bands). A constant in a logarithm is about the least that matters."""
     loudness = power @ np.ones((N_BANDS, 1), np.float32) + 1e-20
     shares = (loudness / loudness.sum(axis=1, keepdims=True)).swapaxes(1, 2)
-    spectra = np.log(power / loudness.max(axis=1, keepdims=True) + _RANGE / N_BANDS)
+    spectra = np.log(power / loudness.max(axis=1, keepdims=True) + _RANGE_FEATURES / N_BANDS)
     cepstra = spectra @ _TO_CEPSTRA[:, :_N_CEPSTRA]
     envelope = cepstra[..., :_N_ENVELOPE_CEPSTRA] @ _TO_CEPSTRA[:, :_N_ENVELOPE_CEPSTRA].T
     changes = spectra - _mean(spectra)
@@ -166,3 +197,244 @@ def _mean(values: Frames) -> Frames:
 
 def _deviation(values: Frames) -> Frames:
     return np.sqrt(_mean(np.square(values - _mean(values))))
+
+
+# JOINED from details.py:
+# What mel bands of 25 ms are too coarse to show: steady pitches, crackle, and a regular beat.
+#
+# The first tell music from machines, the second rain from hiss, and the third a rotor from either.
+# Stored indexes and models hold these numbers, as they do textures.
+
+N_DETAILS = 42
+
+_LENGTH, _STRIDE = 2048, 8  # A long frame's samples, and the short frames from one to the next.
+_EDGES = np.array([4, 32, 90, 230, 480])  # Of regions, in bins of 7.8 Hz.
+_ENVELOPE_BINS, _PEAK, _RANGE = 17, 1.0, 1e-5
+_LAGS = 1, 2, 4, 8
+_SEMITONES = np.exp(24j * np.pi * np.log2(np.arange(_EDGES[-1]).clip(1))).astype(np.complex64)
+_BLOCK = 16  # Samples.
+_BEATS = slice(3, 14), slice(14, 64)  # Lags in frames: a rotor's, and those of steps or barks.
+_BEAT_BANDS = np.eye(4, dtype=np.float32).repeat(N_BANDS // 4, axis=0)[:, :3]
+_WINDOWS_AT_ONCE = 48  # Few enough to stay in the cache.
+
+
+def details(samples: Samples, power: Frames, starts: Starts) -> Frames:
+    """(windows, 42). `power` is that of the samples' mel bands."""
+    rows = []
+    for own in np.split(starts, range(_WINDOWS_AT_ONCE, len(starts), _WINDOWS_AT_ONCE)):
+        first, stop = max(own[0] // _STRIDE - 2 * _LAGS[-1], 0) * _STRIDE, own[-1] + 2 * WINDOW
+        rows.append(_details(samples[first * HOP : stop * HOP], power[first:stop], own - first))
+    return np.vstack(rows)
+
+
+def _details(samples: Samples, power: Frames, starts: Starts) -> Frames:
+    length = (len(power) + _STRIDE) * HOP
+    padded = np.pad(samples, (_LENGTH // 2, length - len(samples) + _LENGTH))
+    parts = [_pitches(padded, starts), _crackle(padded[_LENGTH // 2 :][: length + 1], starts)]
+    return np.hstack([*parts, _beat(power, starts)], dtype=np.float32)
+
+
+def _pitches(padded: Samples, starts: Starts) -> Frames:
+    """For each region: how peaked it is, how long the peaks stay, and how well they fit a scale."""
+    window, hop = _LENGTH / RATE, _STRIDE * HOP / RATE
+    power = pycasp.spectrogram(padded, RATE, window_seconds=window, hop_seconds=hop)[
+        :, : _EDGES[-1]
+    ]
+    logs = np.log(power + _RANGE * power.max(axis=1, keepdims=True) + 1e-20)
+    ripples = logs - uniform_filter1d(logs, _ENVELOPE_BINS)
+    peaks = (ripples - _PEAK).clip(0)
+    frames = (starts[:, None] // _STRIDE + np.arange(WINDOW // _STRIDE)).clip(0, len(power) - 1)
+    loudness = np.sqrt(power.sum(axis=1))[frames] + 1e-12
+    shares = (loudness / loudness.sum(axis=1, keepdims=True))[:, None]
+
+    def mean(values: Frames) -> Frames:
+        by_region = np.add.reduceat(values, _EDGES[:-1], axis=1) / np.diff(_EDGES)
+        return np.asarray((shares @ by_region[frames])[:, 0])
+
+    spread, height = mean(ripples * ripples) + 0.05, mean(peaks) + 0.005
+    lasting = (mean(ripples * np.roll(ripples, lag, axis=0)) / spread for lag in _LAGS)
+    in_tune = abs(mean(peaks * _SEMITONES)) / height
+    return np.hstack([np.log(spread), np.log(height), *lasting, np.sqrt(in_tune)])
+
+
+def _crackle(samples: Samples, starts: Starts) -> Frames:
+    """How unevenly the power is spread over the milliseconds of a frame, in low and high sound."""
+    columns = []
+    for band in (samples[1:] + samples[:-1], samples[1:] - samples[:-1]):
+        blocks = band.reshape(-1, HOP // _BLOCK, _BLOCK)
+        energies = np.einsum("fbs,fbs->fb", blocks, blocks) + 1e-16
+        shares = energies / energies.sum(axis=1, keepdims=True)
+        unevenness = np.sort(in_windows(np.einsum("fb,fb->f", shares, shares), starts), axis=1)
+        columns.append(np.log(unevenness[:, [WINDOW // 4, 3 * WINDOW // 4, -6, -2]]))
+    return np.hstack(columns)
+
+
+def _beat(power: Frames, starts: Starts) -> Frames:
+    """How nearly the rises of each of three regions repeat."""
+    rises = np.diff(np.log(power @ _BEAT_BANDS), axis=0).T.clip(-2, 2)
+    spectra = fft.rfft([in_windows(region, starts) for region in rises], 2 * WINDOW)
+    products = fft.irfft(np.square(abs(spectra)))
+    return np.vstack(
+        [products[..., lags].max(axis=2) / (products[..., 0] + 1) for lags in _BEATS]
+    ).T
+
+
+# JOINED from foreground.py:
+# What is left of a soundtrack without its speech and its music.
+#
+# A network of the speech detector's design, but wider, gives the share of each band's power that is
+# neither: a ratio mask (Wang, Narayanan and Wang, 2014). `training/` makes its weights. Stored
+# indexes and models depend on them, so new weights need a new version of both formats.
+
+KEPT = 1e-4
+"""This share of everything stays. Any less would only be the network's noise."""
+
+
+def foreground(power: Frames) -> Frames:
+    """The band powers of (N, 64) band powers' foreground."""
+    left = np.empty_like(power)
+
+    def fill(frames: slice, steps: Frames, _: Frames) -> None:
+        log_odds = odds(detector.weights_in("pycasp_apps.events.foreground"), steps)[
+            : len(left[frames])
+        ]
+        shares = (1 + KEPT) / 2 + (1 - KEPT) / 2 * np.tanh(log_odds / 2)
+        np.multiply(power[frames], shares, out=left[frames])
+
+    detector.in_stretches(np.log(power), fill)
+    return left
+
+
+def odds(weights: Mapping[str, Any], steps: Any) -> Any:
+    """(S, 4 x 64) -> (4 (S - 2 CONTEXT), 64): the log-odds of the foreground in each band.
+
+    The first of a step's outputs say how fast each band's odds fall as it gets louder. So the
+    network need not carry a voice's every harmonic through its layers to fill in what lies under.
+    """
+    n_bands = steps.shape[1] // STEP
+    outputs = detector.forward(weights, steps).reshape(-1, 1 + STEP, n_bands)
+    spectra = steps[CONTEXT:-CONTEXT].reshape(-1, STEP, n_bands)
+    return (outputs[:, 1:] - outputs[:, :1] * spectra).reshape(-1, n_bands)
+
+
+# JOINED from description.py:
+# All that is kept of a recording: features for each window, and two levels for each frame.
+#
+# Detection and search work from this alone, so they give the same from an index as from the file.
+
+MIN_SECONDS, RELIABLE_SECONDS = 0.5, 1.0
+SILENCE = -90  # Decibels from full scale. The last of sixteen bits is at -96.
+
+WHOLE, FOREGROUND = slice(N_FEATURES), slice(N_FEATURES, 2 * N_FEATURES)
+DETAILS, SHARES = slice(2 * N_FEATURES, -2), slice(-2, None)
+"""A row is the texture of the whole sound, that of its foreground and the details, or else a
+network's output. It ends with the foreground's share of its power and of its peak, in bels."""
+
+
+class SilentError(ValueError):
+    """There is nothing to hear, or too little of it."""
+
+
+class Description(NamedTuple):
+    rows: NDArray[np.float16]
+    levels: NDArray[np.int8]
+    """In decibels from full scale."""
+    foreground: NDArray[np.int8]
+    """The levels without speech and music."""
+
+    @property
+    def starts(self) -> Starts:
+        return windows_over(len(self.levels))
+
+    @property
+    def peaks(self) -> Frames:
+        """Of the foreground, in each window."""
+        return np.asarray(in_windows(self.foreground.astype(np.float32), self.starts).max(axis=1))
+
+
+class Features(NamedTuple):
+    """Makes descriptions."""
+
+    network: bytes | None = None
+    """An ONNX file, to use in place of textures."""
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str] | None) -> "Features":
+        """A network is tried at once, so that what is wrong with it is said before any work."""
+        if path is None:
+            return cls()
+        _embed(pycasp.Network(path), np.zeros(RATE, np.float32), np.arange(2), str(path))
+        return cls(Path(path).read_bytes())
+
+    def describe(self, samples: Samples) -> Description:
+        left = foreground(power := powers(samples))
+        starts, whole, own = windows_over(len(power)), levels(power), levels(left)
+        if self.network is None:
+            parts = [
+                textures(power, starts),
+                textures(left, starts),
+                details(samples, power, starts),
+            ]
+        else:
+            parts = [_embed(_loaded(self.network), samples, starts, "The network")]
+        part, every = (10 ** (in_windows(each, starts) / 10) for each in (own, whole))
+        shares = [part.sum(axis=1) / every.sum(axis=1), part.max(axis=1) / every.max(axis=1)]
+        rows = np.column_stack([*parts, *np.log10(shares)]).astype(np.float16)
+        return Description(
+            rows, *(each.round().clip(max=127).astype(np.int8) for each in (whole, own))
+        )
+
+
+def foreground_shares(rows: NDArray[np.float16]) -> Frames:
+    """From 0 to 1."""
+    return np.asarray(10 ** rows[:, SHARES][:, 0].astype(np.float32))
+
+
+def samples_of(source: Source, rate: int | None) -> Samples:
+    """At 16 kHz, and enough to judge."""
+    sound = at_16_khz(source, rate)
+    samples = sound if isinstance(sound, np.ndarray) else pycasp.load_audio(sound, RATE)
+    if (length := round(len(samples) / RATE, 2)) < MIN_SECONDS:
+        raise SilentError(
+            f"Its sound lasts only {length:g} s, and {MIN_SECONDS} s are needed. Use a longer clip."
+        )
+    if length < RELIABLE_SECONDS:
+        message = f"Its sound lasts only {length:g} s, so the result is unreliable."
+        warnings.warn(message, pycasp.PyCASPWarning, stacklevel=2)
+    return samples
+
+
+def check_audible(decibels: Frames | NDArray[np.int8]) -> None:
+    if decibels.max() < SILENCE:
+        raise SilentError("It is silent.")
+
+
+@functools.lru_cache(maxsize=1)
+def _loaded(content: bytes) -> pycasp.Network:
+    with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
+        (path := Path(folder, "features.onnx")).write_bytes(content)
+        return pycasp.Network(path)
+
+
+def _embed(network: pycasp.Network, samples: Samples, starts: Starts, name: str) -> Frames:
+    """(windows, D). Each window's samples are brought to one peak, so that no level matters."""
+    takes, gives = list(network.inputs.values()), list(network.outputs.values())
+    if [len(shape) for shape in takes] != [2] or len(gives[0]) not in (2, 3):
+        raise ValueError(
+            f"{name} takes {network.inputs} and gives {network.outputs}. To make features, it must "
+            "take (batch, samples) at 16 kHz, and first give (batch, features) or (batch, frames, "
+            "features)."
+        )
+    length = takes[0][1] or WINDOW * HOP
+    middles = (starts + WINDOW // 2) * HOP + round((WINDOW_SECONDS - HOP_SECONDS) * RATE / 2)
+
+    def window(first: int) -> Samples:
+        own = np.pad(samples[max(first, 0) : first + length], (max(-first, 0), length))[:length]
+        return np.asarray(own * (0.5 / max(abs(own).max(), 1e-9)))
+
+    outputs = network.map_rows(map(window, (middles - length // 2).tolist()))
+    firsts = (each[0] if isinstance(each, tuple) else each for each in outputs)
+    rows = np.array([np.atleast_2d(each).mean(axis=0) for each in firsts], np.float32)
+    if not (abs(rows) <= np.finfo(np.float16).max).all():
+        raise ValueError(f"{name} gives NaN, or values beyond 65,504. Put a floor under its logs.")
+    return rows

@@ -21,8 +21,8 @@ from pycasp.io import (
     read_text,
     seconds_in,
 )
-from pycasp_apps.common import turn_files
 from pycasp_apps.common.files import may_be_media, media_files
+from pycasp_apps.common.turns import any_turn_files
 from pycasp_apps.events.classifier import NONE
 
 Missing = Callable[[Path, Exception], None]
@@ -147,7 +147,7 @@ def _fold(written: str) -> str:
 
 def _in_folder(folder: Path) -> Iterator[Written]:
     """Its files of turns label their recordings, and a subfolder's name labels the rest in it."""
-    files = turn_files.any_turn_files(folder)
+    files = any_turn_files(folder)
     timed = [each for file, own in files.items() for each in _in_turns(file, own)]
     yield from timed
     # A recording whose file of turns is empty has been listened to, and has no events.

@@ -9,9 +9,8 @@ from matplotlib.figure import Figure
 
 from pycasp import Turn
 from pycasp_apps.diarization import plot
-from pycasp_apps.events.classifier import Doubles
+from pycasp_apps.events.classifier import Doubles, Event
 from pycasp_apps.events.features import seconds
-from pycasp_apps.events.timeline import Event
 from pycasp_apps.speech.frames import HOP_SECONDS
 
 RANGE_DECIBELS = 50

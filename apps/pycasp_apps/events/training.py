@@ -4,24 +4,140 @@ import itertools
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from pycasp import PyCASPWarning
 from pycasp_apps.common.batch import Batch
-from pycasp_apps.common.threads import in_threads
-from pycasp_apps.events import examples, timeline
-from pycasp_apps.events.augmentation import RECIPES
-from pycasp_apps.events.classifier import NONE, Calibration, Classifier, Model
-from pycasp_apps.events.description import Features
-from pycasp_apps.events.examples import Sample, Task
-from pycasp_apps.events.labels import Clip
-from pycasp_apps.events.negatives import N_WINDOWS, Negatives, negatives
-from pycasp_apps.events.perceptron import Rows
-from pycasp_apps.speech.frames import RATE, Frames, Samples
-from pycasp_apps.speech.masks import Mask
+from pycasp_apps.common.numerics import in_threads
+from pycasp_apps.events import augmentation, classifier
+from pycasp_apps.events.augmentation import N_WINDOWS, RECIPES, Negatives, Recipe, negatives
+from pycasp_apps.events.classifier import (
+    NONE,
+    Calibration,
+    Classifier,
+    Model,
+    Rows,
+    candidates,
+    faintness,
+)
+from pycasp_apps.events.features import (
+    RELIABLE_SECONDS,
+    WINDOW,
+    Description,
+    Features,
+    check_audible,
+    in_windows,
+    levels,
+    powers,
+    samples_of,
+)
+from pycasp_apps.events.labels import Clip, Span
+from pycasp_apps.speech.frames import RATE, Frames, Mask, Samples
+
+# JOINED from examples.py:
+# What a model learns from: the windows of each clip and of its copies, and what is in them.
+
+Levels = NDArray[np.float32] | NDArray[np.int8]
+
+MAX_SECONDS = 20  # Of one clip, so that a long one cannot outweigh the others.
+_PIECES = 5  # Of a longer one.
+_SALIENT_DB = 17  # A window that is further under the clip's loudest holds an echo or a pause.
+_ABSENT_DB = 40
+_RIM = WINDOW // 10
+
+
+class Sample(NamedTuple):
+    """A clip as it is, or one copy of it."""
+
+    heard: Description
+    has_event: Mask
+    """For each window."""
+    lacks_event: Mask
+    """A window may be neither, if it has only the event's echo."""
+    has_other: Mask
+    """Whether the sound that it was put under is there."""
+    under: str
+
+
+class Task(NamedTuple):
+    clip: Samples
+    other: Samples | None
+    """A clip of another label, to overlap it with."""
+    n_copies: int
+
+
+def cut(recording: tuple[Path, Sequence[Span | None]]) -> list[Samples | ValueError]:
+    """Each of its clips, or what is wrong with it. It is decoded once for all."""
+    path, spans = recording
+    samples, clips = samples_of(path, None), list[Samples | ValueError]()
+    for span in spans:
+        try:
+            clip = _shortened(samples if span is None else _part(samples, span))
+            check_audible(levels(powers(clip)))
+        except ValueError as error:
+            clips.append(error)
+        else:
+            clips.append(clip)
+    return clips
+
+
+def _part(samples: Samples, span: Span) -> Samples:
+    if span.start * RATE >= len(samples):
+        raise ValueError(
+            f"It ends at {len(samples) / RATE:.1f} s, before the clip at {span.start:g} s. "
+            "Times are in seconds."
+        )
+    # A click is taken with what is around it.
+    spare = max(RELIABLE_SECONDS - (span.end - span.start), 0) / 2
+    return samples[round(max(span.start - spare, 0) * RATE) : round((span.end + spare) * RATE)]
+
+
+def _shortened(clip: Samples) -> Samples:
+    """The loudest few seconds of each fifth of a long one."""
+    if len(clip) <= MAX_SECONDS * RATE:
+        return clip.copy()
+    pieces, length = [], MAX_SECONDS * RATE // _PIECES
+    for part in np.array_split(clip, _PIECES):
+        pieces.append(
+            part[min(max(abs(part).argmax() - length // 2, 0), len(part) - length) :][:length]
+        )
+    return np.concatenate(pieces)
+
+
+def samples_for(tasks: Sequence[Task], *, features: Features) -> list[list[Sample]]:
+    return in_threads(lambda task: _samples(task, features), tasks)
+
+
+def _samples(task: Task, features: Features) -> list[Sample]:
+    """The clip's own first. It seeds the rest, so its name and place in the list change nothing."""
+    rng = np.random.default_rng(xxhash.xxh3_64_intdigest(task.clip.data))
+    samples = [_sample(heard := features.describe(task.clip), heard.levels, heard.levels, "")]
+    for k in rng.integers(len(RECIPES)) + np.arange(task.n_copies):
+        recipe = RECIPES[k % len(RECIPES)]
+        other = task.other if recipe.under == "event" else None
+        recipe = Recipe() if recipe.under == "event" and other is None else recipe
+        mixture, *parts = augmentation.copy(task.clip, recipe, rng, other)
+        event, other_levels = (levels(powers(part)) for part in parts)
+        samples.append(_sample(features.describe(mixture), event, other_levels, recipe.under))
+    return samples
+
+
+def _sample(heard: Description, event: Levels, other: Levels, under: str) -> Sample:
+    own, others = (in_windows(x - np.float32(x.max()), heard.starts) for x in (event, other))
+    has_event, has_other = (each[:, _RIM:-_RIM].max(axis=1) for each in (own, others))
+    is_salient = has_event >= min(-_SALIENT_DB, has_event.max())
+    return Sample(
+        heard, is_salient, own.max(axis=1) < -_ABSENT_DB, has_other >= -_SALIENT_DB, under
+    )
+
+
+# JOINED from training.py:
+# From labelled clips to a model. One cross-validation both measures it and calibrates it.
 
 Codes = NDArray[np.int64]
 """Places in a list of labels, or of folds."""
@@ -71,7 +187,7 @@ def train(clips: Sequence[Clip], features: Features, batch: Batch) -> Model:
     ]
     firsts = range(0, len(tasks), _CLIPS_AT_ONCE)
     paths, groups = [clips[k].path for k in firsts], [tasks[k : k + _CLIPS_AT_ONCE] for k in firsts]
-    made = dict(batch.map(examples.samples_for, paths, groups, features=features))
+    made = dict(batch.map(samples_for, paths, groups, features=features))
     if len(made) < len(groups):
         raise list(batch.failures.values())[-1]
     samples = [own for k in sorted(made) for own in made[k]]
@@ -139,8 +255,8 @@ def _times(no_events: Lesson, lessons: Sequence[Lesson]) -> int:
     return max(round(sum(len(each.rows) for each in lessons) / len(no_events.rows) / 2), 1)
 
 
-def _found(classifier: Classifier, sample: Sample) -> Iterator[timeline.Candidate]:
-    return timeline.candidates(classifier, sample.heard.rows, timeline.faintness(sample.heard))
+def _found(classifier: Classifier, sample: Sample) -> Iterator[classifier.Candidate]:
+    return candidates(classifier, sample.heard.rows, faintness(sample.heard))
 
 
 def _cases(
@@ -159,7 +275,7 @@ def _cases(
     n_samples, counts = max(sum(len(each.samples) for each in given), 1), Counter(against.kinds)
     for k, (piece, kind) in enumerate(zip(against.pieces, against.kinds, strict=True)):
         fold, truth = no_events.folds[k * N_WINDOWS], no_events.targets[k * N_WINDOWS]
-        for evidence, code, *_, cover in timeline.candidates(held_out[fold], piece):
+        for evidence, code, *_, cover in classifier.candidates(held_out[fold], piece):
             yield evidence, cover, truth[code], _HOW_COMMON[kind] * n_samples / counts[kind]
 
 
@@ -204,7 +320,7 @@ def _lesson(sample: Sample, example: Example, is_like: Likeness) -> Lesson:
 def _decoded(clips: Sequence[Clip], batch: Batch) -> Iterator[tuple[Clip, Samples]]:
     groups = [list(own) for _, own in itertools.groupby(clips, lambda clip: clip.path)]
     recordings = [(own[0].path, [clip.span for clip in own]) for own in groups]
-    for k, sounds in batch.map(examples.cut, [path for path, _ in recordings], recordings):
+    for k, sounds in batch.map(cut, [path for path, _ in recordings], recordings):
         for clip, sound in zip(groups[k], sounds, strict=True):
             if isinstance(sound, ValueError):
                 batch.fail(clip.name, sound)

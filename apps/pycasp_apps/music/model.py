@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycasp import GMM
-from pycasp_apps.common.vectors import n_distinct, unit
-from pycasp_apps.music.sound import Features, Floats, evenly
+from pycasp_apps.common.numerics import n_distinct, unit
+from pycasp_apps.music.features import Features, Floats, evenly
 
 N_COMPONENTS = 64
 RELEVANCE = 8.0

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pycasp_apps.music.sound import Floats
+from pycasp_apps.music.features import Floats
 from pycasp_apps.music.store import Ids
 
 _HASH_ARRAYS = "slopes", "offsets", "mixers", "ids", "keys"

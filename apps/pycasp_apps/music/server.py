@@ -1,22 +1,90 @@
 """The music page's JSON API."""
 
+import functools
+import hashlib
 import ipaddress
 import os
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import av
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from pycasp.io import stamp
-from pycasp_apps.common import web
-from pycasp_apps.music import converting, lookup, playlists, store
-from pycasp_apps.music.lookup import NotFoundError
-from pycasp_apps.music.recommender import Query, Recommender
-from pycasp_apps.music.store import Song
+from pycasp.io import Stamp, replacing, stamp, stream_audio
+from pycasp_apps.common import audio_files, web
+from pycasp_apps.common.audio_files import AudioStream
+from pycasp_apps.music import library, reading, store
+from pycasp_apps.music.library import NotFoundError, Query, Recommender
+from pycasp_apps.music.store import SongRow
+
+# JOINED from converting.py:
+# Songs and their covers, in forms that every browser takes.
+
+_SONGS_KEPT, _COVERS_KEPT = 8, 512
+_MONO_RATE = 44100
+_COVER_PIXELS, _MAX_PIXELS = 256, 50_000_000
+
+
+class Converter:
+    """Keeps the latest few songs in a folder as FLAC, whole, so that a player can seek in them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._lock = folder, threading.Lock()
+        self._kept: dict[Path, None] = {}  # The last is the one that was used last.
+
+    def flac(self, song: Path) -> Path:
+        path = (
+            self._folder / f"{hashlib.sha256(ascii((song, stamp(song))).encode()).hexdigest()}.flac"
+        )
+        with self._lock:
+            if path not in self._kept:
+                try:
+                    _write(path, audio_files.read(song))
+                except ValueError:  # Its rate or its channels change, or are beyond FLAC.
+                    _write(path, AudioStream(_MONO_RATE, 1, None, stream_audio(song, _MONO_RATE)))
+            self._kept.pop(path, None)
+            self._kept[path] = None
+            for old in list(self._kept)[:-_SONGS_KEPT]:
+                del self._kept[old]
+                old.unlink(missing_ok=True)
+        return path
+
+
+def _write(path: Path, sound: AudioStream) -> None:
+    with replacing(path) as file, audio_files.writing(file, path, sound) as write:
+        for block in sound.blocks:
+            write(block)
+
+
+def cover(song: Path) -> bytes | None:
+    """A small JPEG. It is made afresh, so nothing of the file's own reaches the browser."""
+    return _cover(song, stamp(song), song.parent.stat().st_mtime_ns)
+
+
+@functools.lru_cache(_COVERS_KEPT)
+def _cover(song: Path, *stamps: Stamp | int | None) -> bytes | None:
+    if not (picture := reading.cover(song)):
+        return None
+    decoder = av.VideoCodecContext.create("png" if picture.startswith(b"\x89PNG") else "mjpeg", "r")
+    decoder.options = {"max_pixels": str(_MAX_PIXELS)}
+    try:
+        frame, *_ = decoder.decode(av.Packet(picture)) + decoder.decode(None)
+    except ValueError:  # FFmpeg's for damage, and ours for no frame.
+        return None
+    encoder = av.VideoCodecContext.create("mjpeg", "w")
+    scale = min(_COVER_PIXELS / max(frame.width, frame.height), 1)
+    encoder.width, encoder.height = (max(round(n * scale), 1) for n in (frame.width, frame.height))
+    encoder.pix_fmt, encoder.qmax = "yuvj420p", 4
+    return b"".join(map(bytes, encoder.encode(frame) + encoder.encode(None)))
+
+
+# JOINED from server.py:
+# The music page's JSON API.
 
 _MAX_RESULTS = 1000
 _MEDIA_TYPES = {
@@ -45,7 +113,7 @@ def serve(library: Path, host: str, port: int, announce: Callable[[str, bool], o
         routes = [
             *web.page(Path(__file__).parent / "page"),
             *_queries(recommender),
-            *_files(recommender, converting.Converter(Path(folder))),
+            *_files(recommender, Converter(Path(folder))),
         ]
         web.serve(listener, host, routes, {NotFoundError: 404}, announce)
 
@@ -61,14 +129,14 @@ def _queries(recommender: Recommender) -> list[Route]:
         given, limit = request.query_params, _count(request, "limit") or 100
         offset = _whole("offset", given.get("offset", "0"))
         with recommender.transaction() as database:
-            found, total = lookup.listed(database, given.get("q", ""), offset=offset, limit=limit)
+            found, total = library.listed(database, given.get("q", ""), offset=offset, limit=limit)
         response = web.json_response(list(map(_described, found)))
         response.headers["X-Total-Count"] = str(total)
         return response
 
     def song(request: Request) -> Response:
         with recommender.transaction() as database:
-            found = lookup.numbered(database, request.path_params["song"])
+            found = library.numbered(database, request.path_params["song"])
         return web.json_response(_described(found))
 
     def recommend(request: Request) -> Response:
@@ -96,10 +164,10 @@ def _queries(recommender: Recommender) -> list[Route]:
     ]
 
 
-def _files(recommender: Recommender, converter: converting.Converter) -> list[Route]:
+def _files(recommender: Recommender, converter: Converter) -> list[Route]:
     def file(request: Request) -> Path:
         with recommender.transaction() as database:
-            song = lookup.numbered(database, request.path_params["song"])
+            song = library.numbered(database, request.path_params["song"])
             if store.kind(database) != "audio":
                 raise NotFoundError("The Million Song Dataset has no sound to play.")
             (path,) = store.files(database, [song])
@@ -117,18 +185,18 @@ def _files(recommender: Recommender, converter: converting.Converter) -> list[Ro
     def flac(request: Request) -> Response:
         return sound(converter.flac(file(request)))
 
-    def cover(request: Request) -> Response:
-        picture = converting.cover(file(request))
+    def picture_of(request: Request) -> Response:
+        picture = cover(file(request))
         return Response(picture, 200 if picture else 204, web.HEADERS, "image/jpeg")
 
     def playlist(request: Request) -> Response:
         with recommender.transaction() as database:
-            songs = [lookup.numbered(database, number) for number in _numbers(request)]
+            songs = [library.numbered(database, number) for number in _numbers(request)]
             files = store.files(database, songs)
         # Another machine cannot open this one's paths.
         is_here = request.client is None or ipaddress.ip_address(request.client.host).is_loopback
-        content = playlists.m3u(
-            playlists.Entry(
+        content = library.m3u(
+            library.Entry(
                 path if is_here else str(request.url_for("audio", song=song.id)),
                 *song.tags[:2],
                 song.outline.seconds,
@@ -142,11 +210,11 @@ def _files(recommender: Recommender, converter: converting.Converter) -> list[Ro
         Route("/api/playlist", playlist),
         Route("/api/songs/{song:int}/audio", audio),
         Route("/api/songs/{song:int}/flac", flac),
-        Route("/api/songs/{song:int}/cover", cover),
+        Route("/api/songs/{song:int}/cover", picture_of),
     ]
 
 
-def _described(song: Song) -> dict[str, Any]:
+def _described(song: SongRow) -> dict[str, Any]:
     place = {"id": song.id, "path": os.fsdecode(song.path)}
     names = song.tags._asdict() | {"artists": song.tags.artists}
     return place | names | {"seconds": round(song.outline.seconds, 2)}

@@ -13,14 +13,12 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp_apps.common import filetable
-from pycasp_apps.common.database import Format, column, pack, unpack, version_of
-from pycasp_apps.common.filetable import Entry, FileTable
-from pycasp_apps.music.landmarks import NONE, Landmarks
+from pycasp_apps.common import database
+from pycasp_apps.common.database import Entry, FileTable, Format, column, pack, unpack, version_of
+from pycasp_apps.music.features import NONE, Features, Floats, Landmarks, Outline, Sound
 from pycasp_apps.music.model import Adapted
 from pycasp_apps.music.names import Tags, fold, spellings
 from pycasp_apps.music.reading import Kind, Reading
-from pycasp_apps.music.sound import Features, Floats, Outline, Sound
 
 Database = sqlite3.Connection
 Ids = NDArray[np.int64]
@@ -43,13 +41,13 @@ INSERT INTO settings VALUES ('audio', 'auto');
 
 CREATE TABLE songs (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
-    {filetable.COLUMNS}, sound INTEGER NOT NULL,
+    {database.COLUMNS}, sound INTEGER NOT NULL,
     artist TEXT NOT NULL, title TEXT NOT NULL, album TEXT NOT NULL,
     artist_key TEXT NOT NULL, title_key TEXT NOT NULL, album_key TEXT NOT NULL);
 CREATE INDEX songs_by_sound ON songs (sound);
 CREATE INDEX songs_by_artist ON songs (artist_key, title_key);
 CREATE INDEX songs_by_title ON songs (title_key);
-{";".join(filetable.SCHEMA)};
+{";".join(database.SCHEMA)};
 
 CREATE TABLE sounds (
     id INTEGER PRIMARY KEY AUTOINCREMENT,  -- Never used again, so a search may keep a stale one.
@@ -83,7 +81,7 @@ FORMAT = Format(
     schema=_SCHEMA,
     extractor="song-features-1",
     extractor_in_1="song-features-1",
-    migrations={1: filetable.SCHEMA, 2: (*_NEW_IN_3, _put_all_words)},
+    migrations={1: database.SCHEMA, 2: (*_NEW_IN_3, _put_all_words)},
 )
 _FEATURES_IN_1 = "frames", "summary", "drift"
 
@@ -93,7 +91,7 @@ _SONGS = """SELECT songs.id, path, sound, artist, title, album, seconds, outline
     FROM songs JOIN sounds ON sounds.id = sound"""
 
 
-class Song(NamedTuple):
+class SongRow(NamedTuple):
     id: int
     path: bytes
     """As it is stored."""
@@ -106,16 +104,16 @@ def kind(database: Database) -> Kind:
     return cast(Kind, column(database, "SELECT kind FROM settings")[0])
 
 
-def songs(database: Database, clause: str, values: Sequence[object] = ()) -> list[Song]:
+def songs(database: Database, clause: str, values: Sequence[object] = ()) -> list[SongRow]:
     """`clause` is SQL of ours, which follows WHERE. Anything of a user's goes in `values`."""
     rows = database.execute(f"{_SONGS} WHERE {clause}", values)
     return [
-        Song(number, path, sound, Tags(*tags), Outline(seconds, bits))
+        SongRow(number, path, sound, Tags(*tags), Outline(seconds, bits))
         for number, path, sound, *tags, seconds, bits in rows
     ]
 
 
-def files(database: Database, of: Iterable[Song]) -> list[Path]:
+def files(database: Database, of: Iterable[SongRow]) -> list[Path]:
     table = FileTable(database, "songs")
     return [Path(table.absolute(song.path)) for song in of]
 

@@ -27,7 +27,7 @@ from pycasp.io import (
     parse_turns,
     replacing,
 )
-from pycasp_apps.common.turn_files import id_of, original_of
+from pycasp_apps.common.turns import id_of, original_of
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",

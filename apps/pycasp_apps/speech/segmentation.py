@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 
 from pycasp import Network
 from pycasp_apps.common import pretrained
-from pycasp_apps.common.vectors import moving_sums
-from pycasp_apps.speech.frames import HOP, WINDOW, Frames, Samples
-from pycasp_apps.speech.masks import Mask
+from pycasp_apps.common.numerics import moving_sums
+from pycasp_apps.speech.frames import HOP, WINDOW, Frames, Mask, Samples
 
 # Sharing 5 s was no more accurate. Sharing less, even at a pause, lost overlap and split voices.
 WINDOW_FRAMES, SHARED_FRAMES = 1000, 300

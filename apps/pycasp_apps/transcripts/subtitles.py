@@ -2,15 +2,197 @@
 
 import html
 import itertools
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from pycasp_apps.transcripts.blocks import SubtitleBlock, parse
-from pycasp_apps.transcripts.cues import Cue, Part, Token, timestamp
-from pycasp_apps.transcripts.markup import LABEL, VOICE, Markup, labelled
-from pycasp_apps.transcripts.words import find_words
+from pycasp.io import printable
+from pycasp_apps.transcripts.cues import Cue, Part, Token, find_words, timestamp
+
+# JOINED from markup.py:
+# The text of one subtitle: its tags, its speaker's label, and cutting it with tags intact.
+
+TIME = r"(?:\d{1,4}:)?\d{1,4}:\d{1,2}(?:[.,]\d+)?"
+
+# Only the tags that the formats define: Whisper does not escape text, so any other < is text.
+_TAG = rf"</?(?:[biuc]|ruby|rt)(?:\.[^\s<>]*)?>|</?(?:lang|font)\b[^<>\n]*>|<{TIME}>"
+_MARKUP = {
+    "srt": re.compile(rf"({_TAG}|\{{\\[^{{}}\n]*\}})", re.IGNORECASE),
+    "vtt": re.compile(rf"({_TAG}|&#?\w+;)", re.IGNORECASE),
+}
+VOICE = re.compile(r"<v(?:\.[^\s<>]*)?(?:[ \t]+([^<>\n]*))?>|</v>")
+# Ours and WhisperX's, `[name]: `, and whisper.cpp's, `(speaker 0)`.
+LABEL = re.compile(r"\s*(?:\[((?:[^][\n]|\[[^][\n]*\])+)\]:(?!\S)|\((speaker [\d?])\)) ?")
+
+
+class Run(NamedTuple):
+    """A tag, a character reference or a stretch of text, and its place in the plain text."""
+
+    raw: str
+    plain: str
+    offset: int
+
+
+def seconds(time: str) -> float:
+    fields = time.replace(",", ".").split(":")
+    return round(sum(float(field) * 60.0**n for n, field in enumerate(reversed(fields))), 6)
+
+
+def labelled(text: str, speaker: str | None, format: str) -> str:
+    """Marked-up text, as said by a speaker."""
+    if not (text and speaker):
+        return text
+    name = printable(" ".join(speaker.split()))
+    if format == "vtt":
+        return f"<v {html.escape(name, quote=False)}>{text}"
+    name = _widened(name, "<>{}\\" if LABEL.fullmatch(f"[{name}]: ") else "<>{}\\[]")
+    return f"[{name}]: {text}"
+
+
+def as_srt_text(plain: str) -> str:
+    return _MARKUP["srt"].sub(lambda tag: _widened(tag[0], "<>{}"), plain)
+
+
+def _widened(text: str, marks: str) -> str:
+    """SRT has no escapes, so what a player would act on becomes its full-width twin."""
+    return text.translate({ord(mark): ord(mark) + 0xFEE0 for mark in marks})
+
+
+class Markup:
+    def __init__(self, raw: str, format: str) -> None:
+        self._runs: list[Run] = []
+        offset = 0
+        for n, piece in enumerate(_MARKUP[format].split(raw)):
+            plain = piece if n % 2 == 0 else html.unescape(piece) if piece[0] == "&" else ""
+            if piece:
+                self._runs.append(Run(piece, plain, offset))
+            offset += len(plain)
+        self.plain = "".join(run.plain for run in self._runs)
+
+    def times(self) -> list[tuple[int, float]]:
+        """The offset and the seconds of each inline timestamp."""
+        return [(run.offset, seconds(run.raw[1:-1])) for run in self._runs if _is_time(run)]
+
+    def underlined(self) -> slice | None:
+        """The plain text's one underlined stretch, if it has exactly one."""
+        edges = [run.offset for run in self._runs if run.raw in ("<u>", "</u>")]
+        return slice(*edges) if len(edges) == 2 else None
+
+    def excerpt(self, start: int, stop: int) -> str:
+        """The markup of `plain[start:stop]`, stripped, with its tags opened and closed."""
+        text = self.plain[start:stop]
+        start, stop = stop - len(text.lstrip()), start + len(text.rstrip())
+        if text.strip() == self.plain.strip():
+            return "".join(run.raw for run in self._runs).strip()
+        pieces: list[str] = []
+        open_tags: list[str] = []
+        for run in self._runs:
+            if run.offset >= stop:
+                break
+            if run.plain and run.offset + len(run.plain) > start:
+                inside = run.raw[max(start - run.offset, 0) : stop - run.offset]
+                pieces += [*([] if pieces else open_tags), inside if _is_text(run) else run.raw]
+            elif not run.plain:
+                pieces += [run.raw] if pieces else []
+                if run.raw.startswith("</"):
+                    del open_tags[-1:]
+                elif run.raw.startswith("<") and not _is_time(run):
+                    open_tags.append(run.raw)
+        closing = (re.sub(r"<(\w+).*", r"</\1>", tag) for tag in reversed(open_tags))
+        return "".join([*pieces, *closing])
+
+
+def _is_text(run: Run) -> bool:
+    return run.raw == run.plain
+
+
+def _is_time(run: Run) -> bool:
+    return not run.plain and run.raw[1].isdigit()
+
+
+# JOINED from blocks.py:
+# The lines of an SRT or VTT file, as blocks. Lenient about layout, but no line is dropped.
+
+_TIMING = re.compile(rf"\s*({TIME})\s*-->\s*({TIME})(\s.*)?")
+_MEANT_AS_TIMING = re.compile(
+    r"\s*(-?\d+:\d\S*\s*[-\u2013\u2014]+ ?>|\S*\s*-->\s*\d+:\d|\d+:\d+:\d+[,.]\d)"
+)
+_UNPADDED = re.compile(r"(?:(?:0|[1-9]\d*)[:.,]){3}(?:0|[1-9]\d{0,2})")
+_NOT_A_CUE = re.compile(r"\s*((?i:WEBVTT)|NOTE|STYLE|REGION)(\s|$)")
+
+
+@dataclass
+class SubtitleBlock:
+    """One subtitle, as it stands in the file."""
+
+    start: float
+    end: float
+    identifier: str | None
+    settings: str
+    shows_hours: bool
+    preamble: list[str]
+    """The header, notes and styles that come before it."""
+    lines: list[str] = field(default_factory=list)
+
+
+def parse(text: str, format: str, name: str) -> tuple[list[SubtitleBlock], list[str]]:
+    """The subtitles, and the notes that follow the last."""
+    lines = re.split(r"\r*\n|\r", text)
+    blocks: list[SubtitleBlock] = []
+    notes: list[str] = []
+    identifier = None
+    times = [time for line in lines if (t := _TIMING.fullmatch(line)) for time in t.group(1, 2)]
+    read = _padded_seconds if _lack_padding(times) else seconds
+    for n, line in enumerate(lines):
+        if not line.strip():
+            continue
+        is_first = n == 0 or not lines[n - 1].strip()
+        is_before_timing = n + 1 < len(lines) and _TIMING.fullmatch(lines[n + 1])
+        is_number = line.strip().isdecimal()
+        if timing := _TIMING.fullmatch(line):
+            start, end, settings = read(timing[1]), read(timing[2]), timing[3] or ""
+            end = max(start, end)  # whisper.cpp writes some cues that end before they start.
+            shows_hours = format == "srt" or timing[1].count(":") == 2
+            blocks.append(
+                SubtitleBlock(start, end, identifier, settings.rstrip(), shows_hours, notes)
+            )
+            notes, identifier = [], None
+        elif format == "vtt" and is_first and _NOT_A_CUE.match(line):
+            notes.append(line.lstrip())
+        elif is_before_timing and (is_number or (is_first and format == "vtt")):
+            identifier = line
+        elif notes and not _MEANT_AS_TIMING.match(line):
+            notes[-1] += f"\n{line}"
+        elif blocks and not _MEANT_AS_TIMING.match(line):
+            blocks[-1].lines.append(line.rstrip())
+        elif not is_number:
+            example = "00:00:01{0}000 --> 00:00:04{0}500".format("," if format == "srt" else ".")
+            raise ValueError(
+                f"{name}, line {n + 1}: expected times such as `{example}`, but found "
+                f"{line[:60]!r}. A transcript must be SRT, VTT or Whisper's JSON."
+            )
+    return blocks, notes
+
+
+def _lack_padding(times: list[str]) -> bool:
+    """Whether they are four whole numbers, as Teams writes 7.080 s as `0:0:7.80`.
+
+    Someone who types `0:0:7.5` or `0:00:07.50` means a decimal fraction.
+    """
+    short = [time for time in times if re.search(r"[.,]\d\d?$", time)]
+    return all(map(_UNPADDED.fullmatch, short)) and any(
+        _UNPADDED.fullmatch(time) and re.search(r"[.,](\d{3}|\d0)$", time) for time in times
+    )
+
+
+def _padded_seconds(time: str) -> float:
+    return seconds(re.sub(r"(?<=[.,])\d+", lambda milliseconds: milliseconds[0].zfill(3), time))
+
+
+# JOINED from subtitles.py:
+# SRT and VTT: cues and the times of their words, and the same file again with speakers.
 
 # YouTube scrolls its captions during a cue of 10 ms, which shows only what was there before.
 _SCROLL_SECONDS = 0.015

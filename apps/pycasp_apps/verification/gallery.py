@@ -2,23 +2,133 @@
 
 import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from pycasp import Network, PyCASPWarning, single_threaded_blas
+import numpy as np
+
+from pycasp import Network, PyCASPWarning, Turn, single_threaded_blas
+from pycasp.io import is_file, name_of, printable
 from pycasp_apps.common import pretrained
-from pycasp_apps.verification import names, store
-from pycasp_apps.verification.background import Background
-from pycasp_apps.verification.enrolment import NewClip, check_one_person, check_one_voice
+from pycasp_apps.diarization import diarize
+from pycasp_apps.speech.embeddings import Utterance
+from pycasp_apps.speech.frames import RATE, Samples, Source
+from pycasp_apps.verification import store, verifier
+from pycasp_apps.verification.background import Background, Space
 from pycasp_apps.verification.neural import Neural
-from pycasp_apps.verification.pieces import seconds_in
+from pycasp_apps.verification.pieces import Features, Voice, seconds_in
 from pycasp_apps.verification.store import StoredClip, Tables
-from pycasp_apps.verification.supervectors import Space
 from pycasp_apps.verification.thesis import Thesis
-from pycasp_apps.verification.verifier import Calibration, Verifier
-from pycasp_apps.verification.voiceprint import Embedded, Voiceprint
+from pycasp_apps.verification.verifier import (
+    Calibration,
+    Embedded,
+    Method,
+    Verifier,
+    Voiceprint,
+    quantile,
+)
+
+# JOINED from enrolment.py:
+# The checks that keep other people's speech out of an enrolment.
+
+MIN_SECOND_VOICE_SECONDS = 1.5  # A shorter one cannot be told from a cough or a laugh.
+
+
+class NewClip(NamedTuple):
+    """A clip that is to be enrolled."""
+
+    description: str
+    clip: StoredClip
+    voices: Sequence[tuple[float, Voice]] = ()
+    """When each of the voices that a diarizer finds in it starts, and its speech."""
+
+    @classmethod
+    def of_recording(
+        cls, source: Source, rate: int | None, number: int, method: Method | None
+    ) -> "NewClip":
+        """With a `method`, it is searched for a second voice."""
+        utterance = Utterance.of(source, rate)
+        if not is_file(source):
+            utterance = utterance._replace(name=f"Clip {number}")
+        features = Features.of(utterance.checked().samples)
+        clip = StoredClip.of(source_name(source), features.cut(utterance))
+        if method is None:
+            return cls(utterance.name, clip)
+        how = "hmm" if method.name == "thesis" else "auto"
+        turns = diarize(utterance.samples, rate=RATE, method=how)
+        starts = {turn.speaker: turn.start for turn in reversed(turns)}
+        voices = [(t, features.cut(utterance.part_of(label, turns))) for label, t in starts.items()]
+        return cls(utterance.name, clip, voices)
+
+    @classmethod
+    def of_speakers(
+        cls, source: Source, rate: int | None, turns: Sequence[Turn], labels: Sequence[str]
+    ) -> list["NewClip"]:
+        """One for each label. The turns are trusted to give one voice to each."""
+        recording = Utterance.of(source, rate)
+        features = Features.of(recording.samples)
+        parts = [recording.part_of(label, turns).checked() for label in labels]
+        return [cls(p.name, StoredClip.of(source_name(source), features.cut(p))) for p in parts]
+
+
+def source_name(source: Source) -> str | None:
+    return printable(name_of(source)) if is_file(source) else None
+
+
+def check_one_voice(new: NewClip, method: Method) -> None:
+    """A diarizer can split one voice in two, so the method must agree that they differ."""
+    voices = [each for each in new.voices if seconds_in(each[1]) >= MIN_SECOND_VOICE_SECONDS]
+    if len(voices) < 2:
+        return
+    starts, pieces = zip(*sorted(voices, key=lambda each: -seconds_in(each[1])), strict=True)
+    main, *others = method.embed(pieces)
+    for start, other in zip(starts[1:], others, strict=True):
+        if method.likeness(main, other) < 1:
+            first, second = sorted([starts[0], start])
+            raise ValueError(
+                f"{new.description} has two voices, which start at {first:.1f} s and "
+                f"{second:.1f} s. Nothing was added. Cut it to one voice, or give its turns with "
+                "--rttm. If it is one person, add --force (in Python, force=True)."
+            )
+
+
+def check_one_person(
+    name: str,
+    earlier: Sequence[StoredClip],
+    new_clips: Sequence[NewClip],
+    speech: Mapping[str, Embedded],
+    method: Method,
+) -> None:
+    """Takes in the clips that match those already in, until none does, and refuses the rest.
+
+    A new speaker starts from the clip that is most like the others. `speech` is by digest.
+    """
+    known, left, reference = list(earlier), list(new_clips), "their earlier clips"
+    if not known:
+        everything = Embedded.joined(list(speech.values()))
+        likenesses = [method.likeness(speech[new.clip.digest], everything) for new in left]
+        first = left.pop(likenesses.index(max(likenesses)))
+        known, reference = [first.clip], first.description
+    while left:
+        joined = Embedded.joined([speech[clip.digest] for clip in known])
+        likeness = method.matcher([clip.pieces for clip in known], joined)
+        matches = {new.clip.digest for new in left if likeness(speech[new.clip.digest]) >= 1}
+        if not matches:
+            odd = " and ".join(new.description for new in left)
+            raise ValueError(
+                f"{odd} {'does' if len(left) == 1 else 'do'} not sound like {name} in {reference}. "
+                f"Nothing was added. If all of it is {name}, add --force (in Python, force=True)."
+            )
+        known += [new.clip for new in left if new.clip.digest in matches]
+        left = [new for new in left if new.clip.digest not in matches]
+
+
+# JOINED from gallery.py:
+# The gallery: a store's speakers as one method sees them, kept in step with their speech.
 
 METHODS = ("auto", "neural", "thesis")
 MIN_SECONDS_TO_ENROLL = 2
@@ -102,13 +212,13 @@ class Gallery:
 
     def remove(self, name: str) -> None:
         with self.store.transaction(write=True) as tables:
-            for digest in tables.digests(name := names.among(name, tables.seconds())):
+            for digest in tables.digests(name := verifier.among(name, tables.seconds())):
                 tables.remove_clip(name, digest)
             tables.renew(name, [])
 
     def remove_clip(self, name: str, id_or_source: str) -> None:
         with self.changing() as tables:
-            clips = tables.clips(name := names.among(name, tables.seconds()))
+            clips = tables.clips(name := verifier.among(name, tables.seconds()))
             found = [clip for clip in clips if id_or_source in (clip.id, clip.source)]
             if len(found) != 1:
                 raise ValueError(
@@ -231,3 +341,56 @@ def _warn_of_double(name: str, speech: Embedded, verifier: Verifier) -> None:
                 PyCASPWarning,
                 stacklevel=4,
             )
+
+
+# JOINED from naming.py:
+# Naming the voices of a stream, as their speech comes in.
+
+# A voice is tried at most once for each of these amounts of its speech. Every try is another chance
+# for a stranger, so they share the false-accept rate.
+TRIAL_SECONDS = (1, 4, 10, 20)
+MAX_UNDECIDED = 32  # Voices whose sound is kept. The one that was heard longest ago goes first.
+
+
+@dataclass
+class _Voice:
+    blocks: list[Samples] = field(default_factory=list)
+    n_tried: int = 0
+
+    def n_due(self) -> int:
+        return sum(sum(map(len, self.blocks)) >= seconds * RATE for seconds in TRIAL_SECONDS)
+
+
+class LiveNames:
+    """A voice that has been given an enrolled name keeps it."""
+
+    def __init__(self, store: str | os.PathLike[str], false_accept: float) -> None:
+        quantile(false_accept)
+        self._verifier = Gallery(Path(store), None).everyone()
+        self._false_accept = false_accept / len(TRIAL_SECONDS)
+        self._undecided: dict[int, _Voice] = {}
+        self._decided: dict[int, str | None] = {}
+        self._numbers: dict[int, int] = {}
+
+    def hear(self, label: int, samples: Samples) -> None:
+        """More of one voice alone."""
+        if label not in self._decided:
+            voice = self._undecided[label] = self._undecided.pop(label, _Voice())
+            if len(samples) and voice.n_due() < len(TRIAL_SECONDS):
+                voice.blocks.append(samples)
+        if len(self._undecided) > MAX_UNDECIDED:
+            del self._undecided[next(iter(self._undecided))]
+
+    def name(self, label: int) -> str:
+        if (voice := self._undecided.get(label)) and voice.n_due() > voice.n_tried:
+            samples, voice.n_tried = np.concatenate(voice.blocks), voice.n_due()
+            whole = [Turn(0, len(samples) / RATE, "")]
+            ((*_, name),) = self._verifier.name_turns(samples, whole, RATE, self._false_accept)
+            if (is_known := name in self._verifier.voiceprints) or voice.n_tried == len(
+                TRIAL_SECONDS
+            ):
+                self._decided[label] = name if is_known else None
+                del self._undecided[label]
+        return self._decided.get(label) or verifier.unknown(
+            self._numbers.setdefault(label, len(self._numbers) + 1)
+        )

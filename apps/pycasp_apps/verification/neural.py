@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pycasp import Network
-from pycasp_apps.common.vectors import unit
+from pycasp_apps.common.numerics import unit
 from pycasp_apps.speech.embeddings import (
     EMBEDDED_FRAMES,
     MAX_EMBEDDED_FRAMES,
@@ -17,8 +17,7 @@ from pycasp_apps.speech.embeddings import (
 )
 from pycasp_apps.speech.frames import Frames
 from pycasp_apps.verification.background import Background
-from pycasp_apps.verification.channel import DISTORTIONS
-from pycasp_apps.verification.cohort import Cohort
+from pycasp_apps.verification.cohort import DISTORTIONS, Cohort
 from pycasp_apps.verification.pieces import (
     CEPSTRAL,
     NETWORK,
@@ -27,7 +26,7 @@ from pycasp_apps.verification.pieces import (
     seconds_in,
     spread,
 )
-from pycasp_apps.verification.voiceprint import (
+from pycasp_apps.verification.verifier import (
     Embedded,
     Voiceprint,
     basis,

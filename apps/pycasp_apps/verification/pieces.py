@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import pycasp
 from pycasp_apps.speech import embeddings
+from pycasp_apps.speech.embeddings import MIN_SECONDS, Utterance
 from pycasp_apps.speech.frames import (
     HOP_SECONDS,
     N_FILTERS,
@@ -23,7 +24,6 @@ from pycasp_apps.speech.frames import (
     dct_matrix,
     filter_centres,
 )
-from pycasp_apps.speech.utterance import MIN_SECONDS, Utterance
 
 PIECE_SECONDS = 3.0
 MAX_PIECES = 60  # Of one voice in one recording. More only repeats what these say.

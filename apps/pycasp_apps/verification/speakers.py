@@ -9,11 +9,11 @@ from pycasp import Turn
 from pycasp.io import speaker_ids
 from pycasp_apps.common.files import media_files
 from pycasp_apps.speech.frames import Source
-from pycasp_apps.verification import gallery, names, store
+from pycasp_apps.verification import gallery, store, verifier
 from pycasp_apps.verification.background import Background, voices_in
-from pycasp_apps.verification.enrolment import NewClip
+from pycasp_apps.verification.gallery import NewClip
 from pycasp_apps.verification.pieces import seconds_in
-from pycasp_apps.verification.verifier import FALSE_ACCEPT, Calibration, Decision
+from pycasp_apps.verification.verifier import FALSE_ACCEPT, Calibration, Decision, among
 
 
 class Clip(NamedTuple):
@@ -73,7 +73,7 @@ class Speakers:
     def clips(self, name: str) -> list[Clip]:
         """What a speaker was enrolled from."""
         with self._store.transaction() as tables:
-            clips = tables.clips(names.among(name, tables.seconds()))
+            clips = tables.clips(verifier.among(name, tables.seconds()))
         return [Clip(clip.id, seconds_in(clip.pieces), clip.source) for clip in clips]
 
     def enroll(
@@ -90,7 +90,7 @@ class Speakers:
         With the `turns` of one recording, take only where `label` (or else `name`) talks alone.
         A clip of someone else, or with two voices, is a ValueError unless there is `force`.
         """
-        name = names.checked(name)
+        name = verifier.checked(name)
         if not sources:
             raise ValueError(f"Give at least one recording of {name}.")
         if turns is None:
@@ -104,7 +104,7 @@ class Speakers:
             raise ValueError("Turns belong to one recording. Enrol from each in its turn.")
         else:
             turns, enrolled = list(turns), self.enrolled()
-            name = names.written_as(name, enrolled)
+            name = verifier.written_as(name, enrolled)
             label = _label_in(turns, label or name, list(enrolled))
             new_clips = NewClip.of_speakers(sources[0], rate, turns, [label])
         self._gallery.add({name: new_clips}, force)
@@ -114,14 +114,14 @@ class Speakers:
     ) -> None:
         """`enroll` everyone whom the turns name. Labels such as speaker_1 are passed over."""
         turns, enrolled = list(turns), self.enrolled()
-        labels = sorted({turn.speaker for turn in turns if not names.is_anonymous(turn.speaker)})
+        labels = sorted({turn.speaker for turn in turns if not verifier.is_anonymous(turn.speaker)})
         if not labels:
             raise ValueError("No turn has a name. Replace labels such as speaker_1 with names.")
         new_clips: dict[str, list[NewClip]] = {}
         for label, new in zip(
             labels, NewClip.of_speakers(source, rate, turns, labels), strict=True
         ):
-            new_clips.setdefault(names.written_as(label, enrolled), []).append(new)
+            new_clips.setdefault(verifier.written_as(label, enrolled), []).append(new)
         self._gallery.add(new_clips, force)
 
     def remove(self, name: str, *, clip: str | os.PathLike[str] | None = None) -> None:
@@ -153,7 +153,7 @@ class Speakers:
         for source, others in strangers:
             scores = verifier.score(source, rate)
             listed = [others] if isinstance(others, str) else others
-            found += [scores[names.among(name, scores)] for name in listed]
+            found += [scores[among(name, scores)] for name in listed]
         return self._gallery.set_calibration(Calibration.fit(found, false_accept))
 
     def scores(self, source: Source, *, rate: int | None = None) -> dict[str, float]:
@@ -171,7 +171,7 @@ class Speakers:
         threshold: float | None = None,
     ) -> Decision:
         """Whether a recording of one person is of this one. `threshold` overrides the rate."""
-        name = names.among(name, self.enrolled())
+        name = verifier.among(name, self.enrolled())
         return self._gallery.verifier().decide(source, name, rate, false_accept, threshold)
 
     def identify(
@@ -202,6 +202,6 @@ def _label_in(turns: Sequence[Turn], label: str, known: Sequence[str]) -> str:
     labels = sorted({turn.speaker for turn in turns})
     for spelling in (label, speaker_ids([*known, label])[label]):
         for found in labels:
-            if names.composed(found) == names.composed(spelling):
+            if verifier.composed(found) == verifier.composed(spelling):
                 return found
     raise ValueError(f"No turn is labelled {label!r}. Give one of the labels {labels}.")

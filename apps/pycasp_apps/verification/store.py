@@ -16,9 +16,8 @@ import numpy as np
 
 from pycasp import GMM
 from pycasp_apps.common.database import Format, column, pack, unpack
-from pycasp_apps.verification.background import Background
+from pycasp_apps.verification.background import Background, Space
 from pycasp_apps.verification.pieces import Piece, Voice, seconds_in
-from pycasp_apps.verification.supervectors import Space
 
 Record = TypeVar("Record", bound=NamedTuple)
 

@@ -14,16 +14,21 @@ from typing import NamedTuple
 import numpy as np
 
 from pycasp import SVM
-from pycasp_apps.common.vectors import unit
+from pycasp_apps.common.numerics import unit
 from pycasp_apps.speech.embeddings import without_empty_bands
-from pycasp_apps.speech.frames import Frames
-from pycasp_apps.speech.masks import Mask
-from pycasp_apps.verification.background import SAME_VOICE_COSINE, Background
-from pycasp_apps.verification.channel import NONLINEAR, levelled
-from pycasp_apps.verification.cohort import Cohort
+from pycasp_apps.speech.frames import Frames, Mask
+from pycasp_apps.verification.background import (
+    LOUDNESS_SLOPE,
+    SAME_VOICE_COSINE,
+    Background,
+    Space,
+    Views,
+    views,
+    views_of,
+)
+from pycasp_apps.verification.cohort import NONLINEAR, Cohort, levelled
 from pycasp_apps.verification.pieces import CEPSTRAL, Voice, seconds_in
-from pycasp_apps.verification.supervectors import LOUDNESS_SLOPE, Space, Views, views, views_of
-from pycasp_apps.verification.voiceprint import (
+from pycasp_apps.verification.verifier import (
     Embedded,
     Voiceprint,
     basis,

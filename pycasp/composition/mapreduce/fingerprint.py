@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 
 from pycasp.composition.mapreduce.payload import OUR_PACKAGES, is_installed
-from pycasp.io.stamps import content_digest, file_digest, stamp
+from pycasp.io.files import content_digest, file_digest, stamp
 
 # What Python notes on a class for its own use.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}

@@ -29,9 +29,9 @@ from pycasp.composition.mapreduce.fingerprint import Fingerprint
 from pycasp.composition.mapreduce.payload import pickled
 from pycasp.composition.mapreduce.worker import Outcome, decode, encode
 from pycasp.config import user_folder
+from pycasp.io.files import content_digest, file_digest, stamp, stamps
 from pycasp.io.hdfs import is_hdfs
 from pycasp.io.rttm import Turn
-from pycasp.io.stamps import content_digest, file_digest, stamp, stamps
 
 Function = Callable[[Any], Any]
 

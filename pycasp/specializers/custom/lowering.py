@@ -5,28 +5,598 @@ paths meet again, each variable is selected by the path that its element took.
 """
 
 import ast
+import builtins
+import contextlib
+import functools
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycasp.specializers.custom import operations, source
-from pycasp.specializers.custom.expressions import Context, Expressions
-from pycasp.specializers.custom.program import Lowered
-from pycasp.specializers.custom.values import (
-    FALSE,
-    SEQUENCES,
-    TRUE,
-    Known,
-    Unsupported,
-    Value,
-    Window,
-    describe,
-)
+from pycasp.errors import CompilerError
+from pycasp.specializers.custom import source
+from pycasp.specializers.custom.program import GUARDED, TRUTHS, Builder, Lowered
+
+# JOINED from values.py:
+# What an expression stands for while a function is lowered, and what it reads from outside.
+
+_MAX_STEPS = 20_000  # A compiler takes some tens of seconds over so many.
+
+SEQUENCES = (tuple, list, range, np.ndarray)
+
+
+class Unsupported(Exception):
+    """Why something cannot be compiled. The lowering adds where."""
+
+
+@dataclass(frozen=True, eq=False)
+class Known:
+    """Any Python object that is the same for every element."""
+
+    value: Any
+    is_captured: bool = False
+    """Whether it depends on something outside the function."""
+
+    @classmethod
+    def of(cls, value: object, is_captured: bool) -> "Known":
+        is_scalar = isinstance(value, np.generic | np.ndarray) and value.ndim == 0
+        return cls(np.asarray(value).item() if is_scalar else value, is_captured)
+
+
+@dataclass(frozen=True)
+class Varying:
+    """The result of a step."""
+
+    place: int
+
+
+@dataclass(frozen=True)
+class Window:
+    """A stencil's parameter, which may be indexed by offsets."""
+
+    input: int
+
+
+Value = Known | Varying | Window | tuple["Value", ...]
+
+TRUE, FALSE = Known(True), Known(False)
+
+
+def is_constant(value: Value) -> bool:
+    return isinstance(value, Known) and isinstance(value.value, Real)
+
+
+class Steps:
+    """Operations on values. Truths that are known are always TRUE or FALSE, and need no step."""
+
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self._captured: dict[Known, int] = {}
+
+    def add(self, operation: str, *operands: int, detail: object = None) -> Varying:
+        if len(self.builder.steps) > _MAX_STEPS:
+            raise Unsupported(
+                f"with its loops unrolled it has over {_MAX_STEPS:,} operations. Shorten them, or "
+                "loop in Python around the call."
+            )
+        return Varying(self.builder.add(operation, *operands, detail=detail))
+
+    def apply(self, operation: str, *numbers: Value) -> Varying:
+        return self.add(operation, *map(self.number, numbers))
+
+    def number(self, value: Value) -> int:
+        """The place of a step that gives this value as a number."""
+        if isinstance(value, Window):
+            return self.builder.add("input", detail=value.input)
+        if isinstance(value, Varying):
+            if not self.is_truth(value):
+                return value.place
+            return self.builder.add("select", value.place, *map(self.builder.literal, (1.0, 0.0)))
+        if not (isinstance(value, Known) and is_constant(value)):
+            raise Unsupported(f"a number is needed here, not {describe(value)}.")
+        try:
+            number = float(value.value)
+        except OverflowError:
+            number = math.inf if value.value > 0 else -math.inf
+        if not value.is_captured:
+            return self.builder.literal(number)
+        if value not in self._captured:
+            self._captured[value] = self.builder.capture(number)
+        return self._captured[value]
+
+    def is_truth(self, value: Value) -> bool:
+        return isinstance(value, Varying) and self.builder.steps[value.place].operation in TRUTHS
+
+    def truth(self, value: Value) -> Value:
+        """bool(value)."""
+        if isinstance(value, Known) and isinstance(value.value, Real | str | None):
+            return TRUE if value.value else FALSE
+        return value if self.is_truth(value) else self.apply("not_equal", value, Known(0))
+
+    def place_of(self, truth: Value) -> int:
+        if isinstance(truth, Varying):
+            return truth.place
+        return self.builder.add("truth", detail=truth is TRUE)
+
+    def negate(self, truth: Value) -> Value:
+        if isinstance(truth, Varying):
+            return self.add("not", truth.place)
+        return FALSE if truth is TRUE else TRUE
+
+    def both(self, a: Value, b: Value) -> Value:
+        if isinstance(a, Varying) and isinstance(b, Varying):
+            return self.add("and", a.place, b.place)
+        return b if a is TRUE or b is FALSE else a
+
+    def either(self, a: Value, b: Value) -> Value:
+        if isinstance(a, Varying) and isinstance(b, Varying):
+            return self.add("or", a.place, b.place)
+        return b if a is FALSE or b is TRUE else a
+
+    def select(self, truth: Value, a: Value, b: Value) -> Value:
+        """a if truth else b."""
+        if truth is TRUE or a == b or _are_one_literal(a, b):
+            return a
+        if truth is FALSE:
+            return b
+        if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+            return tuple(self.select(truth, *pair) for pair in zip(a, b, strict=True))
+        return self.add("select", self.place_of(truth), self.number(a), self.number(b))
+
+
+def describe(value: Value) -> str:
+    if isinstance(value, Varying | Window):
+        return "a number that varies from element to element"
+    if isinstance(value, tuple):
+        return "a tuple"
+    if isinstance(value.value, np.ndarray):
+        return "an array (pass it as an argument, or index it)"
+    if isinstance(value.value, Real | str | None):
+        return repr(value.value)
+    return f"an object of type {type(value.value).__name__}"
+
+
+def _are_one_literal(a: Value, b: Value) -> bool:
+    if not (isinstance(a, Known) and isinstance(b, Known)) or a.is_captured or b.is_captured:
+        return False
+    return is_constant(a) and repr(a.value) == repr(b.value)
+
+
+class Undefined(Unsupported):
+    """A name has no value. It may get one before the function is called."""
+
+
+class Reads:
+    def __init__(self) -> None:
+        self._stamps: list[tuple[Callable[[], object], object]] = []
+        self._values: dict[object, tuple[object, Known]] = {}
+
+    def name(self, function: FunctionType, name: str) -> Known:
+        """From its closure, its module or the built-ins."""
+        return self._read(_look_up, function, name)
+
+    def attribute(self, owner: object, name: str) -> Known:
+        return self._read(getattr, owner, name)
+
+    def are_current(self) -> bool:
+        try:
+            return all(_stamp(read()) == stamp for read, stamp in self._stamps)
+        except (Undefined, AttributeError):
+            return False
+
+    def _read(self, how: Callable[[Any, str], object], owner: object, name: str) -> Known:
+        if (key := (how, id(owner), name)) not in self._values:
+            read = functools.partial(how, owner, name)
+            self._stamps.append((read, _stamp(value := read())))
+            self._values[key] = owner, Known.of(value, is_captured=True)
+        return self._values[key][1]
+
+
+def _look_up(function: FunctionType, name: str) -> object:
+    try:
+        if name in (closure := function.__code__.co_freevars):
+            return (function.__closure__ or ())[closure.index(name)].cell_contents
+        if name in function.__globals__:
+            return function.__globals__[name]
+        return vars(builtins)[name]
+    except (KeyError, ValueError):
+        raise Undefined(f"the name {name!r} is not defined.") from None
+
+
+def _stamp(value: object) -> object:
+    """Equal only for values that a function cannot tell apart, whatever is edited in place."""
+    if isinstance(value, float):
+        return value.hex()
+    if isinstance(value, Real | str | range):
+        return type(value), value
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.shape, value.dtype, value.tobytes()
+    if isinstance(value, np.ndarray):
+        return _stamp(value.tolist())
+    if isinstance(value, tuple | list):
+        return type(value), [_stamp(each) for each in value]
+    if isinstance(value, dict):
+        return type(value), {key: _stamp(each) for key, each in value.items()}
+    return _Same(value)
+
+
+class _Same:
+    """An object by its identity. Whatever is read from it is a read of its own."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other._value is self._value
+
+
+# JOINED from operations.py:
+# Python's operators, built-ins and `math` functions, as steps.
+#
+# Those that C lacks, or gives another meaning, are written here in the Python that we compile. They
+# are never run as Python, so where that would raise they give infinity or NaN.
+
+Inline = Callable[[Any, Sequence[Value]], Value]
+
+
+def modulo(a: float, b: float) -> float:
+    """It has the sign of b, where fmod has that of a."""
+    rest = math.fmod(a, b)
+    if rest == 0:
+        return math.copysign(0.0, b)
+    return rest + b if (rest < 0) != (b < 0) else rest
+
+
+def floor_divide(a: float, b: float) -> float:
+    """Not floor(a / b), whose quotient may have been rounded up: 1 // 0.1 is 9."""
+    if b == 0:
+        return a / b
+    rest = math.fmod(a, b)
+    quotient = (a - rest) / b
+    if rest != 0 and (rest < 0) != (b < 0):
+        quotient -= 1
+    if quotient == 0:
+        return math.copysign(0.0, a / b)
+    whole = math.floor(quotient)
+    return whole + 1 if quotient - whole > 0.5 else whole
+
+
+def log_to_base(x: float, base: float) -> float:
+    return math.log(x) / math.log(base)
+
+
+POWERS: dict[float, Callable[[float], float]] = {
+    -1: lambda x: 1 / x,
+    0.5: lambda x: math.inf if x == -math.inf else math.sqrt(x) + 0.0,
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
+}
+"""Exponents that have a quicker way than pow."""
+
+
+OF_MATH: dict[str, Callable[[float], float]] = {
+    "degrees": lambda x: x * (180 / math.pi),
+    "radians": lambda x: x * (math.pi / 180),
+    "exp2": lambda x: 2**x,
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: abs(x) == math.inf,
+    "isfinite": lambda x: abs(x) < math.inf,
+}
+
+_WATCHED = (Real, str, type(None), dict, *SEQUENCES)  # A change within anything else goes unseen.
+
+_MATH = [function for name, function in vars(math).items() if callable(function) and name[0] != "_"]
+
+# The operation, and how many numbers it takes.
+_PLAIN: dict[object, tuple[str, int]] = {
+    operator.add: ("add", 2),
+    operator.sub: ("subtract", 2),
+    operator.mul: ("multiply", 2),
+    operator.truediv: ("divide", 2),
+    operator.neg: ("negative", 1),
+    operator.lt: ("less", 2),
+    operator.le: ("less_equal", 2),
+    operator.eq: ("equal", 2),
+    operator.ne: ("not_equal", 2),
+    abs: ("fabs", 1),
+    math.fabs: ("fabs", 1),
+    math.sqrt: ("sqrt", 1),
+    math.copysign: ("copysign", 2),
+}
+_MIRRORED: dict[object, str] = {operator.gt: "less", operator.ge: "less_equal"}
+_ROUNDINGS: dict[object, str] = {
+    math.floor: "floor",
+    math.ceil: "ceil",
+    math.trunc: "trunc",
+    int: "trunc",
+    round: "rint",
+}
+_WRITTEN: dict[object, Callable[[float, float], float]] = {
+    operator.mod: modulo,
+    operator.floordiv: floor_divide,
+    math.log: log_to_base,
+}
+_OTHERS = (operator.pos, operator.pow, pow, min, max, float, bool, range, len)
+_FUNCTIONS = (*_MATH, *_PLAIN, *_MIRRORED, *_ROUNDINGS, *_WRITTEN, *_OTHERS)
+
+
+def is_built_in(function: object) -> bool:
+    return any(function is each for each in _FUNCTIONS)
+
+
+def apply(
+    steps: Steps, function: Any, values: Sequence[Value], guard: Value, inline: Inline
+) -> Value:
+    """Call a built-in. `inline` lowers a call of a function that is written above."""
+    if (folded := _fold(function, values)) is not None:
+        return folded
+    name, count = function.__name__, len(values)
+    if function in (min, max):
+        return _extreme(steps, function, values, guard, inline)
+    if function in _MIRRORED:
+        return steps.apply(_MIRRORED[function], *reversed(values))
+    if function in _PLAIN and count == _PLAIN[function][1]:
+        return steps.apply(_PLAIN[function][0], *values)
+    if function in _WRITTEN and count == 2:
+        return inline(_WRITTEN[function], values)
+    if name == "pow" and count == 2 and (quick := _quick_power(values[1])):
+        return inline(quick, [Varying(steps.number(values[0]))])
+    if count == GUARDED.get(name):
+        return steps.add(name, *map(steps.number, values), steps.place_of(guard))
+    if count == 1:
+        if function in _ROUNDINGS:  # They give an int, whose zero has no sign.
+            return steps.apply("add", steps.apply(_ROUNDINGS[function], *values), Known(0))
+        if name in OF_MATH:
+            return inline(OF_MATH[name], values)
+        if function is bool:
+            return steps.truth(values[0])
+        if function in (float, operator.pos):
+            return Varying(steps.number(values[0]))
+    if function is len and count == 1 and isinstance(values[0], tuple):
+        return Known(len(values[0]))
+    if function is range:
+        given = " and ".join(map(describe, values)) or "nothing"
+        raise Unsupported(f"range needs constant whole numbers, and is given {given}.")
+    raise Unsupported(
+        f"{name} is not supported with {count} argument{'s' * (count != 1)} like this."
+    )
+
+
+def _fold(function: Any, values: Sequence[Value]) -> Known | None:
+    """Python's own answer for constants. Where it has none, the steps give infinity or NaN."""
+    known = [v for v in values if isinstance(v, Known) and isinstance(v.value, _WATCHED)]
+    if len(known) == len(values):
+        with contextlib.suppress(ArithmeticError, TypeError, ValueError):
+            answer = function(*(each.value for each in known))
+            result = Known.of(answer, any(each.is_captured for each in known))
+            if isinstance(result.value, Real | range):
+                return result
+    return None
+
+
+def _quick_power(exponent: Value) -> Callable[[float], float] | None:
+    if isinstance(exponent, Known) and isinstance(exponent.value, int | float):
+        return POWERS.get(exponent.value)
+    return None
+
+
+def _extreme(
+    steps: Steps, function: Any, values: Sequence[Value], guard: Value, inline: Inline
+) -> Value:
+    """As in Python, a later value wins only if it compares better, so a first NaN stays."""
+    if len(values) == 1 and isinstance(values[0], tuple) and values[0]:
+        values = values[0]
+    elif len(values) < 2:
+        raise Unsupported(f"{function.__name__} needs two numbers or more.")
+    beats = operator.lt if function is min else operator.gt
+
+    def better(best: Value, value: Value) -> Value:
+        truth = steps.truth(apply(steps, beats, [value, best], guard, inline))
+        return steps.select(truth, value, best)
+
+    return functools.reduce(better, values)
+
+
+# JOINED from expressions.py:
+# Lowering expressions. What is known is worked out now, by Python, and the rest becomes steps.
+
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.UAdd: operator.pos,
+    ast.USub: operator.neg,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_MAX_OFFSET = 1 << 40
+
+
+@dataclass
+class Context:
+    """What the lowering of a function shares with those of the functions that it calls."""
+
+    steps: Steps = field(default_factory=Steps)
+    reads: Reads = field(default_factory=Reads)
+    trees: dict[Any, source.Tree] = field(default_factory=dict)
+    callers: list[FunctionType] = field(default_factory=list)
+    n_dimensions: int | None = None
+    """How many offsets a stencil's arrays are indexed by."""
+
+
+@dataclass
+class Expressions(ABC):
+    context: Context
+    function: FunctionType
+    names: dict[str, Value]
+    """The local variables that are sure to have values here."""
+    live: Value
+    """The truth that is true for the elements for which Python would be here."""
+
+    @abstractmethod
+    def call(self, function: Any, values: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
+        """Inline a function that is written in Python."""
+
+    @property
+    def steps(self) -> Steps:
+        return self.context.steps
+
+    def fault(self, node: ast.stmt | ast.expr, reason: object) -> CompilerError:
+        text = ast.unparse(node).partition("\n")[0][:100]
+        return CompilerError(
+            source.unsupported(self.function, node.lineno, f"{reason}\n    {text}")
+        )
+
+    def value(self, node: ast.expr) -> Value:
+        try:
+            result: Value = getattr(self, f"_{type(node).__name__.lower()}")(node)
+        except Unsupported as unsupported:
+            raise self.fault(node, unsupported) from unsupported
+        return result
+
+    def operate(self, function: Any, *values: Value) -> Value:
+        """`function` is a built-in, or the node of an operator."""
+        function = _OPERATORS.get(type(function), function)
+        return apply(
+            self.steps, function, values, self.live, lambda f, given: self.call(f, given, {})
+        )
+
+    @contextlib.contextmanager
+    def _only_where(self, truth: Value) -> Iterator[None]:
+        before, self.live = self.live, self.steps.both(self.live, truth)
+        yield
+        self.live = before
+
+    def _constant(self, node: ast.Constant) -> Value:
+        return Known(node.value)
+
+    def _tuple(self, node: ast.Tuple) -> Value:
+        return tuple(map(self.value, node.elts))
+
+    def _name(self, node: ast.Name) -> Value:
+        if node.id in self.names:
+            return self.names[node.id]
+        if node.id in self.function.__code__.co_varnames:
+            raise Unsupported(
+                f"{node.id} may have no value here. Assign it a number on every path."
+            )
+        return self.context.reads.name(self.function, node.id)
+
+    def _attribute(self, node: ast.Attribute) -> Value:
+        if not isinstance(owner := self.value(node.value), Known):
+            raise Unsupported(f"{describe(owner)} has no attributes here.")
+        if owner.value is math and node.attr in ("pi", "e", "tau", "inf", "nan"):
+            return Known(getattr(math, node.attr))
+        try:
+            return self.context.reads.attribute(owner.value, node.attr)
+        except AttributeError as error:
+            raise Unsupported(f"{error}.") from None
+
+    def _subscript(self, node: ast.Subscript) -> Value:
+        whole, index = self.value(node.value), self.value(node.slice)
+        parts = []
+        for part in index if isinstance(index, tuple) else [index]:
+            if not isinstance(part, Known):
+                raise Unsupported(f"an index must be a constant, not {describe(part)}.")
+            parts.append(part.value)
+        key = tuple(parts) if isinstance(index, tuple) else parts[0]
+        if isinstance(whole, Window):
+            return self._tap(whole, key if isinstance(key, tuple) else (key,))
+        try:
+            if isinstance(whole, tuple):
+                return whole[operator.index(key)]  # type: ignore[arg-type]
+            if isinstance(whole, Known) and isinstance(whole.value, (*SEQUENCES, dict)):
+                return Known.of(whole.value[key], whole.is_captured)  # type: ignore[index]
+        except (LookupError, TypeError) as error:
+            raise Unsupported(f"the index {key!r} does not fit: {error}.") from None
+        raise Unsupported(
+            f"{describe(whole)} cannot be indexed. To read neighbours, write a stencil."
+        )
+
+    def _tap(self, window: Window, offsets: tuple[Any, ...]) -> Value:
+        if not all(isinstance(each, int) and abs(each) < _MAX_OFFSET for each in offsets):
+            raise Unsupported("a stencil's offsets must be whole numbers, under 2**40 in size.")
+        if len(offsets) not in (1, 2) or self.context.n_dimensions not in (None, len(offsets)):
+            raise Unsupported(
+                "a stencil indexes its arrays by one offset throughout, or else by two."
+            )
+        self.context.n_dimensions = len(offsets)
+        return self.steps.add("tap", detail=(window.input, *map(int, (0, *offsets)[-2:])))
+
+    def _binop(self, node: ast.BinOp) -> Value:
+        return self.operate(node.op, self.value(node.left), self.value(node.right))
+
+    def _unaryop(self, node: ast.UnaryOp) -> Value:
+        if isinstance(node.op, ast.Not):
+            return self.steps.negate(self.steps.truth(self.value(node.operand)))
+        return self.operate(node.op, self.value(node.operand))
+
+    def _compare(self, node: ast.Compare) -> Value:
+        truth: Value = TRUE
+        left = self.value(node.left)
+        for comparison, operand in zip(node.ops, node.comparators, strict=True):
+            if truth is not FALSE:
+                holds = self.operate(comparison, left, left := self.value(operand))
+                truth = self.steps.both(truth, self.steps.truth(holds))
+        return truth
+
+    def _boolop(self, node: ast.BoolOp) -> Value:
+        """`a and b` is b if a is true, and otherwise a itself."""
+        steps, is_and, result = self.steps, isinstance(node.op, ast.And), self.value(node.values[0])
+        for operand in node.values[1:]:
+            goes_on = steps.truth(result) if is_and else steps.negate(steps.truth(result))
+            if goes_on is FALSE:
+                break
+            with self._only_where(goes_on):
+                value = self.value(operand)
+            if steps.is_truth(result) and steps.is_truth(value):
+                result = (steps.both if is_and else steps.either)(result, value)
+            else:
+                result = steps.select(goes_on, value, result)
+        return result
+
+    def _ifexp(self, node: ast.IfExp) -> Value:
+        if isinstance(truth := self.steps.truth(self.value(node.test)), Known):
+            return self.value(node.body if truth is TRUE else node.orelse)
+        with self._only_where(truth):
+            chosen = self.value(node.body)
+        with self._only_where(self.steps.negate(truth)):
+            return self.steps.select(truth, chosen, self.value(node.orelse))
+
+    def _call(self, node: ast.Call) -> Value:
+        if not isinstance(callee := self.value(node.func), Known):
+            raise Unsupported(f"{describe(callee)} cannot be called.")
+        values = [self.value(each) for each in node.args]
+        keywords = {str(each.arg): self.value(each.value) for each in node.keywords}
+        if not is_built_in(callee.value):
+            return self.call(callee.value, values, keywords)
+        if keywords:
+            raise Unsupported(f"{callee.value.__name__} is not supported with keywords.")
+        return self.operate(callee.value, *values)
+
+
+# JOINED from lowering.py:
+# Lowering a whole function: its statements, and the functions that it calls.
+#
+# Elements part ways at an `if`, `break`, `continue` or `return`. Each way is a `_Path`, and where
+# paths meet again, each variable is selected by the path that its element took.
 
 _MAX_TURNS = 20_000
 
@@ -213,7 +783,7 @@ def _why_not(function: object) -> str:
     if isinstance(function, np.ufunc):
         like = {"maximum": "max", "minimum": "min", "absolute": "abs", "power": "pow"}.get(name)
         twin = name.replace("arc", "a")
-        like = like or (f"math.{twin}" if operations.is_built_in(vars(math).get(twin)) else "math")
+        like = like or (f"math.{twin}" if is_built_in(vars(math).get(twin)) else "math")
         return f"NumPy's {name} is not supported. Use {like}."
     return (
         f"{name} cannot be called here. Call abs, min, max, pow, round, int, float, bool, a "

@@ -1,18 +1,208 @@
 """The front end's public functions. Each takes the same analysis one stage further."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
-from pycasp.backends.base import Backend
+from pycasp.backends.base import Backend, Buffer, Hardware
 from pycasp.backends.device import DeviceArray
-from pycasp.composition import arrays, memory
+from pycasp.composition import memory
+from pycasp.composition.memory import share_constant
 from pycasp.composition.pipeline import analyser
-from pycasp.specializers.features.recipe import Recipe, Shape, SpectraSpec
-from pycasp.specializers.features.sound import Given, Sound
-from pycasp.specializers.features.trajectories import Trajectories
+from pycasp.io.files import File, is_file
+from pycasp.specializers.arguments import is_number, real_array, whole_number
+from pycasp.specializers.features import twins
+from pycasp.specializers.features.gpu import TrajectoryLaunchers
+from pycasp.specializers.features.spec import Recipe, Shape, SpectraSpec
+from pycasp.specializers.rows import max_bytes_copied, precision
+from pycasp.specializers.shapes import number_variables
+
+# JOINED from sound.py:
+# A user's samples or file, cut into pieces of whole frames.
+
+Given = ArrayLike | File
+
+_FILE_RATE = 16000
+_DECODED_AT_ONCE = 1 << 19  # Samples: few enough to be still in the cache.
+
+
+class Sound:
+    def __init__(self, given: Any, rate: int | None, progress: bool) -> None:
+        self._progress = progress
+        self._path = given if is_file(given) else None
+        self._samples = samples = _as_samples(
+            np.empty(0, np.float32) if self._path is not None else given
+        )
+        self.dtype = precision(samples.dtype)
+        self.device = samples.device if isinstance(samples, DeviceArray) else None
+        if rate is None and self._path is None:
+            raise ValueError("Samples need their rate in Hz, as in rate=16000.")
+        self.rate = _FILE_RATE if rate is None else whole_number("rate", rate, 1000)
+
+    def pieces(
+        self, backend: Backend, window: int, hop: int, work: int
+    ) -> Iterator[tuple[Buffer, int]]:
+        """Samples on the device, and the number of frames in them, each of which costs `work`."""
+        if isinstance(self._samples, DeviceArray) and not backend.holds(self._samples):
+            self._samples = self._samples.read()
+        room = max_bytes_copied(backend) // (self.dtype.itemsize * hop)
+        limit = max(min(backend.work_per_launch // work, room), 1)
+        stretches = (
+            [self._samples] if self._path is None else _overlapping(self._blocks(), window, hop)
+        )
+        for samples in stretches:
+            n_frames = _count_frames(len(samples), window, hop)
+            for first in range(0, n_frames, limit):
+                count = min(limit, n_frames - first)
+                piece = samples
+                if count < n_frames:
+                    piece = samples[first * hop : (first + count - 1) * hop + window]
+                yield self._upload(backend, piece), count
+
+    def check_from(self, backend: Backend, first: int) -> None:
+        """Raises ValueError unless the samples from `first` on are finite. A file's always are."""
+        samples = self._samples[first:]
+        if isinstance(samples, DeviceArray):
+            if not len(samples) or memory.is_finite(backend, samples):
+                return
+            samples = samples.read()
+        if len(samples) and not np.isfinite([samples.min(), samples.max()]).all():
+            raise ValueError(
+                f"Sample {first + np.isfinite(samples).argmin()} is NaN or infinite. Replace such "
+                "samples, as with np.nan_to_num(samples, posinf=0, neginf=0)."
+            )
+
+    def _upload(self, backend: Backend, piece: NDArray[Any] | DeviceArray) -> Buffer:
+        if isinstance(piece, DeviceArray):
+            return Buffer(piece)
+        piece = np.require(piece, self.dtype, ["C", "ALIGNED"])
+        return memory.share(backend, piece) if self._path is None else backend.upload(piece)
+
+    def _blocks(self) -> Iterator[NDArray[np.float32]]:
+        from pycasp.io.audio import stream_audio  # Its decoders are slow to import.
+
+        assert self._path is not None
+        return stream_audio(self._path, self.rate, progress=self._progress)
+
+
+def _as_samples(given: Any) -> NDArray[Any] | DeviceArray:
+    samples: NDArray[Any] | DeviceArray = memory.adopt(given)
+    if not isinstance(samples, DeviceArray):
+        samples = real_array("samples", samples)
+    if len(samples.shape) != 1:
+        raise ValueError(
+            f"samples must be mono, with one dimension, not of shape {samples.shape}. Average the "
+            "channels, as in samples.mean(axis=1)."
+        )
+    return samples
+
+
+def _count_frames(n_samples: int, window: int, hop: int) -> int:
+    return max((n_samples - window) // hop + 1, 0)
+
+
+def _overlapping(blocks: Iterable[NDArray[Any]], window: int, hop: int) -> Iterator[NDArray[Any]]:
+    """Stretches of the blocks, each of which starts at the first frame that the last one lacked."""
+    held: list[NDArray[Any]] = []
+    length = 0  # Below 0 while the samples between two frames are being passed over.
+    for block in blocks:
+        held.append(block[max(-length, 0) :])
+        length += len(block)
+        if length >= max(_DECODED_AT_ONCE, window):
+            yield (stretch := np.concatenate(held))
+            used = _count_frames(length, window, hop) * hop
+            held, length = [stretch[used:]], length - used
+    if held:
+        yield np.concatenate(held)
+
+
+# JOINED from trajectories.py:
+# What is done to features along time: warping, and then deltas.
+
+_SLOPE = np.arange(-2, 3) / 10  # Of the best line through five frames, as in Kaldi and HTK.
+_MAX_DELTAS, _MAX_WARP = 3, 6001
+
+
+@dataclass(frozen=True)
+class TrajectoriesSpec:
+    @property
+    def template(self) -> str:
+        return "trajectories"
+
+    @property
+    def twins(self) -> object:
+        return twins
+
+    @property
+    def launchers(self) -> object:
+        return TrajectoryLaunchers()
+
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        return number_variables(target, 4)
+
+
+class Trajectories(NamedTuple):
+    deltas: int
+    warp_frames: int
+    """An odd number, or 0 for no warping."""
+
+    @classmethod
+    def check(cls, recipe: Recipe, deltas: int, warp_seconds: float | None) -> "Trajectories":
+        if (deltas := whole_number("deltas", deltas, 0)) > _MAX_DELTAS:
+            raise ValueError(f"deltas counts orders, from 0 to {_MAX_DELTAS}, and is {deltas}.")
+        if warp_seconds is None:
+            return cls(deltas, 0)
+        step = recipe.hop / recipe.rate
+        low, high = 2 * step, (_MAX_WARP - 1) * step
+        if not (is_number(warp_seconds) and low <= warp_seconds <= high):
+            raise ValueError(
+                f"warp_seconds must be None, or from {low:g} to {high:g}, not {warp_seconds!r}. "
+                "3 is usual."
+            )
+        return cls(deltas, 2 * round(float(warp_seconds) / step / 2) + 1)
+
+    def apply(self, backend: Backend, x: NDArray[Any] | DeviceArray) -> NDArray[Any] | DeviceArray:
+        (N, D), spec = x.shape, TrajectoriesSpec()
+        if N == 0:
+            return np.empty((0, D * (1 + self.deltas)), np.float32)
+        if not any(self):
+            return x
+        result = Buffer(x) if isinstance(x, DeviceArray) else backend.upload(x)
+        if self.warp_frames:
+            table = share_constant(backend, _quantiles(min(self.warp_frames, N)))
+            before, result = result, backend.empty((N, D), np.float32)
+            backend.launch(spec, "warp_features", before, table, result)
+        if self.deltas:
+            table = share_constant(backend, _taps(self.deltas))
+            before, result = result, backend.empty((N, D * (1 + self.deltas)), np.float32)
+            backend.launch(spec, "add_deltas", before, table, result)
+        return backend.result(result)
+
+
+@functools.lru_cache(maxsize=16)
+def _quantiles(n_frames: int) -> NDArray[np.float32]:
+    """By twice the rank, so that ties share the middle of their ranks. The first is never used."""
+    shares = (max(k, 1) / (2 * n_frames) for k in range(2 * n_frames))
+    return np.fromiter(map(NormalDist().inv_cdf, shares), np.float32)
+
+
+@functools.cache
+def _taps(deltas: int) -> NDArray[np.float32]:
+    """A filter for each order from 0, each the last one's slope."""
+    taps = [np.ones(1)]
+    for _ in range(deltas):
+        taps.append(np.convolve(taps[-1], _SLOPE))
+    return np.array([np.pad(each, 2 * (deltas - k)) for k, each in enumerate(taps)], np.float32)
+
+
+# JOINED from extraction.py:
+# The front end's public functions. Each takes the same analysis one stage further.
 
 Features = NDArray[np.float32] | DeviceArray
 
@@ -125,8 +315,8 @@ def _extract(sound: Sound, recipe: Recipe, after: Trajectories, name: str | None
         backend.launch(spec, "spectra", piece, recipe.hop, *uploaded, parts[-1])
 
     no_frames = np.empty((0, recipe.n_columns), np.float32)
-    features = arrays.concatenate(backend, parts) if parts else no_frames
-    finite = arrays.is_finite(backend, features)
+    features = memory.concatenate(backend, parts) if parts else no_frames
+    finite = memory.is_finite(backend, features)
     # Finite features vouch for the samples that their frames cover, which saves a pass over them.
     is_vouched_for = finite and recipe.hop <= recipe.window
     sound.check_from(backend, len(features) * recipe.hop * is_vouched_for)

@@ -14,8 +14,7 @@ from pycasp.specializers.gmm.em import Active, StoppingRule, TrainingSet
 from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.model import GMM, Step, check_callback
 from pycasp.specializers.gmm.records import Statistics
-from pycasp.specializers.rows import Rows
-from pycasp.specializers.sources import Data, Matrix
+from pycasp.specializers.rows import Data, Matrix, Rows
 
 _MIN_SAMPLED, _SAMPLED_PER_COMPONENT = 50_000, 200
 

@@ -1,15 +1,48 @@
 """The EM loop. It knows nothing of where the rows are, or of what visits them."""
 
+import contextlib
+import functools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from pycasp import backends
+from pycasp.backends.base import Backend, Buffer, Choice, Hardware, Target
+from pycasp.backends.device import GPU, DeviceArray
+from pycasp.composition.memory import is_finite, share_constant
+from pycasp.errors import CompilerError
 from pycasp.specializers.arguments import Doubles, check_tolerance, whole_number
-from pycasp.specializers.gmm.mixtures import Mixtures
+from pycasp.specializers.feed import Advance, Feed, Job, unwatched
+from pycasp.specializers.gmm.covariance import TYPES
+from pycasp.specializers.gmm.mixtures import (
+    BIAS,
+    ORIGIN,
+    STARVED,
+    Mixtures,
+    Terms,
+    second_try,
+    terms_of,
+)
+from pycasp.specializers.gmm.records import Parameters, Statistics, as_rows, from_rows
+from pycasp.specializers.gmm.spec import GMMSpec
+from pycasp.specializers.rows import Matrix, Rows, max_bytes_copied
+from pycasp.specializers.shapes import (
+    RegisterBlock,
+    bucket,
+    bucket_name,
+    fixed_features,
+    lanes,
+    warp_rows,
+)
+
+# JOINED from em.py:
+# The EM loop. It knows nothing of where the rows are, or of what visits them.
 
 Active = NDArray[np.bool_] | None
 """The mixtures that are still being trained, or None for all. Results for others mean nothing."""
@@ -90,3 +123,391 @@ def run_em(
                 break
             active = moving if n_moving < len(moving) else None
     return mixtures, likelihoods
+
+
+# JOINED from passes.py:
+# Passes over the data: scores, posteriors and the E-step.
+
+# Overflow is reported once, from the results, and a weight of 0 has a logarithm that works.
+_QUIETLY: dict[str, Any] = {"all": "ignore"}
+
+
+class Evaluation:
+    """A result for each row, from mixtures that all take the same rows."""
+
+    def __init__(self, backend: Backend, spec: GMMSpec, rows: Rows, mixtures: Mixtures) -> None:
+        self._backend, self._spec, self._rows, self._mixtures = backend, spec, rows, mixtures
+
+    def score(self) -> Matrix:
+        """(K, N)"""
+        scores = self._run("gmm_score", (len(self._mixtures.sizes), -1), self._rows.source.dtype)
+        self._rows.check_result(np.isfinite(scores).all())
+        return scores
+
+    def posteriors(self) -> Matrix | DeviceArray:
+        (M,) = self._mixtures.sizes
+        feed, model = self._prepare(M * self._rows.source.dtype.itemsize)
+        table = feed.table(self._spec, "gmm_posteriors", model, M)
+        some = (
+            table[:, 0] if isinstance(table, np.ndarray) else table
+        )  # Overflow spoils a whole row.
+        self._rows.check_result(is_finite(self._backend, some))
+        return table
+
+    def predict(self) -> NDArray[np.int64]:
+        labels = self._run("gmm_predict", (-1,), np.int64)
+        self._rows.check_result(labels.min(initial=0) >= 0)
+        return labels
+
+    def _run(self, kernel: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        feed, model = self._prepare(max(*shape, 1) * np.dtype(dtype).itemsize)
+        return feed.for_each_row(self._spec, kernel, model, shape, dtype)
+
+    def _prepare(self, result_bytes: int) -> tuple[Feed, tuple[Buffer, Buffer]]:
+        """A launch's results are copied into place, so they too are held to a bounded size."""
+        backend, rows, sizes = self._backend, self._rows, self._mixtures.sizes
+        work = max(
+            self._spec.work(sum(sizes), rows.source.n_features),
+            backend.work_per_launch * result_bytes // max_bytes_copied(backend),
+        )
+        feed = Feed(backend, rows, [Job.sliced(sum(sizes), rows.count, work)])
+        jobs = feed.jobs.repeat(len(sizes), axis=0)
+        jobs[:, 0] = sizes
+        with np.errstate(**_QUIETLY):
+            terms = terms_of(self._mixtures, rows.source.dtype)
+        return feed, (backend.upload(jobs), share_constant(backend, terms.table))
+
+
+class Passes(TrainingSet):
+    """Sums over rows, of which mixtures of the given sizes each take so many, in turn.
+
+    Everything is in units of the mean sample weight.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        spec: GMMSpec,
+        rows: Rows,
+        sizes: Sequence[int],
+        counts: Sequence[int],
+        advance: Advance = unwatched,
+    ) -> None:
+        self.backend, self._spec, self._rows, self._advance = backend, spec, rows, advance
+        D, self._counts = rows.source.n_features, np.array(counts, np.float64)
+        jobs = [spec.job(M, D, n_rows) for M, n_rows in zip(sizes, counts, strict=True)]
+        self._feed = Feed(backend, rows, jobs)
+        self._jobs = backend.upload(self._feed.jobs)
+
+    def improve(self, mixtures: Mixtures, active: Active) -> Outcome:
+        totals, _, estimate = self.step(mixtures, active)
+        return totals / self._counts, estimate
+
+    def assess(self, mixtures: Mixtures, active: Active) -> Doubles:
+        terms = self._terms(mixtures)
+        return self._accumulate(terms, (0, 0), active, self._advance)[0] / self._counts
+
+    def step(
+        self, mixtures: Mixtures, active: Active = None
+    ) -> tuple[Doubles, Statistics, Mixtures]:
+        """The total log-likelihoods, the E-step, and the M-step that shows if it lost digits."""
+        terms = self._terms(mixtures)
+        totals, stats = self._expect(mixtures, terms, active, self._advance)
+        return totals, *self._maximise(mixtures, terms, stats, active)
+
+    def first_moments(self, mixtures: Mixtures) -> Statistics:
+        """The E-step alone, for those who do not need every digit of the second moments."""
+        terms = self._terms(mixtures)
+        return self._expect(mixtures, terms, None, self._advance)[1]
+
+    def adapted(
+        self, prior: Mixtures, relevance: float, n_steps: int, which: Sequence[str]
+    ) -> Mixtures:
+        mixtures = prior
+        for _ in range(n_steps):
+            stats = self.step(mixtures)[1] if "covars" in which else self.first_moments(mixtures)
+            mixtures = prior.adapted(stats, float(relevance), which)
+        return mixtures
+
+    def adapted_means(
+        self, mixtures: Mixtures, prior: Mixtures, relevance: float
+    ) -> Doubles | DeviceArray:
+        """`prior.adapted` with the first moments of `mixtures`, as one row."""
+        backend, (M, D) = self.backend, prior.params.means.shape
+        terms = self._terms(mixtures)
+        sums, totals = self._launch(terms, (M, prior.form.n_cells(D)), None, self._advance)
+        self._rows.check_result(np.isfinite(backend.download(totals)).all())
+        table, before = (share_constant(backend, a) for a in (terms.table, prior.params.means))
+        means = backend.empty((1, M * D), np.float64)
+        backend.launch(self._spec, "gmm_adapt", table, sums, before, relevance, STARVED, means)
+        return backend.result(means)
+
+    def _terms(self, mixtures: Mixtures) -> Terms:
+        with np.errstate(**_QUIETLY):
+            return terms_of(mixtures, self._rows.source.dtype)
+
+    def _maximise(
+        self, mixtures: Mixtures, terms: Terms, stats: Statistics, active: Active
+    ) -> tuple[Statistics, Mixtures]:
+        with np.errstate(**_QUIETLY):
+            estimate = mixtures.maximised(stats)
+            if careful := second_try(mixtures, terms, stats.counts, estimate):
+                again = self._expect(mixtures, careful, active, unwatched)[1]
+                stats = replace(again, log_likelihood=stats.log_likelihood)
+                estimate = mixtures.maximised(stats)
+        return stats, estimate
+
+    def _expect(
+        self, mixtures: Mixtures, terms: Terms, active: Active, advance: Advance
+    ) -> tuple[Doubles, Statistics]:
+        form, (M, D) = mixtures.form, terms.origin.shape
+        totals, sums = self._accumulate(terms, (M, form.n_cells(D)), active, advance)
+        total = sum(totals.tolist())
+        return totals, Statistics._of_sums(self._rows.count, total, sums, terms.origin, form)
+
+    def _accumulate(
+        self, terms: Terms, shape: tuple[int, int], active: Active, advance: Advance
+    ) -> tuple[Doubles, Doubles]:
+        sums, totals = map(self.backend.download, self._launch(terms, shape, active, advance))
+        self._rows.check_result(np.isfinite(sum(totals.tolist(), sums.sum())))
+        return totals, sums
+
+    def _launch(
+        self, terms: Terms, shape: tuple[int, int], active: Active, advance: Advance
+    ) -> tuple[Buffer, Buffer]:
+        backend, jobs = self.backend, self._jobs_of(active)
+        table = share_constant(backend, terms.table)
+        results = backend.zeros(shape), backend.zeros(self._counts.shape)
+        for place, rows, weights in self._feed:
+            backend.launch(self._spec, "gmm_accumulate", *rows, jobs, table, weights, *results)
+            advance(place.stop - place.start)
+        return results
+
+    def _jobs_of(self, active: Active) -> Buffer:
+        return self._jobs if active is None else self.backend.upload(self._table_of(active))
+
+    def _table_of(self, active: Active) -> NDArray[np.int64]:
+        jobs = self._feed.jobs.copy()
+        if active is not None:
+            jobs[~active, 2] = jobs[~active, 1]  # They stop where they start.
+        return jobs
+
+
+# JOINED from choice.py:
+# Which kernels a GMM runs on: the rule, the candidates that tuning times, and its trial.
+
+# A trial is about this many multiply-adds, within these bounds on its rows.
+_TRIAL_WORK, _MIN_TRIAL_ROWS, _MAX_TRIAL_ROWS = 1 << 31, 1024, 1 << 16
+
+_MIN_TILE_VECTORS = 4  # The widest block.
+_ROOMY_SHARED_BYTES, _NARROW_FEATURES = 160 << 10, 40
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a choice is made for. Component counts are bucketed, and row counts play no part."""
+
+    covariance: str
+    itemsize: int
+    n_features: int
+    max_components: int
+
+    @classmethod
+    def of(cls, covariance: str, itemsize: int, n_features: int, n_components: int) -> "Shape":
+        return cls(covariance, itemsize, n_features, bucket(n_components))
+
+    def __str__(self) -> str:
+        precision, components = f"float{8 * self.itemsize}", bucket_name(self.max_components)
+        return f"GMM, {self.covariance}, {precision}, D = {self.n_features}, M = {components}"
+
+    def rule(self, target: Hardware) -> Choice[GMMSpec]:
+        """Drawn from timings like those of `benchmarks/variants.py`.
+
+        On a GPU, V4 would have only 32 blocks for each component, where the fused sums fill it.
+        """
+        are_few = self.covariance == "full" and self.max_components <= 2 and self.n_features >= 16
+        if are_few and not isinstance(target, GPU):
+            reason = "by rule: too few components to repay forming the products once for all"
+            return Choice(self.spec("V4", target), reason)
+        reason = "by rule: its components share their products"
+        return Choice(self.spec("fused", target), reason)
+
+    def candidates(self, target: Hardware) -> list[GMMSpec]:
+        fused = self.spec("fused", target)
+        if isinstance(target, GPU):
+            half = RegisterBlock(fused.costs.height, fused.costs.vectors // 2)
+            tilings = [fused, replace(fused, tile_rows=fused.tile_rows // 2, costs=half)]
+            parts = [128, max(target.full_grid // self.max_components, 1)]
+        else:
+            low = _MIN_TILE_VECTORS * lanes(target, self.itemsize)
+            tilings = [replace(fused, tile_rows=n) for n in (32, 64, 128) if n >= low]
+            tilings.append(replace(fused, costs=self._blocks(target)[1]))
+            parts = [128]
+        variants = [self.spec(variant, target) for variant in ("V1", "V2", "V3", "V4")]
+        finer = {replace(variants[-1], row_parts=n) for n in parts if n > variants[-1].row_parts}
+        return [*tilings, *variants, *sorted(finer, key=lambda spec: spec.row_parts)]
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (a Shape is four numbers)
+    def spec(self, variant: str, target: Hardware) -> GMMSpec:
+        """One variant, with the rule's tile sizes."""
+        if isinstance(target, GPU):  # A thread's block is so many components by so many rows.
+            tile_rows = warp_rows(target, self.itemsize)
+            costs = RegisterBlock(self._height(target), tile_rows // target.warp)
+        else:
+            tile_rows, costs = 64, self._blocks(target)[0]
+        n_features = fixed_features(self.n_features)
+        return GMMSpec(self.covariance, n_features, self.itemsize, variant, tile_rows, costs)
+
+    def _height(self, gpu: GPU) -> int:
+        """The components of a warp. With more, a wide tile is loaded less often."""
+        if self.covariance == "full":
+            return 1
+        has_room = self.itemsize == 4 and gpu.shared_bytes >= _ROOMY_SHARED_BYTES
+        return 8 if has_room and self.n_features > _NARROW_FEATURES else 4
+
+    def _blocks(self, target: Target) -> tuple[RegisterBlock, RegisterBlock]:
+        """The rule's block of costs, and a rival. Each leaves registers for what it multiplies."""
+        if target.vector_registers >= 32:
+            return RegisterBlock(6, 4), RegisterBlock(4, 4)
+        return (
+            (RegisterBlock(2, 4), RegisterBlock(5, 2))
+            if self.covariance == "diag"
+            else (RegisterBlock(6, 2), RegisterBlock(4, 2))
+        )
+
+
+def choose(
+    backend: Backend, mixtures: Mixtures, rows: Rows, variant: str | None, *, may_tune: bool
+) -> GMMSpec:
+    """The kernels for one mixture on these rows."""
+    shape = shape_of(mixtures, rows)
+    if variant is not None:
+        return shape.spec(variant, backend.target)
+    if may_tune and rows.count:
+        return backend.best(shape, functools.partial(trial, backend, mixtures, rows))
+    return backend.choose(shape).spec
+
+
+def trial(backend: Backend, mixtures: Mixtures, rows: Rows, spec: GMMSpec) -> Callable[[], object]:
+    """An E-step on a sample of the rows, repeated if they are few. It is the same for any spec."""
+    D = rows.source.n_features
+    n_rows = _TRIAL_WORK // spec.work(mixtures.sizes[0], D)
+    n_rows = min(max(n_rows, _MIN_TRIAL_ROWS), _MAX_TRIAL_ROWS)
+    if isinstance(backend.target, GPU):  # So few would leave a large card half idle.
+        n_rows *= max(backend.work_per_launch // (8 * _TRIAL_WORK), 1)
+    x, _ = rows.sample(backend, n_rows, np.random.default_rng(0))
+    sample = Rows.check(np.resize(x, (n_rows, D)), D)
+    passes = Passes(backend, spec, sample, mixtures.sizes, [n_rows])
+    return lambda: passes.first_moments(mixtures)
+
+
+def made_up(shape: Shape) -> tuple[Mixtures, Rows]:
+    """Overlapping clusters and their rows, for tuning a shape before there is any real data."""
+    rng, M, D = np.random.default_rng(0), shape.max_components, shape.n_features
+    covar = TYPES[shape.covariance].uncorrelated(np.ones(D))
+    params = Parameters(np.full(M, 1 / M), rng.normal(0, 4 / D**0.5, (M, D)), np.array([covar] * M))
+    mixtures = Mixtures.of(params, 1e-6)
+    x = mixtures.draw(_MIN_TRIAL_ROWS * 8, rng).astype(f"f{shape.itemsize}")
+    return mixtures, Rows.check(x, D)
+
+
+def shape_of(mixtures: Mixtures, rows: Rows) -> Shape:
+    source = rows.source
+    return Shape.of(mixtures.form.name, source.dtype.itemsize, source.n_features, *mixtures.sizes)
+
+
+# JOINED from steps.py:
+# EM whose ordinary M-steps are a kernel's too, so that one launch can take many steps.
+#
+# A mixture that needs care gets it from `Passes`. Which do depends on the mixture alone, so its
+# result is the same whatever it is stacked with, and however its rows are cut into launches.
+
+_MAX_STEPS_AT_ONCE, _MAX_ESTIMATES_SIZE = 16, 1 << 20
+
+
+def passes_for_em(
+    backend: Backend,
+    spec: GMMSpec,
+    rows: Rows,
+    sizes: Sequence[int],
+    counts: Sequence[int],
+    advance: Advance = unwatched,
+) -> Passes:
+    """Beside a GPU, NumPy would take as long to factor full covariances as a pass takes."""
+    given = backend, spec, rows, sizes, counts, advance
+    host, own = backend, spec
+    if isinstance(backend.target, GPU) and spec.covariance == "full":
+        with contextlib.suppress(CompilerError):  # OpenCL does without a compiler.
+            host = backends.select("GMM", "openmp")
+            shape = Shape.of(spec.covariance, spec.itemsize, rows.source.n_features, 1)
+            own = shape.spec("fused", host.target)
+    return CompiledSteps(host, own, *given) if own.takes_steps(host.target) else Passes(*given)
+
+
+class CompiledSteps(Passes):
+    """The M-steps are those of `host_spec` on `host`. A GPU takes only the E-steps."""
+
+    def __init__(self, host: Backend, host_spec: GMMSpec, *others: Any) -> None:
+        super().__init__(*others)
+        self._host, self._host_spec = host, host_spec
+        self._is_hopeful = host is self.backend
+
+    def improve(self, mixtures: Mixtures, active: Active) -> Outcome:
+        backend, terms, params = self._host, self._terms(mixtures), as_rows(mixtures.params)
+        shape = len(params), mixtures.form.n_cells(terms.origin.shape[1])
+        totals, sums = self._accumulate(terms, shape, active, self._advance)
+        given = self._table_of(active), params, mixtures.floors, terms.table, sums
+        out = backend.empty(params.shape, np.float64)
+        backend.launch(self._host_spec, "gmm_maximise", *map(backend.upload, given), out)
+        estimate = _like(mixtures, backend.download(out))
+        if (needs_care := np.isnan(estimate.params.weights[mixtures.edges[:-1]])).any():
+            stats = Statistics._of_sums(0, 0, sums, terms.origin, mixtures.form)
+            careful = self._maximise(mixtures, terms, stats, active)[1]
+            estimate = estimate.replaced(careful, needs_care)
+        return totals / self._counts, estimate
+
+    def run_ahead(
+        self, mixtures: Mixtures, active: Active, rule: StoppingRule, n_done: int
+    ) -> list[Outcome]:
+        backend, n_left = self.backend, rule.max_em_iters - n_done
+        if not self._is_hopeful or (launch := self._feed.whole()) is None:
+            return []
+        params = as_rows(mixtures.params)
+        at_once = min(self._steps_in_a_launch, _MAX_ESTIMATES_SIZE // params.size + 1)
+        model = map(backend.upload, (params, mixtures.floors))
+        stop = max(rule.min_em_iters - n_done, 1), float(rule.tolerance)
+        results = (
+            backend.empty((min(n_left, at_once), params.size), np.float64),
+            backend.empty((min(n_left + 1, at_once), len(mixtures.sizes)), np.float64),
+        )
+        given = self._jobs_of(active), launch.weights, *model
+        backend.launch(self._spec, "gmm_steps", *launch.rows, *given, *stop, *results)
+        estimates, likelihoods = map(backend.download, results)
+        made = likelihoods[~np.isnan(likelihoods[:, 0])]
+        self._is_hopeful = len(made) > 0 or n_done == 0  # The need for care seldom passes.
+        self._advance(len(made) * self._rows.count)
+        proposals = (_like(mixtures, rows.reshape(params.shape)) for rows in estimates)
+        return [(each, next(proposals, mixtures)) for each in made]
+
+    @cached_property
+    def _steps_in_a_launch(self) -> int:
+        return min(self.backend.work_per_launch // self._feed.work + 1, _MAX_STEPS_AT_ONCE)
+
+    def _terms(self, mixtures: Mixtures) -> Terms:
+        backend, params, D = self._host, as_rows(mixtures.params), self._rows.source.n_features
+        out = backend.zeros(
+            (len(params), ORIGIN + D + params.shape[1] - 1), self._rows.source.dtype
+        )
+        given = map(backend.upload, (self._feed.jobs, params))
+        backend.launch(self._host_spec, "gmm_terms", *given, out)
+        table, far = backend.download(out), None
+        origin = table[:, ORIGIN : ORIGIN + D]
+        if (needs_care := np.isnan(table[mixtures.edges[:-1], BIAS])).any():
+            careful, own = super()._terms(mixtures), needs_care.repeat(mixtures.sizes)
+            table[own], far = careful.table[own], None if careful.far is None else careful.far & own
+        return Terms(table, origin.astype(np.float64), far)
+
+
+def _like(mixtures: Mixtures, rows: Doubles) -> Mixtures:
+    params = from_rows(rows, mixtures.params.covars.shape)
+    return Mixtures(params, mixtures.floors, mixtures.sizes)

@@ -1,16 +1,21 @@
 """Several mixtures as one, so that a NumPy call or a launch serves them all. One is a stack too."""
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.specializers.arguments import Doubles
-from pycasp.specializers.gmm.covariance import Factors, type_of
+from pycasp.specializers.gmm.covariance import RELATIVE_FLOOR, Factors, type_of
 from pycasp.specializers.gmm.records import Parameters, Statistics
+from pycasp.specializers.rows import Matrix
+
+# JOINED from mixtures.py:
+# Several mixtures as one, so that a NumPy call or a launch serves them all. One is a stack too.
 
 # With less than this share of one row, a component has nothing to estimate from.
 STARVED = 1e-10
@@ -121,3 +126,123 @@ def members(labels: NDArray[np.int64], n_components: int) -> list[NDArray[np.int
     """The numbers of the rows that have each label."""
     ends = np.bincount(labels, minlength=n_components).cumsum()
     return np.split(labels.argsort(kind="stable"), ends[:-1])
+
+
+# JOINED from terms.py:
+# Mixtures as the kernels take them, and the choices that keep float32 from losing digits.
+
+BIAS, CUTOFF, FAR, ORIGIN = range(4)
+"""The columns of a table of terms. After the origin come the shift and the scale."""
+
+# A variance taken from moments about a point k deviations from the mean loses k^2 units in the
+# last place. These limits on k^2, by item size, keep that to about 1e-4 and 1e-10.
+_MAX_LOSS = {4: 30.0**2, 8: 1000.0**2}
+
+# A row may be left out of a component's sums if its posterior is under this share of the
+# component's weight. All such rows together come to less than that share of its count, which is
+# 16 units in the last place, and less than the error of the posteriors themselves.
+_NEGLIGIBLE = {4: 2.0**-20, 8: 2.0**-49}
+
+# That holds while the count is about what the weight foretold. If it is this many times less, and
+# the weight foretold more than a handful of rows, those that were left out are needed after all.
+_MAX_SHORTFALL = 1000
+
+# No pass is repeated for a component that has less than a handful of rows, if that is also less
+# than this share of them, or less than half a row. Its variances are then good to 1e-4 of what
+# they were before, and the next step puts that right.
+_HANDFUL, _SMALL_SHARE = 16, 2.0**-12
+
+
+class Terms(NamedTuple):
+    table: Matrix
+    """A row for each component. `gmm.c.mako` gives the maths."""
+    origin: Doubles
+    far: NDArray[np.bool_] | None
+    """Unless no component is."""
+
+
+def limits(itemsize: int) -> dict[str, float]:
+    """What tells `steps.h.mako` an ordinary step from one that needs care."""
+    return {
+        "MAX_LOSS": _MAX_LOSS[itemsize],
+        "NEGLIGIBLE": _NEGLIGIBLE[itemsize],
+        "MAX_SHORTFALL": _MAX_SHORTFALL,
+        "STARVED": STARVED,
+        "RELATIVE_FLOOR": RELATIVE_FLOOR,
+    }
+
+
+def terms_of(mixtures: Mixtures, dtype: np.dtype[Any]) -> Terms:
+    """Choose each component's origin, and fold everything that is the same for every row."""
+    if dtype not in mixtures.terms:
+        means = mixtures.params.means
+        # Unlike their mean, the median is not drawn away from the many by one distant component.
+        medians = [
+            np.sort(means[first:last], axis=0)[(last - first) // 2]
+            for first, last in itertools.pairwise(mixtures.edges)
+        ]
+        centres = mixtures.spread(np.array(medians, dtype))
+        far = _is_far(means - centres, mixtures, dtype.itemsize)
+        origin = centres if far is None else np.where(far[:, None], means, centres)
+        mixtures.terms[dtype] = _fold(mixtures, dtype, origin, far)
+    terms: Terms = mixtures.terms[dtype]
+    return terms
+
+
+def second_try(
+    mixtures: Mixtures, terms: Terms, counts: Doubles, estimate: Mixtures
+) -> Terms | None:
+    """Terms for a more careful pass, if the first one's sums cannot all be trusted.
+
+    Origins and cutoffs come from the model, which may be a poor guide to a component's rows, as in
+    a first step or a collapse. Such a component is summed again from every row, about its new mean.
+    """
+    dtype, offsets = terms.table.dtype, estimate.params.means - terms.origin
+    lost = _is_far(offsets, estimate, dtype.itemsize)
+    fell = mixtures.params.weights > _MAX_SHORTFALL * estimate.params.weights
+    if lost is None and not np.count_nonzero(fell):
+        return None
+
+    n_rows = mixtures.spread(np.add.reduceat(counts, mixtures.edges[:-1]))
+    doubtful = fell & (mixtures.params.weights * n_rows >= _HANDFUL)
+    if lost is not None:
+        if terms.far is not None:  # Those were summed in double.
+            losses = offsets[terms.far] ** 2 * estimate.factors.precisions[terms.far]
+            lost[terms.far] = (losses > _MAX_LOSS[8]).any(axis=1)
+        doubtful |= lost & (counts >= (n_rows * _SMALL_SHARE).clip(0.5, _HANDFUL))
+    if not np.count_nonzero(doubtful):
+        return None
+
+    origin = np.where(doubtful[:, None], estimate.params.means, terms.origin)
+    careful = _fold(
+        mixtures, dtype, origin, doubtful if terms.far is None else doubtful | terms.far
+    )
+    careful.table[doubtful, CUTOFF] = 0
+    return careful
+
+
+def _is_far(offsets: Doubles, mixtures: Mixtures, itemsize: int) -> NDArray[np.bool_] | None:
+    """Which components would lose digits about origins this far off, or None if none would.
+
+    One whose features all but determine each other loses them about any origin.
+    """
+    factors = mixtures.factors
+    too_far = offsets * offsets * factors.precisions > _MAX_LOSS[itemsize] - factors.inflation
+    return np.asarray(too_far.any(axis=1)) if np.count_nonzero(too_far) else None
+
+
+def _fold(
+    mixtures: Mixtures, dtype: np.dtype[Any], origin: Matrix, far: NDArray[np.bool_] | None
+) -> Terms:
+    (weights, means, covars), factors = mixtures.params, mixtures.factors
+    M, D = means.shape
+    table = np.empty((M, ORIGIN + 2 * D + covars[0].size), dtype)
+    table[:, ORIGIN : ORIGIN + D] = origin
+    rounded = table[:, ORIGIN : ORIGIN + D].astype(np.float64)
+    table[:, ORIGIN + D : ORIGIN + 2 * D] = mixtures.form.apply(factors.scale, rounded - means)
+    table[:, ORIGIN + 2 * D :] = factors.scale.reshape(M, -1)
+    bias = D / 2 * math.log(math.pi) - np.log(factors.diagonal).sum(axis=1) - mixtures.log_weights
+    table[:, BIAS] = np.minimum(bias, np.finfo(dtype).max)  # A weight may be 0.
+    table[:, CUTOFF] = weights * _NEGLIGIBLE[dtype.itemsize]
+    table[:, FAR] = 0 if far is None else far
+    return Terms(table, rounded, far)

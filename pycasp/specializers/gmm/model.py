@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,25 +18,74 @@ from pycasp.deferral import Model, deferrable
 from pycasp.io import saved
 from pycasp.specializers.arguments import (
     Doubles,
+    as_intervals,
     finite_doubles,
     is_number,
     one_of,
     read_only,
     whole_number,
 )
-from pycasp.specializers.feed import progress_bar
+from pycasp.specializers.feed import fit_where_it_pays, progress_bar
 from pycasp.specializers.gmm import covariance
-from pycasp.specializers.gmm.choice import choose
-from pycasp.specializers.gmm.em import StoppingRule, TrainingSet, run_em
-from pycasp.specializers.gmm.mixtures import Mixtures
-from pycasp.specializers.gmm.passes import Evaluation, Passes
+from pycasp.specializers.gmm.covariance import Covariance
+from pycasp.specializers.gmm.em import (
+    Evaluation,
+    Passes,
+    StoppingRule,
+    TrainingSet,
+    choose,
+    passes_for_em,
+    run_em,
+)
+from pycasp.specializers.gmm.mixtures import Mixtures, members
 from pycasp.specializers.gmm.records import Parameters, Statistics
 from pycasp.specializers.gmm.spec import VARIANTS, GMMSpec
-from pycasp.specializers.gmm.start import start
-from pycasp.specializers.gmm.steps import passes_for_em
-from pycasp.specializers.offload import fit_where_it_pays
-from pycasp.specializers.rows import Rows
-from pycasp.specializers.sources import Data, Matrix
+from pycasp.specializers.kmeans.model import Lloyd, Sample
+from pycasp.specializers.rows import Data, Matrix, Rows
+
+# JOINED from start.py:
+# Where EM starts when a model lacks parameters: k-means on a bounded, seeded sample.
+
+_LLOYD_STEPS = 5
+
+
+def start(
+    backend: Backend,
+    rows: Rows,
+    n_components: int,
+    form: Covariance,
+    variance_floor: float,
+    seed: int | None,
+    means: Doubles | None,
+) -> Parameters:
+    """The weights, means and covariances of k-means clusters, or of the rows nearest to `means`."""
+    sample = Sample(backend, rows, n_components, seed)
+    lloyd = Lloyd(backend, sample.rows, n_components)
+    if means is None:
+        means = sample.seeds("components")
+        for _ in range(_LLOYD_STEPS - 1):
+            means = lloyd.step(means).means
+    labels = lloyd.predict(means)
+
+    x, weights = sample.x, sample.weights.astype(np.float64)
+    spread = form.uncorrelated(x.var(axis=0, dtype=np.float64))
+    counts = np.bincount(labels, weights, n_components)
+    means, covars = means.copy(), np.empty((n_components, *spread.shape))
+    for m, own in enumerate(members(labels, n_components)):
+        covars[m] = spread
+        if len(own):
+            shares = weights[own] / counts[m]
+            means[m] = np.einsum("i,id->d", shares, x[own])
+            if len(own) > 1:
+                covars[m] = form.scatter(x[own] - means[m], shares)
+
+    counts[counts == 0] = weights.mean()
+    floors = np.full((n_components, 1), variance_floor)
+    return Parameters(counts / counts.sum(), means, form.floored(covars, floors))
+
+
+# JOINED from model.py:
+# The public class.
 
 _FORMAT_VERSION = 1
 _WEIGHT_SUM_TOLERANCE = 1e-3  # Room for weights that were printed to a few places.
@@ -434,3 +483,93 @@ def _named(params: object) -> dict[str, Any]:
     if not isinstance(params, tuple | list) or len(params) != 3:
         raise ValueError("params must be (weights, means, covars), as in another's params.")
     return dict(zip(Parameters._fields, params, strict=True))
+
+
+# JOINED from many.py:
+# Training and scoring many models in one call, which shares out the cost of calling.
+
+
+@consumer
+def score_many(models: Iterable[GMM], X: Data) -> Matrix:
+    """(K, N): each model's `score` of X."""
+    models = _checked(models)
+    rows = Rows.check(X, models[0].n_features)
+    stacks = [model._mixtures() for model in models]
+    groups = _grouped(models, stacks, [rows] * len(models), may_tune=False)
+    scores = np.empty((len(models), rows.count), rows.source.dtype)
+    for kernels, group in groups.items():
+        part = Evaluation(*kernels, rows, Mixtures.joined([stacks[k] for k in group])).score()
+        if len(groups) == 1:
+            return part
+        scores[group] = part
+    return scores
+
+
+@deferrable(changes_models=True)
+def train_many(
+    models: Iterable[GMM],
+    X: ArrayLike,
+    intervals: Iterable[ArrayLike],
+    *,
+    min_em_iters: int = 1,
+    max_em_iters: int = 10,
+    tolerance: float = 1e-4,
+) -> Doubles:
+    """(K,): each model's `train_on_subset`, on its own list of `intervals` of X.
+
+    Each stops when it has settled. If one fails, all are left as they were.
+    """
+    rule = StoppingRule(min_em_iters, max_em_iters, tolerance)
+    models = _checked(models)
+    if len(set(map(id, models))) < len(models):
+        raise ValueError("models holds one model twice. Train copies of it instead.")
+    everything = Rows.check(X, models[0].n_features)
+    given = list(intervals) if isinstance(intervals, Iterable) else []
+    if len(given) != len(models):
+        raise ValueError(
+            f"intervals must have a list of (start, stop) pairs for each of the {len(models)} "
+            f"models, but has {len(given)}."
+        )
+    subsets = [everything.within(as_intervals(each, everything.count)) for each in given]
+    for k, rows in enumerate(subsets):
+        if rows.count == 0:
+            raise ValueError(f"intervals[{k}] has no rows to train on. Leave that model out.")
+
+    stacks = [model._start(rows) for model, rows in zip(models, subsets, strict=True)]
+    groups = _grouped(models, stacks, subsets, may_tune=True)
+    likelihoods, trained = np.empty(len(models)), dict[int, Parameters]()
+    for kernels, group in groups.items():
+        mixtures = Mixtures.joined([stacks[k] for k in group])
+        rows = everything.within(np.concatenate([subsets[k].intervals for k in group]))
+        counts = [subsets[k].count for k in group]
+        passes = passes_for_em(*kernels, rows, mixtures.sizes, counts)
+        mixtures, means = run_em(mixtures, passes, rule)
+        likelihoods[group] = means * counts
+        trained.update(zip(group, mixtures.apart(), strict=True))
+    for k, params in trained.items():
+        models[k]._take(Mixtures(params, stacks[k].floors, stacks[k].sizes))
+    return likelihoods
+
+
+def _checked(given: object) -> Sequence[GMM]:
+    models = list(given) if isinstance(given, Iterable) else []
+    if not models or not all(isinstance(model, GMM) for model in models):
+        raise ValueError("models must be a list of one or more GMMs.")
+    if len(widths := {model.n_features for model in models}) > 1:
+        raise ValueError(f"The models must have one feature count, but have {sorted(widths)}.")
+    return models
+
+
+def _grouped(
+    models: Sequence[GMM], stacks: Sequence[Mixtures], rows: Sequence[Rows], *, may_tune: bool
+) -> dict[tuple[Backend, GMMSpec], list[int]]:
+    """The numbers of the models that can share launches, which is usually all of them."""
+    groups: dict[tuple[Backend, GMMSpec], list[int]] = {}
+    alike: dict[object, list[int]] = {}
+    for k, model in enumerate(models):
+        kind = model._backend, model._variant, model.cvtype, model.n_components
+        if kind not in alike:
+            kernels = model._kernels(stacks[k], rows[k], may_tune=may_tune)
+            alike[kind] = groups.setdefault(kernels, [])
+        alike[kind].append(k)
+    return groups

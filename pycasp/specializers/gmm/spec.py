@@ -7,9 +7,8 @@ from pycasp.backends.base import Hardware, Target
 from pycasp.backends.device import GPU
 from pycasp.specializers.feed import Job, whole_tiles
 from pycasp.specializers.gmm.covariance import TYPES
-from pycasp.specializers.gmm.gpu import Launchers
-from pycasp.specializers.gmm.panels import Panels
-from pycasp.specializers.gmm.terms import limits
+from pycasp.specializers.gmm.gpu import Launchers, Panels
+from pycasp.specializers.gmm.mixtures import limits
 from pycasp.specializers.gmm.twins import TWINS
 from pycasp.specializers.shapes import RegisterBlock, lanes, row_variables, tile_variables
 

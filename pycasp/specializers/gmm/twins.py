@@ -10,13 +10,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.specializers.arguments import Doubles
+from pycasp.specializers.arguments import Doubles, Intervals, count_rows, cut, gather
 from pycasp.specializers.gmm.covariance import DIAGONAL, FULL, Covariance
-from pycasp.specializers.gmm.mixtures import Mixtures
+from pycasp.specializers.gmm.mixtures import (
+    BIAS,
+    FAR,
+    ORIGIN,
+    Mixtures,
+    Terms,
+    second_try,
+    terms_of,
+)
 from pycasp.specializers.gmm.records import Statistics, as_rows, from_rows
-from pycasp.specializers.gmm.terms import BIAS, FAR, ORIGIN, Terms, second_try, terms_of
-from pycasp.specializers.intervals import Intervals, count_rows, cut, gather
-from pycasp.specializers.sources import Matrix
+from pycasp.specializers.rows import Matrix
 
 Jobs = NDArray[np.int64]
 

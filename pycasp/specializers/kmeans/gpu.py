@@ -6,8 +6,7 @@ import numpy as np
 
 from pycasp.backends.device import DeviceArray as Array
 from pycasp.backends.gpu import Call
-from pycasp.specializers.shapes import bucket, parts_of
-from pycasp.specializers.walks import MAX_SLOTS, Cut, Walk, batches, fold
+from pycasp.specializers.shapes import MAX_SLOTS, Cut, Walk, batches, bucket, fold, parts_of
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,158 @@
 """The public class."""
 
+import math
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config, limits
+from pycasp.backends.base import Backend, Buffer
+from pycasp.composition.memory import share
 from pycasp.composition.pipeline import consumer, trainer
 from pycasp.deferral import Model
+from pycasp.errors import warn
 from pycasp.specializers.arguments import (
     Doubles,
+    Indices,
     check_tolerance,
     finite_doubles,
     read_only,
     whole_number,
 )
-from pycasp.specializers.feed import progress_bar
-from pycasp.specializers.kmeans.lloyd import Lloyd, Sample
-from pycasp.specializers.offload import fit_where_it_pays
-from pycasp.specializers.rows import Rows
-from pycasp.specializers.sources import Data
+from pycasp.specializers.feed import Advance, Feed, Job, fit_where_it_pays, progress_bar, unwatched
+from pycasp.specializers.kmeans.spec import KMeansSpec, Shape
+from pycasp.specializers.rows import Data, Matrix, Rows
+
+# JOINED from lloyd.py:
+# Lloyd's algorithm a pass at a time, and its k-means++ start.
+
+_SAMPLE_PER_CENTRE, _MIN_SAMPLE = 32, 4096
+
+# A trial is about this many multiply-adds, within these bounds on its rows.
+_TRIAL_WORK, _MIN_TRIAL_ROWS, _MAX_TRIAL_ROWS = 1 << 30, 1024, 1 << 16
+
+
+class Step(NamedTuple):
+    inertia: float
+    """That of the centres that it started from."""
+    means: Doubles
+    """Of their rows. A centre with no rows stays where it is."""
+    counts: Doubles
+    """The weight of each one's rows."""
+
+
+class Lloyd:
+    """Rows on a device, for any number of passes with `n_centres` centres."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        rows: Rows,
+        n_centres: int,
+        advance: Advance = unwatched,
+        spec: KMeansSpec | None = None,
+    ) -> None:
+        self._backend, self._rows, self._advance = backend, rows, advance
+        shape = Shape.of(rows.source.dtype.itemsize, rows.source.n_features, n_centres)
+        self._spec = spec or backend.best(shape, lambda each: trial(backend, shape, each))
+        work = self._spec.work(n_centres, rows.source.n_features)
+        self._feed = Feed(backend, rows, [Job.sliced(n_centres, rows.count, work)])
+        self._jobs = backend.upload(self._feed.jobs)
+
+    def predict(self, centres: Doubles) -> NDArray[np.int64]:
+        model = self._upload(centres)[1]
+        labels = self._feed.for_each_row(self._spec, "kmeans_predict", model, (-1,), np.int64)
+        self._rows.check_result(labels.min(initial=0) >= 0)
+        return labels
+
+    def step(self, centres: Doubles) -> Step:
+        backend, (M, D) = self._backend, centres.shape
+        rounded, model = self._upload(centres)
+        results = backend.zeros((M, D + 1)), backend.zeros((1,))
+        for place, rows, weights in self._feed:
+            backend.launch(self._spec, "kmeans_accumulate", *rows, *model, weights, *results)
+            self._advance(place.stop - place.start)
+        sums, inertia = backend.download(results[0]), float(backend.download(results[1])[0])
+        self._rows.check_result(math.isfinite(inertia))
+        counts, unit = sums[:, D], self._rows.mean_weight
+        if counts.all():
+            return Step(inertia * unit, rounded + sums[:, :D] / sums[:, D:], counts * unit)
+        means, won = centres.copy(), counts > 0
+        means[won] = rounded[won] + sums[won, :D] / sums[won, D:]
+        return Step(inertia * unit, means, counts * unit)
+
+    def _upload(self, centres: Doubles) -> tuple[NDArray[np.floating], tuple[Buffer, ...]]:
+        with np.errstate(over="ignore"):
+            rounded = centres.astype(self._rows.source.dtype)
+        # Unlike their mean, the median is not drawn away from the many by one distant centre.
+        origin = np.sort(rounded, axis=0)[len(rounded) // 2]
+        return rounded, (self._jobs, self._backend.upload(rounded), self._backend.upload(origin))
+
+
+class Sample:
+    """Some of the rows that have any weight: enough to place `n_centres` centres."""
+
+    def __init__(self, backend: Backend, rows: Rows, n_centres: int, seed: int | None) -> None:
+        self._backend = backend
+        self._n_centres, self._rng = n_centres, np.random.default_rng(seed)
+        self._weighted = rows.weights is not None
+        max_rows = max(_SAMPLE_PER_CENTRE * n_centres, _MIN_SAMPLE)
+        self.x, weights = rows.sample(backend, max_rows, self._rng)
+        self.weights = weights / weights.max()
+        self.rows = Rows.check(self.x, None, sample_weight=weights if self._weighted else None)
+
+    def seeds(self, noun: str) -> NDArray[np.float64]:
+        """(n_centres, D). `noun` is what the user calls the centres."""
+        x, M = self.x, self._n_centres
+        if len(x) < M:
+            rows = "rows that have any weight" if self._weighted else "rows"
+            raise ValueError(
+                f"Cannot fit {M} {noun} to {len(x)} {rows}. Pass more rows, or lower n_{noun} to "
+                f"{len(x)} or fewer."
+            )
+        chosen = kmeans_plusplus(self._backend, x, self.weights, self._rng.random((M, n_trials(M))))
+        distinct = chosen[chosen >= 0]
+        if len(distinct) < M:
+            warn(
+                f"Found only {len(distinct)} distinct rows for {M} {noun}, so some {noun} will "
+                f"coincide. Lower n_{noun}, or pass more varied data."
+            )
+        return x[np.resize(distinct, M)].astype(np.float64)
+
+
+def n_trials(n_centres: int) -> int:
+    """The rows that greedy k-means++ draws for each seed (Arthur and Vassilvitskii, 2007)."""
+    return 2 + int(math.log(n_centres))
+
+
+def kmeans_plusplus(backend: Backend, x: Matrix, weights: Matrix, uniforms: Doubles) -> Indices:
+    """A row of x for each row of `uniforms`, or -1 once none is distinct. Weights are at most 1."""
+    (N, D), (M, n_draws) = x.shape, uniforms.shape
+    widest = float(x.max()) - float(x.min())  # A tile's squared distances must not overflow.
+    Rows.check(x, D).check_result(widest * widest * x.size < float(np.finfo(x.dtype).max))
+    spec = backend.choose(Shape.of(x.itemsize, D, M)).spec
+    given = share(backend, x), backend.upload(weights), backend.upload(uniforms)
+    masses, chosen = backend.empty((N,), x.dtype), backend.empty((M,), np.int64)
+    at_once = backend.work_per_launch // (N * spec.work(n_draws, D)) + 1
+    for first in range(0, M, at_once):
+        backend.launch(spec, "kmeans_seed", *given, first, min(first + at_once, M), masses, chosen)
+    return backend.download(chosen)
+
+
+def trial(backend: Backend, shape: Shape, spec: KMeansSpec) -> Callable[[], object]:
+    """A step on made-up rows, for tuning. Its time does not depend on their values."""
+    M, D = shape.max_centres, shape.n_features
+    n_rows = min(max(_TRIAL_WORK // spec.work(M, D), _MIN_TRIAL_ROWS), _MAX_TRIAL_ROWS)
+    x = np.random.default_rng(0).standard_normal((M + n_rows, D), np.dtype(f"f{shape.itemsize}"))
+    lloyd, centres = Lloyd(backend, Rows.check(x[M:], D), M, spec=spec), x[:M].astype(np.float64)
+    return lambda: lloyd.step(centres)
+
+
+# JOINED from model.py:
+# The public class.
 
 
 class KMeans(Model):

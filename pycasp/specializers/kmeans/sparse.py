@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 
 from pycasp.backends.base import Backend, Buffer, Hardware
 from pycasp.specializers.arguments import Doubles, Indices
-from pycasp.specializers.kmeans.lloyd import Step
+from pycasp.specializers.kmeans.model import Step
 from pycasp.specializers.shapes import number_variables
 
 _MIN_WIDTH = 8  # Centres: the lanes of the widest vector.

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.specializers.intervals import Intervals, gather, split
-from pycasp.specializers.sources import Matrix
+from pycasp.specializers.arguments import Intervals, gather, split
+from pycasp.specializers.rows import Matrix
 
 Integers = NDArray[np.int64]
 

@@ -5,28 +5,91 @@ import itertools
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy as copy_of
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
-from pycasp.backends.base import Choice
+from pycasp.backends.base import Choice, Hardware, Target
 from pycasp.backends.compiling import Tuner
 from pycasp.backends.openmp_backend import OpenMPBackend
 from pycasp.deferral import Constant, deferrable
-from pycasp.io.stamps import read_with_sha256
+from pycasp.io.files import read_with_sha256
+from pycasp.jit.cache import Cache
+from pycasp.jit.compiler import this_processor
+from pycasp.jit.tuning import Records
 from pycasp.specializers.arguments import real_array, whole_number
-from pycasp.specializers.network import choice, runtime
-from pycasp.specializers.network.choice import Schedule
+from pycasp.specializers.network import runtime
 from pycasp.specializers.network.programs import TOLERANCES, Compiled, Programs, Refusal
 from pycasp.specializers.network.runtime import Cancellation, Placement
 from pycasp.specializers.network.spec import Options, Shape
 from pycasp.specializers.shapes import parts_of
+
+# JOINED from choice.py:
+# How rows go through a network: the rule, and the candidates that tuning times.
+
+RUNTIME_BATCH = 2  # Small batches keep every thread busy with few rows.
+
+
+class Schedule(NamedTuple):
+    """Every schedule of a compiled network gives the same bits."""
+
+    batch: int
+    width: int | None
+    """The vectors of columns that a product takes at once, or None on ONNX Runtime."""
+
+    def __str__(self) -> str:
+        engine = f"panels of {self.width} vectors" if self.width else "on ONNX Runtime"
+        return f"batches of {self.batch}, {engine}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a choice is made for."""
+
+    sha256: str
+    row: tuple[int, ...]
+    precision: str
+    ruled: Schedule
+    takes_any_batch: bool
+
+    def __str__(self) -> str:
+        return f"Network {self.sha256[:8]} in {self.precision}, rows of {self.row}"
+
+    def rule(self, target: Hardware) -> Choice[Schedule]:
+        return Choice(self.ruled, "by rule: as few rows as will share the loads of the weights")
+
+    def candidates(self, target: Hardware) -> list[Schedule]:
+        batch, width = self.ruled
+        batches = [1, parts_of(batch, 2), 2 * batch, 4 * batch] if self.takes_any_batch else []
+        found = [self.ruled, *(Schedule(each, width) for each in batches)]
+        return list(dict.fromkeys([*found, Schedule(batch, width and 3)]))
+
+
+def usual_width(target: Target) -> int:
+    """With six rows, that fills three quarters of the registers with sums."""
+    return target.vector_registers // 8
+
+
+@functools.cache
+def tuner(cache_dir: Path | None, placement: Placement) -> Tuner:
+    """ONNX Runtime needs no back end, so networks have records of their own."""
+    return Tuner(Records(Cache(cache_dir), (this_processor(), placement)), Target(0, 0))
+
+
+def tuned() -> Mapping[str, str]:
+    """The winner and why, for each network that has been tuned on this machine."""
+    return tuner(config.settings("Network").cache_dir, Placement.configured(None)).tuned()
+
+
+# JOINED from model.py:
+# The public class.
 
 FreeShape = tuple[int | None, ...]
 """None stands for an axis of any length."""
@@ -216,7 +279,7 @@ class Network(Constant):
         elif not shapes or not all(map(math.prod, shapes)):
             found = Refusal("its input is empty")
         elif isinstance(backend := backends.select_host("Network", self._backend), OpenMPBackend):
-            width = width or choice.usual_width(backend.target)
+            width = width or usual_width(backend.target)
             options = Options(backend.target, precision, width)
             for row_wise in (True, False)[not self._is_batch(shapes) :]:
                 if isinstance(found, Refusal) and found.is_about_rows:
@@ -248,7 +311,7 @@ class Network(Constant):
 
     # ---- Rows ----
 
-    def _problem(self, row: Shape, precision: str) -> choice.Problem:
+    def _problem(self, row: Shape, precision: str) -> Problem:
         shapes = list(self.inputs.values())
         if len(shapes) != 1 or not shapes[0]:
             raise ValueError(
@@ -258,16 +321,16 @@ class Network(Constant):
         shape = (fixed := shapes[0][0]) or 1, *row
         self._check_shapes([shape])
         if (compiled := self._compiled([shape], precision)) is None:
-            ruled = Schedule(fixed or choice.RUNTIME_BATCH, None)
-            return choice.Problem(self._sha256, row, precision, ruled, not fixed)
+            ruled = Schedule(fixed or RUNTIME_BATCH, None)
+            return Problem(self._sha256, row, precision, ruled, not fixed)
         program = compiled.program
         ruled = Schedule(program.batch if program.row_wise else shape[0], program.width)
-        return choice.Problem(self._sha256, row, precision, ruled, program.row_wise)
+        return Problem(self._sha256, row, precision, ruled, program.row_wise)
 
     def _tuner(self) -> Tuner:
-        return choice.tuner(config.settings("Network").cache_dir, self._placement())
+        return tuner(config.settings("Network").cache_dir, self._placement())
 
-    def _tune(self, problem: choice.Problem) -> Choice[Schedule]:
+    def _tune(self, problem: Problem) -> Choice[Schedule]:
         noise = np.random.default_rng(0).standard_normal(problem.row)
         count = 4 * problem.ruled.batch * self._placement().threads
         rows = [noise if self._dtypes[0].kind == "f" else 0 * noise] * count
@@ -280,7 +343,7 @@ class Network(Constant):
         return self._tuner().tune(problem, trial, lambda schedules: None)
 
     def _run_rows(
-        self, problem: choice.Problem, schedule: Schedule, rows: Iterator[ArrayLike]
+        self, problem: Problem, schedule: Schedule, rows: Iterator[ArrayLike]
     ) -> Iterator[Any]:
         (batch, width), placement = schedule, self._placement()
         shape = 1 if problem.takes_any_batch else batch, *problem.row

@@ -19,7 +19,7 @@ from pycasp import config
 from pycasp.backends.base import Buffer
 from pycasp.backends.openmp_backend import OpenMPBackend
 from pycasp.errors import CompilerError, FallbackWarning, warn
-from pycasp.io import stamps
+from pycasp.io import files
 from pycasp.jit.cache import Cache
 from pycasp.jit.render import digest
 from pycasp.specializers.network.runtime import Sessions, external_locations
@@ -205,7 +205,7 @@ class Programs:
             places = sorted({entry.value for entry in entries})
             cache.write_data(name, listed := pickle.dumps(places))
         paths = [self._path.parent / place for place in pickle.loads(listed)]
-        return [stamps.content_digest(path, stamps.stamp(path)) for path in paths]
+        return [files.content_digest(path, files.stamp(path)) for path in paths]
 
     def _model(self) -> "onnx.ModelProto":
         """With its weights in it."""

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pycasp.backends.base import Backend
-from pycasp.composition import arrays, memory
+from pycasp.composition import memory
 from pycasp.specializers.arguments import Doubles, not_finite, real_array
-from pycasp.specializers.sources import max_bytes_copied, open_source, precision
+from pycasp.specializers.rows import max_bytes_copied, open_source, precision
 
 _SAMPLED_ROWS = 64
 
@@ -62,14 +62,14 @@ class Table:
     def take(self, rows: NDArray[np.int64]) -> "Table":
         """A copy, on the host."""
         if self.backend:
-            return Table(memory.fetch(arrays.take(self.backend, self.x, rows)), self.norms[rows])
+            return Table(memory.fetch(memory.take(self.backend, self.x, rows)), self.norms[rows])
         return Table(self.x[rows], self.norms[rows])
 
     def astype(self, dtype: DTypeLike) -> "Table":
         if self.x.dtype == dtype:
             return self
         if self.backend:
-            return Table(arrays.take(self.backend, self.x, None, dtype), self.norms, self.backend)
+            return Table(memory.take(self.backend, self.x, None, dtype), self.norms, self.backend)
         return Table.of(self.x.astype(dtype))
 
 
@@ -105,7 +105,7 @@ class Tables:
         if backend and self.device and (placed := self._source.on(backend)) is not None:
             for start, stop in spans:
                 x = placed[start:stop]
-                table = Table(x, arrays.squared_norms(backend, x), backend)
+                table = Table(x, memory.squared_norms(backend, x), backend)
                 if not np.isfinite(table.norms).all():
                     self._check_finite(Table(x.read(), table.norms), start)
                 yield table

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.specializers.custom.program import Program
-from pycasp.specializers.svm import custom
-from pycasp.specializers.svm.kernel import Kernel
+from pycasp.specializers.svm.kernel import Kernel, values
 
 Array = NDArray[Any]
 
@@ -88,7 +87,7 @@ class Twins:
 
     def _values(self, kernel: Kernel, a: _Points, b: _Points) -> Array:
         if self.term:
-            return custom.values(self.term, a.x, b.x)
+            return values(self.term, a.x, b.x)
         if kernel.name == "precomputed":
             return np.asarray(a.x[:, b.norms.astype(np.int64)])
         if self.direct:

@@ -13,8 +13,8 @@ from sklearn.metrics import roc_curve
 
 from pycasp import write_rttm
 from pycasp_apps.cli import main
-from pycasp_apps.verification import lists
-from pycasp_apps.verification.detection import Tradeoff
+from pycasp_apps.verification import evaluation
+from pycasp_apps.verification.evaluation import Tradeoff
 from verification_support import TURNS, demo, stored_copy, turn
 
 pytestmark = pytest.mark.slow
@@ -238,7 +238,7 @@ def test_the_error_rates_are_those_of_scikit_learns_curve(decimals):
 def test_a_list_is_read_as_people_type_and_save_it(line, speaker, encoding):
     file = Path("lists/trials")
     file.write_bytes(f"# Mine\r\n{line}\r\n\r\nann ../1.wav nontarget".encode(encoding))
-    first, _ = lists.read_trials(file, {"ann", "Ann Lee"})
+    first, _ = evaluation.read_trials(file, {"ann", "Ann Lee"})
     assert (first.speaker, first.path, first.is_target) == (
         speaker,
         Path("lists/my clips/0.wav"),
@@ -249,7 +249,7 @@ def test_a_list_is_read_as_people_type_and_save_it(line, speaker, encoding):
 def test_a_listed_path_is_found_however_its_accents_are_encoded():
     Path("é.wav").touch()
     Path("list").write_bytes("e\u0301.wav".encode())
-    assert lists.read_background(Path("list"))[0].samefile("é.wav")
+    assert evaluation.read_background(Path("list"))[0].samefile("é.wav")
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from music_support import ALONE, tune, write_song
 from pycasp import PyCASPWarning
 from pycasp_apps import music
 from pycasp_apps.events import Detector, Index
-from pycasp_apps.events.store import soundtrack
-from pycasp_apps.music import landmarks
+from pycasp_apps.events.index import soundtrack
+from pycasp_apps.music import features
 from pycasp_apps.verification import Speakers
 from support import ROOT
 from verification_support import CORI, turn, without_the_network
@@ -94,7 +94,7 @@ def test_an_index_can_be_moved_with_its_videos_or_without(moved, version, monkey
         shutil.move(f"old/{name}", "new/place")
     videos = "new/place/videos" if "videos" in moved else "old/videos"
     expected = [str(Path(name).absolute()) for name in ("disk/b.wav", f"{videos}/a.wav")]
-    monkeypatch.setattr("pycasp_apps.events.store.soundtrack", never)
+    monkeypatch.setattr("pycasp_apps.events.index.soundtrack", never)
     collection = Index("new/place/index")
     for _ in range(2):
         assert collection.paths() == expected
@@ -209,5 +209,5 @@ def test_the_features_are_still_those_that_their_name_stands_for(name, add, colu
 
 def test_landmarks_are_still_those_that_are_stored():
     with music.store.FORMAT.transaction(STORED / "music-3.library") as database:
-        (stored := landmarks.Recordings()).add(music.store.landmarks(database)(1))
-    assert landmarks.find(tune("Bells", 0), RATE) in stored
+        (stored := features.Recordings()).add(music.store.landmarks(database)(1))
+    assert features.find(tune("Bells", 0), RATE) in stored

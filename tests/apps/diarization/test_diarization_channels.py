@@ -13,7 +13,7 @@ import pycasp
 from pycasp import PyCASPWarning, Turn
 from pycasp.io import audio
 from pycasp_apps.cli.diarize_run import Request, diarize_file
-from pycasp_apps.common.clock import microphones_of
+from pycasp_apps.common.turns import microphones_of
 from pycasp_apps.diarization import der, diarize
 from pycasp_apps.speech.microphones import separate
 from pycasp_apps.verification import Speakers
@@ -91,7 +91,7 @@ def test_ordinary_stereo_gives_what_its_mix_gives(talk, write, gains):
 @pytest.fixture
 def decodings(monkeypatch):
     """An entry for each time that a file is decoded."""
-    calls, real = [], audio._decoded
+    calls, real = [], audio._decoded_audio
     monkeypatch.setattr(audio, "_decoded", lambda *given: calls.append(1) or real(*given))
     return calls
 

@@ -11,14 +11,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pycasp
 from onnx_support import segmenter
 from pycasp import Turn
-from pycasp_apps.diarization import Errors, Models, agglomeration, der, diarize, load_models
-from pycasp_apps.diarization.agglomeration import Pieces, cluster
-from pycasp_apps.diarization.analysis import Analysis
-from pycasp_apps.diarization.options import Options
-from pycasp_apps.diarization.sampling import cluster_sample
+from pycasp_apps.diarization import Errors, Models, clustering, der, diarize, load_models
+from pycasp_apps.diarization.clustering import Pieces, cluster
+from pycasp_apps.diarization.neural import Analysis, cluster_sample
+from pycasp_apps.diarization.recording import Options
 from pycasp_apps.diarization.turns import overlapping_turns
+from pycasp_apps.speech.detector import voice_activity
 from pycasp_apps.speech.frames import log_spectra, stretches
-from pycasp_apps.speech.network import voice_activity
 from pycasp_apps.speech.segmentation import Chunk, Segmentation, place_windows
 from pycasp_apps.verification import Speakers
 from speech_support import RATE, labelled, speakers_of, voices
@@ -51,7 +50,7 @@ def test_one_threshold_serves_a_studio_a_meeting_and_a_shared_telephone(noise, c
 
 
 def test_clustering_in_groups_finds_the_same_speakers(monkeypatch):
-    monkeypatch.setattr(agglomeration, "_PIECES_AT_ONCE", 50)
+    monkeypatch.setattr(clustering, "_PIECES_AT_ONCE", 50)
     who = np.random.default_rng(0).permutation(400) % 40
     assert same_partition(cluster(embedded(who), 1, 99)[0], who)
 

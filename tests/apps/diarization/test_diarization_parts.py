@@ -6,9 +6,9 @@ from numpy.testing import assert_allclose
 from scipy.stats import norm
 
 from pycasp import GMM, Turn
-from pycasp_apps.diarization import blocks, clustering
-from pycasp_apps.diarization.background import LOCAL_FRAMES, less_local_mean, whitened
-from pycasp_apps.diarization.repeats import REACH, replayed
+from pycasp_apps.diarization import clustering, speaker_models
+from pycasp_apps.diarization.hmm import REACH, replayed
+from pycasp_apps.diarization.speaker_models import LOCAL_FRAMES, less_local_mean, whitened
 from pycasp_apps.diarization.turns import turns_of
 from pycasp_apps.speech.detector import Speech
 
@@ -21,16 +21,16 @@ def test_a_held_out_score_is_the_likelihood_ratio_of_a_model_adapted_on_the_othe
     frames, M = noise(5310, 3), 4
     frames[2000:] += 0.5
     background = GMM(M, 3, ([0.25] * M, noise(M, 3), 0.5 + noise(M, 3) ** 2))
-    of_block = np.arange(len(frames)) // blocks.BLOCK_FRAMES
+    of_block = np.arange(len(frames)) // speaker_models.BLOCK_FRAMES
     labels = np.int64(np.arange(of_block[-1] + 1) >= 80)
-    scores = blocks.Blocks(frames, background).held_out_scores(labels)
+    scores = speaker_models.Blocks(frames, background).held_out_scores(labels)
 
     posteriors = background.aposteriori(less_local_mean(frames, slice(None))).astype(float)
     weights, means = (
         posteriors.mean(axis=0),
         posteriors.T @ frames / posteriors.sum(axis=0)[:, None],
     )
-    folds = of_block // blocks.DEALT_AT_ONCE % blocks.N_FOLDS
+    folds = of_block // speaker_models.DEALT_AT_ONCE % speaker_models.N_FOLDS
 
     def log_joint(weights, means):
         densities = norm.logpdf(frames[:, None], means, np.sqrt(background.covars)).sum(axis=2)
@@ -41,9 +41,9 @@ def test_a_held_out_score_is_the_likelihood_ratio_of_a_model_adapted_on_the_othe
             posteriors * ((labels[of_block] == k) & (folds != folds[of_block == block][0]))[:, None]
         )
         counts = seen.sum(axis=0)
-        own_weights = counts + blocks.WEIGHT_RELEVANCE * M * weights
-        own_means = (seen.T @ frames + blocks.MEAN_RELEVANCE * means) / (
-            counts + blocks.MEAN_RELEVANCE
+        own_weights = counts + speaker_models.WEIGHT_RELEVANCE * M * weights
+        own_means = (seen.T @ frames + speaker_models.MEAN_RELEVANCE * means) / (
+            counts + speaker_models.MEAN_RELEVANCE
         )[:, None]
         ratios = log_joint(own_weights / own_weights.sum(), own_means) - log_joint(weights, means)
         assert scores[block, k] == pytest.approx(ratios[of_block == block].sum(), abs=1e-3)
@@ -52,7 +52,7 @@ def test_a_held_out_score_is_the_likelihood_ratio_of_a_model_adapted_on_the_othe
 def test_the_separation_of_two_large_clusters_is_their_d_prime():
     labels = np.arange(40_000) // 20_000
     margins = 3 * noise(len(labels)) + np.where(labels == 0, 4, -2)
-    scores = np.column_stack([margins, 0 * margins]) * blocks.BLOCK_FRAMES
+    scores = np.column_stack([margins, 0 * margins]) * speaker_models.BLOCK_FRAMES
     assert clustering.separations(scores, labels)[0, 1] == pytest.approx(6 / (3 / 2**0.5), rel=0.03)
 
 

@@ -16,8 +16,8 @@ import pycasp
 from events_support import RATE, sound, story, videos, write
 from pycasp_apps.common.batch import Batch
 from pycasp_apps.events import Detector, Index, backgrounds, moments
-from pycasp_apps.events.store import soundtrack
-from pycasp_apps.events.words import sounds_in
+from pycasp_apps.events.index import soundtrack
+from pycasp_apps.events.search import sounds_in
 from support import ROOT, encode
 
 STORIES = {
@@ -109,7 +109,7 @@ def test_only_new_and_changed_files_are_decoded_and_relearning_needs_none(
         return soundtrack(source, *others)
 
     decoded = []
-    monkeypatch.setattr("pycasp_apps.events.store.soundtrack", noting)
+    monkeypatch.setattr("pycasp_apps.events.index.soundtrack", noting)
     write(tmp_path / "videos/a.wav", story("hiss"))
     write(tmp_path / "videos/new.wav", story("beep"))
     index.add(tmp_path / "videos")

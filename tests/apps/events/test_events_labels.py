@@ -6,8 +6,8 @@ import pycasp
 from events_support import RATE, story, write
 from pycasp.io import TURN_ENDINGS
 from pycasp_apps.events import Detector
-from pycasp_apps.events.examples import cut
 from pycasp_apps.events.labels import Clip, Span, read_labels
+from pycasp_apps.events.training import cut
 
 
 def read(*sources):

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose
 
 from music_support import ALONE, ARTISTS, collection, tune, write_song
 from pycasp_apps.music import Library, features, index
+from pycasp_apps.music.features import Features
 from pycasp_apps.music.model import Model
 from pycasp_apps.music.names import fold
-from pycasp_apps.music.sound import Features
 from support import ROOT
 
 

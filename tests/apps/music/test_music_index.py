@@ -11,8 +11,8 @@ import pytest
 
 import pycasp
 from music_support import ALONE, collection, tune, write_song
-from pycasp_apps.common.vectors import unit
-from pycasp_apps.music import Changes, Library, index, upkeep
+from pycasp_apps.common.numerics import unit
+from pycasp_apps.music import Changes, Library, index, indexing
 from pycasp_apps.music.searches import Exact, Faiss, Hashes
 from support import python
 
@@ -232,7 +232,7 @@ def test_a_large_library_takes_faiss_and_does_without_it(tmp_path, monkeypatch):
     *files, late = sorted(tmp_path.glob("*.h5"))
     index(path := tmp_path / "msd.db", *files, options=ALONE)
     exact = nearest(Library(path))
-    monkeypatch.setattr(upkeep, "LARGE", 300)
+    monkeypatch.setattr(indexing, "LARGE", 300)
     for search, kind, n_found in (("lsh", Hashes, 4), ("auto", Faiss, 5)):  # Hashing misses some.
         index(path, search=search)
         found = nearest(library := Library(path))

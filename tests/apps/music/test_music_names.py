@@ -9,7 +9,7 @@ import soundfile
 
 import pycasp
 from music_support import ALONE, RATE, tune, write_song
-from pycasp_apps.music import Changes, Library, index, landmarks, tags
+from pycasp_apps.music import Changes, Library, features, index, reading
 from pycasp_apps.music.names import Tags
 from pycasp_apps.music.store import FORMAT
 from support import ROOT
@@ -95,13 +95,13 @@ def test_songs_that_only_share_a_placeholder_are_not_duplicates(library):
 )
 def test_a_song_without_tags_is_named_after_its_file_and_folders(tmp_path, name, expected):
     root = tmp_path / "Music"
-    assert tags.completed(root / f"{name}.mp3", [root]) == expected
+    assert reading.completed(root / f"{name}.mp3", [root]) == expected
 
 
 def test_a_later_tracks_number_is_known_by_the_first(tmp_path):
     (album := tmp_path / "A/B").mkdir(parents=True)
     (album / "01 One.mp3").touch()
-    assert tags.completed(album / "12 Twelve.mp3") == ("A", "Twelve", "B")
+    assert reading.completed(album / "12 Twelve.mp3") == ("A", "Twelve", "B")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
@@ -113,7 +113,7 @@ def test_the_tags_of_a_wav_file_are_read_in_either_encoding(tmp_path, encoding):
         chunks += name + struct.pack("<I", len(data)) + data + bytes(len(data) % 2)
     body = path.read_bytes()[8:] + b"LIST" + struct.pack("<I", len(chunks)) + chunks
     path.write_bytes(b"RIFF" + struct.pack("<I", len(body)) + body)
-    assert tags.read(path, [], {}) == ("Señor Müller", "Garçon", "")
+    assert reading.read_tags(path, [], {}) == ("Señor Müller", "Garçon", "")
 
 
 def test_id3v1_is_latin_1_and_matroska_has_tags_too(tmp_path):
@@ -165,12 +165,12 @@ def test_songs_without_landmarks_are_read_once_more(tmp_path):
 
 
 def test_no_real_song_is_taken_for_another_and_each_is_known_from_a_part(data, tmp_path):
-    heard = landmarks.Recordings()
+    heard = features.Recordings()
     for k, file in enumerate(sorted((data / "music").glob("*/*.opus"))):
         samples = pycasp.load_audio(file, RATE)
-        own = landmarks.find(samples, RATE)
+        own = features.find(samples, RATE)
         assert own not in heard
         heard.add(own)
         if k % 8 == 0:
             part = write_song(tmp_path / "part.mp3", samples[1000 * k + 77 :][: 10 * RATE])
-            assert landmarks.find(pycasp.load_audio(part, RATE), RATE) in heard
+            assert features.find(pycasp.load_audio(part, RATE), RATE) in heard

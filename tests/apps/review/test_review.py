@@ -22,9 +22,9 @@ import pycasp
 from pycasp import Turn, read_turns, write_turns
 from pycasp.io.turns import TURN_ENDINGS
 from pycasp_apps.cli.review import _open_in_browser
-from pycasp_apps.common.clock import with_clock
+from pycasp_apps.common.turns import with_clock
 from pycasp_apps.review.document import ConflictError, Document
-from pycasp_apps.review.playback import Playback
+from pycasp_apps.review.server import Playback
 from pycasp_apps.transcripts.transcript import Transcript, phrases
 from speech_support import RATE, stems, write_tracks
 from support import DEMO, encode, serving

@@ -17,8 +17,15 @@ from pycasp_apps.speech import embed, embeddings
 from pycasp_apps.verification import Speakers
 from pycasp_apps.verification.gallery import Gallery
 from pycasp_apps.verification.store import Tables
-from pycasp_apps.verification.verifier import Calibration, Score, Verifier
-from pycasp_apps.verification.voiceprint import Embedded, Voiceprint, corrected_cosine, quantile
+from pycasp_apps.verification.verifier import (
+    Calibration,
+    Embedded,
+    Score,
+    Verifier,
+    Voiceprint,
+    corrected_cosine,
+    quantile,
+)
 from support import DEMO
 from verification_support import (
     CORI,

@@ -11,9 +11,9 @@ from scipy import signal
 
 import pycasp
 from pycasp import PyCASPWarning
-from pycasp_apps.common.vectors import unit
-from pycasp_apps.speech.utterance import Utterance
-from pycasp_apps.verification import Speakers, channel, lists
+from pycasp_apps.common.numerics import unit
+from pycasp_apps.speech.embeddings import Utterance
+from pycasp_apps.verification import Speakers, cohort, evaluation
 from pycasp_apps.verification.gallery import Gallery
 from pycasp_apps.verification.pieces import CEPSTRAL, NETWORK, banks_from, pieces_of
 from pycasp_apps.verification.verifier import Verifier
@@ -60,13 +60,13 @@ def overdriven(samples):
 
 def outline(spectra):
     """Without the fine detail, which is random in noise and in echoes."""
-    return signal.convolve2d(channel.levelled(spectra), np.full((8, 8), 1 / 64), "valid")
+    return signal.convolve2d(cohort.levelled(spectra), np.full((8, 8), 1 / 64), "valid")
 
 
 @pytest.mark.parametrize("front_end", [NETWORK, CEPSTRAL], ids=["banks", "cepstra"])
 def test_synthesised_samples_have_the_spectra_that_they_were_made_from(front_end):
-    spectra = channel.levelled(front_end.of_samples(turn(JOHN)))
-    again = front_end.of_samples(channel.synthesise(spectra, front_end))
+    spectra = cohort.levelled(front_end.of_samples(turn(JOHN)))
+    again = front_end.of_samples(cohort.synthesise(spectra, front_end))
     assert np.median(abs(again - spectra)) * 10 / np.log(10) < 1  # dB
 
 
@@ -74,7 +74,7 @@ def test_synthesised_samples_have_the_spectra_that_they_were_made_from(front_end
 def test_a_channel_is_recovered_from_its_spectra_alone(degrade):
     speech = turn(JOHN)[: 8 * RATE + 240]
     real, clean = (NETWORK.of_samples(np.float32(x)) for x in (degrade(speech), speech))
-    (imitation,) = channel.imitate(speech[None], real, NETWORK)
+    (imitation,) = cohort.imitate(speech[None], real, NETWORK)
     errors = [abs(outline(x) - outline(real)).mean() for x in (imitation, clean)]
     assert errors[0] < errors[1] / 2
 
@@ -102,15 +102,15 @@ def store(request, stores, folder, tmp_path_factory, tmp_path):
         request.getfixturevalue("networks")
     if method not in stores:
         stores[method] = tmp_path_factory.mktemp("readers") / "store"
-        background = lists.read_background(folder / "background.txt")[::2]
+        background = evaluation.read_background(folder / "background.txt")[::2]
         Speakers.create(stores[method], *background, method=method)
     return shutil.copyfile(stores[method], tmp_path / "store")
 
 
 @pytest.mark.parametrize("degrade", [np.asarray, telephone, noise, room, mp3, opus, overdriven])
 def test_the_false_accept_rate_holds_with_one_and_with_three_enrolled(store, folder, degrade):
-    enrolments = lists.read_enrolments(folder / "enroll.txt")
-    trials = [t for t in lists.read_trials(folder / "trials.txt", enrolments) if t.is_target]
+    enrolments = evaluation.read_enrolments(folder / "enroll.txt")
+    trials = [t for t in evaluation.read_trials(folder / "trials.txt", enrolments) if t.is_target]
     speakers, names = Speakers(store), list(enrolments)[:3]
     for name in names:
         clips = (degrade(load(path)) for path in enrolments[name])
@@ -136,10 +136,10 @@ def test_gmms_keep_strangers_out_when_the_background_is_worse_than_the_audio(
     folder, degrade, tmp_path
 ):
     background = [
-        degrade(load(path)) for path in lists.read_background(folder / "background.txt")[:12]
+        degrade(load(path)) for path in evaluation.read_background(folder / "background.txt")[:12]
     ]
     speakers = Speakers.create(tmp_path / "store", *background, rate=RATE, method="thesis")
-    (name, clips), *others = lists.read_enrolments(folder / "enroll.txt").items()
+    (name, clips), *others = evaluation.read_enrolments(folder / "enroll.txt").items()
     speakers.enroll(name, *clips, force=True)
     verifier = Gallery(tmp_path / "store").verifier()
     scores = [verifier.score(load(paths[0])[: 5 * RATE], RATE)[name] for _, paths in others]

@@ -10,9 +10,8 @@ from scipy.stats import multivariate_normal
 
 from pycasp import GMM, backends
 from pycasp.backends.device import GPU
-from pycasp.specializers.gmm.choice import Shape
+from pycasp.specializers.gmm.em import Evaluation, Passes, Shape
 from pycasp.specializers.gmm.mixtures import Mixtures
-from pycasp.specializers.gmm.passes import Evaluation, Passes
 from pycasp.specializers.gmm.spec import VARIANTS
 from pycasp.specializers.rows import Rows
 from support import TARGETS, at_the_edge, built_for, gmm_of, large, mixture
@@ -176,7 +175,7 @@ def test_the_variants_add_in_different_orders_and_agree(cvtype):
 def test_a_gpu_sums_in_parts_that_fit_and_in_runs_that_keep_their_digits(gpu, monkeypatch):
     """Several bands, parts of several slices, and slices that are longer than one float32 sum."""
     monkeypatch.setattr(gpu.device, "target", replace(gpu.target, multiprocessors=1))
-    monkeypatch.setattr("pycasp.specializers.gmm.panels._WORK_BYTES", 1 << 21)
+    monkeypatch.setattr("pycasp.specializers.gmm.gpu._WORK_BYTES", 1 << 21)
     for n_rows, n_components in [(16_000, 2), (4500, 70)]:
         x, params = mixture(n_rows, 3, n_components)
         x[::7] += 5000

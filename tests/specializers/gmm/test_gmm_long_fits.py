@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pycasp import GMM, KMeans
-from pycasp.specializers import sources
+from pycasp.specializers import rows
 from pycasp.specializers.rows import Rows
 from support import SeparateMemory, assert_same_parameters, gmm_of, large, mixture, steps
 
@@ -28,7 +28,7 @@ class Lazy:
 @pytest.fixture
 def little_memory(monkeypatch):
     """Makes small data take the path of data that is too large to copy."""
-    monkeypatch.setattr(sources, "MAX_BYTES_COPIED", 30_000)
+    monkeypatch.setattr(rows, "MAX_BYTES_COPIED", 30_000)
 
 
 def peak_bytes(call):
@@ -119,7 +119,7 @@ def test_data_in_any_form_gives_the_results_of_one_array(
 
 @pytest.mark.large
 def test_a_collection_is_never_held_whole_and_is_read_once_for_each_step(backend, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_BYTES_COPIED", 1 << 20)
+    monkeypatch.setattr(rows, "MAX_BYTES_COPIED", 1 << 20)
     x, start = mixture(10_000, 19, 4)
     model, data = gmm_of(start), Lazy(lambda k: x + np.float32(k / 100), 80)
     model.score(x[:1])  # Builds the library.

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 from pycasp import KMeans, backends
-from pycasp.specializers.kmeans.lloyd import Lloyd, Sample
+from pycasp.specializers.kmeans.model import Lloyd, Sample
 from pycasp.specializers.kmeans.sparse import SparseLloyd
 from pycasp.specializers.rows import Rows
 from support import TARGETS, at_the_edge, built_for, large, mixture

@@ -319,8 +319,8 @@ def test_a_program_is_built_once_and_again_if_any_of_it_is_damaged(path, own_cac
 
 
 WARM = """
-import hashlib, sys, numpy, pycasp, pycasp.io.stamps
-pycasp.io.stamps._CLOCK_TICK_NS, sizes, sha256 = 0, [0], hashlib.sha256
+import hashlib, sys, numpy, pycasp, pycasp.io.files
+pycasp.io.files._CLOCK_TICK_NS, sizes, sha256 = 0, [0], hashlib.sha256
 hashlib.sha256 = lambda data: sizes.append(len(data)) or sha256(data)
 network = pycasp.Network(sys.argv[1], precision="int8")
 network(numpy.ones((3, 80)))

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.special import ndtri
 
-from pycasp_apps.verification.detection import Tradeoff
+from pycasp_apps.verification.evaluation import Tradeoff
 
 TICKS_PERCENT = np.array([0.01, 0.1, 0.5, 1, 2, 5, 10, 20, 40, 60])
 

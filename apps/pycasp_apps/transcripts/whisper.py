@@ -6,17 +6,139 @@ whisper.cpp                                transcription: [{offsets, text, token
 Hugging Face                               chunks: [{timestamp: [start, end], text}]
 """
 
+import contextlib
 import itertools
 import json
+import math
 import re
+import reprlib
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pycasp_apps.transcripts import json_fields as fields
-from pycasp_apps.transcripts.cues import Cue, Part, Token, Word
-from pycasp_apps.transcripts.json_fields import Item
-from pycasp_apps.transcripts.words import find_words, locate
+from pycasp_apps.transcripts.cues import Cue, Part, Token, Word, find_words, locate, timestamp
+from pycasp_apps.transcripts.subtitles import TIME
+
+# JOINED from json_fields.py:
+# The text and times of one segment or word, under the names that each recognizer gives them.
+
+Item = dict[str, Any]
+Times = tuple[float | None, float | None]
+
+
+def text(item: Any) -> str:
+    value = item.get(_text_key(item)) if isinstance(item, dict) else None
+    if not isinstance(value, str):
+        raise ValueError(
+            'expected a segment or a word such as {"start": 1.5, "end": 2, "text": "Hello"}, '
+            f"but found {reprlib.repr(item)}."
+        )
+    return value
+
+
+def times(item: Item) -> Times:
+    """The start and the end in seconds. Either may be missing."""
+    if isinstance(offsets := item.get("offsets"), dict):
+        return _seconds(offsets.get("from"), 1000), _seconds(offsets.get("to"), 1000)
+    if isinstance(pair := item.get("timestamp"), list | tuple) and len(pair) == 2:
+        return _seconds(pair[0]), _seconds(pair[1])
+    return _seconds(item.get("start")), _seconds(item.get("end"))
+
+
+def words_key(segment: Item) -> str | None:
+    """Where a segment lists its words. Outside whisper.cpp, `tokens` holds only numbers."""
+    words, tokens = segment.get("words"), segment.get("tokens")
+    if isinstance(words, list) and words:
+        return "words"
+    return "tokens" if isinstance(tokens, list) and tokens and isinstance(tokens[0], dict) else None
+
+
+def for_part(segment: Item, part: Part) -> Item:
+    """The fields that change when a segment is cut down to one of its parts."""
+    changed: Item = {_text_key(segment): part.text}
+    start, end = part.start, part.end
+    if isinstance(segment.get("offsets"), dict):
+        changed["offsets"] = {"from": round(start * 1000), "to": round(end * 1000)}
+        changed["timestamps"] = {"from": timestamp(start, ","), "to": timestamp(end, ",")}
+    elif isinstance(segment.get("timestamp"), list | tuple):
+        changed["timestamp"] = [start, end]
+    else:
+        changed |= {"start": start, "end": end}
+    return changed
+
+
+def _text_key(item: Item) -> str:
+    return "word" if "word" in item else "text"
+
+
+def _seconds(value: Any, per_second: int = 1) -> float | None:
+    if value is None:
+        return None
+    try:
+        seconds = float(value) / per_second
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(
+            f"expected a time as a number, such as 12.5, but found {reprlib.repr(value)}."
+        ) from None
+    return max(seconds, 0.0) if math.isfinite(seconds) else None
+
+
+# JOINED from whisper_cpp.py:
+# Characters that whisper.cpp has cut in two.
+#
+# Its tokens are runs of bytes, and it writes each as it is. So a token, or with --max-len a whole
+# cue, can end in the middle of a character that the next one finishes.
+
+# Here a stray byte is the lone surrogate that errors="surrogateescape" makes of it.
+_STRAY = re.compile("[\udc80-\udcff]")
+_WHOLE = re.compile("[^\0-\x7f\udc80-\udcff]")
+_BEGINNING, _REST = re.compile("[\udcc2-\udcf4][\udc80-\udcbf]*$"), re.compile("^[\udc80-\udcbf]+")
+_BETWEEN_CUES = re.compile(rf"((?:\r?\n)+(?:\d+\r?\n)?{TIME} --> {TIME}\r?\n|\s*\Z)")
+
+
+def with_whole_characters(data: bytes, name: str) -> bytes:
+    """Each character goes to the text in which it begins. Any other file is left as it is."""
+    text = data.decode(errors="surrogateescape")
+    if not _STRAY.search(text) or "\0" in text:
+        return data
+    pieces = _BETWEEN_CUES.split(text)
+    pieces[::2] = _rejoined(pieces[::2])
+    mended = "".join(pieces)
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        document = json.loads(text.removeprefix("\ufeff"), strict=False)
+        segments = document["transcription"]
+        for segment, whole in zip(segments, _rejoined([s["text"] for s in segments]), strict=True):
+            segment["text"] = whole
+            for token in segment.get("tokens", []):  # These only give times.
+                token["text"] = _STRAY.sub("\ufffd", token["text"])
+        mended = json.dumps(document, ensure_ascii=False)
+    if len(_WHOLE.findall(mended.replace("\ufffd", ""))) <= len(_STRAY.findall(mended)):
+        return data  # It is in another encoding.
+    if stray := _STRAY.search(mended):
+        around = _STRAY.sub("?", mended[max(stray.start() - 20, 0) : stray.end() + 20])
+        raise ValueError(f"{name} mixes UTF-8 with another encoding, at {around!r}. Retype that.")
+    return mended.encode(errors="replace")
+
+
+def _rejoined(texts: Sequence[str]) -> list[str]:
+    """A half whose other half is nowhere becomes U+FFFD, as in Whisper's own output."""
+    texts, first = list(texts), None
+    for n, text in enumerate(texts):
+        if first is not None and (rest := _REST.match(text)):
+            joined = (texts[first] + rest[0]).encode(errors="surrogateescape")
+            texts[first], texts[n] = joined.decode(errors="surrogateescape"), text[rest.end() :]
+        if texts[n]:
+            first = n if _BEGINNING.search(texts[n]) else None
+    return [_BEGINNING.sub("\ufffd", _REST.sub("\ufffd", text)) for text in texts]
+
+
+# JOINED from whisper_json.py:
+# The JSON of Whisper and its ports, which differ in the names of their fields.
+#
+# openai-whisper, faster-whisper, WhisperX   segments: [{start, end, text, words: [{word, ...}]}]
+# OpenAI's API                               the same or no segments, and the words beside them
+# whisper.cpp                                transcription: [{offsets, text, tokens: [...]}]
+# Hugging Face                               chunks: [{timestamp: [start, end], text}]
 
 _LISTS_OF_SEGMENTS = ("segments", "transcription", "chunks")
 # Lists of all the words, beside the segments: the API's, and WhisperX's copy.
@@ -55,7 +177,7 @@ class WhisperJSON:
             raise ValueError(f"{name}: {error}") from None
 
     def _read(self) -> list[Cue]:
-        texts = [fields.text(segment) for segment in self._segments]
+        texts = [text(segment) for segment in self._segments]
         if self._key in _LISTS_OF_WORDS and isinstance(self._root.get("text"), str):
             texts = _punctuated(self._root["text"], self._segments) or texts
         self._shares = {
@@ -77,7 +199,7 @@ class WhisperJSON:
 
     def _words(self, n: int) -> list[Item]:
         """Those of segment n: its own, or else its share of a list beside the segments."""
-        if key := fields.words_key(self._segments[n]):
+        if key := words_key(self._segments[n]):
             return list(self._segments[n][key])
         return next((shares[n] for shares in self._shares.values()), [])
 
@@ -114,9 +236,9 @@ def dumps(document: Any) -> str:
 def _tokens(items: Sequence[Item]) -> list[Token]:
     tokens = []
     for item in items:
-        text = _NOT_TEXT.sub("", fields.text(item))
-        start, end = fields.times(item)
-        tokens.append(Token(text, None if start is None else (start, max(start, end or 0))))
+        spoken = _NOT_TEXT.sub("", text(item))
+        start, end = times(item)
+        tokens.append(Token(spoken, None if start is None else (start, max(start, end or 0))))
     return tokens
 
 
@@ -125,21 +247,21 @@ def _shows_vad(cue: Cue, segment: Item) -> bool:
 
     So its words begin before their segment does, or the token that closes it comes too early.
     """
-    if not cue.words or fields.words_key(segment) != "tokens":
+    if not cue.words or words_key(segment) != "tokens":
         return False
     last = segment["tokens"][-1]
-    closed = fields.times(last)[1] if fields.text(last).startswith("[_TT_") else None
+    closed = times(last)[1] if text(last).startswith("[_TT_") else None
     return max(cue.start - cue.words[0].start, cue.end - (closed or cue.end)) > _VAD_SECONDS
 
 
-def _times(segment: Item, words: Sequence[Word]) -> fields.Times:
-    start, end = fields.times(segment)
+def _times(segment: Item, words: Sequence[Word]) -> Times:
+    start, end = times(segment)
     if not words:
         return start, end
     return words[0].start if start is None else start, words[-1].end if end is None else end
 
 
-def _spans(times: Sequence[fields.Times], texts: Sequence[str]) -> Iterator[tuple[float, float]]:
+def _spans(times: Sequence[Times], texts: Sequence[str]) -> Iterator[tuple[float, float]]:
     """Each segment's times, with any that is still missing taken from its neighbours."""
     if times and all(start is None for start, _ in times):
         raise ValueError("its segments have no start times. Transcribe with timestamps.")
@@ -184,12 +306,12 @@ def _with_speakers(items: Sequence[Item], cue: Cue, parts: Sequence[Part]) -> It
 
 
 def _split(segment: Item, parts: Sequence[Part]) -> Iterator[Item]:
-    key = fields.words_key(segment)
+    key = words_key(segment)
     stops = [*(part.token for part in parts[1:]), None]
     for n, (part, stop) in enumerate(zip(parts, stops, strict=True)):
         new = segment | {"speaker": part.speaker}
         if len(parts) > 1:
-            new |= fields.for_part(segment, part)
+            new |= for_part(segment, part)
         if n:  # Token ids and WhisperX's characters cannot be cut, so the first part keeps them.
             new |= {k: [] for k in ("tokens", "chars") if isinstance(segment.get(k), list)}
         if key:

@@ -3,17 +3,53 @@
 import re
 import unicodedata
 import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from pycasp import PyCASPWarning, Turn, read_turns
 from pycasp.io import (
     TURN_ENDINGS,
+    Clock,
     Recordings,
     holds_turns,
     holds_words,
     one_word,
     read_text,
 )
+
+# JOINED from clock.py:
+# Turns that know how their recording was read: its clock, and which of its microphones.
+
+
+class TimedTurns(list[Turn]):
+    clock: Clock | None
+    """How the recording's times differ from a count of its samples."""
+    microphones: Sequence[Any] = ()
+    """Those that were heard, if not just the main track's mix."""
+
+
+def with_clock(
+    turns: list[Turn], clock: Clock | None, microphones: Sequence[Any] = ()
+) -> list[Turn]:
+    """For nearly all recordings there is nothing to know, and the list stays a plain one."""
+    if not clock and not microphones:
+        return turns
+    timed = TimedTurns(turns)
+    timed.clock, timed.microphones = clock, microphones
+    return timed
+
+
+def clock_of(turns: Iterable[Turn]) -> Clock | None:
+    return turns.clock if isinstance(turns, TimedTurns) else None
+
+
+def microphones_of(turns: Iterable[Turn]) -> Sequence[Any]:
+    return turns.microphones if isinstance(turns, TimedTurns) else ()
+
+
+# JOINED from turn_files.py:
+# What the applications need of files of turns, besides `read_turns` and `write_turns`.
 
 # The endings that only files of turns have, and those that notes and transcripts have too.
 _OURS, _ANYONES = (".rttm", ".textgrid", ".eaf"), (".txt", ".csv", ".tsv", ".json", ".jsonl")

@@ -1,20 +1,80 @@
-"""Speech as quarter-second blocks of sums, from which MAP-adapted models are made and scored.
+"""Viterbi resegmentation: where one speaker gives way to another."""
 
-A background GMM says which sound each frame is. It looks at the frame less the mean of those around
-it, so that its answer depends little on the voice or the microphone. The sums are of the frames as
-they are, and so they keep both. With the frames' Gaussians fixed in this way, adapting a model to
-some blocks and scoring another with it are sums and products, and never visit a frame again.
-"""
-
+import functools
 from collections.abc import Callable
+from functools import partial
+from importlib import resources
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp import GMM
-from pycasp_apps.common.threads import in_threads
-from pycasp_apps.diarization.background import less_local_mean
+from pycasp import GMM, HMM, Pipeline, gmm
+from pycasp_apps.common.numerics import in_threads, moving_sums, n_distinct
 from pycasp_apps.speech.frames import Frames
+
+# JOINED from background.py:
+# The background GMM, a model of speech sounds in anyone's voice, and the frames that it takes.
+
+LOCAL_FRAMES = 200  # Long enough to average the sounds out, and mostly within one turn.
+OWN_COMPONENTS = 16  # More would each learn one voice.
+
+_MAX_FRAMES_SAMPLED = 50_000
+
+
+def background_for(frames: Frames, *, is_mfcc: bool) -> GMM:
+    """The model that is shipped if it suits these whitened frames, or else one trained on them."""
+    if is_mfcc and frames.shape[1] == _shipped().n_features:
+        return _shipped()
+    sample = _local_sample(frames)
+    model = GMM(n_distinct(sample, OWN_COMPONENTS), frames.shape[1], variance_floor=0.01)
+    model.train(sample)
+    return model
+
+
+def whitened(frames: Frames) -> Frames:
+    """The frames, in units in which they vary by 1 in every direction about their local mean.
+
+    That is how one voice varies, so what sets voices apart is not shrunk with it.
+    """
+    frames = frames - frames.mean(axis=0, dtype=float).astype(np.float32)
+    sample = _local_sample(frames).astype(float)
+    covariance = sample.T @ sample / len(sample)
+    # Columns may repeat, or be constant.
+    covariance += np.diag(1e-3 * covariance.diagonal() + 1e-20)
+    return np.asarray(frames @ np.linalg.inv(np.linalg.cholesky(covariance)).T.astype(np.float32))
+
+
+def less_local_mean(frames: Frames, rows: slice) -> Frames:
+    """These rows, each less the mean of the frames around it."""
+    start, stop, _ = rows.indices(len(frames))
+    width = min(LOCAL_FRAMES, len(frames))
+    firsts = (np.arange(start, stop) - width // 2).clip(0, len(frames) - width)
+    around = frames[firsts[0] : firsts[-1] + width]
+    return np.asarray(frames[rows] - moving_sums(around, width)[firsts - firsts[0]] / width)
+
+
+def _local_sample(frames: Frames) -> Frames:
+    """Stretches from all over the recording, less their local means."""
+    length = 5 * LOCAL_FRAMES
+    starts = range(0, len(frames), length * (len(frames) // _MAX_FRAMES_SAMPLED + 1))
+    return np.concatenate([less_local_mean(frames, slice(s, s + length)) for s in starts])
+
+
+@functools.cache
+def _shipped() -> GMM:
+    """`training/train_background.py` makes it."""
+    with resources.as_file(resources.files("pycasp_apps.diarization") / "background.npz") as path:
+        return GMM.load(path)
+
+
+# JOINED from blocks.py:
+# Speech as quarter-second blocks of sums, from which MAP-adapted models are made and scored.
+#
+# A background GMM says which sound each frame is. It looks at the frame less the mean of those
+# around it, so that its answer depends little on the voice or the microphone. The sums are of the
+# frames as they are, and so they keep both. With the frames' Gaussians fixed in this way, adapting
+# a model to some blocks and scoring another with it are sums and products, and never visit a frame
+# again.
 
 Labels = NDArray[np.int64]
 """A cluster's number, from 0, for each block or frame."""
@@ -111,3 +171,43 @@ def _by_block(rows: Frames) -> Frames:
     missing = -len(rows) % BLOCK_FRAMES
     filled = np.pad(rows, [(0, missing), (0, 0)]) if missing else rows
     return filled.reshape(-1, BLOCK_FRAMES, rows.shape[1])
+
+
+# JOINED from resegmentation.py:
+# Viterbi resegmentation: where one speaker gives way to another.
+
+MIN_TURN_FRAMES = 40
+CHANGE_COST = 40.0  # In log-likelihood. Frames are far from independent, so it is large.
+
+FRAMES_PER_COMPONENT, MAX_COMPONENTS = 300, 32
+EM_STEPS = 5
+VARIANCE_FLOOR = 0.01
+
+
+def turn_model(n_states: int, min_frames: int, change_cost: float) -> HMM:
+    """One in which any change of state costs this much log-likelihood."""
+    transitions = np.where(np.eye(n_states), 1, np.exp(-change_cost))
+    return HMM(transitions / transitions.sum(axis=1, keepdims=True), min_duration=min_frames)
+
+
+def voices(frames: Frames, labels: Labels, n_components: int | None) -> list[GMM]:
+    """A model for each cluster, which grows with its speech."""
+    models = []
+    for k in range(labels.max() + 1):
+        rows = np.flatnonzero(labels == k)
+        size = n_components or min(len(rows) // FRAMES_PER_COMPONENT + 1, MAX_COMPONENTS)
+        sample = frames[rows[:: max(len(rows) // (size * FRAMES_PER_COMPONENT), 1)]]
+        models.append(GMM(n_distinct(sample, size), frames.shape[1], variance_floor=VARIANCE_FLOOR))
+        models[-1].train(sample, max_em_iters=EM_STEPS)
+    return models
+
+
+def resegmented(frames: Frames, models: list[GMM], min_speakers: int) -> Labels:
+    """Each frame's model, of which `min_speakers` or more are used."""
+    if (K := len(models)) == 1:
+        return np.zeros(len(frames), np.int64)
+    score = Pipeline(partial(gmm.score_many, models), np.transpose)
+    labels: Labels = Pipeline(score, turn_model(K, MIN_TURN_FRAMES, CHANGE_COST).decode)(frames)
+    if np.count_nonzero(np.bincount(labels)) < min_speakers:  # More than can be heard.
+        labels = Pipeline(score, turn_model(K, 1, CHANGE_COST / 10).decode)(frames)
+    return labels

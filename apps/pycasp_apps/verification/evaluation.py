@@ -5,8 +5,50 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from pycasp.io import Listed, excerpt, locate, read_list
-from pycasp_apps.verification import names
+from pycasp_apps.verification import verifier
+
+# JOINED from detection.py:
+# How well scores tell targets from non-targets, whatever the threshold.
+
+# The costs of NIST's evaluations up to 2008.
+MISS_COST, FALSE_ACCEPT_COST, TARGET_PRIOR = 10, 1, 0.01
+
+
+class Tradeoff(NamedTuple):
+    """The two error rates at every threshold, from accepting nothing to accepting everything."""
+
+    false_accepts: NDArray[np.float64]
+    misses: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, scores: ArrayLike, is_target: ArrayLike) -> "Tradeoff":
+        scores, is_target = np.asarray(scores, float), np.asarray(is_target, bool)
+        targets, others = np.sort(scores[is_target]), np.sort(scores[~is_target])
+        thresholds = np.append([np.inf], np.unique(scores)[::-1])
+        return cls(
+            1 - others.searchsorted(thresholds) / len(others),
+            targets.searchsorted(thresholds) / len(targets),
+        )
+
+    @property
+    def equal_error_rate(self) -> float:
+        """Where the rates cross, with straight lines between thresholds."""
+        return float(np.interp(0, self.false_accepts - self.misses, self.misses))
+
+    @property
+    def min_dcf(self) -> float:
+        """minDCF, as a share of the cost of the better of always and never accepting."""
+        miss, false_accept = MISS_COST * TARGET_PRIOR, FALSE_ACCEPT_COST * (1 - TARGET_PRIOR)
+        costs = miss * self.misses + false_accept * self.false_accepts
+        return float(costs.min() / min(miss, false_accept))
+
+
+# JOINED from lists.py:
+# The lists of an evaluation. A path is relative to its list, and may hold spaces.
 
 _ANSWERS = {"target": True, "nontarget": False, "non-target": False}
 
@@ -35,7 +77,7 @@ def read_enrolments(file: Path) -> dict[str, list[Path]]:
 def read_trials(file: Path, speakers: Collection[str]) -> list[Trial]:
     """Lines of `speaker path target|nontarget`. `Ann_Lee` may stand for `Ann Lee`."""
     trials, layout = [], "speaker path target|nontarget"
-    whole = names.by_word(speakers)
+    whole = verifier.by_word(speakers)
     for row in _rows(file, layout):
         if (is_target := _ANSWERS.get(row.cells[2].lower())) is None:
             raise _unexpected(row, layout)
@@ -62,7 +104,7 @@ def _unexpected(row: Listed, layout: str) -> ValueError:
 
 def _speaker(row: Listed) -> str:
     try:
-        return names.checked(row.cells[0])
+        return verifier.checked(row.cells[0])
     except ValueError as error:
         raise ValueError(f"{row.line.where}: {error}") from None
 
