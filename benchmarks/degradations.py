@@ -1,13 +1,16 @@
-"""Ways to spoil a recording at 16 kHz, which leave its times as they are."""
+"""Ways to spoil a recording at 16 kHz, which leave its times as they are.
 
-import io
+The models are trained with other rooms, other encoder settings and an ideal telephone filter. Keep
+those apart from these, so that the benchmarks test channels that the models have not met.
+"""
+
 from collections.abc import Callable
 
-import av
 import numpy as np
 from scipy import signal
 
 import pycasp
+from pycasp_apps.speech.simulation import encode, room_response
 
 RATE = 16000
 rng = np.random.default_rng(0)
@@ -35,10 +38,7 @@ def from_half_way(degrade: Callable) -> Callable:
 
 def room(seconds: float = 0.5) -> Callable:
     """A new room, whose echoes are as strong as the voice and fall 60 dB in this time."""
-    length = round(seconds * RATE)
-    response = rng.standard_normal(length) * np.logspace(0, -3, length)
-    response /= np.linalg.norm(response)
-    response[0] = 1
+    response = room_response(rng.standard_normal(round(seconds * RATE)), 1)
     return lambda samples: signal.fftconvolve(samples, response)[: len(samples)]
 
 
@@ -46,16 +46,8 @@ def reverberant(samples: np.ndarray) -> np.ndarray:
     return room()(samples)
 
 
-def coded(format: str, codec: str, bit_rate: int, rate: int = RATE) -> Callable:
-    def degrade(samples: np.ndarray) -> np.ndarray:
-        file, frame = io.BytesIO(), av.AudioFrame.from_ndarray(np.float32([samples]), "flt", "mono")
-        frame.sample_rate = RATE
-        with av.open(file, "w", format=format) as container:
-            stream = container.add_stream(codec, rate=rate, layout="mono", bit_rate=bit_rate)
-            container.mux([*stream.encode(frame), *stream.encode(None)])
-        return pycasp.load_audio(file)
-
-    return degrade
+def coded(format: str, codec: str, bit_rate: int) -> Callable:
+    return lambda samples: pycasp.load_audio(encode(samples, format, codec, bit_rate))
 
 
 mp3, opus = coded("mp3", "libmp3lame", 24_000), coded("ogg", "libopus", 8000)

@@ -5,14 +5,13 @@ FOLDER holds labels.csv, with folds. Whatever is scored comes from a fold that w
 """
 
 import argparse
-import io
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import av
 import numpy as np
 from common import Table
+from degradations import coded
 from events_videos import (
     RATE,
     Placed,
@@ -29,9 +28,11 @@ from events_videos import (
 from scipy.signal import fftconvolve, resample_poly
 
 import pycasp
+from pycasp_apps.common.adaptation import supervectors
 from pycasp_apps.common.files import media_files
 from pycasp_apps.events import Detector, Index
 from pycasp_apps.events.search import Vocabulary, sounds_in
+from pycasp_apps.speech.simulation import room_response
 
 Clips = Sequence[tuple[Path, str, str]]
 Representation = Callable[[np.ndarray], np.ndarray]
@@ -43,26 +44,17 @@ EVENTS_IN_A_VIDEO = 4
 MAX_OTHERS, OTHER_SECONDS = 80, 20
 
 
-def encoded(samples: np.ndarray, codec: str, bit_rate: int) -> np.ndarray:
-    frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
-    frame.sample_rate = 16000
-    with av.open(file := io.BytesIO(), "w", "matroska") as container:
-        stream = container.add_stream(codec, 16000, layout="mono", bit_rate=bit_rate)
-        container.mux(stream.encode(frame) + stream.encode(None))
-    return pycasp.load_audio(io.BytesIO(file.getvalue()))
-
-
 def reverberant(samples: np.ndarray) -> np.ndarray:
     """An echo that falls by 60 dB in 0.7 s, and is as strong as the direct sound."""
-    echo = np.random.default_rng(len(samples)).standard_normal(11200) * np.logspace(0, -3, 11200)
-    return fftconvolve(samples, np.append(1, echo / np.linalg.norm(echo))) / 2
+    noise = np.random.default_rng(len(samples)).standard_normal(11200)
+    return fftconvolve(samples, room_response(noise, 1)) / 2
 
 
 CHANNELS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "as recorded": lambda x: x,
     "at 8 kHz": lambda x: resample_poly(resample_poly(x, 1, 2), 2, 1),
-    "AAC at 16 kbit/s": lambda x: encoded(x, "aac", 16000),
-    "Opus at 8 kbit/s": lambda x: encoded(x, "libopus", 8000),
+    "AAC at 16 kbit/s": coded("matroska", "aac", 16000),
+    "Opus at 8 kbit/s": coded("matroska", "libopus", 8000),
     "in a room": reverberant,
     "40 dB down, in 16 bits": lambda x: np.round(x * 327.68) / 32768,
 }
@@ -86,9 +78,7 @@ def representations(paths: Sequence[Path]) -> dict[str, Representation]:
         loud = [c[c[:, 0] > c[:, 0].max() - 56, 1:] for c in cepstra]  # 50 dB, in units of c0.
         background = pycasp.GMM(32, 39, variance_floor=1e-3)
         background.train([loud[k] for k in np.flatnonzero(known)])
-        weights, means, variances = background.get_parameters()
-        rows = np.vstack([background.supervector(frames) for frames in loud]) - means.ravel()
-        rows *= np.sqrt(weights[:, None] / variances).ravel()
+        rows = supervectors(background, loud)
         return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
     simplified = np.array([sounds.supervectors.mean(axis=0) for sounds in tracks])

@@ -6,7 +6,6 @@ They are shipped, so they come only from recordings whose licences ask for no mo
 import argparse
 from pathlib import Path
 
-import av
 import corpus
 import numpy as np
 import voices
@@ -14,6 +13,7 @@ from corpus import RATE, Part, Samples
 from tracks import Tracks
 
 from pycasp_apps.events import backgrounds
+from pycasp_apps.speech.simulation import encode
 
 PIECE = backgrounds.PIECE_SECONDS * RATE
 BIT_RATE = 16_000
@@ -46,11 +46,8 @@ class Pieces(Tracks):
 
 def write(kind: str, pieces: list[Samples]) -> None:
     sound = np.concatenate([0.5 * x[:PIECE] / abs(x[:PIECE]).max() for x in pieces], dtype="f4")
-    with av.open(str(Path(backgrounds.__file__).with_name(f"{kind}.opus")), "w") as container:
-        stream = container.add_stream("libopus", RATE, layout="mono", bit_rate=BIT_RATE)
-        frame = av.AudioFrame.from_ndarray(sound[None], "flt", "mono")
-        frame.sample_rate = RATE
-        container.mux(stream.encode(frame) + stream.encode(None))
+    encoded = encode(sound, "opus", "libopus", BIT_RATE)
+    Path(backgrounds.__file__).with_name(f"{kind}.opus").write_bytes(encoded.getvalue())
 
 
 def main(packages: Path) -> None:

@@ -7,6 +7,7 @@ from scipy import fft, ndimage
 
 from pycasp_apps.speech.detector import relative_steps
 from pycasp_apps.speech.frames import Frames, log_spectra
+from pycasp_apps.speech.simulation import room_response
 
 HOP, WINDOW = 160, 480
 N_FRAMES = 1200
@@ -167,10 +168,8 @@ class Scenes:
     def _room(self, chance: float) -> NDArray[np.complex64] | float:
         if not self._chance(chance):
             return 1.0
-        length = round(self._rng.uniform(0.15, 0.9) * RATE)  # In which the echo falls by 60 dB.
-        echo = self._hiss(length) * np.logspace(0, -3, length, dtype=np.float32)
-        echo *= self._gain(-15, 8) / np.linalg.norm(echo)
-        echo[0] = 1
+        noise = self._hiss(round(self._rng.uniform(0.15, 0.9) * RATE))
+        echo = room_response(noise, self._gain(-15, 8))
         return fft.rfft(echo / np.linalg.norm(echo), _N_FFT)
 
     def _filtered(self, samples: Samples, gains: NDArray[np.inexact]) -> Samples:

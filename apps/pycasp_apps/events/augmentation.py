@@ -1,7 +1,6 @@
 """Copies of a clip as a real video might have it: under talk or music, in a room, badly encoded."""
 
 import functools
-import io
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from scipy import fft
 from pycasp_apps.common.numerics import in_threads
 from pycasp_apps.events import backgrounds
 from pycasp_apps.events.features import Features
+from pycasp_apps.speech import simulation
 from pycasp_apps.speech.detector import weights_in
 from pycasp_apps.speech.frames import RATE, Frames, Samples
 
@@ -77,9 +77,7 @@ def copy(clip: Samples, recipe: Recipe, rng: Generator, other: Samples | None = 
     if rng.random() < 0.5:
         samples += _filling(_piece("noise", rng), len(event), rng) * _gain(*_NOISE_DECIBELS, rng)
     if recipe.channel == "narrow":
-        length = fft.next_fast_len(len(samples), True)
-        n_kept = round(length * rng.uniform(3400, 4400) / RATE)
-        samples = fft.irfft(fft.rfft(samples, length)[:n_kept], length)
+        samples = simulation.low_pass(samples, rng.uniform(3400, 4400))
     elif recipe.channel in av.codecs_available:
         blocks = _encoded(samples, recipe.channel, int(rng.choice(_BIT_RATES[recipe.channel])))
         samples = np.concatenate([*blocks, np.zeros(RATE, np.float32)])
@@ -123,24 +121,18 @@ def _elsewhere(sound: Samples, rng: Generator) -> Samples:
     colour = np.interp(places, np.linspace(0, places[-1], 6), rng.normal(0, _COLOUR_DECIBELS, 6))
     spectrum *= np.exp(colour.astype(np.float32) * (np.log(10) / 20))
     if rng.random() < 0.35:
-        length = round(rng.uniform(0.2, 1) * RATE)  # In which the echo falls by 60 dB.
-        echo = rng.standard_normal(length, np.float32) * np.logspace(0, -3, length, dtype="f4")
-        echo *= _gain(-8, 12, rng) / np.sqrt(np.square(echo).sum())
-        echo[0] = 1
+        noise = rng.standard_normal(round(rng.uniform(0.2, 1) * RATE), np.float32)
+        # A codec magnifies any change in the last bit, so the norm does not come from BLAS.
+        echo = simulation.room_response(noise, _gain(-8, 12, rng), lambda x: np.sqrt(np.sum(x * x)))
         spectrum *= fft.rfft(echo, after)[: len(spectrum)]
     return np.asarray(fft.irfft(spectrum, after)[: len(sound) * after // before], np.float32)
 
 
 def _encoded(samples: Samples, codec: str, bit_rate: int) -> Iterator[Samples]:
-    frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
-    frame.sample_rate = RATE
-    with av.open(file := io.BytesIO(), "w", "matroska") as container:
-        quickly = {"compression_level": "0" if codec == "libopus" else "7"}
-        stream = container.add_stream(codec, RATE, quickly, layout="mono", bit_rate=bit_rate)
-        assert isinstance(stream, av.AudioStream)
-        container.mux(stream.encode(frame) + stream.encode(None))
+    fast_level = 0 if codec == "libopus" else 7
+    file = simulation.encode(samples, "matroska", codec, bit_rate, fast_level)
     resampler = av.AudioResampler("flt", "mono", RATE, 4 * RATE)
-    with av.open(io.BytesIO(file.getvalue()), "r") as decoder:
+    with av.open(file, "r") as decoder:
         for decoded in [*decoder.decode(audio=0), None]:
             for each in resampler.resample(decoded):
                 yield each.to_ndarray()[0]

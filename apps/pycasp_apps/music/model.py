@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycasp import GMM
+from pycasp_apps.common.adaptation import kl_scales, mean_shifts
 from pycasp_apps.common.numerics import n_distinct, unit
 from pycasp_apps.music.features import Features, Floats, evenly
 
@@ -104,11 +105,10 @@ class Model:
 
 def _adapt(background: GMM, deviations: Floats, song: Features) -> Adapted:
     """With a plain vector: how far each mean moves, scaled as by Campbell et al. (2006)."""
-    weights, means, variances = background.get_parameters()
     stats = background.statistics(song.frames / deviations)
     counts = stats.counts[:, None]
-    moves = (stats.first + counts * (stats.origin - means)) / (counts + RELEVANCE)
-    supervector = (moves * np.sqrt(weights[:, None] / variances)).ravel()
+    sums = stats.first + counts * (stats.origin - background.get_parameters().means)
+    supervector = mean_shifts(sums, counts, RELEVANCE).ravel() * kl_scales(background)
     row = np.concatenate([supervector, song.summary], dtype=np.float32)
     return Adapted(stats.counts.astype(np.float32), row)
 
