@@ -17,7 +17,7 @@ from pycasp.jit.cache import Cache
 from pycasp.specializers.shapes import number_variables
 
 if TYPE_CHECKING:  # Every command imports this module, and most have no use for the GMM.
-    from pycasp.specializers.gmm.em import Shape
+    from pycasp.specializers.gmm.spec import Shape
     from pycasp.specializers.trials import Tuned
 
 __all__ = [
@@ -66,7 +66,7 @@ def cache() -> Cache:
 
 
 def gmm_shape(cvtype: str, dtype: str, n_features: int, n_components: int) -> "Shape":
-    from pycasp.specializers.gmm.em import Shape
+    from pycasp.specializers.gmm.spec import Shape
 
     return Shape.of(cvtype, np.dtype(dtype).itemsize, n_features, n_components)
 

@@ -14,7 +14,7 @@ from pycasp.composition.memory import ArraysSpec
 from pycasp.specializers.custom import spec as custom
 from pycasp.specializers.features import spec
 from pycasp.specializers.features.extraction import TrajectoriesSpec
-from pycasp.specializers.gmm.em import Shape
+from pycasp.specializers.gmm.spec import Shape
 from pycasp.specializers.kmeans import spec as kmeans
 from pycasp.specializers.svm.spec import SVMSpec
 

@@ -9,7 +9,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NewType, Protocol, TypeGuard, TypeVar, cast
+from typing import (
+    Any,
+    ClassVar,
+    Concatenate,
+    Generic,
+    NewType,
+    ParamSpec,
+    Protocol,
+    TypeGuard,
+    TypeVar,
+    cast,
+)
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -21,15 +32,50 @@ Buffer = NewType("Buffer", object)
 """An array in a device's memory. Only the back end that made it can read it."""
 
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
 @dataclass(frozen=True)
 class Target:
-    """What a template needs to know about a processor."""
+    """What a specializer needs to know about a CPU. `GPU` is the same for a card.
+
+    A specializer never tests which of the two it has. Where one capability decides, it reads the
+    attribute of that name, which both have. Where CPUs and GPUs need wholly different rules, it
+    writes one for each, the GPU's in its `gpu.py`, and the target calls the one that applies:
+
+        tilings = target.dispatch(_cpu_tilings, gpu.tilings, itemsize)
+
+    A rule takes the target and then the other arguments. Several rules that belong together are
+    the methods of a pair of classes, and `dispatch` then makes an instance of the right class.
+    """
 
     vector_bits: int
     vector_registers: int
     integer_products: str | None = None
     """How it multiplies narrow integers: by x86's "vnni", in "pairs" as AVX2 does without that, or
     by Arm's "dotprod"."""
+
+    shares_host_memory: ClassVar[bool] = True
+    """Whether NumPy and the kernels can take turns on an array without copying it."""
+    reads_any_strides: ClassVar[bool] = True
+    """Whether an array is best read as it lies, and not from a row-major copy."""
+    has_cheap_branches: ClassVar[bool] = True
+    """Whether a thread saves time by skipping work that its neighbours must do."""
+
+    def dispatch(
+        self,
+        cpu: Callable[Concatenate["Target", _Arguments], _Result],
+        gpu: Callable[Concatenate[GPU, _Arguments], object],
+        /,
+        *arguments: _Arguments.args,
+        **keywords: _Arguments.kwargs,
+    ) -> _Result:
+        return cpu(self, *arguments, **keywords)
+
+    def vector_variables(self, itemsize: int) -> dict[str, object]:
+        """What its templates need in order to declare vectors of numbers of this size."""
+        return {"lanes": self.vector_bits // (8 * itemsize), "registers": self.vector_registers}
 
 
 INTEGER_PRODUCTS = (None, "vnni", "pairs", "dotprod")

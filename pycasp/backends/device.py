@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -26,9 +26,13 @@ class NoFloat64Error(BackendError):
     """The work needs float64, and the device has none."""
 
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
 @dataclass(frozen=True)
 class GPU:
-    """What a template needs to know about a card."""
+    """What a specializer needs to know about a card. `Target` explains what the two both have."""
 
     multiprocessors: int
     shared_bytes: int
@@ -38,6 +42,26 @@ class GPU:
     warps: int = 8
     """In each of our blocks."""
     has_float64: bool = True
+
+    shares_host_memory: ClassVar[bool] = False
+    reads_any_strides: ClassVar[bool] = (
+        False  # Neighbouring threads must read neighbouring numbers.
+    )
+    has_cheap_branches: ClassVar[bool] = False  # The threads of a warp move in step.
+
+    def dispatch(
+        self,
+        cpu: Callable[..., object],
+        gpu: Callable[Concatenate["GPU", _Arguments], _Result],
+        /,
+        *arguments: _Arguments.args,
+        **keywords: _Arguments.kwargs,
+    ) -> _Result:
+        return gpu(self, *arguments, **keywords)
+
+    def vector_variables(self, itemsize: int) -> dict[str, object]:
+        """A GPU's templates declare no vectors, since each thread is a lane."""
+        return {}
 
     @property
     def threads(self) -> int:

@@ -51,10 +51,7 @@ def lanes(target: Target, itemsize: int) -> int:
 
 def number_variables(target: Hardware, itemsize: int) -> dict[str, object]:
     """What `vector.h.mako` or `kernel.h.mako` is rendered with."""
-    real = "float" if itemsize == 4 else "double"
-    if isinstance(target, GPU):
-        return {"real": real}
-    return {"real": real, "lanes": lanes(target, itemsize), "registers": target.vector_registers}
+    return {"real": "float" if itemsize == 4 else "double", **target.vector_variables(itemsize)}
 
 
 def row_variables(

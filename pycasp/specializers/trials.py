@@ -13,6 +13,7 @@ from pycasp.specializers.custom import launches, spec as functions
 from pycasp.specializers.custom.functions import elementwise, stencil
 from pycasp.specializers.features import extraction, spec
 from pycasp.specializers.gmm import em
+from pycasp.specializers.gmm.spec import Shape
 from pycasp.specializers.kmeans import model, spec as kmeans
 from pycasp.specializers.svm.kernel import Kernel
 from pycasp.specializers.svm.smo import Classes
@@ -45,7 +46,7 @@ class Sizes(NamedTuple):
 
 def tune_gmm(sizes: Sizes) -> Tuned:
     backend = backends.select("GMM")
-    shapes = (em.Shape.of(sizes.cvtype, sizes.itemsize, *each) for each in sizes.models)
+    shapes = (Shape.of(sizes.cvtype, sizes.itemsize, *each) for each in sizes.models)
     for shape in dict.fromkeys(shapes):
         yield _tuned(backend, shape, partial(em.trial, backend, *em.made_up(shape)))
 

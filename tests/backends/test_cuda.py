@@ -19,7 +19,7 @@ from pycasp.backends import cuda_backend
 from pycasp.backends.cuda_sim_backend import simulator
 from pycasp.backends.device import GPU
 from pycasp.backends.gpu import gpu_source
-from pycasp.specializers.gmm.em import Shape
+from pycasp.specializers.gmm.spec import Shape
 from support import ROOT, mixture
 
 X, START = mixture(100, 3, 2)

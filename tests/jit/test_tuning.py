@@ -16,7 +16,7 @@ from pycasp import GMM, config
 from pycasp.backends import compiling, openmp_backend
 from pycasp.backends.openmp_backend import OpenMPBackend
 from pycasp.jit import compiler, tuning
-from pycasp.specializers.gmm.em import Shape
+from pycasp.specializers.gmm.spec import Shape
 from pycasp.specializers.svm import smo
 from support import TARGETS, MockCompiler, assert_same_parameters, command, gmm_of, mixture, python
 from svm_support import clusters

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.backends.base import Choice, Hardware
-from pycasp.backends.device import GPU
+from pycasp.backends.base import Choice, Hardware, Target
 from pycasp.specializers.arguments import Doubles, is_number, one_of, whole_number
-from pycasp.specializers.features import twins
-from pycasp.specializers.features.gpu import SpectraLaunchers, fit_in_shared
+from pycasp.specializers.features import gpu, twins
 from pycasp.specializers.shapes import lanes, number_variables
 
 _MIN_HZ = 20.0
@@ -138,7 +136,7 @@ class SpectraSpec:
 
     @property
     def launchers(self) -> object:
-        return SpectraLaunchers(self.n_fft, self.frames)
+        return gpu.SpectraLaunchers(self.n_fft, self.frames)
 
     @property
     def work(self) -> int:
@@ -152,10 +150,8 @@ class SpectraSpec:
             "pre_emphasis": twins.PRE_EMPHASIS,
             "energy_floor": twins.ENERGY_FLOOR,
         }
-        if isinstance(target, GPU):
-            fits = fit_in_shared(target, self.frames, self.n_fft, self.itemsize)
-            return variables | {"frames": self.frames, "in_shared": fits}
-        return variables | {"lanes": self.frames, "share": self.share}
+        shape = self.n_fft, self.itemsize, self.frames, self.share
+        return variables | target.dispatch(_cpu_variables, gpu.variables, *shape)
 
 
 @dataclass(frozen=True)
@@ -175,11 +171,17 @@ class Shape:
 
     def candidates(self, target: Hardware) -> list[SpectraSpec]:
         """Fewer frames can be faster, if they then fit in the nearest cache."""
-        if isinstance(target, GPU):
-            shape = self.n_fft, self.itemsize
-            counts = [n for n in (16, 8, 4, 2) if fit_in_shared(target, n, *shape)] or [1]
-            return [SpectraSpec(self.n_fft, self.itemsize, n) for n in counts]
-        widths = [
-            n for n in (16, 8, 4, 2) if 16 // self.itemsize <= n <= lanes(target, self.itemsize)
-        ]
-        return [SpectraSpec(self.n_fft, self.itemsize, n, k * n) for n in widths for k in (16, 4)]
+        tilings = target.dispatch(_cpu_tilings, gpu.tilings, self.n_fft, self.itemsize)
+        return [SpectraSpec(self.n_fft, self.itemsize, *tiling) for tiling in tilings]
+
+
+def _cpu_tilings(target: Target, n_fft: int, itemsize: int) -> list[tuple[int, int]]:
+    """Pairs of a spec's `frames` and `share`, with the rule's choice first."""
+    widths = [n for n in (16, 8, 4, 2) if 16 // itemsize <= n <= lanes(target, itemsize)]
+    return [(n, k * n) for n in widths for k in (16, 4)]
+
+
+def _cpu_variables(
+    target: Target, n_fft: int, itemsize: int, frames: int, share: int
+) -> dict[str, object]:
+    return {"lanes": frames, "share": share}

@@ -1,4 +1,4 @@
-"""The launchers of `gpu/gmm.c.mako`."""
+"""The GMM on a GPU: its tiling, and the launchers of `gpu/gmm.c.mako`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,26 +9,76 @@ import numpy as np
 
 from pycasp.backends.device import GPU, DeviceArray as Array
 from pycasp.backends.gpu import Call
+from pycasp.specializers.gmm.covariance import TYPES
 from pycasp.specializers.shapes import (
     MAX_ROWS,
     Batch,
     Cut,
+    RegisterBlock,
     Walk,
     batches,
+    fixed_features,
     fold,
     parts_of,
     shared_budget,
+    tile_variables,
+    warp_rows,
 )
 
-# JOINED from panels.py:
-# How a GPU shares out the fused sums, which `gpu/gmm/fused.h.mako` sets out.
-
+_ROOMY_SHARED_BYTES, _NARROW_FEATURES = 160 << 10, 40
 _MAX_STAGE = 32
 _DEPTH_BYTES, _MAX_SPAN = 32, 9  # A thread's sums then take 72 of its 128 registers.
 _WORK_BYTES, _WORK_SHARE = 1 << 30, 32  # What a part holds, but at most 1 in so many of the card's.
+_CHUNK_ELEMENTS = 1 << 23  # The rows and posteriors that V1 to V4 hold at once.
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a model of this shape is tiled for a card. The CPU's rules describe the methods."""
+
+    gpu: GPU
+    covariance: str
+    itemsize: int
+    n_features: int
+    has_m_step = False  # A GPU leaves it to the host.
+
+    def prefers_v4(self, n_components: int) -> bool:
+        """V4 would have only 32 blocks for each component, where the fused sums fill the card."""
+        return False
+
+    def tiling(self) -> tuple[int, RegisterBlock]:
+        """A thread's block is so many components by so many rows."""
+        tile_rows = warp_rows(self.gpu, self.itemsize)
+        return tile_rows, RegisterBlock(self._height(), tile_rows // self.gpu.warp)
+
+    def tilings(self) -> list[tuple[int, RegisterBlock]]:
+        rows, block = self.tiling()
+        return [(rows, block), (rows // 2, RegisterBlock(block.height, block.vectors // 2))]
+
+    def row_parts(self, n_components: int) -> set[int]:
+        return {128, max(self.gpu.full_grid // n_components, 1)}
+
+    def trial_scale(self, trials_in_a_launch: int) -> int:
+        """The usual rows would leave a large card half idle."""
+        return max(trials_in_a_launch // 8, 1)
+
+    def variables(self, tile_rows: int, costs: RegisterBlock, row_parts: int) -> dict[str, object]:
+        staged = 3 * costs.height if self.covariance == "diag" else 9  # As in `Costs`.
+        shape = self.itemsize, fixed_features(self.n_features), tile_rows
+        panels = Panels.of(self.gpu, self.itemsize, TYPES[self.covariance].n_cells(self.n_features))
+        return tile_variables(self.gpu, *shape, costs.height, staged) | {"panels": panels}
+
+    def _height(self) -> int:
+        """The components of a warp. With more, a wide tile is loaded less often."""
+        if self.covariance == "full":
+            return 1
+        has_room = self.itemsize == 4 and self.gpu.shared_bytes >= _ROOMY_SHARED_BYTES
+        return 8 if has_room and self.n_features > _NARROW_FEATURES else 4
 
 
 class Panels(NamedTuple):
+    """How the fused sums are shared out among blocks, as `gpu/gmm/fused.h.mako` sets out."""
+
     gpu: GPU
     itemsize: int
     span: int
@@ -71,11 +121,6 @@ class Panels(NamedTuple):
         return parts_of(n_cells, self.gpu.warp * self.span)
 
 
-# JOINED from gpu.py:
-# The launchers of `gpu/gmm.c.mako`.
-
-_CHUNK_ELEMENTS = 1 << 23  # The rows and posteriors that V1 to V4 hold at once.
-
 Pass = tuple[Walk, Array, Array | None]
 """With the terms and any weights."""
 
@@ -83,11 +128,13 @@ Pass = tuple[Walk, Array, Array | None]
 @dataclass(frozen=True)
 class Launchers:
     variant: str
+    itemsize: int
     tile: int
     row_parts: int
     cells_of: Callable[[int], int]
     """Of so many features."""
-    panels_on: Callable[[GPU], Panels]
+    built_cells: int
+    """The count that the library's panels were made for."""
 
     def gmm_score(
         self, call: Call, x: Array, intervals: Array, offset: int, jobs: Array, terms: Array,
@@ -133,7 +180,7 @@ class Launchers:
             call.run("score_rows", self._tiles(batch), given, parts, results)
             if len(sums) and self.variant == "fused":
                 call.run("write_cells", self._tiles(batch), given, parts, spare)
-                blocks = self.panels_on(call.gpu).blocks(n_cells, batch.largest("n_components"))
+                blocks = self._panels(call).blocks(n_cells, batch.largest("n_components"))
                 grid = blocks, len(batch.parts), batch.largest("n_slices")
                 call.run("sum_fused", grid, given, parts, norms, spare, slots)
             elif len(sums):
@@ -178,12 +225,15 @@ class Launchers:
             grid = {"V1": [n_cells * M], "V2": [n_cells]}.get(self.variant, [M, part.n_slices])
             call.run("sum_chunk", grid, given, part, (rows, table, part.n_rows), sums)
 
+    def _panels(self, call: Call) -> Panels:
+        return Panels.of(call.gpu, self.itemsize, self.built_cells)
+
     def _tiles(self, batch: Batch) -> tuple[int, int]:
         return parts_of(batch.largest("n_rows"), self.tile), len(batch.parts)
 
     def _cut(self, call: Call, D: int, M: int) -> Cut:
         if self.variant == "fused":
             n_cells, capacity = self.cells_of(D), call.device.capacity
-            return self.panels_on(call.gpu).cut(n_cells, M, self.tile, capacity)
+            return self._panels(call).cut(n_cells, M, self.tile, capacity)
         tiles = max(_CHUNK_ELEMENTS // (M + D) // self.tile, 1)
         return Cut(tiles * self.tile, self.row_parts if self.variant == "V4" else 1)

@@ -1,16 +1,24 @@
-"""Which GMM kernels are wanted, and how to tile them for a processor."""
+"""Which GMM kernels are wanted: the rule, the candidates that tuning times, and a CPU's tiling."""
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from pycasp.backends.base import Hardware, Target
-from pycasp.backends.device import GPU
+from pycasp.backends.base import Backend, Choice, Hardware, Target
 from pycasp.specializers.feed import Job, whole_tiles
+from pycasp.specializers.gmm import gpu
 from pycasp.specializers.gmm.covariance import TYPES
-from pycasp.specializers.gmm.gpu import Launchers, Panels
 from pycasp.specializers.gmm.mixtures import limits
 from pycasp.specializers.gmm.twins import TWINS
-from pycasp.specializers.shapes import RegisterBlock, lanes, row_variables, tile_variables
+from pycasp.specializers.shapes import (
+    RegisterBlock,
+    bucket,
+    bucket_name,
+    fixed_features,
+    lanes,
+    parts_of,
+    row_variables,
+)
 
 VARIANTS = ("fused", "V1", "V2", "V3", "V4")
 
@@ -20,6 +28,10 @@ _UNFUSED_SLOWDOWN = 4
 _PANEL_BYTES = 1 << 15
 _MAX_FACTORED_FEATURES = 64  # LAPACK factors wider covariances much faster than plain loops do.
 _WIDE = 1000  # Stands for the feature count of a library that serves any.
+_MIN_TILE_VECTORS = 4  # The widest block.
+
+# A trial is about this many multiply-adds, within these bounds on its rows.
+_TRIAL_WORK, MIN_TRIAL_ROWS, _MAX_TRIAL_ROWS = 1 << 31, 1024, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,8 @@ class GMMSpec:
 
     @property
     def launchers(self) -> object:
-        return Launchers(self.variant, self.tile_rows, self.row_parts, self.n_cells, self._panels)
+        cells = self.n_cells, self.n_cells(self.n_features or _WIDE)
+        return gpu.Launchers(self.variant, self.itemsize, self.tile_rows, self.row_parts, *cells)
 
     def work(self, n_components: int, n_features: int) -> int:
         """What one row of an EM step costs, in float32 multiply-adds."""
@@ -64,40 +77,133 @@ class GMMSpec:
         return Job(n_components, n_rows, work, whole_tiles(wanted, _MAX_CHUNK))
 
     def takes_steps(self, target: Hardware) -> bool:
-        """Whether the library has `steps.h.mako`. A GPU leaves the M-step to the host."""
-        if isinstance(target, GPU) or self.n_features is None:
-            return False
-        return self.covariance == "diag" or self.n_features <= _MAX_FACTORED_FEATURES
+        """Whether the library has `steps.h.mako`, and so can do the M-step."""
+        return self._rules(target).has_m_step
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
-        own = {"covariance": self.covariance, "variant": self.variant}
-        if isinstance(target, GPU):
-            height = self.costs.height
-            staged = 3 * height if self.covariance == "diag" else 9  # As in `Costs`.
-            shape = self.itemsize, self.n_features, self.tile_rows
-            tiling = tile_variables(target, *shape, height, staged)
-            return own | tiling | {"panels": self._panels(target)}
-        needed = -(-(self.n_cells(self.n_features or _WIDE) - 1) // lanes(target, self.itemsize))
-        sums, panel_vectors = _panel(needed, target)
+        tiling = self._rules(target).variables(self.tile_rows, self.costs, self.row_parts)
+        return {"covariance": self.covariance, "variant": self.variant, **tiling}
+
+    def n_cells(self, n_features: int) -> int:
+        return TYPES[self.covariance].n_cells(n_features)
+
+    def _rules(self, target: Hardware) -> "_CPURules | gpu.Rules":
+        return _rules(target, self.covariance, self.itemsize, self.n_features or _WIDE)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a choice is made for. Component counts are bucketed, and row counts play no part."""
+
+    covariance: str
+    itemsize: int
+    n_features: int
+    max_components: int
+
+    @classmethod
+    def of(cls, covariance: str, itemsize: int, n_features: int, n_components: int) -> "Shape":
+        return cls(covariance, itemsize, n_features, bucket(n_components))
+
+    def __str__(self) -> str:
+        precision, components = f"float{8 * self.itemsize}", bucket_name(self.max_components)
+        return f"GMM, {self.covariance}, {precision}, D = {self.n_features}, M = {components}"
+
+    def rule(self, target: Hardware) -> Choice[GMMSpec]:
+        """Drawn from timings like those of `benchmarks/variants.py`."""
+        if self._rules(target).prefers_v4(self.max_components):
+            reason = "by rule: too few components to repay forming the products once for all"
+            return Choice(self.spec("V4", target), reason)
+        reason = "by rule: its components share their products"
+        return Choice(self.spec("fused", target), reason)
+
+    def candidates(self, target: Hardware) -> list[GMMSpec]:
+        rules, fused = self._rules(target), self.spec("fused", target)
+        tilings = [replace(fused, tile_rows=n, costs=block) for n, block in rules.tilings()]
+        variants = [self.spec(variant, target) for variant in ("V1", "V2", "V3", "V4")]
+        v4, parts = variants[-1], sorted(rules.row_parts(self.max_components))
+        return [*tilings, *variants, *(replace(v4, row_parts=n) for n in parts if n > v4.row_parts)]
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (a Shape is four numbers)
+    def spec(self, variant: str, target: Hardware) -> GMMSpec:
+        """One variant, with the rule's tile sizes."""
+        n_features, tiling = fixed_features(self.n_features), self._rules(target).tiling()
+        return GMMSpec(self.covariance, n_features, self.itemsize, variant, *tiling)
+
+    def trial_rows(self, backend: Backend, work: int) -> int:
+        """How many rows to time the candidates on, if each row costs so many multiply-adds."""
+        n_rows = min(max(_TRIAL_WORK // work, MIN_TRIAL_ROWS), _MAX_TRIAL_ROWS)
+        trials_in_a_launch = backend.work_per_launch // _TRIAL_WORK
+        return n_rows * self._rules(backend.target).trial_scale(trials_in_a_launch)
+
+    def _rules(self, target: Hardware) -> "_CPURules | gpu.Rules":
+        return _rules(target, self.covariance, self.itemsize, self.n_features)
+
+
+def _rules(
+    target: Hardware, covariance: str, itemsize: int, n_features: int
+) -> "_CPURules | gpu.Rules":
+    return target.dispatch(_CPURules, gpu.Rules, covariance, itemsize, n_features)
+
+
+@dataclass(frozen=True)
+class _CPURules:
+    """How a model of this shape is tiled for a CPU. `gpu.Rules` has the same methods."""
+
+    target: Target
+    covariance: str
+    itemsize: int
+    n_features: int
+
+    @property
+    def has_m_step(self) -> bool:
+        if self.covariance == "full":
+            return self.n_features <= _MAX_FACTORED_FEATURES
+        return fixed_features(self.n_features) is not None
+
+    def prefers_v4(self, n_components: int) -> bool:
+        return self.covariance == "full" and n_components <= 2 and self.n_features >= 16
+
+    def tiling(self) -> tuple[int, RegisterBlock]:
+        """The rule's choice of the rows in a tile, and of the block of costs."""
+        return 64, self._blocks()[0]
+
+    def tilings(self) -> list[tuple[int, RegisterBlock]]:
+        """Those that tuning times."""
+        block, rival = self._blocks()
+        low = _MIN_TILE_VECTORS * lanes(self.target, self.itemsize)
+        return [*((n, block) for n in (32, 64, 128) if n >= low), (64, rival)]
+
+    def row_parts(self, n_components: int) -> set[int]:
+        """The finer cuts of V4 that tuning times."""
+        return {128}
+
+    def trial_scale(self, trials_in_a_launch: int) -> int:
+        """How many times the usual number of rows a trial needs."""
+        return 1
+
+    def variables(self, tile_rows: int, costs: RegisterBlock, row_parts: int) -> dict[str, object]:
+        target, n_cells = self.target, TYPES[self.covariance].n_cells(self.n_features)
+        sums, panel_vectors = _panel(parts_of(n_cells - 1, lanes(target, self.itemsize)), target)
         # In cycles for one posterior. Picking rows is bound by loads or by one addition's latency.
         dense, sparse = panel_vectors / 2, max((panel_vectors + 2) / 2, 4) + 1
-        overhead = (30 + panel_vectors) / self.tile_rows
+        overhead = (30 + panel_vectors) / tile_rows
         return {
-            **own,
-            "row_parts": self.row_parts,
-            **row_variables(target, self.itemsize, self.n_features, self.tile_rows),
-            "costs": self.costs,
-            "limits": limits(self.itemsize) if self.takes_steps(target) else {},
+            "row_parts": row_parts,
+            **row_variables(target, self.itemsize, fixed_features(self.n_features), tile_rows),
+            "costs": costs,
+            "limits": limits(self.itemsize) if self.has_m_step else {},
             "sums": sums,
             "panel_vectors": panel_vectors,
             "sparse_percent": max(int(100 * (dense - overhead) / sparse), 0),
         }
 
-    def n_cells(self, n_features: int) -> int:
-        return TYPES[self.covariance].n_cells(n_features)
-
-    def _panels(self, gpu: GPU) -> Panels:
-        return Panels.of(gpu, self.itemsize, self.n_cells(self.n_features or _WIDE))
+    def _blocks(self) -> tuple[RegisterBlock, RegisterBlock]:
+        """The rule's block of costs, and a rival. Each leaves registers for what it multiplies."""
+        if self.target.vector_registers >= 32:
+            return RegisterBlock(6, 4), RegisterBlock(4, 4)
+        if self.covariance == "diag":
+            return RegisterBlock(2, 4), RegisterBlock(5, 2)
+        return RegisterBlock(6, 2), RegisterBlock(4, 2)
 
 
 def _panel(needed: int, target: Target) -> tuple[RegisterBlock, int]:

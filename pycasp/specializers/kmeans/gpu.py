@@ -1,12 +1,36 @@
-"""The launchers of `gpu/kmeans.c.mako`."""
+"""K-means on a GPU: its tiling, and the launchers of `gpu/kmeans.c.mako`."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from pycasp.backends.device import DeviceArray as Array
+from pycasp.backends.device import GPU, DeviceArray as Array
 from pycasp.backends.gpu import Call
-from pycasp.specializers.shapes import MAX_SLOTS, Cut, Walk, batches, bucket, fold, parts_of
+from pycasp.specializers.shapes import (
+    MAX_SLOTS,
+    Cut,
+    RegisterBlock,
+    Walk,
+    batches,
+    bucket,
+    fold,
+    parts_of,
+    tile_variables,
+    warp_rows,
+)
+
+
+def tilings(gpu: GPU, itemsize: int) -> list[tuple[int, RegisterBlock]]:
+    """The rows in a tile, and the centres and rows of one thread. There is only one candidate."""
+    rows = warp_rows(gpu, itemsize)
+    return [(rows, RegisterBlock(4, rows // gpu.warp))]
+
+
+def variables(
+    gpu: GPU, itemsize: int, n_features: int | None, tile_rows: int, block: RegisterBlock
+) -> dict[str, object]:
+    tiling = tile_variables(gpu, itemsize, n_features, tile_rows, block.height, block.height)
+    return tiling | {"direct": True}
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pycasp.backends.base import Choice, Hardware
-from pycasp.backends.device import GPU
-from pycasp.specializers.kmeans import twins
-from pycasp.specializers.kmeans.gpu import Launchers
+from pycasp.backends.base import Choice, Hardware, Target
+from pycasp.specializers.kmeans import gpu, twins
 from pycasp.specializers.shapes import (
     RegisterBlock,
     bucket,
@@ -14,8 +12,6 @@ from pycasp.specializers.shapes import (
     fixed_features,
     lanes,
     row_variables,
-    tile_variables,
-    warp_rows,
 )
 
 
@@ -40,17 +36,15 @@ class KMeansSpec:
 
     @property
     def launchers(self) -> object:
-        return Launchers(self.tile_rows, self.block.height)
+        return gpu.Launchers(self.tile_rows, self.block.height)
 
     def work(self, n_centres: int, n_features: int) -> int:
         """The most that one row costs, in float32 multiply-adds."""
         return n_centres * (2 * n_features + 8) * self.itemsize // 4
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
-        shape, height = (self.itemsize, self.n_features, self.tile_rows), self.block.height
-        if isinstance(target, GPU):
-            return tile_variables(target, *shape, height, height) | {"direct": True}
-        return row_variables(target, *shape) | {"block": self.block}
+        shape = self.itemsize, self.n_features, self.tile_rows, self.block
+        return target.dispatch(_cpu_variables, gpu.variables, *shape)
 
 
 @dataclass(frozen=True)
@@ -75,13 +69,19 @@ class Shape:
         )
 
     def candidates(self, target: Hardware) -> list[KMeansSpec]:
-        if isinstance(target, GPU):
-            rows = warp_rows(target, self.itemsize)
-            tilings = [(rows, RegisterBlock(4, rows // target.warp))]
-        else:
-            vectors = 4 if target.vector_registers >= 32 else 2
-            tiles = [n for n in (64, 32, 128) if n >= vectors * lanes(target, self.itemsize)]
-            tilings = [(n, RegisterBlock(height, vectors)) for height in (6, 4) for n in tiles]
-        return [
-            KMeansSpec(fixed_features(self.n_features), self.itemsize, *each) for each in tilings
-        ]
+        tilings = target.dispatch(_cpu_tilings, gpu.tilings, self.itemsize)
+        n_features = fixed_features(self.n_features)
+        return [KMeansSpec(n_features, self.itemsize, *tiling) for tiling in tilings]
+
+
+def _cpu_tilings(target: Target, itemsize: int) -> list[tuple[int, RegisterBlock]]:
+    """Pairs of the rows in a tile and a block, with the rule's choice first."""
+    vectors = 4 if target.vector_registers >= 32 else 2
+    tiles = [n for n in (64, 32, 128) if n >= vectors * lanes(target, itemsize)]
+    return [(n, RegisterBlock(height, vectors)) for height in (6, 4) for n in tiles]
+
+
+def _cpu_variables(
+    target: Target, itemsize: int, n_features: int | None, tile_rows: int, block: RegisterBlock
+) -> dict[str, object]:
+    return row_variables(target, itemsize, n_features, tile_rows) | {"block": block}

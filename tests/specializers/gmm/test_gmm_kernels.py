@@ -10,9 +10,9 @@ from scipy.stats import multivariate_normal
 
 from pycasp import GMM, backends
 from pycasp.backends.device import GPU
-from pycasp.specializers.gmm.em import Evaluation, Passes, Shape
+from pycasp.specializers.gmm.em import Evaluation, Passes
 from pycasp.specializers.gmm.mixtures import Mixtures
-from pycasp.specializers.gmm.spec import VARIANTS
+from pycasp.specializers.gmm.spec import VARIANTS, Shape
 from pycasp.specializers.rows import Rows
 from support import TARGETS, at_the_edge, built_for, gmm_of, large, mixture
 
