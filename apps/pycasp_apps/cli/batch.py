@@ -2,22 +2,16 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from pycasp import PyCASPError
-from pycasp_apps.cli.common import (
-    explain,
-    tell,
-)
+from pycasp.io import locate, read_list
+from pycasp_apps.cli.common import tell
 from pycasp_apps.common import extras
-
-if TYPE_CHECKING:
-    from pycasp_apps.common.batch import Batch
-
+from pycasp_apps.common.batch import Batch, explain, naming
+from pycasp_apps.common.files import Input, inputs_in
 
 _FILES_WORTH_WORKERS = 16  # They take about a second to start.
 _RESULT_ENDINGS = {
@@ -28,7 +22,8 @@ _RESULT_ENDINGS = {
 files_from_option = click.option(
     "--files-from",
     metavar="LIST",
-    help="Also take the paths in this file, one a line, relative to it. - is standard input.",
+    help="Also take the files listed in LIST, one on each line. Their paths are relative to "
+    "the list. Give - to read the list from standard input.",
 )
 
 
@@ -39,18 +34,19 @@ def runner_options(command: Callable[..., None]) -> Callable[..., None]:
             "--timeout",
             metavar="SECONDS",
             type=click.FloatRange(min=0, min_open=True),
-            help="Give up on a file after this long.",
+            help="Give up on a file that takes longer than this.",
         ),
         click.option(
             "--workers",
             metavar="N",
             type=click.IntRange(min=1),
-            help="How many files this machine works on at once.",
+            help="Work on this many files at once on this machine.",
         ),
         click.option(
             "--runner",
             type=click.Choice(["inline", "local", "dask", "hadoop", "spark"], case_sensitive=False),
-            help="Where the work runs. The default is the configured runner, or else inline.",
+            help="Where the work runs: inline in this process, or on a cluster. The default is the "
+            "runner in your configuration, or else inline.",
         ),
     ):
         command = option(command)
@@ -63,12 +59,11 @@ def start_batch(
     runner: str | None = None,
     workers: int | str | None = None,
     timeout: float | None = None,
-) -> "Batch":
+) -> Batch:
     """It tells of each failure at once, and has a bar if there are several files and a terminal."""
-    from pycasp_apps.common.batch import Batch, naming
 
     def report(source: Path | str, error: Exception) -> None:
-        tell(f"Error: {naming(source, cause(error))}")
+        tell(f"Error: {naming(source, explain(error))}")
 
     given = {
         "workers": workers,
@@ -80,7 +75,7 @@ def start_batch(
 
 def start_quick_batch(
     n_files: int, *, runner: str | None, workers: int | None, timeout: float | None
-) -> "Batch":
+) -> Batch:
     """For work that is too light to keep several threads busy, so that each core takes a file."""
     is_shared = runner in (None, "inline") and n_files >= _FILES_WORTH_WORKERS
     return start_batch(
@@ -88,31 +83,10 @@ def start_quick_batch(
     )
 
 
-def cause(error: Exception) -> str:
-    from pycasp_apps.common.batch import INPUT_ERRORS
-
-    is_expected = isinstance(error, (*INPUT_ERRORS, PyCASPError))
-    return explain(error) if is_expected else f"{type(error).__name__}: {error}"
-
-
-def finish(batch: "Batch") -> None:
+def finish(batch: Batch) -> None:
     """Exit with status 1 if any file failed."""
     if batch.failures:
         raise click.exceptions.Exit(1)
-
-
-class Input(NamedTuple):
-    path: Path
-    relative: Path
-    """Its place below the folder in which it was found, or else just its name."""
-    uri: str | None = None
-    """For a file in HDFS, whose `path` only gives it a name."""
-    named: str = ""
-    """The argument or the line of a list that led to it."""
-
-    @property
-    def source(self) -> Path | str:
-        return self.uri or self.path
 
 
 def find_inputs(
@@ -124,33 +98,12 @@ def find_inputs(
         raise click.UsageError("Missing argument: give files, folders or --files-from LIST.")
     inputs: dict[Path, Input] = {}
     for given in [*paths, *([] if files_from is None else _listed(files_from))]:
-        for file in _found(os.fspath(given), in_hdfs_too):
+        for file in inputs_in(os.fspath(given), in_hdfs_too):
             inputs.setdefault(file.path.absolute(), file)
     return list(inputs.values())
 
 
-def _found(given: str, in_hdfs_too: bool) -> Iterator[Input]:
-    from pycasp.io import is_hdfs
-    from pycasp_apps.common.files import hdfs_media_files, media_files
-
-    # As for rsync, what follows "/./" is the part of a path that is mirrored.
-    top, mark, _ = given.rpartition("/./")
-    sources: Sequence[Path | str]
-    if not is_hdfs(given):
-        sources = media_files([given])
-    elif in_hdfs_too:
-        sources = hdfs_media_files(given.replace("/./", "/"))
-    else:
-        raise ValueError(f"{given} is in HDFS, and this command needs files on a disk.")
-    for source in sources:
-        path, root = Path(source), Path(top + mark if mark else given)
-        relative = Path(path.name) if path == root else path.relative_to(root)
-        yield Input(path, relative, source if isinstance(source, str) else None, given)
-
-
 def _listed(name: str) -> list[str]:
-    from pycasp.io import locate, read_list
-
     file = sys.stdin.buffer if name == "-" else name
     if not (rows := read_list(file)):
         where = "standard input" if name == "-" else name
@@ -195,9 +148,5 @@ def check_plot(plot: Path, n_inputs: int) -> None:
     extras.require("matplotlib", "--plot")
 
 
-def mirrored(file: Input, folder: Path, ending: str) -> Path:
-    return folder / file.relative.parent / f"{file.relative.stem}.{ending}"
-
-
 def picture(file: Input, plot: Path | None) -> Path | None:
-    return plot if plot is None or names_a_file(plot) else mirrored(file, plot, "png")
+    return plot if plot is None or names_a_file(plot) else file.mirrored(plot, "png")

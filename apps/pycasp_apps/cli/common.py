@@ -6,9 +6,9 @@ import sys
 import threading
 import unicodedata
 import warnings
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import starmap
+from itertools import chain, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -16,10 +16,14 @@ import click
 
 import pycasp
 from pycasp.io import printable
+from pycasp_apps.common.batch import INPUT_ERRORS, RefusalError, explain
+from pycasp_apps.common.results import encoded
 
 if TYPE_CHECKING:
     from pycasp_apps.verification.verifier import Verifier
 
+
+TERMINATING_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGHUP") if hasattr(signal, n)]
 
 false_accept_option = click.option(
     "--false-accept",
@@ -27,44 +31,41 @@ false_accept_option = click.option(
     type=click.FloatRange(0, 0.5, min_open=True),
     default=0.01,
     show_default=True,
-    help="The share of strangers that may be accepted.",
+    help="Set the thresholds so that this fraction of strangers is wrongly accepted.",
 )
-method_option = click.option(
-    "--method",
-    type=click.Choice(["auto", "neural", "thesis"]),
-    help="neural is the most accurate, and downloads 28 MB once. thesis needs no download. auto is "
-    "neural if that can run. The default is what init was given, or else auto.",
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print the results as a JSON array."
 )
-
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one array of objects.")
 force_option = click.option(
-    "--force", is_flag=True, help="Replace files that PyCASP did not write, or that were changed."
+    "--force",
+    is_flag=True,
+    help="Overwrite files even if PyCASP did not write them, or if they have been edited.",
 )
 
 
-def configuration_options() -> list[click.Parameter]:
-    """Options that may stand before or after the subcommand."""
+def _configuration_options(runs_kernels: bool = True) -> list[click.Parameter]:
+    """Options that may stand before or after any subcommand, and are listed where they matter."""
 
     def remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
         if value is not None:
             context.meta[f"pycasp.{option.name}"] = value
 
+    kept: dict[str, Any] = {"callback": remember, "expose_value": False}
+    backends = (
+        "Compute with this back end: auto (default), openmp, cuda, opencl, cuda-sim or numpy."
+    )
     return [
-        click.Option([flag], metavar=metavar, help=text, callback=remember, expose_value=False)
-        for flag, metavar, text in [
-            ("--config", "FILE", "A YAML configuration file."),
-            ("--backend", "NAME", "auto, openmp, cuda, opencl, cuda-sim or numpy."),
-        ]
+        click.Option(["--config"], metavar="FILE", help="Read settings from a YAML file.", **kept),
+        click.Option(["--backend"], metavar="NAME", help=backends, hidden=not runs_kernels, **kept),
     ]
 
 
 class Command(click.Command):
-    """Applies the configuration, and tells of a warning or a user's error in one line."""
+    """Applies the configuration, and reports a warning or a user's error in one line."""
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+    def __init__(self, *arguments: Any, runs_kernels: bool = True, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self.params += configuration_options()
+        self.params += _configuration_options(runs_kernels)
 
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings(), _tidy_when_terminated():
@@ -75,10 +76,44 @@ class Command(click.Command):
                 return super().invoke(ctx)
             except BrokenPipeError:  # As in `| head`, which click ends quietly.
                 raise
-            except (pycasp.PyCASPError, ValueError, OSError, MemoryError) as error:
+            except RefusalError as error:
+                raise click.UsageError(_harmless(str(error)), ctx) from error
+            except (pycasp.PyCASPError, *INPUT_ERRORS) as error:
                 raise click.ClickException(_harmless(explain(error))) from error
             except click.UsageError as error:
                 raise click.UsageError(_harmless(error.format_message()), ctx) from error
+
+
+class Group(click.Group):
+    """Lists its commands in the order of their use, each with the whole of its first sentence.
+
+    `sections` gives the commands by heading, for a group that has many.
+    """
+
+    command_class = Command
+
+    def __init__(
+        self,
+        *arguments: Any,
+        sections: Mapping[str, Sequence[click.Command]] = {},
+        runs_kernels: bool = True,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(*arguments, **keywords)
+        for command in chain(*sections.values()):
+            self.add_command(command)
+        self.params += _configuration_options(runs_kernels)
+        self._sections = sections
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for heading, commands in (
+            self._sections or {"Commands": [*self.commands.values()]}
+        ).items():
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [(f"{c.name:<{width}}", c.get_short_help_str(sys.maxsize)) for c in commands]
+                )
 
 
 @contextmanager
@@ -91,9 +126,8 @@ def _tidy_when_terminated() -> Iterator[None]:
         signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
         raise SystemExit(128 + number)
 
-    names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
-    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in TERMINATING_SIGNALS if is_main and signal.getsignal(n) == signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, unwind)
     try:
@@ -121,28 +155,22 @@ def _above_bars(stream: TextIO) -> AbstractContextManager[object]:
     return bars.tqdm.external_write_mode(stream) if bars else nullcontext()
 
 
-def explain(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename is not None:
-        return f"{error.filename}: {error.strerror}."
-    return str(error) or "Out of memory."
-
-
 def _harmless(message: str) -> str:
     """Without the escape codes that a file's name may hold."""
     return "\n".join(map(printable, message.split("\n")))
 
 
 def _configure(file: str | None, backend: str | None) -> None:
-    from pycasp import experimental
-
     if backend is not None:
+        from pycasp import experimental
+
         try:
             os.environ["PYCASP_BACKEND"] = experimental.backend_name(backend)
         except pycasp.ConfigurationError as error:
             raise click.BadParameter(str(error), param_hint="--backend") from error
     if file is not None:
         pycasp.configure(file)
-    experimental.settings()  # A faulty setting stops the command before any work.
+    pycasp.settings()  # A faulty setting stops the command before any work.
 
 
 def is_given(option: str) -> bool:
@@ -151,7 +179,7 @@ def is_given(option: str) -> bool:
 
 
 def open_verifier(store: Path, method: str | None) -> "Verifier":
-    """Of a store in which someone is enrolled."""
+    """The verifier of a speaker store, in which someone must be enrolled."""
     from pycasp_apps.verification.gallery import Gallery
 
     gallery = Gallery(store, method)
@@ -186,11 +214,6 @@ def _width(text: str) -> int:
     """In a terminal's columns."""
     spacing = (letter for letter in text if not unicodedata.combining(letter))
     return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in spacing)
-
-
-def encoded(text: str) -> bytes:
-    """A file name's bytes that are not UTF-8 become \\udcXX, which JSON reads back as they were."""
-    return text.encode(errors="backslashreplace")
 
 
 def emit(text: str) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from pycasp_apps.cli.common import Command, force_option
+from pycasp_apps.common.results import Results, check_places
 
 
 @click.command(cls=Command)
@@ -16,16 +17,15 @@ from pycasp_apps.cli.common import Command, force_option
     type=float,
     default=20,
     show_default=True,
-    help="The most that any sound is turned down by. Less leaves speech more natural.",
+    help="Turn the noise down by at most this many decibels. A smaller value sounds more natural.",
 )
 @force_option
 def denoise(source: Path, destination: Path, reduction: float, force: bool) -> None:
-    """Take steady noise, such as hiss, hum or a fan, out of a recording of speech.
+    """Remove steady noise, such as hiss, hum or a fan, from speech.
 
-    IN is audio or video. OUT has its rate, its length and its channels, in the format that the
-    ending names: .wav, .flac, .aiff, .caf, .w64, .ogg, .opus or .mp3.
+    IN is an audio or video file. OUT gets the same sample rate, length and channels. Its ending
+    sets its format: .wav, .flac, .aiff, .caf, .w64, .ogg, .opus or .mp3.
     """
-    from pycasp_apps.cli.results import Results, check_places
     from pycasp_apps.common import audio_files
     from pycasp_apps.denoising import wiener
 

@@ -1,24 +1,62 @@
-"""pycasp diarize: its options, and which of them go together."""
+"""pycasp diarize: its options, a run over files, and a live run over standard input."""
 
+import contextlib
+import functools
+import shlex
+import signal
+import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from pycasp.io import FOR_ONE_RECORDING
+import pycasp
+from pycasp import Turn
+from pycasp.io import (
+    FOR_ONE_RECORDING,
+    TURN_ENDINGS,
+    format_turns,
+    json_array,
+    json_line,
+    json_rows,
+    one_word,
+    speaker_ids,
+)
 from pycasp_apps.cli.batch import (
     check_plot,
     file_or_folder,
     files_from_option,
     find_inputs,
+    finish,
     names_a_result,
+    picture,
     runner_options,
+    start_batch,
 )
-from pycasp_apps.cli.common import Command, false_accept_option, force_option, is_given
+from pycasp_apps.cli.common import (
+    TERMINATING_SIGNALS,
+    Command,
+    emit,
+    false_accept_option,
+    force_option,
+    is_given,
+    open_verifier,
+    tell,
+    warn,
+)
 from pycasp_apps.cli.turns import FORMATS, TRANSCRIPT_FORMATS, format_for
+from pycasp_apps.common.files import Input, recording_ids
+from pycasp_apps.common.results import FAILURE_LIST, Build, Results, Rule
+from pycasp_apps.common.turns import SpeechFile, TranscriptFinder, turns_beside
+
+if TYPE_CHECKING:
+    from pycasp_apps.verification.verifier import Verifier
 
 _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
 _LIVE_OPTIONS = "files live rate format speakers max_speakers method known false_accept"
+_LIVE_FORMATS = ("rttm", "json", "csv", "audacity")
+_LIVE_ID = "live"
 
 
 def _channels(context: click.Context, option: click.Parameter, value: str) -> str | int:
@@ -37,62 +75,81 @@ def _channels(context: click.Context, option: click.Parameter, value: str) -> st
     "--output",
     metavar="DIR|FILE",
     type=file_or_folder,
-    help="Write DIR/<name>.<format> for each recording, or FILE for a single one.",
+    help="Write the result to DIR/<name>.<format> for each recording, or to FILE for a "
+    "single recording. Without this option it is printed.",
 )
-@click.option("--speakers", **_COUNT, help="How many people speak, if known.")
-@click.option("--min-speakers", **_COUNT, help="At least this many speak.")
-@click.option("--max-speakers", **_COUNT, help="At most this many speak.")
-@click.option("--known", metavar="STORE", type=Path, help="Name the speakers enrolled in STORE.")
+@click.option("--speakers", **_COUNT, help="The number of people who speak, if you know it.")
+@click.option("--min-speakers", **_COUNT, help="Find at least this many speakers.")
+@click.option("--max-speakers", **_COUNT, help="Find at most this many speakers.")
+@click.option(
+    "--known",
+    metavar="STORE",
+    type=Path,
+    help="Give their names to the people who are enrolled in STORE. See `pycasp verify`.",
+)
 @false_accept_option
 @click.option(
     "--transcript",
     metavar="FILE|DIR",
     type=Path,
-    help="Add the speakers to Whisper's SRT, VTT or JSON. A folder's are matched by name.",
+    help="Add the speakers to a transcript in Whisper's SRT, VTT or JSON. Given a folder, "
+    "each recording takes the transcript with the same name.",
 )
 @click.option(
     "--format",
     type=click.Choice(FORMATS, case_sensitive=False),
-    help="The default is rttm, or a transcript's own. srt, vtt and txt are for --transcript.",
+    help="The output format. The default is rttm, or with --transcript the transcript's own "
+    "format. srt, vtt and txt need --transcript.",
 )
 @click.option(
     "--plot",
     metavar="FILE.png|DIR",
     type=Path,
-    help="Also draw a timeline, or DIR/<name>.png for each file.",
+    help="Also draw a timeline of the speakers, in FILE.png or in DIR/<name>.png for each "
+    "recording.",
 )
 @click.option(
     "--speech",
     metavar="FILE",
     type=Path,
-    help="Take the speech from a UEM file or any file of turns, instead of detecting it.",
+    help="Read the regions of speech from a UEM file or any file of turns, instead of "
+    "detecting them.",
 )
 @click.option(
     "--method",
     type=click.Choice(["auto", "neural", "hmm", "thesis"]),
-    help="neural is the most accurate, finds overlap, and downloads 34 MB once. hmm is the "
-    "fastest. auto (default) is neural if that can run.",
+    help="neural is the most accurate and finds overlapping speech, but downloads 34 MB "
+    "once. hmm is the fastest, and thesis is the method of Gonina (2013). auto "
+    "(default) uses neural if it can run, and otherwise hmm.",
 )
 @click.option(
     "--channels",
     metavar="auto|mix|separate|N",
     default="auto",
     callback=_channels,
-    help="auto (default) notices channels or tracks that hold different people. N takes only that "
-    "channel, from 1.",
+    help="auto (default) treats channels or tracks as separate microphones if they hold "
+    "different people. mix and separate decide that for it. A number takes only that "
+    "channel, counting from 1.",
 )
-@click.option("--track", **_COUNT, help="Take only this sound track, from 1.")
-@click.option("--together", is_flag=True, help="The files are one recording's microphones.")
-@click.option("--live", is_flag=True, help="Print turns as sound arrives on standard input.")
+@click.option("--track", **_COUNT, help="Take only this sound track of a video, counting from 1.")
+@click.option(
+    "--together", is_flag=True, help="Treat the files as separate microphones of one recording."
+)
+@click.option(
+    "--live", is_flag=True, help="Read sound from standard input, and print turns as it arrives."
+)
 @click.option(
     "--rate",
     metavar="HZ",
     type=click.IntRange(1000, 768_000),
-    help="With --live: the rate of raw 16-bit mono input. A stream's own header overrules it.",
+    help="With --live, the sample rate of raw 16-bit mono input. A stream that has a header "
+    "gives its own rate.",
 )
 @runner_options
 @click.option(
-    "--resume", is_flag=True, help="Skip the files whose results in -o's folder are up to date."
+    "--resume",
+    is_flag=True,
+    help="Skip the recordings whose results in the -o folder are up to date.",
 )
 @force_option
 @click.option(
@@ -100,7 +157,8 @@ def _channels(context: click.Context, option: click.Parameter, value: str) -> st
     "failure_list",
     metavar="LIST",
     type=Path,
-    help="List the files that fail here. --runner and --resume use DIR/failures.list.",
+    help="Write the paths of the recordings that fail to LIST. With --runner or --resume, "
+    "the default is DIR/failures.list.",
 )
 def diarize(
     files: tuple[str, ...],
@@ -120,7 +178,10 @@ def diarize(
     rate: int | None,
     **options: Any,
 ) -> None:
-    """Print who spoke when in audio, video or feature files, or in folders of them.
+    """Find who spoke when in recordings.
+
+    Each FILE is an audio, video or feature file, or a folder of them. The result is a list of
+    turns, each with a start, an end and a speaker.
 
     \b
       pycasp diarize meeting.opus
@@ -138,12 +199,10 @@ def diarize(
     if known is None and is_given("false_accept"):
         raise click.UsageError("--false-accept is for naming speakers. Add --known STORE.")
     if live:
-        _check_live(files)
-        from pycasp_apps.cli import diarize_live
-
+        _check_live(files, format)
         most, method = options["speakers"] or options["max_speakers"], options["method"]
         naming = {"known": known, "false_accept": false_accept}
-        diarize_live.run(rate, format or "rttm", max_speakers=most, method=method, **naming)
+        _run_live(rate, format or "rttm", max_speakers=most, method=method, **naming)
         return
     if rate is not None:
         raise click.UsageError("--rate is for raw samples with --live. A file gives its own.")
@@ -164,10 +223,7 @@ def diarize(
     if plot is not None:
         check_plot(plot, len(inputs))
 
-    from pycasp_apps.cli.diarize_run import Run
-    from pycasp_apps.cli.results import FAILURE_LIST
-
-    run = Run(
+    run = _Run(
         inputs,
         others=tuple(file.path for file in others),
         output=output,
@@ -182,23 +238,9 @@ def diarize(
     )
     if failure_list is None and output and not is_one_file and (running["runner"] or resume):
         failure_list = output / FAILURE_LIST
-    files_left = run.unfinished() if resume else inputs
+    files_left = run.build.unfinished() if resume else inputs
     run.claim(files_left, None if files_from is None else Path(files_from), failure_list)
     run.execute(files_left, failure_list, **running)
-
-
-def _check_live(files: tuple[str, ...]) -> None:
-    if files not in ((), ("-",)):
-        raise click.UsageError(
-            "--live reads standard input. Give - as the file, and pipe sound in."
-        )
-    for option in click.get_current_context().command.params:
-        if (
-            option.expose_value
-            and option.name not in _LIVE_OPTIONS.split()
-            and is_given(str(option.name))
-        ):
-            raise click.UsageError(f"{option.opts[-1]} cannot be used with --live.")
 
 
 def _check_counts(exact: int | None, min_speakers: int | None, max_speakers: int | None) -> None:
@@ -223,3 +265,289 @@ def _check_format(format: str | None, transcript: Path | None) -> None:
             f"{'RTTM' if format == 'rttm' else format} cannot hold a transcript. Leave out "
             "--transcript, or choose another --format."
         )
+
+
+# A run over files.
+
+
+class Request(NamedTuple):
+    """What `diarize_file` needs of one recording."""
+
+    source: Path | str
+    transcript: Path | None
+    speech: list[tuple[float, float]] | None
+    others: tuple[Path, ...]
+    """The recording's other microphones."""
+
+
+def diarize_file(
+    request: Request,
+    *,
+    verifier: "Verifier | None",
+    false_accept: float,
+    format: str | None,
+    **options: Any,
+) -> tuple[list[Turn], str | None]:
+    """The turns, and the text of any transcript with their speakers. Nothing is written.
+
+    `options` are those of `diarize`.
+    """
+    import numpy as np
+
+    from pycasp_apps import diarization
+    from pycasp_apps.diarization.diarizer import keeping_samples
+    from pycasp_apps.speech.frames import RATE
+
+    path, transcript, speech, others = request
+    source: Any = [path, *others] if others else path
+    words = None
+    if transcript is not None:  # A fault in it is found before the slow work.
+        from pycasp_apps.transcripts import Transcript
+
+        words = Transcript(transcript)
+    with keeping_samples() if verifier else contextlib.nullcontext(b"") as kept:
+        turns = diarization.diarize(source, speech=speech, **options)
+    if verifier is not None:
+        sound, rate = (np.frombuffer(kept, np.float32), RATE) if kept else (source, None)
+        turns = verifier.name_turns(sound, turns, rate, false_accept)
+    return turns, None if words is None else words.label(turns, format=format)
+
+
+class _Run:
+    """What each recording reads and writes, and the loop over the recordings.
+
+    It takes the command's options, of which `options` are those of `diarize`. The files that all
+    the recordings share are read at once, so a fault in one of those stops the run before any work.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Input],
+        *,
+        others: tuple[Path, ...],
+        output: Path | None,
+        format: str | None,
+        plot: Path | None,
+        speech: Path | None,
+        transcript: Path | None,
+        known: Path | None,
+        false_accept: float,
+        options: dict[str, Any],
+        force: bool,
+    ) -> None:
+        self._ids = dict(zip(inputs, recording_ids([file.path for file in inputs]), strict=True))
+        self._output, self._format, self._plot = output, format, plot
+        self._speech = None if speech is None else SpeechFile(speech, len(inputs))
+        self._options, self._results = options, Results(force=force)
+        self._transcripts = transcript and TranscriptFinder(transcript, inputs, self._results)
+        self._false_accept = false_accept
+        self._others, self._read = others, [*others, *filter(None, [speech, known])]
+        # For standard output, where JSON is one array and CSV one table.
+        self._gathered: dict[Input, list[Turn]] = {}
+
+        self._endings: dict[Input, str] = {}
+        self._requests = {file: self._request(file) for file in inputs}
+        rules = {file: self._rule(file) for file in inputs}
+        self.build = Build(self._results, rules, [known] if known else [], self._method, tell)
+        self._verifier = None if known is None else open_verifier(known, None)
+
+    def claim(
+        self, files: Sequence[Input], files_from: Path | None, failure_list: Path | None
+    ) -> None:
+        """Refuse results that would lose anything, and make their folders."""
+        read = [*self._read]
+        if self._transcripts:
+            read += [path for file in self._ids for path in self._transcripts.matches(file)]
+        self.build.claim(files, read, files_from, failure_list)
+        for file in files if self._transcripts else ():
+            self._point_to_corrections(file)
+
+    def _point_to_corrections(self, file: Input) -> None:
+        """Diarizing again would not use turns that someone has made or corrected."""
+        request, places = self._requests[file], [] if file.uri else [file.path]
+        if not isinstance(request, Request):
+            return
+        if self._output and not names_a_result(self._output):
+            places.append(file.mirrored(self._output, "rttm"))
+        for path in (path for place in places for path in turns_beside(place)):
+            if path != request.transcript and not self._results.is_ours(path):
+                options = "--transcript", request.transcript, "--recording", file.source
+                command = shlex.join(map(str, ["pycasp", "convert", path, "OUTPUT", *options]))
+                warn(f"The turns in {path} are not used. To label with them, run: {command}")
+                return
+
+    def execute(self, files: Sequence[Input], failure_list: Path | None, **where: Any) -> None:
+        """Diarize these recordings, and write their results."""
+        batch, requests = start_batch(len(files), **where), {}
+        for file in files:
+            if isinstance(request := self._requests[file], Request):
+                requests[file] = request
+            else:
+                batch.fail(file.source, request)
+        files = list(requests)
+        for k, (turns, text) in batch.map(
+            diarize_file,
+            [file.source for file in files],
+            requests.values(),
+            in_order=self._output is None,
+            verifier=self._verifier,
+            false_accept=self._false_accept,
+            format=self._format,
+            progress=sys.stderr.isatty() and (where["workers"] or 1) == 1,
+            **self._options,
+            **(self._models if files else {}),
+        ):
+            with batch.attempt(files[k].source):
+                self._write(files[k], turns, text)
+        if self._format in ("json", "csv") and not (self._output or self._transcripts):
+            emit(self._formatted(self._gathered))
+        if failure_list is not None:
+            self.build.list_failures(failure_list, batch.failures)
+        finish(batch)
+
+    def _request(self, file: Input) -> Request | Exception:
+        """A recording that lacks its transcript or its regions fails later, when its turn comes."""
+        try:
+            transcript = self._transcripts.best(file) if self._transcripts else None
+            speech = self._speech.regions(self._ids[file], file.path) if self._speech else None
+            if transcript and self._output and not self._format:
+                from pycasp_apps.transcripts.transcript import file_format
+
+                self._endings[file] = file_format(transcript)
+        except (ValueError, OSError) as error:
+            return error
+        return Request(file.source, transcript, speech, self._others)
+
+    def _rule(self, file: Input) -> Rule | None:
+        if not isinstance(request := self._requests[file], Request):
+            return None
+        outputs = filter(None, [self._destination(file), picture(file, self._plot)])
+        sources = filter(None, [request.source, request.transcript, *request.others])
+        shown = str(file.source) if self._format in ("json", "eaf") else file.path.name
+        details = request.speech, self._ids[file], shown
+        return Rule([*outputs], [*sources] if self._output else [], details)
+
+    def _method(self) -> object:
+        """What all the recordings' results depend on, besides the content of the speaker store."""
+        naming = self._verifier and (self._verifier.method.model, self._false_accept)
+        formats = self._format, pycasp.settings().encoding
+        return diarize_file, self._options, self._models, formats, naming
+
+    @functools.cached_property
+    def _models(self) -> dict[str, Any]:
+        """The keyword that gives the models, if any are needed, so that no node downloads them."""
+        from pycasp_apps.diarization.diarizer import prepare_map
+
+        return prepare_map([file.source for file in self._ids], self._options)
+
+    def _write(self, file: Input, turns: list[Turn], text: str | None) -> None:
+        if not turns:
+            warn(f"Found no speech in {file.source}.")
+        destination, recipe = self._destination(file), self.build.recipe(file)
+        if destination is not None:
+            text = self._formatted({file: turns}) if text is None else text
+            self._results.write(destination, text, recipe)
+        elif text is None and self._format in ("json", "csv"):
+            self._gathered[file] = turns
+        else:
+            emit(self._formatted({file: turns}) if text is None else text)
+        if png_path := picture(file, self._plot):
+            from pycasp_apps.diarization.plot import save_timeline
+
+            with self._results.writing(png_path, recipe) as png:
+                save_timeline(turns, png, title=file.path.name)
+
+    def _formatted(self, results: dict[Input, list[Turn]]) -> str:
+        if self._format == "json":
+            parts = (json_rows(self._ids[file], own, file.source) for file, own in results.items())
+            return json_array([row for rows in parts for row in rows])
+        recordings = {self._ids[file]: turns for file, turns in results.items()}
+        if self._format not in (None, "rttm"):
+            media, path = {self._ids[f]: f.source for f in results}, None
+            if len(results) == 1:
+                path = self._destination(*results)
+            return format_turns(recordings, self._format, media, path and path.parent)
+        ((recording, turns),) = recordings.items()
+        # With everyone enrolled, so that a name becomes the same word in every recording.
+        enrolled = self._verifier.voiceprints if self._verifier else ()
+        ids = speaker_ids([*enrolled, *(turn.speaker for turn in turns)])
+        return pycasp.format_rttm({recording: [t._replace(speaker=ids[t.speaker]) for t in turns]})
+
+    def _destination(self, file: Input) -> Path | None:
+        if self._output and names_a_result(self._output):
+            return self._output
+        ending = self._format or self._endings.get(file, "rttm")
+        ending = TURN_ENDINGS.get(ending, ending).removeprefix(".")
+        return self._output and file.mirrored(self._output, ending)
+
+
+# A live run.
+
+
+def _check_live(files: tuple[str, ...], format: str | None) -> None:
+    if files not in ((), ("-",)):
+        raise click.UsageError(
+            "--live reads standard input. Give - as the file, and pipe sound in."
+        )
+    for option in click.get_current_context().command.params:
+        if (
+            option.expose_value
+            and option.name not in _LIVE_OPTIONS.split()
+            and is_given(str(option.name))
+        ):
+            raise click.UsageError(f"{option.opts[-1]} cannot be used with --live.")
+    if format not in (*_LIVE_FORMATS, None):
+        raise click.UsageError(f"--live prints a line at a time, as {', '.join(_LIVE_FORMATS)}.")
+    if sys.stdin.isatty():
+        raise click.UsageError("--live reads sound from standard input. Pipe some into it.")
+
+
+def _run_live(raw_rate: int | None, format: str, **options: Any) -> None:
+    """Until standard input ends or fails, or a signal comes. The last turns are always printed."""
+    from pycasp.io import stream_live
+    from pycasp_apps.diarization import Stream
+    from pycasp_apps.speech.frames import RATE
+
+    blocks, stream = stream_live(sys.stdin.fileno(), RATE, raw_rate), Stream(**options)
+    if format == "csv":
+        emit(format_turns({}, "csv"))
+    is_busy = is_stopping = False
+
+    def stop(number: int, _: object) -> None:
+        """A step that has begun is finished, so that its turns are not lost.
+
+        Only a second Ctrl-C does not wait. `timeout`, for one, sends its SIGTERM twice.
+        """
+        nonlocal is_stopping
+        was_stopping, is_stopping = is_stopping, True
+        if number == signal.SIGINT if was_stopping else not is_busy:
+            raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as handlers:
+        for number in (signal.SIGINT, *TERMINATING_SIGNALS):
+            if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # By nohup.
+                handlers.callback(signal.signal, number, signal.signal(number, stop))
+        try:
+            for block in blocks:
+                is_busy = True
+                _print_live(stream.feed(block), format)
+                is_busy = False
+                if is_stopping:
+                    break
+        except KeyboardInterrupt:
+            if is_busy:
+                raise
+        finally:
+            if not is_busy:
+                is_busy = True
+                _print_live(stream.close(), format)
+
+
+def _print_live(turns: Iterable[Turn], format: str) -> None:
+    for turn in turns:
+        if format == "json":
+            emit(json_line(*json_rows(_LIVE_ID, [turn], None)) + "\n")
+        elif format == "rttm":
+            emit(format_turns({_LIVE_ID: [turn._replace(speaker=one_word(turn.speaker))]}, format))
+        else:
+            emit(format_turns({_LIVE_ID: [turn]}, format).splitlines(keepends=True)[-1])

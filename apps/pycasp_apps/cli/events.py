@@ -1,35 +1,34 @@
 """pycasp events"""
 
-from collections.abc import Sequence
+import html
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from pycasp.io import json_array
+from pycasp.io import is_hdfs, json_array, printable
 from pycasp_apps.cli.batch import (
+    check_plot,
     files_from_option,
     find_inputs,
     finish,
+    only_a_folder,
+    picture,
     runner_options,
     start_batch,
     start_quick_batch,
 )
-from pycasp_apps.cli.common import (
-    Command,
-    configuration_options,
-    emit,
-    force_option,
-    json_option,
-    tabbed,
-    tell,
-)
-from pycasp_apps.cli.events_detect import detect
+from pycasp_apps.cli.common import Group, emit, force_option, json_option, tabbed, tell
+from pycasp_apps.common.batch import Batch
+from pycasp_apps.common.files import Input
+from pycasp_apps.common.results import Results, check_places
 
 if TYPE_CHECKING:
-    from pycasp_apps.common.batch import Batch
-    from pycasp_apps.events import Match
+    from pycasp_apps.events import Event, Match
     from pycasp_apps.events.classifier import Model
+    from pycasp_apps.events.features import Description
 
 
 _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(1, 1 << 31)}
@@ -37,21 +36,21 @@ _features_option = click.option(
     "--features",
     metavar="MODEL.onnx",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="An embedding network of your own, to use in place of textures.",
+    help="Describe the sound with an embedding network of your own, instead of PyCASP's "
+    "sound textures.",
 )
 
 
-@click.group(params=configuration_options())
+@click.group(cls=Group)
 def events() -> None:
     """Find videos, and moments in them, by their sound.
 
-    \b
-    With no labels: index videos, and search for those that sound like an example.
-    With labels: train a model on clips, and detect their events in other files.
+    To search by example, add your videos to an index with `index`, and then use `search`. To name
+    the sounds in a file, `train` a model on labelled clips, and then use `detect`.
     """
 
 
-@events.command(cls=Command)
+@events.command()
 @click.argument("index", type=Path)
 @click.argument("paths", metavar="PATH...", nargs=-1)
 @files_from_option
@@ -62,8 +61,8 @@ def index(
 ) -> None:
     """Add video or audio files, or folders of them, to an index.
 
-    INDEX is made if need be. Files that are in it and have not changed are skipped, so after an
-    interruption, run the same command again.
+    INDEX is one file, which is made if it does not exist. Files that are indexed already and have
+    not changed are skipped, so after an interruption you can run the same command again.
     """
     from pycasp_apps.events.features import Features
     from pycasp_apps.events.index import Store
@@ -80,7 +79,7 @@ def index(
     finish(batch)
 
 
-@events.command(cls=Command)
+@events.command()
 @click.argument("index", type=Path)
 @click.option(
     "--like",
@@ -88,17 +87,25 @@ def index(
     type=Path,
     required=True,
     multiple=True,
-    help="A clip or a video. It can be repeated.",
+    help="An example of the sound, in an audio or video file. You can repeat this option.",
 )
-@click.option("--top", **_COUNT, default=10, help="How many videos to give. The default is 10.")
-@click.option("--good-only", is_flag=True, help="Leave out those that are no closer than chance.")
+@click.option("--top", **_COUNT, default=10, help="Print this many videos. The default is 10.")
+@click.option(
+    "--good-only", is_flag=True, help="Leave out the videos that match no better than chance."
+)
 @click.option(
     "--method",
     type=click.Choice(["texture", "thesis"]),
     default="texture",
-    help="texture (default), or the TF-IDF weighted sounds of Gonina's thesis.",
+    help="texture (default) compares sound textures. thesis compares TF-IDF weighted audio "
+    "words, as in Gonina (2013).",
 )
-@click.option("--export", metavar="DIR", type=Path, help="Save the good matches' moments as clips.")
+@click.option(
+    "--export",
+    metavar="DIR",
+    type=Path,
+    help="Save the matching moments of the good matches as clips in DIR.",
+)
 @json_option
 @force_option
 def search(
@@ -111,9 +118,10 @@ def search(
     as_json: bool,
     force: bool,
 ) -> None:
-    """Print the videos that sound most like some files.
+    """Print the videos that sound most like an example.
 
-    Each line has the path, the score, the seconds that match, and good or poor, with tabs between.
+    Each line has four fields, separated by tabs: the path, the score, the seconds that match, and
+    the word good or poor.
     """
     from pycasp_apps.events.index import Store, closest, soundtrack
 
@@ -140,10 +148,9 @@ def _cells(match: "Match") -> list[str]:
 
 
 def _export(
-    matches: "Sequence[Match]", folder: Path, read: Sequence[Path], force: bool, batch: "Batch"
+    matches: "Sequence[Match]", folder: Path, read: Sequence[Path], force: bool, batch: Batch
 ) -> None:
     """Each name begins with its video's rank, so videos of one name do not clash."""
-    from pycasp_apps.cli.results import Results, check_places
     from pycasp_apps.events import moments
 
     clips: dict[Path, tuple[Path, float, float]] = {}
@@ -160,36 +167,44 @@ def _export(
     tell(f"Wrote {(n := sum(path.exists() for path in clips))} clip{'s' * (n != 1)} in {folder}.")
 
 
-@events.command("list", cls=Command)
+@events.command("list", runs_kernels=False)
 @click.argument("index", type=Path)
 def list_videos(index: Path) -> None:
-    """Print the paths in an index."""
+    """Print the paths of the videos in an index."""
     from pycasp_apps.events import Index
 
     emit(tabbed([path] for path in Index(index).paths()))
 
 
-@events.command(cls=Command)
+@events.command(runs_kernels=False)
 @click.argument("index", type=Path)
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 def remove(index: Path, paths: tuple[str, ...]) -> None:
-    """Take videos, or folders of them, out of an index."""
+    """Take videos, or folders of them, out of an index.
+
+    No file is deleted.
+    """
     from pycasp_apps.events.index import Store
 
     tell(f"Removed {Store(index).remove(paths)} from {index}. No file was deleted.")
 
 
-@events.command(cls=Command)
+@events.command()
 @click.argument("index", type=Path)
-@click.option("--words", **_COUNT, help="Its size. By default it grows with the index.")
+@click.option(
+    "--words", **_COUNT, help="The number of audio words. By default it grows with the index."
+)
 def relearn(index: Path, words: int | None) -> None:
-    """Learn an index's vocabulary again, without decoding."""
+    """Learn an index's audio words again.
+
+    The audio words are what `search --method thesis` compares. No video is decoded again.
+    """
     from pycasp_apps.events.index import Store
 
     tell(f"Learned {Store(index).relearn(words)} words for the sounds in {index}.")
 
 
-@events.command(cls=Command)
+@events.command()
 @click.argument("destination", metavar="MODEL", type=Path)
 @click.argument("labels", metavar="LABELS...", nargs=-1, required=True, type=Path)
 @_features_option
@@ -198,14 +213,16 @@ def train(destination: Path, labels: tuple[Path, ...], features: Path | None, **
     """Train a model on labelled clips, and print its accuracy.
 
     \b
-    LABELS is any of:
+    LABELS can be:
     - a folder with a subfolder of clips for each label;
-    - a table with the columns path and label, and perhaps start, end and fold;
-    - turns beside their recording, such as Audacity's labels, or a folder of such.
+    - a table with the columns path and label, and optionally start, end and fold;
+    - a file of turns beside its recording, such as Audacity's labels;
+    - a folder of such recordings and files of turns.
 
-    In a folder, a recording's turns win over its subfolder's name.
+    If a recording in a subfolder has a file of turns, the turns give its labels.
 
-    Put clips of one recording in one fold, or the cross-validation will flatter the model.
+    Put all the clips from one recording in the same fold, or the cross-validated accuracy will be
+    too high.
     """
     from pycasp_apps.events import detector, training
     from pycasp_apps.events.features import Features
@@ -224,7 +241,6 @@ def train(destination: Path, labels: tuple[Path, ...], features: Path | None, **
 
 
 def _report(model: "Model") -> str:
-    from pycasp.io import printable
 
     counts, labels = model.confusion, list(map(printable, model.labels))
     name_width, cell_width = max(map(len, labels)), len(str(max(counts.max(), len(counts))))
@@ -248,4 +264,169 @@ def _report(model: "Model") -> str:
     return "".join(f"{each}\n" for each in lines)
 
 
-events.add_command(detect)
+# Detecting events with a trained model.
+
+Row = dict[str, Any]
+
+
+@events.command()
+@click.argument("model_path", metavar="MODEL", type=Path)
+@click.argument("files", metavar="FILE...", nargs=-1)
+@files_from_option
+@click.option("--timeline", is_flag=True, help="Print each event with its start and end.")
+@json_option
+@click.option(
+    "--format",
+    type=click.Choice(["txt", "json", "vtt"]),
+    help="The output format: txt (default), json, or vtt for the timeline as WebVTT captions.",
+)
+@click.option(
+    "-o",
+    "--output",
+    metavar="DIR",
+    type=only_a_folder,
+    help="Write the result to DIR/<name>.<format> for each file, instead of printing it.",
+)
+@click.option(
+    "--plot",
+    metavar="FILE.png|DIR",
+    type=Path,
+    help="Also draw the timeline, in FILE.png or in DIR/<name>.png for each file.",
+)
+@click.option(
+    "--miss-rate",
+    metavar="RATE",
+    type=click.FloatRange(0, 1, max_open=True),
+    help="Set the threshold so that this fraction of true events is missed.",
+)
+@runner_options
+@force_option
+def detect(
+    model_path: Path,
+    files: tuple[str, ...],
+    files_from: str | None,
+    timeline: bool,
+    as_json: bool,
+    format: str | None,
+    output: Path | None,
+    plot: Path | None,
+    miss_rate: float | None,
+    force: bool,
+    **where: Any,
+) -> None:
+    """Name the sounds in files, with a trained model.
+
+    Each FILE is an audio or video file, a folder of them, or an index of videos. There is a line
+    for each label that occurs in a file, with the path, the label and the score separated by tabs.
+    A file in which nothing is found gets the label none.
+    """
+    from pycasp_apps.events import detector
+    from pycasp_apps.events.index import FORMAT
+
+    if as_json and format not in (None, "json"):
+        raise click.UsageError(f"--json and --format {format} ask for different things. Drop one.")
+    format = format or ("json" if as_json else "txt")
+    timeline = timeline or format == "vtt" or plot is not None
+    given = find_inputs(files, files_from, in_hdfs_too=True)
+    index = given[0].path if len(given) == 1 and FORMAT.is_of(given[0].path) else None
+    inputs = given if index is None else _videos_in(index)
+    if format == "vtt" and output is None and len(inputs) > 1:
+        raise click.UsageError("Several WebVTT files cannot share standard output. Add -o DIR.")
+    if plot is not None:
+        check_plot(plot, len(inputs))
+    trained = detector.load(model_path)
+    threshold = trained.calibration.threshold(miss_rate)
+
+    places = [(output and file.mirrored(output, format), picture(file, plot)) for file in inputs]
+    written = [(f.path, p) for f, own in zip(inputs, places, strict=True) for p in own if p]
+    read = [
+        model_path,
+        *(file.path for file in [*given, *inputs]),
+        *map(Path, filter(None, [files_from])),
+    ]
+    check_places(written, read)
+    about = {path: source for source, path in written}
+    (results := Results(force=force)).claim([*about], about)
+
+    batch, printed = start_quick_batch(len(inputs), **where), list[Row]()
+    how: dict[str, Any] = {"model": trained, "threshold": threshold, "with_times": timeline}
+    if index is None:
+        sources = [file.source for file in inputs]
+        answers = batch.map(_listen, sources, in_order=output is None, **how)
+    else:
+        answers = _recalled(index, inputs, batch, **how)
+    for k, (found, levels) in answers:
+        file, (destination, png_path) = inputs[k], places[k]
+        rows = [_row(file, event, timeline) for event in found]
+        with batch.attempt(file.source):
+            if destination is None:
+                printed += rows
+            else:
+                results.write(destination, _text(rows, format))
+            if png_path is not None and len(levels):
+                from pycasp_apps.events.plot import save_timeline
+
+                with results.writing(png_path) as png:
+                    save_timeline(found, levels.astype(float), png, title=file.path.name)
+    if output is None and (len(batch.failures) < len(inputs) or format == "json"):
+        emit(_text(printed, format))
+    finish(batch)
+
+
+def _videos_in(index: Path) -> list[Input]:
+    from pycasp_apps.events.index import Store
+
+    if not (paths := Store(index).paths()):
+        raise ValueError(f"{index} holds no videos. Add some with `pycasp events index`.")
+    top = os.path.commonpath([Path("/", path).parent for path in paths])
+    return [
+        Input(Path(path), Path("/", path).relative_to(top), path if is_hdfs(path) else None)
+        for path in paths
+    ]
+
+
+def _listen(path: Path | str, *, model: "Model", **how: Any) -> "tuple[list[Event], Any]":
+    """The work on one file, which another process can run."""
+    from pycasp_apps.events.detector import hear
+
+    return _judged(hear(path, None, model.features), model, **how)
+
+
+def _recalled(
+    index: Path, videos: Sequence[Input], batch: Batch, *, model: "Model", **how: Any
+) -> "Iterator[tuple[int, tuple[list[Event], Any]]]":
+    from pycasp_apps.events.index import Store
+
+    places = {str(video.source): k for k, video in enumerate(videos)}
+    for path, heard in Store(index).descriptions(model.features, batch.fail):
+        if path in places:
+            yield places[path], _judged(heard, model, **how)
+
+
+def _judged(
+    heard: "Description", model: "Model", threshold: float, with_times: bool
+) -> "tuple[list[Event], Any]":
+    """With the levels, for a picture."""
+    from pycasp_apps.events.classifier import timeline, whole
+
+    return (timeline if with_times else whole)(model, heard, threshold), heard.levels
+
+
+def _row(file: Input, event: "Event", with_times: bool) -> Row:
+    row = {"path": str(file.source), "label": event.label, "score": event.score}
+    return row | ({"start": event.start, "end": event.end} if with_times else {})
+
+
+def _text(rows: Sequence[Row], format: str) -> str:
+    from pycasp_apps.transcripts.cues import timestamp
+
+    if format == "json":
+        return json_array(rows)
+    if format == "vtt":  # Captions put sounds in brackets.
+        return "WEBVTT\n" + "".join(
+            f"\n{timestamp(row['start'], '.')} --> {timestamp(row['end'], '.')}\n"
+            f"[{html.escape(printable(row['label']), quote=False)}]\n"
+            for row in rows
+        )
+    cells = ([f"{v:.2f}" if isinstance(v, float) else v for v in row.values()] for row in rows)
+    return tabbed(cells)

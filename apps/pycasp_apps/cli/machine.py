@@ -9,7 +9,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from pycasp_apps.cli.common import Command, configuration_options, tell, warn
+import pycasp
+from pycasp_apps.cli.common import Command, Group, tell, warn
 
 # Diarization's models have up to 32 components. The thesis's start with 5, and can merge to 80.
 _DIARIZATION_COMPONENTS = (5, 10, 20, 40, 80)
@@ -19,10 +20,32 @@ _TUNABLE = ("gmm", "kmeans", "svm", "features", "functions", "networks")
 def _shape_options(command: Callable[..., None]) -> Callable[..., None]:
     counts: dict[str, Any] = {"type": click.IntRange(min=1), "multiple": True, "show_default": True}
     for option in (
-        click.option("--dtype", type=click.Choice(["float32", "float64"]), default="float32"),
-        click.option("--cvtype", type=click.Choice(["diag", "full"]), default="diag"),
-        click.option("--components", metavar="M", default=_DIARIZATION_COMPONENTS, **counts),
-        click.option("--features", metavar="D", default=[19], **counts),
+        click.option(
+            "--dtype",
+            type=click.Choice(["float32", "float64"]),
+            default="float32",
+            help="The type of the data. The default is float32.",
+        ),
+        click.option(
+            "--cvtype",
+            type=click.Choice(["diag", "full"]),
+            default="diag",
+            help="The GMM's type of covariance. The default is diag.",
+        ),
+        click.option(
+            "--components",
+            metavar="M",
+            default=_DIARIZATION_COMPONENTS,
+            **counts,
+            help="The number of a GMM's components. You can repeat this option.",
+        ),
+        click.option(
+            "--features",
+            metavar="D",
+            default=[19],
+            **counts,
+            help="The number of features in a row. You can repeat this option.",
+        ),
     ):
         command = option(command)
     return command
@@ -38,10 +61,10 @@ def _shapes(features: list[int], components: list[int], cvtype: str, dtype: str)
 @click.command(cls=Command)
 @_shape_options
 def info(**shape: Any) -> None:
-    """Show the back end, compiler and cache in use, and which kernels are chosen and why.
+    """Show the back end, compiler, cache and kernels in use.
 
-    The kernels are those for diarization's GMMs, or for the shape given, and for any that has been
-    tuned.
+    It shows which kernel is chosen, and why, for the GMMs that diarization uses and for every size
+    that has been tuned. Use the options to ask about a GMM of another size.
     """
     from pycasp import experimental
 
@@ -55,15 +78,19 @@ def info(**shape: Any) -> None:
 @click.argument("what", nargs=-1, type=click.Choice(_TUNABLE))
 @_shape_options
 @click.option(
-    "--rows", type=click.IntRange(min=1024), default=4000, show_default=True, help="The SVM's rows."
+    "--rows",
+    type=click.IntRange(min=1024),
+    default=4000,
+    show_default=True,
+    help="The number of training rows to tune the SVM for.",
 )
 @click.pass_context
 def tune(context: click.Context, /, what: tuple[str, ...], **sizes: Any) -> None:
-    """Time the ways to run each component, and use the fastest on this machine from now on.
+    """Find the fastest kernels for this machine, and keep them.
 
-    It tunes those that you name, or else all of them, for diarization's sizes. Networks that have
-    not been downloaded are left out unless you name them. Sizes with no name are the GMM's, and
-    --features and --components may be repeated.
+    It tunes the components that you name, or else all of them. By default it uses the sizes that
+    diarization uses, and leaves out networks that have not been downloaded. If you give sizes and
+    name no component, it tunes the GMM, or with --rows the SVM.
     """
     from pycasp import experimental
 
@@ -99,14 +126,14 @@ def _tune_networks(may_download: bool) -> Iterator[tuple[str, Any]]:
                 yield f"{problem}: the {model.role} model", choice
 
 
-@click.group(params=configuration_options())
+@click.group(cls=Group, runs_kernels=False)
 def cache() -> None:
-    """List or clear the compiled kernels and the results of tuning."""
+    """List or clear compiled kernels and tuning results."""
 
 
-@cache.command("list", cls=Command)
+@cache.command("list", runs_kernels=False)
 def list_cache() -> None:
-    """Show each entry's size, last use and path."""
+    """Show the size, the last use and the path of each entry."""
     from pycasp import experimental
 
     store, total = experimental.cache(), 0
@@ -120,9 +147,12 @@ def list_cache() -> None:
     click.echo(f"Entries in {folder}: {len(contents)}, {total / 1e6:.1f} MB", err=True)
 
 
-@cache.command(cls=Command)
+@cache.command(runs_kernels=False)
 def clear() -> None:
-    """Remove every entry, and nothing else that the folder holds."""
+    """Remove every entry from the cache.
+
+    Any other files in the cache's folder are left alone.
+    """
     from pycasp import experimental
 
     store = experimental.cache()
@@ -131,14 +161,17 @@ def clear() -> None:
     )
 
 
-@click.group(params=configuration_options())
+@click.group(cls=Group, runs_kernels=False)
 def models() -> None:
-    """List or download the pretrained networks that diarization uses."""
+    """List or download the pretrained networks."""
 
 
-@models.command("list", cls=Command)
+@models.command("list", runs_kernels=False)
 def list_models() -> None:
-    """Show each model's source, and the file that would be used. Nothing is downloaded."""
+    """Show where each model comes from, and whether it is ready.
+
+    Nothing is downloaded.
+    """
     from pycasp_apps.common import pretrained
 
     for n, model in enumerate(pretrained.MODELS):
@@ -161,21 +194,21 @@ def list_models() -> None:
                 click.echo(f"  {name:<8}{value}")
 
 
-@models.command(cls=Command)
+@models.command(runs_kernels=False)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), required=False)
 def download(folder: Path | None) -> None:
-    """Download the models that are missing or damaged, and print where they are.
+    """Download the models that are missing or damaged.
 
-    They go in FOLDER, or else in the configured model_dir, or else in the Hugging Face cache. For a
-    machine without the internet, copy FOLDER there and set PYCASP_MODEL_DIR to it.
+    They go in FOLDER, or else in the configured model_dir, or else in the Hugging Face cache, and
+    their paths are printed. For a machine without the internet, copy FOLDER there and set
+    PYCASP_MODEL_DIR to it.
     """
-    from pycasp import experimental
     from pycasp_apps.common import pretrained
 
     has_failed = False
     for model in pretrained.MODELS:
         try:
-            path = pretrained.download(model, folder or experimental.settings().model_dir)
+            path = pretrained.download(model, folder or pycasp.settings().model_dir)
             click.echo(click.format_filename(path))
         except pretrained.ModelError as error:
             has_failed = True

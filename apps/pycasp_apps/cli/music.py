@@ -14,44 +14,46 @@ from pycasp_apps.cli.batch import (
     runner_options,
     start_batch,
 )
-from pycasp_apps.cli.common import (
-    Command,
-    aligned,
-    configuration_options,
-    emit,
-    tell,
-    warn,
-)
+from pycasp_apps.cli.common import Group, aligned, emit, json_option, tell, warn
 
 if TYPE_CHECKING:
     from pycasp_apps.music import Changes, Recommendation, Song
 
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
-_m3u_option = click.option("--m3u", "as_m3u", is_flag=True, help="Print a playlist.")
+_m3u_option = click.option(
+    "--m3u", "as_m3u", is_flag=True, help="Print the songs as an M3U playlist."
+)
 
 
-@click.group(params=configuration_options())
+@click.group(cls=Group)
 def music() -> None:
-    """Recommend songs from a collection, by their sound.
+    """Recommend songs from your collection, by their sound.
 
-    Make a LIBRARY file with index, and then ask it with recommend, or in a browser with serve.
+    First make a library with `index`. Then ask for similar songs with `recommend`, or in a browser
+    with `serve`.
     """
 
 
-@music.command(cls=Command)
+@music.command()
 @click.argument("library", type=Path)
 @click.argument("paths", metavar="PATH...", nargs=-1, type=Path)
 @files_from_option
 @click.option("--prune", is_flag=True, help="Forget the songs whose files were deleted.")
 @click.option(
-    "--force", is_flag=True, help="With --prune, also those whose disk or folder is missing."
+    "--force",
+    is_flag=True,
+    help="With --prune, also forget the songs whose whole disk or folder is missing.",
 )
-@click.option("--relearn", is_flag=True, help="Learn the model again. Nothing is decoded.")
+@click.option(
+    "--relearn",
+    is_flag=True,
+    help="Learn the library's model of sound again. No song is decoded again.",
+)
 @click.option(
     "--search",
     type=click.Choice(["auto", "exact", "faiss", "lsh"], case_sensitive=False),
-    help="How to find neighbours from now on. auto is exact until the library is large.",
+    help="How this library finds similar songs from now on. auto searches exactly until the "
+    "library is large.",
 )
 @runner_options
 def index(
@@ -63,10 +65,10 @@ def index(
     timeout: float | None,
     **options: Any,
 ) -> None:
-    """Add songs to a library, or make one.
+    """Add songs to a library, or make a new library.
 
-    PATH is an audio file, a Million Song Dataset file, or a folder. Only new and changed songs are
-    decoded, on all cores. A run that is stopped keeps what it has done.
+    LIBRARY is one file. Each PATH is an audio file, a Million Song Dataset file or a folder. Only
+    new and changed songs are decoded. A run that is stopped keeps what it has done.
     """
     from pycasp_apps.music import Library, indexing
 
@@ -84,41 +86,56 @@ def index(
     finish(batch)
 
 
-@music.command(cls=Command)
+@music.command()
 @click.argument("library", type=Path)
 @click.option(
     "--artist",
     metavar="NAME",
     multiple=True,
-    help="Like this artist's songs. Part of a name will do.",
+    help="Recommend music like this artist's. Part of the name is enough.",
 )
-@click.option("--album", metavar="NAME", multiple=True, help="Like this album, by any --artist.")
-@click.option("--title", metavar="TITLE", multiple=True, help="Like this song, by any --artist.")
+@click.option(
+    "--album",
+    metavar="NAME",
+    multiple=True,
+    help="Recommend music like this album. Add --artist to say whose it is.",
+)
+@click.option(
+    "--title",
+    metavar="TITLE",
+    multiple=True,
+    help="Recommend music like this song. Add --artist to say whose it is.",
+)
 @click.option(
     "--like",
     metavar="FILE",
     multiple=True,
     type=Path,
-    help="Like this file, in the library or not.",
+    help="Recommend music like this audio file, which need not be in the library.",
 )
 @click.option(
     "--top",
     metavar="N",
     type=click.IntRange(min=1),
     default=10,
-    help="How many. The default is 10.",
+    help="Print this many songs. The default is 10.",
 )
 @click.option(
-    "--max-per-artist", metavar="N", type=click.IntRange(min=1), help="At most N by any one artist."
+    "--max-per-artist",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="Print at most N songs by any one artist.",
 )
-@click.option("--other-artists", is_flag=True, help="Leave out the query's own artists.")
-@_json_option
+@click.option(
+    "--other-artists", is_flag=True, help="Leave out the artists whose songs you asked about."
+)
+@json_option
 @_m3u_option
 def recommend(library: Path, as_json: bool, as_m3u: bool, **query: Any) -> None:
-    """Print the songs that sound most like some others.
+    """Print the songs that sound most like those that you name.
 
-    Repeat --artist, --album, --title or --like to ask about several songs together. Names may be
-    in any case, and without their accents and punctuation.
+    Repeat --artist, --album, --title or --like to ask about several songs together. Letter case,
+    accents and punctuation in names do not matter.
     """
     if not (query["artist"] or query["album"] or query["title"] or query["like"]):
         raise click.UsageError(
@@ -133,17 +150,24 @@ def recommend(library: Path, as_json: bool, as_m3u: bool, **query: Any) -> None:
     _print(songs, ("score", "artist", "title"), as_json, as_m3u)
 
 
-@music.command("list", cls=Command)
+@music.command("list", runs_kernels=False)
 @click.argument("library", type=Path)
 @click.argument("words", metavar="[WORD]...", nargs=-1)
-@click.option("--artist", metavar="NAME", default="", help="Only by artists with these words.")
-@click.option("--album", metavar="NAME", default="", help="Only on albums with these words.")
-@_json_option
+@click.option(
+    "--artist", metavar="NAME", default="", help="List only the songs whose artist has these words."
+)
+@click.option(
+    "--album", metavar="NAME", default="", help="List only the songs whose album has these words."
+)
+@json_option
 @_m3u_option
 def list_songs(
     library: Path, words: tuple[str, ...], as_json: bool, as_m3u: bool, **fields: str
 ) -> None:
-    """Print a library's songs, or those whose artist, title or album have every WORD."""
+    """Print the songs in a library.
+
+    Give words to list only the songs that have every WORD in their artist, title or album.
+    """
     from pycasp_apps.music import Library
 
     _check_one_form(as_json, as_m3u)
@@ -152,10 +176,14 @@ def list_songs(
     _print(songs, ("artist", "album", "title"), as_json, as_m3u)
 
 
-@music.command(cls=Command)
+@music.command()
 @click.argument("library", type=Path)
 @click.option(
-    "--host", default="127.0.0.1", metavar="ADDRESS", show_default=True, help="Where to listen."
+    "--host",
+    default="127.0.0.1",
+    metavar="ADDRESS",
+    show_default=True,
+    help="The address to listen on.",
 )
 @click.option(
     "--port",
@@ -163,10 +191,10 @@ def list_songs(
     default=8000,
     metavar="N",
     show_default=True,
-    help="0 takes any that is free.",
+    help="The port to listen on. 0 takes any free port.",
 )
 def serve(library: Path, host: str, port: int) -> None:
-    """Search, recommend and play in a browser."""
+    """Serve a page to search, recommend and play songs."""
     from pycasp_apps.common import extras
 
     for module in ("starlette", "uvicorn"):

@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING
 import click
 
 from pycasp.io import format_named_by, format_turns, holds_turns, one_word, read_text
-from pycasp_apps.cli.batch import Input
-from pycasp_apps.cli.common import Command, tell
-from pycasp_apps.cli.companions import TranscriptFinder
-from pycasp_apps.cli.results import Results, check_places
+from pycasp_apps.cli.common import TERMINATING_SIGNALS, Command, tell
 from pycasp_apps.common import extras
-from pycasp_apps.common.turns import turns_beside
+from pycasp_apps.common.files import Input
+from pycasp_apps.common.results import Results, check_places, encoded
+from pycasp_apps.common.turns import TranscriptFinder, turns_beside
 
 if TYPE_CHECKING:
     from pycasp_apps.transcripts import Transcript
@@ -29,22 +28,30 @@ USUAL_PORT = 8001  # A browser keeps unsaved edits by port, so a restart should 
 @click.command(cls=Command)
 @click.argument("recording", type=Path)
 @click.argument("turns", required=False, type=Path)
-@click.option("--transcript", metavar="FILE", type=Path, help="Whisper's SRT, VTT or JSON.")
+@click.option(
+    "--transcript",
+    metavar="FILE",
+    type=Path,
+    help="Show the words of this transcript, in Whisper's SRT, VTT or JSON.",
+)
 @click.option(
     "--together",
     "others",
     metavar="FILE",
     type=Path,
     multiple=True,
-    help="Another microphone of the same recording. It can be repeated.",
+    help="Add another microphone of the same recording. You can repeat this option.",
 )
 @click.option(
     "--port",
     metavar="N",
     type=click.IntRange(0, 65535),
-    help=f"The default is {USUAL_PORT}, or any that is free.",
+    help=f"Serve the page on this port. The default is {USUAL_PORT}, or any free port if "
+    "that one is taken.",
 )
-@click.option("--no-browser", is_flag=True, help="Only print the page's address.")
+@click.option(
+    "--no-browser", is_flag=True, help="Print the page's address without opening a browser."
+)
 def review(
     recording: Path,
     turns: Path | None,
@@ -53,17 +60,16 @@ def review(
     port: int | None,
     no_browser: bool,
 ) -> None:
-    """Listen to a recording's turns, name the speakers and correct mistakes, in a browser.
+    """Listen to the turns in a browser, correct them and name speakers.
 
-    TURNS and the transcript are by default the files of the same name beside the recording. If
-    there are no turns yet, it is diarized first.
+    By default, TURNS and the transcript are the files beside the recording that have the same name.
+    If there is no file of turns yet, the recording is diarized first.
     """
     for module in ("starlette", "uvicorn"):
         extras.require(module, "Reviewing")
     from pycasp_apps.common import web
     from pycasp_apps.review import server
     from pycasp_apps.review.document import Document
-    from pycasp_apps.review.server import Playback
 
     files = [recording, *others]
     for file in files:
@@ -84,11 +90,10 @@ def review(
         document = Document(path, recording)
         for copy in document.newer_copies():
             tell(f"{copy} holds later edits. To go on with those, name it after the recording.")
-        for name in ("SIGTERM", "SIGHUP"):  # So that the copy of the sound is removed.
-            if hasattr(signal, name):
-                signal.signal(getattr(signal, name), lambda *_: sys.exit())
+        for number in TERMINATING_SIGNALS:  # So that the copy of the sound is removed.
+            signal.signal(number, lambda *_: sys.exit())
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pycasp-review-"))
-        routes = server.routes(recording, document, Playback.of(files, Path(folder)), words)
+        routes = server.routes(recording, document, server.Playback.of(files, Path(folder)), words)
 
         def announce(address: str, _: bool) -> None:
             tell(f"Reviewing {path} at {address} until Ctrl-C.")
@@ -122,9 +127,7 @@ def _diarize(files: list[Path], path: Path) -> None:
     with results.writing(path) as file:  # Opened first, in case the folder is read-only.
         turns = {one_word(files[0].stem): diarize(files, progress=sys.stderr.isatty())}
         file.write(
-            format_turns(turns, format, dict.fromkeys(turns, files[0]), path.parent).encode(
-                errors="backslashreplace"
-            )
+            encoded(format_turns(turns, format, dict.fromkeys(turns, files[0]), path.parent))
         )
 
 

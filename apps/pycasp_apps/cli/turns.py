@@ -3,21 +3,27 @@
 import contextlib
 import difflib
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import pycasp
-from pycasp import fingerprint
 from pycasp.io import TURN_ENDINGS, Recordings, csv_table, format_named_by, format_turns, json_array
-from pycasp_apps.cli.batch import Input, finish, mirrored, names_a_file, only_a_folder, start_batch
+from pycasp_apps.cli.batch import finish, names_a_file, only_a_folder, start_batch
 from pycasp_apps.cli.common import Command, aligned, emit, force_option, tell, warn
-from pycasp_apps.cli.companions import TranscriptFinder
-from pycasp_apps.cli.results import Results, check_places
-from pycasp_apps.common.turns import id_of, turn_files, turns_of
+from pycasp_apps.common.files import Input
+from pycasp_apps.common.results import Results, check_places
+from pycasp_apps.common.turns import (
+    FoundTurns,
+    TranscriptFinder,
+    find_turns,
+    id_of,
+    place_of,
+    turns_of,
+)
 
 if TYPE_CHECKING:
     from pycasp_apps.diarization import Errors
@@ -26,32 +32,35 @@ TRANSCRIPT_FORMATS = ("srt", "vtt", "json", "txt")
 FORMATS = list(dict.fromkeys([*TURN_ENDINGS, *TRANSCRIPT_FORMATS]))
 
 
-@click.command(cls=Command)
+@click.command(cls=Command, runs_kernels=False)
 @click.argument("source", metavar="INPUT", type=Path)
 @click.argument("destination", metavar="OUTPUT", type=Path)
 @click.option(
     "--format",
     type=click.Choice(FORMATS, case_sensitive=False),
-    help="The default follows OUTPUT's ending. srt, vtt and txt are for --transcript.",
+    help="The output format. By default, the ending of OUTPUT sets it. srt, vtt and txt need "
+    "--transcript.",
 )
 @click.option(
     "--rename",
     metavar="OLD=NEW",
     multiple=True,
-    help="Rename a speaker. Two who get one name are merged. It can be repeated.",
+    help="Rename a speaker. You can repeat this option. Speakers who get the same name are merged.",
 )
 @click.option(
     "--transcript",
     metavar="FILE|DIR",
     type=Path,
-    help="Write this transcript with the speakers. A folder's are matched by name.",
+    help="Write this transcript with the speakers added, instead of the turns. Given a "
+    "folder, each recording takes the transcript with the same name.",
 )
 @click.option(
     "--recording",
     metavar="FILE",
     type=Path,
-    help="The turns' recording: to pick it among several, link it in ELAN, or allow for a video "
-    "whose sound starts late.",
+    help="The recording that the turns belong to. Name it to pick its turns from a file that "
+    "holds several recordings, to link it in an ELAN file, or to align a transcript "
+    "with a video whose sound starts late.",
 )
 @force_option
 def convert(
@@ -63,9 +72,11 @@ def convert(
     recording: Path | None,
     force: bool,
 ) -> None:
-    """Convert turns between RTTM, JSON, CSV, Audacity labels, Praat TextGrid and ELAN.
+    """Convert turns to another format, or rename speakers.
 
-    OUTPUT is a file, a folder that gets a file for each recording, or - for standard output.
+    The formats are RTTM, JSON, CSV, Audacity labels, Praat TextGrid and ELAN. INPUT is a file of
+    turns or a folder of them. OUTPUT is a file, a folder that gets a file for each recording, or -
+    for standard output.
 
     \b
       pycasp convert talk.rttm talk.TextGrid --rename speaker_1="Ann Lee"
@@ -77,7 +88,7 @@ def convert(
         is_printed or names_a_file(destination) or (destination.exists() ^ destination.is_dir())
     )
     format = format_for(destination if is_file else Path(), transcript, format)
-    found, results = _found([source]), Results(force=force)
+    found, results = find_turns([source]), Results(force=force)
     recordings = {name: each.turns for name, each in found.items()}
     if recording is not None:
         id = id_of(recording, recordings, source)
@@ -91,7 +102,7 @@ def convert(
 
     groups = [recordings] if is_file else [{name: own} for name, own in recordings.items()]
     sources = [
-        found.get(next(iter(some), ""), _Found(source, Path(source.name), "", []))
+        found.get(next(iter(some), ""), FoundTurns(source, Path(source.name), "", []))
         for some in groups
     ]
     inputs = [
@@ -110,7 +121,7 @@ def convert(
                 read += finder.matches(file)
                 words, turns = Transcript(finder.best(file)), next(iter(some.values()), [])
                 path = (
-                    destination if is_file else mirrored(file, destination, format or words.format)
+                    destination if is_file else file.mirrored(destination, format or words.format)
                 )
                 text = words.label(turns, format=format, recording=recording)
             else:
@@ -182,61 +193,27 @@ def _renamed(recordings: Recordings, pairs: Sequence[str]) -> Recordings:
     return result
 
 
-class _Found(NamedTuple):
-    """One recording's turns, and where they are."""
-
-    file: Path
-    relative: Path
-    """The file's place below the folder in which it was found."""
-    id: str
-    turns: list[pycasp.Turn]
-    shares_file: bool = False
-
-    def as_input(self) -> Input:
-        """Named as its recording would be: like its file, unless others are in that too."""
-        name = f"{self.id.replace('/', '_')}.rttm" if self.shares_file else self.file.name
-        return Input(self.file.parent / name, self.relative.parent / name)
-
-
-def _found(paths: Sequence[Path]) -> dict[str, _Found]:
-    """In files and folders, by id. An id that two files have is told apart by their paths."""
-    found = []
-    for path in dict.fromkeys(paths):
-        files = turn_files(path) if path.is_dir() else {path: pycasp.read_turns(path)}
-        for file, recordings in files.items():
-            relative = file.relative_to(path if path.is_dir() else path.parent)
-            for id, turns in recordings.items():
-                place = _place_of(id, relative) if path.is_dir() else path.as_posix()
-                found.append((place, _Found(file, relative, id, turns, len(recordings) > 1)))
-    counts, result = Counter(each.id for _, each in found), dict[str, _Found]()
-    for place, each in found:
-        if (name := each.id if counts[each.id] == 1 else place) in result:
-            raise ValueError(
-                f"{each.file} has turns for {each.id}, as another file does. Leave one out."
-            )
-        result[name] = each
-    return result
-
-
-def _place_of(id: str, relative: Path) -> str:
-    return (relative.parent / id.replace("/", "_")).as_posix()
-
-
 def _recordings(paths: Sequence[Path]) -> Recordings:
-    return {name: each.turns for name, each in _found(paths).items()}
+    return {name: each.turns for name, each in find_turns(paths).items()}
 
 
-@click.command(cls=Command)
+@click.command(cls=Command, runs_kernels=False)
 @click.argument("paths", metavar="TURNS...", nargs=-1, required=True, type=Path)
 @click.option(
-    "--format", type=click.Choice(["txt", "csv", "json"], case_sensitive=False), default="txt"
+    "--format",
+    type=click.Choice(["txt", "csv", "json"], case_sensitive=False),
+    default="txt",
+    help="Print a table (txt, the default), CSV or JSON.",
 )
-@click.option("--total", is_flag=True, help="Add up each name's talk over all the recordings.")
+@click.option(
+    "--total", is_flag=True, help="Add up each named speaker's time over all the recordings."
+)
 def stats(paths: tuple[Path, ...], format: str, total: bool) -> None:
-    """Print how much each speaker talked, in files of turns or folders of them.
+    """Print how much each speaker talked.
 
-    Overlap is a speaker's time during which someone else speaks too. An interruption is a turn that
-    begins while another person speaks, and goes on after they stop.
+    TURNS are files of turns, or folders of them. A speaker's overlap is the time during which
+    someone else speaks too. An interruption is a turn that begins while another person speaks, and
+    goes on after that person stops.
     """
     from pycasp_apps.diarization.statistics import Talk, talk_by_speaker
     from pycasp_apps.verification.verifier import is_anonymous
@@ -281,7 +258,7 @@ def _clock(seconds: float) -> str:
     return f"{hours}:{tenths / 10:04.1f}"
 
 
-@click.command(cls=Command)
+@click.command(cls=Command, runs_kernels=False)
 @click.argument("recording", type=Path)
 @click.argument("turns_file", metavar="TURNS", type=Path)
 @click.option(
@@ -290,14 +267,14 @@ def _clock(seconds: float) -> str:
     metavar="DIR",
     type=only_a_folder,
     required=True,
-    help="Where to write.",
+    help="Write the audio files in this folder.",
 )
 @click.option(
     "--by",
     type=click.Choice(["speaker", "turn"]),
     default="speaker",
     show_default=True,
-    help="What each file holds.",
+    help="Write one file for each speaker, or one for each turn.",
 )
 @click.option("--skip-overlap", is_flag=True, help="Leave out the times when two people speak.")
 @click.option(
@@ -305,8 +282,14 @@ def _clock(seconds: float) -> str:
     type=click.Choice(["wav", "flac", "mp3", "ogg"], case_sensitive=False),
     default="wav",
     show_default=True,
+    help="The format of the audio files.",
 )
-@click.option("--track", metavar="N", type=click.IntRange(min=1), help="The sound track to cut.")
+@click.option(
+    "--track",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="Cut this sound track of a video, counting from 1.",
+)
 @force_option
 def cut(
     recording: Path,
@@ -318,7 +301,13 @@ def cut(
     track: int | None,
     force: bool,
 ) -> None:
-    """Write a file of sound for each speaker or each turn, at the recording's own rate."""
+    """Cut a recording into one audio file for each speaker or turn.
+
+    TURNS is the recording's file of turns. The audio keeps the recording's sample rate.
+
+    \b
+      pycasp cut talk.mp3 talk.rttm -o voices
+    """
     from pycasp_apps.common import audio_files
     from pycasp_apps.diarization import cutting, statistics
 
@@ -334,7 +323,7 @@ def cut(
     check_places(paths.items(), [recording, turns_file])
     written = dict.fromkeys(paths.values(), recording)
     (results := Results(force=force)).claim(list(written), written)
-    of_turns = f"cut:{fingerprint(everyone)}:"
+    of_turns = f"cut:{pycasp.fingerprint(everyone)}:"
     recipe = f"{of_turns}{by}:{format}"
 
     tracks = {} if track else cutting.tracks_of(recording, everyone)
@@ -374,7 +363,7 @@ def cut(
         tell(f"Removed {len(stale)} that had been cut from other turns of this recording.")
 
 
-@click.command(cls=Command)
+@click.command(cls=Command, runs_kernels=False)
 @click.argument("reference", type=Path)
 @click.argument("system", type=Path)
 @click.option(
@@ -383,14 +372,18 @@ def cut(
     type=click.FloatRange(0, math.inf, max_open=True),
     default=0.25,
     show_default=True,
-    help="Time left unscored on each side of each reference boundary.",
+    help="Do not score this many seconds on each side of each boundary in the reference.",
 )
-@click.option("--skip-overlap", is_flag=True, help="Do not score where reference turns overlap.")
+@click.option(
+    "--skip-overlap", is_flag=True, help="Do not score the times when reference turns overlap."
+)
 @click.option(
     "--uem", metavar="FILE|DIR", type=Path, help="Score only the regions in these UEM files."
 )
 @click.option(
-    "--per-file", is_flag=True, help="Print a row for each recording, with the Jaccard error rate."
+    "--per-file",
+    is_flag=True,
+    help="Print a row for each recording, and add the Jaccard error rate.",
 )
 def der(
     reference: Path,
@@ -400,10 +393,11 @@ def der(
     uem: Path | None,
     per_file: bool,
 ) -> None:
-    """Score a SYSTEM's turns against the REFERENCE. Each is a file or a folder.
+    """Score turns against a reference, by diarization error rate.
 
-    Prints the diarization error rate and its three parts, as percentages of the reference's
-    speech, over all of its recordings.
+    REFERENCE holds the true turns, and SYSTEM the turns to score. Each is a file or a folder. The
+    command prints the diarization error rate (DER) and its three parts, as percentages of all the
+    speech in the reference.
     """
     from pycasp_apps import diarization
 
@@ -412,7 +406,7 @@ def der(
         regions = dict[str, list[tuple[float, float]]]()
         for file in sorted(uem.rglob("*.[uU][eE][mM]")) if uem.is_dir() else [uem]:
             for id, own in pycasp.read_uem(file).items():
-                place = _place_of(id, file.relative_to(uem))
+                place = place_of(id, file.relative_to(uem))
                 regions.setdefault(place if place in truth else id, []).extend(own)
     if not any(truth.values()):
         raise ValueError(f"{reference} has no turns, so there is nothing to score against.")

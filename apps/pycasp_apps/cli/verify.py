@@ -1,9 +1,10 @@
 """pycasp verify"""
 
 import math
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,42 +17,59 @@ from pycasp_apps.cli.batch import (
     start_batch,
 )
 from pycasp_apps.cli.common import (
-    Command,
-    configuration_options,
+    Group,
     emit,
     false_accept_option,
+    force_option,
     is_given,
     json_option,
-    method_option,
     open_verifier,
     tabbed,
     tell,
     warn,
 )
-from pycasp_apps.cli.verify_trials import calibrate, evaluate
+from pycasp_apps.common import extras
+from pycasp_apps.common.batch import Batch
+from pycasp_apps.common.files import media_files
+from pycasp_apps.common.results import Results, check_places
+from pycasp_apps.common.turns import turns_of
+
+if TYPE_CHECKING:
+    from pycasp_apps.verification.evaluation import Trial
+    from pycasp_apps.verification.verifier import Score, Verifier
+
 
 FEW_VOICES = 20
 
+_method_option = click.option(
+    "--method",
+    type=click.Choice(["auto", "neural", "thesis"]),
+    help="neural is the most accurate, and downloads 28 MB once. thesis needs no download. "
+    "auto uses neural if it can run. The default is the method that the store was made "
+    "with, or auto for a new store.",
+)
 
-@click.group(commands=[calibrate, evaluate], params=configuration_options())
+
+@click.group(cls=Group)
 def verify() -> None:
-    """Enrol people's voices, and recognise them.
+    """Enrol people's voices, and recognise them in recordings.
 
-    Make a STORE with init, add people with enroll, and then test or identify recordings. The exit
-    status is 0 whether they are accepted or rejected.
+    Make a speaker store with `init`, add people to it with `enroll`, and then `test` or `identify`
+    recordings. The exit status is 0 whether a recording is accepted or rejected.
     """
 
 
-@verify.command(cls=Command)
+@verify.command()
 @click.argument("store", type=Path)
 @click.argument("paths", metavar="PATH...", nargs=-1, type=Path)
 @files_from_option
-@method_option
+@_method_option
 def init(store: Path, paths: tuple[Path, ...], files_from: str | None, method: str | None) -> None:
-    """Make a new store from unlabelled recordings.
+    """Make a new speaker store from unlabelled recordings.
 
-    They should be of many people, and at best sound like the audio that you will test. They may be
-    long, and may hold the people whom you will enrol.
+    STORE is the file to make. The recordings show how strangers sound, so they should hold many
+    people, and should sound like the audio that you will test. They may be long, and may include
+    the people whom you will enrol.
     """
     from pycasp_apps.verification import gallery
     from pycasp_apps.verification.background import Background, voices_in
@@ -79,7 +97,7 @@ def init(store: Path, paths: tuple[Path, ...], files_from: str | None, method: s
     finish(batch)
 
 
-@verify.command(cls=Command)
+@verify.command()
 @click.argument("store", type=Path)
 @click.argument("name")
 @click.argument("paths", metavar="FILE...", nargs=-1, type=Path)
@@ -89,11 +107,18 @@ def init(store: Path, paths: tuple[Path, ...], files_from: str | None, method: s
     "--turns",
     metavar="FILE",
     type=Path,
-    help="Take only each speaker's turns in this file, which may be in any format of `convert`.",
+    help="Enrol only the speaker's own turns, as this file gives them. It may be in any "
+    "format that `pycasp convert` reads.",
 )
-@click.option("--label", metavar="LABEL", help="NAME's label there, if it is not NAME.")
-@click.option("--force", is_flag=True, help="Add clips that seem to be of someone else, or of two.")
-@method_option
+@click.option(
+    "--label", metavar="LABEL", help="The speaker's label in the file of turns, if it is not NAME."
+)
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Add a clip even if it seems to be of someone else, or of two people.",
+)
+@_method_option
 def enroll(
     store: Path,
     name: str,
@@ -106,14 +131,13 @@ def enroll(
 ) -> None:
     """Enrol a person, or add to their speech.
 
-    About 30 s is good. If any file cannot be used, nothing is added. With --rttm, leave out NAME to
-    enrol everyone who has a name there.
+    About 30 seconds of speech is enough. If any file cannot be used, nothing is added. With --rttm,
+    you can leave out NAME to enrol everyone who has a name in the file of turns.
 
     \b
       pycasp verify enroll voices "Ann Lee" ann-1.wav ann-2.wav
       pycasp verify enroll voices episode.mp3 --rttm corrected.rttm
     """
-    from pycasp_apps.common.turns import turns_of
     from pycasp_apps.verification import Speakers
 
     is_everyone = rttm is not None and not (paths or files_from or label)
@@ -142,10 +166,12 @@ def enroll(
 def _decision_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
         runner_options,
-        method_option,
+        _method_option,
         json_option,
         click.option(
-            "--threshold", type=float, help="Accept scores above this, whatever the channel."
+            "--threshold",
+            type=float,
+            help="Accept scores above this fixed value, instead of using --false-accept.",
         ),
         false_accept_option,
         files_from_option,
@@ -155,38 +181,38 @@ def _decision_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-@verify.command(cls=Command)
+@verify.command()
 @click.argument("store", type=Path)
 @click.argument("name")
 @_decision_options
 def test(store: Path, name: str, **options: Any) -> None:
-    """Say whether recordings are of one person.
+    """Check whether recordings are of one named person.
 
-    Prints accept or reject, the score and the threshold, with tabs between. For several files or a
-    folder, the path follows.
+    It prints accept or reject, the score and the threshold, separated by tabs. For several files or
+    a folder, each line ends with the path.
     """
     _decide(store, name, **options)
 
 
-@verify.command(cls=Command)
+@verify.command()
 @click.argument("store", type=Path)
 @_decision_options
 def identify(store: Path, **options: Any) -> None:
-    """Say whom recordings are of.
+    """Find which enrolled person speaks in each recording.
 
-    Prints a name or nobody, the best score and the threshold, with tabs between. For several files
-    or a folder, the path follows.
+    It prints the name (or the word nobody), the best score and the threshold, separated by tabs.
+    For several files or a folder, each line ends with the path.
     """
     _decide(store, None, **options)
 
 
-@verify.command("list", cls=Command)
+@verify.command("list", runs_kernels=False)
 @click.argument("store", type=Path)
 @click.argument("name", required=False)
 def list_speakers(store: Path, name: str | None) -> None:
-    """Print each name, and its seconds of speech.
+    """Print who is enrolled, with their seconds of speech.
 
-    With a NAME, print the id, the seconds and the source of each of that person's clips.
+    With a NAME, it prints the id, the seconds and the source of each of that person's clips.
     """
     from pycasp_apps.verification import Speakers
 
@@ -198,10 +224,12 @@ def list_speakers(store: Path, name: str | None) -> None:
     emit(tabbed(rows))
 
 
-@verify.command(cls=Command)
+@verify.command()
 @click.argument("store", type=Path)
 @click.argument("name")
-@click.option("--clip", metavar="ID|FILE", help="Forget only this, as `list STORE NAME` shows it.")
+@click.option(
+    "--clip", metavar="ID|FILE", help="Forget only this clip, as `list STORE NAME` shows it."
+)
 def remove(store: Path, name: str, clip: str | None) -> None:
     """Forget a person, or one of their clips."""
     from pycasp_apps.verification import Speakers
@@ -209,14 +237,15 @@ def remove(store: Path, name: str, clip: str | None) -> None:
     Speakers(store).remove(name, clip=clip)
 
 
-@verify.command(cls=Command)
+@verify.command()
 @click.argument("store", type=Path)
-@method_option
+@_method_option
 def update(store: Path, method: str | None) -> None:
-    """Keep the voiceprints that a store lacks.
+    """Compute and save any missing voiceprints.
 
-    They are lacking in a store from an earlier release, and for another method or model. Every
-    command then works them out again, which takes about a second for each person.
+    Voiceprints are missing from a store that an earlier release made, or when you change the method
+    or the model. Until they are saved, every command computes them again, which takes about a
+    second for each person.
     """
     from pycasp_apps.verification import Speakers
 
@@ -265,3 +294,189 @@ def _decide(
     if as_json:
         emit(json_array(rows))
     finish(batch)
+
+
+# The commands that take a list of trials.
+
+PICTURES = (".png", ".svg", ".pdf")
+_TRIALS_HELP = "A list of trials. Each line has a speaker, a path, and target or nontarget."
+
+
+@verify.command()
+@click.argument("store", type=Path, required=False)
+@click.option(
+    "--background",
+    metavar="LIST",
+    type=Path,
+    help="A list of background recordings, with a path on each line.",
+)
+@click.option(
+    "--enroll",
+    metavar="LIST",
+    type=Path,
+    help="A list of recordings to enrol, with a speaker and a path on each line.",
+)
+@click.option("--trials", metavar="LIST", type=Path, required=True, help=_TRIALS_HELP)
+@click.option(
+    "--scores", metavar="OUT", type=Path, help="Write each trial's speaker, path and score to OUT."
+)
+@click.option(
+    "--plot", metavar="FILE.png", type=Path, help="Draw the detection error trade-off (DET) curve."
+)
+@false_accept_option
+@_method_option
+@force_option
+def evaluate(
+    store: Path | None,
+    background: Path | None,
+    enroll: Path | None,
+    trials: Path,
+    scores: Path | None,
+    plot: Path | None,
+    false_accept: float,
+    method: str | None,
+    force: bool,
+) -> None:
+    """Measure the error rates on a list of trials.
+
+    It prints the equal error rate (EER) and the minimum detection cost (minDCF). Give a STORE,
+    which is not changed, or give --background and --enroll to make a temporary store. The paths in
+    a list are relative to that list.
+    """
+    if (bool(background), bool(enroll)) != (store is None, store is None):
+        raise click.UsageError("Give either a STORE, or both --background and --enroll.")
+    _check_plot(plot)
+    from pycasp_apps.verification import Speakers, evaluation
+
+    recordings = evaluation.read_background(background) if background else []
+    enrolments = evaluation.read_enrolments(enroll) if enroll else {}
+    listed = evaluation.read_trials(trials, Speakers(store).enrolled() if store else enrolments)
+    if len({trial.is_target for trial in listed}) < 2:
+        raise ValueError(f"{trials} needs both target and nontarget trials, to give an error rate.")
+    written = {name: path for name, path in [("--scores", scores), ("--plot", plot)] if path}
+    read = [*filter(None, [store, background, enroll]), trials, *recordings]
+    read += [path for paths in enrolments.values() for path in paths]
+    check_places(written.items(), read + list({trial.path for trial in listed}))
+    (results := Results(force=force)).claim(list(written.values()))
+
+    with tempfile.TemporaryDirectory() as folder:
+        store = store or _make_store(Path(folder, "store"), recordings, enrolments, method)
+        verifier = open_verifier(store, method)
+    found, batch = _score(verifier, listed)
+    # A file that cannot be scored is rejected, as it would be in use.
+    lowest = min((score.value for score in found if score), default=0) - 1
+    values = [score.value if score else lowest for score in found]
+    tradeoff = evaluation.Tradeoff.of(values, [trial.is_target for trial in listed])
+    n_targets = sum(trial.is_target for trial in listed)
+    counts = f"{n_targets} target and {len(listed) - n_targets} nontarget trials"
+    click.echo(
+        f"{'EER':<14}{tradeoff.equal_error_rate:7.2%}  of {counts}\n"
+        f"{'minDCF':<14}{tradeoff.min_dcf:7.4f}  normalised, with Cmiss {evaluation.MISS_COST}, "
+        f"Cfa {evaluation.FALSE_ACCEPT_COST} and Ptarget {evaluation.TARGET_PRIOR}"
+    )
+    _print_errors(verifier, listed, found, false_accept)
+    if scores is not None:
+        with results.writing(scores) as file:
+            for trial, value in zip(listed, values, strict=True):
+                file.write(f"{trial.speaker} {trial.written} {value:.6f}\n".encode())
+    if plot is not None:
+        from pycasp_apps.verification.plot import plot_det
+
+        with results.writing(plot) as file:
+            plot_det(file, plot.suffix[1:].lower(), tradeoff, f"{trials.name}: {counts}")
+    finish(batch)
+
+
+@verify.command()
+@click.argument("store", type=Path)
+@click.option("--trials", metavar="LIST", type=Path, help=_TRIALS_HELP)
+@click.option("--reset", is_flag=True, help="Go back to the default thresholds.")
+@false_accept_option
+@_method_option
+def calibrate(
+    store: Path, trials: Path | None, reset: bool, false_accept: float, method: str | None
+) -> None:
+    """Set a store's thresholds from labelled trials.
+
+    The trials should sound like the audio that you will test, and should include many strangers: a
+    false-accept rate of 1% needs 100 nontarget trials. If any file cannot be used, nothing is
+    changed.
+    """
+    if reset == (trials is not None):
+        raise click.UsageError("Give either --trials LIST or --reset.")
+    from pycasp_apps.verification import Speakers, evaluation
+    from pycasp_apps.verification.gallery import Gallery
+    from pycasp_apps.verification.verifier import Calibration
+
+    gallery = Gallery(store, method)
+    if trials is None:
+        gallery.set_calibration(Calibration())
+        return
+    listed = evaluation.read_trials(trials, Speakers(store).enrolled())
+    Calibration.rank(sum(not trial.is_target for trial in listed), false_accept)
+    verifier = gallery.everyone()
+    found, batch = _score(verifier, listed)
+    if batch.failures:
+        raise ValueError(f"{store} is not changed. Take those files out of {trials}, or mend them.")
+    pairs = zip(listed, found, strict=True)
+    verifier.calibration = Calibration.fit(
+        [score for trial, score in pairs if score and not trial.is_target], false_accept
+    )
+    gallery.set_calibration(verifier.calibration)
+    tell(f"Calibrated {store} for the {verifier.method.name} method. On these trials it now has:")
+    _print_errors(verifier, listed, found, false_accept)
+
+
+def _check_plot(plot: Path | None) -> None:
+    if plot is not None and plot.suffix.lower() not in PICTURES:
+        raise click.BadParameter(
+            f"{plot} must end in {' or '.join(PICTURES)}.", param_hint="--plot"
+        )
+    if plot is not None:
+        extras.require("matplotlib", "--plot")
+
+
+def _make_store(
+    path: Path,
+    background: Sequence[Path],
+    enrolments: Mapping[str, Sequence[Path]],
+    method: str | None,
+) -> Path:
+    """The list of enrolments is taken on trust."""
+    from tqdm import tqdm
+
+    from pycasp_apps.verification import Speakers
+
+    speakers = Speakers.create(path, *background, method=method or "auto")
+    for name in tqdm(enrolments, "Enrolling", unit="speaker", leave=False, disable=None):
+        speakers.enroll(name, *media_files(enrolments[name]), force=True)
+    return path
+
+
+def _score(verifier: "Verifier", trials: "Sequence[Trial]") -> "tuple[list[Score | None], Batch]":
+    """The score of each trial whose file can be used."""
+    files = list(dict.fromkeys(trial.path for trial in trials))
+    batch = start_batch(len(files), runner="inline", workers=1)
+    by_file = {files[k]: scores for k, scores in batch.map(verifier.score, files)}
+    return [by_file.get(trial.path, {}).get(trial.speaker) for trial in trials], batch
+
+
+def _print_errors(
+    verifier: "Verifier",
+    trials: "Sequence[Trial]",
+    scores: "Sequence[Score | None]",
+    false_accept: float,
+) -> None:
+    """Those that `test` would make."""
+    accepted: dict[bool, list[bool]] = {False: [], True: []}
+    bars = []
+    for trial, score in zip(trials, scores, strict=True):
+        if score:
+            bars.append(verifier.threshold(score, false_accept))
+        accepted[trial.is_target].append(score is not None and score.value > bars[-1])
+    low, high = (f"{extreme(bars, default=0):.2f}" for extreme in (min, max))
+    where = f"the threshold {low}" if low == high else f"thresholds of {low} to {high}"
+    rate = sum(accepted[False]) / len(accepted[False])
+    click.echo(f"{'false accepts':<14}{rate:7.2%}  at {where}, set for {false_accept * 100:g}%")
+    if accepted[True]:
+        click.echo(f"{'misses':<14}{1 - sum(accepted[True]) / len(accepted[True]):7.2%}  there")

@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pycasp
-from pycasp import Outcome, PyCASPError, PyCASPWarning
+from pycasp import PyCASPError, PyCASPWarning
 
 INPUT_ERRORS = (ValueError, OSError, MemoryError)
 """What one bad input can raise."""
 
 Value = TypeVar("Value")
+
+
+class RefusalError(PyCASPError):
+    """The work was not begun, because it would lose a file or its arguments do not go together."""
 
 
 def _warn_of_failure(source: Path | str, error: Exception) -> None:
@@ -43,9 +47,9 @@ class Batch:
         in_order: bool = False,
         **keywords: Any,
     ) -> Iterator[tuple[int, Value]]:
-        """The place and the value of each source that succeeds, as it finishes or else `in_order`.
+        """The index and the value of each source that succeeds, as it finishes or else `in_order`.
 
-        The function is given each source or, if it needs more, the item in the same place.
+        The function is given each source or, if it needs more, the item with the same index.
         """
         data = sources if items is None else items
         outcomes = pycasp.map_outcomes(
@@ -65,7 +69,7 @@ class Batch:
 
     @contextlib.contextmanager
     def attempt(self, source: Path | str) -> Iterator[None]:
-        """For a step that is done here, such as writing a result."""
+        """A block in which bad input fails only this source, as when its result is written."""
         try:
             yield
         except BrokenPipeError:  # Nobody is reading, so the rest need not be done.
@@ -78,13 +82,22 @@ class Batch:
         self._report(source, error)
 
 
+def explain(error: Exception) -> str:
+    """The message for a user. An error that no bad input should raise also has its type."""
+    if not isinstance(error, (*INPUT_ERRORS, PyCASPError)):
+        return f"{type(error).__name__}: {error}"
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}."
+    return str(error) or "Out of memory."
+
+
 def naming(source: Path | str, message: str) -> str:
     """The message, after the file's name unless it has that already."""
     is_named = re.search(rf"(?<!\S){re.escape(str(source))}[:,.]?(?!\S)", message)
     return message if is_named else f"{source}: {message}"
 
 
-def _in_order(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+def _in_order(outcomes: "Iterable[pycasp.Outcome]") -> "Iterator[pycasp.Outcome]":
     early, wanted = {}, 0
     for outcome in outcomes:
         early[outcome.index] = outcome

@@ -23,12 +23,6 @@ import numpy as np
 from pycasp import PyCASPWarning
 from pycasp.io import Stamp, is_hdfs, stamp, stamps
 
-# JOINED from database.py:
-# The applications' SQLite files: marked, versioned, and changed all or nothing.
-#
-# Arrays are held by name in .npz archives, which have checksums and no pickle. A file of an older
-# format is read as it is, and is upgraded by the first change to it.
-
 PATIENCE_SECONDS = 120  # For another writer.
 
 _EXTRACTOR = "CREATE TABLE extractor (name TEXT NOT NULL)"
@@ -271,11 +265,9 @@ def unpack(blob: bytes, order_in_1: Iterable[str]) -> Arrays:
         raise sqlite3.DatabaseError("some of its arrays cannot be read") from error
 
 
-# JOINED from filetable.py:
 # The table of a collection's files: where each lies, whether it has changed, and if it is gone.
-#
-# Paths are stored from the database's own folder, and that folder is stored too. So a database can
-# be moved with its files or without them.
+# Paths are stored relative to the database's own folder, and that folder is stored too. So a
+# database can be moved with its files or without them.
 
 COLUMNS = "path BLOB NOT NULL UNIQUE, size INTEGER NOT NULL, modified_ns INTEGER NOT NULL"
 """Those of an application's table. A path is the file system's own bytes, with slashes."""

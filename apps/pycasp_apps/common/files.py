@@ -1,4 +1,4 @@
-"""Finding recordings in folders, and what else the applications need of files."""
+"""Finding the recordings in folders, and giving each a name."""
 
 import itertools
 import os
@@ -6,13 +6,10 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 from pycasp import PyCASPWarning
-from pycasp.io import File, hdfs_files, is_file, one_word
-
-# JOINED from files.py:
-# Finding recordings in folders, and what else the applications need of files.
+from pycasp.io import File, hdfs_files, is_file, is_hdfs, one_word
 
 # What lies beside recordings. Sound comes under too many endings to list those instead, and a
 # recording that is skipped in silence is worse than a stray file that is named in an error.
@@ -32,6 +29,43 @@ _NOT_MEDIA = frozenset(
     )
     for ending in kind.split()
 )
+
+
+class Input(NamedTuple):
+    """A recording of a batch."""
+
+    path: Path
+    relative: Path
+    """Its place below the folder in which it was found, or else just its name."""
+    uri: str | None = None
+    """For a file in HDFS, whose `path` only gives it a name."""
+    named: str = ""
+    """The argument or the line of a list that led to it."""
+
+    @property
+    def source(self) -> Path | str:
+        return self.uri or self.path
+
+    def mirrored(self, folder: Path, ending: str) -> Path:
+        """Where its result goes in a folder, below the same subfolders as the recording."""
+        return folder / self.relative.parent / f"{self.relative.stem}.{ending}"
+
+
+def inputs_in(given: str, in_hdfs_too: bool) -> Iterator[Input]:
+    """The recordings that one argument stands for: a file, or those below a folder."""
+    # As for rsync, what follows "/./" is the part of a path that is mirrored.
+    top, mark, _ = given.rpartition("/./")
+    sources: Sequence[Path | str]
+    if not is_hdfs(given):
+        sources = media_files([given])
+    elif in_hdfs_too:
+        sources = hdfs_media_files(given.replace("/./", "/"))
+    else:
+        raise ValueError(f"{given} is in HDFS, and this command needs files on a disk.")
+    for source in sources:
+        path, root = Path(source), Path(top + mark if mark else given)
+        relative = Path(path.name) if path == root else path.relative_to(root)
+        yield Input(path, relative, source if isinstance(source, str) else None, given)
 
 
 def media_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -54,14 +88,14 @@ def media_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 
 def files_in(source: object) -> list[File]:
-    """Those of a recording that is given as one file or as a list of them. Samples have none."""
+    """The files of a recording that is given as one file or a list of them. Samples have none."""
     each = source if isinstance(source, list | tuple) else [source]
     files = list(itertools.takewhile(is_file, each))
     return cast(list[File], files) if len(files) == len(each) else []
 
 
 def hdfs_media_files(uri: str) -> list[str]:
-    """The same, for a folder in HDFS. What has an ending is taken for a file, without a look."""
+    """`media_files` for HDFS. A name with an ending is taken for a file, without asking HDFS."""
     if Path(uri).suffix and not uri.endswith("/"):
         return [uri]
     found = [file for file in hdfs_files(uri) if file == uri or may_be_media(Path(file))]
@@ -90,12 +124,8 @@ def _below(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
             yield path
 
 
-# JOINED from ids.py:
-# Names that fit RTTM, where each must be one word, and different things must keep apart.
-
-
 def recording_ids(files: Sequence[Path]) -> list[str]:
-    """A file's stem as one word or, if stems are equal, the part of its path that differs."""
+    """An id for each, to use in RTTM: its stem as one word, or more of its path if stems clash."""
     namesakes = defaultdict(list)
     for file in files:
         namesakes[one_word(file.stem)].append(file.absolute().parent)

@@ -1,4 +1,4 @@
-"""Sharing the cores between NumPy's work and the kernels."""
+"""The applications' shared NumPy work: operations on rows of features, and running on threads."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,9 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import single_threaded_blas, thread_count
-
-# JOINED from vectors.py:
-# Rows of features, as vectors.
 
 
 def unit(vectors: ArrayLike) -> NDArray[np.float32]:
@@ -43,8 +40,7 @@ def moving_sums(rows: NDArray[np.float32], width: int) -> NDArray[np.float32]:
     return total
 
 
-# JOINED from threads.py:
-# Sharing the cores between NumPy's work and the kernels.
+# Threads.
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

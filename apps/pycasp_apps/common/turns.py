@@ -1,36 +1,45 @@
-"""What the applications need of files of turns, besides `read_turns` and `write_turns`."""
+"""What goes with a recording: its turns, and the files that hold those, its regions of speech and
+its transcript. The files are matched to recordings by their names and ids.
+"""
 
+import functools
 import re
 import unicodedata
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pycasp import PyCASPWarning, Turn, read_turns
 from pycasp.io import (
     TURN_ENDINGS,
-    Clock,
     Recordings,
     holds_turns,
     holds_words,
     one_word,
+    read_regions,
     read_text,
 )
+from pycasp_apps.common.batch import RefusalError
+from pycasp_apps.common.files import Input
+from pycasp_apps.common.results import Results
 
-# JOINED from clock.py:
-# Turns that know how their recording was read: its clock, and which of its microphones.
+if TYPE_CHECKING:  # The command imports this module before NumPy may be loaded.
+    from pycasp.io import Clock
 
 
 class TimedTurns(list[Turn]):
-    clock: Clock | None
+    """Turns that know how their recording was read: its clock, and which of its microphones."""
+
+    clock: "Clock | None"
     """How the recording's times differ from a count of its samples."""
     microphones: Sequence[Any] = ()
-    """Those that were heard, if not just the main track's mix."""
+    """The microphones that were diarized, unless that was just the main track's mix."""
 
 
 def with_clock(
-    turns: list[Turn], clock: Clock | None, microphones: Sequence[Any] = ()
+    turns: list[Turn], clock: "Clock | None", microphones: Sequence[Any] = ()
 ) -> list[Turn]:
     """For nearly all recordings there is nothing to know, and the list stays a plain one."""
     if not clock and not microphones:
@@ -40,7 +49,7 @@ def with_clock(
     return timed
 
 
-def clock_of(turns: Iterable[Turn]) -> Clock | None:
+def clock_of(turns: Iterable[Turn]) -> "Clock | None":
     return turns.clock if isinstance(turns, TimedTurns) else None
 
 
@@ -48,15 +57,55 @@ def microphones_of(turns: Iterable[Turn]) -> Sequence[Any]:
     return turns.microphones if isinstance(turns, TimedTurns) else ()
 
 
-# JOINED from turn_files.py:
-# What the applications need of files of turns, besides `read_turns` and `write_turns`.
+# Files of turns.
 
 # The endings that only files of turns have, and those that notes and transcripts have too.
 _OURS, _ANYONES = (".rttm", ".textgrid", ".eaf"), (".txt", ".csv", ".tsv", ".json", ".jsonl")
 _COPY = re.compile(r"(.+)\.copy(\.\d+)?")
 
 
-def turn_files(folder: Path) -> dict[Path, Recordings]:
+class FoundTurns(NamedTuple):
+    """One recording's turns, and where they are."""
+
+    file: Path
+    relative: Path
+    """The file's place below the folder in which it was found."""
+    id: str
+    turns: list[Turn]
+    shares_file: bool = False
+
+    def as_input(self) -> Input:
+        """Its recording, which is named like the file of turns unless others share that file."""
+        name = f"{self.id.replace('/', '_')}.rttm" if self.shares_file else self.file.name
+        return Input(self.file.parent / name, self.relative.parent / name)
+
+
+def find_turns(paths: Sequence[Path]) -> dict[str, FoundTurns]:
+    """The recordings in files and folders of turns, by id, or by path where two share an id."""
+    found = []
+    for path in dict.fromkeys(paths):
+        files = _turn_files(path) if path.is_dir() else {path: read_turns(path)}
+        for file, recordings in files.items():
+            relative = file.relative_to(path if path.is_dir() else path.parent)
+            for id, turns in recordings.items():
+                place = place_of(id, relative) if path.is_dir() else path.as_posix()
+                found.append((place, FoundTurns(file, relative, id, turns, len(recordings) > 1)))
+    counts, result = Counter(each.id for _, each in found), dict[str, FoundTurns]()
+    for place, each in found:
+        if (name := each.id if counts[each.id] == 1 else place) in result:
+            raise ValueError(
+                f"{each.file} has turns for {each.id}, as another file does. Leave one out."
+            )
+        result[name] = each
+    return result
+
+
+def place_of(id: str, relative: Path) -> str:
+    """The name of a recording whose id is not unique: the id, below its file's subfolder."""
+    return (relative.parent / id.replace("/", "_")).as_posix()
+
+
+def _turn_files(folder: Path) -> dict[Path, Recordings]:
     if not (found := any_turn_files(folder)):
         raise ValueError(f"There are no files of turns in the folder {folder}.")
     return found
@@ -87,16 +136,14 @@ def any_turn_files(folder: Path) -> dict[Path, Recordings]:
     found: dict[Path, Recordings] = {}
     for base, paths in sorted(plain.items()):
         if (original := original_of(base.name)) and base.with_name(original) in plain:
-            message = (
+            _warn(
                 f"Leaving out {paths[0]}, a second version that a review saved. To count it in "
                 "place of the first, move the first away."
             )
-            warnings.warn(message, PyCASPWarning, stacklevel=2)
             continue
         newest, *older = sorted(paths, key=lambda path: -path.stat().st_mtime_ns)
         for path in older:
-            message = f"Taking {newest}, and not the older {path.name}."
-            warnings.warn(message, PyCASPWarning, stacklevel=2)
+            _warn(f"Taking {newest}, and not the older {path.name}.")
         found[newest] = read_turns(newest)
     return found
 
@@ -123,16 +170,133 @@ def id_of(recording: Path, recordings: Recordings, file: Path) -> str:
     """The id under which a file of turns has this recording, or would have it if it is empty."""
     own = one_word(recording.stem)
     for id in recordings:
-        if _composed(id) in (_composed(own), _composed(recording.name)):
+        if _as_id(id) in (_as_id(own), _as_id(recording.name)):
             return id
     if len(recordings) > 1:
         raise ValueError(f"{file} has no turns whose id is {own}. Add them, or correct the id.")
     only = next(iter(recordings), own)
     if only not in (own, one_word(file.stem)):
-        message = f"Taking {only} in {file} to be the recording {recording}."
-        warnings.warn(message, PyCASPWarning, stacklevel=2)
+        _warn(f"Taking {only} in {file} to be the recording {recording}.")
     return only
 
 
+# Regions of speech, and transcripts.
+
+Regions = list[tuple[float, float]]
+
+# Best first: JSON most often has the times of words, and VTT sometimes.
+_TRANSCRIPT_ENDINGS = (".json", ".vtt", ".srt")
+_LANGUAGE = re.compile(r"[a-z]{2,3}([-_][A-Za-z0-9]{2,8})*")
+
+
+class SpeechFile:
+    """The regions in an RTTM or UEM file."""
+
+    def __init__(self, path: Path, n_recordings: int) -> None:
+        _require_file(path)
+        self._path, self._is_alone = path, n_recordings == 1
+        self._regions = {_as_id(name): found for name, found in read_regions(path).items()}
+        if not self._regions:
+            raise ValueError(f"There are no regions in {path}. Leave out --speech to detect them.")
+
+    def regions(self, recording: str, file: Path) -> Regions:
+        for name in map(_as_id, (recording, file.name)):
+            if name in self._regions:
+                return self._regions[name]
+        first = next(iter(self._regions))
+        if self._is_alone and len(self._regions) == 1:
+            _warn(f"Taking {first} in {self._path} to be the recording {file}.")
+            return self._regions[first]
+        raise ValueError(
+            f"{self._path} has no regions with the id {recording}; its first id is {first}. Make "
+            "the ids agree, or leave out --speech."
+        )
+
+
+class TranscriptFinder:
+    """The one file that was named, or the files of a folder that are named like the recordings."""
+
+    def __init__(self, source: Path, recordings: Sequence[Input], results: Results) -> None:
+        self._source, self._results = source, results
+        self._stems = Counter(_composed(file.path.stem) for file in recordings)
+        self._listing = functools.cache(_transcripts_by_stem)
+        if not source.is_dir():
+            _require_file(source)
+            if len(recordings) > 1:
+                raise RefusalError(
+                    f"There are {len(recordings)} recordings and one transcript. Give "
+                    "--transcript a folder of transcripts that are named like the recordings."
+                )
+
+    def matches(self, file: Input) -> list[Path]:
+        """Best first: by folder, name and format. An earlier result is a last resort."""
+        if not self._source.is_dir():
+            return [self._source]
+        name, stem = _composed(file.path.name), _composed(file.path.stem)
+        ranked = [
+            (
+                depth,
+                bool(language),
+                base != name,
+                _TRANSCRIPT_ENDINGS.index(path.suffix.lower()),
+                path,
+            )
+            for depth, folder in enumerate(self._folders(file))
+            for base in {name, stem}
+            for language, path in self._listing(folder).get(base, [])
+            # talk.two.srt is not a translation if there is a talk.two.wav.
+            if not (language and f"{base}.{language}" in self._stems)
+        ]
+        paths = list(dict.fromkeys(path for *_, path in sorted(ranked)))
+        return [path for path in paths if not self._results.is_ours(path)] or paths
+
+    def best(self, file: Input) -> Path:
+        if not (matches := self.matches(file)):
+            raise ValueError(
+                f"There is no transcript for {file.path} in {self._source}. Name it "
+                f"{self._source / file.relative.parent / file.path.stem}.srt, .vtt or .json."
+            )
+        best = matches[0]
+        if rivals := [path for path in matches[1:] if path.stem != best.stem]:
+            _warn(f"Taking {best} as the transcript of {file.path}, and not {rivals[0]}.")
+        return best
+
+    def _folders(self, file: Input) -> list[Path]:
+        """Those that mirror the end of the recording's path, the deepest first."""
+        if self._stems[_composed(file.path.stem)] > 1:  # Any other could hold a namesake's.
+            return [self._source / file.relative.parent]
+        parts = file.path.absolute().parent.parts[1:]
+        tails = (parts[n:] for n in range(len(parts) + 1))
+        return [self._source.joinpath(*tail) for tail in tails if ".." not in tail]
+
+
+def _transcripts_by_stem(folder: Path) -> dict[str, list[tuple[str, Path]]]:
+    """(language, path) for each way to read a name: talk.en.srt is of `talk` or of `talk.en`."""
+    found = defaultdict(list)
+    for path in folder.iterdir() if folder.is_dir() else ():
+        if path.suffix.lower() in _TRANSCRIPT_ENDINGS and path.is_file():
+            stem = _composed(path.stem)
+            found[stem].append(("", path))
+            base, _, language = stem.rpartition(".")
+            if _LANGUAGE.fullmatch(language):
+                found[base].append((language, path))
+    return found
+
+
 def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", one_word(name))
+    """macOS may spell the accents of a file's name differently from the text that is typed."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _require_file(path: Path) -> None:
+    path.stat()
+    if not path.is_file() and not path.is_dir():
+        raise ValueError(f"{path} is a pipe or a device. Save it to a file, and name that.")
+
+
+def _as_id(name: str) -> str:
+    return one_word(_composed(name))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PyCASPWarning, stacklevel=3)

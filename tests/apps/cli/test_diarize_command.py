@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from pycasp import PyCASPWarning, Turn, read_rttm
-from pycasp_apps.cli import diarize_run, main
+from pycasp_apps.cli import main
 from pycasp_apps.diarization.plot import save_timeline, timeline
 from pycasp_apps.verification import Speakers
 from verification_support import stored_copy
@@ -32,7 +32,7 @@ def calls(tmp_path, monkeypatch):
             warnings.warn("It is odd.", PyCASPWarning, stacklevel=1)
         return [] if "silent" in path.name else TURNS
 
-    monkeypatch.setattr(diarize_run, "diarize", diarize)
+    monkeypatch.setattr("pycasp_apps.diarization.diarize", diarize)
     monkeypatch.chdir(tmp_path)
     return made
 
@@ -210,7 +210,7 @@ def store(monkeypatch):
         return [turn._replace(speaker=name) for turn, name in zip(turns, found, strict=False)]
 
     verifier = SimpleNamespace(voiceprints=names, name_turns=name_turns)
-    monkeypatch.setattr("pycasp_apps.cli.diarize_run.open_verifier", lambda *_: verifier)
+    monkeypatch.setattr("pycasp_apps.cli.diarize.open_verifier", lambda *_: verifier)
     return names
 
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from events_support import story, write
 from pycasp import Turn
-from pycasp_apps.cli import diarize_run, main
+from pycasp_apps.cli import main
 from support import ROOT
 
 MODEL = shlex.quote(str(ROOT / "tests/stored/events-3.model"))
@@ -27,7 +27,7 @@ def diarized(tmp_path, monkeypatch):
         Path(path).stat()
         return [Turn(0, 2, f"speaker_{options['speakers']}")]
 
-    monkeypatch.setattr(diarize_run, "diarize", diarize)
+    monkeypatch.setattr("pycasp_apps.diarization.diarize", diarize)
     monkeypatch.chdir(tmp_path)
     write(Path("m/a.wav"), story("beep"))
     write(Path("m/b.wav"), story("hiss"))
@@ -151,7 +151,7 @@ def test_a_stored_ledger_is_understood(version, status):
 def test_a_result_that_is_corrected_during_the_run_is_kept(monkeypatch):
     run(DIARIZE)
     monkeypatch.setattr(
-        diarize_run, "diarize", lambda *_, **__: Path("m/b.rttm").write_text("mine") * []
+        "pycasp_apps.diarization.diarize", lambda *_, **__: Path("m/b.rttm").write_text("mine") * []
     )
     assert "m/b.rttm: It was changed during the run" in run(DIARIZE, 1).stderr
     assert Path("m/b.rttm").read_text() == "mine"
@@ -217,13 +217,15 @@ def test_resume_notices_another_transcript_encoding_or_model(diarized, monkeypat
     monkeypatch.setenv("PYCASP_ENCODING", "windows-1251")
     assert again() == ["a.wav", "b.wav"]
     for weights in (b"first", b"second"):
-        monkeypatch.setattr(diarize_run, "prepare_map", lambda *_, w=weights: {"models": w})
+        monkeypatch.setattr(
+            "pycasp_apps.diarization.diarizer.prepare_map", lambda *_, w=weights: {"models": w}
+        )
         assert (again().copy(), again()) == (["a.wav", "b.wav"], [])
 
 
 def test_a_recording_that_changes_while_it_is_read_is_done_again(monkeypatch):
     monkeypatch.setattr(
-        diarize_run, "diarize", lambda path, **_: [] if write(path, story(1)) else None
+        "pycasp_apps.diarization.diarize", lambda path, **_: [] if write(path, story(1)) else None
     )
     run(DIARIZE)
     assert "Skipping" not in run(f"{DIARIZE} --resume").stderr

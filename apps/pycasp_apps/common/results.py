@@ -1,9 +1,12 @@
-"""Result files, which replace only what PyCASP wrote and nobody has changed since.
+"""Writing result files safely, and resuming a batch of them.
 
-Each folder of results has a hidden ledger, with a line for each file that was written there. A line
-holds digests: of the file's name, of its content, of its recipe, which is all that it was made
-from, and since format 2 of the recording that it is about. The line is added before the file
-appears, so a kill leaves no result without one.
+A result replaces only a file that PyCASP wrote and that nobody has changed since. To know which
+those are, each folder of results has a hidden ledger, with a line for each file that was written
+there. A line holds digests of the file's name, of its content, of its recipe (all that it was made
+from) and, since format 2, of the recording that it is about. The line is added before the file
+appears, so a run that is killed leaves no result without one.
+
+`Build` uses the recipes as make uses dates, to skip the recordings whose results are up to date.
 """
 
 import contextlib
@@ -18,20 +21,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import click
-
-from pycasp.io import content_digest, file_digest, is_hdfs, replacing, stamp
-from pycasp_apps.cli.batch import Input, cause
-from pycasp_apps.cli.common import encoded, tell
+import pycasp
+from pycasp.io import content_digest, file_digest, is_hdfs, replacing, stamp, stamps
+from pycasp_apps.common.batch import RefusalError, explain
+from pycasp_apps.common.files import Input
 
 LEDGER = ".pycasp-results"
+FAILURE_LIST = "failures.list"
 
 _TITLE = "# Format 2. Digests of the results here, by which PyCASP knows those that it may replace."
 _FILES_NAMED = 10
-
-
-FAILURE_LIST = "failures.list"
-
 _LIST_TITLE = "# Files on which pycasp failed. Give this list to --files-from to try them again.\n"
 
 
@@ -58,8 +57,8 @@ class Entry(NamedTuple):
     origin: Origin
 
 
-def origin_of(recording: Path | str) -> Origin:
-    """A path, or a URI in HDFS."""
+def _origin_of(recording: Path | str) -> Origin:
+    """The recording is a path, or a URI in HDFS."""
     is_on_disk = not is_hdfs(recording)
     path = Path(_identity(Path(recording)) if is_on_disk else recording)
     sound = content_digest(path, stamp(path)) if is_on_disk and path.is_file() else None
@@ -67,13 +66,13 @@ def origin_of(recording: Path | str) -> Origin:
 
 
 class Results:
-    """With `force`, they replace anything."""
+    """The result files of one command. With `force`, they replace anything."""
 
     def __init__(self, *, force: bool) -> None:
         self._force = force
         self._ledgers: dict[Path, defaultdict[str, list[Entry]]] = {}
         self._sources: dict[Path, Path | str | Origin] = {}
-        self._origin_of = functools.cache(origin_of)
+        self._origin_of = functools.cache(_origin_of)
 
     def claim(
         self, paths: Sequence[Path], recordings: Mapping[Path, Path | str | Origin] = {}
@@ -88,7 +87,7 @@ class Results:
             what = "what PyCASP did not write, or what has been changed since"
             named = [str(path) for path in edited or taken]
             more = f", and {len(named) - _FILES_NAMED} more" * (len(named) > _FILES_NAMED)
-            raise click.UsageError(
+            raise RefusalError(
                 "Nothing was done, since it would replace "
                 f"{what if edited else 'the results of another recording'}: "
                 f"{', '.join(named[:_FILES_NAMED])}{more}. Write somewhere else, or add --force."
@@ -97,29 +96,26 @@ class Results:
             folder.mkdir(parents=True, exist_ok=True)
 
     def origin_of_turns(self, file: Path) -> Origin:
-        """What PyCASP made them from, if it did. Otherwise the recording is taken to lie beside."""
+        """The recording that PyCASP made these turns from, or else the one that lies beside."""
         known = _known_origins(self._entries(file))
         return known[-1] if known else self._origin_of(file)._replace(path="-")
 
     def are_finished(self, paths: Sequence[Path], recipe: Callable[[], str | None]) -> bool:
-        """Whether this recipe made them all. One that was corrected afterwards still counts."""
+        """Whether this recipe made all these files. One that was corrected since still counts."""
         if not all(path.is_file() and self._entries(path) for path in paths):
             return False
-        wanted, corrected = recipe(), []
+        wanted = recipe()
         for path in paths:
-            entries, found = self._entries(path), file_digest(path)
-            if not any(entry.content == found for entry in entries) and not self._force:
-                corrected.append(path)
-                found = entries[-1].content
-            if not any(entry[:2] == (found, wanted) for entry in entries):
+            entries = self._entries(path)
+            is_corrected = not (self._force or self.is_ours(path))
+            content = entries[-1].content if is_corrected else file_digest(path)
+            if not any(entry[:2] == (content, wanted) for entry in entries):
                 return False
-        for path in corrected:
-            tell(f"Keeping {path}, which has been changed since it was written.")
         return True
 
     @contextlib.contextmanager
     def writing(self, path: Path, recipe: str | None = None) -> Iterator[BinaryIO]:
-        """The file is complete or untouched. It may have been edited since it was claimed."""
+        """The file ends up complete or untouched. An edit since it was claimed is kept."""
         is_plain = path.is_file() or not path.exists()  # Not a device or a pipe.
         with replacing(path) as file:
             yield file
@@ -135,7 +131,7 @@ class Results:
             file.write(encoded(text))
 
     def remove(self, path: Path) -> None:
-        """Only if it is an earlier result."""
+        """Delete the file, but only if it is an unchanged result."""
         if self.is_ours(path):
             path.unlink()
 
@@ -147,6 +143,7 @@ class Results:
                     yield path, entry.recipe
 
     def is_ours(self, path: Path) -> bool:
+        """Whether PyCASP wrote the file, and nobody has changed it since."""
         return bool(self._matching(path))
 
     def _may_replace(self, path: Path) -> bool:
@@ -167,7 +164,7 @@ class Results:
         return [entry for entry in entries if entry.content == found]
 
     def _entries(self, path: Path) -> list[Entry]:
-        """The oldest first."""
+        """The ledger's entries for a file, the oldest first."""
         folder, name = _place(path)
         if folder not in self._ledgers:
             ledger = self._ledgers[folder] = defaultdict[str, list[Entry]](list)
@@ -187,6 +184,117 @@ class Results:
             entries.append(entry)
 
 
+class Rule(NamedTuple):
+    """How one recording's results are made."""
+
+    outputs: Sequence[Path]
+    sources: Sequence[Path | str]
+    """The files whose content they depend on. With none, they can never be resumed."""
+    details: object
+    """Any other values that they depend on."""
+
+
+class Build:
+    """The results of a batch of recordings. A recording that has no rule is bound to fail.
+
+    Every result also depends on the `shared` files, and on what `method` gives: the function that
+    does the work, with its options and its models. `tell` is given each message for the user.
+    """
+
+    def __init__(
+        self,
+        results: Results,
+        rules: Mapping[Input, Rule | None],
+        shared: Sequence[Path],
+        method: Callable[[], object],
+        tell: Callable[[str], None],
+    ) -> None:
+        self._results, self._inputs, self._shared = results, list(rules), shared
+        self._rules = {file: rule for file, rule in rules.items() if rule}
+        self._method, self._tell = method, tell
+        # Stamped before any work, so that a result is never put down to a file's later content.
+        read = [*shared, *(source for rule in self._rules.values() for source in rule.sources)]
+        self._stamps = dict(zip(read, stamps(read), strict=True))
+
+    def unfinished(self) -> list[Input]:
+        """The recordings whose results are missing, or were made from something else."""
+        files = [file for file in self._inputs if not self._is_finished(file)]
+        if n_skipped := len(self._inputs) - len(files):
+            self._tell(f"Skipping {n_skipped} of {len(self._inputs)} files, which are finished.")
+        return files
+
+    def claim(
+        self,
+        files: Iterable[Input],
+        read: Iterable[Path],
+        files_from: Path | None,
+        failure_list: Path | None,
+    ) -> None:
+        """Make the folders for these recordings' results, unless a result would lose anything.
+
+        No result may replace a recording or a file that is `read`. The list of inputs may give way
+        to this run's failures only if it is the last run's list of them.
+        """
+        kept = [*read, *(file.path for file in self._inputs)]
+        if files_from and not (
+            failure_list
+            and files_from.resolve() == failure_list.resolve()
+            and self._results.is_ours(files_from)
+        ):
+            kept.append(files_from)
+        written = [(str(file.path), path) for file in self._inputs for path in self._outputs(file)]
+        check_places(written + ([("the failures", failure_list)] if failure_list else []), kept)
+        wanted = {path: file.source for file in files for path in self._outputs(file)}
+        self._results.claim([*wanted, *filter(None, [failure_list])], wanted)
+
+    def recipe(self, file: Input) -> str | None:
+        """A digest of all that a recording's results depend on, or None if a part is unknown."""
+        if not (rule := self._rules[file]).sources:
+            return None
+        parts = [self._shared_recipe, *map(self._content, rule.sources)]
+        return pycasp.fingerprint(parts, rule.details) if all(parts) else None
+
+    def list_failures(self, path: Path, errors: Mapping[Path | str, Exception]) -> None:
+        """Write a list that --files-from takes. With no failures, remove any earlier list."""
+        if not (failed := [file for file in self._inputs if file.source in errors]):
+            self._results.remove(path)
+            return
+        entries = []
+        for file in failed:
+            line = _marked(file)
+            if "\n" in line or "\r" in line:  # It would be read as two other files.
+                line = f"# {line!r}"
+            entries.append(f"\n# {' '.join(explain(errors[file.source]).split())}\n{line}\n")
+        self._results.write(path, _LIST_TITLE + "".join(entries))
+        self._tell(f"{len(failed)} of {len(self._inputs)} files failed. They are listed in {path}.")
+
+    def _is_finished(self, file: Input) -> bool:
+        paths, recipe = self._outputs(file), functools.partial(self.recipe, file)
+        if not (paths and self._results.are_finished(paths, recipe)):
+            return False
+        for path in paths:
+            if not self._results.is_ours(path):
+                self._tell(f"Keeping {path}, which has been changed since it was written.")
+        return True
+
+    def _outputs(self, file: Input) -> Sequence[Path]:
+        return self._rules[file].outputs if file in self._rules else []
+
+    @functools.cached_property
+    def _shared_recipe(self) -> str | None:
+        """The fingerprint of a function covers PyCASP's own code too."""
+        contents = list(map(self._content, self._shared))
+        return pycasp.fingerprint(contents, self._method()) if all(contents) else None
+
+    def _content(self, source: Path | str) -> str | None:
+        return content_digest(source, self._stamps[source])
+
+
+def encoded(text: str) -> bytes:
+    """A file name's bytes that are not UTF-8 become \\udcXX, which JSON reads back as they were."""
+    return text.encode(errors="backslashreplace")
+
+
 def check_places(outputs: Iterable[tuple[object, Path]], inputs: Iterable[Path]) -> None:
     """Refuse (source, destination) pairs that would overwrite an input or each other."""
     protected = {_identity(path): path for path in inputs}
@@ -194,20 +302,20 @@ def check_places(outputs: Iterable[tuple[object, Path]], inputs: Iterable[Path])
     for source, destination in outputs:
         identity = _identity(destination)
         if identity in protected:
-            raise click.UsageError(
+            raise RefusalError(
                 f"The result for {source} would overwrite the input {protected[identity]}. "
                 "Write it somewhere else."
             )
         if identity in sources:
-            raise click.UsageError(
+            raise RefusalError(
                 f"{sources[identity]} and {source} would both be written to {destination}. "
                 "Rename one, or give the folder that holds both, whose subfolders are mirrored."
             )
         if destination.is_dir():
-            raise click.UsageError(f"{destination} is a folder, and a result needs that name.")
+            raise RefusalError(f"{destination} is a folder, and a result needs that name.")
         nearest = next(folder for folder in destination.parents if folder.exists())
         if not nearest.is_dir():
-            raise click.UsageError(f"Results need a folder, but {nearest} is a file.")
+            raise RefusalError(f"Results need a folder, but {nearest} is a file.")
         sources[identity] = source
 
 
@@ -233,29 +341,7 @@ def _identity(path: Path) -> str:
     return real
 
 
-def write_failures(
-    results: Results, path: Path, files: Sequence[Input], errors: Mapping[Path | str, Exception]
-) -> None:
-    """As a list that --files-from takes. With no failures, remove any earlier list."""
-    if not (failed := [file for file in files if file.source in errors]):
-        results.remove(path)
-        return
-    entries = []
-    for file in failed:
-        line = _marked(file)
-        if "\n" in line or "\r" in line:  # It would be read as two other files.
-            line = f"# {line!r}"
-        entries.append(f"\n# {' '.join(cause(errors[file.source]).split())}\n{line}\n")
-    results.write(path, _LIST_TITLE + "".join(entries))
-    tell(f"{len(failed)} of {len(files)} files failed. They are listed in {path}.")
-
-
-def is_earlier_list(results: Results, given: Path, path: Path | None) -> bool:
-    """Whether a list of inputs is the last run's failures, which may give way to this run's."""
-    return path is not None and given.resolve() == path.resolve() and results.is_ours(given)
-
-
 def _marked(file: Input) -> str:
-    """With "/./" before the part that -o mirrors, so that its result goes to the same place."""
+    """Its path, with "/./" before the part that -o mirrors, so its result goes where it would."""
     whole, relative = file.uri or file.path.absolute().as_posix(), file.relative.as_posix()
     return f"{whole.removesuffix(relative)}./{relative}" if "/" in relative else whole
