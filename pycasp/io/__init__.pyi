@@ -1,6 +1,6 @@
 # The public names. `__init__.py` reads this file, and imports each when it is first used.
 from .audio import (
-    rereadable as rereadable,
+    as_seekable as as_seekable,
     resample as resample,
     resample_stream as resample_stream,
     sound_tracks as sound_tracks,
@@ -12,51 +12,51 @@ from .channels import mix_down as mix_down
 from .containers import NoSoundError as NoSoundError, open_container as open_container
 from .files import (
     File as File,
-    Stamp as Stamp,
+    FileStamp as FileStamp,
+    atomic_write as atomic_write,
     content_digest as content_digest,
+    display_name as display_name,
     file_digest as file_digest,
     file_sha256 as file_sha256,
-    is_file as is_file,
-    name_of as name_of,
+    file_stamp as file_stamp,
+    file_stamps as file_stamps,
+    is_path_or_file as is_path_or_file,
     read_whole as read_whole,
-    replacing as replacing,
-    stamp as stamp,
-    stamps as stamps,
 )
 from .hdfs import hdfs_files as hdfs_files, is_hdfs as is_hdfs
 from .rewriting import Layout as Layout, NoPlaceError as NoPlaceError
 from .rttm import (
-    Recordings as Recordings,
-    one_word as one_word,
-    seconds_in as seconds_in,
-    speaker_ids as speaker_ids,
+    TurnsByRecording as TurnsByRecording,
+    parse_times as parse_times,
+    rttm_id as rttm_id,
+    rttm_ids as rttm_ids,
 )
 from .text import (
-    Listed as Listed,
-    csv_table as csv_table,
+    PathListRow as PathListRow,
     decode_text as decode_text,
-    excerpt as excerpt,
-    has_header as has_header,
-    json_array as json_array,
-    json_line as json_line,
-    locate as locate,
-    named_columns as named_columns,
+    format_csv as format_csv,
+    format_json as format_json,
+    has_columns as has_columns,
+    parse_table as parse_table,
     printable as printable,
-    read_list as read_list,
+    quoted_excerpt as quoted_excerpt,
+    read_path_list as read_path_list,
     read_text as read_text,
+    resolve_listed_path as resolve_listed_path,
 )
-from .timing import Clock as Clock, watched_clock as watched_clock
+from .timing import MediaClock as MediaClock, watch_media_clock as watch_media_clock
 from .turns import (
-    FOR_ONE_RECORDING as FOR_ONE_RECORDING,
-    TURN_ENDINGS as TURN_ENDINGS,
+    SINGLE_RECORDING_FORMATS as SINGLE_RECORDING_FORMATS,
+    TURN_SUFFIXES as TURN_SUFFIXES,
     checked_turn as checked_turn,
-    format_named_by as format_named_by,
     format_of as format_of,
     format_turns as format_turns,
-    holds_turns as holds_turns,
-    holds_words as holds_words,
-    json_rows as json_rows,
+    looks_like_turns as looks_like_turns,
+    looks_like_turns_with_words as looks_like_turns_with_words,
     media_in as media_in,
     parse_turns as parse_turns,
+    read_recording_paths as read_recording_paths,
     read_regions as read_regions,
+    turn_format_for_path as turn_format_for_path,
+    turns_as_dicts as turns_as_dicts,
 )

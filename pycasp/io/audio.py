@@ -30,7 +30,7 @@ from pycasp.io.containers import (
     open_container,
     original_tracks,
 )
-from pycasp.io.files import File, name_of, reading
+from pycasp.io.files import File, display_name, reading
 from pycasp.io.timing import synchronised
 
 # JOINED from audio.py:
@@ -79,7 +79,7 @@ def stream_blocks(
 
     `warn` is told of any damage, in place of a warning.
     """
-    name = name_of(path)
+    name = display_name(path)
     faults: dict[str, None] = {}  # An ordered set.
     seconds = 0.0
     with _open(path) as file, _watched(file, progress) as show:
@@ -104,14 +104,14 @@ def sound_tracks(path: File) -> list[int]:
 
 
 @contextlib.contextmanager
-def rereadable(source: File) -> Iterator[File]:
+def as_seekable(source: File) -> Iterator[File]:
     """The file itself or, for a pipe, a copy of the same name."""
     is_path = isinstance(source, str | os.PathLike)
-    if os.path.isfile(name_of(source)) if is_path else getattr(source, "seekable", bool)():  # noqa: PTH113
+    if os.path.isfile(display_name(source)) if is_path else getattr(source, "seekable", bool)():  # noqa: PTH113
         yield source
         return
     with _open(source) as copy:
-        copy.name = name_of(source)  # type: ignore[misc]
+        copy.name = display_name(source)  # type: ignore[misc]
         yield copy
 
 
@@ -128,7 +128,7 @@ def _open(source: File) -> Iterator[IO[bytes]]:
             yield file
             return
         if isinstance(file.read(0), str):
-            raise ValueError(f"{name_of(source)} is open as text. Open it with mode='rb'.")
+            raise ValueError(f"{display_name(source)} is open as text. Open it with mode='rb'.")
         with tempfile.TemporaryFile(buffering=0) as copy:
             shutil.copyfileobj(file, copy)
             copy.seek(0)

@@ -20,7 +20,7 @@ from numpy.lib import format as npy_format
 from numpy.typing import DTypeLike, NDArray
 
 from pycasp.errors import FormatError
-from pycasp.io.text import decode_text, excerpt, filled_lines, read_text
+from pycasp.io.text import decode_text, filled_lines, quoted_excerpt, read_text
 
 # JOINED from utterances.py:
 # What every kind of feature file is read as.
@@ -468,7 +468,7 @@ def _parse(text: str, where: str) -> re.Match[str]:
             "first, as with copy-feats scp:feats.scp ark:feats.ark."
         )
     if len(text) > _MAX_LINE or not (line := _LINE.fullmatch(text)):
-        raise ValueError(f"{where} expected `key archive:offset`, not {excerpt(text)}.")
+        raise ValueError(f"{where} expected `key archive:offset`, not {quoted_excerpt(text)}.")
     return line
 
 

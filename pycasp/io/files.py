@@ -24,13 +24,13 @@ File = str | os.PathLike[str] | IO[Any]
 """A path, or an object with `read`. One that can seek is read from its start."""
 
 
-def is_file(source: object) -> TypeGuard[File]:
+def is_path_or_file(source: object) -> TypeGuard[File]:
     return isinstance(source, str | os.PathLike) or (
         hasattr(source, "read") and not hasattr(source, "shape")  # Arrays on a device have both.
     )
 
 
-def name_of(file: File) -> str:
+def display_name(file: File) -> str:
     """For messages."""
     name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
     return os.fspath(name) if isinstance(name, str | os.PathLike) else f"<{type(file).__name__}>"
@@ -46,7 +46,7 @@ def reading(file: File) -> Iterator[IO[Any]]:
         hint = " Wrap a file's content in io.BytesIO." * isinstance(file, bytes | bytearray)
         raise ValueError(f"Expected a path or a file object, not {type(file).__name__}.{hint}")
     elif getattr(file, "closed", False):
-        raise ValueError(f"{name_of(file)} has been closed. Give its path, or keep it open.")
+        raise ValueError(f"{display_name(file)} has been closed. Give its path, or keep it open.")
     elif getattr(file, "seekable", bool)():
         position = file.tell()
         try:
@@ -66,7 +66,7 @@ def read_whole(file: File) -> bytes | str:
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Open a file beside `path`, which takes its place if the block ends well."""
     target = Path(path)
     if target.exists() and not target.is_file():  # A device or a pipe must not be replaced.
@@ -102,25 +102,25 @@ _MAX_FILES_IN_FOLDER = 100_000
 _CLOCK_TICK_NS = 2_000_000_000  # Some file systems give two changes this close the same time.
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     size: int
     modified_ns: int
 
 
-def stamps(
+def file_stamps(
     sources: Iterable[Path | str], hadoop: Sequence[str] | None = None
-) -> list[Stamp | None]:
+) -> list[FileStamp | None]:
     """None stands for what is neither a file nor a folder, on a disk or in HDFS."""
     sources = list(sources)
     remote = hdfs.sizes_and_times([str(each) for each in sources if hdfs.is_hdfs(each)], hadoop)
-    return [Stamp(*remote[each]) if each in remote else stamp(each) for each in sources]
+    return [FileStamp(*remote[each]) if each in remote else file_stamp(each) for each in sources]
 
 
-def stamp(path: Path | str) -> Stamp | None:
+def file_stamp(path: Path | str) -> FileStamp | None:
     with contextlib.suppress(OSError, ValueError):
         status = os.stat(path)  # noqa: PTH116 (Path would take "" for the working folder.)
         if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
-            return Stamp(status.st_size, status.st_mtime_ns)
+            return FileStamp(status.st_size, status.st_mtime_ns)
     return None
 
 
@@ -166,7 +166,7 @@ def _sha256(file: IO[bytes], began_ns: int, read: Callable[[], bytes]) -> str:
     return found
 
 
-def content_digest(source: Path | str, earlier: Stamp | None) -> str | None:
+def content_digest(source: Path | str, earlier: FileStamp | None) -> str | None:
     """A digest of what was there when it had that stamp, or None if that cannot be known now.
 
     A folder, or a file in HDFS, goes by stamps alone.
@@ -177,13 +177,13 @@ def content_digest(source: Path | str, earlier: Stamp | None) -> str | None:
         found = _of_folder(Path(source)) if Path(source).is_dir() else file_digest(source)
     except OSError:
         return None
-    return found if stamp(source) == earlier else None
+    return found if file_stamp(source) == earlier else None
 
 
 def _of_folder(folder: Path) -> str | None:
     below = (Path(place, name) for place, _, names in os.walk(folder) for name in names)
     files = sorted(itertools.islice(below, _MAX_FILES_IN_FOLDER))
-    listing = [(file.relative_to(folder).as_posix(), stamp(file)) for file in files]
+    listing = [(file.relative_to(folder).as_posix(), file_stamp(file)) for file in files]
     return (
         xxhash.xxh3_128_hexdigest(ascii(listing).encode())
         if len(files) < _MAX_FILES_IN_FOLDER

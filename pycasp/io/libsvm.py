@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.io.files import File, name_of, read_whole, replacing
-from pycasp.io.text import below_heading, decode_text, excerpt, filled_lines, split
+from pycasp.io.files import File, atomic_write, display_name, read_whole
+from pycasp.io.text import below_heading, decode_text, filled_lines, quoted_excerpt, split
 
 _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
     b"\x1f\x8b": gzip.decompress,
@@ -56,7 +56,7 @@ def read_libsvm(
         values.extend(row_values)
         starts.append(len(values))
     if not labels:
-        raise ValueError(f"{name_of(path)} has no rows.")
+        raise ValueError(f"{display_name(path)} has no rows.")
 
     y, columns = np.array(labels), np.array(indices) - first
     y = y.astype(np.int64) if (y == y.round()).all() and abs(y).max() < 2**53 else y
@@ -67,7 +67,7 @@ def read_libsvm(
         return csr_array((np.array(values), columns, np.array(starts)), shape).sorted_indices(), y
     if math.prod(shape) * 8 > max(_MAX_DENSE_BYTES, 32 * len(values)):
         raise ValueError(
-            f"{name_of(path)} has {shape[0]:,} rows of {shape[1]:,} features, mostly zeros, "
+            f"{display_name(path)} has {shape[0]:,} rows of {shape[1]:,} features, mostly zeros, "
             f"which would fill {math.prod(shape) * 8e-9:,.0f} GB. Pass sparse=True."
         )
     x = np.zeros(shape)
@@ -86,7 +86,7 @@ def write_model(
     """The header's lines that have values, and then each row's coefficients and CSR entries."""
     if columns.max(initial=0) >= 2**31 - 1:
         raise ValueError("LIBSVM's indices end at 2**31 - 1, and this model has more features.")
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         for key, fields in header.items():
             if fields:
                 file.write(f"{key} {' '.join(map(str, fields))}\n".encode())
@@ -99,7 +99,7 @@ def write_model(
 
 def _lines(file: File) -> Iterator[tuple[str, str]]:
     """The place of each row, and its cells with a space between them."""
-    name = name_of(file)
+    name = display_name(file)
     lines = (line for line in filled_lines(_text(file), name) if not line.is_commented)
     rows = (line._replace(text=line.text.partition("#")[0]) for line in lines)
     for row in below_heading(rows, lambda text: bool(_LIKE_A_ROW.search(text))):
@@ -108,7 +108,7 @@ def _lines(file: File) -> Iterator[tuple[str, str]]:
 
 
 def _text(file: File) -> str:
-    content, name = read_whole(file), name_of(file)
+    content, name = read_whole(file), display_name(file)
     if isinstance(content, str):
         return content
     for magic, decompress in _DECOMPRESSORS.items():
@@ -128,10 +128,12 @@ def _parse(where: str, line: str) -> tuple[float, list[int], list[float]]:
         if not re.fullmatch(_NUMBER, label):
             raise ValueError(
                 f"{where}: expected one number as the label, as in `1 3:0.5 7:1`, but found "
-                f"{excerpt(label)}. Start a line that is not a row with #."
+                f"{quoted_excerpt(label)}. Start a line that is not a row with #."
             )
         bad = next((entry for entry in entries if not re.fullmatch(_ENTRY, entry)), line)
-        raise ValueError(f"{where}: expected index:value, such as 3:0.5, but found {excerpt(bad)}.")
+        raise ValueError(
+            f"{where}: expected index:value, such as 3:0.5, but found {quoted_excerpt(bad)}."
+        )
     fields = line.replace(":", " ").split()
     numbers = list(map(float, fields[::2]))
     if math.inf in numbers or -math.inf in numbers:

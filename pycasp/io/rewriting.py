@@ -22,8 +22,8 @@ from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
-from pycasp.io.rttm import Recordings, Turn
-from pycasp.io.text import csv_table, json_array, json_line
+from pycasp.io.rttm import Turn, TurnsByRecording
+from pycasp.io.text import format_csv, format_json, json_line
 from pycasp.io.turns import (
     FILE_COLUMNS,
     checked_turn,
@@ -51,7 +51,7 @@ class Layout(ABC):
     """Where one recording's turns lie in a text."""
 
     @staticmethod
-    def of(text: str, path: Path, recordings: Recordings, id: str) -> "Layout":
+    def of(text: str, path: Path, recordings: TurnsByRecording, id: str) -> "Layout":
         kinds = {"rttm": _RTTM, "csv": _CSV, "json": _JSON, "audacity": _Labels}
         kind: Any = (kinds | {"textgrid": _TextGrid, "eaf": _EAF})[format_of(text)]
         try:
@@ -60,7 +60,7 @@ class Layout(ABC):
             raise NoPlaceError from error
         return layout
 
-    def __init__(self, recordings: Recordings, id: str) -> None:
+    def __init__(self, recordings: TurnsByRecording, id: str) -> None:
         self._exact = recordings.get(id, [])
         self._turns = [checked_turn(*turn) for turn in self._exact]
 
@@ -154,7 +154,7 @@ class _Row:
 class _Table(Layout):
     BLANK: str | None = ""
 
-    def __init__(self, text: str, path: Path, recordings: Recordings, id: str) -> None:
+    def __init__(self, text: str, path: Path, recordings: TurnsByRecording, id: str) -> None:
         super().__init__(recordings, id)
         self._id, self._text = id, text
         self._newline = next(iter(re.findall(r"\r*\n|\r", text[:10000])), "\n")
@@ -180,7 +180,7 @@ class _Table(Layout):
     @abstractmethod
     def _line(self, row: _Row) -> str: ...
 
-    def _rows_of(self, recordings: Recordings) -> list[_Row]:
+    def _rows_of(self, recordings: TurnsByRecording) -> list[_Row]:
         """Recordings are read in the order of their first rows, whichever column names them."""
         sizes = [len(turns) for turns in recordings.values()]
         for columns in [(), *zip(_OF_A_RECORDING), _OF_A_RECORDING]:
@@ -295,7 +295,7 @@ class _CSV(_Table):
             yield _Row(dict(zip(keys, padded, strict=False)), source) if is_turn else source
 
     def _name(self, row: _Row, speaker: str) -> None:
-        (row.cells["speaker"],) = next(csv.reader([csv_table([[speaker]]).lstrip("\ufeff")]))
+        (row.cells["speaker"],) = next(csv.reader([format_csv([[speaker]]).lstrip("\ufeff")]))
 
     def _line(self, row: _Row) -> str:
         csv.writer(text := io.StringIO(), delimiter=self._separator).writerow(row.cells.values())
@@ -325,7 +325,7 @@ class _JSON(_Table):
     def _joined(self, parts: Iterable[_Row | str]) -> str:
         rows = [part for part in parts if isinstance(part, _Row)]
         if self._text.lstrip().startswith("["):
-            return json_array(list(map(self._object, rows)))
+            return format_json(list(map(self._object, rows)))
         return "".join(map(self._line, rows))
 
 
@@ -355,7 +355,7 @@ class _RTTM(_Table):
     BLANK = "<NA>"
     COLUMNS = "type", "id", "channel", "start", "duration", "spelling", "kind", "speaker"
 
-    def __init__(self, text: str, path: Path, recordings: Recordings, id: str) -> None:
+    def __init__(self, text: str, path: Path, recordings: TurnsByRecording, id: str) -> None:
         super().__init__(text, path, recordings, id)
         for row, turn in zip(self._own, self._turns, strict=True):
             if " " in turn.speaker:  # Other programs write such a name as several cells.
@@ -434,7 +434,7 @@ class _Tier:
 
 
 class _Tiered(Layout):
-    def __init__(self, tiers: list[_Tier], recordings: Recordings, id: str) -> None:
+    def __init__(self, tiers: list[_Tier], recordings: TurnsByRecording, id: str) -> None:
         super().__init__(recordings, id)
         self._tiers = tiers
         at = defaultdict(list)
@@ -510,7 +510,7 @@ class _Tiered(Layout):
 
 
 class _TextGrid(_Tiered):
-    def __init__(self, text: str, path: Path, recordings: Recordings, id: str) -> None:
+    def __init__(self, text: str, path: Path, recordings: TurnsByRecording, id: str) -> None:
         data = textgrid_data(text)
 
         def take(count: int) -> list[Any]:
@@ -574,7 +574,7 @@ class _TextGrid(_Tiered):
 class _EAF(_Tiered):
     SLOTS = "TIME_SLOT_REF1", "TIME_SLOT_REF2"
 
-    def __init__(self, text: str, path: Path, recordings: Recordings, id: str) -> None:
+    def __init__(self, text: str, path: Path, recordings: TurnsByRecording, id: str) -> None:
         start, end = text.index("<ANNOTATION_DOCUMENT"), text.rindex("</ANNOTATION_DOCUMENT")
         self._before = re.sub(
             r"""encoding=["'].*?["']""", 'encoding="UTF-8"', text[:start], count=1

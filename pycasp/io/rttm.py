@@ -8,8 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from pycasp.io.files import File, name_of, replacing
-from pycasp.io.text import Cells, Line, below_heading, excerpt, filled_lines, read_text, split
+from pycasp.io.files import File, atomic_write, display_name
+from pycasp.io.text import (
+    Cells,
+    Line,
+    below_heading,
+    filled_lines,
+    quoted_excerpt,
+    read_text,
+    split,
+)
 
 Regions = dict[str, list[tuple[float, float]]]
 
@@ -42,17 +50,17 @@ class _Row(NamedTuple):
     """Any that follows the name after a blank: a confidence, or the end of `Speaker 1`."""
 
 
-Recordings = dict[str, list[Turn]]
+TurnsByRecording = dict[str, list[Turn]]
 
 
-def read_rttm(path: File) -> Recordings:
+def read_rttm(path: File) -> TurnsByRecording:
     """The turns of each recording in an RTTM file, by the recording's id."""
-    return parse_rttm(read_text(path), name_of(path))
+    return parse_rttm(read_text(path), display_name(path))
 
 
 def read_uem(path: File) -> Regions:
     """The (start, end) regions of each recording in a UEM file, in seconds."""
-    return parse_uem(read_text(path), name_of(path))
+    return parse_uem(read_text(path), display_name(path))
 
 
 def has_rttm_lines(text: str) -> bool:
@@ -67,15 +75,15 @@ def is_uem(text: str) -> bool:
     return not lines or not all(re.match(r"[\d.,]+\t[\d.,]+(\t[^\t]*)?$|\\", x) for x in lines)
 
 
-def one_word(name: str) -> str:
+def rttm_id(name: str) -> str:
     return "".join(c if c.isprintable() and c not in " ;" else "_" for c in name) or "_"
 
 
-def speaker_ids(names: Iterable[str]) -> dict[str, str]:
+def rttm_ids(names: Iterable[str]) -> dict[str, str]:
     """One word for each name. A name that is already one word keeps it."""
     ids, taken = dict[str, str](), set[str]()
-    for name in sorted(set(names), key=lambda name: (name != one_word(name), name)):
-        word = one_word(name)
+    for name in sorted(set(names), key=lambda name: (name != rttm_id(name), name)):
+        word = rttm_id(name)
         while word in taken:
             word += "_"
         ids[name] = word
@@ -83,15 +91,15 @@ def speaker_ids(names: Iterable[str]) -> dict[str, str]:
     return ids
 
 
-def format_with_names(recordings: Recordings) -> str:
+def format_with_names(recordings: TurnsByRecording) -> str:
     """RTTM for any names. One that is not a plain word is spelled out in the sixth column.
 
     That column is for what was said, and other programs ignore it. Some refuse other kinds of line.
     """
     names = {turn.speaker for turns in recordings.values() for turn in turns}
-    words = {name: word.replace('"', "%22") for name, word in speaker_ids(names).items()}
+    words = {name: word.replace('"', "%22") for name, word in rttm_ids(names).items()}
     spellings = {word: quote(name, safe="") for name, word in words.items() if word != name}
-    ids = speaker_ids(recordings)
+    ids = rttm_ids(recordings)
     renamed = {ids[id]: [Turn(a, b, words[c]) for a, b, c in own] for id, own in recordings.items()}
     return _formatted(renamed, spellings)
 
@@ -122,7 +130,7 @@ def _formatted(recordings: Mapping[str, Iterable[Turn]], spellings: Mapping[str,
 def write_rttm(path: str | os.PathLike[str], recordings: Mapping[str, Iterable[Turn]]) -> None:
     """Write an RTTM file, which is complete or, on failure, unchanged."""
     text = format_rttm(recordings).encode()
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(text)
 
 
@@ -137,7 +145,7 @@ def _lines(text: str, name: str) -> list[Line]:
     return list(below_heading(lines, lambda text: _might_be_row(split(text, _might_be_row))))
 
 
-def parse_rttm(text: str, file: str) -> Recordings:
+def parse_rttm(text: str, file: str) -> TurnsByRecording:
     rows: dict[Line, _Row] = {}
     spelled: dict[tuple[str, str], str] = {}
     for line in _lines(text, file):
@@ -152,10 +160,10 @@ def parse_rttm(text: str, file: str) -> Recordings:
         elif cells[0].upper() not in _OTHER_TYPES and not line.is_commented:
             raise ValueError(
                 f"{line.where}: expected `SPEAKER id channel start duration <NA> <NA> name <NA> "
-                f"<NA>`, with no spaces in the id, but found {excerpt(line.text)}."
+                f"<NA>`, with no spaces in the id, but found {quoted_excerpt(line.text)}."
             )
     recordings = defaultdict(list)
-    times = seconds_in({line: row.times for line, row in rows.items()})
+    times = parse_times({line.where: row.times for line, row in rows.items()})
     for row, name, (start, duration) in zip(rows.values(), _names(rows), times, strict=True):
         speaker = spelled.get((row.recording, name), name)
         recordings[row.recording].append(Turn(start, round(start + duration, 9), speaker))
@@ -164,7 +172,7 @@ def parse_rttm(text: str, file: str) -> Recordings:
 
 def _spells(cell: str, word: str) -> bool:
     """Whether it is the whole of this name. If someone has typed another name, it no longer is."""
-    shortened = one_word(unquote(cell)).replace('"', "%22")
+    shortened = rttm_id(unquote(cell)).replace('"', "%22")
     return "%" in cell and word.rstrip("_") == shortened.rstrip("_")
 
 
@@ -175,10 +183,10 @@ def parse_uem(text: str, file: str) -> Regions:
         if len(cells) != 4:
             raise ValueError(
                 f"{line.where}: expected `id channel start end`, with no spaces in the id, but "
-                f"found {excerpt(line.text)}."
+                f"found {quoted_excerpt(line.text)}."
             )
     recordings = defaultdict(list)
-    times = seconds_in({line: cells[2:] for line, cells in rows.items()})
+    times = parse_times({line.where: cells[2:] for line, cells in rows.items()})
     for (line, cells), (start, end) in zip(rows.items(), times, strict=True):
         if end < start:
             raise ValueError(f"{line.where}: the region ends, at {end:g}, before it starts.")
@@ -218,18 +226,18 @@ def _names(rows: Mapping[Line, _Row]) -> list[str]:
     return [f"{row.name} {row.number}".rstrip() for row in rows.values()]
 
 
-def seconds_in(rows: Mapping[Line, Sequence[str]]) -> Iterator[list[float]]:
+def parse_times(rows: Mapping[str, Sequence[str]]) -> Iterator[list[float]]:
     """A comma is a decimal mark. In a file that has points too, it may mark thousands instead."""
     has_points = any("." in cell for cells in rows.values() for cell in cells)
-    for line, cells in rows.items():
+    for where, cells in rows.items():
         for cell in cells:
             if not 0 <= _seconds(cell) < math.inf:
                 raise ValueError(
-                    f"{line.where}: expected seconds, 0 or more, such as 12.5, but found {cell!r}."
+                    f"{where}: expected seconds, 0 or more, such as 12.5, but found {cell!r}."
                 )
             if has_points and "," in cell:
                 raise ValueError(
-                    f"{line.where}: {cell!r} has a comma, and other times have a point. Use one "
+                    f"{where}: {cell!r} has a comma, and other times have a point. Use one "
                     "decimal mark throughout, and none for thousands."
                 )
         yield list(map(_seconds, cells))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.io.files import replacing
+from pycasp.io.files import atomic_write
 
 
 def write(
@@ -21,7 +21,7 @@ def write(
     arrays: Mapping[str, Any],
 ) -> None:
     header = json.dumps({"kind": kind, "version": version, **facts})
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         np.savez(file, pycasp=np.array(header), **arrays)
 
 

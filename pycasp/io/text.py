@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pycasp.errors import warn
-from pycasp.io.files import File, name_of, read_whole
+from pycasp.io.files import File, display_name, read_whole
 from pycasp.io.hdfs import is_hdfs
 
 # JOINED from text.py:
@@ -47,7 +47,11 @@ _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 def read_text(file: File) -> str:
     content = read_whole(file)
-    return content if isinstance(content, str) else decode_text(content, name_of(file), warns=True)
+    return (
+        content
+        if isinstance(content, str)
+        else decode_text(content, display_name(file), warns=True)
+    )
 
 
 def decode_text(data: bytes, name: str, *, warns: bool = False) -> str:
@@ -81,7 +85,8 @@ def decode_text(data: bytes, name: str, *, warns: bool = False) -> str:
         word = max(words, key=max).decode("windows-1252")
         warn(
             f"{name} is not UTF-8, and has too little text to tell its encoding. It was read as "
-            f"Windows-1252, which gives {excerpt(word)}. If that is wrong, save {_HOW_TO_SET}"
+            f"Windows-1252, which gives {quoted_excerpt(word)}. If that is wrong, save "
+            f"{_HOW_TO_SET}"
         )
     return text
 
@@ -109,7 +114,7 @@ def _detected(words: bytes) -> str | None:
     return found["encoding"] if found["confidence"] >= _MIN_CONFIDENCE else None
 
 
-def excerpt(text: str) -> str:
+def quoted_excerpt(text: str) -> str:
     return repr(text if len(text) <= 100 else f"{text[:100]}...")
 
 
@@ -122,10 +127,12 @@ def json_line(row: Mapping[str, object]) -> str:
     return printable(json.dumps(row, ensure_ascii=False))
 
 
-def json_array(rows: Sequence[Mapping[str, object]]) -> str:
+def format_json(rows: Sequence[Mapping[str, object]], *, lines: bool = False) -> str:
     """An array with a row on each line."""
-    lines = ",\n".join(f"  {json_line(row)}" for row in rows)
-    return f"[\n{lines}\n]\n" if rows else "[]\n"
+    if lines:
+        return "".join(f"{json_line(row)}\n" for row in rows)
+    items = ",\n".join(f"  {json_line(row)}" for row in rows)
+    return f"[\n{items}\n]\n" if rows else "[]\n"
 
 
 # JOINED from tables.py:
@@ -196,9 +203,9 @@ def split(
     )
 
 
-def named_columns(
+def parse_table(
     text: str, name: str, required: Sequence[str], optional: Sequence[str] = ()
-) -> Iterator[tuple[Line, Cells]]:
+) -> dict[str, Cells]:
     """The cells of these columns in each row below the header, which is the line that names them.
 
     The columns may come in any order and letter case, among others. A missing one gives "".
@@ -207,7 +214,7 @@ def named_columns(
     line, separator, header = _header(lines, required)
     if twice := [column for column in wanted if header.count(column) > 1]:
         raise ValueError(f"{line.where}: two columns are called {twice[0]}. Rename one.")
-    below = lines[line.number :]
+    below, rows = lines[line.number :], {}
     reader = _reader((f"{each.text}\n" for each in below), separator)
     try:
         while reader.line_num < len(below):
@@ -221,19 +228,20 @@ def named_columns(
                 raise csv.Error("a quotation mark is not closed. Close it, or remove it")
             is_header = all(cells.get(column, "").casefold() == column for column in required)
             if "".join(row).strip() and not is_header:  # Tables that were joined have several.
-                yield line, picked
+                rows[line.where] = picked
     except csv.Error as error:
         raise ValueError(f"{line.where}: {error}.") from None
+    return rows
 
 
-def has_header(text: str, columns: Sequence[str]) -> bool:
-    """Whether `named_columns` would find these."""
+def has_columns(text: str, columns: Sequence[str]) -> bool:
+    """Whether `parse_table` would find these."""
     with contextlib.suppress(ValueError):
         return bool(_header(list(_lines(text, "")), columns))
     return False
 
 
-def csv_table(rows: Iterable[Iterable[object]]) -> str:
+def format_csv(rows: Iterable[Iterable[object]]) -> str:
     """For a spreadsheet, which is to run no text as a formula, and needs a mark to read UTF-8."""
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
         [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
@@ -243,7 +251,7 @@ def csv_table(rows: Iterable[Iterable[object]]) -> str:
 
 
 def as_typed(cell: str) -> str:
-    """Without the apostrophe that `csv_table` adds."""
+    """Without the apostrophe that `format_csv` adds."""
     return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
@@ -289,7 +297,7 @@ def _header(lines: Sequence[Line], required: Sequence[str]) -> tuple[Line, str, 
     first = next((line for line in lines if line.text.strip()), lines[0])
     raise ValueError(
         f"{first.where}: expected a header with the columns {' and '.join(required)}, here or "
-        f"further down, but found {excerpt(first.text)}."
+        f"further down, but found {quoted_excerpt(first.text)}."
     )
 
 
@@ -299,13 +307,14 @@ _COLUMN_NAME = re.compile(
 )
 
 
-class Listed(NamedTuple):
-    line: Line
+class PathListRow(NamedTuple):
+    where: str
+    text: str
     cells: Cells
     """They may be too few."""
 
 
-def read_list(file: File, *, before: int = 0, after: int = 0) -> list[Listed]:
+def read_path_list(file: File, *, before: int = 0, after: int = 0) -> list[PathListRow]:
     """The rows of a list of paths, which have so many other cells before and after them.
 
     Blank rows, comments and any heading are left out. What names a file that is there is a path,
@@ -319,7 +328,7 @@ def read_list(file: File, *, before: int = 0, after: int = 0) -> list[Listed]:
         return (
             is_complete(cells)
             and bool(cells[before])
-            and os.path.lexists(locate(file, cells[before]))
+            and os.path.lexists(resolve_listed_path(file, cells[before]))
         )
 
     def is_plain(cells: Cells) -> bool:
@@ -340,14 +349,14 @@ def read_list(file: File, *, before: int = 0, after: int = 0) -> list[Listed]:
 
     lines = (
         line
-        for line in filled_lines(read_text(file), name_of(file))
+        for line in filled_lines(read_text(file), display_name(file))
         if not line.is_commented or (not before and exists(cells_of(line.text)))
     )
     rows = below_heading(lines, might_be_row, names_columns)
-    return [Listed(line, cells_of(line.text)) for line in rows]
+    return [PathListRow(line.where, line.text, cells_of(line.text)) for line in rows]
 
 
-def locate(listing: File, written: str) -> str:
+def resolve_listed_path(listing: File, written: str) -> str:
     """The path that is written in a list, from the list's own folder.
 
     Windows writes backslashes, and a Mac splits accents from their letters, so those spellings are
@@ -357,7 +366,7 @@ def locate(listing: File, written: str) -> str:
         return written
     # A pipe, as from the shell's <(...), lies in no folder of the user's.
     is_on_disk = isinstance(listing, str | os.PathLike) and Path(listing).is_file()
-    folder = os.path.dirname(name_of(listing)) if is_on_disk else ""  # noqa: PTH120
+    folder = os.path.dirname(display_name(listing)) if is_on_disk else ""  # noqa: PTH120
     plain = written.replace("\\", "/")
     spellings = [written, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))]
     paths = [  # As an argument would be, even in an ASCII locale.

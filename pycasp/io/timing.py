@@ -38,7 +38,7 @@ class Frame(NamedTuple):
         return len(self.samples) / max(self.rate, 1)
 
 
-class Clock:
+class MediaClock:
     """How a file's times differ from a count of its decoded samples, by which Whisper goes."""
 
     def __init__(self) -> None:
@@ -68,13 +68,13 @@ class Clock:
         return decoded + self._shifts[n]
 
 
-_watching: ContextVar[Clock | None] = ContextVar("clock", default=None)
+_watching: ContextVar[MediaClock | None] = ContextVar("clock", default=None)
 
 
 @contextlib.contextmanager
-def watched_clock() -> Iterator[Clock]:
+def watch_media_clock() -> Iterator[MediaClock]:
     """The clock of the one recording that is read in this block, by whichever component."""
-    token = _watching.set(clock := Clock())
+    token = _watching.set(clock := MediaClock())
     try:
         yield clock
     finally:
@@ -83,7 +83,7 @@ def watched_clock() -> Iterator[Clock]:
 
 def synchronised(frames: Iterable[Frame], name: str, faults: dict[str, None]) -> Iterator[Block]:
     """Silence fills a late start and gaps. Drift is taken up where the sound is quietest."""
-    clock = Clock() if (watched := _watching.get()) is None else watched
+    clock = MediaClock() if (watched := _watching.get()) is None else watched
     source, ahead = iter(frames), deque[Frame]()
     zero = seconds = filled = cut = 0.0
     while ahead or _pull(source, ahead):
@@ -156,7 +156,7 @@ def _follows(first: Frame, second: Frame) -> bool:
     return abs(second.time - first.time - first.seconds) <= _TOLERANCE_SECONDS
 
 
-def _stretched(frame: Frame, seconds: float, start: float, clock: Clock) -> Frame:
+def _stretched(frame: Frame, seconds: float, start: float, clock: MediaClock) -> Frame:
     """With its quietest stretch of this length played twice or, if that is negative, left out."""
     samples = frame.samples
     if not (length := min(round(abs(seconds) * frame.rate), len(samples) // 2)):

@@ -16,18 +16,18 @@ from xml.etree import ElementTree
 
 from pycasp.errors import warn
 from pycasp.io import rttm
-from pycasp.io.files import File, name_of, replacing
-from pycasp.io.rttm import Recordings, Regions, Turn, is_number, one_word, seconds_in
+from pycasp.io.files import File, atomic_write, display_name
+from pycasp.io.rttm import Regions, Turn, TurnsByRecording, is_number, parse_times, rttm_id
 from pycasp.io.text import (
     Cells,
     as_typed,
     below_heading,
-    csv_table,
-    excerpt,
     filled_lines,
-    has_header,
-    json_array,
-    named_columns,
+    format_csv,
+    format_json,
+    has_columns,
+    parse_table,
+    quoted_excerpt,
     read_text,
     split,
 )
@@ -220,7 +220,7 @@ def _sounding(name: str, intervals: list[Turn]) -> list[Turn]:
 # JOINED from turns.py:
 # Turns in every format that PyCASP reads and writes. The content tells which a file is in.
 
-TURN_ENDINGS = {
+TURN_SUFFIXES = {
     "rttm": ".rttm",
     "json": ".json",
     "csv": ".csv",
@@ -228,7 +228,7 @@ TURN_ENDINGS = {
     "textgrid": ".TextGrid",
     "eaf": ".eaf",
 }
-FOR_ONE_RECORDING = ("audacity", "textgrid", "eaf")
+SINGLE_RECORDING_FORMATS = ("audacity", "textgrid", "eaf")
 FILE_COLUMNS = "path", "file", "filename", "file name", "file_name", "recording"
 
 _START = 8000  # The characters that show a file's format.
@@ -245,12 +245,12 @@ class _Row(NamedTuple):
     turn: Turn
 
 
-def read_turns(path: File) -> Recordings:
+def read_turns(path: File) -> TurnsByRecording:
     """The turns of each recording in an RTTM, JSON, CSV, Audacity, TextGrid or ELAN file.
 
     A format that has no ids gives one recording, which is named after the file.
     """
-    return parse_turns(read_text(path), name_of(path))
+    return parse_turns(read_text(path), display_name(path))
 
 
 def write_turns(
@@ -260,14 +260,14 @@ def write_turns(
     format: str | None = None,
 ) -> None:
     """In the format that the path's ending names. On failure, any old file is unchanged."""
-    text = format_turns(recordings, format or format_named_by(path)).encode()
-    with replacing(path) as file:
+    text = format_turns(recordings, format or turn_format_for_path(path)).encode()
+    with atomic_write(path) as file:
         file.write(text)
 
 
 def read_regions(path: File) -> Regions:
     """Those of a UEM file, or the turns of any other without their speakers."""
-    text, name = read_text(path), name_of(path)
+    text, name = read_text(path), display_name(path)
     is_rows = format_of(text) in ("rttm", "audacity")
     if is_rows and rttm.is_uem(text):
         return rttm.parse_uem(text, name)
@@ -278,14 +278,14 @@ def read_regions(path: File) -> Regions:
     return {id: [turn[:2] for turn in turns] for id, turns in recordings.items()}
 
 
-def parse_turns(text: str, name: str) -> Recordings:
+def parse_turns(text: str, name: str) -> TurnsByRecording:
     try:
         return _unified(_READERS[format := format_of(text)](text, name), name)
     except ValueError as error:
         if format != "rttm" or "SPEAKER" in text.upper():
             raise
         raise ValueError(
-            f"{name} holds no turns in any format that PyCASP reads: {', '.join(TURN_ENDINGS)}. "
+            f"{name} holds no turns in any format that PyCASP reads: {', '.join(TURN_SUFFIXES)}. "
             "A table needs a header with the columns start, end and speaker."
         ) from error
 
@@ -300,8 +300,8 @@ def format_turns(
 
     ELAN also links its recording from the `folder` in which the text will be saved.
     """
-    if format not in TURN_ENDINGS:
-        raise ValueError(f"format must be one of {', '.join(TURN_ENDINGS)}, not {format!r}.")
+    if format not in TURN_SUFFIXES:
+        raise ValueError(f"format must be one of {', '.join(TURN_SUFFIXES)}, not {format!r}.")
     checked = {str(id): [checked_turn(*t) for t in turns] for id, turns in recordings.items()}
     if format == "rttm":
         return rttm.format_with_names(checked)
@@ -309,11 +309,11 @@ def format_turns(
     # Ids that could be taken for the rows' numbers are given again, as names of files.
     again = ["file"] * _are_distinct_numbers(rows)
     if format == "json":
-        found = [row for id in checked for row in json_rows(id, checked[id], media.get(id))]
-        return json_array([row | dict.fromkeys(again, row["id"]) for row in found])
+        found = [row for id in checked for row in turns_as_dicts(id, checked[id], media.get(id))]
+        return format_json([row | dict.fromkeys(again, row["id"]) for row in found])
     if format == "csv":
         cells = [(row.id, *row.turn, *[row.id] * len(again)) for row in rows]
-        return csv_table([("id", *Turn._fields, *again), *cells])
+        return format_csv([("id", *Turn._fields, *again), *cells])
     if len(checked) > 1:
         raise ValueError(
             f"The {format} format holds one recording, and there are {len(checked)}. Write a file "
@@ -338,12 +338,12 @@ def format_of(text: str) -> str:
     rows = [line.text for line in filled_lines(start, "") if not line.is_commented]
     if any(map(rttm.is_turn, rows)):
         return "rttm"
-    if has_header(start, ["start", "speaker"]):
+    if has_columns(start, ["start", "speaker"]):
         return "csv"
     return "audacity" if any(_is_label(_label_cells(row)) for row in rows) else "rttm"
 
 
-def holds_turns(text: str) -> bool:
+def looks_like_turns(text: str) -> bool:
     """Whether it begins as a file of turns does, and not as a transcript, a table or a note."""
     if (format := format_of(text)) == "json":
         keys = _first_keys(text)
@@ -351,12 +351,12 @@ def holds_turns(text: str) -> bool:
     return format != "rttm" or any(map(rttm.is_turn, text[:_START].splitlines()))
 
 
-def holds_words(text: str) -> bool:
+def looks_like_turns_with_words(text: str) -> bool:
     """Whether it can be read as turns, but has what was said too, as a transcript does."""
     if (format := format_of(text)) == "json":
         return {*Turn._fields, "text"} <= _first_keys(text)
     if format == "csv":
-        return any(has_header(text[:_START], ["speaker", each]) for each in ("text", "word"))
+        return any(has_columns(text[:_START], ["speaker", each]) for each in ("text", "word"))
     first = itertools.islice(filled_lines(text, ""), 1)
     return format == "audacity" and any(line.text.strip().count("\t") > 2 for line in first)
 
@@ -370,12 +370,12 @@ def _first_keys(text: str) -> set[str]:
     return set(map(str.lower, first)) if isinstance(first, dict) else set()
 
 
-def format_named_by(path: str | os.PathLike[str]) -> str:
-    for format, ending in TURN_ENDINGS.items():
+def turn_format_for_path(path: str | os.PathLike[str]) -> str:
+    for format, ending in TURN_SUFFIXES.items():
         if Path(path).suffix.lower() == ending.lower():
             return format
     raise ValueError(
-        f"The ending of {path} names no format of turns. Use {', '.join(TURN_ENDINGS.values())}, "
+        f"The ending of {path} names no format of turns. Use {', '.join(TURN_SUFFIXES.values())}, "
         "or give the format."
     )
 
@@ -389,9 +389,15 @@ def checked_turn(start: float, end: float, speaker: object) -> Turn:
     return Turn(round(float(start), 3), round(float(end), 3), name)
 
 
-def json_rows(id: str, turns: Iterable[Turn], media: Path | str | None) -> list[dict[str, Any]]:
+def turns_as_dicts(
+    id: str, turns: Iterable[Turn], media: Path | str | None
+) -> list[dict[str, Any]]:
     place = {"id": id} if media is None else {"path": str(media), "id": id}
     return [place | Turn(round(a, 3), round(b, 3), name)._asdict() for a, b, name in turns]
+
+
+def read_recording_paths(file: File) -> dict[str, Path | str]:
+    return media_in(read_text(file), display_name(file))
 
 
 def media_in(text: str, name: str) -> dict[str, Path | str]:
@@ -400,14 +406,14 @@ def media_in(text: str, name: str) -> dict[str, Path | str]:
     return {str(row["id"]): str(row["path"]) for row in rows if {"id", "path"} <= set(row)}
 
 
-def _unified(recordings: Recordings, name: str) -> Recordings:
+def _unified(recordings: TurnsByRecording, name: str) -> TurnsByRecording:
     """Names or ids that look the same are one, in the spelling that comes first."""
     spellings: dict[str, str] = {}
 
     def usual(text: str) -> str:
         return spellings.setdefault(unicodedata.normalize("NFKC", text).strip(), text)
 
-    result, alike = Recordings(), dict[str, str]()
+    result, alike = TurnsByRecording(), dict[str, str]()
     for id, turns in recordings.items():
         result.setdefault(id := usual(id), []).extend(Turn(a, b, usual(c)) for a, b, c in turns)
         if (other := alike.setdefault(id.casefold().rstrip("."), id)) != id:
@@ -430,7 +436,7 @@ def json_values(text: str, name: str) -> list[Any]:
     return rows
 
 
-def _from_json(text: str, name: str) -> Recordings:
+def _from_json(text: str, name: str) -> TurnsByRecording:
     rows = []
     for number, given in enumerate(json_values(text, name), 1):
         row = {k.lower(): v for k, v in given.items()} if isinstance(given, dict) else {}
@@ -438,7 +444,7 @@ def _from_json(text: str, name: str) -> Recordings:
         if not {type(start), type(end)} <= {int, float} or type(speaker) not in (str, int):
             raise ValueError(
                 f'{name}, turn {number}: expected {{"start": 1.5, "end": 4, "speaker": "Ann"}}, '
-                f"but found {excerpt(json.dumps(given))}."
+                f"but found {quoted_excerpt(json.dumps(given))}."
             )
         where, id = f"{name}, turn {number}", "" if row.get("id") is None else str(row["id"])
         file = next(filter(None, map(row.get, FILE_COLUMNS)), "")
@@ -446,26 +452,26 @@ def _from_json(text: str, name: str) -> Recordings:
     return _by_recording(rows, name)
 
 
-def _from_csv(text: str, name: str) -> Recordings:
-    has_end = has_header(text, ["start", "end", "speaker"])
-    if not has_end and not has_header(text, ["start", "duration", "speaker"]):
+def _from_csv(text: str, name: str) -> TurnsByRecording:
+    has_end = has_columns(text, ["start", "end", "speaker"])
+    if not has_end and not has_columns(text, ["start", "duration", "speaker"]):
         raise ValueError(f"{name} has no column called end or duration. Add one.")
     columns = ["start", "end" if has_end else "duration", "speaker"]
-    table, rows = dict(named_columns(text, name, columns, ["id", *FILE_COLUMNS])), []
-    times = seconds_in({line: cells[:2] for line, cells in table.items()})
-    for (line, cells), (start, other) in zip(table.items(), times, strict=True):
+    table, rows = parse_table(text, name, columns, ["id", *FILE_COLUMNS]), []
+    times = parse_times({where: cells[:2] for where, cells in table.items()})
+    for (where, cells), (start, other) in zip(table.items(), times, strict=True):
         speaker, id, *files = map(as_typed, cells[2:])
-        turn = _turn(line.where, start, other if has_end else round(start + other, 9), speaker)
-        rows.append(_Row(id, next(filter(None, files), ""), line.where, turn))
+        turn = _turn(where, start, other if has_end else round(start + other, 9), speaker)
+        rows.append(_Row(id, next(filter(None, files), ""), where, turn))
     return _by_recording(rows, name)
 
 
-def _by_recording(rows: list[_Row], name: str) -> Recordings:
+def _by_recording(rows: list[_Row], name: str) -> TurnsByRecording:
     """A row's recording is its id, or else its file. An id may only be the row's own number."""
     files = {row.file: PureWindowsPath(row.file) for row in rows if row.file}
     stems = Counter(path.stem for path in set(files.values()))
     ids = {
-        file: one_word(
+        file: rttm_id(
             path.stem if stems[path.stem] == 1 else "_".join(path.parts[bool(path.anchor) :])
         )
         for file, path in files.items()
@@ -506,7 +512,7 @@ def _are_one_recording(rows: list[_Row]) -> bool:
     )
 
 
-def _from_audacity(text: str, name: str, unnamed: str | None = None) -> Recordings:
+def _from_audacity(text: str, name: str, unnamed: str | None = None) -> TurnsByRecording:
     """A line that begins with a backslash has the frequencies of the label above it.
 
     A label without a text is refused, unless `unnamed` gives it one.
@@ -526,9 +532,9 @@ def _from_audacity(text: str, name: str, unnamed: str | None = None) -> Recordin
         if len(cells) != 3:
             raise ValueError(
                 f"{line.where}: expected a start, an end and a speaker, with tabs between them, "
-                f"but found {excerpt(line.text)}."
+                f"but found {quoted_excerpt(line.text)}."
             )
-    times = seconds_in({line: cells[:2] for line, cells in rows.items()})
+    times = parse_times({line.where: cells[:2] for line, cells in rows.items()})
     pairs = zip(rows.items(), times, strict=True)
     return {_id_of(name): [_turn(line.where, a, b, cells[2]) for (line, cells), (a, b) in pairs]}
 
@@ -544,7 +550,7 @@ def _is_label(cells: Cells) -> bool:
     return len(cells) == 3 and all(map(is_number, cells[:2]))
 
 
-def _from_tiers(parse: Callable[[str, str], list[Turn]]) -> Callable[[str, str], Recordings]:
+def _from_tiers(parse: Callable[[str, str], list[Turn]]) -> Callable[[str, str], TurnsByRecording]:
     return lambda text, name: {_id_of(name): [_turn(name, *turn) for turn in parse(text, name)]}
 
 
@@ -556,7 +562,7 @@ def _turn(where: str, start: Any, end: Any, speaker: object) -> Turn:
 
 
 def _id_of(name: str) -> str:
-    return one_word(Path(name).stem)
+    return rttm_id(Path(name).stem)
 
 
 _READERS = {

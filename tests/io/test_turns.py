@@ -11,7 +11,7 @@ from pyannote.database.util import load_rttm
 from pympi import Eaf
 
 from pycasp import Turn, read_turns, write_turns
-from pycasp.io.turns import TURN_ENDINGS, read_regions
+from pycasp.io.turns import TURN_SUFFIXES, read_regions
 
 NAMES = [
     *("Ann Lee", "Ann_Lee", "ann  lee", "Zoë", "李雷", "Speaker 1", "speakers", "default", "7"),
@@ -19,7 +19,7 @@ NAMES = [
     *("<NA>", "start", "Ann Lee+", "\\x", "0 30"),
 ]
 TURNS = [Turn(0.5, 2.25, "Ann Lee"), Turn(2.0, 64.0, "Zoë"), Turn(65.0, 66.5, "Ann Lee")]
-every_format = pytest.mark.parametrize("ending", TURN_ENDINGS.values())
+every_format = pytest.mark.parametrize("ending", TURN_SUFFIXES.values())
 
 
 def saved(tmp_path, text, encoding="utf-8"):
@@ -201,7 +201,7 @@ def test_elan_s_turns_are_on_the_recording_s_clock_even_where_a_slot_has_no_time
 
 
 def test_other_programs_read_what_is_written(tmp_path):
-    for ending in TURN_ENDINGS.values():
+    for ending in TURN_SUFFIXES.values():
         write_turns(tmp_path / f"talk{ending}", {"talk": TURNS})
     grid = textgrid.openTextgrid(tmp_path / "talk.TextGrid", includeEmptyIntervals=False)
     assert [tuple(entry) for entry in grid.getTier("Ann Lee").entries] == TURNS[::2]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from pycasp.io import locate, read_list
+from pycasp.io import read_path_list, resolve_listed_path
 from pycasp_apps.cli.common import tell
 from pycasp_apps.common import extras
 from pycasp_apps.common.batch import Batch, explain, naming
@@ -105,10 +105,10 @@ def find_inputs(
 
 def _listed(name: str) -> list[str]:
     file = sys.stdin.buffer if name == "-" else name
-    if not (rows := read_list(file)):
+    if not (rows := read_path_list(file)):
         where = "standard input" if name == "-" else name
         raise ValueError(f"There are no paths in {where}. Put one on each line.")
-    return [locate(file, row.cells[0]) for row in rows]
+    return [resolve_listed_path(file, row.cells[0]) for row in rows]
 
 
 def names_a_file(path: Path) -> bool:

@@ -14,14 +14,13 @@ import click
 import pycasp
 from pycasp import Turn
 from pycasp.io import (
-    FOR_ONE_RECORDING,
-    TURN_ENDINGS,
+    SINGLE_RECORDING_FORMATS,
+    TURN_SUFFIXES,
+    format_json,
     format_turns,
-    json_array,
-    json_line,
-    json_rows,
-    one_word,
-    speaker_ids,
+    rttm_id,
+    rttm_ids,
+    turns_as_dicts,
 )
 from pycasp_apps.cli.batch import (
     check_plot,
@@ -217,7 +216,7 @@ def diarize(
             f"{len(inputs)} recordings cannot share the file {output}. Give -o a folder, or leave "
             "it out and redirect standard output."
         )
-    if (transcript or format in FOR_ONE_RECORDING) and output is None and len(inputs) > 1:
+    if (transcript or format in SINGLE_RECORDING_FORMATS) and output is None and len(inputs) > 1:
         several = "transcripts" if transcript else f"{format} files"
         raise click.UsageError(f"Several {several} cannot share standard output. Add -o DIR.")
     if plot is not None:
@@ -459,8 +458,10 @@ class _Run:
 
     def _formatted(self, results: dict[Input, list[Turn]]) -> str:
         if self._format == "json":
-            parts = (json_rows(self._ids[file], own, file.source) for file, own in results.items())
-            return json_array([row for rows in parts for row in rows])
+            parts = (
+                turns_as_dicts(self._ids[file], own, file.source) for file, own in results.items()
+            )
+            return format_json([row for rows in parts for row in rows])
         recordings = {self._ids[file]: turns for file, turns in results.items()}
         if self._format not in (None, "rttm"):
             media, path = {self._ids[f]: f.source for f in results}, None
@@ -470,14 +471,14 @@ class _Run:
         ((recording, turns),) = recordings.items()
         # With everyone enrolled, so that a name becomes the same word in every recording.
         enrolled = self._verifier.voiceprints if self._verifier else ()
-        ids = speaker_ids([*enrolled, *(turn.speaker for turn in turns)])
+        ids = rttm_ids([*enrolled, *(turn.speaker for turn in turns)])
         return pycasp.format_rttm({recording: [t._replace(speaker=ids[t.speaker]) for t in turns]})
 
     def _destination(self, file: Input) -> Path | None:
         if self._output and names_a_result(self._output):
             return self._output
         ending = self._format or self._endings.get(file, "rttm")
-        ending = TURN_ENDINGS.get(ending, ending).removeprefix(".")
+        ending = TURN_SUFFIXES.get(ending, ending).removeprefix(".")
         return self._output and file.mirrored(self._output, ending)
 
 
@@ -546,8 +547,8 @@ def _run_live(raw_rate: int | None, format: str, **options: Any) -> None:
 def _print_live(turns: Iterable[Turn], format: str) -> None:
     for turn in turns:
         if format == "json":
-            emit(json_line(*json_rows(_LIVE_ID, [turn], None)) + "\n")
+            emit(format_json(turns_as_dicts(_LIVE_ID, [turn], None), lines=True))
         elif format == "rttm":
-            emit(format_turns({_LIVE_ID: [turn._replace(speaker=one_word(turn.speaker))]}, format))
+            emit(format_turns({_LIVE_ID: [turn._replace(speaker=rttm_id(turn.speaker))]}, format))
         else:
             emit(format_turns({_LIVE_ID: [turn]}, format).splitlines(keepends=True)[-1])

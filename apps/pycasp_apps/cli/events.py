@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pycasp.io import is_hdfs, json_array, printable
+from pycasp.io import format_json, is_hdfs, printable
 from pycasp_apps.cli.batch import (
     check_plot,
     files_from_option,
@@ -134,7 +134,7 @@ def search(
     if not (good := [match for match in matches if match.is_good]):
         tell("No video is closer than chance would make it.")
     if as_json:
-        emit(json_array([match._asdict() | {"is_good": match.is_good} for match in matches]))
+        emit(format_json([match._asdict() | {"is_good": match.is_good} for match in matches]))
     else:
         emit(tabbed(map(_cells, matches)))
     if export is not None and good:
@@ -421,7 +421,7 @@ def _text(rows: Sequence[Row], format: str) -> str:
     from pycasp_apps.transcripts.cues import timestamp
 
     if format == "json":
-        return json_array(rows)
+        return format_json(rows)
     if format == "vtt":  # Captions put sounds in brackets.
         return "WEBVTT\n" + "".join(
             f"\n{timestamp(row['start'], '.')} --> {timestamp(row['end'], '.')}\n"

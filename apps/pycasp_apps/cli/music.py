@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pycasp.io import json_array
+from pycasp.io import format_json
 from pycasp_apps.cli.batch import (
     files_from_option,
     find_inputs,
@@ -238,7 +238,7 @@ def _print(
     if as_m3u:
         click.echo(m3u(Entry(s.path, s.artist, s.title, s.seconds) for s in songs), nl=False)
     elif as_json:
-        emit(json_array([{name: _value(s, name) for name in vars(s)} for s in songs]))
+        emit(format_json([{name: _value(s, name) for name in vars(s)} for s in songs]))
     elif songs:
         here, rows = Path.cwd(), [[*map(str.title, columns), "Path"]]
         for song in songs:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pycasp.io import format_named_by, format_turns, holds_turns, one_word, read_text
+from pycasp.io import format_turns, looks_like_turns, read_text, rttm_id, turn_format_for_path
 from pycasp_apps.cli.common import TERMINATING_SIGNALS, Command, tell
 from pycasp_apps.common import extras
 from pycasp_apps.common.files import Input
@@ -111,7 +111,7 @@ def _transcript(recording: Path, given: Path | None) -> "Transcript | None":
     file = Input(recording, Path(recording.name))
     for path in TranscriptFinder(recording.parent, [file], Results(force=False)).matches(file):
         with contextlib.suppress(ValueError):  # It may be turns, or some other JSON.
-            if not holds_turns(read_text(path)):
+            if not looks_like_turns(read_text(path)):
                 transcript = Transcript(path)
                 tell(f"Showing the transcript {path}.")
                 return transcript
@@ -121,11 +121,11 @@ def _transcript(recording: Path, given: Path | None) -> "Transcript | None":
 def _diarize(files: list[Path], path: Path) -> None:
     from pycasp_apps.diarization import diarize
 
-    format, results = format_named_by(path), Results(force=False)
+    format, results = turn_format_for_path(path), Results(force=False)
     results.claim([path], {path: files[0]})
     tell(f"There is no {path} yet, so diarizing {files[0]} first.")
     with results.writing(path) as file:  # Opened first, in case the folder is read-only.
-        turns = {one_word(files[0].stem): diarize(files, progress=sys.stderr.isatty())}
+        turns = {rttm_id(files[0].stem): diarize(files, progress=sys.stderr.isatty())}
         file.write(
             encoded(format_turns(turns, format, dict.fromkeys(turns, files[0]), path.parent))
         )

@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import pycasp
-from pycasp.io import TURN_ENDINGS, Recordings, csv_table, format_named_by, format_turns, json_array
+from pycasp.io import (
+    TURN_SUFFIXES,
+    TurnsByRecording,
+    format_csv,
+    format_json,
+    format_turns,
+    turn_format_for_path,
+)
 from pycasp_apps.cli.batch import finish, names_a_file, only_a_folder, start_batch
 from pycasp_apps.cli.common import Command, aligned, emit, force_option, tell, warn
 from pycasp_apps.common.files import Input
@@ -29,7 +36,7 @@ if TYPE_CHECKING:
     from pycasp_apps.diarization import Errors
 
 TRANSCRIPT_FORMATS = ("srt", "vtt", "json", "txt")
-FORMATS = list(dict.fromkeys([*TURN_ENDINGS, *TRANSCRIPT_FORMATS]))
+FORMATS = list(dict.fromkeys([*TURN_SUFFIXES, *TRANSCRIPT_FORMATS]))
 
 
 @click.command(cls=Command, runs_kernels=False)
@@ -149,7 +156,7 @@ def convert(
 def _file_name(id: str, format: str | None) -> str:
     from pycasp_apps.diarization.cutting import file_name
 
-    return f"{file_name(id)}{TURN_ENDINGS[format or 'rttm']}"
+    return f"{file_name(id)}{TURN_SUFFIXES[format or 'rttm']}"
 
 
 def format_for(output: Path, transcript: Path | None, given: str | None = None) -> str | None:
@@ -162,12 +169,12 @@ def format_for(output: Path, transcript: Path | None, given: str | None = None) 
     if (given or output.suffix.lower()[1:]) in ("srt", "vtt") or given == "txt":
         raise click.UsageError("Subtitles and text need words. Add --transcript FILE.")
     try:
-        return given or (format_named_by(output) if output.suffix else None)
+        return given or (turn_format_for_path(output) if output.suffix else None)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 
 
-def _renamed(recordings: Recordings, pairs: Sequence[str]) -> Recordings:
+def _renamed(recordings: TurnsByRecording, pairs: Sequence[str]) -> TurnsByRecording:
     """All at once, so that two names can be swapped. A name may itself hold =."""
     from pycasp_apps.diarization.statistics import merged
 
@@ -193,7 +200,7 @@ def _renamed(recordings: Recordings, pairs: Sequence[str]) -> Recordings:
     return result
 
 
-def _recordings(paths: Sequence[Path]) -> Recordings:
+def _recordings(paths: Sequence[Path]) -> TurnsByRecording:
     return {name: each.turns for name, each in find_turns(paths).items()}
 
 
@@ -240,9 +247,9 @@ def stats(paths: tuple[Path, ...], format: str, total: bool) -> None:
         share = talk.seconds / everyone["all" if total else id]
         rows.append([id, speaker, seconds, round(share, 4), *others])
     if format == "json":
-        emit(json_array([dict(zip(columns, row, strict=True)) for row in rows]))
+        emit(format_json([dict(zip(columns, row, strict=True)) for row in rows]))
     elif format == "csv":
-        emit(csv_table([columns, *rows]))
+        emit(format_csv([columns, *rows]))
     else:
         header = ["Recording", "Speaker", "Time", *map(str.capitalize, columns[3:])]
         shown = [

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pycasp.io import json_array
+from pycasp.io import format_json
 from pycasp_apps.cli.batch import (
     files_from_option,
     find_inputs,
@@ -292,7 +292,7 @@ def _decide(
             cells = [answer, f"{score:.2f}", f"{bar:.2f}", files[k]]
             emit(tabbed([cells[:3] if is_one_file else cells]))
     if as_json:
-        emit(json_array(rows))
+        emit(format_json(rows))
     finish(batch)
 
 

@@ -21,7 +21,7 @@ from urllib.parse import quote
 import numpy as np
 
 from pycasp import PyCASPWarning
-from pycasp.io import Stamp, is_hdfs, stamp, stamps
+from pycasp.io import FileStamp, file_stamp, file_stamps, is_hdfs
 
 PATIENCE_SECONDS = 120  # For another writer.
 
@@ -279,7 +279,7 @@ SCHEMA = (
     "CREATE TABLE folders (path BLOB PRIMARY KEY, is_mount INTEGER NOT NULL)",
 )
 
-_UNKNOWN = Stamp(-1, -1)
+_UNKNOWN = FileStamp(-1, -1)
 _FILES_TRIED = 1000
 
 
@@ -287,7 +287,7 @@ class Entry(NamedTuple):
     source: Path | str
     path: bytes
     """As it is stored."""
-    stamp: Stamp
+    stamp: FileStamp
     is_outdated: bool = False
     """It has not changed, but an earlier release kept too little of it."""
 
@@ -359,14 +359,16 @@ class FileTable:
         found = {self.stored(source): source for source in sources}
         entries = [
             Entry(source, path, own or _UNKNOWN)
-            for (path, source), own in zip(found.items(), stamps(found.values()), strict=True)
+            for (path, source), own in zip(found.items(), file_stamps(found.values()), strict=True)
             if own is None or known.get(path) != own
         ]
         wanted = {entry.path for entry in entries}
         older = self._column(f"SELECT path FROM {self._name} WHERE {outdated} ORDER BY path")
         for path in (path for path in older if path not in wanted):
             file = self.absolute(path)
-            if own := stamp(source := found.get(path) or (file if is_hdfs(file) else Path(file))):
+            if own := file_stamp(
+                source := found.get(path) or (file if is_hdfs(file) else Path(file))
+            ):
                 entries.append(Entry(source, path, own, is_outdated=True))
         return entries, len(found.keys() - {entry.path for entry in entries})
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from pycasp import PyCASPWarning
-from pycasp.io import File, hdfs_files, is_file, is_hdfs, one_word
+from pycasp.io import File, hdfs_files, is_hdfs, is_path_or_file, rttm_id
 
 # What lies beside recordings. Sound comes under too many endings to list those instead, and a
 # recording that is skipped in silence is worse than a stray file that is named in an error.
@@ -90,7 +90,7 @@ def media_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 def files_in(source: object) -> list[File]:
     """The files of a recording that is given as one file or a list of them. Samples have none."""
     each = source if isinstance(source, list | tuple) else [source]
-    files = list(itertools.takewhile(is_file, each))
+    files = list(itertools.takewhile(is_path_or_file, each))
     return cast(list[File], files) if len(files) == len(each) else []
 
 
@@ -128,13 +128,13 @@ def recording_ids(files: Sequence[Path]) -> list[str]:
     """An id for each, to use in RTTM: its stem as one word, or more of its path if stems clash."""
     namesakes = defaultdict(list)
     for file in files:
-        namesakes[one_word(file.stem)].append(file.absolute().parent)
+        namesakes[rttm_id(file.stem)].append(file.absolute().parent)
     shared = {name: os.path.commonpath(folders) for name, folders in namesakes.items()}
     ids: dict[str, None] = {}  # An ordered set.
     for file in files:
-        name = one_word(file.stem)
+        name = rttm_id(file.stem)
         if len(namesakes[name]) > 1:
-            name = one_word("_".join(file.absolute().relative_to(shared[name]).parts))
+            name = rttm_id("_".join(file.absolute().relative_to(shared[name]).parts))
         while name in ids:
             name += "_"
         ids[name] = None

@@ -26,7 +26,7 @@ from numpy.typing import NDArray
 
 import pycasp
 from pycasp import settings
-from pycasp.io import file_sha256, replacing, stamp
+from pycasp.io import atomic_write, file_sha256, file_stamp
 
 PROBE_SECONDS = 4.0  # How long an ordinary run waits to hear from the hub.
 PATIENT_SECONDS = 30.0  # How long `pycasp models download` does.
@@ -150,7 +150,7 @@ def locate(model: Pretrained) -> Path | None:
         return named
     if folder := settings().model_dir:
         return folder / model.local_name
-    return cached if stamp(cached := _in_hub_cache(model)) else None
+    return cached if file_stamp(cached := _in_hub_cache(model)) else None
 
 
 def named_file(model: Pretrained) -> Path | None:
@@ -162,12 +162,12 @@ def download(model: Pretrained, folder: Path | None) -> Path:
     """Put an intact copy in the folder, or else in the hub's cache."""
 
     def is_intact(path: Path) -> bool:
-        return bool(stamp(path)) and file_sha256(path) == model.sha256
+        return bool(file_stamp(path)) and file_sha256(path) == model.sha256
 
     def fetched(cache: Path | None) -> Path:
         if is_intact(path := _in_hub_cache(model)):
             return path
-        replace = cache is None and bool(stamp(path))
+        replace = cache is None and bool(file_stamp(path))
         path = _from_hub(model, PATIENT_SECONDS, RATE_LIMIT_SECONDS, cache=cache, replace=replace)
         if not is_intact(path):
             raise ModelError(
@@ -181,7 +181,7 @@ def download(model: Pretrained, folder: Path | None) -> Path:
     if not is_intact(copy := folder / model.local_name):
         folder.mkdir(parents=True, exist_ok=True)
         with (
-            replacing(copy) as file,
+            atomic_write(copy) as file,
             tempfile.TemporaryDirectory(prefix=".pycasp-", dir=folder) as cache,
         ):
             file.write(fetched(Path(cache)).read_bytes())
@@ -203,7 +203,7 @@ def prepare(network: pycasp.Network, row: tuple[int, ...]) -> None:
     """For rows of this shape. The first time that this means a wait, the user is told why."""
 
     def tell() -> None:
-        found = stamp(network.path)  # A cluster's node has no such file, and tells nobody.
+        found = file_stamp(network.path)  # A cluster's node has no such file, and tells nobody.
         if found and found.size > _QUICK_BYTES and _told_of_compiling.acquire(False):
             message = "Compiling for this machine. That takes a few seconds, and is done only once."
             print(message, file=sys.stderr)

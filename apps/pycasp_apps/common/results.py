@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import pycasp
-from pycasp.io import content_digest, file_digest, is_hdfs, replacing, stamp, stamps
+from pycasp.io import atomic_write, content_digest, file_digest, file_stamp, file_stamps, is_hdfs
 from pycasp_apps.common.batch import RefusalError, explain
 from pycasp_apps.common.files import Input
 
@@ -61,7 +61,7 @@ def _origin_of(recording: Path | str) -> Origin:
     """The recording is a path, or a URI in HDFS."""
     is_on_disk = not is_hdfs(recording)
     path = Path(_identity(Path(recording)) if is_on_disk else recording)
-    sound = content_digest(path, stamp(path)) if is_on_disk and path.is_file() else None
+    sound = content_digest(path, file_stamp(path)) if is_on_disk and path.is_file() else None
     return Origin(_name_digest(path.with_suffix("")), _name_digest(path), sound or "-")
 
 
@@ -117,7 +117,7 @@ class Results:
     def writing(self, path: Path, recipe: str | None = None) -> Iterator[BinaryIO]:
         """The file ends up complete or untouched. An edit since it was claimed is kept."""
         is_plain = path.is_file() or not path.exists()  # Not a device or a pipe.
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             yield file
             if is_plain:
                 if not self._may_replace(path):
@@ -214,7 +214,7 @@ class Build:
         self._method, self._tell = method, tell
         # Stamped before any work, so that a result is never put down to a file's later content.
         read = [*shared, *(source for rule in self._rules.values() for source in rule.sources)]
-        self._stamps = dict(zip(read, stamps(read), strict=True))
+        self._stamps = dict(zip(read, file_stamps(read), strict=True))
 
     def unfinished(self) -> list[Input]:
         """The recordings whose results are missing, or were made from something else."""

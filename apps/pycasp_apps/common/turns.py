@@ -13,33 +13,33 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pycasp import PyCASPWarning, Turn, read_turns
 from pycasp.io import (
-    TURN_ENDINGS,
-    Recordings,
-    holds_turns,
-    holds_words,
-    one_word,
+    TURN_SUFFIXES,
+    TurnsByRecording,
+    looks_like_turns,
+    looks_like_turns_with_words,
     read_regions,
     read_text,
+    rttm_id,
 )
 from pycasp_apps.common.batch import RefusalError
 from pycasp_apps.common.files import Input
 from pycasp_apps.common.results import Results
 
 if TYPE_CHECKING:  # The command imports this module before NumPy may be loaded.
-    from pycasp.io import Clock
+    from pycasp.io import MediaClock
 
 
 class TimedTurns(list[Turn]):
     """Turns that know how their recording was read: its clock, and which of its microphones."""
 
-    clock: "Clock | None"
+    clock: "MediaClock | None"
     """How the recording's times differ from a count of its samples."""
     microphones: Sequence[Any] = ()
     """The microphones that were diarized, unless that was just the main track's mix."""
 
 
 def with_clock(
-    turns: list[Turn], clock: "Clock | None", microphones: Sequence[Any] = ()
+    turns: list[Turn], clock: "MediaClock | None", microphones: Sequence[Any] = ()
 ) -> list[Turn]:
     """For nearly all recordings there is nothing to know, and the list stays a plain one."""
     if not clock and not microphones:
@@ -49,7 +49,7 @@ def with_clock(
     return timed
 
 
-def clock_of(turns: Iterable[Turn]) -> "Clock | None":
+def clock_of(turns: Iterable[Turn]) -> "MediaClock | None":
     return turns.clock if isinstance(turns, TimedTurns) else None
 
 
@@ -105,13 +105,13 @@ def place_of(id: str, relative: Path) -> str:
     return (relative.parent / id.replace("/", "_")).as_posix()
 
 
-def _turn_files(folder: Path) -> dict[Path, Recordings]:
+def _turn_files(folder: Path) -> dict[Path, TurnsByRecording]:
     if not (found := any_turn_files(folder)):
         raise ValueError(f"There are no files of turns in the folder {folder}.")
     return found
 
 
-def any_turn_files(folder: Path) -> dict[Path, Recordings]:
+def any_turn_files(folder: Path) -> dict[Path, TurnsByRecording]:
     """The files of turns in a folder and below it. Notes beside them are left out.
 
     A recording's turns are often there in two formats. Then the newer file is taken. A transcript
@@ -124,16 +124,16 @@ def any_turn_files(folder: Path) -> dict[Path, Recordings]:
             continue
         if path.suffix.lower() in _OURS:
             plain.setdefault(path.with_suffix(""), []).append(path)
-        elif holds_words(text := read_text(path)):
+        elif looks_like_turns_with_words(text := read_text(path)):
             worded.append(path)
-        elif holds_turns(text):
+        elif looks_like_turns(text):
             plain.setdefault(path.with_suffix(""), []).append(path)
     has_plain = set(plain)
     for path in worded:
         if not has_plain & {base := path.with_suffix(""), base.with_suffix("")}:
             plain.setdefault(base, []).append(path)
 
-    found: dict[Path, Recordings] = {}
+    found: dict[Path, TurnsByRecording] = {}
     for base, paths in sorted(plain.items()):
         if (original := original_of(base.name)) and base.with_name(original) in plain:
             _warn(
@@ -156,8 +156,8 @@ def original_of(stem: str) -> str | None:
 
 def turns_beside(recording: Path) -> list[Path]:
     """The files of turns that are named like it, the newest first."""
-    beside = (recording.with_suffix(ending) for ending in TURN_ENDINGS.values())
-    found = [path for path in beside if path.is_file() and holds_turns(read_text(path))]
+    beside = (recording.with_suffix(ending) for ending in TURN_SUFFIXES.values())
+    found = [path for path in beside if path.is_file() and looks_like_turns(read_text(path))]
     return sorted(found, key=lambda path: -path.stat().st_mtime_ns)
 
 
@@ -166,16 +166,16 @@ def turns_of(recording: Path, file: Path) -> list[Turn]:
     return recordings.get(id_of(recording, recordings, file), [])
 
 
-def id_of(recording: Path, recordings: Recordings, file: Path) -> str:
+def id_of(recording: Path, recordings: TurnsByRecording, file: Path) -> str:
     """The id under which a file of turns has this recording, or would have it if it is empty."""
-    own = one_word(recording.stem)
+    own = rttm_id(recording.stem)
     for id in recordings:
         if _as_id(id) in (_as_id(own), _as_id(recording.name)):
             return id
     if len(recordings) > 1:
         raise ValueError(f"{file} has no turns whose id is {own}. Add them, or correct the id.")
     only = next(iter(recordings), own)
-    if only not in (own, one_word(file.stem)):
+    if only not in (own, rttm_id(file.stem)):
         _warn(f"Taking {only} in {file} to be the recording {recording}.")
     return only
 
@@ -295,7 +295,7 @@ def _require_file(path: Path) -> None:
 
 
 def _as_id(name: str) -> str:
-    return one_word(_composed(name))
+    return rttm_id(_composed(name))
 
 
 def _warn(message: str) -> None:

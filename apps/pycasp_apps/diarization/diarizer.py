@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pycasp import Turn
-from pycasp.io import Clock, File, is_file, is_hdfs, watched_clock
+from pycasp.io import File, MediaClock, is_hdfs, is_path_or_file, watch_media_clock
 from pycasp_apps.common.files import files_in
 from pycasp_apps.common.pretrained import SEGMENTATION, SPEAKER, load, load_if_possible
 from pycasp_apps.common.turns import with_clock
@@ -65,8 +65,8 @@ def diarize(
     wants_networks = _wants_networks(method, components=components, dim=dim, clusters=clusters)
     spans = None if speech is None else spans_of(speech)
     sources, networks = _sources(source, rate, channels, track), Models(None, None)
-    files = [each for each in sources if is_file(each) and features_in(each) is None]
-    if len(files) < len(sources) and is_file(sources[0]):
+    files = [each for each in sources if is_path_or_file(each) and features_in(each) is None]
+    if len(files) < len(sources) and is_path_or_file(sources[0]):
         if method == "neural":
             raise ValueError("The neural method needs audio, not features. Use the hmm method.")
     elif wants_networks:
@@ -76,13 +76,13 @@ def diarize(
         networks = networks_for(method, models)
     name = "neural" if networks.segmentation else "thesis" if method == "thesis" else "hmm"
 
-    with watched_clock() as clock, _steps(progress) as begin, ExitStack() as stack:
+    with watch_media_clock() as clock, _steps(progress) as begin, ExitStack() as stack:
         options = Options(*bounds, spans, networks, clusters, components, dim, progress, begin)
         if not files:
             return METHODS[name](sources[0], rate, options)
-        from pycasp.io import rereadable  # Its decoders are slow to import.
+        from pycasp.io import as_seekable  # Its decoders are slow to import.
 
-        files = [stack.enter_context(rereadable(file)) for file in files]
+        files = [stack.enter_context(as_seekable(file)) for file in files]
         return _by_channels(files, channels, track, METHODS[name], options, clock)
 
 
@@ -92,7 +92,7 @@ def _by_channels(
     track: int | None,
     method: Method,
     options: Options,
-    clock: Clock,
+    clock: MediaClock,
 ) -> list[Turn]:
     """Each microphone by itself if they hold different people, and otherwise their mix."""
     channel = None if isinstance(channels, str) else channels
@@ -144,7 +144,9 @@ def _sources(source: Any, rate: int | None, channels: object, track: int | None)
         )
     sources: list[Source] = [checked(each, rate) for each in files_in(source) or [source]]
     is_plain = len(sources) == 1 and channels in ("auto", "mix") and track is None
-    if not is_plain and not all(is_file(each) and features_in(each) is None for each in sources):
+    if not is_plain and not all(
+        is_path_or_file(each) and features_in(each) is None for each in sources
+    ):
         raise ValueError(
             "Channels, tracks and a file for each microphone need audio or video files, and not "
             "samples or features."

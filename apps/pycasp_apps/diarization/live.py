@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pycasp import Network, Turn, single_threaded_blas
-from pycasp.io import is_file
+from pycasp.io import is_path_or_file
 from pycasp_apps.diarization import clustering, diarizer, neural
 from pycasp_apps.diarization.clustering import Pieces, cluster
 from pycasp_apps.diarization.neural import MAX_PAUSE_IN_TURN, MIN_REPORTED_TURN, Analysis
@@ -260,7 +260,7 @@ class Stream:
         """How the samples are divided between calls makes no difference."""
         if self._is_closed:
             raise ValueError("The stream is closed. Make a new Stream for more sound.")
-        if is_file(samples):
+        if is_path_or_file(samples):
             raise ValueError("feed takes samples. For a file, use diarize.")
         block = np.asarray(checked(samples, self._rate))
         turns, length = [], STEP_FRAMES * HOP

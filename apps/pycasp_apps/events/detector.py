@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import SVM, PyCASPWarning, single_threaded_blas
-from pycasp.io import replacing
+from pycasp.io import atomic_write
 from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.database import Arrays, Format, column, pack, unpack, version_of
 from pycasp_apps.events import classifier, training
@@ -71,7 +71,7 @@ def save(model: Model, path: Path) -> None:
             database.execute(
                 "INSERT INTO model VALUES (?, ?)", [pack(arrays), model.features.network]
             )
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(draft.read_bytes())
 
 

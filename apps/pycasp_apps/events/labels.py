@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 from pycasp import PyCASPWarning
 from pycasp.io import (
-    Recordings,
-    has_header,
-    holds_turns,
-    locate,
-    media_in,
-    named_columns,
-    one_word,
+    TurnsByRecording,
+    has_columns,
+    looks_like_turns,
+    parse_table,
+    parse_times,
     parse_turns,
+    read_recording_paths,
     read_text,
-    seconds_in,
+    resolve_listed_path,
+    rttm_id,
 )
 from pycasp_apps.common.files import may_be_media, media_files
 from pycasp_apps.common.turns import any_turn_files
@@ -103,16 +103,14 @@ def _read(source: Path) -> Iterator[Written]:
     if source.is_dir():
         return _in_folder(source)
     text = read_text(source)
-    if has_header(text, ["path", "label"]) or not holds_turns(text):
+    if has_columns(text, ["path", "label"]) or not looks_like_turns(text):
         return _in_table(source, text)
     return _in_turns(source, parse_turns(text, str(source)))
 
 
 def _in_table(file: Path, text: str) -> Iterator[Written]:
-    rows = dict(
-        named_columns(text, str(file), ["path", "label"], ["fold", "start", "end", "duration"])
-    )
-    for line, (path, label, _, start, *ends) in rows.items():
+    rows = parse_table(text, str(file), ["path", "label"], ["fold", "start", "end", "duration"])
+    for where, (path, label, _, start, *ends) in rows.items():
         is_whole = not (start or any(ends))
         for name, value in {
             "path": path,
@@ -121,20 +119,18 @@ def _in_table(file: Path, text: str) -> Iterator[Written]:
             "end": any(ends) or is_whole,
         }.items():
             if not value:
-                raise ValueError(
-                    f"{line.where}: the {name} is empty. Fill it in, or delete the row."
-                )
+                raise ValueError(f"{where}: the {name} is empty. Fill it in, or delete the row.")
     timed = {
-        line: [start, end or length] for line, (*_, start, end, length) in rows.items() if start
+        where: [start, end or length] for where, (*_, start, end, length) in rows.items() if start
     }
-    times = dict(zip(timed, seconds_in(timed), strict=True))
-    for line, (path, label, fold, _, end, _) in rows.items():
+    times = dict(zip(timed, parse_times(timed), strict=True))
+    for where, (path, label, fold, _, end, _) in rows.items():
         span = None
-        if line in times:
-            first, other = times[line]
+        if where in times:
+            first, other = times[where]
             if not 0 <= first < (span := Span(first, other if end else first + other)).end:
-                raise ValueError(f"{line.where}: a clip needs 0 <= start < end. Correct its times.")
-        yield line.where, Clip(Path(locate(file, path)), label, _fold(fold), span)
+                raise ValueError(f"{where}: a clip needs 0 <= start < end. Correct its times.")
+        yield where, Clip(Path(resolve_listed_path(file, path)), label, _fold(fold), span)
 
 
 def _fold(written: str) -> str:
@@ -175,19 +171,19 @@ def _in_folder(folder: Path) -> Iterator[Written]:
         yield from ((str(path.parent), Clip(path, label)) for path in whole)
 
 
-def _in_turns(file: Path, recordings: Recordings) -> Iterator[Written]:
+def _in_turns(file: Path, recordings: TurnsByRecording) -> Iterator[Written]:
     """A recording is the file that JSON names, or the one beside the turns of the same name."""
-    named, beside = media_in(read_text(file), str(file)), dict[str, Path]()
+    named, beside = read_recording_paths(file), dict[str, Path]()
     for path in sorted(file.parent.iterdir(), reverse=True):
         if may_be_media(path) and path != file and path.is_file():
             beside |= dict.fromkeys(map(_plain, (path.stem, path.name)), path)
     for id, turns in recordings.items():
         found = beside.get(_plain(id)) or (len(recordings) == 1 and beside.get(_plain(file.stem)))
-        if id in named and Path(own := locate(file, str(named[id]))).is_file():
+        if id in named and Path(own := resolve_listed_path(file, str(named[id]))).is_file():
             found = Path(own)
         for start, end, label in turns:
-            yield str(file), Clip(found or file.parent / one_word(id), label, span=Span(start, end))
+            yield str(file), Clip(found or file.parent / rttm_id(id), label, span=Span(start, end))
 
 
 def _plain(name: str) -> str:
-    return unicodedata.normalize("NFC", one_word(name)).casefold()
+    return unicodedata.normalize("NFC", rttm_id(name)).casefold()

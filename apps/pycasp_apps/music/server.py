@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from pycasp.io import Stamp, replacing, stamp, stream_audio
+from pycasp.io import FileStamp, atomic_write, file_stamp, stream_audio
 from pycasp_apps.common import audio_files, web
 from pycasp_apps.common.audio_files import AudioStream
 from pycasp_apps.music import library, reading, store
@@ -39,7 +39,8 @@ class Converter:
 
     def flac(self, song: Path) -> Path:
         path = (
-            self._folder / f"{hashlib.sha256(ascii((song, stamp(song))).encode()).hexdigest()}.flac"
+            self._folder
+            / f"{hashlib.sha256(ascii((song, file_stamp(song))).encode()).hexdigest()}.flac"
         )
         with self._lock:
             if path not in self._kept:
@@ -56,18 +57,18 @@ class Converter:
 
 
 def _write(path: Path, sound: AudioStream) -> None:
-    with replacing(path) as file, audio_files.writing(file, path, sound) as write:
+    with atomic_write(path) as file, audio_files.writing(file, path, sound) as write:
         for block in sound.blocks:
             write(block)
 
 
 def cover(song: Path) -> bytes | None:
     """A small JPEG. It is made afresh, so nothing of the file's own reaches the browser."""
-    return _cover(song, stamp(song), song.parent.stat().st_mtime_ns)
+    return _cover(song, file_stamp(song), song.parent.stat().st_mtime_ns)
 
 
 @functools.lru_cache(_COVERS_KEPT)
-def _cover(song: Path, *stamps: Stamp | int | None) -> bytes | None:
+def _cover(song: Path, *stamps: FileStamp | int | None) -> bytes | None:
     if not (picture := reading.cover(song)):
         return None
     decoder = av.VideoCodecContext.create("png" if picture.startswith(b"\x89PNG") else "mjpeg", "r")
@@ -123,7 +124,7 @@ def _queries(recommender: Recommender) -> list[Route]:
         with recommender.transaction() as database:
             (count,) = database.execute("SELECT count(*) FROM songs").fetchone()
             facts = {"name": recommender.path.name, "songs": count, "kind": store.kind(database)}
-            return web.json_response(facts | {"revision": str(stamp(recommender.path))})
+            return web.json_response(facts | {"revision": str(file_stamp(recommender.path))})
 
     def songs(request: Request) -> Response:
         given, limit = request.query_params, _count(request, "limit") or 100

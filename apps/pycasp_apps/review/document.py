@@ -14,18 +14,18 @@ from typing import NamedTuple
 
 from pycasp import Turn
 from pycasp.io import (
-    TURN_ENDINGS,
+    TURN_SUFFIXES,
     Layout,
     NoPlaceError,
-    Recordings,
+    TurnsByRecording,
+    atomic_write,
     checked_turn,
     decode_text,
-    format_named_by,
     format_of,
     format_turns,
     media_in,
     parse_turns,
-    replacing,
+    turn_format_for_path,
 )
 from pycasp_apps.common.turns import id_of, original_of
 
@@ -115,7 +115,7 @@ class Document:
             content = self._encoded(self._formatted({self._id: sorted(turns)}, self._format))
             if not self._holds(content, {self._id: list(turns)}):  # JSON can hold any turn.
                 content = self._encoded(self._formatted({self._id: sorted(turns)}, "json"))
-                ending = TURN_ENDINGS["json"]
+                ending = TURN_SUFFIXES["json"]
         path = self._free_path(f"{self.path.stem}.copy", ending, content, own)
         self._write(path, content)
         return Saved(_digest(self._latest), _digest(content), path)
@@ -134,7 +134,7 @@ class Document:
             raise ConflictError(f"{self.path.name} has been changed by something else.")
         return content
 
-    def _parsed(self, content: bytes) -> Recordings:
+    def _parsed(self, content: bytes) -> TurnsByRecording:
         return parse_turns(decode_text(content, str(self.path)), str(self.path))
 
     def _layout(self) -> Layout:
@@ -157,7 +157,7 @@ class Document:
                     return content
         return None
 
-    def _text_with(self, wanted: Recordings) -> str:
+    def _text_with(self, wanted: TurnsByRecording) -> str:
         as_written = self._formatted(self._recordings, self._format).removeprefix("\ufeff")
         if self._text.strip() in ("", as_written.strip()):
             return self._formatted(wanted, self._format)  # It holds nothing but turns.
@@ -165,7 +165,7 @@ class Document:
             return f"{self._text.rstrip()}\n{self._formatted(wanted, 'rttm')}"
         return self._layout().rewritten(wanted[self._id])
 
-    def _formatted(self, recordings: Recordings, format: str) -> str:
+    def _formatted(self, recordings: TurnsByRecording, format: str) -> str:
         media = {self._id: self._recording, **media_in(self._text, str(self.path))}
         return format_turns(recordings, format, media, self.path.parent)
 
@@ -189,7 +189,7 @@ class Document:
     def _is_bare_utf8(self) -> bool:
         return not self._base.isascii() and self._text.encode(errors="replace") == self._base
 
-    def _holds(self, content: bytes, wanted: Recordings) -> bool:
+    def _holds(self, content: bytes, wanted: TurnsByRecording) -> bool:
         try:
             return _comparable(self._parsed(content)) == _comparable(wanted)
         except ValueError:
@@ -208,7 +208,7 @@ class Document:
     def _write(self, path: Path, content: bytes, check: Callable[[], object] = bool) -> None:
         """Whole or not at all, and no less private than the file. `check` runs last."""
         try:
-            with replacing(path) as file:
+            with atomic_write(path) as file:
                 with contextlib.suppress(FileNotFoundError):
                     shutil.copymode(self.path, file.name)
                 file.write(content)
@@ -222,7 +222,7 @@ class Document:
             self._written.add(_digest(content))
 
 
-def _comparable(recordings: Recordings) -> dict[str, list[Turn]]:
+def _comparable(recordings: TurnsByRecording) -> dict[str, list[Turn]]:
     """As reading a file would give them, where names that look the same are one."""
     return {
         id: sorted(checked_turn(a, b, unicodedata.normalize("NFKC", name)) for a, b, name in turns)
@@ -233,7 +233,7 @@ def _comparable(recordings: Recordings) -> dict[str, list[Turn]]:
 
 def _format_if_empty(path: Path) -> str:
     try:
-        return format_named_by(path)
+        return turn_format_for_path(path)
     except ValueError:
         return "rttm"
 

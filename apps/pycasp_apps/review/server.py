@@ -16,7 +16,7 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
 from pycasp import Turn
-from pycasp.io import Clock, checked_turn, sound_tracks, watched_clock
+from pycasp.io import MediaClock, checked_turn, sound_tracks, watch_media_clock
 from pycasp_apps.common import web
 from pycasp_apps.common.turns import with_clock
 from pycasp_apps.review.document import ConflictError, Document
@@ -37,7 +37,7 @@ class Playback(NamedTuple):
     seconds: float
     peaks: bytes
     """From 0 to 255."""
-    clock: Clock
+    clock: MediaClock
 
     @classmethod
     def of(cls, files: list[Path], folder: Path) -> "Playback":
@@ -46,7 +46,7 @@ class Playback(NamedTuple):
         found = None
         if len(files) > 1 or len(sound_tracks(files[0])) > 1:
             found = microphones.separate(files, progress=progress)
-        with watched_clock() as clock:
+        with watch_media_clock() as clock:
             source: Path | Samples = files[0]
             if found or len(files) > 1:
                 heard = microphones.chosen(files, None, None)

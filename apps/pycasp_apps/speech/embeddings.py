@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import pycasp
 from pycasp import Turn
-from pycasp.io import is_file, name_of
+from pycasp.io import display_name, is_path_or_file
 from pycasp_apps.common import pretrained
 from pycasp_apps.common.numerics import unit
 from pycasp_apps.speech.detector import LIKELY, Speech, speech_in, voice_activity
@@ -51,7 +51,7 @@ class Utterance(NamedTuple):
         speech = speech_in(activity)
         if len(activity.odds) < BRIEF_FRAMES and speech.audible.sum() * HOP_SECONDS < MIN_SECONDS:
             speech = Speech(activity.odds > LIKELY, activity.odds > LIKELY)
-        name = name_of(source) if is_file(source) else "The audio"
+        name = display_name(source) if is_path_or_file(source) else "The audio"
         return cls(name, samples, speech, np.ones(len(activity.odds), bool))
 
     def part_of(self, label: str, turns: Sequence[Turn]) -> "Utterance":

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 import pycasp
 from pycasp import single_threaded_blas
-from pycasp.io import File, is_file
+from pycasp.io import File, is_path_or_file
 
 # JOINED from masks.py:
 # Between masks over frames and intervals.
@@ -148,7 +148,7 @@ def sample_blocks(source: Source, rate: int | None, progress: bool) -> Iterator[
 
 def checked(source: Source, rate: int | None) -> File | Samples:
     """A file, or finite float32 samples whose rate is given."""
-    if is_file(source):
+    if is_path_or_file(source):
         if rate is not None:
             raise ValueError("rate goes with samples. A file gives its own, so leave it out.")
         return source

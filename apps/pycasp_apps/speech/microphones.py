@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import PyCASPWarning
-from pycasp.io import Clock, File, name_of, watched_clock
+from pycasp.io import File, MediaClock, display_name, watch_media_clock
 from pycasp_apps.speech.detector import MAX_PAUSE_FRAMES, speech_in, voice_activity
 from pycasp_apps.speech.frames import (
     HOP_SECONDS,
@@ -257,7 +257,7 @@ class Separation(NamedTuple):
     speech: Mask
     """The frames in which its own people speak."""
     loudness: Levels
-    clock: Clock
+    clock: MediaClock
     """That of the first."""
 
 
@@ -280,12 +280,12 @@ def separate(
     With `insist`, microphones are kept apart even if they are much alike, or always talk at once.
     """
     tracks, damage = _tracks(files, track), list[str]()
-    with watched_clock():  # Only the next reading is to count.
+    with watch_media_clock():  # Only the next reading is to count.
         levels = _levels(files, tracks, progress)
 
-    def samples_of(microphones: Sequence[Microphone]) -> tuple[list[Samples], Clock]:
+    def samples_of(microphones: Sequence[Microphone]) -> tuple[list[Samples], MediaClock]:
         damage.clear()
-        with watched_clock() as clock:
+        with watch_media_clock() as clock:
             return read(files, microphones, progress=progress, warn=damage.append), clock
 
     if found := _among(levels, tracks[0], insist, samples_of):
@@ -305,7 +305,7 @@ def mix(
 
 
 def mix_unless_separate(
-    files: Sequence[File], track: int | None, clock: Clock, *, insist: bool, progress: bool
+    files: Sequence[File], track: int | None, clock: MediaClock, *, insist: bool, progress: bool
 ) -> Iterator[Samples]:
     """The same, but it raises SeparateError at the end if `separate` would have found anything.
 
@@ -350,10 +350,10 @@ def mix_unless_separate(
                 judged = meter.seconds
         held = spooled(mixed)
 
-    def samples_of(microphones: Sequence[Microphone]) -> tuple[list[Samples], Clock]:
+    def samples_of(microphones: Sequence[Microphone]) -> tuple[list[Samples], MediaClock]:
         if kept:
             return [kept[each] for each in microphones], clock
-        with watched_clock():
+        with watch_media_clock():
             return read(files, microphones, progress=progress, warn=ignore), clock
 
     if found := _among(meter.levels(), tracks[0], insist, samples_of):
@@ -376,7 +376,7 @@ def _check_simultaneous(
     for n_clashing, n_speech, j, k in sorted(clashes, reverse=True):
         if n_clashing <= MAX_CLASHING_SHARE * n_speech:
             continue
-        names = f"{name_of(files[j])} and {name_of(files[k])}"
+        names = f"{display_name(files[j])} and {display_name(files[k])}"
         advice = (
             f"they have different speech at once for {n_clashing * HOP_SECONDS:.0f} s of "
             f"{n_speech * HOP_SECONDS:.0f} s. Diarize separate recordings one by one: leave out "
@@ -421,7 +421,7 @@ def _among(
     levels: LevelsByMicrophone,
     main_track: Track,
     insist: bool,
-    samples_of: Callable[[Sequence[Microphone]], tuple[list[Samples], Clock]],
+    samples_of: Callable[[Sequence[Microphone]], tuple[list[Samples], MediaClock]],
 ) -> Separation | None:
     if not 1 < len(levels) <= MAX_MICROPHONES:
         return None
@@ -479,7 +479,7 @@ def read(
         for k, ((n, track, mono), group) in enumerate(groups):  # Each track is decoded once.
             with ExitStack() as first_only:
                 if k:  # The caller may be watching the first one's clock.
-                    first_only.enter_context(watched_clock())
+                    first_only.enter_context(watch_media_clock())
                 own = list(group)
                 blocks = stream_blocks(
                     files[n], mono=mono, progress=progress, track=track, warn=warn
@@ -537,7 +537,7 @@ def _picked(
     blocks: Iterable[Block], microphone: Microphone, files: Sequence[File]
 ) -> Iterator[Block]:
     """Its channel, unless it is a mix already."""
-    name, k = name_of(files[microphone.file]), microphone.channel
+    name, k = display_name(files[microphone.file]), microphone.channel
     for place, (samples, rate) in enumerate(blocks):
         if k and k > samples.shape[1] and not place:
             raise ValueError(f"{name} has no channel {k}. It has {samples.shape[1]}.")

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from pycasp import PyCASPWarning, Turn
-from pycasp.io import Clock
+from pycasp.io import MediaClock
 from pycasp_apps.transcripts.cues import Cue, Part, Word, continues, ends_sentence, timestamp
 
 # JOINED from timeline.py:
@@ -119,14 +119,16 @@ MIN_COMPARED = 6
 N_SHIFTS, MAX_BETTER_SHIFTS = 40, 4
 
 
-def as_transcribed(turns: Sequence[Turn], clock: Clock | None, cues: Sequence[Cue]) -> Timeline:
+def as_transcribed(
+    turns: Sequence[Turn], clock: MediaClock | None, cues: Sequence[Cue]
+) -> Timeline:
     """The turns on the transcript's clock."""
     if clock and is_on_decoded_clock(turns, clock, cues):
         return _decoded(turns, clock)
     return Timeline(turns)
 
 
-def is_on_decoded_clock(turns: Sequence[Turn], clock: Clock, cues: Sequence[Cue]) -> bool:
+def is_on_decoded_clock(turns: Sequence[Turn], clock: MediaClock, cues: Sequence[Cue]) -> bool:
     """Whisper counts the decoded samples, with no late start and no gaps.
 
     Subtitles that were timed to the picture since then show it, by lying better within the turns as
@@ -139,7 +141,7 @@ def is_on_decoded_clock(turns: Sequence[Turn], clock: Clock, cues: Sequence[Cue]
     return own_fit <= MIN_ADVANTAGE * decoded_fit
 
 
-def _decoded(turns: Sequence[Turn], clock: Clock) -> Timeline:
+def _decoded(turns: Sequence[Turn], clock: MediaClock) -> Timeline:
     return Timeline(Turn(clock.decoded(a), clock.decoded(b), name) for a, b, name in turns)
 
 
@@ -257,7 +259,9 @@ def with_pauses(cue: Cue, timeline: Timeline) -> Cue:
 MAX_WORDS_MOVED = 3
 
 
-def attribute(cues: Sequence[Cue], turns: Iterable[Turn], clock: Clock | None) -> list[list[Part]]:
+def attribute(
+    cues: Sequence[Cue], turns: Iterable[Turn], clock: MediaClock | None
+) -> list[list[Part]]:
     """The parts of each cue. Without any turns, cues stay whole and keep the speakers they had."""
     if not (turns := list(turns)):
         return [[Part(cue.start, cue.end, cue.text, cue.speaker)] for cue in cues]

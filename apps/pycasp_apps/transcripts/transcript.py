@@ -8,14 +8,14 @@ from typing import Any
 
 from pycasp import PyCASPWarning, Turn
 from pycasp.io import (
-    Clock,
     File,
+    MediaClock,
     decode_text,
-    is_file,
-    name_of,
+    display_name,
+    is_path_or_file,
     printable,
     read_whole,
-    watched_clock,
+    watch_media_clock,
 )
 from pycasp_apps.common.turns import clock_of
 from pycasp_apps.transcripts.attribution import (
@@ -137,8 +137,8 @@ class Transcript:
 
     def __init__(self, source: File | dict[str, Any] | list[Any]) -> None:
         self._document: Subtitles | WhisperJSON
-        if is_file(source):
-            self._name, self._document = name_of(source), _read(source)
+        if is_path_or_file(source):
+            self._name, self._document = display_name(source), _read(source)
         else:
             self._name = "The transcript"
             self._document = WhisperJSON(source, self._name)
@@ -201,7 +201,7 @@ def _format(text: str) -> str:
 
 
 def _read(file: File) -> Subtitles | WhisperJSON:
-    text, name = _text(file, warns=True), name_of(file)
+    text, name = _text(file, warns=True), display_name(file)
     format = _format(text)
     document: Subtitles | WhisperJSON
     if format == "json":
@@ -222,17 +222,17 @@ def _read(file: File) -> Subtitles | WhisperJSON:
 
 
 def _text(file: File, *, warns: bool) -> str:
-    content, name = read_whole(file), name_of(file)
+    content, name = read_whole(file), display_name(file)
     if isinstance(content, str):
         return content
     return decode_text(with_whole_characters(content, name), name, warns=warns)
 
 
-def _measured(recording: File) -> tuple[Clock, float]:
+def _measured(recording: File) -> tuple[MediaClock, float]:
     """Its clock, and its length in seconds."""
     from pycasp.io import stream_blocks  # Its decoders are slow to import.
 
-    with watched_clock() as clock:
+    with watch_media_clock() as clock:
         blocks = stream_blocks(recording, mono=False, progress=False)
         seconds = sum(len(samples) / rate for samples, rate in blocks)
     return clock, seconds

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pycasp.io import Listed, excerpt, locate, read_list
+from pycasp.io import PathListRow, quoted_excerpt, read_path_list, resolve_listed_path
 from pycasp_apps.verification import verifier
 
 # JOINED from detection.py:
@@ -82,15 +82,15 @@ def read_trials(file: Path, speakers: Collection[str]) -> list[Trial]:
         if (is_target := _ANSWERS.get(row.cells[2].lower())) is None:
             raise _unexpected(row, layout)
         if (speaker := whole.get(speaker := _speaker(row), speaker)) not in speakers:
-            raise ValueError(f"{row.line.where}: {speaker!r} is not enrolled. Enrol them first.")
+            raise ValueError(f"{row.where}: {speaker!r} is not enrolled. Enrol them first.")
         trials.append(Trial(speaker, row.cells[1], _path(file, row, 1), is_target))
     return trials
 
 
-def _rows(file: Path, layout: str) -> Iterator[Listed]:
+def _rows(file: Path, layout: str) -> Iterator[PathListRow]:
     columns = layout.split()
     before = columns.index("path")
-    if not (rows := read_list(file, before=before, after=len(columns) - before - 1)):
+    if not (rows := read_path_list(file, before=before, after=len(columns) - before - 1)):
         raise ValueError(f"{file} lists nothing. Put one recording on each line.")
     for row in rows:
         if len(row.cells) != len(columns):
@@ -98,22 +98,22 @@ def _rows(file: Path, layout: str) -> Iterator[Listed]:
         yield row
 
 
-def _unexpected(row: Listed, layout: str) -> ValueError:
-    return ValueError(f"{row.line.where}: expected `{layout}`, but found {excerpt(row.line.text)}.")
+def _unexpected(row: PathListRow, layout: str) -> ValueError:
+    return ValueError(f"{row.where}: expected `{layout}`, but found {quoted_excerpt(row.text)}.")
 
 
-def _speaker(row: Listed) -> str:
+def _speaker(row: PathListRow) -> str:
     try:
         return verifier.checked(row.cells[0])
     except ValueError as error:
-        raise ValueError(f"{row.line.where}: {error}") from None
+        raise ValueError(f"{row.where}: {error}") from None
 
 
-def _path(file: Path, row: Listed, column: int) -> Path:
+def _path(file: Path, row: PathListRow, column: int) -> Path:
     written = row.cells[column]
-    if written and os.path.lexists(path := locate(file, written)):
+    if written and os.path.lexists(path := resolve_listed_path(file, written)):
         return Path(path)
     raise FileNotFoundError(
-        f"{row.line.where}: there is no file {excerpt(written)}. A path is relative to the list's "
-        "own folder."
+        f"{row.where}: there is no file {quoted_excerpt(written)}. A path is relative to the "
+        "list's own folder."
     )

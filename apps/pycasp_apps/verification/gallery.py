@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pycasp import Network, PyCASPWarning, Turn, single_threaded_blas
-from pycasp.io import is_file, name_of, printable
+from pycasp.io import display_name, is_path_or_file, printable
 from pycasp_apps.common import pretrained
 from pycasp_apps.diarization import diarize
 from pycasp_apps.speech.embeddings import Utterance
@@ -52,7 +52,7 @@ class NewClip(NamedTuple):
     ) -> "NewClip":
         """With a `method`, it is searched for a second voice."""
         utterance = Utterance.of(source, rate)
-        if not is_file(source):
+        if not is_path_or_file(source):
             utterance = utterance._replace(name=f"Clip {number}")
         features = Features.of(utterance.checked().samples)
         clip = StoredClip.of(source_name(source), features.cut(utterance))
@@ -76,7 +76,7 @@ class NewClip(NamedTuple):
 
 
 def source_name(source: Source) -> str | None:
-    return printable(name_of(source)) if is_file(source) else None
+    return printable(display_name(source)) if is_path_or_file(source) else None
 
 
 def check_one_voice(new: NewClip, method: Method) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pycasp import Turn
-from pycasp.io import speaker_ids
+from pycasp.io import rttm_ids
 from pycasp_apps.common.files import media_files
 from pycasp_apps.speech.frames import Source
 from pycasp_apps.verification import gallery, store, verifier
@@ -200,7 +200,7 @@ class Speakers:
 def _label_in(turns: Sequence[Turn], label: str, known: Sequence[str]) -> str:
     """The label as the turns have it: whole, or as the one word that PyCASP writes in RTTM."""
     labels = sorted({turn.speaker for turn in turns})
-    for spelling in (label, speaker_ids([*known, label])[label]):
+    for spelling in (label, rttm_ids([*known, label])[label]):
         for found in labels:
             if verifier.composed(found) == verifier.composed(spelling):
                 return found

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from pycasp import PyCASPWarning, Turn, single_threaded_blas
-from pycasp.io import speaker_ids
+from pycasp.io import rttm_ids
 from pycasp_apps.common.files import files_in
 from pycasp_apps.common.numerics import unit
 from pycasp_apps.common.turns import clock_of, microphones_of, with_clock
@@ -38,7 +38,7 @@ def is_anonymous(label: str) -> bool:
 
 def by_word(enrolled: Collection[str]) -> dict[str, str]:
     """The names by the one word that each is in RTTM, such as `Ann_Lee`."""
-    return {word: name for name, word in speaker_ids(enrolled).items()}
+    return {word: name for name, word in rttm_ids(enrolled).items()}
 
 
 def written_as(label: str, enrolled: Collection[str]) -> str:

@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 
 from pycasp.composition.mapreduce.payload import OUR_PACKAGES, is_installed
-from pycasp.io.files import content_digest, file_digest, stamp
+from pycasp.io.files import content_digest, file_digest, file_stamp
 
 # What Python notes on a class for its own use.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}
@@ -175,7 +175,7 @@ def _own_module(name: str, package: str | None) -> ModuleType | None:
 
 @functools.cache
 def _source(file: str) -> str | None:
-    return content_digest(file, stamp(file))
+    return content_digest(file, file_stamp(file))
 
 
 @functools.cache

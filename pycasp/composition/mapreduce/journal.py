@@ -29,7 +29,7 @@ from pycasp.composition.mapreduce.fingerprint import Fingerprint
 from pycasp.composition.mapreduce.payload import pickled
 from pycasp.composition.mapreduce.worker import Outcome, decode, encode
 from pycasp.config import user_folder
-from pycasp.io.files import content_digest, file_digest, stamp, stamps
+from pycasp.io.files import content_digest, file_digest, file_stamp, file_stamps
 from pycasp.io.hdfs import is_hdfs
 from pycasp.io.rttm import Turn
 
@@ -59,7 +59,7 @@ class Job:
         self.files = {  # A file that is missing or empty may be about to become a log.
             name: (own.size, file_digest(name))
             for name in found.strings
-            if (own := stamp(name))
+            if (own := file_stamp(name))
             and own.size
             and Path(name).is_file()
             and os.access(name, os.R_OK)
@@ -70,7 +70,7 @@ class Job:
     def has_only_grown(self) -> bool:
         """Whether its files still begin as they did."""
         return all(
-            stamp(name) and file_digest(name, size) == old
+            file_stamp(name) and file_digest(name, size) == old
             for name, (size, old) in self.files.items()
         )
 
@@ -91,8 +91,8 @@ class Journal:
             found = Fingerprint(item)
             self._fingerprints[index] = found.digest, list(found.strings)
         names = list({name for _, own in self._fingerprints.values() for name in own})
-        self._stamps = dict(zip(names, stamps(names, hadoop), strict=True))
-        written = stamp(path)
+        self._stamps = dict(zip(names, file_stamps(names, hadoop), strict=True))
+        written = file_stamp(path)
         with self._explained():
             self._database = sqlite3.connect(path, timeout=60, isolation_level=None)
             try:
@@ -139,7 +139,7 @@ class Journal:
             if not self._one("SELECT 1 FROM done"):
                 return
             written = self._one("SELECT modified_ns FROM format_1")
-            files = stamps([*self._job.code_files, *self._job.files])
+            files = file_stamps([*self._job.code_files, *self._job.files])
             if not all(own and own.modified_ns <= written for own in files):
                 return
             job = _job_in_format_1(function)
@@ -162,7 +162,7 @@ class Journal:
         One that was not there at the start is the function's output, and counts as it is now.
         """
         names = self._fingerprints[index][1]
-        there = {name: own for name in names if (own := self._stamps[name] or stamp(name))}
+        there = {name: own for name in names if (own := self._stamps[name] or file_stamp(name))}
         contents = {name: content_digest(name, own) for name, own in there.items()}
         is_known = None not in contents.values() and all(n in there for n in names if is_hdfs(n))
         return Fingerprint(contents).digest if is_known else None
@@ -215,7 +215,9 @@ def _job_in_format_1(function: Any) -> bytes:
 
 def _item_in_format_1(item: Any) -> bytes:
     parts = item if isinstance(item, tuple) else [item]
-    found = (stamp(Path(part)) if isinstance(part, str | os.PathLike) else None for part in parts)
+    found = (
+        file_stamp(Path(part)) if isinstance(part, str | os.PathLike) else None for part in parts
+    )
     return pickled((item, [own and tuple(own) for own in found]), "An item")
 
 

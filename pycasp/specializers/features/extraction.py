@@ -15,7 +15,7 @@ from pycasp.backends.device import DeviceArray
 from pycasp.composition import memory
 from pycasp.composition.memory import share_constant
 from pycasp.composition.pipeline import analyser
-from pycasp.io.files import File, is_file
+from pycasp.io.files import File, is_path_or_file
 from pycasp.specializers.arguments import is_number, real_array, whole_number
 from pycasp.specializers.features import twins
 from pycasp.specializers.features.gpu import TrajectoryLaunchers
@@ -35,7 +35,7 @@ _DECODED_AT_ONCE = 1 << 19  # Samples: few enough to be still in the cache.
 class Sound:
     def __init__(self, given: Any, rate: int | None, progress: bool) -> None:
         self._progress = progress
-        self._path = given if is_file(given) else None
+        self._path = given if is_path_or_file(given) else None
         self._samples = samples = _as_samples(
             np.empty(0, np.float32) if self._path is not None else given
         )

@@ -205,7 +205,7 @@ class Programs:
             places = sorted({entry.value for entry in entries})
             cache.write_data(name, listed := pickle.dumps(places))
         paths = [self._path.parent / place for place in pickle.loads(listed)]
-        return [files.content_digest(path, files.stamp(path)) for path in paths]
+        return [files.content_digest(path, files.file_stamp(path)) for path in paths]
 
     def _model(self) -> "onnx.ModelProto":
         """With its weights in it."""

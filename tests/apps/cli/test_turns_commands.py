@@ -13,7 +13,7 @@ import soundfile
 
 import pycasp
 from pycasp import Turn, read_turns, write_turns
-from pycasp.io.turns import TURN_ENDINGS
+from pycasp.io.turns import TURN_SUFFIXES
 from speech_support import RATE, stems, write_tracks
 from support import DEMO, invoke, python
 
@@ -33,7 +33,7 @@ def run(*arguments):
 
 
 def test_turns_go_through_every_format_in_a_row():
-    names = [f"talk{ending}" for ending in TURN_ENDINGS.values()][1:]
+    names = [f"talk{ending}" for ending in TURN_SUFFIXES.values()][1:]
     run("convert", "talk.rttm", names[0], "--rename", "a=Ann = Lee", "--rename", "c=a")
     for source, destination in zip(names, [*names[1:], "back.RTTM"], strict=True):
         run("convert", source, destination)
@@ -91,11 +91,11 @@ def test_a_refusal_says_why_and_writes_nothing(arguments, cause):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
-@pytest.mark.parametrize("format", TURN_ENDINGS)
+@pytest.mark.parametrize("format", TURN_SUFFIXES)
 def test_diarize_writes_every_format(format, conversation):
     run("diarize", DEMO, "--method", "hmm", "--format", format, "-o", "out")
     (score,) = run(
-        "der", DEMO.with_suffix(".rttm"), f"out/conversation{TURN_ENDINGS[format]}"
+        "der", DEMO.with_suffix(".rttm"), f"out/conversation{TURN_SUFFIXES[format]}"
     ).split()[1:2]
     assert float(score[:-1]) < 1
 

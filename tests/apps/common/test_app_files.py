@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from pycasp.io import replacing
+from pycasp.io import atomic_write
 from pycasp_apps.cli.batch import find_inputs
 from pycasp_apps.common.files import media_files
 
@@ -22,7 +22,7 @@ def touch(tmp_path, monkeypatch):
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path):
     (tmp_path / "kept").write_text("old")
-    with pytest.raises(TypeError), replacing(tmp_path / "kept") as file:
+    with pytest.raises(TypeError), atomic_write(tmp_path / "kept") as file:
         file.writelines([b"new", None])
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 

@@ -12,7 +12,7 @@ import soundfile
 import pycasp
 from pycasp import PyCASPWarning, Turn
 from pycasp.io import audio
-from pycasp_apps.cli.diarize_run import Request, diarize_file
+from pycasp_apps.cli.diarize import Request, diarize_file
 from pycasp_apps.common.turns import microphones_of
 from pycasp_apps.diarization import der, diarize
 from pycasp_apps.speech.microphones import separate

@@ -4,7 +4,7 @@ import pytest
 
 import pycasp
 from events_support import RATE, story, write
-from pycasp.io import TURN_ENDINGS
+from pycasp.io import TURN_SUFFIXES
 from pycasp_apps.events import Detector
 from pycasp_apps.events.labels import Clip, Span, read_labels
 from pycasp_apps.events.training import cut
@@ -90,10 +90,10 @@ def test_a_subfolder_of_pairs_is_no_label_until_it_has_a_recording_without_turns
         assert [clip.label for clip in read(tmp_path)] == ["dog", "monday"]
 
 
-@pytest.mark.parametrize("format", [*TURN_ENDINGS, "table"])
+@pytest.mark.parametrize("format", [*TURN_SUFFIXES, "table"])
 def test_turns_and_rows_with_times_label_parts_of_a_recording(tmp_path, format):
     (video := tmp_path / "A walk.mp4").touch()
-    file = video.with_suffix(TURN_ENDINGS.get(format, ".csv"))
+    file = video.with_suffix(TURN_SUFFIXES.get(format, ".csv"))
     if format == "table":
         rows = "0:01,5;3;dog", "2;60;rain", "1:10;1:12;dog"
         file.write_text("Start;End;Label;Path\n" + "".join(f"{r};A walk.mp4\n" for r in rows))

@@ -20,7 +20,7 @@ import pytest
 
 import pycasp
 from pycasp import Turn, read_turns, write_turns
-from pycasp.io.turns import TURN_ENDINGS
+from pycasp.io.turns import TURN_SUFFIXES
 from pycasp_apps.cli.review import _open_in_browser
 from pycasp_apps.common.turns import with_clock
 from pycasp_apps.review.document import ConflictError, Document
@@ -32,7 +32,7 @@ from support import DEMO, encode, serving
 FIRST, SECOND = [Turn(0, 4, "a"), Turn(5, 6, "b")], [Turn(0, 4, "Ann Lee")]
 
 
-@pytest.mark.parametrize("ending", TURN_ENDINGS.values())
+@pytest.mark.parametrize("ending", TURN_SUFFIXES.values())
 def test_saving_keeps_the_format_and_the_first_version(tmp_path, ending):
     write_turns(path := tmp_path / f"talk{ending}", {"talk": FIRST})
     path.chmod(0o600)
