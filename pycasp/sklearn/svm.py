@@ -1,4 +1,4 @@
-"""The SVMs. scikit-learn checks and keeps everything, and we stand in for its LIBSVM."""
+"""scikit-learn's SVMs, with its calls of LIBSVM replaced. Its checks and attributes stay."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 
 from pycasp import backends
 from pycasp.specializers.arguments import Doubles, Indices
-from pycasp.specializers.svm import training
 from pycasp.specializers.svm.kernel import PRECOMPUTED, Kernel
-from pycasp.specializers.svm.machine import Decider, Machine, Weights, vote
-from pycasp.specializers.svm.smo import Classes, all_pairs
-from pycasp.specializers.svm.table import Table, Tables
-from pycasp.specializers.svm.training import MAX_CLASSES, MAX_STEPS, Options, Progress, Training
+from pycasp.specializers.svm.machine import DecisionFunction, Machine, Weights, probabilities, vote
+from pycasp.specializers.svm.smo import Classes
+from pycasp.specializers.svm.table import MAX_CLASSES, Table, TableReader
+from pycasp.specializers.svm.training import MAX_STEPS, Options, Outcome, Training
 
 _SVC: Any = sklearn.svm.SVC
 _SVR: Any = sklearn.svm.SVR
@@ -24,7 +23,7 @@ _OneClassSVM: Any = sklearn.svm.OneClassSVM
 _Base: Any = _SVR.__bases__[-1]
 _EPSILON = 1e-5
 _FEW_TERMS = 500_000
-_MAX_TARGET, _MAX_COST = 1e100, 1e30  # No coefficient could reach the second.
+_MAX_TARGET, _MAX_COST = 1e100, 1e30  # No coefficient could reach so high a cost.
 _SAMPLED_ROWS, _MAX_ASYMMETRY = 32, 1e-6
 
 _ALTERED = "The internal representation of {} was altered"
@@ -68,7 +67,7 @@ class _SVM(_Base):  # type: ignore[misc]
         return self._each(X, lambda values: values)
 
     def _suits_libsvm(self, X: Any) -> bool:
-        """For a few rows of a small model, it has finished before a kernel could be launched."""
+        """On a few rows of a small model, LIBSVM finishes before a kernel could be launched."""
         n_vectors, D = self.support_vectors_.shape
         return self._is_left_to_libsvm or bool(
             n_vectors and len(X) * n_vectors * (D + 32) < _FEW_TERMS
@@ -83,19 +82,19 @@ class _SVM(_Base):  # type: ignore[misc]
         except ValueError:  # LIBSVM has the answer, or the error, that programs expect.
             return False
         self._probA, self._probB = np.empty((2, 0))
-        machine, progress = self._solve(training, own, random_seed)
+        machine, outcome = self._solve(training, own, random_seed)
         if not len(machine.support):
             return False
 
-        coefficients, vectors = _dual_coef(machine), machine.vectors.x
+        coefficients, vectors = machine.sv_coef(), machine.vectors.x
         if self._sparse:
             coefficients, vectors = _as_configured(_with_zeros(coefficients), vectors)
         self.support_vectors_ = np.empty((0, 0)) if self._is_precomputed() else vectors
         self.dual_coef_, self.intercept_ = coefficients, machine.biases
         self.support_, self._n_support, self._num_iter = (
-            array.astype(np.int32) for array in (machine.support, machine.counts, progress.steps)
+            array.astype(np.int32) for array in (machine.support, machine.counts, outcome.steps)
         )
-        self.fit_status_, self._is_left_to_libsvm = int(progress.gaps.max() >= self.tol), False
+        self.fit_status_, self._is_left_to_libsvm = int(outcome.gaps.max() >= self.tol), False
         self._warn_from_fit_status()
         return True
 
@@ -107,19 +106,20 @@ class _SVM(_Base):  # type: ignore[misc]
             classes = self._problem(y, weights)
         if self._is_precomputed():
             backend, table = backends.select_host("SVM"), _gram_table(X, len(y))
+        elif self._sparse:
+            backend, table = backends.select("SVM"), TableReader(X).whole()
         else:
-            backend = backends.select("SVM")
-            table = Tables(X).whole() if self._sparse else Table.of(np.require(X, requirements="A"))
+            backend, table = backends.select("SVM"), Table.of(np.require(X, requirements="A"))
         room = int(min(self.cache_size, 1e12) * 2**20)
         limit = MAX_STEPS if self.max_iter < 0 else min(int(self.max_iter), MAX_STEPS)
         options = Options("adaptive", float(self.tol), _EPSILON, room, limit)
         return Training(backend, table, self._kernel(), classes, options)
 
-    def _solve(self, training: Training, weights: Doubles, seed: int) -> tuple[Machine, Progress]:
+    def _solve(self, training: Training, weights: Doubles, seed: int) -> tuple[Machine, Outcome]:
         return training.fit_function()
 
     def _counts(self) -> Indices:
-        """The support vectors of each class."""
+        """How many support vectors each class has."""
         return np.array([len(self.support_), 0])
 
     def _is_precomputed(self) -> bool:
@@ -143,7 +143,7 @@ class _SVM(_Base):  # type: ignore[misc]
         expected = (k - 1, len(support)), (k * (k - 1) // 2,), len(support)
         if (table.shape, biases.shape, counts.sum()) != expected:  # Users can set any of these.
             raise altered
-        weights = _pair_weights(table, counts)
+        weights = Weights.of_sv_coef(table, counts)
         if self._is_precomputed():
             if X.shape[1] != self.shape_fit_[0]:
                 raise ValueError(
@@ -153,13 +153,13 @@ class _SVM(_Base):  # type: ignore[misc]
             parts = weights.values, support[weights.columns], weights.starts
             yield X @ scipy.sparse.csr_array(parts, (len(biases), X.shape[1])).T + biases
             return
-        vectors = Tables(self.support_vectors_).whole()
+        vectors = TableReader(self.support_vectors_).whole()
         if len(vectors) != len(support):
             raise altered
         machine = Machine(self._kernel(), np.arange(k), vectors, counts, support, weights, biases)
-        tables = Tables(X, vectors.n_features)
-        decider = Decider(backends.select("SVM"), machine, tables.dtype, tables.is_sparse)
-        yield from (values for _, values in decider.decide(tables))
+        reader = TableReader(X, vectors.n_features)
+        decide = DecisionFunction(backends.select("SVM"), machine, reader.dtype, reader.is_sparse)
+        yield from (values for _, values in decide(reader))
 
 
 class SVC(_SVM, _SVC):  # type: ignore[misc]
@@ -176,12 +176,12 @@ class SVC(_SVM, _SVC):  # type: ignore[misc]
             raise ValueError
         return Classes.of(codes, costs)
 
-    def _solve(self, training: Training, weights: Doubles, seed: int) -> tuple[Machine, Progress]:
-        machine, _, progress = training.fit(self.classes_)
+    def _solve(self, training: Training, weights: Doubles, seed: int) -> tuple[Machine, Outcome]:
+        machine, _, outcome = training.fit(self.classes_)
         wanted = vars(self).get("probability", "deprecated") not in (False, "deprecated")
         if wanted and len(machine.support):
             self._probA, self._probB = -training.calibrate(weights, seed).T.copy()
-        return machine, progress
+        return machine, outcome
 
     def _counts(self) -> Indices:
         return np.asarray(self._n_support, np.int64)
@@ -194,7 +194,7 @@ class SVC(_SVM, _SVC):  # type: ignore[misc]
             return super()._dense_predict_proba(X)
         sigmoids, k = -np.column_stack([self._probA, self._probB]), len(self.classes_)
         return self._each(
-            self._compute_kernel(X), lambda values: training.probabilities(values, sigmoids, k)
+            self._compute_kernel(X), lambda values: probabilities(values, sigmoids, k)
         )
 
     def _sparse_predict_proba(self, X: Any) -> Any:
@@ -227,14 +227,14 @@ class OneClassSVM(_SVM, _OneClassSVM):  # type: ignore[misc]
     def _problem(self, y: Doubles, weights: Doubles) -> Classes:
         if not (weights.max() > 0 and self.nu < 1):
             raise ValueError
-        return Classes.for_outliers(self.nu, weights)
+        return Classes.for_one_class(self.nu, weights)
 
     def _answers(self, values: Doubles) -> Doubles:
         return np.where(values[:, 0] > 0, 1.0, -1.0)
 
 
 def _gram_table(K: Doubles, n_rows: int) -> Table:
-    """SMO may never end on a matrix that is not symmetric."""
+    """Raises ValueError unless K is symmetric, since SMO might otherwise never end."""
     step = n_rows // _SAMPLED_ROWS + 1
     if K.shape != (n_rows, n_rows) or not (
         abs(K[::step] - K[:, ::step].T).max() <= _MAX_ASYMMETRY * abs(K.diagonal()).max()
@@ -252,16 +252,6 @@ def _as_configured(*matrices: Any) -> Iterator[Any]:
         yield kind((matrix.data, *indices), matrix.shape)
 
 
-def _dual_coef(machine: Machine) -> Doubles:
-    """LIBSVM's form: a column for each support vector, and a row for each class but its own."""
-    weights, k = machine.weights, len(machine.counts)
-    own = np.arange(k).repeat(machine.counts)[weights.columns]
-    other = all_pairs(k).sum(axis=1)[weights.row_numbers()] - own
-    table = np.zeros((k - 1, len(machine.support)))
-    table[other - (other > own), weights.columns] = weights.values
-    return table
-
-
 def _with_zeros(table: Doubles) -> Any:
     """As CSR that stores every value, which is how scikit-learn reads it."""
     (height, width), places = table.shape, np.arange(table.size + 1)
@@ -271,15 +261,3 @@ def _with_zeros(table: Doubles) -> Any:
 
 def _dense(table: Any) -> Doubles:
     return np.asarray(table.toarray() if scipy.sparse.issparse(table) else table, np.float64)
-
-
-def _pair_weights(table: Doubles, counts: Indices) -> Weights:
-    """The reverse of `_dual_coef`."""
-    k = len(counts)
-    columns, rows = table.T.nonzero()
-    own = np.arange(k).repeat(counts)[columns]
-    first, second = np.minimum(own, rows), np.maximum(own, rows + 1)
-    pairs = first * (2 * k - first - 3) // 2 + second - 1
-    order = pairs.argsort(kind="stable")
-    starts = pairs[order].searchsorted(np.arange(k * (k - 1) // 2 + 1))
-    return Weights(starts, columns[order], table[rows, columns][order])

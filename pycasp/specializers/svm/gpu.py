@@ -1,21 +1,63 @@
-"""The launchers of `gpu/svm.c.mako`. Their arguments are those of `twins.py`."""
+"""The SVM on a GPU: its tiling, and the launchers of `gpu/svm.c.mako`.
 
+A launcher takes the same arguments as its twin.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from pycasp.backends.base import Backend
 from pycasp.backends.device import GPU, DeviceArray as Array
 from pycasp.backends.gpu import Call, DeviceBackend
-from pycasp.specializers.shapes import parts_of, shared_budget, warp_rows
+from pycasp.specializers.shapes import parts_of, shared_budget, tile_variables, warp_rows
 
 _VARIABLES_FOR_A_THREAD, _MIN_VARIABLES = 8, 512  # The latter is twice the smallest working set.
 _SHARED_BYTES_FOR_A_VARIABLE = 20  # Its two bounds, and its share of the searches.
 _MAX_SHARES = 1 << 23  # Numbers in the work space of the sums.
 _MIN_STEPS = 16
+_SPARE_WORDS = 64  # Of a worker, besides its matrix.
 
 
-def max_variables(gpu: GPU) -> int:
+@dataclass(frozen=True)
+class Rules:
+    """How the SVM is tiled for a card. The CPU's rules in `spec.py` describe the methods."""
+
+    gpu: GPU
+    itemsize: int
+    shares_rows = False
+
+    def variables(
+        self, n_features: int | None, product: str, is_custom: bool
+    ) -> tuple[dict[str, object], int]:
+        gpu, height = self.gpu, _pivots_of_a_warp(self.itemsize)
+        rows = warp_rows(gpu, self.itemsize)
+        tiling = tile_variables(gpu, self.itemsize, n_features, rows, height, height)
+        own = {"direct": product == "direct", "max_variables": _block_variables(gpu)}
+        return tiling | own, height * rows // gpu.warp
+
+    def max_variables(self, cached: int) -> int:
+        return min(cached, _block_variables(self.gpu))
+
+    def packed_rows(self, n_rows: int, n_groups: int) -> int:
+        return 0
+
+    def workers(self, backend: Backend, n: int, n_problems: int, n_bytes: int) -> tuple[int, int]:
+        """A worker is a block, and holds its problem's whole kernel matrix."""
+        words = n * n * self.itemsize // 8 + _SPARE_WORDS
+        fit = backend.work_space(n_bytes) // (8 * words)
+        return max(min(fit, self.gpu.full_grid, n_problems), 1), words
+
+    def working_sets(
+        self, sizes: list[int], ruled: int | None, is_sampled: bool
+    ) -> Sequence[int | None]:
+        """The matrix of a larger set than the rule's would not fit."""
+        return [size for size in sizes if size <= (ruled or size)]
+
+
+def _block_variables(gpu: GPU) -> int:
     """The most variables that one block keeps in its registers. It is a power of 2."""
     fit = shared_budget(gpu) // _SHARED_BYTES_FOR_A_VARIABLE
     return max(
@@ -23,7 +65,7 @@ def max_variables(gpu: GPU) -> int:
     )
 
 
-def pivots_of_a_warp(itemsize: int) -> int:
+def _pivots_of_a_warp(itemsize: int) -> int:
     return 32 // itemsize
 
 
@@ -38,15 +80,12 @@ class Launchers:
     def svm_solve(self, call: Call, *arguments: Any) -> None:
         """Each row of `works` is a Worker and its matrix."""
         tile, group = self._tiling(call)
-        kernel, x, (members, groups, problems, start) = (
-            arguments[:3],
-            arguments[3:8],
-            arguments[8:12],
-        )
+        kernel, x = arguments[:3], arguments[3:8]
+        members, groups, problems, start = arguments[8:12]
         *settings, _, seconds = arguments[12:18]
         works, progress, result, steps = arguments[21:]
         n = int(np.diff(groups.indices)[problems.indices[:, :2]].sum(axis=1).max())
-        if n > max_variables(call.gpu) or 16 + n * n * self.itemsize > 8 * works.shape[1]:
+        if n > _block_variables(call.gpu) or 16 + n * n * self.itemsize > 8 * works.shape[1]:
             raise ValueError(f"A problem of {n} variables is too large for a worker.")
 
         task = members, groups, problems, works, works.shape[1]
@@ -79,4 +118,4 @@ class Launchers:
 
     def _tiling(self, call: Call) -> tuple[int, int]:
         """The rows and the pivots that a block multiplies at once."""
-        return warp_rows(call.gpu, self.itemsize), call.gpu.warps * pivots_of_a_warp(self.itemsize)
+        return warp_rows(call.gpu, self.itemsize), call.gpu.warps * _pivots_of_a_warp(self.itemsize)

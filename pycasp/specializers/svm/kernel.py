@@ -1,4 +1,4 @@
-"""The kernel function and its parameters."""
+"""The kernel function K(x, z): one of LIBSVM's four, a precomputed matrix, or the user's own."""
 
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,115 +14,14 @@ from pycasp.specializers.svm.table import Table
 if TYPE_CHECKING:
     from pycasp.specializers.custom.functions import Elementwise
 
-
-# JOINED from custom.py:
-# A kernel of the user's own: K(x, z) = the sum over the features d of f(x[d], z[d]).
-
-_TERMS_AT_ONCE = 1 << 16
-_SAMPLED_ROWS = 16
-_ROUNDING = 1e-9  # Of the greatest value: what another order of operations may change.
-
-
-class CustomKernel(NamedTuple):
-    name: str
-    program: Program
-    """It has no captured numbers, so a model keeps the function as it was in training."""
-    bound: float
-    """The greatest |K| that was seen, which for a valid kernel is on the diagonal."""
-
-    @classmethod
-    def of(cls, function: "Elementwise", table: Table) -> "CustomKernel":
-        """Raises ValueError unless it is finite and symmetric, as far as a sample shows."""
-        lowered, name = program_of(function), function.__name__
-        rows = _sample(table)
-        given = values(_frozen(lowered, in_order=False), rows, rows)
-        kernel = cls(name, _frozen(lowered, in_order=True), 0.0)
-        seen = np.append(given, kernel.diagonal(table))
-        kernel.check_finite(seen)
-        if not _agree(given, given.T):
-            raise ValueError(
-                f"An SVM's kernel must be symmetric, but {name}(a, b) is not {name}(b, a) on "
-                "these rows."
-            )
-        return kernel._replace(bound=float(abs(seen).max()))
-
-    def check_finite(self, results: Doubles | float) -> None:
-        if not np.isfinite(results).all():
-            raise ValueError(
-                f"The kernel {self.name} gives NaN or infinity on these rows. Guard its divisions "
-                "and logarithms, as in 2 * a * b / (a + b) if a + b > 0 else 0."
-            )
-
-    def diagonal(self, table: Table) -> Doubles:
-        parts = spans(len(table), _TERMS_AT_ONCE // table.n_features)
-        blocks = (_dense(table, np.arange(*part)) for part in parts)
-        return np.concatenate([np.empty(0), *(_sums(self.program, x, x) for x in blocks)])
-
-    def fingerprint(self, vectors: Table) -> Doubles:
-        """Its values among some support vectors, by which a saved model knows its function."""
-        rows = _sample(vectors)
-        return values(self.program, rows, rows)
-
-
-def matches(function: object, vectors: Table, fingerprint: Doubles) -> Program | None:
-    """The function's program, if it has this fingerprint."""
-    program, rows = _frozen(program_of(function), in_order=True), _sample(vectors)
-    found = values(program, rows, rows)
-    return program if found.shape == fingerprint.shape and _agree(fingerprint, found) else None
-
-
-def values(program: Program, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
-    """K between each row of a and each row of b."""
-    out, D = np.empty((len(a), len(b)), a.dtype), a.shape[1]
-    for top, bottom in spans(len(a), _TERMS_AT_ONCE // max(b.size, 1)):
-        for left, right in spans(len(b), _TERMS_AT_ONCE // D):
-            out[top:bottom, left:right] = _sums(program, a[top:bottom, None], b[left:right])
-    return out
-
-
-def _sums(program: Program, a: NDArray[Any], b: NDArray[Any]) -> Any:
-    with np.errstate(all="ignore"):
-        terms = interpret(program, a.dtype, lambda step: (a, b)[step.detail])
-        return np.broadcast_to(terms, np.broadcast_shapes(a.shape, b.shape)).sum(axis=-1)
-
-
-def program_of(function: object) -> Lowered:
-    from pycasp.specializers.custom.functions import of_two_numbers  # Most fits do without it.
-
-    return of_two_numbers(function)
-
-
-def _frozen(lowered: Lowered, *, in_order: bool) -> Program:
-    """SMO needs K(x, z) and K(z, x) to agree to the bit, as they do if f gets the lesser first."""
-    builder = Builder()
-    a, b = inputs = [builder.add("input", detail=k) for k in range(2)]
-    if in_order:
-        swap = builder.add("less", b, a)
-        inputs = [builder.add("select", swap, b, a), builder.add("select", swap, a, b)]
-    return builder.finish(builder.inline(lowered, inputs, freeze=True), 2).program
-
-
-def _sample(table: Table) -> Doubles:
-    """Saved fingerprints rest on this choice of rows."""
-    return _dense(table, np.arange(0, len(table), len(table) // _SAMPLED_ROWS + 1))
-
-
-def _dense(table: Table, rows: NDArray[np.int64]) -> Doubles:
-    part = table.take(rows)
-    return np.asarray(part.x.toarray() if part.is_sparse else part.x, np.float64)
-
-
-def _agree(a: Doubles, b: Doubles) -> bool:
-    return bool((abs(a - b) <= _ROUNDING * abs(a).max(initial=0)).all())
-
-
-# JOINED from kernel.py:
-# The kernel function and its parameters.
-
-NAMES = ("linear", "polynomial", "gaussian", "sigmoid")
+_NAMES = ("linear", "polynomial", "gaussian", "sigmoid")
 _SYNONYMS = {"rbf": "gaussian", "poly": "polynomial"}
 _PLAIN = ("linear", "precomputed")
 _MAX_DEGREE = 1000
+
+_TERMS_AT_ONCE = 1 << 16
+_SAMPLED_ROWS = 16
+_ROUNDING = 1e-9  # What another order of operations may change, relative to the greatest value.
 
 
 class Kernel(NamedTuple):
@@ -130,15 +29,15 @@ class Kernel(NamedTuple):
     gamma: float
     coef0: float
     degree: int
-    custom: CustomKernel | None = None
+    custom: "CustomKernel | None" = None
 
     @classmethod
-    def of_custom(cls, custom: CustomKernel) -> "Kernel":
+    def of_custom(cls, custom: "CustomKernel") -> "Kernel":
         return cls("custom", 1.0, 0.0, 1, custom)
 
     @classmethod
     def check(cls, name: str, gamma: float, coef0: float, degree: int) -> "Kernel":
-        name = one_of("kernel", name, [*NAMES, *_SYNONYMS])
+        name = one_of("kernel", name, [*_NAMES, *_SYNONYMS])
         if (degree := whole_number("degree", degree, 1)) > _MAX_DEGREE:
             raise ValueError(f"degree must be at most {_MAX_DEGREE}, not {degree}.")
         gamma, coef0 = finite_number("gamma", gamma, above=0), finite_number("coef0", coef0)
@@ -146,11 +45,11 @@ class Kernel(NamedTuple):
 
     @property
     def arguments(self) -> tuple[float, float, int]:
-        """As compiled kernels take them. The name is part of the spec."""
+        """The parameters as compiled code takes them. The name is part of the spec."""
         return self.gamma, self.coef0, self.degree
 
     def apply(self, products: NDArray[Any]) -> NDArray[Any]:
-        """Turn dot products into kernel values, in place. For the Gaussian, squared distances."""
+        """Turn dot products, or for the Gaussian squared distances, into K in place."""
         if self.name == "gaussian":
             products *= -self.gamma
             np.exp(products, out=products)
@@ -182,16 +81,16 @@ class Kernel(NamedTuple):
             return math.inf
 
 
-def check_choice(kernel: object) -> None:
-    """Comes before the other checks, whose complaints would be beside the point."""
-    if callable(kernel):
-        program_of(kernel)
-    else:
-        one_of("kernel", kernel, [*NAMES, *_SYNONYMS])
-
-
 PRECOMPUTED = Kernel("precomputed", 1.0, 0.0, 1)
 """For training on the host. The table is the kernel matrix, and its norms are the diagonal."""
+
+
+def check_kernel_type(kernel: object) -> None:
+    """Call this before the other checks, whose errors would mislead if the kernel is wrong."""
+    if callable(kernel):
+        _lowered(kernel)
+    else:
+        one_of("kernel", kernel, [*_NAMES, *_SYNONYMS])
 
 
 def _raise_to(x: NDArray[Any], degree: int) -> None:
@@ -201,3 +100,106 @@ def _raise_to(x: NDArray[Any], degree: int) -> None:
         x *= x
         if bit == "1":
             x *= base
+
+
+# ---- The user's own kernel ----
+
+
+class CustomKernel(NamedTuple):
+    """K(x, z) is the sum, over the features d, of an elementwise function f(x[d], z[d])."""
+
+    name: str
+    program: Program
+    """That of f. It has no captured numbers, so a model keeps f as it was in training."""
+    bound: float
+    """The greatest |K| that was seen, which for a valid kernel is on the diagonal."""
+
+    @classmethod
+    def of(cls, function: "Elementwise", table: Table) -> "CustomKernel":
+        """Raises ValueError unless K is finite and symmetric on a sample of the rows."""
+        lowered, name = _lowered(function), function.__name__
+        rows = _sample(table)
+        given = custom_values(_frozen(lowered, in_order=False), rows, rows)
+        kernel = cls(name, _frozen(lowered, in_order=True), 0.0)
+        seen = np.append(given, kernel.diagonal(table))
+        kernel.check_finite(seen)
+        if not _agree(given, given.T):
+            raise ValueError(
+                f"An SVM's kernel must be symmetric, but {name}(a, b) is not {name}(b, a) on "
+                "these rows."
+            )
+        return kernel._replace(bound=float(abs(seen).max()))
+
+    def check_finite(self, results: Doubles | float) -> None:
+        if not np.isfinite(results).all():
+            raise ValueError(
+                f"The kernel {self.name} gives NaN or infinity on these rows. Guard its divisions "
+                "and logarithms, as in 2 * a * b / (a + b) if a + b > 0 else 0."
+            )
+
+    def diagonal(self, table: Table) -> Doubles:
+        parts = spans(len(table), _TERMS_AT_ONCE // table.n_features)
+        blocks = (_dense(table, np.arange(*part)) for part in parts)
+        return np.concatenate([np.empty(0), *(_sums(self.program, x, x) for x in blocks)])
+
+    def fingerprint(self, vectors: Table) -> Doubles:
+        """K among some of the support vectors. A saved model recognises its function by this."""
+        rows = _sample(vectors)
+        return custom_values(self.program, rows, rows)
+
+    def restored(
+        self, function: object, vectors: Table, fingerprint: Doubles
+    ) -> "CustomKernel | None":
+        """A saved kernel with its function given again, or None if the fingerprint differs."""
+        kernel = self._replace(program=_frozen(_lowered(function), in_order=True))
+        found = kernel.fingerprint(vectors)
+        return kernel if found.shape == fingerprint.shape and _agree(fingerprint, found) else None
+
+
+def custom_values(program: Program, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+    """K between each row of a and each row of b."""
+    out, D = np.empty((len(a), len(b)), a.dtype), a.shape[1]
+    for top, bottom in spans(len(a), _TERMS_AT_ONCE // max(b.size, 1)):
+        for left, right in spans(len(b), _TERMS_AT_ONCE // D):
+            out[top:bottom, left:right] = _sums(program, a[top:bottom, None], b[left:right])
+    return out
+
+
+def _sums(program: Program, a: NDArray[Any], b: NDArray[Any]) -> Any:
+    with np.errstate(all="ignore"):
+        terms = interpret(program, a.dtype, lambda step: (a, b)[step.detail])
+        return np.broadcast_to(terms, np.broadcast_shapes(a.shape, b.shape)).sum(axis=-1)
+
+
+def _lowered(function: object) -> Lowered:
+    from pycasp.specializers.custom.functions import of_two_numbers  # Most fits do without it.
+
+    return of_two_numbers(function)
+
+
+def _frozen(lowered: Lowered, *, in_order: bool) -> Program:
+    """The program with its captured numbers made constants.
+
+    With `in_order`, f is given the lesser of its two numbers first. K(x, z) and K(z, x) then have
+    the same bits, as SMO needs.
+    """
+    builder = Builder()
+    a, b = inputs = [builder.add("input", detail=k) for k in range(2)]
+    if in_order:
+        swap = builder.add("less", b, a)
+        inputs = [builder.add("select", swap, b, a), builder.add("select", swap, a, b)]
+    return builder.finish(builder.inline(lowered, inputs, freeze=True), 2).program
+
+
+def _sample(table: Table) -> Doubles:
+    """Saved fingerprints depend on this choice of rows."""
+    return _dense(table, np.arange(0, len(table), len(table) // _SAMPLED_ROWS + 1))
+
+
+def _dense(table: Table, rows: NDArray[np.int64]) -> Doubles:
+    part = table.take(rows)
+    return np.asarray(part.x.toarray() if part.is_sparse else part.x, np.float64)
+
+
+def _agree(a: Doubles, b: Doubles) -> bool:
+    return bool((abs(a - b) <= _ROUNDING * abs(a).max(initial=0)).all())

@@ -1,4 +1,4 @@
-"""The public class."""
+"""The public class, with its saved files, its pickles and its model files for LIBSVM."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -24,188 +24,30 @@ from pycasp.specializers.arguments import (
     whole_number,
 )
 from pycasp.specializers.custom.program import Program, Step
-from pycasp.specializers.svm import kernel, training
-from pycasp.specializers.svm.kernel import NAMES, CustomKernel, Kernel, check_choice, matches
-from pycasp.specializers.svm.machine import Decider, Machine, Weights, collapse, compress, vote
-from pycasp.specializers.svm.smo import HEURISTICS, Classes, all_pairs
-from pycasp.specializers.svm.table import Tables
-from pycasp.specializers.svm.training import (
-    MAX_STEPS,
-    Options,
-    Training,
+from pycasp.specializers.svm.kernel import CustomKernel, Kernel, check_kernel_type
+from pycasp.specializers.svm.machine import (
+    DecisionFunction,
+    Machine,
+    Weights,
+    hyperplanes,
+    probabilities,
+    vote,
+)
+from pycasp.specializers.svm.smo import HEURISTICS, Classes
+from pycasp.specializers.svm.table import (
+    ClassWeight,
+    TableReader,
     as_labels,
-    encode,
+    csr_parts,
+    encode_labels,
     row_costs,
 )
+from pycasp.specializers.svm.training import MAX_STEPS, Options, Training
 
 if TYPE_CHECKING:
     from pycasp.specializers.custom.functions import Elementwise
 
-
-# JOINED from stored.py:
-# A machine as a saved file, and as a model file for LIBSVM.
-
 _VERSION = 1
-
-Parts = tuple[dict[str, Any], dict[str, NDArray[Any]]]
-
-
-def write(path: str | os.PathLike[str], machine: Machine) -> None:
-    facts, arrays = take_apart(machine)
-    if arrays["classes"].dtype.hasobject:
-        facts["classes"] = [_to_json(label) for label in arrays.pop("classes")]
-    if kernel := machine.kernel.custom:
-        del facts["kernel"]["steps"]  # A file holds no code.
-        arrays["fingerprint"] = kernel.fingerprint(machine.vectors)
-    saved.write(path, "SVM", _VERSION, facts, arrays)
-
-
-def read(path: str | os.PathLike[str], function: object = None) -> Machine:
-    """`function` is the kernel, if that was the user's own."""
-    facts, arrays = saved.read(path, "SVM", _VERSION)
-    try:
-        if "classes" in facts:
-            arrays["classes"] = np.fromiter(map(_from_json, facts["classes"]), object)
-        if isinstance(facts["kernel"], dict):
-            facts["kernel"].pop("steps", None)  # None are ever taken from a file.
-        machine = put_together(facts, arrays)
-        fingerprint = (
-            finite_doubles("fingerprint", arrays["fingerprint"]) if machine.kernel.custom else None
-        )
-    except (KeyError, TypeError, ValueError, IndexError, OverflowError, RecursionError) as error:
-        raise saved.damaged(path, "SVM", error) from error
-    kernel, name = machine.kernel.custom, os.fspath(path)
-    if kernel is None or fingerprint is None:
-        if function is None:
-            return machine
-        raise ValueError(f"{name} has the {machine.kernel.name} kernel. Load it without kernel=.")
-    if function is None:
-        raise ValueError(
-            f"{name} was trained with your own function {kernel.name}, and a file holds no code. "
-            f"Give the function again, as in SVM.load(path, kernel={kernel.name})."
-        )
-    if (program := matches(function, machine.vectors, fingerprint)) is None:
-        raise ValueError(
-            f"{name} was trained with a function {kernel.name} that gave other values than this "
-            "kernel does. Give the same function, with the same constants."
-        )
-    return replace(machine, kernel=Kernel.of_custom(kernel._replace(program=program)))
-
-
-def take_apart(machine: Machine) -> Parts:
-    x, kernel = machine.vectors.x, machine.kernel._asdict()
-    if own := kernel.pop("custom"):
-        steps = [tuple(step) for step in own.program.steps]
-        kernel = {"name": "custom", "function": own.name, "bound": own.bound, "steps": steps}
-    facts = {"version": _VERSION, "kernel": kernel, "n_features": machine.vectors.n_features}
-    arrays = {name: getattr(machine, name) for name in ("classes", "counts", "support", "biases")}
-    arrays |= {f"weight_{name}": part for name, part in machine.weights._asdict().items()}
-    if machine.vectors.is_sparse:
-        arrays |= {"vector_starts": x.indptr, "vector_columns": x.indices, "vector_values": x.data}
-    else:
-        arrays["vectors"] = x
-    if machine.sigmoids is not None:
-        arrays["sigmoids"] = machine.sigmoids
-    return facts, arrays
-
-
-def put_together(facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> Machine:
-    """Checks everything that a kernel will trust."""
-    counts, support = _indices(arrays, "counts"), _indices(arrays, "support")
-    if (x := arrays.get("vectors")) is None:
-        from scipy.sparse import csr_array
-
-        places = _indices(arrays, "vector_columns"), _indices(arrays, "vector_starts")
-        x = csr_array((arrays["vector_values"], *places), (len(support), facts["n_features"]))
-    vectors = Tables(x, facts["n_features"]).whole()
-    starts, columns = _indices(arrays, "weight_starts"), _indices(arrays, "weight_columns")
-    values, biases = (finite_doubles(name, arrays[name]) for name in ("weight_values", "biases"))
-    sigmoids = finite_doubles("sigmoids", arrays["sigmoids"]) if "sigmoids" in arrays else None
-    weights, k = Weights(starts, columns, values), len(counts)
-    n_pairs = k * (k - 1) // 2
-    if not (
-        k >= 2
-        and (arrays["classes"].shape, biases.shape, len(starts)) == ((k,), (n_pairs,), n_pairs + 1)
-        and (sigmoids is None or sigmoids.shape == (n_pairs, 2))
-        and len(vectors) == len(support) == counts.sum() > columns.max(initial=-1)
-        and (starts[0], starts[-1:].tolist(), values.shape) == (0, [len(columns)], columns.shape)
-        and (np.diff(weights.row_numbers() * len(vectors) + columns) > 0).all()
-    ):
-        raise ValueError("its arrays do not fit together")
-    kernel = _kernel(**facts["kernel"])
-    return Machine(kernel, arrays["classes"], vectors, counts, support, weights, biases, sigmoids)
-
-
-def export(path: str | os.PathLike[str], machine: Machine) -> None:
-    (name, gamma, coef0, degree, own_kernel), weights = machine.kernel, machine.weights
-    if own_kernel:
-        raise ValueError(
-            f"LIBSVM has no kernel like {own_kernel.name}, so it could not use this model. Use "
-            "save, or train with one of the named kernels."
-        )
-    k, n_vectors = len(machine.classes), len(machine.vectors)
-    header = {
-        "svm_type": ["c_svc"],
-        "kernel_type": [("linear", "polynomial", "rbf", "sigmoid")[NAMES.index(name)]],
-        "degree": [degree] * (name == "polynomial"),
-        "gamma": [gamma] * (name != "linear"),
-        "coef0": [coef0] * (name in ("polynomial", "sigmoid")),
-        "nr_class": [k],
-        "total_sv": [n_vectors],
-        "rho": (-machine.biases).tolist(),
-        "label": _whole_numbers(machine.classes.tolist()),
-        "probA": [] if machine.sigmoids is None else (-machine.sigmoids[:, 0]).tolist(),
-        "probB": [] if machine.sigmoids is None else (-machine.sigmoids[:, 1]).tolist(),
-        "nr_sv": machine.counts.tolist(),
-    }
-    # A support vector has a coefficient against each class but its own.
-    first, second = all_pairs(k)[weights.row_numbers()].T
-    own = np.repeat(np.arange(k), machine.counts)[weights.columns]
-    coefficients = np.zeros((n_vectors, k - 1))
-    coefficients[weights.columns, np.where(own == first, second - 1, first)] = weights.values
-    libsvm.write_model(path, header, coefficients, *compress(machine.vectors.x))
-
-
-def _kernel(name: str, **facts: Any) -> Kernel:
-    if name != "custom":
-        return Kernel.check(name, **facts)
-    program = Program(tuple(Step(*step) for step in facts.get("steps", ())), 2)
-    bound = finite_number("bound", facts["bound"], minimum=0)
-    return Kernel.of_custom(kernel.CustomKernel(str(facts["function"]), program, bound))
-
-
-def _whole_numbers(classes: list[Any]) -> list[int]:
-    if all(isinstance(c, int | float) and abs(c) < 2**31 and c == int(c) for c in classes):
-        return [int(label) for label in classes]
-    return list(range(len(classes)))
-
-
-def _indices(arrays: Mapping[str, NDArray[Any]], name: str) -> Indices:
-    array = arrays[name]
-    if array.dtype.kind != "i" or array.ndim != 1 or (array < 0).any():
-        raise ValueError(f"{name} is not a list of whole numbers")
-    return array.astype(np.int64)
-
-
-def _to_json(label: object) -> object:
-    if isinstance(label, np.number | np.bool_ | np.str_):
-        label = label.item()
-    if type(label) is tuple:
-        return [_to_json(part) for part in label]
-    if label is None or type(label) in (str, int, float, bool):
-        return label
-    raise ValueError(
-        f"A saved file holds no pickle, so it cannot hold the label {label!r}. Train with text, "
-        "numbers or tuples of them as labels, or pickle the model."
-    )
-
-
-def _from_json(label: object) -> object:
-    return tuple(map(_from_json, label)) if isinstance(label, list) else label
-
-
-# JOINED from model.py:
-# The public class.
 
 
 class SVM(Model):
@@ -242,7 +84,7 @@ class SVM(Model):
         tolerance: float = 1e-3,
         epsilon: float = 1e-5,
         heuristic: str = "adaptive",
-        class_weight: training.ClassWeight = None,
+        class_weight: ClassWeight = None,
         sample_weight: ArrayLike | None = None,
         probability: bool = False,
         seed: int | None = 0,
@@ -253,8 +95,8 @@ class SVM(Model):
 
         `kernel` is "linear", "polynomial", "gaussian" (or "rbf") or "sigmoid", and `gamma` is 1/D
         by default. Or it is an elementwise function of two numbers, to be summed over the features.
-        `probability` adds what `probabilities` needs, from folds that `seed` deals. A fit that does
-        not converge warns. If it fails or is interrupted, the model is unchanged.
+        `probability` adds what `probabilities` needs, and `seed` draws its cross-validation folds.
+        A fit that does not converge warns. If it fails or is interrupted, the model is unchanged.
         """
         cost = finite_number("cost", cost, above=0)
         seed = None if seed is None else whole_number("seed", seed, 0)
@@ -265,12 +107,12 @@ class SVM(Model):
             int(finite_number("cache_megabytes", cache_megabytes, minimum=0, below=1e12) * 1e6),
             None if max_steps is None else min(whole_number("max_steps", max_steps, 1), MAX_STEPS),
         )
-        check_choice(kernel)
-        tables = Tables(X)
-        classes, codes = encode(as_labels(y, tables.n_rows))
+        check_kernel_type(kernel)
+        reader = TableReader(X)
+        classes, codes = encode_labels(as_labels(y, reader.n_rows))
         own, costs = row_costs(classes, codes, cost, class_weight, sample_weight)
-        backend = backends.select_near(tables.device, "SVM", self._backend)
-        table = tables.whole(backend)
+        backend = backends.select_near(reader.device, "SVM", self._backend)
+        table = reader.whole(backend)
         if not callable(kernel):
             gamma = 1 / table.n_features if gamma is None else gamma
             function = Kernel.check(kernel, gamma, coef0, degree)
@@ -282,8 +124,8 @@ class SVM(Model):
                 "write any constants into the function."
             )
         training = Training(backend, table, function, Classes.of(codes, costs), options)
-        machine, objective, progress = training.fit(classes)
-        training.warn_unless_solved(progress.gaps, classes)
+        machine, objective, outcome = training.fit(classes)
+        training.warn_unless_solved(outcome.gaps, classes)
         if probability:
             machine = replace(machine, sigmoids=training.calibrate(own, seed))
         self._machine = machine
@@ -299,10 +141,10 @@ class SVM(Model):
 
         An (M, D) array, such as a GMM's means, is one row if the model has M x D features.
         """
-        classes, tables = self._trained().classes, self._open(X)
-        truth = None if y is None else training.as_labels(y, tables.n_rows)
-        found = classes[self._for_each_row(tables, lambda values: vote(values, len(classes)))]
-        return found if truth is None else training.accuracy(found, truth, classes)
+        classes, reader = self._trained().classes, self._open(X)
+        truth = None if y is None else as_labels(y, reader.n_rows)
+        found = classes[self._for_each_row(reader, lambda values: vote(values, len(classes)))]
+        return found if truth is None else _accuracy(found, truth, classes)
 
     @consumer
     def decision_function(self, X: Any) -> Doubles:
@@ -321,7 +163,7 @@ class SVM(Model):
         if sigmoids is None:
             raise ValueError("The model has no probabilities. Train it with probability=True.")
         return self._for_each_row(
-            self._open(X), lambda values: training.probabilities(values, sigmoids, n_classes)
+            self._open(X), lambda values: probabilities(values, sigmoids, n_classes)
         )
 
     def get_support_vectors(self) -> Any:
@@ -360,10 +202,10 @@ class SVM(Model):
                 f"Only a linear model has weights, and this one is {machine.kernel.name}. Its "
                 "coefficients weigh the support vectors."
             )
-        return self._signed(collapse(machine.vectors, machine.weights))
+        return self._signed(hyperplanes(machine.vectors, machine.weights))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write(path, self._trained())
+        _write(path, self._trained())
 
     @classmethod
     def load(
@@ -375,7 +217,7 @@ class SVM(Model):
     ) -> "SVM":
         """A file holds no code, so a model with a kernel of your own needs that function again."""
         model = cls(backend=backend)
-        model._machine = read(path, kernel)
+        model._machine = _read(path, kernel)
         return model
 
     def export_libsvm(self, path: str | os.PathLike[str]) -> None:
@@ -383,19 +225,19 @@ class SVM(Model):
 
         Its labels are whole numbers, so any others are written as their places in `classes`.
         """
-        export(path, self._trained())
+        _export(path, self._trained())
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds what a saved file does, so that it too opens in later releases.
 
         It also holds the steps of a custom kernel.
         """
-        machine = self._machine and take_apart(self._machine)
+        machine = self._machine and _to_arrays(self._machine)
         return {"backend": self._backend, "machine": machine}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._backend = state["backend"]
-        self._machine = state["machine"] and put_together(*state["machine"])
+        self._machine = state["machine"] and _from_arrays(*state["machine"])
 
     def _trained(self) -> Machine:
         if self._machine is None:
@@ -405,17 +247,182 @@ class SVM(Model):
     def _signed(self, values: Doubles) -> Doubles:
         return read_only(-values if len(values) == 1 else values)
 
-    def _open(self, X: Any) -> Tables:
+    def _open(self, X: Any) -> TableReader:
         X, D = adopt(X), self.n_features
         is_matrix = isinstance(X, np.ndarray | DeviceArray) and len(X.shape) == 2
-        return Tables(X.reshape(1, D) if is_matrix and X.shape[0] * X.shape[1] == D else X, D)
+        return TableReader(X.reshape(1, D) if is_matrix and X.shape[0] * X.shape[1] == D else X, D)
 
-    def _for_each_row(self, tables: Tables, finish: Callable[[Doubles], Any]) -> NDArray[Any]:
-        machine, form = self._trained(), (tables.dtype, tables.is_sparse)
-        backend = backends.select_near(tables.device, "SVM", self._backend)
-        decider = cached(backend, machine, form, lambda: Decider(backend, machine, *form))
+    def _for_each_row(self, reader: TableReader, finish: Callable[[Doubles], Any]) -> NDArray[Any]:
+        machine, form = self._trained(), (reader.dtype, reader.is_sparse)
+        backend = backends.select_near(reader.device, "SVM", self._backend)
+        decide = cached(backend, machine, form, lambda: DecisionFunction(backend, machine, *form))
         none = finish(np.empty((0, len(machine.biases))))
-        results = np.empty((tables.n_rows, *none.shape[1:]), none.dtype)
-        for place, values in decider.decide(tables):
+        results = np.empty((reader.n_rows, *none.shape[1:]), none.dtype)
+        for place, values in decide(reader):
             results[place] = finish(values)
         return results
+
+
+def _accuracy(found: NDArray[Any], truth: NDArray[Any], classes: NDArray[Any]) -> float:
+    if not len(truth):
+        raise ValueError("There are no rows to measure an accuracy on. Pass at least one.")
+    if isinstance(truth[0], str) != isinstance(classes[0], str) and not set(truth) & set(classes):
+        raise ValueError(
+            f"y has labels such as {truth[:1].tolist()[0]!r}, but the model's are like "
+            f"{classes[:1].tolist()[0]!r}. Convert y to the type that it was trained with."
+        )
+    return float(np.mean(found == truth))
+
+
+# ---- Saved files and pickles ----
+
+
+def _write(path: str | os.PathLike[str], machine: Machine) -> None:
+    facts, arrays = _to_arrays(machine)
+    if arrays["classes"].dtype.hasobject:
+        facts["classes"] = [_to_json(label) for label in arrays.pop("classes")]
+    if kernel := machine.kernel.custom:
+        del facts["kernel"]["steps"]  # A file holds no code.
+        arrays["fingerprint"] = kernel.fingerprint(machine.vectors)
+    saved.write(path, "SVM", _VERSION, facts, arrays)
+
+
+def _read(path: str | os.PathLike[str], function: object) -> Machine:
+    """`function` is the kernel, if that was the user's own."""
+    facts, arrays = saved.read(path, "SVM", _VERSION)
+    try:
+        if "classes" in facts:
+            arrays["classes"] = np.fromiter(map(_from_json, facts["classes"]), object)
+        if isinstance(facts["kernel"], dict):
+            facts["kernel"].pop("steps", None)  # Code is never taken from a file.
+        machine = _from_arrays(facts, arrays)
+        fingerprint = (
+            finite_doubles("fingerprint", arrays["fingerprint"]) if machine.kernel.custom else None
+        )
+    except (KeyError, TypeError, ValueError, IndexError, OverflowError, RecursionError) as error:
+        raise saved.damaged(path, "SVM", error) from error
+    kernel, name = machine.kernel.custom, os.fspath(path)
+    if kernel is None or fingerprint is None:
+        if function is None:
+            return machine
+        raise ValueError(f"{name} has the {machine.kernel.name} kernel. Load it without kernel=.")
+    if function is None:
+        raise ValueError(
+            f"{name} was trained with your own function {kernel.name}, and a file holds no code. "
+            f"Give the function again, as in SVM.load(path, kernel={kernel.name})."
+        )
+    if (restored := kernel.restored(function, machine.vectors, fingerprint)) is None:
+        raise ValueError(
+            f"{name} was trained with a function {kernel.name} that gave other values than this "
+            "kernel does. Give the same function, with the same constants."
+        )
+    return replace(machine, kernel=Kernel.of_custom(restored))
+
+
+def _to_arrays(machine: Machine) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    x, kernel = machine.vectors.x, machine.kernel._asdict()
+    if own := kernel.pop("custom"):
+        steps = [tuple(step) for step in own.program.steps]
+        kernel = {"name": "custom", "function": own.name, "bound": own.bound, "steps": steps}
+    facts = {"version": _VERSION, "kernel": kernel, "n_features": machine.vectors.n_features}
+    arrays = {name: getattr(machine, name) for name in ("classes", "counts", "support", "biases")}
+    arrays |= {f"weight_{name}": part for name, part in machine.weights._asdict().items()}
+    if machine.vectors.is_sparse:
+        arrays |= {"vector_starts": x.indptr, "vector_columns": x.indices, "vector_values": x.data}
+    else:
+        arrays["vectors"] = x
+    if machine.sigmoids is not None:
+        arrays["sigmoids"] = machine.sigmoids
+    return facts, arrays
+
+
+def _from_arrays(facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> Machine:
+    """The reverse of `_to_arrays`. It checks everything that compiled code will trust."""
+    counts, support = _indices(arrays, "counts"), _indices(arrays, "support")
+    if (x := arrays.get("vectors")) is None:
+        from scipy.sparse import csr_array
+
+        places = _indices(arrays, "vector_columns"), _indices(arrays, "vector_starts")
+        x = csr_array((arrays["vector_values"], *places), (len(support), facts["n_features"]))
+    vectors = TableReader(x, facts["n_features"]).whole()
+    starts, columns = _indices(arrays, "weight_starts"), _indices(arrays, "weight_columns")
+    values, biases = (finite_doubles(name, arrays[name]) for name in ("weight_values", "biases"))
+    sigmoids = finite_doubles("sigmoids", arrays["sigmoids"]) if "sigmoids" in arrays else None
+    weights, k = Weights(starts, columns, values), len(counts)
+    n_pairs = k * (k - 1) // 2
+    if not (
+        k >= 2
+        and (arrays["classes"].shape, biases.shape, len(starts)) == ((k,), (n_pairs,), n_pairs + 1)
+        and (sigmoids is None or sigmoids.shape == (n_pairs, 2))
+        and len(vectors) == len(support) == counts.sum() > columns.max(initial=-1)
+        and (starts[0], starts[-1:].tolist(), values.shape) == (0, [len(columns)], columns.shape)
+        and (np.diff(weights.row_numbers() * len(vectors) + columns) > 0).all()
+    ):
+        raise ValueError("its arrays do not fit together")
+    kernel = _kernel(**facts["kernel"])
+    return Machine(kernel, arrays["classes"], vectors, counts, support, weights, biases, sigmoids)
+
+
+def _kernel(name: str, **facts: Any) -> Kernel:
+    if name != "custom":
+        return Kernel.check(name, **facts)
+    program = Program(tuple(Step(*step) for step in facts.get("steps", ())), 2)
+    bound = finite_number("bound", facts["bound"], minimum=0)
+    return Kernel.of_custom(CustomKernel(str(facts["function"]), program, bound))
+
+
+def _indices(arrays: Mapping[str, NDArray[Any]], name: str) -> Indices:
+    array = arrays[name]
+    if array.dtype.kind != "i" or array.ndim != 1 or (array < 0).any():
+        raise ValueError(f"{name} is not a list of whole numbers")
+    return array.astype(np.int64)
+
+
+def _to_json(label: object) -> object:
+    if isinstance(label, np.number | np.bool_ | np.str_):
+        label = label.item()
+    if type(label) is tuple:
+        return [_to_json(part) for part in label]
+    if label is None or type(label) in (str, int, float, bool):
+        return label
+    raise ValueError(
+        f"A saved file holds no pickle, so it cannot hold the label {label!r}. Train with text, "
+        "numbers or tuples of them as labels, or pickle the model."
+    )
+
+
+def _from_json(label: object) -> object:
+    return tuple(map(_from_json, label)) if isinstance(label, list) else label
+
+
+# ---- LIBSVM's model files ----
+
+
+def _export(path: str | os.PathLike[str], machine: Machine) -> None:
+    name, gamma, coef0, degree, own_kernel = machine.kernel
+    if own_kernel:
+        raise ValueError(
+            f"LIBSVM has no kernel like {own_kernel.name}, so it could not use this model. Use "
+            "save, or train with one of the named kernels."
+        )
+    header = {
+        "svm_type": ["c_svc"],
+        "kernel_type": ["rbf" if name == "gaussian" else name],
+        "degree": [degree] * (name == "polynomial"),
+        "gamma": [gamma] * (name != "linear"),
+        "coef0": [coef0] * (name in ("polynomial", "sigmoid")),
+        "nr_class": [len(machine.classes)],
+        "total_sv": [len(machine.vectors)],
+        "rho": (-machine.biases).tolist(),
+        "label": _whole_numbers(machine.classes.tolist()),
+        "probA": [] if machine.sigmoids is None else (-machine.sigmoids[:, 0]).tolist(),
+        "probB": [] if machine.sigmoids is None else (-machine.sigmoids[:, 1]).tolist(),
+        "nr_sv": machine.counts.tolist(),
+    }
+    libsvm.write_model(path, header, machine.sv_coef().T, *csr_parts(machine.vectors.x))
+
+
+def _whole_numbers(classes: list[Any]) -> list[int]:
+    if all(isinstance(c, int | float) and abs(c) < 2**31 and c == int(c) for c in classes):
+        return [int(label) for label in classes]
+    return list(range(len(classes)))

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.specializers.custom.program import Program
-from pycasp.specializers.svm.kernel import Kernel, values
+from pycasp.specializers.svm.kernel import Kernel, custom_values
 
 Array = NDArray[Any]
 
 _VALUES_AT_ONCE, _PIVOTS_AT_ONCE = 1 << 18, 1024
-_MIN_CURVATURE = 1e-12
+_MIN_CURVATURE = 1e-12  # LIBSVM's TAU.
 _FIRST_ORDER = 0
 
 
@@ -87,7 +87,7 @@ class Twins:
 
     def _values(self, kernel: Kernel, a: _Points, b: _Points) -> Array:
         if self.term:
-            return values(self.term, a.x, b.x)
+            return custom_values(self.term, a.x, b.x)
         if kernel.name == "precomputed":
             return np.asarray(a.x[:, b.norms.astype(np.int64)])
         if self.direct:
@@ -114,7 +114,7 @@ def _smo(
     margin: float,
     epsilon: float,
 ) -> int:
-    """Changes the variables in place, and returns the number of steps."""
+    """LIBSVM's `Solver::Solve`. It changes the variables in place, and returns the steps taken."""
     (beta, gradient), (lower, upper, diagonal) = variables, constants
     margins = np.minimum(epsilon * (upper - lower), margin)
     may_rise = np.where(upper - beta > margins, 0, -np.inf)

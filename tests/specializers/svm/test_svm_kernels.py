@@ -11,8 +11,8 @@ import pycasp
 from pycasp import SVM, backends
 from pycasp.specializers.svm import smo
 from pycasp.specializers.svm.kernel import Kernel
-from pycasp.specializers.svm.machine import Layout, Sums, Weights
-from pycasp.specializers.svm.spec import SVMSpec
+from pycasp.specializers.svm.machine import Sums, Weights
+from pycasp.specializers.svm.spec import Layout, SVMSpec
 from pycasp.specializers.svm.table import Table
 from support import DEVICES, TARGETS, at_the_edge, built_for
 from svm_support import clusters, kernel_values, trained

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, softmax
 
-from pycasp.specializers.svm import training
-from pycasp.specializers.svm.smo import all_pairs
+from pycasp.specializers.svm.machine import all_pairs, probabilities
+from pycasp.svm import fit_sigmoid
 from svm_support import clusters, trained
 
 
@@ -53,11 +53,11 @@ def test_the_sigmoid_that_made_the_labels_is_found():
     rng = np.random.default_rng(0)
     values = rng.normal(0, 1e4, 50_000)
     y = np.where(rng.random(len(values)) < expit(2e-4 * values - 0.7), 1.0, -1.0)
-    assert_allclose(training.fit_sigmoid(values, y, np.ones(len(y))), [2e-4, -0.7], rtol=0.04)
+    assert_allclose(fit_sigmoid(values, y, np.ones(len(y))), [2e-4, -0.7], rtol=0.04)
 
 
 def test_pairs_that_agree_couple_to_their_distribution():
     p = np.random.default_rng(0).dirichlet(np.ones(6), 20)
     first, second = all_pairs(6).T
     logits, identity = np.log(p[:, first] / p[:, second]), np.tile([1.0, 0.0], (15, 1))
-    assert_allclose(training.probabilities(logits, identity, 6), p, atol=1e-9)
+    assert_allclose(probabilities(logits, identity, 6), p, atol=1e-9)

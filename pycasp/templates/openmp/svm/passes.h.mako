@@ -10,7 +10,7 @@ enum { CHAINS = 2, STRIDE = CHAINS * DOUBLES };
 /* What is added to a value to keep it in a search, or out. FREE keeps 0 from becoming subnormal. */
 static const double FREE = 1e-290, BARRED = -1e290;
 
-/* For a pair along which the objective does not curve down. From Fan, Chen and Lin (2005). */
+/* LIBSVM's TAU, for a pair along which the objective does not curve down (Fan et al., 2005). */
 static const double MIN_CURVATURE = 1e-12;
 
 typedef struct {
@@ -68,7 +68,7 @@ static int64_t first_order(Active a, double *least)
     return j;
 }
 
-/* The second-order heuristic (Fan, Chen and Lin, 2005): the j that would gain most with i, which is
+/* The second-order heuristic, LIBSVM's (Fan, Chen and Lin, 2005): the j that gains most with i, by
  * slope^2 / curvature. The least gradient that may fall is found on the way. */
 static int64_t second_order(Active a, int64_t i, const real *Ki, double *least)
 {

@@ -2,7 +2,7 @@
 /* ---- Linear sums ------------------------------------------------------------------------------
  *   out[i, s] = offsets[s] + planes[s] . z[members[i]]
  *
- * Each point is read once, so a tile would not repay its making. A lane is a column. */
+ * Each point is read once, so it would not pay to transpose it into a tile. A lane is a column. */
 
 static double dot(const double *plane, const Points *z, int64_t i)
 {

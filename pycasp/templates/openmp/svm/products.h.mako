@@ -10,7 +10,7 @@
  * out[p][i] = pivot p . point i
 % endif
  * Terms are added in the order of the columns, so a value has the same bits whichever point is the
- * pivot, and whatever other pivots there are. The cache and SMO's convergence both rest on that. */
+ * pivot, and whatever other pivots there are. The cache and SMO's convergence both depend on that. */
 
 enum { CHUNK = 48 };  /* Pivots at a time. */
 

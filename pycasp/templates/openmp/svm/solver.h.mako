@@ -7,7 +7,11 @@
  * `tolerance` above one that may fall.
  *
  * Shrinking sets aside the variables that are pressed against a bound. Their gradients fall behind,
- * and catch up before the problem is taken as solved.
+ * and are reconstructed before the problem is taken as solved.
+ *
+ * In LIBSVM's terms, the variables that may rise are I_up, and those that may fall are I_low.
+ * `take_step` is select_working_set and the update, `shrink` is do_shrinking, and `catch_up` is
+ * reconstruct_gradient. The gradient here is LIBSVM's -y G.
  *
  * A worker solves one problem at a time, in a work space that outlives the launch. It can stop after
  * any step, and the steps depend neither on where it stops nor on what the cache holds. */
@@ -173,7 +177,7 @@ static void adapt(Solver *s)
     s->gain[s->second] = 0;
 }
 
-/* Catching up now and then keeps the steps from polishing the answer to the wrong problem. */
+/* Unshrinks now and then, so that few steps are spent on an active set that lacks violators. */
 static void review(const Task *task, Solver *s)
 {
     s->next_review = s->steps + PERIOD;
@@ -183,7 +187,7 @@ static void review(const Task *task, Solver *s)
         shrink(task, s);
 }
 
-/* Does a little more. Returns false once the problem is finished. */
+/* Takes one step, or reconstructs a part of the gradient. Returns false once the problem is finished. */
 static bool advance(const Task *task, Solver *s)
 {
     if (s->next_sync >= 0)

@@ -81,7 +81,7 @@ static bool solve_until(const Task *task, Solver *s, double deadline)
  * start (5, positions) and result (2, positions) hold each problem from its offset on, and steps
  * (problems) is what each took. progress (3) starts as zeros, and so does shared_index
  * (1 + members), which may go on to other problems with `shared`. tiles and works (workers, words)
- * are room. */
+ * are work space. */
 EXPORT int svm_solve(
     int threads, double gamma, double coef0, int64_t degree,
     ${points("x")},
