@@ -6,7 +6,7 @@ DEV := .venv/dev/bin
 BENCH := .venv/bench/bin
 CUDA := .venv/cuda/bin
 SPARK := .venv/spark/bin
-PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+UV := .venv/uv/bin
 
 # A module's tests stay together, since they share fixtures. Idle BLAS threads must not spin on the
 # other workers' cores.
@@ -124,12 +124,16 @@ clean:
 .venv/bench/ready: EXTRAS := [dev,bench,spark]
 .venv/cuda/ready: EXTRAS := [dev,cuda]
 .venv/spark/ready: EXTRAS := [dev,spark]
-# These see dev's packages through a .pth file, and install only what it lacks.
-.venv/bench/ready .venv/cuda/ready .venv/spark/ready: .venv/dev/ready
-.venv/%/ready: setup.cfg pyproject.toml
+# uv does not read pip's settings, so it is told of any mirror that they name.
+.venv/%/ready: export UV_DEFAULT_INDEX ?= $(or $(PIP_INDEX_URL),$(shell $(UV)/pip config get global.index-url 2>/dev/null))
+.venv/%/ready: setup.cfg pyproject.toml | $(UV)/uv
 	@echo "Setting up $(@D) ..." >&2
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("PyCASP needs Python 3.10 or later. Name one, as in: make PYTHON=python3.12")'
-	@$(PYTHON) -m venv $(@D) >&2
-	@$(if $(filter .venv/dev/ready,$^),$(DEV)/python $(PACKAGES) >"$$($(@D)/bin/python $(PACKAGES))/dev.pth")
-	@$(@D)/bin/python -m pip install --quiet --editable ".$(EXTRAS)" >&2
+	@$(UV)/uv venv --quiet --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(@D) >&2
+	@$(UV)/uv pip install --quiet --python $(@D) --editable ".$(EXTRAS)" >&2
 	@touch $@
+
+# uv installs the packages in seconds, where pip takes a minute or more.
+$(UV)/uv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("PyCASP needs Python 3.10 or later. Name one, as in: make PYTHON=python3.12")'
+	@$(PYTHON) -m venv .venv/uv >&2
+	@$(UV)/pip install --quiet "uv>=0.8" >&2

@@ -38,18 +38,23 @@ def sources(tmp_path_factory):
     author = "-c", "user.name=PyCASP", "-c", "user.email="
     for arguments in (["init"], ["add", "."], [*author, "commit", "--message=All"]):
         run("git", *arguments, cwd=copy)
-    run(sys.executable, "-m", "build", "--outdir", built, cwd=copy)
+    run(sys.executable, "-m", "build", "--installer=uv", "--outdir", built, cwd=copy)
     (wheel,), (sdist,) = built.glob("*.whl"), built.glob("*.tar.gz")
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{copy.as_uri()}"}
 
 
-def install(version, folder, *requirements):
-    """The folder of programs in a new environment."""
+def install(version, folder, *requirements, with_pip=False):
+    """The folder of programs in a new environment. uv makes the same one as pip, and sooner."""
     found = shutil.which(f"python{version}")
     assert found, f"Put python{version} on the PATH."
     run(found, "-m", "venv", "--without-pip", "env", cwd=folder)
-    pip = sys.executable, "-m", "pip", "--python", "env/bin/python"
-    run(*pip, "install", "--no-compile", *requirements, cwd=folder)
+    python = "--python", "env/bin/python"
+    installer = (
+        ["pip", *python, "install", "--no-compile"]
+        if with_pip
+        else ["uv", "pip", "install", *python]
+    )
+    run(sys.executable, "-m", *installer, *requirements, cwd=folder)
     return folder / "env/bin"
 
 
@@ -73,7 +78,7 @@ def test_a_plain_install_diarizes_a_file(
     kind, version, more, sources, conversation, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("PYCASP_SEGMENTATION_MODEL", str(segmenter(tmp_path / "stand-in.onnx")))
-    programs = install(version, tmp_path, sources[kind], *more)
+    programs = install(version, tmp_path, sources[kind], *more, with_pip=kind == "wheel")
     done = run(programs / "pycasp", "diarize", "--backend", "openmp", DEMO, "-o", ".", cwd=tmp_path)
     # The stand-in has ONNX Runtime run, and the missing model the hub's client.
     (warning,) = done.stderr.splitlines()

@@ -2,6 +2,8 @@
 
 import ast
 import configparser
+import functools
+import graphlib
 import importlib
 import inspect
 import re
@@ -9,6 +11,7 @@ import shutil
 
 import pytest
 
+import pycasp
 from events_support import labelled, story, write
 from music_support import tune, write_song
 from support import DEMO, DEVICES, ROOT, python
@@ -29,17 +32,24 @@ LAYERS = [
     "experimental",
     "sklearn",
 ]
-# The applications' modules that pass on a private helper, and the layers that they come from.
-PLUMBING = {name: {"io"} for name in ("clock", "files", "ids", "media", "text", "turn_files")}
-PLUMBING |= {
-    "extras": {"errors"},
-    "pretrained": {"config"},
-    "stamps": {"io", "composition"},
-    "threads": {"backends", "config"},
-}
+# An application may import from itself or an earlier one.
+APPLICATIONS = [
+    "common",
+    "speech",
+    "denoising",
+    "music",
+    "verification",
+    "diarization",
+    "events",
+    "transcripts",
+    "review",
+    "cli",
+    "__main__",
+]
 PUBLIC_MODULES = [
     "pycasp",
     "pycasp.gmm",
+    "pycasp.io",
     "pycasp.sklearn",
     "pycasp.svm",
     "pycasp_apps.diarization",
@@ -51,37 +61,72 @@ PUBLIC_MODULES = [
 ]
 
 
+@functools.cache
 def imported_names(path):
+    """With those inside functions, and each name that is taken from `pycasp` as an attribute."""
+    names = set()
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        match node:
+            case ast.Import():
+                names |= {alias.name for alias in node.names}
+            case ast.ImportFrom():
+                names |= {f"{node.module}.{alias.name}" for alias in node.names}
+            case ast.Attribute(ast.Name("pycasp"), name) if not name.startswith("__"):
+                names.add(f"pycasp.{name}")
+    return names - {"pycasp.__version__"}
 
 
-def test_imports_run_one_way():
-    for path in set((ROOT / "pycasp").rglob("*.py")) - {ROOT / "pycasp/__init__.py"}:
-        layer = LAYERS.index(path.relative_to(ROOT / "pycasp").parts[0].removesuffix(".py"))
-        for name in imported_names(path):
-            assert not name.startswith("pycasp_apps"), path
-            if name.startswith("pycasp.") and name != "pycasp.__version__":
-                assert LAYERS.index(name.split(".")[1]) <= layer, f"{path} imports {name}"
+def source_modules():
+    """Each module's name, and the path of its source."""
+    return {
+        ".".join(path.relative_to(base).with_suffix("").parts).removesuffix(".__init__"): path
+        for base, package in ((ROOT, "pycasp"), (ROOT / "apps", "pycasp_apps"))
+        for path in (base / package).rglob("*.py")
+    }
+
+
+@pytest.mark.parametrize(("package", "order"), [("pycasp", LAYERS), ("pycasp_apps", APPLICATIONS)])
+def test_imports_run_one_way(package, order):
+    public = {f"pycasp.{name}" for name in pycasp.__all__ if name not in LAYERS}
+    for module, path in source_modules().items():
+        if module.startswith(f"{package}."):
+            layer = order.index(module.split(".")[1])
+            for name in imported_names(path) - public:
+                assert package == "pycasp_apps" or not name.startswith("pycasp_apps"), path
+                if name.startswith(f"{package}."):
+                    assert order.index(name.split(".")[1]) <= layer, f"{path} imports {name}"
+
+
+def test_no_modules_import_each_other_even_inside_functions():
+    modules = source_modules()
+    graph = {
+        module: {
+            name if name in modules else name.rpartition(".")[0] for name in imported_names(path)
+        }
+        for module, path in modules.items()
+    }
+    assert "pycasp.config" in graph["pycasp.backends"]
+    graphlib.TopologicalSorter(graph).prepare()  # Its error lists the modules of a cycle.
 
 
 def test_applications_use_only_public_names():
-    public = set(importlib.import_module("pycasp").__all__)
+    public = {
+        f"{module}.{name}"
+        for module in PUBLIC_MODULES
+        for name in importlib.import_module(module).__all__
+    }
     for path in (ROOT / "apps").rglob("*.py"):
-        allowed = public | {"experimental"} if path.parent.name == "cli" else public
-        if path.parent.name == "common" and path.stem in PLUMBING:
-            allowed = public | PLUMBING[path.stem]
-        used = {name.split(".")[1] for name in imported_names(path) if name.startswith("pycasp.")}
-        assert used <= allowed, path
+        used = {name for name in imported_names(path) if name.startswith("pycasp.")}
+        if path.parent.name == "cli":  # It has the commands that show and tune the kernels.
+            used = {name for name in used if not name.startswith("pycasp.experimental")}
+        assert used <= public, path
 
 
-def test_no_component_asks_where_a_back_end_s_memory_is():
-    paths = list((ROOT / "pycasp/specializers").glob("*/*.py"))
-    assert len(paths) > 30
-    assert [path for path in paths if "backend.device" in path.read_text()] == []
+def test_no_component_asks_what_kind_of_back_end_it_has():
+    asking = re.compile(r"backend\.device|isinstance\([\w.]*target, GPU\)")
+    paths = [*(ROOT / "pycasp/specializers").rglob("*.py"), *(ROOT / "pycasp/sklearn").glob("*.py")]
+    assert ROOT / "pycasp/specializers/rows.py" in paths
+    assert [path for path in paths if asking.search(path.read_text())] == []
 
 
 NEW_BACKEND = """

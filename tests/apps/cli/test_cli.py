@@ -6,13 +6,15 @@ import subprocess
 import sys
 import termios
 
+import click
 import numpy as np
 import pytest
 import soundfile
 
 from pycasp import format_rttm, read_rttm
+from pycasp_apps.cli import main
 from pycasp_apps.diarization import diarize
-from support import DEMO, ROOT, command
+from support import DEMO, ROOT, command, invoke
 
 
 @pytest.fixture
@@ -132,3 +134,24 @@ def test_info_shows_what_the_options_select_on_either_side_of_the_subcommand():
     assert info("--config", config, "info")["back end"] == "numpy"
     assert info("info", "--config", config)["configuration"] == str(config)
     assert info("info", "--backend", "openmp", PYCASP_BACKEND="numpy")["back end"] == "openmp"
+
+
+def commands_below(group, *path):
+    for name, each in group.commands.items():
+        yield (*path, name), each
+        if isinstance(each, click.Group):
+            yield from commands_below(each, *path, name)
+
+
+def test_help_lists_every_command_with_its_whole_summary_and_explains_every_option():
+    commands = dict(commands_below(main))
+    assert ("verify", "enroll") in commands
+    for path, each in commands.items():
+        summary = " ".join(each.help.split("\n\n")[0].split())
+        assert f"{path[-1]} {summary}" in " ".join(invoke(*path[:-1], "--help").stdout.split())
+        assert all(option.help for option in each.params if isinstance(option, click.Option)), path
+
+
+@pytest.mark.parametrize("name", ["diarize", "denoise", "stats", "convert", "cut", "der"])
+def test_only_a_command_that_runs_kernels_offers_a_back_end(name):
+    assert ("--backend" in invoke(name, "--help").stdout) == (name in ("diarize", "denoise"))
