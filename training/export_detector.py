@@ -1,4 +1,4 @@
-"""The speech detector's weights as an ONNX file, which computes what `network.forward` does."""
+"""The speech detector's weights as an ONNX file, which computes what `detector.forward` does."""
 
 from collections.abc import Mapping
 from pathlib import Path

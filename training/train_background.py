@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from pycasp import GMM
-from pycasp_apps.diarization import speaker_models
-from pycasp_apps.diarization.recording import DIM, Options, SpeechFeatures
+from pycasp_apps.speech import hmm
+from pycasp_apps.speech.methods import DIM, Options, SpeechFeatures
 
 N_COMPONENTS = 32
 
@@ -15,12 +15,10 @@ N_COMPONENTS = 32
 def main(librispeech: Path) -> None:
     paths = [librispeech.parent / line for line in librispeech.read_text().splitlines()]
     voices = [SpeechFeatures.of(path, None, Options()).frames for path in paths]
-    frames = speaker_models.whitened(
-        np.concatenate([voice - voice.mean(axis=0) for voice in voices])
-    )
+    frames = hmm.whitened(np.concatenate([voice - voice.mean(axis=0) for voice in voices]))
     model = GMM(N_COMPONENTS, DIM)
-    model.train(speaker_models.less_local_mean(frames, slice(None)), max_em_iters=20)
-    model.save(Path(speaker_models.__file__).with_name("background.npz"))
+    model.train(hmm.minus_local_mean(frames, slice(None)), max_em_iters=20)
+    model.save(Path(hmm.__file__).with_name("background.npz"))
 
 
 if __name__ == "__main__":

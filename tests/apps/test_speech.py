@@ -14,13 +14,15 @@ from pycasp_apps.common.pretrained import shipped
 from pycasp_apps.diarization import der
 from pycasp_apps.speech import detector, embed, embeddings
 from pycasp_apps.speech.detector import detect_speech
-from pycasp_apps.speech.frames import filled, in_runs, log_spectra, runs, seconds
+from pycasp_apps.speech.frames import log_spectra, mask_of, reduce_runs, runs, start_seconds
 from speech_support import RATE, voices
 
 
 def found_in(samples):
     turns = detect_speech(log_spectra(samples, RATE)).turns
-    return [Turn(seconds(start), seconds(stop), "") for start, stop in runs(turns).tolist()]
+    return [
+        Turn(start_seconds(start), start_seconds(stop), "") for start, stop in runs(turns).tolist()
+    ]
 
 
 def tune(n_samples):
@@ -77,14 +79,16 @@ def test_little_of_real_music_and_noise_is_taken_for_speech(data, kind, most):
     assert np.concatenate(masks).mean() <= most
 
 
-def test_the_odds_depend_neither_on_loudness_nor_on_where_the_work_is_cut(
+def test_the_logits_depend_neither_on_loudness_nor_on_where_the_work_is_cut(
     conversation, monkeypatch
 ):
     samples = conversation[0][: 20 * RATE + 333]
     whole = detector.voice_activity(log_spectra(samples, RATE))
     monkeypatch.setattr(detector, "_STEPS_AT_ONCE", 37)
     parts = detector.voice_activity(log_spectra(samples * 100, RATE))
-    np.testing.assert_allclose(parts.odds, whole.odds, atol=0.02)  # float32, through eight layers
+    np.testing.assert_allclose(
+        parts.logits, whole.logits, atol=0.02
+    )  # float32, through eight layers
     np.testing.assert_allclose(parts.decibels, whole.decibels + 40, atol=0.01)
 
 
@@ -112,8 +116,8 @@ def test_moving_sums_are_those_of_each_window(width):
 @pytest.mark.parametrize("text", ["", "0", "1", "0110", "1001", "110101"])
 def test_masks_and_intervals_convert_both_ways(text):
     mask = np.array([each == "1" for each in text], bool)
-    assert filled(runs(mask), len(mask)).tolist() == mask.tolist()
-    assert in_runs(np.add, mask, runs(mask)).tolist() == [
+    assert mask_of(runs(mask), len(mask)).tolist() == mask.tolist()
+    assert reduce_runs(np.add, mask, runs(mask)).tolist() == [
         len(run) for run in text.split("0") if run
     ]
 

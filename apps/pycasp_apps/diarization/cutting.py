@@ -16,7 +16,7 @@ from pycasp_apps.speech import microphones
 from pycasp_apps.speech.frames import frames_in
 
 Clips = dict[str, list[Turn]]
-"""The turns that go into each file, by the file's name less its ending."""
+"""The turns that go into each file, by the file's name without its ending."""
 Writer = Callable[[str], AbstractContextManager[Callable[[Samples], None]]]
 
 _MAX_NAME_BYTES = 80
@@ -24,7 +24,7 @@ _SLACK_SECONDS = 0.5  # People round the end of the last turn, and codecs differ
 
 
 def clips_of(recording: Path, turns: Sequence[Turn], by: str) -> Clips:
-    """Names begin with the recording's, so that several recordings can share a folder."""
+    """Name the files. Each name begins with the recording's, so recordings can share a folder."""
     stem, names, taken = file_name(recording.stem), {}, set[str]()
     for speaker in dict.fromkeys(turn.speaker for turn in turns):
         name = file_name(speaker)
@@ -40,7 +40,7 @@ def clips_of(recording: Path, turns: Sequence[Turn], by: str) -> Clips:
 
 
 def tracks_of(recording: Path, turns: Sequence[Turn]) -> dict[str, int | None]:
-    """Where tracks hold different people, the one on which each speaker is heard."""
+    """Each speaker's sound track, or None unless the tracks hold different people."""
     tracks: dict[str, int | None] = dict.fromkeys(turn.speaker for turn in turns)
     if len(sound_tracks(recording)) > 1 and (found := microphones.separate([recording])):
         for speaker in tracks:
@@ -53,10 +53,10 @@ def tracks_of(recording: Path, turns: Sequence[Turn]) -> dict[str, int | None]:
 def cut(
     sound: AudioStream, clips: Mapping[str, Sequence[Turn]], writer: Writer
 ) -> tuple[int, list[Turn]]:
-    """Write each clip, whose turns must not overlap. Gives how many were written, and the
-    turns that the sound ends before.
+    """Write each clip, whose turns must not overlap.
 
-    A file is open only from its first turn to its last, so there may be any number of them.
+    Returns how many clips were written, and the turns that reach past the end of the sound. A file
+    is open only from its first turn to its last, so there may be any number of files.
     """
     spans = deque(
         sorted(
@@ -95,7 +95,7 @@ def _with_offsets(blocks: Iterable[Samples]) -> Iterator[tuple[int, Samples]]:
 
 
 def file_name(name: str) -> str:
-    """Safe on any system, and in a shell."""
+    """Make a name safe as a file's name on any system, and in a shell."""
     composed = unicodedata.normalize("NFC", name)
     kept = "".join(c if c in "-." or unicodedata.category(c)[0] in "LMN" else "_" for c in composed)
     return re.sub(r"^[-.]", "_", kept.encode()[:_MAX_NAME_BYTES].decode(errors="ignore"))

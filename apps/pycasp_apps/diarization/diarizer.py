@@ -1,9 +1,10 @@
-"""`diarize`: its checks, and the choice of a method and of its models."""
+"""`diarize`: it checks the arguments, chooses a method, and looks for separate microphones."""
 
 import functools
+import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from numbers import Integral
@@ -13,17 +14,18 @@ from typing import Any
 from pycasp import Turn
 from pycasp.io import File, MediaClock, is_hdfs, is_path_or_file, watch_media_clock
 from pycasp_apps.common.files import files_in
-from pycasp_apps.common.pretrained import SEGMENTATION, SPEAKER, load, load_if_possible
 from pycasp_apps.common.turns import with_clock
-from pycasp_apps.diarization import hmm, neural, thesis
-from pycasp_apps.diarization.channels import Method, diarize as diarize_separately
-from pycasp_apps.diarization.recording import Models, Options, Regions, features_in, spans_of
-from pycasp_apps.speech import microphones
-from pycasp_apps.speech.frames import RATE, Decoding, Samples, Source, checked
+from pycasp_apps.diarization import thesis
+from pycasp_apps.diarization.channels import diarize_separately
+from pycasp_apps.speech import hmm, microphones, neural
+from pycasp_apps.speech.frames import RATE, Decoding, Samples, Source, checked_source
+from pycasp_apps.speech.methods import Method, Models, Options, Spans, features_in, load_models
 
-METHODS = {"neural": neural.diarize, "hmm": hmm.diarize, "thesis": thesis.diarize}
-CHANNELS = ("auto", "mix", "separate")
-GMM_OPTIONS = ("components", "dim", "clusters")
+_Regions = Iterable[tuple[float, float] | Turn]
+
+_METHODS = ("auto", "neural", "hmm", "thesis")
+_CHANNELS = ("auto", "mix", "separate")
+_GMM_OPTIONS = ("components", "dim", "clusters")
 
 _kept: ContextVar[bytearray | None] = ContextVar("samples", default=None)
 
@@ -35,7 +37,7 @@ def diarize(
     speakers: int | None = None,
     min_speakers: int | None = None,
     max_speakers: int | None = None,
-    speech: Regions | None = None,
+    speech: _Regions | None = None,
     method: str | None = "auto",
     channels: str | int = "auto",
     track: int | None = None,
@@ -63,30 +65,31 @@ def diarize(
     _check_counts(rate=rate, components=components, dim=dim, clusters=clusters, track=track)
     bounds = speaker_bounds(speakers, min_speakers, max_speakers, clusters)
     wants_networks = _wants_networks(method, components=components, dim=dim, clusters=clusters)
-    spans = None if speech is None else spans_of(speech)
-    sources, networks = _sources(source, rate, channels, track), Models(None, None)
-    files = [each for each in sources if is_path_or_file(each) and features_in(each) is None]
-    if len(files) < len(sources) and is_path_or_file(sources[0]):
-        if method == "neural":
-            raise ValueError("The neural method needs audio, not features. Use the hmm method.")
-    elif wants_networks:
-        for file in files:
-            if isinstance(file, str | os.PathLike):
-                Path(file).stat()  # A mistyped name should not cost a download.
-        networks = networks_for(method, models)
-    name = "neural" if networks.segmentation else "thesis" if method == "thesis" else "hmm"
+    spans = None if speech is None else _checked_spans(speech)
+    source, files = _checked_sources(source, rate, channels, track)
 
-    with watch_media_clock() as clock, _steps(progress) as begin, ExitStack() as stack:
+    networks = Models(None, None)
+    if wants_networks:
+        networks = _networks_for_source(source, files, method, models)
+    run = _choose_method(method, networks)
+
+    with watch_media_clock() as clock, _progress_line(progress) as begin, ExitStack() as stack:
         options = Options(*bounds, spans, networks, clusters, components, dim, progress, begin)
         if not files:
-            return METHODS[name](sources[0], rate, options)
-        from pycasp.io import as_seekable  # Its decoders are slow to import.
+            return run(source, rate, options)
+        from pycasp.io import as_seekable  # The decoders are slow to import.
 
         files = [stack.enter_context(as_seekable(file)) for file in files]
-        return _by_channels(files, channels, track, METHODS[name], options, clock)
+        return _diarize_files(files, channels, track, run, options, clock)
 
 
-def _by_channels(
+def _choose_method(method: str | None, networks: Models) -> Method:
+    if method == "thesis":
+        return thesis.diarize
+    return neural.diarize if networks.segmentation else hmm.diarize
+
+
+def _diarize_files(
     files: list[File],
     channels: str | int,
     track: int | None,
@@ -94,27 +97,27 @@ def _by_channels(
     options: Options,
     clock: MediaClock,
 ) -> list[Turn]:
-    """Each microphone by itself if they hold different people, and otherwise their mix."""
+    """Diarize each microphone by itself if they hold different people, and else their mix."""
     channel = None if isinstance(channels, str) else channels
     is_main_mix = len(files) == 1 and track is None and channel is None
-    heard = () if is_main_mix else microphones.chosen(files, track, channel)
+    used = () if is_main_mix else microphones.chosen(files, track, channel)
     if channels in ("auto", "separate"):
-        insist, progress = channels == "separate", options.progress
+        force, progress = channels == "separate", options.progress
         blocks = microphones.mix_unless_separate(
-            files, track, clock, insist=insist, progress=progress
+            files, track, clock, force=force, progress=progress
         )
     else:
         blocks = microphones.mix(files, track, channel, options.progress)
     kept = _kept.get()
     try:
         decoding = Decoding(blocks if kept is None else _copied(blocks, kept))
-        return with_clock(method(decoding, RATE, options), clock, heard)
+        return with_clock(method(decoding, RATE, options), clock, used)
     except microphones.SeparateError as error:
         found = error.separation
     if 1 < len(found.microphones) <= options.max_speakers:
         turns = diarize_separately(found, method, options)
         samples = None if kept is None else microphones.mean(found.samples)
-    else:  # There is one, or fewer people were asked for.
+    else:  # Only one microphone has speech, or there are more than the speakers allowed.
         turns = method(samples := microphones.mean(found.samples), RATE, options)
     if kept is not None and samples is not None:
         kept[:] = samples.data
@@ -123,7 +126,10 @@ def _by_channels(
 
 @contextmanager
 def keeping_samples() -> Iterator[bytearray]:
-    """Gives the float32 samples of the file that is diarized in this block, to save decoding it."""
+    """Collect the float32 samples of the file that is diarized in this block.
+
+    A caller that needs them afterwards is spared decoding the file again.
+    """
     token = _kept.set(kept := bytearray())
     try:
         yield kept
@@ -137,42 +143,51 @@ def _copied(blocks: Iterator[Samples], kept: bytearray) -> Iterator[Samples]:
         yield block
 
 
-def _sources(source: Any, rate: int | None, channels: object, track: int | None) -> list[Source]:
-    if channels not in CHANNELS and not (isinstance(channels, Integral) and int(channels) >= 1):
-        raise ValueError(
-            f"channels must be 'auto', 'mix', 'separate' or a number from 1, not {channels!r}."
+@contextmanager
+def _progress_line(shown: bool) -> Iterator[Callable[[str], None]]:
+    """Yield a function that shows on standard error which step has begun."""
+    if not shown:
+        yield lambda step: None
+        return
+    from tqdm import tqdm
+
+    with ExitStack() as stack:  # The line starts with the first step, after the bar for reading.
+        line = functools.cache(
+            lambda: stack.enter_context(tqdm(bar_format="{desc} [{elapsed}]", leave=False))
         )
-    sources: list[Source] = [checked(each, rate) for each in files_in(source) or [source]]
-    is_plain = len(sources) == 1 and channels in ("auto", "mix") and track is None
-    if not is_plain and not all(
-        is_path_or_file(each) and features_in(each) is None for each in sources
-    ):
-        raise ValueError(
-            "Channels, tracks and a file for each microphone need audio or video files, and not "
-            "samples or features."
-        )
-    return sources
+        yield lambda step: line().set_description_str(step)
 
 
-def load_models(*, required: bool = False) -> Models:
-    """Find the networks, downloading them if need be.
+# The networks.
 
-    If the hub does not give one, this warns once and goes on without it, or raises PyCASPError if
-    they are `required`. A model that is damaged, or was named and is missing, is always an error.
-    """
-    if required:
-        return Models(load(SEGMENTATION), load(SPEAKER))
-    fallback = "Using the hmm method, which is less accurate (choose it by name to skip this)."
-    segmentation = load_if_possible(SEGMENTATION, fallback)
-    # Without the first the second is of no use, but a mistake in naming it should still show.
-    fallback = "Telling voices apart with GMMs, which is less accurate."
-    speaker = load_if_possible(SPEAKER, fallback, may_download=segmentation is not None)
-    return Models(segmentation, speaker)
+
+def _networks_for_source(
+    source: Source, audio_files: list[File], method: str | None, given: Models | None
+) -> Models:
+    if is_path_or_file(source) and not audio_files:
+        if method == "neural":
+            raise ValueError("The neural method needs audio, not features. Use the hmm method.")
+        return Models(None, None)
+    for file in audio_files:
+        if isinstance(file, str | os.PathLike):
+            Path(file).stat()  # A mistyped name should not cost a download.
+    return networks_for(method, given)
+
+
+def networks_for(method: str | None, given: Models | None) -> Models:
+    """The networks that a method needs: those that were given, or else `load_models`'s."""
+    if not _wants_networks(method):
+        return Models(None, None)
+    if not isinstance(given, Models | None):
+        raise ValueError(f"models must be what load_models() returns, not {given!r}.")
+    if given is None or (method == "neural" and None in given):
+        return load_models(required=method == "neural")
+    return given
 
 
 def prepare_map(sources: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    """`pycasp.map` asks for these keywords once, so that no node has to get the models."""
-    method, options = keywords.get("method"), {name: keywords.get(name) for name in GMM_OPTIONS}
+    """Load the models once for `pycasp.map`, so that no worker has to find them."""
+    method, options = keywords.get("method"), {name: keywords.get(name) for name in _GMM_OPTIONS}
     if keywords.get("models") or not _wants_networks(method, **options):
         return {}
     if not any(map(_may_be_audio, sources)):
@@ -184,7 +199,7 @@ diarize.prepare_map = prepare_map  # type: ignore[attr-defined]
 
 
 def _wants_networks(method: str | None, **gmm_options: int | None) -> bool:
-    if method not in (*METHODS, "auto", None):
+    if method not in (*_METHODS, None):
         raise ValueError(f"method must be 'auto', 'neural', 'hmm' or 'thesis', not {method!r}.")
     given = [name for name, value in gmm_options.items() if value is not None]
     if method == "neural" and given:
@@ -192,38 +207,35 @@ def _wants_networks(method: str | None, **gmm_options: int | None) -> bool:
     return method not in ("hmm", "thesis") and not given
 
 
-def networks_for(method: str | None, given: Models | None) -> Models:
-    if not _wants_networks(method):
-        return Models(None, None)
-    if not isinstance(given, Models | None):
-        raise ValueError(f"models must be what load_models() returns, not {given!r}.")
-    if given is None or (method == "neural" and None in given):
-        return load_models(required=method == "neural")
-    return given
-
-
 def _may_be_audio(source: Any) -> bool:
     if not isinstance(source, str | os.PathLike) or is_hdfs(source):
         return True
     try:
         return Path(source).exists() and features_in(source) is None
-    except (OSError, ValueError):  # It will fail in its turn.
+    except (OSError, ValueError):  # `diarize` will report it.
         return False
 
 
-@contextmanager
-def _steps(shown: bool) -> Iterator[Callable[[str], None]]:
-    """Gives a function that says on standard error which step has begun."""
-    if not shown:
-        yield lambda step: None
-        return
-    from tqdm import tqdm
+# The checks of the arguments.
 
-    with ExitStack() as stack:  # The line starts with the first step, after the bar for reading.
-        line = functools.cache(
-            lambda: stack.enter_context(tqdm(bar_format="{desc} [{elapsed}]", leave=False))
+
+def _checked_sources(
+    source: Any, rate: int | None, channels: object, track: int | None
+) -> tuple[Source, list[File]]:
+    """The first source, and all the audio files. Samples and features have no such files."""
+    if channels not in _CHANNELS and not (isinstance(channels, Integral) and int(channels) >= 1):
+        raise ValueError(
+            f"channels must be 'auto', 'mix', 'separate' or a number from 1, not {channels!r}."
         )
-        yield lambda step: line().set_description_str(step)
+    sources: list[Source] = [checked_source(each, rate) for each in files_in(source) or [source]]
+    is_plain = len(sources) == 1 and channels in ("auto", "mix") and track is None
+    files = [each for each in sources if is_path_or_file(each) and features_in(each) is None]
+    if not is_plain and len(files) < len(sources):
+        raise ValueError(
+            "Channels, tracks and a file for each microphone need audio or video files, and not "
+            "samples or features."
+        )
+    return sources[0], files
 
 
 def speaker_bounds(
@@ -244,3 +256,17 @@ def _check_counts(**counts: object) -> None:
     for name, count in counts.items():
         if count is not None and not (isinstance(count, Integral) and int(count) >= 1):
             raise ValueError(f"{name} must be a whole number, 1 or more, or None, not {count!r}.")
+
+
+def _checked_spans(regions: _Regions) -> Spans:
+    try:
+        spans = [(float(start), float(end)) for start, end, *_ in regions]
+    except (TypeError, ValueError):
+        raise ValueError(
+            "speech must be a list of turns, or of (start, end) in seconds. For a file, use "
+            "pycasp.read_rttm or pycasp.read_uem."
+        ) from None
+    for start, end in spans:
+        if not (math.isfinite(start) and start <= end):
+            raise ValueError(f"A region of speech must have start <= end, not {start} and {end}.")
+    return spans

@@ -1,4 +1,9 @@
-"""Diarizing sound as it arrives."""
+"""Live diarization: turns from sound as it arrives, with a bounded memory of the past.
+
+The memory is a sample of two-second pieces of everyone's speech. At each step, those pieces and the
+newest ones are clustered afresh, as a whole recording's would be, so an early mistake spoils no
+later turn. Clusters are numbered anew at each step, and `Stream` maps them to its stable labels.
+"""
 
 import itertools
 import os
@@ -13,20 +18,9 @@ from numpy.typing import ArrayLike
 
 from pycasp import Network, Turn, single_threaded_blas
 from pycasp.io import is_path_or_file
-from pycasp_apps.diarization import clustering, diarizer, neural
-from pycasp_apps.diarization.clustering import Pieces, cluster
-from pycasp_apps.diarization.neural import MAX_PAUSE_IN_TURN, MIN_REPORTED_TURN, Analysis
-from pycasp_apps.diarization.recording import DIM, MIN_FRAMES_PER_SPEAKER, Models
-from pycasp_apps.diarization.speaker_models import (
-    BLOCK_FRAMES,
-    Blocks,
-    Labels,
-    background_for,
-    resegmented,
-    voices,
-    whitened,
-)
-from pycasp_apps.diarization.turns import NOBODY, nearest_label
+from pycasp_apps.diarization import diarizer
+from pycasp_apps.speech import hmm, neural
+from pycasp_apps.speech.clustering import Pieces, cluster
 from pycasp_apps.speech.detector import detect_speech, voice_activity
 from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES, embed_pieces, filter_banks
 from pycasp_apps.speech.frames import (
@@ -34,193 +28,49 @@ from pycasp_apps.speech.frames import (
     RATE,
     WINDOW,
     Frames,
+    Labels,
     Samples,
     cepstra_of,
-    checked,
+    checked_source,
     log_spectra,
     runs,
-    seconds,
+    start_seconds,
 )
+from pycasp_apps.speech.hmm import (
+    BLOCK_FRAMES,
+    Blocks,
+    resegment_frames,
+    train_speaker_gmms,
+    ubm_for,
+    whitened,
+)
+from pycasp_apps.speech.methods import (
+    DIM,
+    MAX_PAUSE_IN_TURN,
+    MIN_FRAMES_PER_SPEAKER,
+    MIN_REPORTED_TURN,
+    NOBODY,
+    Models,
+    nearest_label,
+)
+from pycasp_apps.speech.neural import Analysis
 from pycasp_apps.speech.segmentation import WINDOW_FRAMES, Segmentation, segment
 
 if TYPE_CHECKING:
     from pycasp_apps.verification.gallery import LiveNames
 
-
-# JOINED from online.py:
-# Telling voices apart in a stream, with a bounded memory of its past.
-#
-# The memory is a sample of two-second pieces of everyone's speech. At each step, those and the
-# newest pieces are clustered afresh, as a whole recording's would be. So an early mistake spoils no
-# later turn. Clusters are numbered anew each time, and `Stream` matches them to its lasting labels.
-
 STEP_FRAMES = 200
-N_WINDOWS = 6  # Of the segmentation network, a step apart, which cover the recent sound.
-RECENT_FRAMES = WINDOW_FRAMES + (N_WINDOWS - 1) * STEP_FRAMES
-
-
-@dataclass
-class Piece:
-    frames: Labels
-    """Counted from the start of the stream."""
-    features: Frames
-    n_clear: int = 0
-    cluster: int = NOBODY
-    """At this step."""
-    label: int = NOBODY
-    """The lasting one, which it gets when it is remembered."""
-
-
-class Hearing(NamedTuple):
-    """The cluster that speaks in each recent frame, and any second one."""
-
-    first: Labels
-    second: Labels
-
-
-class Listener(ABC):
-    max_pieces: int
-
-    def __init__(self, max_speakers: int) -> None:
-        self.remembered: list[Piece] = []
-        self._max_speakers, self._newest, self._end = max_speakers, list[Piece](), 0
-
-    @abstractmethod
-    def hear(self, samples: Samples, offset: int) -> Hearing:
-        """The recent sound, which starts `offset` frames into the stream. Call it at each step."""
-
-    def last_cluster(self) -> int:
-        return max((piece.cluster for piece in self.remembered + self._newest), default=NOBODY)
-
-    def remember(self, labels: dict[int, int], horizon: int) -> None:
-        """Keep the pieces that end before the horizon. Whoever has most then gives one up."""
-        for piece in self._newest:
-            if piece.frames[-1] < horizon:
-                piece.label, self._end = labels[piece.cluster], int(piece.frames[-1]) + 1
-                self.remembered.append(piece)
-        self._newest = []
-        while len(self.remembered) > self.max_pieces:
-            ((label, _),) = Counter(piece.label for piece in self.remembered).most_common(1)
-            own = [k for k, piece in enumerate(self.remembered) if piece.label == label]
-            older = own[: len(own) // 2 + 1]
-            del self.remembered[min(older, key=lambda k: self._worth(self.remembered[k]))]
-
-    @staticmethod
-    def _worth(piece: Piece) -> int:
-        return min(len(piece.frames), EMBEDDED_FRAMES * 3 // 4)
-
-
-class NeuralListener(Listener):
-    max_pieces = 240
-
-    def __init__(self, max_speakers: int, segmentation: Network, speaker: Network) -> None:
-        super().__init__(max_speakers)
-        self._networks, self._windows = (segmentation, speaker), deque[Frames](maxlen=N_WINDOWS)
-        self._latest = -1
-
-    def hear(self, samples: Samples, offset: int) -> Hearing:
-        audio = self._analysed(samples, offset)
-        new = max(self._end - offset, 0)
-        labels = np.full(len(audio), NOBODY)
-        if audio.solo[new:].any() and (cut := [*neural.cut_turns(audio[new : len(audio)], 0)]):
-            rows = [new + piece for turn in cut for piece in turn]
-            embeddings = embed_pieces(audio.banks, rows, self._networks[1])
-            self._newest = [
-                Piece(offset + each, embedding, int(audio.clear[each].sum()))
-                for each, embedding in zip(rows, embeddings, strict=True)
-            ]
-        if not audio.speech.any():
-            return Hearing(labels, labels)
-        if pieces := self.remembered + self._newest:
-            speakers, cosines = cluster(_as_pieces(pieces), 1, self._max_speakers)
-            owners = np.full(len(audio), NOBODY)
-            for number, piece in enumerate(pieces):
-                piece.cluster = int(speakers[number])
-                owners[piece.frames[piece.frames >= offset] - offset] = number
-            owners[~audio.solo] = NOBODY
-            labels = neural.resegment(audio, owners, speakers, cosines)
-        first = np.where(audio.speech, nearest_label(labels), NOBODY)
-        return Hearing(first, neural.second_speakers(audio, labels, first))
-
-    def _analysed(self, samples: Samples, offset: int) -> Analysis:
-        spectra = log_spectra(samples, RATE).astype(np.float16)
-        start = max(-((WINDOW_FRAMES - len(spectra)) // STEP_FRAMES), 0) * STEP_FRAMES
-        if offset + start == self._latest:  # The first window is heard again as it fills.
-            self._windows.pop()
-        window = samples[start * HOP :][: WINDOW_FRAMES * HOP]
-        self._windows.extend(segment([window], self._networks[0]))
-        self._latest = offset + start
-        offsets = STEP_FRAMES * np.arange(len(self._windows))
-        segmentation = Segmentation(np.array(self._windows), offsets, 0, len(spectra))
-        banks = filter_banks(samples)[: len(spectra)]
-        return Analysis.of_frames(spectra, banks, voice_activity(spectra), segmentation)
-
-
-def _as_pieces(pieces: list[Piece]) -> Pieces:
-    return Pieces(
-        np.array([piece.features for piece in pieces]),
-        np.array([min(len(piece.frames) / EMBEDDED_FRAMES, 1) for piece in pieces]),
-        np.array([piece.frames[0] for piece in pieces]),
-        np.array([piece.n_clear for piece in pieces]),
-    )
-
-
-class GMMListener(Listener):
-    """The `hmm` method, which needs no network."""
-
-    max_pieces = 90
-
-    def hear(self, samples: Samples, offset: int) -> Hearing:
-        spectra = log_spectra(samples, RATE)
-        speech, nobody = detect_speech(spectra), np.full(len(spectra), NOBODY)
-        cepstra, rows = cepstra_of(spectra, DIM), np.flatnonzero(speech.audible)
-        if not len(rows):
-            return Hearing(nobody, nobody)
-        new = rows[rows >= self._end - offset]
-        parts = np.split(new, range(EMBEDDED_FRAMES, len(new), EMBEDDED_FRAMES))
-        newest = [Piece(offset + each, cepstra[each]) for each in parts if len(each)]
-        pieces = self.remembered + newest
-        self._newest = [piece for piece in newest if len(piece.frames) == EMBEDDED_FRAMES]
-
-        frames = np.concatenate([*(piece.features for piece in pieces), cepstra[rows]])
-        frames, recent = np.split(whitened(frames), [-len(rows)])
-        labels = nobody.copy()
-        labels[rows], by_frame = 0, np.zeros(len(frames), np.int64)
-        if min(len(frames) // MIN_FRAMES_PER_SPEAKER, self._max_speakers) > 1:
-            blocks = Blocks(frames, background_for(frames, is_mfcc=True))
-            clusters = _without_brief(blocks, clustering.cluster_clustering(blocks, None, 1))
-            if clusters.max() >= self._max_speakers:
-                clusters = clustering.merged(blocks, clusters, 1, self._max_speakers)
-            by_frame = clusters.repeat(BLOCK_FRAMES)[: len(frames)]
-            labels[rows] = resegmented(recent, voices(frames, by_frame, None), 1)
-        for k, piece in enumerate(pieces):
-            own = by_frame[k * EMBEDDED_FRAMES :][:EMBEDDED_FRAMES]
-            piece.cluster = int(np.bincount(own).argmax())
-        return Hearing(np.where(speech.turns, nearest_label(labels), NOBODY), nobody)
-
-
-def _without_brief(blocks: Blocks, labels: Labels) -> Labels:
-    """A second or two of one voice often stands apart by chance, and a label lasts for ever."""
-    while labels.max() and (sizes := np.bincount(labels)).min() < clustering.GUEST_BLOCKS.start:
-        is_brief = labels == sizes.argmin()
-        scores = blocks.held_out_scores(labels)[is_brief].sum(axis=0)
-        scores[sizes.argmin()] = -np.inf
-        labels = np.unique(np.where(is_brief, scores.argmax(), labels), return_inverse=True)[1]
-    return labels
-
-
-# JOINED from stream.py:
-# Diarizing sound as it arrives.
-
-# A frame is settled once this much has been heard after it. With a step, and the pause that ends a
-# turn, a turn comes at most 4.6 s after its end.
+# A frame's label is final once this much sound has followed it. With a step, and the pause that
+# ends a turn, a turn is reported at most 4.6 s after its end.
 LOOKAHEAD_FRAMES = 200
+N_WINDOWS = 6  # The segmentation network's windows, a step apart, that cover the recent sound.
+RECENT_FRAMES = WINDOW_FRAMES + (N_WINDOWS - 1) * STEP_FRAMES
 
 
 class Stream:
     """Give `feed` mono samples at `rate` Hz as they come, and call `close` at the end.
 
-    Each returns the turns that have been settled, which are never revised. `method` is "auto",
+    Each returns the turns that have become final, which are never revised. `method` is "auto",
     "neural" or "hmm". `known` is a store of enrolled speakers, who then get their names.
     """
 
@@ -234,7 +84,7 @@ class Stream:
         known: str | os.PathLike[str] | None = None,
         false_accept: float = 0.01,
     ) -> None:
-        checked([0], rate)
+        checked_source([0], rate)
         if method == "thesis":
             raise ValueError("The thesis method needs a whole recording. Use neural or hmm.")
         _, self._max_speakers = diarizer.speaker_bounds(None, None, max_speakers, None)
@@ -244,32 +94,32 @@ class Stream:
 
             self._names = gallery.LiveNames(known, false_accept)
         segmentation, speaker = diarizer.networks_for(method, models)
-        self._listener: Listener = GMMListener(self._max_speakers)
+        self._clusterer: OnlineClusterer = GMMClusterer(self._max_speakers)
         if segmentation is not None and speaker is not None:
-            self._listener = NeuralListener(self._max_speakers, segmentation, speaker)
+            self._clusterer = NeuralClusterer(self._max_speakers, segmentation, speaker)
 
         self._rate, self._resampler, self._is_closed = rate, _Resampler(rate), False
-        self._samples = np.empty(0, np.float32)  # From the frame `_offset` on.
-        self._offset = self._heard = self._horizon = 0
-        self._settled = np.empty(0, np.int64)  # The first label of each frame, up to the horizon.
+        self._samples = np.empty(0, np.float32)  # They start at the frame `_offset`.
+        self._offset = self._end = self._horizon = 0
+        self._final = np.empty(0, np.int64)  # Each frame's first label, up to the horizon.
         self._open: dict[int, list[int]] = {}  # By label, the start and stop of its latest turn.
         self._numbers: dict[int, int] = {}
         self._n_labels = 0
 
     def feed(self, samples: ArrayLike) -> list[Turn]:
-        """How the samples are divided between calls makes no difference."""
+        """Return the turns that are now final. How the samples are divided makes no difference."""
         if self._is_closed:
             raise ValueError("The stream is closed. Make a new Stream for more sound.")
         if is_path_or_file(samples):
             raise ValueError("feed takes samples. For a file, use diarize.")
-        block = np.asarray(checked(samples, self._rate))
+        block = np.asarray(checked_source(samples, self._rate))
         turns, length = [], STEP_FRAMES * HOP
         for start in range(0, len(block), length):
             turns += self._advance(self._resampler.convert(block[start : start + length]))
         return turns
 
     def close(self) -> list[Turn]:
-        """The turns that remain."""
+        """Return the turns that remain."""
         if self._is_closed:
             return []
         self._is_closed, turns = True, self._advance(self._resampler.flush())
@@ -282,56 +132,55 @@ class Stream:
 
     def _advance(self, block: Samples) -> list[Turn]:
         self._samples, turns = np.concatenate([self._samples, block]), []
-        while self._n_frames() >= (heard := self._heard + STEP_FRAMES):
-            turns += self._step(heard, heard - LOOKAHEAD_FRAMES)
+        while self._n_frames() >= (end := self._end + STEP_FRAMES):
+            turns += self._step(end, end - LOOKAHEAD_FRAMES)
         return turns
 
-    def _step(self, heard: int, horizon: int) -> list[Turn]:
-        """Listen up to one frame, and settle up to another."""
-        old = max(heard + -heard % STEP_FRAMES - RECENT_FRAMES - self._offset, 0)
-        self._samples, self._settled = self._samples[old * HOP :], self._settled[old:]
-        self._offset, self._heard = self._offset + old, heard
-        recent = self._samples[: (heard - self._offset - 1) * HOP + WINDOW]
+    def _step(self, end: int, horizon: int) -> list[Turn]:
+        """Analyse the sound up to the frame `end`, and make its labels final up to `horizon`."""
+        old = max(end + -end % STEP_FRAMES - RECENT_FRAMES - self._offset, 0)
+        self._samples, self._final = self._samples[old * HOP :], self._final[old:]
+        self._offset, self._end = self._offset + old, end
+        recent = self._samples[: (end - self._offset - 1) * HOP + WINDOW]
         with single_threaded_blas():
-            hearing = self._listener.hear(recent, self._offset)
-        labels = self._lasting_labels(hearing)
-        self._listener.remember(labels, horizon)
+            found = self._clusterer.update(recent, self._offset)
+        labels = self._stable_labels(found)
+        self._clusterer.remember(labels, horizon)
 
         new = slice(self._horizon - self._offset, horizon - self._offset)
-        first, second = (np.array([labels[k] for k in each[new].tolist()], int) for each in hearing)
+        first, second = (np.array([labels[k] for k in each[new].tolist()], int) for each in found)
         turns: list[Turn] = []
         for label in sorted({*first.tolist(), *second.tolist()} - {NOBODY}):
             if self._names is not None:
                 hops = recent[new.start * HOP : new.stop * HOP].reshape(-1, HOP)
                 self._names.hear(label, hops[(first == label) & (second == NOBODY)].ravel())
-            for start, stop in (
-                self._horizon + runs((first == label) | (second == label))
-            ).tolist():
+            talking = runs((first == label) | (second == label))
+            for start, stop in (self._horizon + talking).tolist():
                 if label in self._open and start - self._open[label][1] > MAX_PAUSE_IN_TURN:
                     turns += self._turn(label)
                 self._open.setdefault(label, [start, stop])[1] = stop
-        self._settled, self._horizon = np.append(self._settled, first), horizon
+        self._final, self._horizon = np.append(self._final, first), horizon
         return sorted(turns + self._ended(horizon), key=lambda turn: turn.end)
 
-    def _lasting_labels(self, hearing: Hearing) -> dict[int, int]:
-        """For each cluster, the label that its settled speech has had most, or else a new one."""
+    def _stable_labels(self, found: "FrameLabels") -> dict[int, int]:
+        """Map each cluster to the label that most of its earlier speech got, or to a new one."""
         from scipy.optimize import linear_sum_assignment  # Slow to import.
 
-        n_clusters = 1 + max(hearing.first.max(), self._listener.last_cluster())
-        votes = [(p.cluster, p.label, len(p.frames)) for p in self._listener.remembered]
-        votes += zip(hearing.first.tolist(), self._settled.tolist(), itertools.repeat(1))
+        n_clusters = 1 + max(found.first.max(), self._clusterer.last_cluster())
+        votes = [(p.cluster, p.label, len(p.frames)) for p in self._clusterer.remembered]
+        votes += zip(found.first.tolist(), self._final.tolist(), itertools.repeat(1))
         clusters, labels, weights = np.array([(NOBODY, NOBODY, 0), *votes]).T
         agreement = np.zeros((n_clusters + 1, self._n_labels + 1))  # NOBODY's come last.
         np.add.at(agreement, (clusters, labels), weights)
         rows, columns = linear_sum_assignment(agreement[:-1, :-1], maximize=True)
         pairs = dict(zip(rows.tolist(), columns.tolist(), strict=True))
-        lasting = {NOBODY: NOBODY}
+        stable = {NOBODY: NOBODY}
         for k in range(n_clusters):
             if k in pairs and (agreement[k, pairs[k]] or self._n_labels >= self._max_speakers):
-                lasting[k] = pairs[k]
+                stable[k] = pairs[k]
             else:
-                lasting[k], self._n_labels = self._n_labels, self._n_labels + 1
-        return lasting
+                stable[k], self._n_labels = self._n_labels, self._n_labels + 1
+        return stable
 
     def _ended(self, horizon: int) -> list[Turn]:
         over = [k for k, (_, stop) in self._open.items() if horizon - stop > MAX_PAUSE_IN_TURN]
@@ -340,7 +189,7 @@ class Stream:
         ]
 
     def _turn(self, label: int) -> Iterator[Turn]:
-        """Close the label's turn, which is dropped if it is a sliver."""
+        """Close the label's turn, which is dropped if it is very short."""
         start, stop = self._open.pop(label)
         if stop - start < MIN_REPORTED_TURN:
             return
@@ -348,16 +197,16 @@ class Stream:
             name = f"speaker_{self._numbers.setdefault(label, len(self._numbers) + 1)}"
         else:
             name = self._names.name(label)
-        yield Turn(seconds(start), seconds(stop), name)
+        yield Turn(start_seconds(start), start_seconds(stop), name)
 
 
 class _Resampler:
-    """`resample`, which asks for its blocks, for blocks that are handed in."""
+    """Lets a caller push blocks into `resample`, which pulls them from an iterator."""
 
     def __init__(self, rate: int) -> None:
         self._waiting, self._results = deque[Samples](), None
         if rate != RATE:
-            from pycasp.io import resample  # Its decoders are slow to import.
+            from pycasp.io import resample  # The decoders are slow to import.
 
             self._results = resample(self._blocks(), int(rate), RATE)
 
@@ -373,3 +222,156 @@ class _Resampler:
     def _blocks(self) -> Iterator[Samples]:
         while self._waiting:
             yield self._waiting.popleft()
+
+
+# Online clustering.
+
+
+@dataclass
+class _Piece:
+    frames: Labels
+    """Counted from the start of the stream."""
+    features: Frames
+    n_clear: int = 0
+    cluster: int = NOBODY
+    """Its cluster at the current step."""
+    label: int = NOBODY
+    """Its stable label, which it gets when it is remembered."""
+
+
+class FrameLabels(NamedTuple):
+    """The cluster that talks in each recent frame, and any second one that overlaps it."""
+
+    first: Labels
+    second: Labels
+
+
+class OnlineClusterer(ABC):
+    max_pieces: int
+
+    def __init__(self, max_speakers: int) -> None:
+        self.remembered: list[_Piece] = []
+        self._max_speakers, self._newest, self._end = max_speakers, list[_Piece](), 0
+
+    @abstractmethod
+    def update(self, samples: Samples, offset: int) -> FrameLabels:
+        """Label the recent sound, which starts `offset` frames into the stream."""
+
+    def last_cluster(self) -> int:
+        return max((piece.cluster for piece in self.remembered + self._newest), default=NOBODY)
+
+    def remember(self, labels: dict[int, int], horizon: int) -> None:
+        """Keep the pieces that end before the horizon, and trim the speaker who has most."""
+        for piece in self._newest:
+            if piece.frames[-1] < horizon:
+                piece.label, self._end = labels[piece.cluster], int(piece.frames[-1]) + 1
+                self.remembered.append(piece)
+        self._newest = []
+        while len(self.remembered) > self.max_pieces:
+            ((label, _),) = Counter(piece.label for piece in self.remembered).most_common(1)
+            own = [k for k, piece in enumerate(self.remembered) if piece.label == label]
+            older = own[: len(own) // 2 + 1]
+            del self.remembered[min(older, key=lambda k: self._usefulness(self.remembered[k]))]
+
+    @staticmethod
+    def _usefulness(piece: _Piece) -> int:
+        return min(len(piece.frames), EMBEDDED_FRAMES * 3 // 4)
+
+
+class NeuralClusterer(OnlineClusterer):
+    max_pieces = 240
+
+    def __init__(self, max_speakers: int, segmentation: Network, speaker: Network) -> None:
+        super().__init__(max_speakers)
+        self._networks, self._windows = (segmentation, speaker), deque[Frames](maxlen=N_WINDOWS)
+        self._latest = -1
+
+    def update(self, samples: Samples, offset: int) -> FrameLabels:
+        audio = self._analysed(samples, offset)
+        new = max(self._end - offset, 0)
+        labels = np.full(len(audio), NOBODY)
+        if audio.solo[new:].any() and (cut := [*neural.cut_turns(audio[new : len(audio)], 0)]):
+            rows = [new + piece for turn in cut for piece in turn]
+            embeddings = embed_pieces(audio.banks, rows, self._networks[1])
+            self._newest = [
+                _Piece(offset + each, embedding, int(audio.clear[each].sum()))
+                for each, embedding in zip(rows, embeddings, strict=True)
+            ]
+        if not audio.speech.any():
+            return FrameLabels(labels, labels)
+        if pieces := self.remembered + self._newest:
+            speakers, cosines = cluster(_as_pieces(pieces), 1, self._max_speakers)
+            owners = np.full(len(audio), NOBODY)
+            for number, piece in enumerate(pieces):
+                piece.cluster = int(speakers[number])
+                owners[piece.frames[piece.frames >= offset] - offset] = number
+            owners[~audio.solo] = NOBODY
+            labels = neural.resegment(audio, owners, speakers, cosines)
+        first = np.where(audio.speech, nearest_label(labels), NOBODY)
+        return FrameLabels(first, neural.second_speakers(audio, labels, first))
+
+    def _analysed(self, samples: Samples, offset: int) -> Analysis:
+        spectra = log_spectra(samples, RATE).astype(np.float16)
+        start = max(-((WINDOW_FRAMES - len(spectra)) // STEP_FRAMES), 0) * STEP_FRAMES
+        if offset + start == self._latest:  # The first window is run again as it fills.
+            self._windows.pop()
+        window = samples[start * HOP :][: WINDOW_FRAMES * HOP]
+        self._windows.extend(segment([window], self._networks[0]))
+        self._latest = offset + start
+        offsets = STEP_FRAMES * np.arange(len(self._windows))
+        segmentation = Segmentation(np.array(self._windows), offsets, 0, len(spectra))
+        banks = filter_banks(samples)[: len(spectra)]
+        return Analysis.of_frames(spectra, banks, voice_activity(spectra), segmentation)
+
+
+def _as_pieces(pieces: list[_Piece]) -> Pieces:
+    return Pieces(
+        np.array([piece.features for piece in pieces]),
+        np.array([min(len(piece.frames) / EMBEDDED_FRAMES, 1) for piece in pieces]),
+        np.array([piece.frames[0] for piece in pieces]),
+        np.array([piece.n_clear for piece in pieces]),
+    )
+
+
+class GMMClusterer(OnlineClusterer):
+    """The `hmm` method, which needs no network."""
+
+    max_pieces = 90
+
+    def update(self, samples: Samples, offset: int) -> FrameLabels:
+        spectra = log_spectra(samples, RATE)
+        speech, nobody = detect_speech(spectra), np.full(len(spectra), NOBODY)
+        cepstra, rows = cepstra_of(spectra, DIM), np.flatnonzero(speech.audible)
+        if not len(rows):
+            return FrameLabels(nobody, nobody)
+        new = rows[rows >= self._end - offset]
+        parts = np.split(new, range(EMBEDDED_FRAMES, len(new), EMBEDDED_FRAMES))
+        newest = [_Piece(offset + each, cepstra[each]) for each in parts if len(each)]
+        pieces = self.remembered + newest
+        self._newest = [piece for piece in newest if len(piece.frames) == EMBEDDED_FRAMES]
+
+        frames = np.concatenate([*(piece.features for piece in pieces), cepstra[rows]])
+        frames, recent = np.split(whitened(frames), [-len(rows)])
+        labels = nobody.copy()
+        labels[rows], by_frame = 0, np.zeros(len(frames), np.int64)
+        if min(len(frames) // MIN_FRAMES_PER_SPEAKER, self._max_speakers) > 1:
+            blocks = Blocks(frames, ubm_for(frames))
+            clusters = _without_short_clusters(blocks, hmm.cluster_blocks(blocks, None, 1))
+            if clusters.max() >= self._max_speakers:
+                clusters = hmm.merge_clusters(blocks, clusters, 1, self._max_speakers)
+            by_frame = clusters.repeat(BLOCK_FRAMES)[: len(frames)]
+            labels[rows] = resegment_frames(recent, train_speaker_gmms(frames, by_frame, None), 1)
+        for k, piece in enumerate(pieces):
+            own = by_frame[k * EMBEDDED_FRAMES :][:EMBEDDED_FRAMES]
+            piece.cluster = int(np.bincount(own).argmax())
+        return FrameLabels(np.where(speech.turns, nearest_label(labels), NOBODY), nobody)
+
+
+def _without_short_clusters(blocks: Blocks, labels: Labels) -> Labels:
+    """Dissolve clusters of a second or two, which often arise by chance. A label is permanent."""
+    while labels.max() and (sizes := np.bincount(labels)).min() < hmm.SHORT_TURN_BLOCKS.start:
+        is_short = labels == sizes.argmin()
+        scores = blocks.held_out_scores(labels)[is_short].sum(axis=0)
+        scores[sizes.argmin()] = -np.inf
+        labels = np.unique(np.where(is_short, scores.argmax(), labels), return_inverse=True)[1]
+    return labels

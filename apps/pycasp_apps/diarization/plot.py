@@ -104,6 +104,6 @@ def _clock(seconds: float, *, hours: bool = False) -> str:
 
 
 def wrapped(text: str, width: int) -> str:
-    """A file's name may hold line ends, and bytes that are not characters."""
+    """Wrap text for drawing. A file's name may hold line ends and undecodable bytes."""
     drawable = text.encode(errors="replace").decode()
     return textwrap.fill("".join(" " if c < " " else c for c in drawable), width)

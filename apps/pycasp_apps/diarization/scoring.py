@@ -54,10 +54,11 @@ def der(
     skip_overlap: bool = False,
     regions: Iterable[tuple[float, float]] | None = None,
 ) -> Errors:
-    """Compare two accounts of one recording, pairing their speakers in the best way.
+    """Score a system's turns against the reference, pairing their speakers in the best way.
 
-    Left out are `collar` seconds on each side of each boundary in the reference, its overlapping
-    speech if `skip_overlap`, and whatever lies outside `regions` if they are given.
+    It leaves out `collar` seconds on each side of each boundary in the reference, the reference's
+    overlapping speech if `skip_overlap` is set, and whatever lies outside `regions` if they are
+    given.
     """
     from scipy.optimize import linear_sum_assignment  # Slow to import, and needed only here.
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from pycasp import Turn
 
-# Less than this before another stops is only a quick reply, or the diarizer's own error.
+# A shorter overlap is only a quick reply, or the diarizer's own error.
 MIN_INTERRUPTION_SECONDS = 0.2
 
 
 class Talk(NamedTuple):
-    """One speaker's. Times are in seconds."""
+    """One speaker's figures. Times are in seconds."""
 
     seconds: float
     turns: int
@@ -22,7 +22,7 @@ class Talk(NamedTuple):
     interruptions: int
     """Their turns that begin while another speaks, and go on after that one stops."""
     interrupted: int
-    """Their turns that end so."""
+    """Their turns that end after such an interruption by another speaker."""
 
     def plus(self, other: "Talk") -> "Talk":
         total = Talk(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
@@ -30,7 +30,7 @@ class Talk(NamedTuple):
 
 
 def talk_by_speaker(turns: Iterable[Turn]) -> dict[str, Talk]:
-    """In the order in which they first speak."""
+    """Each speaker's figures, in the order in which they first speak."""
     turns = merged(turns)
     starts, ends = np.array([turn[:2] for turn in turns]).reshape(-1, 2).T
     interrupts, is_interrupted = np.zeros((2, len(turns)), bool)
@@ -59,7 +59,7 @@ def talk_by_speaker(turns: Iterable[Turn]) -> dict[str, Talk]:
 
 
 def merged(turns: Iterable[Turn]) -> list[Turn]:
-    """In order, with any of one speaker's that overlap made one, and none that is empty."""
+    """Sort the turns, drop empty ones, and join any of one speaker's that overlap."""
     result: list[Turn] = []
     latest: dict[str, int] = {}
     for turn in sorted(turn for turn in turns if turn.start < turn.end):

@@ -1,23 +1,20 @@
-"""Agglomerative clustering of frames with GMMs and the Bayesian information criterion (BIC).
+"""The `thesis` method: agglomerative clustering of GMMs by the Bayesian information criterion.
 
 This is the algorithm of Gonina's thesis (sections 3.1 and 7.2). It starts from more clusters than
 there are speakers, and merges two at a time for as long as one model of both explains their
 frames better than a model of each. The merged model has as many Gaussians as the two together,
-so the BIC's penalty for parameters cancels, and there is no threshold to tune.
+so the criterion's penalty for parameters cancels, and there is no threshold to tune.
 """
 
 import itertools
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pycasp import GMM, Turn, gmm, resident
 from pycasp_apps.common.numerics import n_distinct
-from pycasp_apps.diarization.recording import MIN_FRAMES_PER_SPEAKER, Options, SpeechFeatures
-from pycasp_apps.diarization.speaker_models import Labels
-from pycasp_apps.diarization.turns import turns_by
-from pycasp_apps.speech.frames import Frames, Intervals, Source, runs
+from pycasp_apps.speech.frames import Frames, Intervals, Labels, Mask, Source, runs
+from pycasp_apps.speech.methods import MIN_FRAMES_PER_SPEAKER, Options, SpeechFeatures, diarize_by
 
 CLUSTERS, COMPONENTS, PAIRS_AT_ONCE = 16, 5, 3  # From the thesis.
 
@@ -39,19 +36,18 @@ class Cluster(NamedTuple):
     log_likelihood: float
 
 
-class Merge(NamedTuple):
+class _Merge(NamedTuple):
     gain: float
-    """The change in BIC."""
+    """The change in the criterion."""
     pair: tuple[int, int]
     merged: Cluster
 
 
 def diarize(source: Source, rate: int | None, options: Options) -> list[Turn]:
-    recording = SpeechFeatures.of(source, rate, options)
-    return turns_by(label_frames, recording, options, MIN_TURN_FRAMES)
+    return diarize_by(_label_frames, source, rate, options, MIN_TURN_FRAMES)
 
 
-def label_frames(recording: SpeechFeatures, options: Options) -> Labels:
+def _label_frames(recording: SpeechFeatures, options: Options) -> Labels:
     min_speakers, max_speakers = options.min_speakers, options.max_speakers
     frames, room = recording.frames, len(recording.frames) // MIN_FRAMES_PER_SPEAKER
     if min(room, max_speakers) <= 1:
@@ -63,9 +59,8 @@ def label_frames(recording: SpeechFeatures, options: Options) -> Labels:
     )
     n_first = min(options.clusters or usual, room)
     labels = np.empty(len(frames), np.int64)
-    for k, cluster in enumerate(
-        find_clusters(frames, n_first, options.components, min_speakers, max_speakers)
-    ):
+    clusters = find_clusters(frames, n_first, options.components, min_speakers, max_speakers)
+    for k, cluster in enumerate(clusters):
         for start, stop in cluster.intervals:
             labels[start:stop] = k
     return labels
@@ -74,7 +69,7 @@ def label_frames(recording: SpeechFeatures, options: Options) -> Labels:
 def find_clusters(
     frames: Frames, n_first: int, n_components: int | None, min_speakers: int, max_speakers: int
 ) -> list[Cluster]:
-    """The same, as clusters. Their models are of the frames in the units of `standard_units`."""
+    """Cluster the frames. The models describe them after scaling by `standard_units`."""
     n_components = min(n_components or COMPONENTS, len(frames) // n_first)
     centre, unit = standard_units(frames)
     frames = (frames - centre) / unit
@@ -110,7 +105,7 @@ def _train(frames: Frames, models: list[GMM], intervals: list[Intervals]) -> lis
     return list(map(Cluster, models, intervals, log_likelihoods))
 
 
-def _masks(labels: Labels) -> list[NDArray[np.bool_]]:
+def _masks(labels: Labels) -> list[Mask]:
     return [labels == k for k in range(labels.max() + 1)]
 
 
@@ -133,10 +128,10 @@ def _resegment(frames: Frames, clusters: list[Cluster], min_speakers: int) -> li
     return _train(frames, list(shares), list(shares.values()))
 
 
-def _best_merge(frames: Frames, clusters: list[Cluster]) -> Merge:
-    """The best of the three closest pairs or, if none of them gains, of the next three, ..."""
+def _best_merge(frames: Frames, clusters: list[Cluster]) -> _Merge:
+    """Try the pairs three at a time, closest first, and stop at the first three with a gain."""
     pairs = _pairs_by_divergence([cluster.model for cluster in clusters])
-    tried: list[Merge] = []
+    tried: list[_Merge] = []
     for first in range(0, len(pairs), PAIRS_AT_ONCE):
         tried += _merges(frames, clusters, pairs[first : first + PAIRS_AT_ONCE])
         best = max(tried, key=lambda merge: merge.gain)
@@ -145,12 +140,12 @@ def _best_merge(frames: Frames, clusters: list[Cluster]) -> Merge:
     return best
 
 
-def _merges(frames: Frames, clusters: list[Cluster], pairs: list[tuple[int, int]]) -> list[Merge]:
+def _merges(frames: Frames, clusters: list[Cluster], pairs: list[tuple[int, int]]) -> list[_Merge]:
     parts = [(clusters[j], clusters[k]) for j, k in pairs]
     intervals = [np.vstack([a.intervals, b.intervals]) for a, b in parts]
     merged = _train(frames, [_union(a, b) for a, b in parts], intervals)
     return [
-        Merge(both.log_likelihood - a.log_likelihood - b.log_likelihood, pair, both)
+        _Merge(both.log_likelihood - a.log_likelihood - b.log_likelihood, pair, both)
         for pair, (a, b), both in zip(pairs, parts, merged, strict=True)
     ]
 
@@ -167,8 +162,8 @@ def _union(a: Cluster, b: Cluster) -> GMM:
 def _pairs_by_divergence(models: list[GMM]) -> list[tuple[int, int]]:
     """Every pair, closest first by symmetric Kullback-Leibler divergence.
 
-    The unscented transform stands 2 D points, with the same mean and variances, in for each
-    Gaussian, which makes the expectation of ln p - ln q under p a short weighted sum.
+    The unscented transform replaces each Gaussian by 2 D points with the same mean and variances.
+    The expectation of ln p - ln q under p is then a short weighted sum.
     """
     weights, means, covars = map(
         np.concatenate, zip(*(m.get_parameters() for m in models), strict=True)

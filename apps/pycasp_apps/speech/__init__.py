@@ -1,4 +1,4 @@
-"""What the speaker tools share: spectra, speech detection, segmentation and embeddings."""
+"""What diarization and verification share: speech detection, embeddings and clustering."""
 
 from pycasp_apps.speech.embeddings import embed
 

@@ -1,4 +1,10 @@
-"""Where the speech is: from the network's odds for each frame to stretches of speech."""
+"""Speech detection: a small network scores each frame, and hysteresis makes stretches of speech.
+
+The network is convolutional. It takes one step for every four frames of the mel spectrum, and its
+dilated convolutions see 1.3 s to each side. For each frame it gives two logits: that someone is
+speaking, and that their voice is the loudest sound in the frame. `forward` defines the network,
+`training/` fits its weights, and `detector.onnx` is the export that runs.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -12,23 +18,32 @@ from numpy.typing import NDArray
 
 from pycasp_apps.common.numerics import in_threads
 from pycasp_apps.common.pretrained import shipped
-from pycasp_apps.speech.frames import FilterBanks, Frames, Mask, filled, in_runs, runs
+from pycasp_apps.speech.frames import FilterBanks, Frames, Mask, mask_of, reduce_runs, runs
 
-# JOINED from network.py:
-# A small convolutional network that tells speech from other sounds. `training/` makes its weights.
-#
-# It takes a step for every four frames of the mel spectrum, and sees 1.3 s to either side through
-# dilated convolutions. For each frame it gives two log-odds: that someone is speaking, and that
-# their voice is the loudest thing in it. `forward` defines it, and `detector.onnx` is what runs.
+# A sound is a run of frames above the offset logit, and counts as speech if it passes the onset
+# logit somewhere. A stretch of such sounds must also have some frames above the confirming logit,
+# which music seldom has.
+OFFSET_LOGIT, ONSET_LOGIT, CONFIRM_LOGIT = -1.0, 0.0, 3.0
+CONFIRM_FRAMES = 10
+MAX_PAUSE_FRAMES = 50
+
+# Talk in the next room is speech too, but nobody wants it. So a sound's logits are lowered for each
+# dB by which it is more than FAINT_DB below the speech around it. A clear voice still passes.
+FAINT_DB, LOGIT_PER_DB = 15.0, 0.3
+# The level is a median over this many confirmed frames, so 30 s of quiet talk sets its own level.
+LEVEL_WINDOW_FRAMES = 6000
+
+_MIN_AUDIBLE_SHARE = 0.25
+_LEVEL_STEP = 20
 
 STEP = 4
 DILATIONS = (1, 2, 4, 8, 16, 1)
 CONTEXT = sum(DILATIONS)
-"""Steps on each side."""
+"""The steps that the network sees on each side."""
 
-_LEVEL_STEPS = 50  # Levels are relative to the loudest frame within this many steps.
+_LEVEL_STEPS = 50  # The network's input is relative to the loudest frame within this many steps.
 MARGIN = (CONTEXT + _LEVEL_STEPS) * STEP
-"""The frames on each side that a frame's odds depend on."""
+"""The frames on each side that a frame's logits depend on."""
 
 _RANGE = 18.0  # In natural logarithms of power: 78 dB.
 _STEPS_AT_ONCE = 1024  # Few enough to stay in the cache.
@@ -37,12 +52,73 @@ _FILE = Path(__file__).with_suffix(".onnx")
 
 
 class Activity(NamedTuple):
-    """For each frame."""
+    """The network's two logits for each frame, and the frame's level."""
 
-    odds: Frames
-    voice_odds: Frames
+    logits: Frames
+    voice_logits: Frames
     decibels: Frames
-    """In the loudest filter of its step."""
+    """The level of the loudest filter in the frame's step."""
+
+
+class Speech(NamedTuple):
+    turns: Mask
+    """The frames in which someone is talking, short pauses included."""
+    audible: Mask
+    """The frames of `turns` in which the voice can be heard. Only these describe a speaker."""
+
+
+def detect_speech(spectra: Frames) -> Speech:
+    return speech_in(voice_activity(spectra))
+
+
+def given_speech(spectra: Frames, turns: Mask) -> Speech:
+    """Find the audible frames in speech whose place is already known."""
+    return Speech(turns, _audible(turns, voice_activity(spectra).voice_logits > OFFSET_LOGIT))
+
+
+def speech_in(activity: Activity) -> Speech:
+    logits, sounds = speech_logits(activity), runs(activity.logits > OFFSET_LOGIT)
+    if not (logits > CONFIRM_LOGIT).any():
+        return Speech(*np.zeros((2, len(logits)), bool))
+    speaking = mask_of(sounds[reduce_runs(np.maximum, logits, sounds) > ONSET_LOGIT], len(logits))
+    pauses = runs(~speaking)
+    is_short = (np.diff(pauses)[:, 0] < MAX_PAUSE_FRAMES) & (pauses % len(logits)).all(axis=1)
+    stretches = runs(speaking | mask_of(pauses[is_short], len(logits)))
+    is_confirmed = reduce_runs(np.add, logits > CONFIRM_LOGIT, stretches) >= CONFIRM_FRAMES
+    turns = mask_of(stretches[is_confirmed], len(logits))
+    return Speech(turns, _audible(turns, speaking & (activity.voice_logits > OFFSET_LOGIT)))
+
+
+def speech_logits(activity: Activity) -> Frames:
+    """The network's logits, lowered for sounds that are faint beside the speech around them."""
+    logits, sounds = activity.logits.copy(), runs(activity.logits > OFFSET_LOGIT)
+    levels, lengths = reduce_runs(np.maximum, activity.decibels, sounds), np.diff(sounds)[:, 0]
+    if (n_confirmed := reduce_runs(np.add, logits > CONFIRM_LOGIT, sounds)).any():
+        faintness = (_median_levels(levels, n_confirmed) - levels - FAINT_DB).clip(0)
+        logits[logits > OFFSET_LOGIT] -= (LOGIT_PER_DB * faintness).repeat(lengths)
+    return logits
+
+
+def _median_levels(levels: Frames, n_confirmed: NDArray[np.int64]) -> Frames:
+    """For each sound, the median level of the confirmed speech around it."""
+    sampled = levels.repeat(n_confirmed)[::_LEVEL_STEP]
+    width = min(LEVEL_WINDOW_FRAMES // _LEVEL_STEP, len(sampled))
+    firsts = ((n_confirmed.cumsum() - n_confirmed // 2) // _LEVEL_STEP - width // 2).clip(
+        0, len(sampled) - width
+    )
+    return np.asarray(np.median(sliding_window_view(sampled, width)[firsts], axis=1))
+
+
+def _audible(turns: Mask, clear: Mask) -> Mask:
+    """The clear frames of each stretch, or the whole stretch if few of its frames are clear."""
+    stretches = runs(turns)
+    is_unclear = (
+        reduce_runs(np.add, clear, stretches) < _MIN_AUDIBLE_SHARE * np.diff(stretches)[:, 0]
+    )
+    return (turns & clear) | mask_of(stretches[is_unclear], len(turns))
+
+
+# The network.
 
 
 def voice_activity(spectra: Frames | FilterBanks) -> Activity:
@@ -63,8 +139,11 @@ def voice_activity(spectra: Frames | FilterBanks) -> Activity:
 def in_stretches(
     spectra: Frames | FilterBanks, work: Callable[[slice, Frames, Frames], None]
 ) -> None:
-    """A stretch at a time, so that little memory is used. `work` is given its frames, its steps
-    with their context, and its own steps' greatest values."""
+    """Call `work` on one stretch of the spectra at a time, so that little memory is used.
+
+    Its arguments are the stretch's frames, the network's input for them with its context, and the
+    greatest value in each of the stretch's own steps.
+    """
     stretch, margin = _STEPS_AT_ONCE * STEP, MARGIN // STEP
 
     def one(first: int) -> None:
@@ -100,88 +179,14 @@ def forward(weights: Mapping[str, Any], steps: Any) -> Any:
 
 
 def _reflected(rows: Any, n_rows: int) -> Any:
-    """Beyond its ends, a recording is taken to go on as its mirror image."""
+    """Map row numbers beyond the ends of a recording to its mirror image."""
     rows = rows % (2 * n_rows)
     return np.minimum(rows, 2 * n_rows - 1 - rows)
 
 
 @functools.cache
 def weights_in(module: str) -> dict[str, Frames]:
-    """Those that are shipped beside this module, under its name."""
+    """The weights in the .npz file that is shipped beside a module, under the module's name."""
     package, _, name = module.rpartition(".")
     with resources.files(package).joinpath(f"{name}.npz").open("rb") as file:
         return {name: array.astype(np.float32) for name, array in np.load(file).items()}
-
-
-# JOINED from detector.py:
-# Where the speech is: from the network's odds for each frame to stretches of speech.
-
-# Log-odds. A sound lasts as far as it might be speech, but counts only if it is likelier than not
-# somewhere. A stretch of such sounds must be nearly certain for a while, which music seldom is.
-POSSIBLE, LIKELY, CERTAIN = -1.0, 0.0, 3.0
-CERTAIN_FRAMES = 10
-MAX_PAUSE_FRAMES = 50
-
-# Talk in the next room is speech too, but nobody wants it. So beyond this far below the
-# speech around it, a sound loses log-odds for each dB. A clear voice can spare them.
-FAINT_DB, ODDS_PER_DB = 15.0, 0.3
-AROUND_FRAMES = 6000  # Of certain speech. Quiet talk that lasts half as long sets its own level.
-
-_MIN_AUDIBLE_SHARE = 0.25
-_LEVEL_STEP = 20
-
-
-class Speech(NamedTuple):
-    turns: Mask
-    """The frames in which someone has the floor, short pauses included."""
-    audible: Mask
-    """Those of them in which a voice can be heard. The rest tell nothing about it."""
-
-
-def detect_speech(spectra: Frames) -> Speech:
-    return speech_in(voice_activity(spectra))
-
-
-def speech_odds(activity: Activity) -> Frames:
-    """The network's odds, less what faint sounds lose."""
-    odds, sounds = activity.odds.copy(), runs(activity.odds > POSSIBLE)
-    levels, lengths = in_runs(np.maximum, activity.decibels, sounds), np.diff(sounds)[:, 0]
-    if (n_certain := in_runs(np.add, odds > CERTAIN, sounds)).any():
-        faintness = (_usual_levels(levels, n_certain) - levels - FAINT_DB).clip(0)
-        odds[odds > POSSIBLE] -= (ODDS_PER_DB * faintness).repeat(lengths)
-    return odds
-
-
-def speech_in(activity: Activity) -> Speech:
-    odds, sounds = speech_odds(activity), runs(activity.odds > POSSIBLE)
-    if not (odds > CERTAIN).any():
-        return Speech(*np.zeros((2, len(odds)), bool))
-    speaking = filled(sounds[in_runs(np.maximum, odds, sounds) > LIKELY], len(odds))
-    pauses = runs(~speaking)
-    is_short = (np.diff(pauses)[:, 0] < MAX_PAUSE_FRAMES) & (pauses % len(odds)).all(axis=1)
-    stretches = runs(speaking | filled(pauses[is_short], len(odds)))
-    is_certain = in_runs(np.add, odds > CERTAIN, stretches) >= CERTAIN_FRAMES
-    turns = filled(stretches[is_certain], len(odds))
-    return Speech(turns, _audible(turns, speaking & (activity.voice_odds > POSSIBLE)))
-
-
-def given_speech(spectra: Frames, turns: Mask) -> Speech:
-    """For speech whose place is known."""
-    return Speech(turns, _audible(turns, voice_activity(spectra).voice_odds > POSSIBLE))
-
-
-def _usual_levels(levels: Frames, n_certain: NDArray[np.int64]) -> Frames:
-    """For each sound, the median level of the certain speech around it."""
-    sampled = levels.repeat(n_certain)[::_LEVEL_STEP]
-    width = min(AROUND_FRAMES // _LEVEL_STEP, len(sampled))
-    firsts = ((n_certain.cumsum() - n_certain // 2) // _LEVEL_STEP - width // 2).clip(
-        0, len(sampled) - width
-    )
-    return np.asarray(np.median(sliding_window_view(sampled, width)[firsts], axis=1))
-
-
-def _audible(turns: Mask, clear: Mask) -> Mask:
-    """The clear frames of each stretch, or all of them if it has few."""
-    stretches = runs(turns)
-    is_murky = in_runs(np.add, clear, stretches) < _MIN_AUDIBLE_SHARE * np.diff(stretches)[:, 0]
-    return (turns & clear) | filled(stretches[is_murky], len(turns))

@@ -1,4 +1,4 @@
-"""Speaker embeddings: a unit vector for a voice, from the speaker network."""
+"""Speaker embeddings: from an utterance to a unit vector for its voice, by the speaker network."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from pycasp import Turn
 from pycasp.io import display_name, is_path_or_file
 from pycasp_apps.common import pretrained
 from pycasp_apps.common.numerics import unit
-from pycasp_apps.speech.detector import LIKELY, Speech, speech_in, voice_activity
+from pycasp_apps.speech.detector import ONSET_LOGIT, Speech, speech_in, voice_activity
 from pycasp_apps.speech.frames import (
     HOP_SECONDS,
     RATE,
@@ -27,17 +27,30 @@ from pycasp_apps.speech.frames import (
     log_spectra,
 )
 
-# JOINED from utterance.py:
-# A recording, or one speaker's part of it, that is to be taken as one voice.
+EMBEDDED_FRAMES, N_FILTERS = pretrained.SPEAKER.takes
+MAX_EMBEDDED_FRAMES = 3 * EMBEDDED_FRAMES
 
 MIN_SECONDS = 0.5  # Of speech: two or three syllables.
-MARGIN_FRAMES = 30  # The speaker network was trained on speech with its pauses.
-BRIEF_FRAMES = 300  # In less, the detector has too little context to be certain.
+MARGIN_FRAMES = 30  # Kept around the speech, since the network was trained on speech with pauses.
+BRIEF_FRAMES = 300  # In a shorter clip, the detector has too little context to confirm speech.
+
+# Anything 35 dB under a piece's mean power comes from the channel, such as the empty band above a
+# telephone's. Masking it took the equal error rate between the telephone band and the whole band,
+# on two seconds of read speech, from 6.6% to 3.2%, and cost nothing on clean speech.
+_FLOOR = 10 ** (-35 / 10)
+# Longer speech would lose useful detail under that floor, so only its empty bands are masked.
+_EMPTY_BAND, _MIN_EMPTY_HZ = 10 ** (-30 / 10), 2000
+# The network was trained with a floor at float32's epsilon, on samples within ±1 (3D-Speaker), and
+# digital silence lies 21 nats under that floor. The floor lies this far below the mean power of
+# speech at LibriSpeech's median level. We keep it relative to the level, to spare quiet recordings.
+_TRAINING_FLOOR_NATS = 14.3
 
 
 class Utterance(NamedTuple):
+    """A recording, or one speaker's part of it, that is taken to be one voice."""
+
     name: str
-    """For messages."""
+    """What messages call it."""
     samples: Samples
     speech: Speech
     allowed: Mask
@@ -49,13 +62,13 @@ class Utterance(NamedTuple):
         samples = audio if isinstance(audio, np.ndarray) else pycasp.load_audio(audio, RATE)
         activity = voice_activity(log_spectra(samples, RATE))
         speech = speech_in(activity)
-        if len(activity.odds) < BRIEF_FRAMES and speech.audible.sum() * HOP_SECONDS < MIN_SECONDS:
-            speech = Speech(activity.odds > LIKELY, activity.odds > LIKELY)
+        if len(activity.logits) < BRIEF_FRAMES and speech.audible.sum() * HOP_SECONDS < MIN_SECONDS:
+            speech = Speech(activity.logits > ONSET_LOGIT, activity.logits > ONSET_LOGIT)
         name = display_name(source) if is_path_or_file(source) else "The audio"
-        return cls(name, samples, speech, np.ones(len(activity.odds), bool))
+        return cls(name, samples, speech, np.ones(len(activity.logits), bool))
 
     def part_of(self, label: str, turns: Sequence[Turn]) -> "Utterance":
-        """Where this speaker talks and nobody else does."""
+        """The part in which the speaker with this label talks alone."""
         own = self.frames_of(turn for turn in turns if turn.speaker == label)
         others = self.frames_of(turn for turn in turns if turn.speaker != label)
         name = f"{self.name}, where {label} talks alone,"
@@ -90,24 +103,6 @@ class Utterance(NamedTuple):
         )
 
 
-# JOINED from embeddings.py:
-# Speaker embeddings: a unit vector for a voice, from the speaker network.
-
-EMBEDDED_FRAMES, N_FILTERS = pretrained.SPEAKER.takes
-MAX_EMBEDDED_FRAMES = 3 * EMBEDDED_FRAMES
-
-# What lies 35 dB under a piece's mean power is the channel's, such as the empty band above a
-# telephone's. Masking it took the equal error rate between the telephone band and the whole band,
-# on two seconds of read speech, from 6.6% to 3.2%, and cost nothing on clean speech.
-_FLOOR = 10 ** (-35 / 10)
-# Longer speech has detail to lose under that floor. There only the empty bands are masked.
-_EMPTY_BAND, _MIN_EMPTY_HZ = 10 ** (-30 / 10), 2000
-# The network was trained with a floor at float32's epsilon, on samples within ±1 (3D-Speaker), and
-# digital silence lies 21 nats under that. This is how far that floor is below the mean power of
-# speech at a usual level, LibriSpeech's median. It follows the level, to spare quiet recordings.
-_TRAINING_FLOOR_NATS = 14.3
-
-
 def embed(source: Source, *, rate: int | None = None) -> Frames:
     """A vector of length 1 for the voice in a file, or in mono samples at `rate` Hz.
 
@@ -127,7 +122,7 @@ def filter_banks(samples: Samples) -> FilterBanks:
 def embed_pieces(
     banks: FilterBanks, pieces: Iterable[NDArray[np.int64]], network: pycasp.Network
 ) -> Frames:
-    """A row for each piece, which lists its frames. Its middle two seconds stand for it all."""
+    """An embedding of the middle two seconds of each piece. A piece is a list of frames."""
     inputs = (_normalised(banks[_middle(piece)]) for piece in pieces)
     return unit(np.array(list(pretrained.run(pretrained.SPEAKER, network, inputs))))
 
@@ -135,15 +130,15 @@ def embed_pieces(
 def embed_stretches(
     stretches: Sequence[NDArray[np.floating]], network: pycasp.Network
 ) -> list[Frames]:
-    """For each stretch of filter banks, a row for every six seconds or less."""
+    """For each stretch of filter banks, an embedding of every six seconds or less."""
     ((_, fixed_length, _),) = network.inputs.values()
     longest = fixed_length or MAX_EMBEDDED_FRAMES
     parts = [np.array_split(banks, -(-len(banks) // longest)) for banks in stretches]
     flat, found = [part for some in parts for part in some], dict[int, Frames]()
     lengths = np.array([-(-len(part) // EMBEDDED_FRAMES) for part in flat])
-    for length in np.unique(lengths):  # The network is compiled for each.
+    for length in np.unique(lengths):  # The network is compiled for each length.
         places = np.flatnonzero(lengths == length).tolist()
-        inputs = (_filled(without_empty_bands(_floored(flat[k]))) for k in places)
+        inputs = (_tiled(without_empty_bands(_floored(flat[k]))) for k in places)
         found.update(zip(places, pretrained.run(pretrained.SPEAKER, network, inputs), strict=True))
     rows = np.array([found[k] for k in range(len(flat))])
     return np.split(unit(rows), np.cumsum(list(map(len, parts)))[:-1])
@@ -155,10 +150,10 @@ def has_digital_silence(banks: NDArray[np.floating]) -> bool:
 
 
 def without_empty_bands(spectra: NDArray[np.floating], hertz: Frames | None = None) -> Frames:
-    """Log spectra in which the high bands that hold next to nothing are steady.
+    """Put a steady floor under the high bands of log spectra that are nearly empty.
 
-    What is left in such a band comes from the filter or the resampler, and not from the voice.
-    `hertz` are the filters' centres, if they are not the network's.
+    What is left in such a band comes from a filter or a resampler, and not from the voice. `hertz`
+    are the filters' centres, if they are not the network's.
     """
     hertz = filter_centres(N_FILTERS) if hertz is None else hertz
     power = np.exp(spectra - spectra.max(), dtype=np.float32)
@@ -168,7 +163,7 @@ def without_empty_bands(spectra: NDArray[np.floating], hertz: Frames | None = No
 
 
 def _middle(piece: NDArray[np.int64]) -> NDArray[np.int64]:
-    """A short piece is repeated."""
+    """The middle frames of a long piece, or the frames of a short one, repeated."""
     return np.resize(piece[max(len(piece) - EMBEDDED_FRAMES, 0) // 2 :], EMBEDDED_FRAMES)
 
 
@@ -180,9 +175,10 @@ def _normalised(banks: FilterBanks) -> Frames:
 
 
 def _floored(banks: NDArray[np.floating]) -> NDArray[np.floating]:
-    """Speech without digital silence is left as it is, so that its stored voiceprints hold.
+    """Raise digital silence to the floor that the network was trained with.
 
-    Stores keep their banks without this floor, so it is applied on the way to the network.
+    Speech that has none is left as it is, so that its stored voiceprints stay valid. Stores keep
+    their filter banks without this floor, so it is applied on the way to the network.
     """
     if not has_digital_silence(banks):
         return banks
@@ -194,7 +190,7 @@ def _training_floor(banks: NDArray[np.floating]) -> float:
     return peak + math.log(np.exp(banks.astype(np.float32) - peak).mean()) - _TRAINING_FLOOR_NATS
 
 
-def _filled(banks: Frames) -> Frames:
-    """Repeated up to a length that the network takes, and less their mean."""
+def _tiled(banks: Frames) -> Frames:
+    """Repeat the banks up to a length that the network takes, and subtract their mean."""
     filled = np.resize(banks, (len(banks) + -len(banks) % EMBEDDED_FRAMES, N_FILTERS))
     return np.asarray(filled - filled.mean(axis=0))

@@ -1,4 +1,4 @@
-"""From a recording to frames, and between frames and seconds."""
+"""Frames of 10 ms: the spectra of a recording, and masks and intervals over its frames."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,67 +11,20 @@ import pycasp
 from pycasp import single_threaded_blas
 from pycasp.io import File, is_path_or_file
 
-# JOINED from masks.py:
-# Between masks over frames and intervals.
-
+Frames = NDArray[np.float32]
+Samples = NDArray[np.float32]
+FilterBanks = NDArray[np.float16]
+"""Log spectra that are kept for a long time. Half precision is ample for logarithms."""
+Labels = NDArray[np.int64]
+"""The number of a cluster, from 0, for each frame, block or piece."""
 Mask = NDArray[np.bool_]
 Intervals = NDArray[np.int64]
 """(K, 2): the frames [start, stop) of each interval."""
 
 
-def runs(mask: Mask) -> Intervals:
-    """The intervals in which `mask` is true."""
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
-
-
-def filled(intervals: Intervals, n_frames: int) -> Mask:
-    """The mask that is true in these intervals, which are in order and apart."""
-    edges = np.concatenate([[0], intervals.ravel(), [n_frames]])
-    return np.resize([False, True], len(edges) - 1).repeat(np.diff(edges))
-
-
-def bridged(intervals: Intervals, max_gap: int) -> Intervals:
-    """The intervals, joined across gaps of no more than so many frames."""
-    edges = intervals.ravel()
-    is_kept = np.ones(len(edges), bool)
-    is_kept[1:-1] = (np.diff(edges)[1::2] > max_gap).repeat(2)
-    return edges[is_kept].reshape(-1, 2)
-
-
-def widened(mask: Mask, reach: int) -> Mask:
-    """True within so many frames of where `mask` is."""
-    totals = np.pad(mask, (reach + 1, reach)).cumsum()
-    return totals[2 * reach + 1 :] > totals[: len(mask)]
-
-
-def peaks(values: NDArray[Any], threshold: float, reach: int) -> list[int]:
-    """Where the values reach the threshold, with none higher within `reach`."""
-    candidates, found = np.flatnonzero(values >= threshold), []
-    is_free = np.ones(len(values), bool)
-    for place in candidates[np.argsort(-values[candidates], kind="stable")].tolist():
-        if is_free[place]:
-            found.append(place)
-        is_free[max(place - reach, 0) : place + reach + 1] = False
-    return sorted(found)
-
-
-def in_runs(function: np.ufunc, values: NDArray[Any], intervals: Intervals) -> NDArray[Any]:
-    """The sum, say, or the maximum of the values in each interval."""
-    return function.reduceat(np.append(values, [0]), intervals.ravel())[::2]
-
-
-# JOINED from frames.py:
-# From a recording to frames, and between frames and seconds.
-
-Frames = NDArray[np.float32]
-Samples = NDArray[np.float32]
-FilterBanks = NDArray[np.float16]
-"""Log spectra that are kept for long. Half precision is ample for logarithms."""
-
-
 @dataclass
 class Decoding:
-    """Samples at `RATE` that are still being decoded. They can be gone through only once."""
+    """Samples at `RATE` that are still being decoded, and so can be read only once."""
 
     blocks: Iterator[Samples]
 
@@ -103,13 +56,13 @@ def log_spectra(source: Source, rate: int | None, *, progress: bool = False) -> 
 
 
 def cepstra_of(spectra: Frames | FilterBanks, n_coefficients: int) -> Frames:
-    """From c1, so that they do not depend on loudness."""
+    """The cepstra from c1 on. Without c0 they do not depend on loudness."""
     with single_threaded_blas():
         return np.asarray(spectra, np.float32) @ dct_matrix(N_FILTERS)[:, 1 : 1 + n_coefficients]
 
 
 def dct_matrix(n_filters: int) -> Frames:
-    """Log spectra times this are their cepstra, from c0. It is the orthonormal DCT-II."""
+    """The orthonormal DCT-II. Log spectra times this matrix are their cepstra, from c0."""
     orders = np.arange(n_filters)
     cosines = np.cos(np.outer(orders + 0.5, orders) * (np.pi / n_filters))
     return np.asarray(cosines * np.sqrt(np.where(orders == 0, 1, 2) / n_filters), np.float32)
@@ -123,8 +76,8 @@ def filter_centres(n_filters: int, scale: str = "mel") -> Frames:
 
 
 def at_16_khz(source: Source, rate: int | None) -> File | Samples:
-    """A file, or samples at `RATE`."""
-    sound = checked(source, rate)
+    """Resample samples to `RATE`. A file is returned as it is."""
+    sound = checked_source(source, rate)
     if not isinstance(sound, np.ndarray) or rate == RATE:
         return sound
     return np.concatenate([sound[:0], *sample_blocks(sound, rate, progress=False)])
@@ -134,20 +87,17 @@ def sample_blocks(source: Source, rate: int | None, progress: bool) -> Iterator[
     """The samples at `RATE`, a block at a time."""
     if isinstance(source, Decoding):
         return source.blocks
-    from pycasp.io import (
-        resample,
-        stream_audio,  # Its decoders are slow to import.
-    )
+    from pycasp.io import resample, stream_audio  # The decoders are slow to import.
 
-    sound = checked(source, rate)
+    sound = checked_source(source, rate)
     if not isinstance(sound, np.ndarray):
         return stream_audio(sound, RATE, progress=progress)
     blocks = (sound[n : n + _SAMPLES_AT_ONCE] for n in range(0, len(sound), _SAMPLES_AT_ONCE))
     return blocks if rate in (RATE, None) else resample(blocks, round(rate), RATE)
 
 
-def checked(source: Source, rate: int | None) -> File | Samples:
-    """A file, or finite float32 samples whose rate is given."""
+def checked_source(source: Source, rate: int | None) -> File | Samples:
+    """Return a file as it is, and anything else as finite, mono, float32 samples."""
     if is_path_or_file(source):
         if rate is not None:
             raise ValueError("rate goes with samples. A file gives its own, so leave it out.")
@@ -172,7 +122,7 @@ def checked(source: Source, rate: int | None) -> File | Samples:
 
 
 def stretches(blocks: Iterable[Samples], length: int, step: int) -> Iterator[Samples]:
-    """The `length` samples from every `step` on, until all are covered. The last may be shorter."""
+    """Cut a stream into `length` samples every `step`. The last stretch may be shorter."""
     held, count, n_covered = [np.empty(0, np.float32)], 0, 0
     for block in blocks:
         held.append(block)
@@ -186,6 +136,14 @@ def stretches(blocks: Iterable[Samples], length: int, step: int) -> Iterator[Sam
         yield np.concatenate(held)
 
 
+# Seconds, masks and intervals.
+
+
+def start_seconds(frame: int) -> float:
+    """The time at which a frame starts. A frame stands for the middle hop of its window."""
+    return round(frame * HOP_SECONDS + (WINDOW_SECONDS - HOP_SECONDS) / 2, 6)
+
+
 def frames_in(regions: Iterable[tuple[float, float]], n_frames: int) -> Mask:
     """The frames whose middles lie in any of the regions, which are (start, end) in seconds."""
     middles = np.arange(n_frames) * HOP_SECONDS + WINDOW_SECONDS / 2
@@ -195,6 +153,42 @@ def frames_in(regions: Iterable[tuple[float, float]], n_frames: int) -> Mask:
     return mask
 
 
-def seconds(frame: int) -> float:
-    """When a frame starts, if it stands for the hop in the middle of its window."""
-    return round(frame * HOP_SECONDS + (WINDOW_SECONDS - HOP_SECONDS) / 2, 6)
+def runs(mask: Mask) -> Intervals:
+    """The intervals in which `mask` is true."""
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+
+
+def mask_of(intervals: Intervals, n_frames: int) -> Mask:
+    """The inverse of `runs`. The intervals must be in order and must not overlap."""
+    edges = np.concatenate([[0], intervals.ravel(), [n_frames]])
+    return np.resize([False, True], len(edges) - 1).repeat(np.diff(edges))
+
+
+def bridged(intervals: Intervals, max_gap: int) -> Intervals:
+    """Join the intervals that are at most `max_gap` frames apart."""
+    edges = intervals.ravel()
+    is_kept = np.ones(len(edges), bool)
+    is_kept[1:-1] = (np.diff(edges)[1::2] > max_gap).repeat(2)
+    return edges[is_kept].reshape(-1, 2)
+
+
+def dilated(mask: Mask, reach: int) -> Mask:
+    """The frames within `reach` of one where `mask` is true."""
+    totals = np.pad(mask, (reach + 1, reach)).cumsum()
+    return totals[2 * reach + 1 :] > totals[: len(mask)]
+
+
+def reduce_runs(function: np.ufunc, values: NDArray[Any], intervals: Intervals) -> NDArray[Any]:
+    """Reduce the values in each interval with a function such as `np.add` or `np.maximum`."""
+    return function.reduceat(np.append(values, [0]), intervals.ravel())[::2]
+
+
+def find_peaks(values: NDArray[Any], threshold: float, reach: int) -> list[int]:
+    """The places where the values reach the threshold and none within `reach` is higher."""
+    candidates, found = np.flatnonzero(values >= threshold), []
+    is_free = np.ones(len(values), bool)
+    for place in candidates[np.argsort(-values[candidates], kind="stable")].tolist():
+        if is_free[place]:
+            found.append(place)
+        is_free[max(place - reach, 0) : place + reach + 1] = False
+    return sorted(found)

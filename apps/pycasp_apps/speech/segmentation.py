@@ -1,6 +1,6 @@
 """What the segmentation network says: how many people speak in each frame, and who, locally.
 
-The network (Plaquet and Bredin, 2023) hears a window of 10 s. For each moment it gives the
+The network (Plaquet and Bredin, 2023) takes a window of 10 s. For each moment it gives the
 probabilities of seven classes: nobody, each of three local speakers, and each pair of them. A local
 speaker means nothing outside its window. Windows overlap by 3 s, and their answers are averaged.
 """
@@ -18,24 +18,24 @@ from pycasp_apps.common import pretrained
 from pycasp_apps.common.numerics import moving_sums
 from pycasp_apps.speech.frames import HOP, WINDOW, Frames, Mask, Samples
 
-# Sharing 5 s was no more accurate. Sharing less, even at a pause, lost overlap and split voices.
+# With under 3 s of overlap, overlapping speech is missed and voices are split. More gains nothing.
 WINDOW_FRAMES, SHARED_FRAMES = 1000, 300
 
 # Which local speakers each class holds, and whether that makes none, one or two.
 _MEMBERS = np.array([[0, 0, 0], *np.eye(3), [1, 1, 0], [1, 0, 1], [0, 1, 1]], np.float32)
 _COUNTS = np.eye(3, dtype=np.float32)[_MEMBERS.sum(axis=1).astype(int)]
 
-# The network's frames are 270 samples apart and 991 long. This is the nearest to each of ours.
+# The network's frames are 270 samples apart and 991 long. This is the nearest to each 10 ms.
 _NEAREST = ((np.arange(WINDOW_FRAMES) * HOP + (WINDOW - 991) / 2) / 270).round().astype(int)
 _NEAREST = _NEAREST.clip(0, 588)
-_WEIGHTS = np.hamming(WINDOW_FRAMES).astype(np.float32)  # It is least sure at a window's ends.
+_WEIGHTS = np.hamming(WINDOW_FRAMES).astype(np.float32)  # Its ends are the least reliable.
 
 _LEVEL = 0.1  # RMS. The network evens out levels itself, but only from about 0.003 up.
 _CHANGE_FRAMES = 25  # Of speech on each side of a possible change of speaker.
-_PRIOR = 0.02  # What mere presence in a section counts for, against a frame of agreement.
+_PRIOR = 0.02  # The weight of a speaker's share of the section, where agreement has a weight of 1.
 
 
-class Window(NamedTuple):
+class _Window(NamedTuple):
     frames: slice
     probabilities: Frames
     """(frames, 7)."""
@@ -43,7 +43,10 @@ class Window(NamedTuple):
 
 
 class Segmentation(NamedTuple):
-    """Of the recording's frames from `start` to `stop`. Its methods count frames from `start`."""
+    """The network's output for the frames from `start` to `stop` of a recording.
+
+    Its methods count frames from `start`.
+    """
 
     probabilities: Frames
     """(windows, 589, 7), for the whole recording."""
@@ -62,9 +65,10 @@ class Segmentation(NamedTuple):
         return counts
 
     def changes(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
-        """For frames of one speaker: how much the speakers before each differ from those after.
+        """For each of these single-speaker frames, the evidence that the speaker changes.
 
-        It is from 0 to 1, and is 1 where no window hears both sides.
+        It is the difference, from 0 to 1, between the local speakers before and after the frame. It
+        is 1 where no window covers both sides.
         """
         totals, weights = np.zeros((2, len(rows)))
         for frames, probabilities, own_weights in self._windows():
@@ -81,12 +85,12 @@ class Segmentation(NamedTuple):
     def activities(self, labels: NDArray[np.int64], n_speakers: int) -> Frames:
         """(frames, speakers): the probability that each speaks, given a label or -1 for each frame.
 
-        In each window, a local speaker is taken for the one whose labels it agrees with most.
+        In each window, a local speaker is matched with the label that it agrees with most.
         """
         labelled = (labels[:, None] == np.arange(n_speakers)).astype(np.float32)
         presence = _PRIOR * _shares(labelled.sum(axis=0))
 
-        def renamed(window: Window) -> Frames:
+        def renamed(window: _Window) -> Frames:
             local = window.probabilities @ _MEMBERS
             agreement = window.probabilities[:, 1:4].T @ labelled[window.frames]
             agreement += np.outer(local.sum(axis=0), presence)
@@ -99,13 +103,13 @@ class Segmentation(NamedTuple):
 
         return self._averaged(map(renamed, self._windows()), n_speakers)
 
-    def _windows(self) -> Iterator[Window]:
+    def _windows(self) -> Iterator[_Window]:
         for n in range(*self.offsets.searchsorted([self.start - WINDOW_FRAMES + 1, self.stop])):
             offset = int(self.offsets[n])
             start, stop = max(offset, self.start), min(offset + WINDOW_FRAMES, self.stop)
             own = slice(start - offset, stop - offset)
             frames = slice(start - self.start, stop - self.start)
-            yield Window(frames, self.probabilities[n, _NEAREST[own]], _WEIGHTS[own])
+            yield _Window(frames, self.probabilities[n, _NEAREST[own]], _WEIGHTS[own])
 
     def _averaged(self, values: Iterable[Frames], n_columns: int) -> Frames:
         totals = np.zeros((self.stop - self.start, n_columns), np.float32)
@@ -117,12 +121,12 @@ class Segmentation(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """The next frames of a recording, and which of them the network should hear."""
+    """The next frames of a recording, and which of them the network must cover."""
 
     samples: Samples
-    """A hop for each frame. The last chunk has any that are left over too."""
+    """One hop for each frame. The last chunk also has any samples that are left over."""
     wanted: Mask
-    """Those that may be speech, or lie near it."""
+    """The frames that may be speech, or lie near it."""
 
 
 def segment(windows: Iterable[Samples], network: Network) -> Frames:
@@ -152,7 +156,7 @@ def place_windows(chunks: Iterable[Chunk]) -> Iterator[tuple[int, Samples]]:
 
 
 def _levelled(samples: Samples) -> Samples:
-    """Zeros fill a short window."""
+    """Centre the samples, scale them to `_LEVEL`, and pad a short window with zeros."""
     window = np.zeros((1, WINDOW_FRAMES * HOP), np.float32)
     centred = np.subtract(samples, samples.mean(), out=window[0, : len(samples)])
     centred /= max(centred.max(), -centred.min(), 1e-30)  # Then its squares fit in float32.

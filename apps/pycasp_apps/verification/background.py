@@ -10,9 +10,10 @@ from scipy.cluster.hierarchy import fcluster, linkage
 
 from pycasp import GMM, Pipeline, PyCASPWarning, single_threaded_blas
 from pycasp_apps.common.numerics import unit
-from pycasp_apps.diarization import diarize
+from pycasp_apps.speech import hmm
 from pycasp_apps.speech.embeddings import Utterance, without_empty_bands
 from pycasp_apps.speech.frames import N_FILTERS, RATE, Frames, Source, dct_matrix
+from pycasp_apps.speech.methods import Options
 from pycasp_apps.verification.pieces import (
     CEPSTRAL,
     MAX_PIECES,
@@ -156,7 +157,7 @@ def voices_in(source: Source, rate: int | None) -> list[Voice]:
         return []
     if seconds_in(whole) < ONE_VOICE_SECONDS:
         return [whole]
-    turns = diarize(utterance.samples, rate=RATE, method="hmm")
+    turns = hmm.diarize(utterance.samples, RATE, Options())
     labels = dict.fromkeys(turn.speaker for turn in turns)
     return [voice for label in labels if (voice := features.cut(utterance.part_of(label, turns)))]
 

@@ -14,9 +14,10 @@ import numpy as np
 from pycasp import Network, PyCASPWarning, Turn, single_threaded_blas
 from pycasp.io import display_name, is_path_or_file, printable
 from pycasp_apps.common import pretrained
-from pycasp_apps.diarization import diarize
+from pycasp_apps.speech import hmm, neural
 from pycasp_apps.speech.embeddings import Utterance
 from pycasp_apps.speech.frames import RATE, Samples, Source
+from pycasp_apps.speech.methods import Models, Options, load_models
 from pycasp_apps.verification import store, verifier
 from pycasp_apps.verification.background import Background, Space
 from pycasp_apps.verification.neural import Neural
@@ -58,8 +59,9 @@ class NewClip(NamedTuple):
         clip = StoredClip.of(source_name(source), features.cut(utterance))
         if method is None:
             return cls(utterance.name, clip)
-        how = "hmm" if method.name == "thesis" else "auto"
-        turns = diarize(utterance.samples, rate=RATE, method=how)
+        models = Models(None, None) if method.name == "thesis" else load_models()
+        diarize = neural.diarize if models.segmentation else hmm.diarize
+        turns = diarize(utterance.samples, RATE, Options(models=models))
         starts = {turn.speaker: turn.start for turn in reversed(turns)}
         voices = [(t, features.cut(utterance.part_of(label, turns))) for label, t in starts.items()]
         return cls(utterance.name, clip, voices)

@@ -6,7 +6,8 @@ from scipy.signal import butter, fftconvolve, resample_poly, sosfilt
 
 import pycasp
 from pycasp import GMM, PyCASPWarning, Turn
-from pycasp_apps.diarization import Errors, der, diarize, speaker_models, thesis
+from pycasp_apps.diarization import Errors, der, diarize, thesis
+from pycasp_apps.speech import hmm
 from speech_support import RATE, dialogue, labelled, speakers_of, voices
 
 by_each_method = pytest.mark.parametrize(
@@ -232,7 +233,7 @@ def test_too_little_speech_for_the_stated_count_is_a_warning(conversation, metho
         )
 
 
-@pytest.mark.parametrize(("method", "module"), [("hmm", speaker_models), ("thesis", thesis)])
+@pytest.mark.parametrize(("method", "module"), [("hmm", hmm), ("thesis", thesis)])
 @pytest.mark.parametrize(("components", "dim"), [(2, 12), (8, 39)])
 def test_the_model_s_sizes_can_be_chosen(
     conversation, monkeypatch, method, module, components, dim

@@ -92,7 +92,7 @@ def test_ordinary_stereo_gives_what_its_mix_gives(talk, write, gains):
 def decodings(monkeypatch):
     """An entry for each time that a file is decoded."""
     calls, real = [], audio._decoded_audio
-    monkeypatch.setattr(audio, "_decoded", lambda *given: calls.append(1) or real(*given))
+    monkeypatch.setattr(audio, "_decoded_audio", lambda *given: calls.append(1) or real(*given))
     return calls
 
 
@@ -132,7 +132,7 @@ def test_channels_can_be_chosen_or_kept_apart(talk, write):
     (a, b, _), reference = talk
     assert_right(diarize(write(a, b), method="hmm", channels=2), reference[1::3])
     path = write(a + 0.6 * b, b + 0.6 * a)
-    assert (separate([path]), len(separate([path], insist=True).microphones)) == (None, 2)
+    assert (separate([path]), len(separate([path], force=True).microphones)) == (None, 2)
     turns = diarize(path, method="hmm", channels="separate")
     assert_right(turns, [turn for turn in reference if turn.speaker != "cori"], 0.05)
 

@@ -11,13 +11,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pycasp
 from onnx_support import segmenter
 from pycasp import Turn
-from pycasp_apps.diarization import Errors, Models, clustering, der, diarize, load_models
-from pycasp_apps.diarization.clustering import Pieces, cluster
-from pycasp_apps.diarization.neural import Analysis, cluster_sample
-from pycasp_apps.diarization.recording import Options
-from pycasp_apps.diarization.turns import overlapping_turns
+from pycasp_apps.diarization import Errors, Models, der, diarize, load_models
+from pycasp_apps.speech import clustering
+from pycasp_apps.speech.clustering import Pieces, cluster
 from pycasp_apps.speech.detector import voice_activity
-from pycasp_apps.speech.frames import log_spectra, stretches
+from pycasp_apps.speech.frames import log_spectra, mask_of, stretches
+from pycasp_apps.speech.methods import Options, overlapping_turns
+from pycasp_apps.speech.neural import Analysis, analyse, cluster_sample
 from pycasp_apps.speech.segmentation import Chunk, Segmentation, place_windows
 from pycasp_apps.verification import Speakers
 from speech_support import RATE, labelled, speakers_of, voices
@@ -145,7 +145,7 @@ def test_windows_overlap_and_skip_silence_however_the_stream_is_cut(block):
 def test_one_pass_in_stretches_gives_the_features_of_the_whole(conversation, tmp_path):
     samples = np.pad(conversation[0], (40 * RATE, 77))
     models = Models(pycasp.Network(segmenter(tmp_path / "a.onnx")), None)
-    audio = Analysis.of(samples, RATE, Options(models=models))
+    audio = analyse(samples, RATE, Options(models=models))
     spectra = log_spectra(samples, RATE).astype(np.float16)
     assert_array_equal(audio.spectra, spectra)
     whole = Analysis.of_frames(spectra, audio.banks, voice_activity(spectra), audio.segmentation)
@@ -183,16 +183,14 @@ def test_windows_cover_a_stream_however_it_is_cut(n_samples, block):
 
 
 def test_turns_may_overlap_and_each_speaker_s_short_pauses_are_bridged():
-    first, second = (
-        [".ba".index(c) - 1 for c in row] for row in ("aaaabb.bb...b", "..bb..a......")
-    )
-    assert overlapping_turns(np.array(first), np.array(second), min_frames=1, max_pause=1) == [
-        Turn(0.01, 0.05, "speaker_1"),
-        Turn(0.03, 0.10, "speaker_2"),
-        Turn(0.07, 0.08, "speaker_1"),
-        Turn(0.13, 0.14, "speaker_2"),
+    frames = np.array([[0, 100], [150, 200], [251, 400], [500, 509]]), np.array([[90, 160]])
+    masks = [mask_of(each, 600) for each in frames]
+    assert overlapping_turns(masks, Options()) == [
+        Turn(0.01, 2.01, "speaker_1"),
+        Turn(0.91, 1.61, "speaker_2"),
+        Turn(2.52, 4.01, "speaker_1"),
     ]
-    assert len(overlapping_turns(np.array(first), np.array(second), 2, 1)) == 2
+    assert len(overlapping_turns(masks, Options(speech=[(0, 6)]))) == 5
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ import pycasp
 from media_support import zeroed
 from pycasp.io.audio import stream_live
 from pycasp_apps.diarization import Errors, Stream, der, diarize
-from pycasp_apps.diarization.live import GMMListener
+from pycasp_apps.diarization.live import GMMClusterer
 from pycasp_apps.verification import Speakers
 from speech_support import RATE, labelled, speakers_of
 from support import DEMO
@@ -63,7 +63,7 @@ def test_there_are_no_more_speakers_than_were_allowed(conversation):
 
 
 def test_what_is_kept_does_not_grow(conversation, monkeypatch):
-    monkeypatch.setattr(GMMListener, "max_pieces", 12)
+    monkeypatch.setattr(GMMClusterer, "max_pieces", 12)
     stream, sizes = Stream(method="hmm"), []
     for _ in range(3):
         stream.feed(conversation[0][: 54 * RATE])
