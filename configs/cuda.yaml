@@ -1,3 +1,3 @@
 # Every component on the first GPU. Without one, this is an error that says what is missing.
-name_of_backend_to_use: cuda
+backend: cuda
 cuda_device_id: 0

@@ -21,7 +21,7 @@ STAGE_SHARE = 0.5  # Of all the time, so that one stage that hangs leaves room f
 
 _DESCRIBE = """
 import pprint, sys, pycasp.experimental
-pycasp.configure({"name_of_backend_to_use": sys.argv[1]})
+pycasp.configure({"backend": sys.argv[1]})
 pprint.pp(pycasp.experimental.describe())
 """
 _TESTS = {

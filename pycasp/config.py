@@ -223,10 +223,13 @@ def _parse(document: object, where: str, folder: Path, section: str = "") -> _La
             raise ConfigurationError(f"{where}: unknown key {typed!r}. {advice}")
         elif value is not None:
             name, convert = _KEYS[key]
-            if name in layer[section]:
-                raise ConfigurationError(f"{where}: {name!r} is given twice, once as {typed!r}.")
             value = _check(f"{where}: {key}", convert, value)
-            layer[section][name] = (folder / value).absolute() if convert is _path else value
+            value = (folder / value).absolute() if convert is _path else value
+            if (earlier := layer[section].setdefault(name, value)) != value:
+                raise ConfigurationError(
+                    f"{where}: `{typed}: {value}` conflicts with an earlier key, which sets "
+                    f"{name} to {earlier}. Keep only one of them."
+                )
     return layer
 
 

@@ -92,6 +92,6 @@ def tune(component: str, **sizes: Any) -> "Tuned":
 
 
 def tune_network(network: "pycasp.Network", row: tuple[int, ...]) -> "Tuned":
-    """The same for `map_rows`, with rows of this shape."""
+    """Tune a network's `map_rows` for rows of this shape."""
     problem = network._problem(row, network._precision)
     yield str(problem), network._tune(problem)

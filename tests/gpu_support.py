@@ -13,7 +13,6 @@ from pycasp.backends.opencl_backend import OpenCLBackend, OpenCLDevice, blocks_f
 from pycasp.composition.memory import ArraysSpec
 from pycasp.specializers.custom import spec as custom
 from pycasp.specializers.features import spec
-from pycasp.specializers.features.extraction import TrajectoriesSpec
 from pycasp.specializers.gmm.spec import Shape
 from pycasp.specializers.kmeans import spec as kmeans
 from pycasp.specializers.svm.spec import SVMSpec
@@ -77,7 +76,7 @@ def usual(gpu):
         SVMSpec("gaussian", None, 8, "dense", False),
         SVMSpec("linear", None, 8, "dense", False),
         ruled(spec.Shape(512, 4), gpu),
-        TrajectoriesSpec(),
+        spec.TrajectoriesSpec(),
         ArraysSpec(),
         ruled(
             custom.Shape(program(elementwise(lambda a, b: math.log(a) if a > b else a % b)), 4), gpu

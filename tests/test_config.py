@@ -31,6 +31,8 @@ def test_the_thesis_s_keys_and_values_are_accepted(tmp_path):
 def test_backend_is_the_short_name_of_the_thesis_s_key():
     pycasp.configure({"name_of_backend_to_use": "cuda", "GMM": {"backend": "numpy"}})
     assert (settings("GMM").backend, settings("SVM").backend) == ("numpy", "cuda")
+    pycasp.configure({"backend": "openmp", "name_of_backend_to_use": "cilk"})  # They agree.
+    assert settings("GMM").backend == "openmp"
 
 
 def test_the_encoding_is_overridden_by_its_variable_and_is_sent_to_workers(monkeypatch):
@@ -94,7 +96,8 @@ def test_files_from_other_editors_read_the_same(tmp_path, encoding):
     [
         ("treads: 2", "unknown key 'treads'. Did you mean 'threads'"),
         ("back_end: numpy", "Did you mean 'backend'"),
-        ("backend: numpy\nname_of_backend_to_use: cuda", "'backend' is given twice"),
+        ("backend: numpy\nname_of_backend_to_use: cuda", "cuda` conflicts .* backend to numpy"),
+        ("SVM: {name_of_backend_to_use: cuda, backend: numpy}", "under SVM: `backend: numpy` con"),
         ("encoding: russian", "encoding: Expected an encoding such as"),
         ("encoding: base64", "encoding: Expected an encoding such as"),
         ("GMM: {encoding: gbk}", "top level"),

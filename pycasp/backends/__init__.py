@@ -23,7 +23,7 @@ def select(component: str, name: str | None = None) -> Backend:
 
 
 def select_near(device: Device | None, component: str, name: str | None = None) -> Backend:
-    """The same, for data that lies on a device or else on the host. There, `auto` follows it."""
+    """Like `select`, but if the data lies on a device, `auto` chooses that device."""
     if device is None or (name or config.settings(component).backend) != "auto":
         return select(component, name)
     settings = replace(config.settings(component), **{device.setting: device.number})  # type: ignore[arg-type]
@@ -31,7 +31,7 @@ def select_near(device: Device | None, component: str, name: str | None = None) 
 
 
 def select_host(component: str, name: str | None = None) -> Backend:
-    """The same, for work that stays on the host. A GPU's name then stands for `auto`."""
+    """Like `select`, for work that stays on the host. A GPU's name then stands for `auto`."""
     name = name or config.settings(component).backend
     is_host = name != "auto" and issubclass(_class(name), HostBackend)
     return select(component, name if is_host else "auto")

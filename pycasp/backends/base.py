@@ -118,7 +118,7 @@ class Choice(Generic[SpecT]):
 
 
 class Problem(Hashable, Protocol[SpecT]):
-    """A shape for which several specs would do. It and they are known by their `str`."""
+    """A shape for which several specs would do. Records name it and its specs by their `str`."""
 
     def rule(self, target: Hardware) -> Choice[SpecT]:
         """The candidate to use without timing any."""
@@ -159,7 +159,7 @@ class Backend(ABC):
         """Wait for the kernels that write to `buffer`, and return its contents."""
 
     def result(self, buffer: Buffer) -> NDArray[Any] | DeviceArray:
-        """The same for what another component may take next, which stays on any device."""
+        """Like `download`, but the result stays on a device, for another component to take."""
         return self.download(buffer)
 
     def borrow(self, array: NDArray[Any]) -> Buffer | None:
@@ -187,7 +187,7 @@ class Backend(ABC):
         return problem.rule(self.target)
 
     def best(self, problem: Problem[SpecT], trial: Trial[SpecT]) -> SpecT:
-        """The same, once the problem has been tuned if `autotune` asks for that."""
+        """The spec that `choose` gives, after tuning the problem if `autotune` is set."""
         choice = self.choose(problem)
         if self.autotune and not choice.seconds and len(problem.candidates(self.target)) > 1:
             choice = self.tune(problem, trial)

@@ -12,7 +12,7 @@ from pycasp.config import Settings
 from pycasp.jit.cache import Cache
 from pycasp.jit.compiler import Toolchain, this_processor
 from pycasp.jit.render import Source, digest, templates_digest
-from pycasp.jit.tuning import Record, Records, race
+from pycasp.jit.tuning import Record, Records, time_trials
 
 _NOISE = 1.03  # The rule's choice stands unless another beats it by more than this.
 
@@ -20,6 +20,8 @@ LibraryT = TypeVar("LibraryT")
 
 
 class Tuner:
+    """Chooses among a problem's candidates, by timing them or from an earlier record."""
+
     def __init__(self, records: Records, target: Hardware) -> None:
         self.records, self._target = records, target
         self._choices: dict[Problem[Any], Choice[Any]] = {}
@@ -38,7 +40,7 @@ class Tuner:
     ) -> Choice[SpecT]:
         candidates = self._candidates(problem)
         build(list(candidates.values()))
-        seconds = race({name: trial(spec) for name, spec in candidates.items()})
+        seconds = time_trials({name: trial(spec) for name, spec in candidates.items()})
 
         ruled, winner = str(problem.rule(self._target).spec), min(seconds, key=seconds.__getitem__)
         gain = seconds[ruled] / seconds[winner]
@@ -87,7 +89,7 @@ class CompilingBackend(Backend, Generic[LibraryT]):
     def source(self, spec: Spec) -> Source: ...
 
     def toolchain_digest(self) -> str:
-        """Of all that a library depends on besides its spec."""
+        """A digest of all that a library depends on besides its spec."""
         templates, processor = templates_digest(self._template_path), this_processor().features
         return digest((self._compiler.identity, tuple(self._flags), processor, templates))
 

@@ -136,7 +136,7 @@ class Card(Device):
             _cupy().get_default_memory_pool().free_all_blocks()
 
     def wait_for(self, stream: int) -> None:
-        """It may be another library's."""
+        """Wait for a stream, which may belong to another library."""
         with self.current() as runtime:
             runtime.streamSynchronize(stream)
 
@@ -150,7 +150,7 @@ class Card(Device):
         return event
 
     def _free_batches(self, max_bytes: int) -> None:
-        """Those that the card has read, and then as many as must be waited for."""
+        """Free the batches that the card has read, and wait for more while over `max_bytes`."""
         batches = self._batches
         while batches and (batches[0][0].done or sum(p.size() for _, p in batches) > max_bytes):
             batches[0][0].synchronize()
@@ -228,7 +228,7 @@ def start(
 
 
 def find_nvcc() -> Compiler:
-    """The one that CUDACXX names; or else that of NVIDIA's wheels, CUDA_HOME or PATH."""
+    """The nvcc that CUDACXX names, or else that of NVIDIA's wheels, CUDA_HOME or PATH."""
     if named := os.environ.get("CUDACXX", "").strip():
         places, fix = [named], f"CUDACXX is {named!r}: correct it, or unset it."
     else:

@@ -40,7 +40,7 @@ class GPU:
     warp: int = 32
     """How many threads are quickest when they take the same branches."""
     warps: int = 8
-    """In each of our blocks."""
+    """How many warps each of our blocks has."""
     has_float64: bool = True
 
     shares_host_memory: ClassVar[bool] = False
@@ -84,7 +84,7 @@ class Transfers:
 
 
 counters: list[Transfers] = []
-"""Those that are counting now."""
+"""The counters of the `transfers` blocks that are open."""
 
 
 class Device(ABC):
@@ -104,7 +104,7 @@ class Device(ABC):
     def __init__(self, number: int) -> None:
         self.number, self._process = number, os.getpid()
         self.evict: Callable[[], bool] = lambda: False
-        """Gives up something that can be made again, and says whether there was any."""
+        """Frees one cached array, and returns whether there was one to free."""
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> "DeviceArray":
         self.check_process()
@@ -150,11 +150,11 @@ class Device(ABC):
 
     @abstractmethod
     def write(self, to: "DeviceArray", values: NDArray[Any]) -> None:
-        """These are row-major and not empty. They may be changed as soon as this returns."""
+        """Upload values that are row-major and not empty. They may change once this returns."""
 
     @abstractmethod
     def read(self, source: "DeviceArray", values: NDArray[Any]) -> None:
-        """Waits for them."""
+        """Download into `values`, and wait until they have arrived."""
 
     @abstractmethod
     def copy(self, to: "DeviceArray", source: "DeviceArray") -> None: ...
@@ -188,7 +188,7 @@ class DeviceArray:
     host: NDArray[np.int64] | None = None
     """The indices that it was uploaded from, by which a launcher can plan its grids."""
     is_finite: bool | None = None
-    """Once that has been looked at."""
+    """Whether every value is finite, or None until that has been checked."""
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -208,7 +208,7 @@ class DeviceArray:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def view(self, first: int, shape: tuple[int, ...]) -> "DeviceArray":
-        """Of the elements from `first` on."""
+        """A view of the elements from `first` on."""
         address, finite = self.address + first * self.dtype.itemsize, self.is_finite or None
         same = self.dtype, self.read_only
         return DeviceArray(self.device, address, self.owner, shape, *same, is_finite=finite)

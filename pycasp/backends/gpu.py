@@ -1,8 +1,11 @@
-"""What the back ends that have a device share.
+"""What the GPU back ends share: running a kernel of `templates/gpu` from Python.
 
-A spec that runs on a GPU has `launchers`: for each twin, a Python function of the same name and
-arguments, after a `Call`. It plans the grids, and runs the kernels of `templates/gpu`. If
-they need float64 whatever the data's type, its `float64_user` is what a refusal calls them.
+A spec that runs on a GPU has `launchers`: for each twin, a Python function with the same name and
+arguments, after a `Call`. A launcher plans the grids and runs the kernels. A spec whose kernels
+need float64 for any data also has `float64_user`, its name in the error on a device without it.
+
+A kernel's signature is read from its source, which is written as `gpu/kernel.h.mako` describes. A
+dialect makes the kernel's entry point from the signature, and each launch is checked against it.
 """
 
 import functools
@@ -25,155 +28,14 @@ from pycasp.errors import BackendError, CompilerError, how_to_install
 from pycasp.jit.compiler import Toolchain
 from pycasp.jit.render import Source, render
 
-# JOINED from signatures.py:
-# What a GPU kernel takes, as read from its source. `gpu/kernel.h.mako` says how one is written.
-#
-# A dialect makes each kernel's entry from its signature, and a launch is checked against it.
-
-_COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
-_KERNEL = re.compile(r"^(?:KERNEL|BOUNDED_KERNEL\((.*)\))\s+void (\w+)\(([^)]*)\)", re.MULTILINE)
-_STRUCT = re.compile(r"^typedef struct \{([^}]*)\} (\w+);", re.MULTILINE)
-_REAL = re.compile(r"^typedef (float|double) real;", re.MULTILINE)
-_TYPE = re.compile(r"\s*((?:(?:GLOBAL|LOCAL|const) )*(\w+))\s(.*)", re.DOTALL)
-_NAME = re.compile(r"\s*(\*?)(?:restrict )?(\w+)(?:\[(\d+)\])?\s*")
-NUMBERS: dict[str, Callable[[Any], np.generic]] = {
-    "float": np.float32,
-    "double": np.float64,
-    "int": np.int32,
-    "int64_t": np.int64,
-}
-_LIMITS = {"int": 1 << 31, "int64_t": 1 << 63}
-_WHOLE_NUMBERS, _ANY_NUMBERS = (int, np.integer), (int, float, np.number)
-_RESIDENT_BLOCKS = "2"
-
 Value = DeviceArray | int | float | None
 """What a field is given. None is a null pointer."""
-
-
-class Field(NamedTuple):
-    """A number or a pointer, by itself or in a struct."""
-
-    name: str
-    type: str
-    c_type: str | None
-    """Of the number, or of those that it points to. It is None if they are structs."""
-    is_array: bool
-
-
-class Parameter(NamedTuple):
-    name: str
-    type: str
-    initializer: str
-    """In terms of its fields."""
-
-
-@dataclass(frozen=True)
-class Signature:
-    name: str
-    resident_blocks: str
-    shared: str | None
-    """The type of its shared memory."""
-    parameters: tuple[Parameter, ...]
-    fields: tuple[Field, ...]
-
-    def bind(self, arguments: Iterable[Any]) -> list[Value]:
-        """A value for each field. A struct is given as a tuple. Raises TypeError."""
-        given = _flattened(arguments)
-        if len(given) != len(self.fields):
-            raise TypeError(f"{self.name} takes {len(self.fields)} values, not {len(given)}.")
-        return list(map(self._value, self.fields, given))
-
-    def _value(self, field: Field, given: Any) -> Value:
-        if field.is_array:
-            if given is None:
-                return None
-            wanted = NUMBERS.get(field.c_type or "")
-            if isinstance(given, DeviceArray) and wanted in (None, given.dtype.type):
-                return None if 0 in given.shape else given
-        elif limit := _LIMITS.get(field.c_type or ""):
-            if isinstance(given, _WHOLE_NUMBERS) and -limit <= int(given) < limit:
-                return int(given)
-        elif isinstance(given, _ANY_NUMBERS):
-            return float(given)
-        kind = f"an array of {given.dtype}" if isinstance(given, DeviceArray) else repr(given)
-        raise TypeError(f"{self.name} takes {field.type} as {field.name}, not {kind}.")
-
-
-def _flattened(arguments: Iterable[Any]) -> list[Any]:
-    values = []
-    for argument in arguments:
-        if isinstance(argument, tuple):
-            values += _flattened(argument)
-        else:
-            values.append(argument)
-    return values
-
-
-@functools.lru_cache(maxsize=256)
-def signatures(source: str) -> Mapping[str, Signature]:
-    """Those of a rendered template, by their kernels' names."""
-    source = _COMMENT.sub("", source)
-    structs = {name: members for members, name in _STRUCT.findall(source)}
-    c_types = {name: name for name in NUMBERS} | {"wide": "double"}
-    if real := _REAL.search(source):
-        c_types["real"] = real[1]
-    return {
-        name: _signature(name, blocks or _RESIDENT_BLOCKS, declared.split(","), structs, c_types)
-        for blocks, name, declared in _KERNEL.findall(source)
-    }
-
-
-def _signature(
-    kernel: str,
-    blocks: str,
-    declarations: list[str],
-    structs: Mapping[str, str],
-    c_types: Mapping[str, str],
-) -> Signature:
-    fields: list[Field] = []
-
-    def declared(text: str) -> Iterator[tuple[str, str, str, int]]:
-        """Each name, with its whole type, its plain type, and its length if it is an array."""
-        types = _TYPE.fullmatch(text)
-        for each in types[3].split(",") if types else [""]:
-            if not (types and (parts := _NAME.fullmatch(each))):
-                raise CompilerError(f"The kernel {kernel} cannot take `{text.strip()}`.")
-            yield parts[2], f"{types[1]} {parts[1]}".strip(), types[2], int(parts[3] or 0)
-
-    def initializer(name: str, whole: str, plain: str, length: int) -> str:
-        if length:
-            parts = [initializer(f"{name}_{k}", whole, plain, 0) for k in range(length)]
-        elif (is_array := whole.startswith("GLOBAL")) or whole in c_types:
-            fields.append(Field(f"{name}_", whole, c_types.get(plain), is_array))
-            return f"ARRAY({whole}, {name}_)" if is_array else f"{name}_"
-        elif whole in structs:
-            members = (each for text in structs[whole].split(";")[:-1] for each in declared(text))
-            parts = [initializer(f"{name}_{each[0]}", *each[1:]) for each in members]
-        else:
-            raise CompilerError(
-                f"The kernel {kernel} cannot take `{whole} {name}`. It can take GLOBAL pointers, "
-                f"{', '.join(c_types)}, and structs of those."
-            )
-        return f"{{{', '.join(parts)}}}"
-
-    given = [each for text in declarations for each in declared(text)]
-    shared = given.pop(0)[2] if given[0][1].startswith("LOCAL") else None
-    parameters = tuple(Parameter(*each[:2], initializer(*each)) for each in given)
-    return Signature(kernel, blocks, shared, parameters, tuple(fields))
-
-
-# JOINED from gpu.py:
-# What the back ends that have a device share.
-#
-# A spec that runs on a GPU has `launchers`: for each twin, a Python function of the same name and
-# arguments, after a `Call`. It plans the grids, and runs the kernels of `templates/gpu`. If
-# they need float64 whatever the data's type, its `float64_user` is what a refusal calls them.
 
 Grid = tuple[int, int, int]
 
 
 class Kernels(Protocol):
-    """A template's, once they are built."""
+    """The built kernels of one template."""
 
     source: str
 
@@ -212,7 +74,7 @@ class Call:
             self._start(kernel, (x, y, z), arguments)
 
     def run_threads(self, kernel: str, count: int, *arguments: Any) -> None:
-        """The same, with enough blocks for so many threads."""
+        """Queue a kernel on enough blocks for `count` threads."""
         self.run(kernel, -(-count // self.gpu.threads), *arguments)
 
     def require_float64(self) -> None:
@@ -260,7 +122,7 @@ class DeviceBackend(CompilingBackend[KernelsT]):
         return self.device.capacity // 8
 
     def launch(self, spec: Spec, kernel: str, *arguments: Buffer | int | float) -> None:
-        """It waits only for the launch before, so the host prepares one while the last runs."""
+        """Wait only for the previous launch, so that the host works while the device does."""
         self.device.check_process()
         if (launcher := getattr(getattr(spec, "launchers", None), kernel, None)) is None:
             raise BackendError(
@@ -309,7 +171,7 @@ class DeviceBackend(CompilingBackend[KernelsT]):
 
 
 def import_bindings(name: str, backend: str) -> Any:
-    """The package through which a back end reaches its device, by its name with its capitals."""
+    """Import the package that reaches a device. `name` is spelt as in messages, such as CuPy."""
     try:
         return importlib.import_module(name.lower())
     except ImportError as error:
@@ -339,3 +201,134 @@ def _no_float64(device: Device, user: str | None = None) -> NoFloat64Error:
         f"{user or 'Data in float64'} needs a device with float64 (cl_khr_fp64), which "
         f"{device.name} lacks. {fix} the openmp back end."
     )
+
+
+# The kernels' signatures, which are read from their source
+
+_COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
+_KERNEL = re.compile(r"^(?:KERNEL|BOUNDED_KERNEL\((.*)\))\s+void (\w+)\(([^)]*)\)", re.MULTILINE)
+_STRUCT = re.compile(r"^typedef struct \{([^}]*)\} (\w+);", re.MULTILINE)
+_REAL = re.compile(r"^typedef (float|double) real;", re.MULTILINE)
+_TYPE = re.compile(r"\s*((?:(?:GLOBAL|LOCAL|const) )*(\w+))\s(.*)", re.DOTALL)
+_NAME = re.compile(r"\s*(\*?)(?:restrict )?(\w+)(?:\[(\d+)\])?\s*")
+NUMBERS: dict[str, Callable[[Any], np.generic]] = {
+    "float": np.float32,
+    "double": np.float64,
+    "int": np.int32,
+    "int64_t": np.int64,
+}
+_LIMITS = {"int": 1 << 31, "int64_t": 1 << 63}
+_WHOLE_NUMBERS, _ANY_NUMBERS = (int, np.integer), (int, float, np.number)
+_RESIDENT_BLOCKS = "2"
+
+
+class Field(NamedTuple):
+    """A number or a pointer, by itself or in a struct."""
+
+    name: str
+    type: str
+    c_type: str | None
+    """The type of the number or of the array's elements, or None if those are structs."""
+    is_array: bool
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str
+    initializer: str
+    """The C expression that rebuilds the parameter from its fields."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    resident_blocks: str
+    shared: str | None
+    """The type of its shared memory."""
+    parameters: tuple[Parameter, ...]
+    fields: tuple[Field, ...]
+
+    def bind(self, arguments: Iterable[Any]) -> list[Value]:
+        """A value for each field. A struct is given as a tuple. Raises TypeError."""
+        given = _flattened(arguments)
+        if len(given) != len(self.fields):
+            raise TypeError(f"{self.name} takes {len(self.fields)} values, not {len(given)}.")
+        return list(map(self._value, self.fields, given))
+
+    def _value(self, field: Field, given: Any) -> Value:
+        if field.is_array:
+            if given is None:
+                return None
+            wanted = NUMBERS.get(field.c_type or "")
+            if isinstance(given, DeviceArray) and wanted in (None, given.dtype.type):
+                return None if 0 in given.shape else given
+        elif limit := _LIMITS.get(field.c_type or ""):
+            if isinstance(given, _WHOLE_NUMBERS) and -limit <= int(given) < limit:
+                return int(given)
+        elif isinstance(given, _ANY_NUMBERS):
+            return float(given)
+        kind = f"an array of {given.dtype}" if isinstance(given, DeviceArray) else repr(given)
+        raise TypeError(f"{self.name} takes {field.type} as {field.name}, not {kind}.")
+
+
+def _flattened(arguments: Iterable[Any]) -> list[Any]:
+    values = []
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            values += _flattened(argument)
+        else:
+            values.append(argument)
+    return values
+
+
+@functools.lru_cache(maxsize=256)
+def signatures(source: str) -> Mapping[str, Signature]:
+    """The signature of each kernel in a rendered template, by the kernel's name."""
+    source = _COMMENT.sub("", source)
+    structs = {name: members for members, name in _STRUCT.findall(source)}
+    c_types = {name: name for name in NUMBERS} | {"wide": "double"}
+    if real := _REAL.search(source):
+        c_types["real"] = real[1]
+    return {
+        name: _signature(name, blocks or _RESIDENT_BLOCKS, declared.split(","), structs, c_types)
+        for blocks, name, declared in _KERNEL.findall(source)
+    }
+
+
+def _signature(
+    kernel: str,
+    blocks: str,
+    declarations: list[str],
+    structs: Mapping[str, str],
+    c_types: Mapping[str, str],
+) -> Signature:
+    fields: list[Field] = []
+
+    def declared(text: str) -> Iterator[tuple[str, str, str, int]]:
+        """Each name, with its whole type, its plain type, and its length if it is an array."""
+        types = _TYPE.fullmatch(text)
+        for each in types[3].split(",") if types else [""]:
+            if not (types and (parts := _NAME.fullmatch(each))):
+                raise CompilerError(f"The kernel {kernel} cannot take `{text.strip()}`.")
+            yield parts[2], f"{types[1]} {parts[1]}".strip(), types[2], int(parts[3] or 0)
+
+    def initializer(name: str, whole: str, plain: str, length: int) -> str:
+        if length:
+            parts = [initializer(f"{name}_{k}", whole, plain, 0) for k in range(length)]
+        elif (is_array := whole.startswith("GLOBAL")) or whole in c_types:
+            fields.append(Field(f"{name}_", whole, c_types.get(plain), is_array))
+            return f"ARRAY({whole}, {name}_)" if is_array else f"{name}_"
+        elif whole in structs:
+            members = (each for text in structs[whole].split(";")[:-1] for each in declared(text))
+            parts = [initializer(f"{name}_{each[0]}", *each[1:]) for each in members]
+        else:
+            raise CompilerError(
+                f"The kernel {kernel} cannot take `{whole} {name}`. It can take GLOBAL pointers, "
+                f"{', '.join(c_types)}, and structs of those."
+            )
+        return f"{{{', '.join(parts)}}}"
+
+    given = [each for text in declarations for each in declared(text)]
+    shared = given.pop(0)[2] if given[0][1].startswith("LOCAL") else None
+    parameters = tuple(Parameter(*each[:2], initializer(*each)) for each in given)
+    return Signature(kernel, blocks, shared, parameters, tuple(fields))

@@ -34,8 +34,8 @@ def _pyopencl() -> Any:
     return import_bindings("PyOpenCL", "OpenCL")
 
 
-def found_devices() -> list[Any]:
-    """PyOpenCL's, in the order of their numbers: cards, then built-in GPUs, then the others."""
+def _usable_devices() -> list[Any]:
+    """PyOpenCL's devices, in the order of their numbers: cards, built-in GPUs, and the rest."""
     cl, devices = _pyopencl(), []
     with contextlib.suppress(cl.Error):  # As when there is no driver.
         for platform in cl.get_platforms():
@@ -64,7 +64,7 @@ class OpenCLDevice(Device):
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self._cl = cl = _pyopencl()
-        if not (devices := found_devices()):
+        if not (devices := _usable_devices()):
             raise BackendError(
                 "OpenCL finds no device. Install your GPU's OpenCL driver: on Debian and Ubuntu, "
                 "intel-opencl-icd for Intel's, or mesa-opencl-icd and RUSTICL_ENABLE=radeonsi for "
@@ -86,7 +86,7 @@ class OpenCLDevice(Device):
             self.target = self._target(probe.get_work_group_info(wanted, facts))
         self._used = 0
         self._changes: collections.deque[int] = collections.deque()
-        """To that. A buffer may die at any moment, so it cannot take the lock."""
+        """Pending changes to `_used`. A buffer may die at any moment, so it takes no lock."""
         self._lock = threading.Lock()
         self._paced: Any = None
 
@@ -219,7 +219,7 @@ class Driver:
     """A device's own compiler, as a `Toolchain`.
 
     A driver with a cache of its own is given the source each time, and its binary is left empty.
-    Asking such a one for a binary would have it finish every kernel, and not just those that run.
+    Asked for a binary, such a driver would compile every kernel, and not just those that run.
     """
 
     source_name = "kernel.cl"

@@ -9,12 +9,6 @@ from pathlib import Path
 from pycasp.backends import threads
 from pycasp.backends.base import INTEGER_PRODUCTS, Buffer, HostBackend, Spec, Target, folder_of
 from pycasp.backends.compiling import CompilingBackend
-from pycasp.backends.threads import (
-    available_cores,
-    brief_spinning,
-    shared_cores,
-    threads_would_hang,
-)
 from pycasp.config import Settings
 from pycasp.errors import CompilerError
 from pycasp.jit.cache import Cache
@@ -48,8 +42,8 @@ class OpenMPBackend(CompilingBackend[Library], HostBackend):
 
     def __init__(self, settings: Settings) -> None:
         compiler = Compiler.find(settings.compiler)
-        threads.look_for_inherited_threads()
-        with brief_spinning():
+        threads.detect_inherited_threads()
+        with threads.brief_spinning():
             flags, self._probe = _find_flags(compiler, Cache(settings.cache_dir))
             self._probe.call("start_openmp")
         bits, registers = self._probe.call("vector_bits"), self._probe.call("vector_registers")
@@ -57,24 +51,24 @@ class OpenMPBackend(CompilingBackend[Library], HostBackend):
             bits, registers, INTEGER_PRODUCTS[self._probe.call("integer_products")]
         )
         if "-fopenmp" in flags:
-            self.threads = settings.threads or available_cores()
-            threads.guard(lambda: bool(self._probe.call("stop_threads")))
-        self.work_per_launch = _WORK_PER_CORE * min(self.threads, available_cores())
+            self.threads = settings.threads or threads.available_cores()
+            threads.stop_before_fork(lambda: bool(self._probe.call("stop_threads")))
+        self.work_per_launch = _WORK_PER_CORE * min(self.threads, threads.available_cores())
         super().__init__(settings, compiler, flags, (this_processor(), self.threads))
 
     def launch(self, spec: Spec, kernel: str, *arguments: Buffer | int | float) -> None:
-        threads = 1 if threads_would_hang else self.threads
-        if (cores := shared_cores.get()) is None:
+        wanted = 1 if threads.threads_would_hang else self.threads
+        if (cores := threads.shared_cores.get()) is None:
             library, caller = self._library(spec), threading.get_ident()
             # A kernel that another Python thread is running, such as a network's, has a core.
-            threads = max(threads - len(_callers), 1)
+            granted = max(wanted - len(_callers), 1)
             try:
                 _callers.add(caller)
-                has_failed = library.call(kernel, threads, *arguments)
+                has_failed = library.call(kernel, granted, *arguments)
             finally:
                 _callers.discard(caller)
         else:
-            with cores.borrowed(threads) as granted:
+            with cores.borrowed(wanted) as granted:
                 has_failed = self._library(spec).call(kernel, granted, *arguments)
         if has_failed:
             raise MemoryError(f"No memory for the work space of {kernel}. Try fewer threads.")
@@ -100,8 +94,8 @@ def _find_flags(compiler: Compiler, cache: Cache) -> tuple[tuple[str, ...], Libr
     """The best flags that this compiler takes, and the probe library built with them."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     native = "-march=native" if is_x86 else "-mcpu=native"
-    threading = [("-fopenmp",), *_for_apples_clang(), ()]
-    choices = [(*_FLAGS, *tuned, *threads) for threads in threading for tuned in ([native], [])]
+    openmp = [("-fopenmp",), *_for_apples_clang(), ()]
+    choices = [(*_FLAGS, *tuned, *threaded) for threaded in openmp for tuned in ([native], [])]
     source = Source.of_template("openmp/probe.c.mako", {})
     for flags in choices:
         if probe := cache.find("probe", source, compiler, flags):
@@ -115,7 +109,7 @@ def _find_flags(compiler: Compiler, cache: Cache) -> tuple[tuple[str, ...], Libr
 
 
 def _for_apples_clang() -> list[tuple[str, ...]]:
-    """It refuses -fopenmp, but its front end takes it."""
+    """Apple's clang refuses -fopenmp, but its preprocessor takes that flag."""
     if platform.system() != "Darwin":
         return []
     # Wheels such as scikit-learn's bring a copy of their own, and a second would end the process.

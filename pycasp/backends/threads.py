@@ -1,4 +1,4 @@
-"""How many threads to use, and how they share the cores with BLAS and with other programs."""
+"""How many threads to use, how they share the cores, and how they survive a fork."""
 
 import contextlib
 import ctypes
@@ -15,9 +15,6 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 from pycasp import config
-
-# JOINED from threads.py:
-# How many threads to use, and how they share the cores with BLAS and with other programs.
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -109,7 +106,7 @@ class Cores:
 
     @contextlib.contextmanager
     def borrowed(self, wanted: int) -> Iterator[int]:
-        """Gives how many threads the kernel may have."""
+        """Borrow idle cores for one kernel, and yield the number of threads that it may use."""
         if self.is_cancelled:
             raise KeyboardInterrupt
         with self._freed:
@@ -128,7 +125,7 @@ class Cores:
 
 
 shared_cores: ContextVar[Cores | None] = ContextVar("pycasp.cores", default=None)
-"""Those of the deferred task that is running."""
+"""The cores that the running deferred task shares with the others."""
 
 
 @functools.cache
@@ -162,12 +159,9 @@ def single_threaded_blas() -> contextlib.AbstractContextManager[None]:
     return blas_threads(1)
 
 
-# JOINED from forks.py:
-# Keeping OpenMP from hanging in a forked child.
-#
-# A child has OpenMP's record of its threads but not the threads, and would wait for them for ever.
-# So the parent stops them before it forks. Where that cannot be done, or was not, the child and its
-# own children use one thread.
+# A forked child has OpenMP's record of its threads but not the threads, and would wait for them for
+# ever. So the parent stops them before it forks. Where that cannot be done, or was not, the child
+# and its own children use one thread.
 
 _STAT = Path("/proc/self/stat")
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
@@ -177,14 +171,14 @@ _stoppers: list[Callable[[], bool]] = []
 _stopped = True
 
 
-def guard(stop_threads: Callable[[], bool]) -> None:
+def stop_before_fork(stop_threads: Callable[[], bool]) -> None:
     """Have `stop_threads` called before every fork. It returns whether the threads stopped."""
     if not _stoppers and hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_before_fork, after_in_child=_in_child)
     _stoppers.append(stop_threads)
 
 
-def look_for_inherited_threads() -> None:
+def detect_inherited_threads() -> None:
     """Call this before loading OpenMP. Another library may have used it, in an unguarded parent."""
     global threads_would_hang
     if not _stoppers and _was_forked():

@@ -5,8 +5,8 @@ and the build log. It is made under another name and renamed into place, so ther
 a process that is killed or loses a race leaves nothing that could block or mislead the next one. A
 note is one small file, `<name>-<key>.json`, and is made in the same way.
 
-A folder's time of change is when it was last loaded, and those unused for longest make way for new
-ones. Notes stay, since they are tiny and tuning is slow.
+An entry's modification time is when it was last loaded, and a full cache drops the least recently
+used. Notes are never dropped, since they are tiny and tuning is slow.
 """
 
 import atexit
@@ -51,7 +51,7 @@ class Cache:
         return sorted(path.parent for path in self.folder.glob(f"[!.]*/{_CHECKSUM}"))
 
     def contents(self) -> list[Path]:
-        """Libraries, failed builds, notes, and what killed processes left long ago."""
+        """Libraries, failed builds, notes, and old scratch folders of killed processes."""
         found = []
         for path in sorted(self.folder.glob("*")) if self.folder.is_absolute() else []:
             with contextlib.suppress(FileNotFoundError):
@@ -88,7 +88,7 @@ class Cache:
         return [_text(path) for path in self.contents() if path.match(f"{kind}-*.json")]
 
     def write_note(self, name: str, text: str) -> None:
-        """Notes only save time, so one that cannot be written is given up."""
+        """A note only saves time, so a failure to write it is ignored."""
         scratch = self._scratch_folder()
         with contextlib.suppress(OSError):
             (scratch / name).write_text(text, encoding="utf-8")
@@ -107,7 +107,7 @@ class Cache:
         return None
 
     def write_data(self, name: str, content: bytes) -> None:
-        """Like a note, it is given up if it cannot be written."""
+        """As with a note, a failure to write the entry is ignored."""
         self._trim()
         scratch = self._scratch_folder()
         with contextlib.suppress(OSError):
@@ -192,7 +192,7 @@ class Cache:
                 return self.folder / name
         except OSError:
             pass
-        scratch = _stand_in(self.folder) / name
+        scratch = _temporary_cache(self.folder) / name
         scratch.mkdir(parents=True)
         return scratch
 
@@ -241,7 +241,7 @@ def _publish(scratch: Path, entry: Path) -> None:
 
 
 @functools.cache
-def _stand_in(unwritable: Path) -> Path:
+def _temporary_cache(unwritable: Path) -> Path:
     """A private folder that lasts as long as this process."""
     try:
         folder = Path(tempfile.mkdtemp(prefix="pycasp-"))

@@ -1,4 +1,9 @@
-"""Finding and running a compiler, and the processor that it builds for."""
+"""Building C into a shared library for this processor, and calling that library.
+
+A source declares its own interface. Each function marked EXPORT can be called, and takes its
+arrays as the structs of `arrays.h.mako`, so that a pointer never travels without its shape and
+cffi refuses an array of the wrong element type.
+"""
 
 import functools
 import math
@@ -19,13 +24,6 @@ from numpy.typing import NDArray
 
 from pycasp.errors import CompilerError
 
-# JOINED from library.py:
-# Loading a compiled library, and calling it with numbers and arrays.
-#
-# A source declares its own interface. Each function marked EXPORT can be called, and takes its
-# arrays as the structs of `arrays.h.mako`, so that a pointer never travels without its shape and
-# cffi refuses an array of the wrong element type.
-
 _ARRAY_TYPE = re.compile(r"^typedef struct \{[^}]*\} \w+_array;", re.MULTILINE)
 _EXPORT = re.compile(r"^EXPORT ([^{;]+)", re.MULTILINE)
 _ELEMENTS = {
@@ -41,57 +39,7 @@ _ELEMENTS = {
 # Unloading the last library that uses OpenMP would unmap the code that its idle threads run.
 _NEVER_UNLOADED: list[Any] = []
 
-
-def write_interface(source: str, path: Path) -> None:
-    """As a Python module, so that loading the library needs no parser of C."""
-    import cffi
-
-    ffi, prototypes = cffi.FFI(), [f"{prototype};" for prototype in _EXPORT.findall(source)]
-    ffi.cdef("\n".join([*_ARRAY_TYPE.findall(source), *prototypes]))
-    ffi.set_source(path.stem, None)
-    ffi.compile(str(path.parent))
-
-
-class Library:
-    """A loaded shared library. Raises OSError if the system will not load it."""
-
-    def __init__(self, path: Path, interface: Path, source: str) -> None:
-        self.source = source
-        exec(interface.read_bytes(), module := dict[str, Any]())
-        self._ffi: _cffi_backend.FFI = module["ffi"]
-        self._elements = {dtype: self._ffi.typeof(name) for dtype, name in _ELEMENTS.items()}
-        self._handle = self._ffi.dlopen(str(path), getattr(_cffi_backend, "RTLD_NODELETE", 0))
-        _NEVER_UNLOADED.append(self._handle)
-
-    def call(self, function: str, *arguments: Any) -> Any:
-        """Call a function, without the GIL. A returned C string comes back as text."""
-        converted = [self._array(a) if isinstance(a, np.ndarray) else a for a in arguments]
-        result = getattr(self._handle, function)(*converted)
-        if isinstance(result, self._ffi.CData):
-            return os.fsdecode(self._ffi.string(result))
-        return result
-
-    def _array(self, array: NDArray[Any]) -> tuple[object, int, int]:
-        """With more than two axes, the first gives the rows and all the others the columns."""
-        flags, shape = array.flags, array.shape
-        if not (flags.c_contiguous and flags.aligned and shape):
-            raise TypeError(
-                "A kernel takes only aligned, row-major arrays of one axis or more. Pass a copy "
-                "from np.ascontiguousarray."
-            )
-        if (element := self._elements.get(array.dtype)) is None:
-            raise TypeError(
-                f"A kernel cannot take an array of {array.dtype}. Convert it to one of "
-                f"{', '.join(map(str, _ELEMENTS))}."
-            )
-        return self._ffi.from_buffer(element, cast("bytes", array)), shape[0], math.prod(shape[1:])
-
-
-# JOINED from compiler.py:
-# Finding and running a compiler, and the processor that it builds for.
-
 _USUAL_NAMES = ("gcc", "cc", "clang")
-
 
 _CPUINFO = Path("/proc/cpuinfo")
 
@@ -101,7 +49,6 @@ _FIELDS = (
     *("CPU implementer", "CPU part", "Features"),
     *("cpu", "isa"),
 )
-
 
 Loaded = TypeVar("Loaded", covariant=True)
 
@@ -120,10 +67,10 @@ class Toolchain(Protocol[Loaded]):
     def source_name(self) -> str: ...
 
     def build(self, folder: Path, source: str, flags: Sequence[str]) -> tuple[bool, str]:
-        """Returns whether that worked, and the log. The source is in the folder too."""
+        """Compile the source, which is also a file in the folder. Returns success and the log."""
 
     def load(self, folder: Path, source: str, flags: Sequence[str]) -> Loaded:
-        """Raises OSError if the system will not load it."""
+        """Load what `build` made. Raises OSError if the system refuses."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +79,7 @@ class Compiler:
 
     command: tuple[str, ...]
     identity: str
-    """It is read from its files, so a warm start runs nothing."""
+    """The compiler's path, size and date, which identify it without running it."""
     source_name: str
     products: ClassVar[tuple[str, ...]] = "kernel.so", "interface.py"
 
@@ -176,10 +123,10 @@ class Compiler:
         if result.returncode:
             log += f"(exit status {result.returncode})\n"
         if built := result.returncode == 0 and library.is_file():
-            write_interface(source, interface)
+            _write_interface(source, interface)
         return built, log
 
-    def load(self, folder: Path, source: str, flags: Sequence[str]) -> Library:
+    def load(self, folder: Path, source: str, flags: Sequence[str]) -> "Library":
         library, interface = (folder / name for name in self.products)
         return Library(library, interface, source)
 
@@ -192,6 +139,51 @@ def _split(setting: str) -> list[str]:
         return shlex.split(setting)
     except ValueError as error:
         raise CompilerError(f"Cannot read CC={setting!r}: {error}. Correct CC.") from None
+
+
+def _write_interface(source: str, path: Path) -> None:
+    """Write the prototypes as a Python module, so that loading the library needs no C parser."""
+    import cffi
+
+    ffi, prototypes = cffi.FFI(), [f"{prototype};" for prototype in _EXPORT.findall(source)]
+    ffi.cdef("\n".join([*_ARRAY_TYPE.findall(source), *prototypes]))
+    ffi.set_source(path.stem, None)
+    ffi.compile(str(path.parent))
+
+
+class Library:
+    """A loaded shared library. Raises OSError if the system will not load it."""
+
+    def __init__(self, path: Path, interface: Path, source: str) -> None:
+        self.source = source
+        exec(interface.read_bytes(), module := dict[str, Any]())
+        self._ffi: _cffi_backend.FFI = module["ffi"]
+        self._elements = {dtype: self._ffi.typeof(name) for dtype, name in _ELEMENTS.items()}
+        self._handle = self._ffi.dlopen(str(path), getattr(_cffi_backend, "RTLD_NODELETE", 0))
+        _NEVER_UNLOADED.append(self._handle)
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """Call a function, without the GIL. A returned C string comes back as text."""
+        converted = [self._array(a) if isinstance(a, np.ndarray) else a for a in arguments]
+        result = getattr(self._handle, function)(*converted)
+        if isinstance(result, self._ffi.CData):
+            return os.fsdecode(self._ffi.string(result))
+        return result
+
+    def _array(self, array: NDArray[Any]) -> tuple[object, int, int]:
+        """With more than two axes, the first gives the rows and all the others the columns."""
+        flags, shape = array.flags, array.shape
+        if not (flags.c_contiguous and flags.aligned and shape):
+            raise TypeError(
+                "A kernel takes only aligned, row-major arrays of one axis or more. Pass a copy "
+                "from np.ascontiguousarray."
+            )
+        if (element := self._elements.get(array.dtype)) is None:
+            raise TypeError(
+                f"A kernel cannot take an array of {array.dtype}. Convert it to one of "
+                f"{', '.join(map(str, _ELEMENTS))}."
+            )
+        return self._ffi.from_buffer(element, cast("bytes", array)), shape[0], math.prod(shape[1:])
 
 
 @dataclass(frozen=True)

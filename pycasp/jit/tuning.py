@@ -14,11 +14,11 @@ Seconds = Mapping[str, float]
 
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 40
 _ENOUGH_SECONDS, _PLENTY_SECONDS = 1.0, 20.0
-_HOPELESS = 1.5  # Times the best so far.
+_MAX_SLOWDOWN = 1.5  # A trial that takes this many times as long as the best is dropped.
 
 
-def race(trials: Mapping[str, Callable[[], object]]) -> Seconds:
-    """Time the trials in turn, so that a busy moment falls on all alike, and drop the hopeless."""
+def time_trials(trials: Mapping[str, Callable[[], object]]) -> Seconds:
+    """Time the trials in turn, so that a busy moment affects all alike, and drop the slow ones."""
     seconds = dict.fromkeys(trials, math.inf)
     running, began = list(trials), time.perf_counter()
     for rounds in range(1, _MAX_ROUNDS + 1):
@@ -28,7 +28,7 @@ def race(trials: Mapping[str, Callable[[], object]]) -> Seconds:
             seconds[name] = min(seconds[name], time.perf_counter() - start)
         if rounds >= 3:
             running = [
-                name for name in running if seconds[name] < _HOPELESS * min(seconds.values())
+                name for name in running if seconds[name] < _MAX_SLOWDOWN * min(seconds.values())
             ]
         enough = _ENOUGH_SECONDS if rounds >= _MIN_ROUNDS else _PLENTY_SECONDS
         if rounds > 1 and time.perf_counter() - began > enough:
@@ -48,7 +48,7 @@ class Record(NamedTuple):
 class Records:
     """One machine's records, in a cache that other machines may share.
 
-    Each is a small JSON file. One that is damaged is the same as none.
+    Each is a small JSON file. A damaged record is treated as missing.
     """
 
     def __init__(self, cache: Cache, machine: object) -> None:

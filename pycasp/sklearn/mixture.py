@@ -1,4 +1,12 @@
-"""The two mixtures. Their only state is scikit-learn's own attributes, which users may set."""
+"""scikit-learn's two mixtures. Their only state is its own attributes, which users may set.
+
+A tied covariance is a full one that every component repeats, and a spherical one is a diagonal one
+whose variances are equal. So all four covariance types run on the GMM's two kernels.
+
+The Bayesian mixture uses variational inference, as in chapter 10.2 of Bishop (2006). Its E-step is
+a plain GMM's but for the weights, which are expectations of logarithms and do not add up to 1. So
+it runs on the same kernels, and only the M-step and the lower bound are its own.
+"""
 
 import inspect
 import math
@@ -33,21 +41,20 @@ from pycasp.specializers.gmm.mixtures import Mixtures, members
 from pycasp.specializers.gmm.records import Parameters, Statistics
 from pycasp.specializers.rows import Rows
 
-# JOINED from regularised.py:
-# Mixtures with scikit-learn's four covariance types and its M-step.
-#
-# A tied covariance is a full one that every component repeats, and a spherical one is a diagonal
-# one whose variances are equal. So all four run on the GMM's two kernels.
-
 _TINY = 1e-300
 _PRIOR_COUNT = 10 * np.finfo(np.float64).eps  # scikit-learn gives each component this much of 0.
 
 Moments = tuple[Doubles, Doubles, Doubles]
 """Each component's own count, mean and covariance."""
 
+_Self = TypeVar("_Self", bound="_Regularised")
 
-class Recipe(NamedTuple):
-    """How covariances are estimated."""
+
+# The maximum-likelihood M-step
+
+
+class _MStep(NamedTuple):
+    """scikit-learn's M-step, for one covariance type."""
 
     covariance_type: str
     reg_covar: float
@@ -63,7 +70,7 @@ class Recipe(NamedTuple):
         return np.broadcast_to(array, (shape[0], *self.form.shape(shape[1])))
 
     def packed(self, array: Doubles) -> Doubles:
-        """The reverse."""
+        """From the kernels' shape for covariances to scikit-learn's."""
         if self.covariance_type == "tied":
             return np.asarray(array[0])
         return array[:, 0] if self.covariance_type == "spherical" else array
@@ -79,33 +86,30 @@ class Recipe(NamedTuple):
         covars = covars + self.form.uncorrelated(np.full(means.shape[1], self.reg_covar))
         return padded, means * (counts / padded)[:, None], covars
 
-    def estimate(self, counts: Doubles, means: Doubles, covars: Doubles) -> "Regularised":
+    def estimate(self, counts: Doubles, means: Doubles, covars: Doubles) -> "_Regularised":
         counts, means, covars = self.pooled(counts, means, covars)
-        return Regularised(Parameters(counts / counts.sum(), means, covars), self).checked()
+        return _Regularised(Parameters(counts / counts.sum(), means, covars), self).checked()
 
 
-_Self = TypeVar("_Self", bound="Regularised")
-
-
-class Regularised(Mixtures):
+class _Regularised(Mixtures):
     """One mixture. Where PyCASP's own keep variances above a floor, this adds to them."""
 
     bound: float
     """After an M-step: the lower bound by which scikit-learn judges that step."""
 
-    def __init__(self, params: Parameters, recipe: Recipe) -> None:
+    def __init__(self, params: Parameters, m_step: _MStep) -> None:
         super().__init__(params, np.empty((0, 1)), [len(params.weights)])
-        self.recipe, self.is_singular = recipe, False
+        self.m_step, self.is_singular = m_step, False
 
     @classmethod
-    def from_attributes(cls, model: Any) -> "Regularised":
-        params, factors = restored(model, model.weights_)
-        mixtures = cls(params, Recipe(model.covariance_type, model.reg_covar))
+    def from_attributes(cls, model: Any) -> "_Regularised":
+        params, factors = _restored(model, model.weights_)
+        mixtures = cls(params, _MStep(model.covariance_type, model.reg_covar))
         mixtures.factors = factors
         return mixtures
 
     def attributes(self, dtype: np.dtype[Any]) -> dict[str, NDArray[Any]]:
-        (weights, means, covars), packed = self.params, self.recipe.packed
+        (weights, means, covars), packed = self.params, self.m_step.packed
         roots = self.factors.scale * 2**0.5
         if self.form is FULL:
             roots = roots.swapaxes(1, 2)
@@ -121,13 +125,13 @@ class Regularised(Mixtures):
     def checked(self: _Self) -> _Self:
         """Mends covariances that are not definite. With any `reg_covar`, rounding is to blame."""
         if not self._is_definite():
-            floors = np.full((self.sizes[0], 1), max(self.recipe.reg_covar, _TINY**0.25))
+            floors = np.full((self.sizes[0], 1), max(self.m_step.reg_covar, _TINY**0.25))
             self.params = self.params._replace(covars=self.form.floored(self.params.covars, floors))
-            self.is_singular = not self.recipe.reg_covar
+            self.is_singular = not self.m_step.reg_covar
         return self
 
-    def maximised(self, stats: Statistics, mean_weight: float = 1.0) -> "Regularised":
-        estimate = self.recipe.estimate(*self.moments(stats))
+    def maximised(self, stats: Statistics, mean_weight: float = 1.0) -> "_Regularised":
+        estimate = self.m_step.estimate(*self.moments(stats))
         estimate.bound = stats.log_likelihood / stats.n_rows
         return estimate
 
@@ -146,17 +150,17 @@ class Regularised(Mixtures):
             return False
 
 
-def restored(model: Any, weights: Any) -> tuple[Parameters, Factors]:
-    """From its attributes. As in scikit-learn, `precisions_cholesky_` counts and not the rest."""
-    recipe = Recipe(model.covariance_type, model.reg_covar)
+def _restored(model: Any, weights: Any) -> tuple[Parameters, Factors]:
+    """A model's parameters. As in scikit-learn, covariances come from `precisions_cholesky_`."""
+    m_step = _MStep(model.covariance_type, model.reg_covar)
     weights, means = (np.asarray(a, np.float64) for a in (weights, model.means_))
     if means.ndim != 2 or weights.shape != means.shape[:1]:
         raise ValueError(
             f"weights_ has the shape {weights.shape} and means_ {means.shape}, but they need "
             "one number and one row for each component."
         )
-    roots = recipe.expanded(model.precisions_cholesky_, means.shape)
-    if recipe.form is DIAGONAL:
+    roots = m_step.expanded(model.precisions_cholesky_, means.shape)
+    if m_step.form is DIAGONAL:
         return Parameters(weights, means, covars := roots**-2), DIAGONAL.factors(covars)
     inverse = np.linalg.inv(roots)
     params = Parameters(weights, means, inverse.swapaxes(1, 2) @ inverse)
@@ -165,7 +169,7 @@ def restored(model: Any, weights: Any) -> tuple[Parameters, Factors]:
     return params, FULL.factors_from(roots.swapaxes(1, 2), params.covars)
 
 
-def moments_of(X: NDArray[Any], labels: NDArray[Any], M: int, form: Covariance) -> Moments:
+def _moments_of(X: NDArray[Any], labels: NDArray[Any], M: int, form: Covariance) -> Moments:
     counts, means = np.zeros(M), np.zeros((M, X.shape[1]))
     covars = np.zeros((M, *form.shape(X.shape[1])))
     with blas_threads(1):
@@ -177,24 +181,20 @@ def moments_of(X: NDArray[Any], labels: NDArray[Any], M: int, form: Covariance) 
     return counts, means, covars
 
 
-# JOINED from variational.py:
-# Variational inference for a mixture, as in chapter 10.2 of Bishop (2006).
-#
-# Its E-step is a plain GMM's but for the weights, which are expectations of logarithms and do not
-# add up to 1. So it runs on the GMM's kernels, and only the M-step and the lower bound are its own.
+# The variational M-step
 
 
-class Posterior(NamedTuple):
-    """What is believed of each component besides its mean and covariance."""
+class _Posterior(NamedTuple):
+    """The variational posterior of each component, besides its mean and covariance."""
 
     concentrations: Doubles
     """(M,) of a Dirichlet distribution, or (2, M) of a Dirichlet process's beta distributions."""
     mean_precisions: Doubles
     degrees: Doubles
-    """Of freedom."""
+    """The degrees of freedom."""
 
     def weights(self) -> Doubles:
-        """Their expectations."""
+        """The expectations of the weights."""
         shares = self.concentrations
         if shares.ndim == 2:  # Each takes a share of the stick that the earlier ones have left.
             taken, left = shares / shares.sum(axis=0)
@@ -202,31 +202,31 @@ class Posterior(NamedTuple):
         return np.asarray(shares / shares.sum())
 
     def log_weights(self) -> Doubles:
-        """The expectations of their logarithms."""
+        """The expectations of the weights' logarithms."""
         logs = digamma(self.concentrations) - digamma(self.concentrations.sum(axis=0))
         return np.asarray(logs if logs.ndim == 1 else logs[0] + np.append(0, logs[1, :-1].cumsum()))
 
     def log_normaliser(self) -> float:
-        """That of the weights' distribution."""
+        """The log normaliser of the weights' distribution."""
         if self.concentrations.ndim == 2:
             return -float(betaln(*self.concentrations).sum())
         return float(gammaln(self.concentrations.sum()) - gammaln(self.concentrations).sum())
 
 
-class Prior:
-    """A model's, once scikit-learn has checked its parameters and filled in their defaults."""
+class _Prior:
+    """A model's prior, once scikit-learn has checked its parameters and filled in defaults."""
 
     def __init__(self, model: Any) -> None:
-        self.recipe = Recipe(model.covariance_type, model.reg_covar)
+        self.m_step = _MStep(model.covariance_type, model.reg_covar)
         self._is_process = model.weight_concentration_prior_type == "dirichlet_process"
         self._concentration = model.weight_concentration_prior_
         self._mean, self._mean_precision = model.mean_prior_, model.mean_precision_prior_
         self._covariance, self._degrees = model.covariance_prior_, model.degrees_of_freedom_prior_
 
-    def estimate(self, counts: Doubles, means: Doubles, covars: Doubles) -> "Variational":
+    def estimate(self, counts: Doubles, means: Doubles, covars: Doubles) -> "_Variational":
         """The posterior, from each component's own count, mean and covariance."""
-        recipe, outer = self.recipe, self.recipe.form.outer
-        counts, means, covars = recipe.pooled(counts, means, covars)
+        m_step, outer = self.m_step, self.m_step.form.outer
+        counts, means, covars = m_step.pooled(counts, means, covars)
         concentrations = self._concentration + counts
         if self._is_process:
             later = np.append(counts[:0:-1].cumsum()[::-1], 0)
@@ -236,39 +236,39 @@ class Prior:
 
         shrunk = offsets * (self._mean_precision / precisions)[:, None]
         scatters = ((covars + outer(shrunk, offsets)).T * counts).T
-        if recipe.covariance_type == "tied":
+        if m_step.covariance_type == "tied":
             scatters, counts = scatters.mean(axis=0), np.full(len(counts), counts.mean())
-        elif recipe.covariance_type == "spherical":
+        elif m_step.covariance_type == "spherical":
             scatters = scatters.mean(axis=1)
         degrees = self._degrees + counts
-        covars = (recipe.expanded(self._covariance + scatters, means.shape).T / degrees).T
-        posterior = Posterior(concentrations, precisions, degrees)
+        covars = (m_step.expanded(self._covariance + scatters, means.shape).T / degrees).T
+        posterior = _Posterior(concentrations, precisions, degrees)
         params = Parameters(posterior.weights(), means, np.ascontiguousarray(covars))
-        return Variational(params, self, posterior).checked()
+        return _Variational(params, self, posterior).checked()
 
 
-class Variational(Regularised):
+class _Variational(_Regularised):
     """A posterior. Its parameters are the expected weights and means, and the expected precisions'
     inverses."""
 
-    def __init__(self, params: Parameters, prior: Prior, posterior: Posterior) -> None:
-        super().__init__(params, prior.recipe)
+    def __init__(self, params: Parameters, prior: _Prior, posterior: _Posterior) -> None:
+        super().__init__(params, prior.m_step)
         self._prior, self._posterior = prior, posterior
 
     @classmethod
-    def from_attributes(cls, model: Any) -> "Variational":
+    def from_attributes(cls, model: Any) -> "_Variational":
         names = "weight_concentration_", "mean_precision_", "degrees_of_freedom_"
         concentrations, *others = (np.asarray(getattr(model, name), float) for name in names)
         M = concentrations.shape[-1]
-        posterior = Posterior(concentrations, *(np.broadcast_to(each, M) for each in others))
-        params, factors = restored(model, posterior.weights())
-        mixtures = cls(params, Prior(model), posterior)
+        posterior = _Posterior(concentrations, *(np.broadcast_to(each, M) for each in others))
+        params, factors = _restored(model, posterior.weights())
+        mixtures = cls(params, _Prior(model), posterior)
         mixtures.factors = factors
         return mixtures
 
     def attributes(self, dtype: np.dtype[Any]) -> dict[str, NDArray[Any]]:
         concentrations, precisions, degrees = (a.astype(dtype) for a in self._posterior)
-        is_tied, is_process = self.recipe.covariance_type == "tied", concentrations.ndim == 2
+        is_tied, is_process = self.m_step.covariance_type == "tied", concentrations.ndim == 2
         own: dict[str, Any] = {
             "weight_concentration_": tuple(concentrations) if is_process else concentrations,
             "mean_precision_": precisions,
@@ -278,12 +278,12 @@ class Variational(Regularised):
 
     @cached_property
     def log_weights(self) -> Doubles:
-        """With what the doubt about each mean and precision takes from its log-likelihood."""
+        """The expected log weights, less a term for the uncertainty of each mean and precision."""
         D, (_, precisions, degrees) = self.params.means.shape[1], self._posterior
-        doubts = digamma(self._halves).sum(axis=0) + D * (np.log(2 / degrees) - 1 / precisions)
-        return np.asarray(self._posterior.log_weights() + doubts / 2)
+        uncertainty = digamma(self._halves).sum(axis=0) + D * (np.log(2 / degrees) - 1 / precisions)
+        return np.asarray(self._posterior.log_weights() + uncertainty / 2)
 
-    def maximised(self, stats: Statistics, mean_weight: float = 1.0) -> "Variational":
+    def maximised(self, stats: Statistics, mean_weight: float = 1.0) -> "_Variational":
         estimate = self._prior.estimate(*self.moments(stats))
         estimate.bound = self._entropy(stats) - estimate._log_normalisers()
         return estimate
@@ -294,7 +294,7 @@ class Variational(Regularised):
         return (self._posterior.degrees - np.arange(self.params.means.shape[1])[:, None]) / 2
 
     def _entropy(self, stats: Statistics) -> float:
-        """That of the posteriors, whose logarithms are -cost - score as in `gmm.c.mako`."""
+        """The entropy of the posteriors, whose logarithms are -cost - score as in `gmm.c.mako`."""
         means, scale = self.params.means, self.factors.scale
         half_precisions = scale.swapaxes(1, 2) @ scale if self.form is FULL else scale * scale
         squares = (half_precisions * stats._about(means)[1]).sum()
@@ -302,15 +302,14 @@ class Variational(Regularised):
         return float(stats.log_likelihood + squares + stats.counts @ (biases - self.log_weights))
 
     def _log_normalisers(self) -> float:
-        """Those of the posterior's distributions, less the constants that scikit-learn drops."""
+        """The posterior's log normalisers, less the constants that scikit-learn drops."""
         D, (_, precisions, degrees) = self.params.means.shape[1], self._posterior
         log_roots = np.log(self.factors.diagonal).sum(axis=1) + D / 2 * np.log(4 / degrees)
         wisharts = -(degrees @ log_roots + gammaln(self._halves).sum())
         return float(wisharts + self._posterior.log_normaliser() + D / 2 * np.log(precisions).sum())
 
 
-# JOINED from mixture.py:
-# The two mixtures. Their only state is scikit-learn's own attributes, which users may set.
+# The estimators
 
 _Gaussian: Any = mixture.GaussianMixture
 _Bayesian: Any = mixture.BayesianGaussianMixture
@@ -330,14 +329,13 @@ _SINGULAR = (
     "number of components, increase reg_covar, or scale the input data."
 )
 
-
 _Base: Any = _Gaussian.__base__
 
 
 class _Mixture(_Base):  # type: ignore[misc]
     """What the two have in common. It comes before scikit-learn's class among their bases."""
 
-    _state: ClassVar[type[Regularised]]
+    _state: ClassVar[type[_Regularised]]
 
     def fit(self, X: Any, y: Any = None) -> Any:
         self._fit(X)
@@ -417,19 +415,19 @@ class GaussianMixture(_Mixture, _Gaussian):  # type: ignore[misc]
     Its parameters, attributes and methods are scikit-learn's, and are documented there.
     """
 
-    _state = Regularised
+    _state = _Regularised
 
-    def _start(self, X: NDArray[Any], random_state: Any) -> Regularised:
+    def _start(self, X: NDArray[Any], random_state: Any) -> _Regularised:
         given = [a is not None for a in (self.weights_init, self.means_init, self.precisions_init)]
         if self.init_params != "kmeans" or all(given):
             self._initialize_parameters(X, random_state)
-            return Regularised.from_attributes(self)
+            return _Regularised.from_attributes(self)
         labels = _kmeans_labels(X, self.n_components, random_state)
         if any(given):
             self._initialize(X, (labels[:, None] == np.arange(self.n_components)).astype(X.dtype))
-            return Regularised.from_attributes(self)
-        recipe = Recipe(self.covariance_type, self.reg_covar)
-        return recipe.estimate(*moments_of(X, labels, self.n_components, recipe.form))
+            return _Regularised.from_attributes(self)
+        m_step = _MStep(self.covariance_type, self.reg_covar)
+        return m_step.estimate(*_moments_of(X, labels, self.n_components, m_step.form))
 
 
 class BayesianGaussianMixture(_Mixture, _Bayesian):  # type: ignore[misc]
@@ -438,18 +436,18 @@ class BayesianGaussianMixture(_Mixture, _Bayesian):  # type: ignore[misc]
     Its parameters, attributes and methods are scikit-learn's, and are documented there.
     """
 
-    _state = Variational
+    _state = _Variational
 
     def _training_rows(self, X: NDArray[Any]) -> Rows:
         """`tol` applies to a sum over all the rows, which float32 would leave too noisy."""
         return Rows.check(X.astype(np.float64, copy=False), X.shape[1])
 
-    def _start(self, X: NDArray[Any], random_state: Any) -> Variational:
+    def _start(self, X: NDArray[Any], random_state: Any) -> _Variational:
         if self.init_params != "kmeans":
             self._initialize_parameters(X, random_state)
-            return Variational.from_attributes(self)
-        labels, prior = _kmeans_labels(X, self.n_components, random_state), Prior(self)
-        return prior.estimate(*moments_of(X, labels, self.n_components, prior.recipe.form))
+            return _Variational.from_attributes(self)
+        labels, prior = _kmeans_labels(X, self.n_components, random_state), _Prior(self)
+        return prior.estimate(*_moments_of(X, labels, self.n_components, prior.m_step.form))
 
 
 def _kmeans_labels(X: NDArray[Any], n_clusters: int, random_state: Any) -> NDArray[np.int64]:
@@ -473,29 +471,31 @@ class _Run(TrainingSet):
     bound of any earlier fit.
     """
 
-    def __init__(self, mixtures: Regularised, rows: Rows, bound: float) -> None:
-        self.mixtures, self.bounds, self.converged = _checked(mixtures), [bound], False
+    def __init__(self, mixtures: _Regularised, rows: Rows, bound: float) -> None:
+        self.mixtures, self.bounds, self.converged = _unless_singular(mixtures), [bound], False
         backend, self._has_begun = backends.select("GMM"), False
         spec = choose(backend, mixtures, rows, None, may_tune=True)
         self._passes = Passes(backend, spec, rows, mixtures.sizes, [rows.count])
 
     def iterate(self, max_iter: int, tol: float, report: Callable[[int, float], None]) -> None:
-        def wants_more(number: int, mixtures: Mixtures, likelihoods: Doubles) -> bool:
+        def goes_on(number: int, mixtures: Mixtures, likelihoods: Doubles) -> bool:
             report(number, change := self.bounds[-1] - self.bounds[-2])
             self.converged = bool(abs(change) < tol)
             return True
 
-        run_em(self.mixtures, self, StoppingRule(1, max_iter, tol), wants_more)
+        run_em(self.mixtures, self, StoppingRule(1, max_iter, tol), goes_on)
 
     def improve(self, mixtures: Mixtures, active: Active) -> tuple[Doubles, Mixtures]:
         if self._has_begun:
-            self.mixtures = _checked(cast("Regularised", self._passes.improve(mixtures, None)[1]))
+            self.mixtures = _unless_singular(
+                cast("_Regularised", self._passes.improve(mixtures, None)[1])
+            )
             self.bounds.append(self.mixtures.bound)
         self._has_begun = True
         return np.array(self.bounds[-1:]), self.mixtures
 
 
-def _checked(mixtures: Regularised) -> Regularised:
+def _unless_singular(mixtures: _Regularised) -> _Regularised:
     if mixtures.is_singular:
         raise ValueError(_SINGULAR)
     return mixtures

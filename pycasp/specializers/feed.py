@@ -1,7 +1,10 @@
-"""Feeding rows to a device: cutting a pass into slices and launches, and uploading them.
+"""Feeding rows to kernels: in which slices and launches, and on which device.
 
-`rows.h.mako` is the other side of this. Slices fix the order of every sum, so they depend on the
+`rows.h.mako` is the kernels' side of this. Slices fix the order of every sum, so they depend on the
 problem alone. Launches end where slices do, so their length can suit the machine.
+
+`auto` offloads a long fit to an NVIDIA card where that repays opening the card. That choice depends
+on the problem and the machine, and not on what has run before, so a fit repeats.
 """
 
 import contextlib
@@ -21,101 +24,13 @@ from pycasp.composition.memory import is_finite
 from pycasp.errors import BackendError, FallbackWarning, warn
 from pycasp.specializers.rows import OnDevice, Rows, max_bytes_copied
 
-# JOINED from offload.py:
-# Moving a long fit to an NVIDIA card, which `auto` does where that repays opening the card.
-#
-# The choice depends on the problem and the machine, and not on what has run before, so a fit
-# repeats.
-
-_Result = TypeVar("_Result")
-
-# In float32 multiply-adds. Sixteen cores take over a second for this, and a card opens in half one.
-MIN_WORK = 1 << 40
-_MIN_WORK_FOR_A_BYTE = 200  # With less, the upload would be much of the time.
-_USUAL_STEPS = 20  # A fit that may take more often settles by then.
-
-
-def fit_where_it_pays(
-    fit: Callable[[Rows], _Result],
-    rows: Rows,
-    component: str,
-    backend: str | None,
-    work_of_a_row: int,
-    max_steps: int,
-) -> _Result:
-    """`fit` of these rows, or of a copy on the card, which `auto` then follows.
-
-    A step takes `work_of_a_row` multiply-adds for each row. `fit` must change nothing if it fails.
-    """
-    source, settings = rows.source, config.settings(component)
-    itemsize = source.dtype.itemsize
-    work = rows.count * work_of_a_row * min(max_steps, _USUAL_STEPS) * itemsize // 4
-    least = max(MIN_WORK, _MIN_WORK_FOR_A_BYTE * source.n_rows * source.n_features * itemsize)
-    if work < least or source.device is not None or (backend or settings.backend) != "auto":
-        return fit(rows)
-    card = usable_card(settings.cuda_device_id)
-    if card is None or not _outruns_the_host(card, itemsize):
-        return fit(rows)
-    try:
-        if moved := _moved(rows, card, component):
-            return fit(moved)
-    except DeviceFullError:
-        _say_once(f"The GPU ({card.name}) has no room for it.")
-    except BackendError as error:
-        _say_once(str(error))
-    finally:
-        moved = None  # The card was not asked for, so nothing is left on it.
-        with contextlib.suppress(BackendError):
-            card.release()
-    return fit(rows)
-
-
-@functools.cache
-def usable_card(number: int) -> Device | None:
-    """None without CuPy, a driver or a card, as on most machines."""
-    from pycasp.backends.cuda_backend import card
-
-    try:
-        return card(number)
-    except BackendError:
-        return None
-
-
-def _outruns_the_host(card: Device, itemsize: int) -> bool:
-    """A multiprocessor is about as fast as a core, whose float64 has half the speed of float32."""
-    slowdown = card.float64_slowdown / 2 if itemsize == 8 else 1
-    return card.target.multiprocessors / slowdown >= available_cores()
-
-
-def _moved(rows: Rows, card: Device, component: str) -> Rows | None:
-    """None if they have a bad value, which the host will explain."""
-    backend, copy = backends.select_near(card, component, "auto"), rows.source.copy_to(card)
-    return replace(rows, source=OnDevice(copy, None)) if is_finite(backend, copy) else None
-
-
-@functools.cache
-def _say_once(cause: str) -> None:
-    warn(
-        "A fit that would be quicker on the GPU is running on the CPU (set PYCASP_BACKEND=openmp "
-        f"to choose that without this warning). {cause}",
-        FallbackWarning,
-    )
-
-
-# JOINED from feed.py:
-# Feeding rows to a device: cutting a pass into slices and launches, and uploading them.
-#
-# `rows.h.mako` is the other side of this. Slices fix the order of every sum, so they depend on the
-# problem alone. Launches end where slices do, so their length can suit the machine.
-
 _WHOLE_TILES = 128  # Rows: a multiple of every tile size.
 
 # Enough slices to balance the threads; none so long that its own sums lose digits.
 _WANTED_SLICES, _MIN_SLICE, _MAX_SLICE = 32, 256, 4096
 _MAX_WORK_IN_A_SLICE = 1 << 29
 
-
-Advance = Callable[[int], object]
+Progress = Callable[[int], object]
 """Called with the number of rows that have just been visited."""
 
 
@@ -155,7 +70,7 @@ class Feed:
 
     def __init__(self, backend: Backend, rows: Rows, jobs: Sequence[Job]) -> None:
         self.backend, self.rows = backend, rows
-        self._stay_whole = rows.stay_whole(backend)
+        self._are_resident = rows.are_resident(backend)
         self._edges = self._launch_edges(jobs)
         self.work = sum(job.work * job.n_rows for job in jobs)
         self._kept: list[Launch] | None = None
@@ -171,7 +86,7 @@ class Feed:
 
     def whole(self) -> Launch | None:
         """The one launch, if there is only one and its rows stay where they are."""
-        if not (self._stay_whole and len(self._edges) == 2):
+        if not (self._are_resident and len(self._edges) == 2):
             return None
         (launch,) = self
         return launch
@@ -204,7 +119,7 @@ class Feed:
     def table(
         self, spec: Spec, kernel: str, model: Sequence[Buffer], n_columns: int
     ) -> NDArray[Any] | DeviceArray:
-        """The same for a row of numbers each. They stay on a device that has room to spare."""
+        """Like `for_each_row`, for several results a row. They stay on a device that has room."""
         device, n_rows, dtype = self.backend.device, self.rows.count, self.rows.source.dtype
         if device is not None and device.might_hold(8 * n_rows * n_columns * dtype.itemsize):
             with contextlib.suppress(DeviceFullError):
@@ -224,7 +139,7 @@ class Feed:
             else:
                 data = Buffer(x) if isinstance(x, DeviceArray) else upload(x)
             launch = Launch(place, (data, upload(intervals), place.start), upload(weights[place]))
-            if self._stay_whole:
+            if self._are_resident:
                 launches.append(launch)
             yield launch
         self._kept = launches or None
@@ -233,7 +148,7 @@ class Feed:
         """Python handles Ctrl-C only between launches, so each has a bounded amount of work."""
         budget, threads = self.backend.work_per_launch, self.backend.threads
         source, min_work = self.rows.source, 1
-        if not self._stay_whole:  # Then a launch's rows are a copy, whose size is bounded too.
+        if not self._are_resident:  # Then a launch's rows are a copy, whose size is bounded too.
             row_bytes = source.n_features * source.dtype.itemsize
             min_work = budget * row_bytes // max_bytes_copied(self.backend)
         edges, position, room = [0], 0, budget
@@ -250,17 +165,94 @@ class Feed:
         return edges if position == edges[-1] else [*edges, position]
 
 
-def unwatched(n_rows: int) -> None:
+def no_progress(n_rows: int) -> None:
     pass
 
 
 @contextlib.contextmanager
-def progress_bar(wanted: bool, title: str, max_rows: int) -> Iterator[Advance]:
+def progress_bar(wanted: bool, title: str, max_rows: int) -> Iterator[Progress]:
     if not wanted:
-        yield unwatched
+        yield no_progress
         return
     from tqdm import tqdm
 
     with tqdm(desc=title, total=max_rows, unit="rows", unit_scale=True) as bar:
         yield bar.update
         bar.total = bar.n  # A fit that settles early is complete all the same.
+
+
+# Offloading a fit to the card
+
+_Result = TypeVar("_Result")
+
+# In float32 multiply-adds. Sixteen cores take over a second for this, and a card opens in half one.
+MIN_WORK = 1 << 40
+_MIN_WORK_FOR_A_BYTE = 200  # With less, the upload would be much of the time.
+_USUAL_STEPS = 20  # A fit that may take more often settles by then.
+
+
+def fit_with_offload(
+    fit: Callable[[Rows], _Result],
+    rows: Rows,
+    component: str,
+    backend: str | None,
+    work_of_a_row: int,
+    max_steps: int,
+) -> _Result:
+    """`fit` of these rows, or of a copy on the card, which `auto` then follows.
+
+    A step takes `work_of_a_row` multiply-adds for each row. `fit` must change nothing if it fails.
+    """
+    source, settings = rows.source, config.settings(component)
+    itemsize = source.dtype.itemsize
+    work = rows.count * work_of_a_row * min(max_steps, _USUAL_STEPS) * itemsize // 4
+    least = max(MIN_WORK, _MIN_WORK_FOR_A_BYTE * source.n_rows * source.n_features * itemsize)
+    if work < least or source.device is not None or (backend or settings.backend) != "auto":
+        return fit(rows)
+    card = usable_card(settings.cuda_device_id)
+    if card is None or not _is_faster_than_host(card, itemsize):
+        return fit(rows)
+    try:
+        if moved := _moved(rows, card, component):
+            return fit(moved)
+    except DeviceFullError:
+        _warn_once(f"The GPU ({card.name}) has no room for it.")
+    except BackendError as error:
+        _warn_once(str(error))
+    finally:
+        moved = None  # The card was not asked for, so nothing is left on it.
+        with contextlib.suppress(BackendError):
+            card.release()
+    return fit(rows)
+
+
+@functools.cache
+def usable_card(number: int) -> Device | None:
+    """The card, or None without CuPy, a driver or a card, as on most machines."""
+    from pycasp.backends.cuda_backend import card
+
+    try:
+        return card(number)
+    except BackendError:
+        return None
+
+
+def _is_faster_than_host(card: Device, itemsize: int) -> bool:
+    """A multiprocessor is about as fast as a core, whose float64 has half the speed of float32."""
+    slowdown = card.float64_slowdown / 2 if itemsize == 8 else 1
+    return card.target.multiprocessors / slowdown >= available_cores()
+
+
+def _moved(rows: Rows, card: Device, component: str) -> Rows | None:
+    """The rows on the card, or None if they have a bad value, which the host will explain."""
+    backend, copy = backends.select_near(card, component, "auto"), rows.source.copy_to(card)
+    return replace(rows, source=OnDevice(copy, None)) if is_finite(backend, copy) else None
+
+
+@functools.cache
+def _warn_once(cause: str) -> None:
+    warn(
+        "A fit that would be quicker on the GPU is running on the CPU (set PYCASP_BACKEND=openmp "
+        f"to choose that without this warning). {cause}",
+        FallbackWarning,
+    )

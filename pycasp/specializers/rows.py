@@ -1,6 +1,11 @@
-"""The one type that checks a user's data, and cuts it into pieces that a kernel can take."""
+"""A user's data as rows: checked, and cut into pieces that a kernel can take.
+
+A `Source` is where the rows come from: one array, on the host or on a device, or a collection of
+arrays. `Rows` picks intervals of a source, which a kernel then visits without a copy.
+"""
 
 import contextlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,22 +19,16 @@ from numpy.typing import ArrayLike, NDArray
 from pycasp.backends.base import Backend
 from pycasp.backends.device import Device, DeviceArray, DeviceFullError
 from pycasp.composition import memory
-from pycasp.composition.memory import adopt
-from pycasp.specializers import arguments
 from pycasp.specializers.arguments import (
+    Indices,
     Intervals,
-    count_rows,
-    first_rows,
-    gather,
+    as_intervals,
     greatest_weight,
     not_finite,
     one_weight_each,
     real_array,
-    split,
+    row_numbers,
 )
-
-# JOINED from sources.py:
-# Where rows come from: one array, on the host or on a device, or a collection of arrays.
 
 Matrix = NDArray[np.floating[Any]]
 Data = ArrayLike | Iterable[ArrayLike] | DeviceArray
@@ -37,11 +36,168 @@ Data = ArrayLike | Iterable[ArrayLike] | DeviceArray
 MAX_BYTES_COPIED = 1 << 24
 """What has to be converted or joined is copied whole up to this size, and otherwise in pieces."""
 
+_CHECKED_AT_ONCE = 1 << 17  # Elements; few enough to stay in the cache.
+
+
+class Piece(NamedTuple):
+    """The rows at the positions `place`, which are those in the `intervals` of `x`."""
+
+    place: slice
+    x: Matrix | DeviceArray
+    intervals: Intervals
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of a source, and their weights.
+
+    Values are checked as each piece is handed out, so work on a huge file starts at once.
+    """
+
+    source: "Source"
+    intervals: Intervals
+    count: int
+    weights: Matrix | None = None
+    """By position, and scaled to a mean of 1, which any precision can hold. None is all 1."""
+    mean_weight: float = 1.0
+
+    @classmethod
+    def check(
+        cls,
+        data: Data,
+        n_features: int | None,
+        intervals: ArrayLike | EllipsisType = ...,
+        sample_weight: ArrayLike | None = None,
+    ) -> "Rows":
+        """All the rows of `data`, or those in `intervals`. Raises ValueError for bad input."""
+        source = open_source(data, n_features)
+        rows = cls(source, first_rows(source.n_rows), source.n_rows)
+        if intervals is not ...:
+            rows = rows.within(as_intervals(intervals, source.n_rows))
+        return rows if sample_weight is None else rows._weighted(sample_weight)
+
+    def within(self, intervals: Intervals) -> "Rows":
+        """Other rows of the same source, without weights."""
+        if isinstance(self.source, _Collection):
+            raise ValueError("Intervals need X as one array. Join its parts, or leave some out.")
+        return Rows(self.source, intervals, count_rows(intervals))
+
+    def are_resident(self, backend: Backend) -> bool:
+        """Whether kernels can read them all from one array, and not from a copy of each piece."""
+        return (self.source.on(backend) if backend.device else self.source.whole) is not None
+
+    def pieces(self, backend: Backend, edges: Sequence[int]) -> Iterator[Piece]:
+        """The rows between each two edges, from 0 to the count. Raises ValueError unless finite."""
+        parts = [(slice(0, self.count), self.intervals)]
+        if len(edges) != 2:
+            parts = list(cut(self.intervals, edges))
+        if (placed := self.source.on(backend)) is not None:
+            if not memory.is_finite(backend, placed):  # It may be a row that is left out.
+                self._check_in_parts(self.intervals)
+            yield from (Piece(place, placed, intervals) for place, intervals in parts)
+            return
+        if backend.device is None and (whole := self.source.whole) is not None:
+            for place, intervals in parts:
+                self._check_in_place(whole, intervals, place.stop - place.start)
+                yield Piece(place, whole, intervals)
+            return
+        copies = self.source.read(intervals for _, intervals in parts)
+        for (place, intervals), x in zip(parts, copies, strict=True):
+            self._check(x, intervals)
+            yield Piece(place, x, first_rows(len(x)))
+
+    def check_any(self) -> None:
+        if self.count == 0:
+            raise ValueError("There are no rows to train on. Pass at least one.")
+
+    def check_result(self, finite: object) -> None:
+        """Raise, unless something that was computed from these rows is finite."""
+        if not finite:
+            dtype = self.source.dtype
+            advice = ", or pass it as float64" if dtype == np.float32 else ""
+            raise ValueError(
+                f"X lies so far from the model that its squared distances overflow {dtype}. "
+                f"Look for huge values in X, scale it down{advice}."
+            )
+
+    def sample(
+        self, backend: Backend, max_rows: int, rng: np.random.Generator
+    ) -> tuple[Matrix, Matrix]:
+        """Up to `max_rows` of the rows that have any weight, in order, and their weights.
+
+        If the rows are on the back end's device, then so is the sample, without an upload.
+        """
+        source = self.source
+        n = self.count if self.weights is None else int(np.count_nonzero(self.weights))
+        positions = (
+            np.arange(n) if n <= max_rows else np.sort(rng.choice(n, max_rows, replace=False))
+        )
+        weights = np.ones(len(positions), source.dtype)
+        if self.weights is not None:
+            positions = np.flatnonzero(self.weights)[positions]
+            weights = self.weights[positions]
+        chosen = _rows_at(self.intervals, positions)
+        placed = source.on(backend)
+        copy = None if placed is None else memory.take(backend, placed, chosen[:, 0])
+        if copy is not None and source.device is not None:
+            x = copy.read()
+        else:
+            x = next(source.read([chosen])) if source.whole is None else source.whole[chosen[:, 0]]
+        self._check(x, chosen)
+        if copy is not None:
+            copy.is_finite = True
+            memory.remember(x, copy)
+        return x, weights
+
+    def _weighted(self, sample_weight: ArrayLike) -> "Rows":
+        given = one_weight_each(sample_weight, self.source.n_rows)
+        if self.count == 0:
+            return self
+        weights = gather(given, self.intervals).astype(np.float64)
+        greatest = greatest_weight(weights)
+        weights /= greatest
+        mean = weights.mean()
+        weights /= mean
+        return replace(
+            self, weights=weights.astype(self.source.dtype), mean_weight=float(mean * greatest)
+        )
+
+    def _check_in_parts(self, intervals: Intervals) -> None:
+        max_rows = _CHECKED_AT_ONCE // self.source.n_features + 1
+        parts = [part for _, part in split(intervals, max_rows)]
+        for part, x in zip(parts, self.source.read(parts), strict=True):
+            self._check(x, part)
+
+    def _check_in_place(self, x: Matrix, intervals: Intervals, count: int) -> None:
+        # Looking at some rows between the intervals is quicker than gathering them.
+        span = x[intervals[:, 0].min() : intervals[:, 1].max()]
+        if len(span) > 4 * count or not _is_finite(span):
+            self._check_in_parts(intervals)
+
+    def _check(self, x: Matrix, intervals: Intervals) -> None:
+        """`x` holds the rows of these intervals, and no others."""
+        if not _is_finite(x):
+            position, column = np.argwhere(~np.isfinite(x))[0]
+            name, row = self.source.locate(row_numbers(intervals)[position])
+            raise not_finite(name, row, column, x[position, column])
+
+
+def _is_finite(x: Matrix) -> bool:
+    step = _CHECKED_AT_ONCE // x.shape[1] + 1
+    return all(np.isfinite(x[start : start + step]).all() for start in range(0, len(x), step))
+
 
 def max_bytes_copied(backend: Backend) -> int:
-    """The same limit, for a piece that goes to this back end. Its device may be small."""
+    """`MAX_BYTES_COPIED`, or less if the back end's device is small."""
     device = backend.device
     return MAX_BYTES_COPIED if device is None else min(MAX_BYTES_COPIED, device.capacity // 16)
+
+
+def precision(given: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float32 if given.kind == "f" and given.itemsize <= 4 else np.float64)
+
+
+# Sources
 
 
 class Source(ABC):
@@ -52,13 +208,13 @@ class Source(ABC):
     dtype: np.dtype[Any]
     """float32 or float64: the precision that they are computed in."""
     whole: Matrix | None = None
-    """All of them as a kernel takes them, unless that would need a large copy."""
+    """All the rows as a kernel takes them, unless that would need a large copy."""
     device: Device | None = None
     """Where the user's array is, unless on the host."""
     _placed: tuple[Device, DeviceArray | None] | None = None
 
     def on(self, backend: Backend) -> DeviceArray | None:
-        """All of them on the back end's device, or None if it has none or they do not fit."""
+        """All the rows on the back end's device, or None if it has none or they do not fit."""
         if (device := backend.device) is None:
             return None
         if self._placed is None or self._placed[0] is not device:
@@ -76,7 +232,7 @@ class Source(ABC):
         """What the user calls the array that holds a row, and the row's number there."""
 
     def copy_to(self, device: Device) -> DeviceArray:
-        """A new copy of them all. Raises DeviceFullError unless it leaves room for work."""
+        """A new copy of all the rows. Raises DeviceFullError unless it leaves room for work."""
         row_bytes = self.n_features * self.dtype.itemsize
         if not device.might_hold(size := self.n_rows * row_bytes):
             raise DeviceFullError
@@ -101,7 +257,7 @@ class Source(ABC):
 
 def open_source(data: Data, n_features: int | None) -> Source:
     """Raises ValueError unless the data has `n_features` columns, or any one number if None."""
-    data = adopt(data)
+    data = memory.adopt(data)
     if isinstance(data, DeviceArray):
         return OnDevice(data, n_features)
     if isinstance(data, Iterator):
@@ -112,11 +268,11 @@ def open_source(data: Data, n_features: int | None) -> Source:
     if isinstance(data, Mapping):
         raise ValueError("X is a mapping. Pass its arrays, as X.values().")
     if isinstance(data, Iterable) and _holds_matrices(data):
-        return Collection(data, n_features)
-    return OneArray(data, n_features)
+        return _Collection(data, n_features)
+    return _OneArray(data, n_features)
 
 
-class OneArray(Source):
+class _OneArray(Source):
     def __init__(self, data: Any, n_features: int | None) -> None:
         self._x = x = _as_matrix("X", data, n_features)
         # The memory map follows the user's own object, of which x may be only a passing view.
@@ -141,7 +297,7 @@ class OneArray(Source):
 
 
 class OnDevice(Source):
-    """It is downloaded only for a back end that is elsewhere, or to explain a bad value."""
+    """A device's array. It is downloaded only for another back end, or to explain a bad value."""
 
     def __init__(self, x: DeviceArray, n_features: int | None) -> None:
         _check_shape("X", x.shape, n_features)
@@ -162,7 +318,7 @@ class OnDevice(Source):
         return self._x if device is self.device else self.copy_to(device)
 
 
-class Collection(Source):
+class _Collection(Source):
     """Arrays that stand for their concatenation, of which only one need exist at a time.
 
     Each reading goes through them from the first, so its rows must be in rising order.
@@ -227,10 +383,6 @@ def _holds_matrices(data: Iterable[Any]) -> bool:
         return False
 
 
-def precision(given: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(np.float32 if given.kind == "f" and given.itemsize <= 4 else np.float64)
-
-
 def _as_matrix(name: str, data: ArrayLike, n_features: int | None) -> NDArray[Any]:
     x = real_array(name, data)
     _check_shape(name, x.shape, n_features)
@@ -250,155 +402,46 @@ def _check_shape(name: str, shape: tuple[int, ...], n_features: int | None) -> N
         raise ValueError(f"{name} has {shape[1]} columns, but the model has {n_features}. {fix}")
 
 
-# JOINED from rows.py:
-# The one type that checks a user's data, and cuts it into pieces that a kernel can take.
-
-_CHECKED_AT_ONCE = 1 << 17  # Elements; few enough to stay in the cache.
+# Intervals
 
 
-class Piece(NamedTuple):
-    """The rows at the positions `place`, which are those in the `intervals` of `x`."""
-
-    place: slice
-    x: Matrix | DeviceArray
-    intervals: Intervals
+def first_rows(count: int) -> Intervals:
+    return np.array([[0, count]], np.int64)
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Some rows of a source, and their weights.
-
-    Values are checked as each piece is handed out, so work on a huge file starts at once.
-    """
-
-    source: Source
-    intervals: Intervals
-    count: int
-    weights: Matrix | None = None
-    """By position, and scaled to a mean of 1, which any precision can hold. None is all 1."""
-    mean_weight: float = 1.0
-
-    @classmethod
-    def check(
-        cls,
-        data: Data,
-        n_features: int | None,
-        intervals: ArrayLike | EllipsisType = ...,
-        sample_weight: ArrayLike | None = None,
-    ) -> "Rows":
-        """All the rows of `data`, or those in `intervals`. Raises ValueError for bad input."""
-        source = open_source(data, n_features)
-        rows = cls(source, arguments.first_rows(source.n_rows), source.n_rows)
-        if intervals is not ...:
-            rows = rows.within(arguments.as_intervals(intervals, source.n_rows))
-        return rows if sample_weight is None else rows._weighted(sample_weight)
-
-    def within(self, intervals: Intervals) -> "Rows":
-        """Other rows of the same source, without weights."""
-        if isinstance(self.source, Collection):
-            raise ValueError("Intervals need X as one array. Join its parts, or leave some out.")
-        return Rows(self.source, intervals, arguments.count_rows(intervals))
-
-    def stay_whole(self, backend: Backend) -> bool:
-        """Whether kernels can read them all from one array, and not from a copy of each piece."""
-        return (self.source.on(backend) if backend.device else self.source.whole) is not None
-
-    def pieces(self, backend: Backend, edges: Sequence[int]) -> Iterator[Piece]:
-        """The rows between each two edges, from 0 to the count. Raises ValueError unless finite."""
-        parts = [(slice(0, self.count), self.intervals)]
-        if len(edges) != 2:
-            parts = list(arguments.cut(self.intervals, edges))
-        if (placed := self.source.on(backend)) is not None:
-            if not memory.is_finite(backend, placed):  # It may be a row that is left out.
-                self._check_in_parts(self.intervals)
-            yield from (Piece(place, placed, intervals) for place, intervals in parts)
-            return
-        if backend.device is None and (whole := self.source.whole) is not None:
-            for place, intervals in parts:
-                self._check_in_place(whole, intervals, place.stop - place.start)
-                yield Piece(place, whole, intervals)
-            return
-        copies = self.source.read(intervals for _, intervals in parts)
-        for (place, intervals), x in zip(parts, copies, strict=True):
-            self._check(x, intervals)
-            yield Piece(place, x, arguments.first_rows(len(x)))
-
-    def check_any(self) -> None:
-        if self.count == 0:
-            raise ValueError("There are no rows to train on. Pass at least one.")
-
-    def check_result(self, finite: object) -> None:
-        """Raise, unless something that was computed from these rows is finite."""
-        if not finite:
-            dtype = self.source.dtype
-            advice = ", or pass it as float64" if dtype == np.float32 else ""
-            raise ValueError(
-                f"X lies so far from the model that its squared distances overflow {dtype}. "
-                f"Look for huge values in X, scale it down{advice}."
-            )
-
-    def sample(
-        self, backend: Backend, max_rows: int, rng: np.random.Generator
-    ) -> tuple[Matrix, Matrix]:
-        """Up to `max_rows` of the rows that have any weight, in order, and their weights.
-
-        If the rows are on the back end's device, then so is the sample, without an upload.
-        """
-        source = self.source
-        n = self.count if self.weights is None else int(np.count_nonzero(self.weights))
-        positions = (
-            np.arange(n) if n <= max_rows else np.sort(rng.choice(n, max_rows, replace=False))
-        )
-        weights = np.ones(len(positions), source.dtype)
-        if self.weights is not None:
-            positions = np.flatnonzero(self.weights)[positions]
-            weights = self.weights[positions]
-        chosen = arguments.rows_at(self.intervals, positions)
-        placed = source.on(backend)
-        copy = None if placed is None else memory.take(backend, placed, chosen[:, 0])
-        if copy is not None and source.device is not None:
-            x = copy.read()
-        else:
-            x = next(source.read([chosen])) if source.whole is None else source.whole[chosen[:, 0]]
-        self._check(x, chosen)
-        if copy is not None:
-            copy.is_finite = True
-            memory.remember(x, copy)
-        return x, weights
-
-    def _weighted(self, sample_weight: ArrayLike) -> "Rows":
-        given = one_weight_each(sample_weight, self.source.n_rows)
-        if self.count == 0:
-            return self
-        weights = arguments.gather(given, self.intervals).astype(np.float64)
-        max_rows = greatest_weight(weights)
-        weights /= max_rows
-        mean = weights.mean()
-        weights /= mean
-        return replace(
-            self, weights=weights.astype(self.source.dtype), mean_weight=float(mean * max_rows)
-        )
-
-    def _check_in_parts(self, intervals: Intervals) -> None:
-        max_rows = _CHECKED_AT_ONCE // self.source.n_features + 1
-        parts = [part for _, part in arguments.split(intervals, max_rows)]
-        for part, x in zip(parts, self.source.read(parts), strict=True):
-            self._check(x, part)
-
-    def _check_in_place(self, x: Matrix, intervals: Intervals, count: int) -> None:
-        # Looking at some rows between the intervals is quicker than gathering them.
-        span = x[intervals[:, 0].min() : intervals[:, 1].max()]
-        if len(span) > 4 * count or not _is_finite(span):
-            self._check_in_parts(intervals)
-
-    def _check(self, x: Matrix, intervals: Intervals) -> None:
-        """`x` holds the rows of these intervals, and no others."""
-        if not _is_finite(x):
-            position, column = np.argwhere(~np.isfinite(x))[0]
-            name, row = self.source.locate(arguments.row_numbers(intervals)[position])
-            raise not_finite(name, row, column, x[position, column])
+def count_rows(intervals: Intervals) -> int:
+    return int((intervals[:, 1] - intervals[:, 0]).sum())
 
 
-def _is_finite(x: Matrix) -> bool:
-    step = _CHECKED_AT_ONCE // x.shape[1] + 1
-    return all(np.isfinite(x[start : start + step]).all() for start in range(0, len(x), step))
+def gather(x: NDArray[Any], intervals: Intervals) -> NDArray[Any]:
+    """The rows themselves: a view for one interval, and otherwise a copy."""
+    if len(intervals) == 1:
+        return x[intervals[0, 0] : intervals[0, 1]]
+    rows = row_numbers(intervals)
+    # take is the faster, but first copies the whole of an array that has any other layout.
+    return x.take(rows, axis=0) if x.flags.c_contiguous and x.flags.aligned else x[rows]
+
+
+def split(intervals: Intervals, max_rows: int) -> Iterator[tuple[slice, Intervals]]:
+    """Pieces of at most `max_rows` rows, each with its positions."""
+    count = count_rows(intervals)
+    return cut(intervals, [*range(0, count, max_rows), count])
+
+
+def cut(intervals: Intervals, edges: Sequence[int]) -> Iterator[tuple[slice, Intervals]]:
+    """The piece between each two of these rising positions."""
+    ends = np.cumsum(intervals[:, 1] - intervals[:, 0])
+    for start, stop in itertools.pairwise(edges):
+        first, last = ends.searchsorted((start + 1, stop))
+        piece = intervals[first : last + 1].copy()
+        piece[0, 0] = intervals[first, 1] - (ends[first] - start)
+        piece[-1, 1] -= ends[last] - stop
+        yield slice(start, stop), piece
+
+
+def _rows_at(intervals: Intervals, positions: Indices) -> Intervals:
+    """An interval of one row for each position."""
+    ends = np.cumsum(intervals[:, 1] - intervals[:, 0])
+    which = np.searchsorted(ends, positions, side="right")
+    rows = intervals[which, 1] - (ends[which] - positions)
+    return np.column_stack([rows, rows + 1])

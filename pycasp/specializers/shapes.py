@@ -1,17 +1,17 @@
-"""What the specs of every component work out in the same way."""
+"""The tiles and grids that every component works out in the same way."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from pycasp.backends.base import Hardware, Target
 from pycasp.backends.device import GPU, DeviceArray
-from pycasp.backends.gpu import Call
 
-# JOINED from shapes.py:
-# What the specs of every component work out in the same way.
+if TYPE_CHECKING:  # Every command imports this module, and few use a GPU.
+    from pycasp.backends.gpu import Call
+
 
 _MAX_FIXED_FEATURES = 128  # Wider models share one library, which takes the count at run time.
 _MAX_SLAB = 32
@@ -90,18 +90,17 @@ def tile_variables(
     return number_variables(gpu, itemsize) | tiling
 
 
-# JOINED from walks.py:
-# Planning a pass on a GPU: its rows, and the batches of parts that share a grid.
-#
-# `gpu/passes.h.mako` is the other side of this. A long pass is cut into launches: each has its own
-# intervals, and `offset` is the position of its first row.
+# On a GPU, a launch's jobs are cut into parts, and a batch of parts shares a grid.
+# `gpu/passes.h.mako` is the kernels' side of this.
 
 MAX_ROWS, MAX_SLOTS = 1 << 22, 1 << 23
-"""In a batch of several parts."""
+"""The most that a batch of several parts may have."""
 _MAX_PARTS = 1024
 
 
-class Walk(NamedTuple):
+class View(NamedTuple):
+    """The rows of one launch, as a kernel takes them."""
+
     x: DeviceArray
     intervals: DeviceArray
     ends: DeviceArray | None
@@ -110,13 +109,15 @@ class Walk(NamedTuple):
     n_features: int
 
     @classmethod
-    def of(cls, call: Call, x: DeviceArray, intervals: DeviceArray) -> "Walk":
+    def of(cls, call: "Call", x: DeviceArray, intervals: DeviceArray) -> "View":
         ends = np.diff(intervals.indices).cumsum()
         table = call.table(ends) if len(ends) > 1 else None
         return cls(x, intervals, table, len(ends), int(ends[-1]) if len(ends) else 0, x.shape[1])
 
 
 class Part(NamedTuple):
+    """A run of one job's rows, and where its rows, slots and work space lie in the batch."""
+
     job: int
     first: int
     n_components: int
@@ -154,20 +155,21 @@ class Batch:
 
 
 def batches(
-    walk: Walk,
+    view: View,
     offset: int,
     jobs: DeviceArray,
     tile: int,
     n_cells: int,
     cut_of: Callable[[int], Cut],
 ) -> list[Batch]:
-    """`cut_of` takes a count of components, and each of those has `n_cells` slots in a slice.
+    """Plan a launch, whose first row is at the position `offset` of the pass.
 
-    A job is in a batch once at most, as its sums have only one owner.
+    `cut_of` takes a count of components, and each component has `n_cells` slots in a slice. A job
+    is in a batch once at most, as its sums have only one owner.
     """
     planned, first = [Batch()], 0
     for job, (M, begin, end, _) in enumerate(jobs.indices.tolist()):
-        cut, stop = cut_of(M), min(end - offset, walk.n_rows)
+        cut, stop = cut_of(M), min(end - offset, view.n_rows)
         for start in range(max(begin - offset, 0), stop, cut.part_rows):
             n_rows, batch = min(stop - start, cut.part_rows), planned[-1]
             slice_rows = tile * parts_of(n_rows, tile * cut.slices)
@@ -191,7 +193,7 @@ def batches(
 
 
 def fold(
-    call: Call, batch: Batch, parts: DeviceArray, n_cells: int, *slots_and_sums: DeviceArray
+    call: "Call", batch: Batch, parts: DeviceArray, n_cells: int, *slots_and_sums: DeviceArray
 ) -> None:
     """Add a batch's slots and its tiles' totals to the jobs' sums and totals."""
     blocks = parts_of(batch.largest("n_components") * n_cells, call.gpu.threads)

@@ -1,4 +1,4 @@
-"""Tuning each component on made-up data, as `pycasp tune` does."""
+"""Tuning each component on synthetic data, as `pycasp tune` does."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,8 +13,12 @@ from pycasp.specializers.custom import launches, spec as functions
 from pycasp.specializers.custom.functions import elementwise, stencil
 from pycasp.specializers.features import extraction, spec
 from pycasp.specializers.gmm import em
-from pycasp.specializers.gmm.spec import Shape
+from pycasp.specializers.gmm.covariance import TYPES
+from pycasp.specializers.gmm.mixtures import Mixtures
+from pycasp.specializers.gmm.records import Parameters
+from pycasp.specializers.gmm.spec import MIN_TRIAL_ROWS, Shape
 from pycasp.specializers.kmeans import model, spec as kmeans
+from pycasp.specializers.rows import Rows
 from pycasp.specializers.svm.kernel import Kernel
 from pycasp.specializers.svm.smo import Classes
 from pycasp.specializers.svm.table import Table
@@ -27,7 +31,7 @@ _SVM_OPTIONS = Options("adaptive", 1e-3, 1e-5, 200 << 20, None)
 
 
 class Sizes(NamedTuple):
-    """Each component goes by those that concern it."""
+    """The sizes to tune for. Each component uses the fields that concern it."""
 
     dtype: str
     cvtype: str
@@ -44,20 +48,20 @@ class Sizes(NamedTuple):
         return [(D, M) for D in self.features for M in self.components]
 
 
-def tune_gmm(sizes: Sizes) -> Tuned:
+def _tune_gmm(sizes: Sizes) -> Tuned:
     backend = backends.select("GMM")
     shapes = (Shape.of(sizes.cvtype, sizes.itemsize, *each) for each in sizes.models)
     for shape in dict.fromkeys(shapes):
-        yield _tuned(backend, shape, partial(em.trial, backend, *em.made_up(shape)))
+        yield _tuned(backend, shape, partial(em.trial, backend, *_synthetic_mixture(shape)))
 
 
-def tune_kmeans(sizes: Sizes) -> Tuned:
+def _tune_kmeans(sizes: Sizes) -> Tuned:
     backend = backends.select("KMeans")
     for shape in dict.fromkeys(kmeans.Shape.of(sizes.itemsize, *each) for each in sizes.models):
         yield _tuned(backend, shape, partial(model.trial, backend, shape))
 
 
-def tune_svm(sizes: Sizes) -> Tuned:
+def _tune_svm(sizes: Sizes) -> Tuned:
     """Two classes, of four overlapping clusters each."""
     rng = np.random.default_rng(0)
     for D in sizes.features:
@@ -72,16 +76,16 @@ def tune_svm(sizes: Sizes) -> Tuned:
         ).tune()
 
 
-def tune_features(sizes: Sizes) -> Tuned:
+def _tune_features(sizes: Sizes) -> Tuned:
     """The usual windows of 25 or 30 ms, at the usual rates."""
     backend = backends.select("Features")
     for rate in (16000, 48000):
-        recipe = spec.Recipe.check(rate, 0.025, 0.01, "hamming").with_filters(40)
-        shape = spec.Shape(recipe.n_fft, sizes.itemsize)
-        yield _tuned(backend, shape, partial(extraction.trial, backend, recipe))
+        analysis = spec.Analysis.check(rate, 0.025, 0.01, "hamming").with_filters(40)
+        shape = spec.Shape(analysis.n_fft, sizes.itemsize)
+        yield _tuned(backend, shape, partial(extraction.trial, backend, analysis))
 
 
-def tune_functions(sizes: Sizes) -> Tuned:
+def _tune_functions(sizes: Sizes) -> Tuned:
     backend = backends.select("Custom")
     for function, boundary in [
         (elementwise(_gain), None),
@@ -95,11 +99,11 @@ def tune_functions(sizes: Sizes) -> Tuned:
 
 
 TUNERS: dict[str, Callable[[Sizes], Tuned]] = {
-    "gmm": tune_gmm,
-    "kmeans": tune_kmeans,
-    "svm": tune_svm,
-    "features": tune_features,
-    "functions": tune_functions,
+    "gmm": _tune_gmm,
+    "kmeans": _tune_kmeans,
+    "svm": _tune_svm,
+    "features": _tune_features,
+    "functions": _tune_functions,
 }
 
 
@@ -107,6 +111,16 @@ def _tuned(
     backend: Backend, problem: Problem[SpecT], trial: Trial[SpecT]
 ) -> tuple[str, Choice[SpecT]]:
     return str(problem), backend.tune(problem, trial)
+
+
+def _synthetic_mixture(shape: Shape) -> tuple[Mixtures, Rows]:
+    """Overlapping clusters and rows drawn from them."""
+    rng, M, D = np.random.default_rng(0), shape.max_components, shape.n_features
+    covar = TYPES[shape.covariance].uncorrelated(np.ones(D))
+    params = Parameters(np.full(M, 1 / M), rng.normal(0, 4 / D**0.5, (M, D)), np.array([covar] * M))
+    mixtures = Mixtures.of(params, 1e-6)
+    x = mixtures.sample(MIN_TRIAL_ROWS * 8, rng).astype(f"f{shape.itemsize}")
+    return mixtures, Rows.check(x, D)
 
 
 def _gain(power: float, noise: float) -> float:

@@ -39,11 +39,11 @@ def races(monkeypatch):
     """Runs each trial once, and says that V3 was the fastest. Lists the races."""
     held = []
 
-    def race(trials):
+    def time_trials(trials):
         held.append([trial() for trial in trials.values()])
         return {name: 1.0 if name.startswith("V3") else 2.0 for name in trials}
 
-    monkeypatch.setattr(compiling, "race", race)
+    monkeypatch.setattr(compiling, "time_trials", time_trials)
     return held
 
 
@@ -101,7 +101,9 @@ def test_a_shape_is_tuned_once_and_its_winner_is_used_from_then_on(races, restar
 
 
 def test_a_gain_within_the_noise_does_not_displace_the_rule(monkeypatch):
-    monkeypatch.setattr(compiling, "race", lambda names: {n: 1 - 0.02 * ("V3" in n) for n in names})
+    monkeypatch.setattr(
+        compiling, "time_trials", lambda names: {n: 1 - 0.02 * ("V3" in n) for n in names}
+    )
     backend = OpenMPBackend(config.settings())
     assert backend.tune(SHAPE, lambda spec: None).spec == SHAPE.rule(backend.target).spec
 
@@ -155,7 +157,9 @@ def test_a_race_keeps_each_trial_s_best_time_and_drops_the_hopeless(monkeypatch)
 
     monkeypatch.setattr(tuning.time, "perf_counter", lambda: clock[0])
     times = {"quick": 0.01, "close": 0.012, "hopeless": 0.1}
-    assert tuning.race({name: trial(name, s) for name, s in times.items()}) == pytest.approx(times)
+    assert tuning.time_trials({name: trial(name, s) for name, s in times.items()}) == pytest.approx(
+        times
+    )
     assert calls.count("hopeless") == 3 < calls.count("close")
 
 
@@ -193,7 +197,7 @@ def test_the_numpy_back_end_has_nothing_to_tune():
 def test_the_svms_choice_is_checked_once_and_the_winner_is_used(monkeypatch, use):
     (x, y), raced, sizes = clusters(2000), [], []
 
-    def race(trials):
+    def time_trials(trials):
         raced.append({name: trial()[0].biases[0] for name, trial in trials.items()})
         return {name: 1.0 if name.endswith(" 256") else 2.0 for name in trials}
 
@@ -204,7 +208,7 @@ def test_the_svms_choice_is_checked_once_and_the_winner_is_used(monkeypatch, use
 
     solve = smo.solve_in_sets
     monkeypatch.setattr(smo, "solve_in_sets", lambda *a: sizes.append(a[3]) or solve(*a))
-    monkeypatch.setattr(compiling, "race", race)
+    monkeypatch.setattr(compiling, "time_trials", time_trials)
     plain = fit()
     assert not raced + sizes
     fit(autotune=True)
@@ -237,12 +241,12 @@ CALLS = {
 def test_each_component_is_tuned_once_and_the_winner_gives_the_same(name, monkeypatch, use):
     raced = []
 
-    def race(trials):
+    def time_trials(trials):
         raced.append([name for name, trial in trials.items() if trial() is not None])
         return {name: 2.0 - (name == raced[-1][-1]) for name in trials}
 
     expected = CALLS[name]()
-    monkeypatch.setattr(compiling, "race", race)
+    monkeypatch.setattr(compiling, "time_trials", time_trials)
     for autotune in (True, True, False):
         use(backend := OpenMPBackend(replace(config.settings(), autotune=autotune)))
         assert_allclose(CALLS[name](), expected, rtol=1e-5, atol=1e-5)
@@ -254,11 +258,11 @@ def test_each_component_is_tuned_once_and_the_winner_gives_the_same(name, monkey
 
 
 def test_a_network_is_tuned_for_its_batch_and_panels_and_keeps_its_bits(monkeypatch, tmp_path):
-    def race(trials):
+    def time_trials(trials):
         raced.append({name: np.array(trial()) for name, trial in trials.items()})
         return {name: 2.0 - name.endswith("3 vectors") for name in trials}
 
-    monkeypatch.setattr(compiling, "race", race)
+    monkeypatch.setattr(compiling, "time_trials", time_trials)
     network, rows, raced = pycasp.Network(recurrent(tmp_path / "a.onnx")), np.ones((3, 9, 8)), []
     pycasp.configure({"autotune": True, "threads": 2, "cache_dir": str(tmp_path)})
     for _ in range(2):
@@ -292,7 +296,7 @@ def test_a_gpu_is_tuned_in_the_same_way_and_has_its_own_records(gpu):
     x, start = mixture(300, 3, 2)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            compiling, "race", lambda trials: {n: 2.0 - n.startswith("V3") for n in trials}
+            compiling, "time_trials", lambda trials: {n: 2.0 - n.startswith("V3") for n in trials}
         )
         tuned = type(gpu)(replace(config.settings(), autotune=True))
         patch.setattr("pycasp.backends.select", lambda *_: tuned)

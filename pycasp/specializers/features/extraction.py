@@ -1,8 +1,7 @@
-"""The front end's public functions. Each takes the same analysis one stage further."""
+"""Spectrograms, filter banks and cepstra. Each takes the same analysis one stage further."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -10,29 +9,173 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
-from pycasp.backends.base import Backend, Buffer, Hardware
+from pycasp.backends.base import Backend, Buffer
 from pycasp.backends.device import DeviceArray
 from pycasp.composition import memory
 from pycasp.composition.memory import share_constant
 from pycasp.composition.pipeline import analyser
 from pycasp.io.files import File, is_path_or_file
 from pycasp.specializers.arguments import is_number, real_array, whole_number
-from pycasp.specializers.features import twins
-from pycasp.specializers.features.gpu import TrajectoryLaunchers
-from pycasp.specializers.features.spec import Recipe, Shape, SpectraSpec
+from pycasp.specializers.features.spec import Analysis, Shape, SpectraSpec, TrajectoriesSpec
 from pycasp.specializers.rows import max_bytes_copied, precision
-from pycasp.specializers.shapes import number_variables
 
-# JOINED from sound.py:
-# A user's samples or file, cut into pieces of whole frames.
-
-Given = ArrayLike | File
+Samples = ArrayLike | File
 
 _FILE_RATE = 16000
 _DECODED_AT_ONCE = 1 << 19  # Samples: few enough to be still in the cache.
 
+_SLOPE = np.arange(-2, 3) / 10  # Of the best line through five frames, as in Kaldi and HTK.
+_MAX_DELTAS, _MAX_WARP = 3, 6001
 
-class Sound:
+Features = NDArray[np.float32] | DeviceArray
+
+_TRIAL_WORK = 1 << 28
+
+
+@analyser
+def spectrogram(
+    samples: Samples,
+    rate: int | None = None,
+    *,
+    window_seconds: float = 0.025,
+    hop_seconds: float = 0.01,
+    window: str = "hann",
+    backend: str | None = None,
+    progress: bool = False,
+) -> Features:
+    """(frames, n_fft / 2 + 1) float32 power spectra, of samples or of a file as for `mfcc`.
+
+    A frame is multiplied by the `window`, "hann", "hamming" or "povey", and padded with zeros to
+    n_fft, the next power of two. Column k is the squared magnitude at k * rate / n_fft Hz.
+    """
+    waveform = _Waveform(samples, rate, progress)
+    analysis = Analysis.check(waveform.rate, window_seconds, hop_seconds, window)
+    return _extract(waveform, analysis, _Postprocessing(0, 0), backend)
+
+
+@analyser
+def fbank(
+    samples: Samples,
+    rate: int | None = None,
+    *,
+    n_filters: int = 80,
+    window_seconds: float = 0.025,
+    hop_seconds: float = 0.01,
+    window: str = "povey",
+    deltas: int = 0,
+    warp_seconds: float | None = None,
+    backend: str | None = None,
+    progress: bool = False,
+) -> Features:
+    """(frames, filters) float32 natural logarithms of the power in mel filters, as Kaldi's.
+
+    `window` is "povey", "hamming" or "hann". The other arguments are those of `mfcc`.
+    """
+    waveform = _Waveform(samples, rate, progress)
+    analysis = Analysis.check(waveform.rate, window_seconds, hop_seconds, window).with_filters(
+        n_filters
+    )
+    return _extract(
+        waveform, analysis, _Postprocessing.check(analysis, deltas, warp_seconds), backend
+    )
+
+
+@analyser
+def mfcc(
+    samples: Samples,
+    rate: int | None = None,
+    *,
+    n_coefficients: int = 19,
+    window_seconds: float = 0.03,
+    hop_seconds: float = 0.01,
+    include_c0: bool = False,
+    deltas: int = 0,
+    warp_seconds: float | None = None,
+    backend: str | None = None,
+    progress: bool = False,
+) -> Features:
+    """(frames, coefficients) float32 mel cepstra of mono `samples` at `rate` Hz.
+
+    `samples` may be a file's path, whose sound is decoded a piece at a time, at 16 kHz by default.
+    The columns are c1 onwards, which do not depend on loudness, or c0 onwards if `include_c0`.
+    Frame i starts at sample i * round(hop_seconds * rate), and only whole frames are made.
+    `warp_seconds` makes each column normal within a sliding window of that length. Then `deltas`
+    orders of differences are added, each as `n_coefficients` more columns. `progress` shows
+    how much of a file has been read.
+    """
+    waveform = _Waveform(samples, rate, progress)
+    analysis = Analysis.check(waveform.rate, window_seconds, hop_seconds, "hamming")
+    analysis = analysis.with_cepstra("mel", n_coefficients, include_c0)
+    return _extract(
+        waveform, analysis, _Postprocessing.check(analysis, deltas, warp_seconds), backend
+    )
+
+
+@analyser
+def lfcc(
+    samples: Samples,
+    rate: int | None = None,
+    *,
+    n_coefficients: int = 19,
+    window_seconds: float = 0.03,
+    hop_seconds: float = 0.01,
+    include_c0: bool = False,
+    deltas: int = 0,
+    warp_seconds: float | None = None,
+    backend: str | None = None,
+    progress: bool = False,
+) -> Features:
+    """`mfcc`, with filters of equal width in hertz."""
+    waveform = _Waveform(samples, rate, progress)
+    analysis = Analysis.check(waveform.rate, window_seconds, hop_seconds, "hamming")
+    analysis = analysis.with_cepstra("linear", n_coefficients, include_c0)
+    return _extract(
+        waveform, analysis, _Postprocessing.check(analysis, deltas, warp_seconds), backend
+    )
+
+
+def _extract(
+    waveform: "_Waveform", analysis: Analysis, after: "_Postprocessing", name: str | None
+) -> Features:
+    name = None if name is None else config.backend_name(name)
+    backend = backends.select_near(waveform.device, "Features", name)
+    shape, tables = Shape(analysis.n_fft, waveform.dtype.itemsize), analysis.tables(waveform.dtype)
+    spec = backend.best(shape, lambda each: trial(backend, analysis, each))
+    uploaded = memory.cached(backend, tables, None, lambda: [*map(backend.upload, tables.arrays)])
+    parts = []
+    for piece, n_frames in waveform.pieces(backend, analysis.window, analysis.hop, spec.work):
+        parts.append(backend.empty((n_frames, analysis.n_columns), np.float32))
+        backend.launch(spec, "spectra", piece, analysis.hop, *uploaded, parts[-1])
+
+    no_frames = np.empty((0, analysis.n_columns), np.float32)
+    features = memory.concatenate(backend, parts) if parts else no_frames
+    finite = memory.is_finite(backend, features)
+    # If the features are finite, so are the samples in their frames, which saves a pass over them.
+    is_covered = finite and analysis.hop <= analysis.window
+    waveform.check_from(backend, len(features) * analysis.hop * is_covered)
+    if not finite:
+        raise ValueError("The samples are so large that their power overflows. Scale them down.")
+    return after.apply(backend, features)
+
+
+def trial(backend: Backend, analysis: Analysis, spec: SpectraSpec) -> Callable[[], object]:
+    """The analysis of some noise, for tuning."""
+    dtype, n_frames = np.dtype(f"f{spec.itemsize}"), _TRIAL_WORK // spec.work + 1
+    hop = min(analysis.hop, analysis.window)
+    noise = np.random.default_rng(0).standard_normal(n_frames * hop + analysis.window, dtype)
+    samples, *tables = map(backend.upload, (noise, *analysis.tables(dtype).arrays))
+    out = backend.empty((n_frames, analysis.n_columns), np.float32)
+
+    def run() -> object:
+        backend.launch(spec, "spectra", samples, hop, *tables, out)
+        return backend.download(out)
+
+    return run
+
+
+class _Waveform:
+    """A user's samples or file, which is cut into pieces of whole frames."""
+
     def __init__(self, given: Any, rate: int | None, progress: bool) -> None:
         self._progress = progress
         self._path = given if is_path_or_file(given) else None
@@ -122,43 +265,22 @@ def _overlapping(blocks: Iterable[NDArray[Any]], window: int, hop: int) -> Itera
         yield np.concatenate(held)
 
 
-# JOINED from trajectories.py:
-# What is done to features along time: warping, and then deltas.
+class _Postprocessing(NamedTuple):
+    """What is done to features along time: warping, and then deltas."""
 
-_SLOPE = np.arange(-2, 3) / 10  # Of the best line through five frames, as in Kaldi and HTK.
-_MAX_DELTAS, _MAX_WARP = 3, 6001
-
-
-@dataclass(frozen=True)
-class TrajectoriesSpec:
-    @property
-    def template(self) -> str:
-        return "trajectories"
-
-    @property
-    def twins(self) -> object:
-        return twins
-
-    @property
-    def launchers(self) -> object:
-        return TrajectoryLaunchers()
-
-    def variables(self, target: Hardware) -> Mapping[str, object]:
-        return number_variables(target, 4)
-
-
-class Trajectories(NamedTuple):
     deltas: int
     warp_frames: int
     """An odd number, or 0 for no warping."""
 
     @classmethod
-    def check(cls, recipe: Recipe, deltas: int, warp_seconds: float | None) -> "Trajectories":
+    def check(
+        cls, analysis: Analysis, deltas: int, warp_seconds: float | None
+    ) -> "_Postprocessing":
         if (deltas := whole_number("deltas", deltas, 0)) > _MAX_DELTAS:
             raise ValueError(f"deltas counts orders, from 0 to {_MAX_DELTAS}, and is {deltas}.")
         if warp_seconds is None:
             return cls(deltas, 0)
-        step = recipe.hop / recipe.rate
+        step = analysis.hop / analysis.rate
         low, high = 2 * step, (_MAX_WARP - 1) * step
         if not (is_number(warp_seconds) and low <= warp_seconds <= high):
             raise ValueError(
@@ -199,142 +321,3 @@ def _taps(deltas: int) -> NDArray[np.float32]:
     for _ in range(deltas):
         taps.append(np.convolve(taps[-1], _SLOPE))
     return np.array([np.pad(each, 2 * (deltas - k)) for k, each in enumerate(taps)], np.float32)
-
-
-# JOINED from extraction.py:
-# The front end's public functions. Each takes the same analysis one stage further.
-
-Features = NDArray[np.float32] | DeviceArray
-
-_TRIAL_WORK = 1 << 28
-
-
-@analyser
-def spectrogram(
-    samples: Given,
-    rate: int | None = None,
-    *,
-    window_seconds: float = 0.025,
-    hop_seconds: float = 0.01,
-    window: str = "hann",
-    backend: str | None = None,
-    progress: bool = False,
-) -> Features:
-    """(frames, n_fft / 2 + 1) float32 power spectra, of samples or of a file as for `mfcc`.
-
-    A frame is multiplied by the `window`, "hann", "hamming" or "povey", and padded with zeros to
-    n_fft, the next power of two. Column k is the squared magnitude at k * rate / n_fft Hz.
-    """
-    sound = Sound(samples, rate, progress)
-    recipe = Recipe.check(sound.rate, window_seconds, hop_seconds, window)
-    return _extract(sound, recipe, Trajectories(0, 0), backend)
-
-
-@analyser
-def fbank(
-    samples: Given,
-    rate: int | None = None,
-    *,
-    n_filters: int = 80,
-    window_seconds: float = 0.025,
-    hop_seconds: float = 0.01,
-    window: str = "povey",
-    deltas: int = 0,
-    warp_seconds: float | None = None,
-    backend: str | None = None,
-    progress: bool = False,
-) -> Features:
-    """(frames, filters) float32 natural logarithms of the power in mel filters, as Kaldi's.
-
-    `window` is "povey", "hamming" or "hann". The other arguments are those of `mfcc`.
-    """
-    sound = Sound(samples, rate, progress)
-    recipe = Recipe.check(sound.rate, window_seconds, hop_seconds, window).with_filters(n_filters)
-    return _extract(sound, recipe, Trajectories.check(recipe, deltas, warp_seconds), backend)
-
-
-@analyser
-def mfcc(
-    samples: Given,
-    rate: int | None = None,
-    *,
-    n_coefficients: int = 19,
-    window_seconds: float = 0.03,
-    hop_seconds: float = 0.01,
-    include_c0: bool = False,
-    deltas: int = 0,
-    warp_seconds: float | None = None,
-    backend: str | None = None,
-    progress: bool = False,
-) -> Features:
-    """(frames, coefficients) float32 mel cepstra of mono `samples` at `rate` Hz.
-
-    `samples` may be a file's path, whose sound is decoded a piece at a time, at 16 kHz by default.
-    The columns are c1 onwards, which do not depend on loudness, or c0 onwards if `include_c0`.
-    Frame i starts at sample i * round(hop_seconds * rate), and only whole frames are made.
-    `warp_seconds` makes each column normal within a sliding window of that length. Then `deltas`
-    orders of differences are added, each as `n_coefficients` more columns. `progress` shows
-    how much of a file has been read.
-    """
-    sound = Sound(samples, rate, progress)
-    recipe = Recipe.check(sound.rate, window_seconds, hop_seconds, "hamming")
-    recipe = recipe.with_cepstra("mel", n_coefficients, include_c0)
-    return _extract(sound, recipe, Trajectories.check(recipe, deltas, warp_seconds), backend)
-
-
-@analyser
-def lfcc(
-    samples: Given,
-    rate: int | None = None,
-    *,
-    n_coefficients: int = 19,
-    window_seconds: float = 0.03,
-    hop_seconds: float = 0.01,
-    include_c0: bool = False,
-    deltas: int = 0,
-    warp_seconds: float | None = None,
-    backend: str | None = None,
-    progress: bool = False,
-) -> Features:
-    """`mfcc`, with filters of equal width in hertz."""
-    sound = Sound(samples, rate, progress)
-    recipe = Recipe.check(sound.rate, window_seconds, hop_seconds, "hamming")
-    recipe = recipe.with_cepstra("linear", n_coefficients, include_c0)
-    return _extract(sound, recipe, Trajectories.check(recipe, deltas, warp_seconds), backend)
-
-
-def _extract(sound: Sound, recipe: Recipe, after: Trajectories, name: str | None) -> Features:
-    name = None if name is None else config.backend_name(name)
-    backend = backends.select_near(sound.device, "Features", name)
-    shape, tables = Shape(recipe.n_fft, sound.dtype.itemsize), recipe.tables(sound.dtype)
-    spec = backend.best(shape, lambda each: trial(backend, recipe, each))
-    uploaded = memory.cached(backend, tables, None, lambda: [*map(backend.upload, tables.arrays)])
-    parts = []
-    for piece, n_frames in sound.pieces(backend, recipe.window, recipe.hop, spec.work):
-        parts.append(backend.empty((n_frames, recipe.n_columns), np.float32))
-        backend.launch(spec, "spectra", piece, recipe.hop, *uploaded, parts[-1])
-
-    no_frames = np.empty((0, recipe.n_columns), np.float32)
-    features = memory.concatenate(backend, parts) if parts else no_frames
-    finite = memory.is_finite(backend, features)
-    # Finite features vouch for the samples that their frames cover, which saves a pass over them.
-    is_vouched_for = finite and recipe.hop <= recipe.window
-    sound.check_from(backend, len(features) * recipe.hop * is_vouched_for)
-    if not finite:
-        raise ValueError("The samples are so large that their power overflows. Scale them down.")
-    return after.apply(backend, features)
-
-
-def trial(backend: Backend, recipe: Recipe, spec: SpectraSpec) -> Callable[[], object]:
-    """The analysis of some noise, for tuning."""
-    dtype, n_frames = np.dtype(f"f{spec.itemsize}"), _TRIAL_WORK // spec.work + 1
-    hop = min(recipe.hop, recipe.window)
-    noise = np.random.default_rng(0).standard_normal(n_frames * hop + recipe.window, dtype)
-    samples, *tables = map(backend.upload, (noise, *recipe.tables(dtype).arrays))
-    out = backend.empty((n_frames, recipe.n_columns), np.float32)
-
-    def run() -> object:
-        backend.launch(spec, "spectra", samples, hop, *tables, out)
-        return backend.download(out)
-
-    return run

@@ -37,9 +37,9 @@ class SpectraLaunchers:
         ):
             space = (self.frames | 1) * self.n_fft
             blocks = min(blocks, call.gpu.full_grid, parts_of(_MAX_SPACE_BYTES, space * itemsize))
-        recipe = hop, len(taper), *dct.shape, taper, *tables, dct
+        analysis = hop, len(taper), *dct.shape, taper, *tables, dct
         spaces = call.take(blocks * space, samples.dtype)
-        call.run("find_spectra", blocks, recipe, samples, spaces, out, *out.shape)
+        call.run("find_spectra", blocks, analysis, samples, spaces, out, *out.shape)
 
 
 class TrajectoryLaunchers:

@@ -1,4 +1,4 @@
-"""The settings of a short-time analysis, the tables that its kernel takes, and its spec."""
+"""The settings of a short-time analysis, the tables that its kernel takes, and the specs."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -28,11 +28,11 @@ _TAPERS: dict[str, Callable[[int], NDArray[Any]]] = {
 @dataclass(frozen=True, eq=False)
 class Tables:
     arrays: tuple[NDArray[Any], ...]
-    """taper, turns, order, starts, bins, gains and dct, as `fft.h.mako` describes them."""
+    """taper, twiddles, order, starts, bins, gains and dct, as `fft.h.mako` describes them."""
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Analysis:
     """Without filters it gives power spectra, and with filters but no orders, their logarithms."""
 
     rate: int
@@ -41,20 +41,20 @@ class Recipe:
     taper: str
     n_filters: int = 0
     scale: str = "mel"
-    """On which the filters are of equal width: "mel" or "linear"."""
+    """The scale on which the filters are of equal width: "mel" or "linear"."""
     orders: range = range(0)
-    """Of the cepstral coefficients."""
+    """The orders of the cepstral coefficients."""
 
     @classmethod
-    def check(cls, rate: int, window_seconds: float, hop_seconds: float, taper: str) -> "Recipe":
+    def check(cls, rate: int, window_seconds: float, hop_seconds: float, taper: str) -> "Analysis":
         window = _length("window_seconds", window_seconds, rate, _MIN_WINDOW)
         hop = _length("hop_seconds", hop_seconds, rate, 1)
         return cls(rate, window, hop, one_of("window", taper, list(_TAPERS)))
 
-    def with_filters(self, n_filters: int) -> "Recipe":
+    def with_filters(self, n_filters: int) -> "Analysis":
         return replace(self, n_filters=whole_number("n_filters", n_filters, 1))
 
-    def with_cepstra(self, scale: str, n_coefficients: int, include_c0: bool) -> "Recipe":
+    def with_cepstra(self, scale: str, n_coefficients: int, include_c0: bool) -> "Analysis":
         first = int(not include_c0)
         orders = range(first, first + whole_number("n_coefficients", n_coefficients, 1))
         n_filters = max(_MIN_CEPSTRAL_FILTERS, orders.stop)
@@ -68,7 +68,7 @@ class Recipe:
     def n_columns(self) -> int:
         return len(self.orders) or self.n_filters or self.n_fft // 2 + 1
 
-    @functools.lru_cache(maxsize=16)  # noqa: B019 (a Recipe is a few numbers)
+    @functools.lru_cache(maxsize=16)  # noqa: B019 (a Analysis is a few numbers)
     def tables(self, dtype: np.dtype[Any]) -> Tables:
         """Raises ValueError if a filter would be empty."""
         half = self.n_fft // 2
@@ -80,14 +80,14 @@ class Recipe:
                 f"{'n_coefficients' if self.orders else 'n_filters'}."
             )
         angles = np.arange(self.n_fft) * (-2 * np.pi / self.n_fft)
-        turns = np.column_stack([np.cos(angles), np.sin(angles)])
+        twiddles = np.column_stack([np.cos(angles), np.sin(angles)])
         order = np.zeros(1, np.int64)
         while len(order) < half:
             order = np.concatenate([2 * order, 2 * order + 1])
         dct = _dct(self.n_filters, np.array(self.orders))
-        reals = _TAPERS[self.taper](self.window), turns, gains, dct
-        taper, turns, gains, dct = (table.astype(dtype) for table in reals)
-        return Tables((taper, turns, order, starts, bins, gains, dct))
+        reals = _TAPERS[self.taper](self.window), twiddles, gains, dct
+        taper, twiddles, gains, dct = (table.astype(dtype) for table in reals)
+        return Tables((taper, twiddles, order, starts, bins, gains, dct))
 
     def _filters(self, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64], Doubles]:
         """Triangles up to half the rate, as the starts, bins and gains of a CSR matrix."""
@@ -119,20 +119,14 @@ class SpectraSpec:
     n_fft: int
     itemsize: int
     frames: int
-    """Those that are transformed together: by the lanes of a vector, or by a GPU's block."""
+    """How many are transformed together: by the lanes of a vector, or by a GPU's block."""
     share: int = 256
-    """Those that a thread takes at a time."""
+    """How many frames a thread takes at a time."""
+
+    template, twins = "spectra", twins
 
     def __str__(self) -> str:
         return f"{self.frames} frames at once, in shares of {self.share}"
-
-    @property
-    def template(self) -> str:
-        return "spectra"
-
-    @property
-    def twins(self) -> object:
-        return twins
 
     @property
     def launchers(self) -> object:
@@ -185,3 +179,13 @@ def _cpu_variables(
     target: Target, n_fft: int, itemsize: int, frames: int, share: int
 ) -> dict[str, object]:
     return {"lanes": frames, "share": share}
+
+
+@dataclass(frozen=True)
+class TrajectoriesSpec:
+    """The kernels that warp features and add their deltas."""
+
+    template, twins, launchers = "trajectories", twins, gpu.TrajectoryLaunchers()
+
+    def variables(self, target: Hardware) -> Mapping[str, object]:
+        return number_variables(target, 4)

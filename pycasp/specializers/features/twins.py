@@ -16,10 +16,10 @@ _VALUES_AT_ONCE = 1 << 17  # Few enough to stay in the cache.
 
 
 def spectra(
-    samples: Array, hop: int, taper: Array, turns: Array, order: Array, starts: Array, bins: Array,
-    gains: Array, dct: Array, out: Array,
+    samples: Array, hop: int, taper: Array, twiddles: Array, order: Array, starts: Array,
+    bins: Array, gains: Array, dct: Array, out: Array,
 ) -> None:  # fmt: skip
-    window, n_fft = len(taper), len(turns)
+    window, n_fft = len(taper), len(twiddles)
     filters = np.zeros((n_fft // 2 + 1, len(dct)), samples.dtype)
     filters[bins, np.arange(len(dct)).repeat(np.diff(starts))] = gains
     frames, step = sliding_window_view(samples, window)[::hop], _VALUES_AT_ONCE // n_fft + 1

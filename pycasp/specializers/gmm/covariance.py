@@ -24,7 +24,7 @@ class Factors(NamedTuple):
     scale: Doubles
     """In the covariances' shape: |scale z|^2 is half of z's squared Mahalanobis length."""
     diagonal: Doubles
-    """(M, D): that of the scale."""
+    """(M, D): the scale's diagonal."""
     precisions: Doubles
     """(M, D): 1 over each feature's variance given the others."""
     inflation: Doubles | float
@@ -38,7 +38,7 @@ class Covariance(ABC):
 
     @abstractmethod
     def shape(self, n_features: int) -> tuple[int, ...]:
-        """That of one component's covariance."""
+        """The shape of one component's covariance."""
 
     @abstractmethod
     def n_products(self, n_features: int) -> int:
@@ -62,7 +62,7 @@ class Covariance(ABC):
 
     @abstractmethod
     def covariances(self, second: Doubles, counts: Doubles, offsets: Doubles) -> Doubles:
-        """From second moments about points that the means lie `offsets` from. counts is (M, 1)."""
+        """From second moments, (M, 1) counts, and the means' offsets from the moments' origin."""
 
     @abstractmethod
     def floored(self, covars: Doubles, floors: Doubles) -> Doubles:
@@ -148,9 +148,9 @@ class Full(Covariance):
             m = gaps.max(axis=(1, 2)).argmax()
             raise ValueError(f"covars[{m}] is not symmetric. Give the whole covariance matrix.")
         covars = np.where(gaps == 0, covars, (covars + _transposed(covars)) / 2)
-        if m := next((m + 1 for m in _indefinite(covars)), None):
+        if bad := _indefinite(covars):
             raise ValueError(
-                f"covars[{m - 1}] is not positive definite. Add a little to its diagonal, or use "
+                f"covars[{bad[0]}] is not positive definite. Add a little to its diagonal, or use "
                 "cvtype='diag'."
             )
         return covars
@@ -187,7 +187,7 @@ class Full(Covariance):
         return self.factors_from(inverse, covars)
 
     def factors_from(self, inverse: Doubles, covars: Doubles) -> Factors:
-        """Given the inverses of their lower Cholesky factors."""
+        """`factors`, given the inverses of the covariances' lower Cholesky factors."""
         precisions = np.einsum("mjd,mjd->md", inverse, inverse)
         scale = inverse * 0.5**0.5
         return Factors(scale, _diagonals(scale), precisions, precisions * _diagonals(covars))

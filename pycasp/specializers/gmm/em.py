@@ -1,4 +1,10 @@
-"""The EM loop. It knows nothing of where the rows are, or of what visits them."""
+"""EM, and the passes over the rows that train and evaluate a mixture.
+
+`run_em` is the loop, and alone decides when a fit stops. It knows nothing of where the rows are. A
+`TrainingSet` takes its steps: `Passes` with a kernel for the E-step and NumPy for the M-step, and
+`_CompiledSteps` with kernels for both. On a CPU the kernel `gmm_steps` can also take several steps
+in one launch, whose results `run_em` then goes through as if they had come one at a time.
+"""
 
 import contextlib
 import functools
@@ -18,29 +24,30 @@ from pycasp.backends.device import DeviceArray
 from pycasp.composition.memory import is_finite, share_constant
 from pycasp.errors import CompilerError
 from pycasp.specializers.arguments import Doubles, check_tolerance, whole_number
-from pycasp.specializers.feed import Advance, Feed, Job, unwatched
-from pycasp.specializers.gmm.covariance import TYPES
+from pycasp.specializers.feed import Feed, Job, Progress, no_progress
 from pycasp.specializers.gmm.mixtures import (
     BIAS,
+    MIN_COUNT,
     ORIGIN,
-    STARVED,
     Mixtures,
     Terms,
-    second_try,
+    refined_terms,
     terms_of,
 )
-from pycasp.specializers.gmm.records import Parameters, Statistics, as_rows, from_rows
-from pycasp.specializers.gmm.spec import MIN_TRIAL_ROWS, GMMSpec, Shape
+from pycasp.specializers.gmm.records import Statistics, as_rows, from_rows
+from pycasp.specializers.gmm.spec import GMMSpec, Shape
 from pycasp.specializers.rows import Matrix, Rows, max_bytes_copied
-
-# JOINED from em.py:
-# The EM loop. It knows nothing of where the rows are, or of what visits them.
 
 Active = NDArray[np.bool_] | None
 """The mixtures that are still being trained, or None for all. Results for others mean nothing."""
 
 Outcome = tuple[Doubles, Mixtures]
-"""Of a pass: the mixtures' (K,) mean log-likelihoods, and what one EM step makes of them."""
+"""The result of a pass: the (K,) mean log-likelihoods, and the mixtures after the M-step."""
+
+# Overflow is reported once, from the results, and a weight of 0 has a logarithm that works.
+_QUIETLY: dict[str, Any] = {"all": "ignore"}
+
+_MAX_STEPS_AT_ONCE, _MAX_ESTIMATES_SIZE = 16, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,8 @@ class TrainingSet(ABC):
     """Some rows for each of K mixtures."""
 
     @abstractmethod
-    def improve(self, mixtures: Mixtures, active: Active) -> Outcome: ...
+    def improve(self, mixtures: Mixtures, active: Active) -> Outcome:
+        """Take one EM step."""
 
     def assess(self, mixtures: Mixtures, active: Active) -> Doubles:
         """The likelihoods alone, which may be quicker."""
@@ -73,7 +81,7 @@ class TrainingSet(ABC):
     def run_ahead(
         self, mixtures: Mixtures, active: Active, rule: StoppingRule, n_done: int
     ) -> list[Outcome]:
-        """Those of some passes after `n_done` steps, if that is quicker than one by one."""
+        """The outcomes of the next few steps after `n_done`, if they are quicker together."""
         return []
 
 
@@ -81,11 +89,11 @@ def run_em(
     mixtures: Mixtures,
     training_set: TrainingSet,
     rule: StoppingRule,
-    wants_more: Callable[[int, Mixtures, Doubles], bool] | None = None,
+    goes_on: Callable[[int, Mixtures, Doubles], bool] | None = None,
 ) -> tuple[Mixtures, Doubles]:
     """Improve each mixture until it settles. Returns them, and their own mean log-likelihoods.
 
-    `wants_more` is given the number and the results of each step.
+    `goes_on` is given the number and the results of each step, and returns False to stop.
     """
     ahead: deque[Outcome] = deque()
 
@@ -106,7 +114,7 @@ def run_em(
         likelihoods, proposal = visit(mixtures, active, step)
         if active is not None:
             likelihoods = np.where(active, likelihoods, before)
-        if wants_more and not wants_more(step, mixtures, likelihoods):
+        if goes_on and not goes_on(step, mixtures, likelihoods):
             break
         if step >= rule.min_em_iters:
             moving = np.abs(likelihoods - before) >= rule.tolerance
@@ -117,11 +125,218 @@ def run_em(
     return mixtures, likelihoods
 
 
-# JOINED from passes.py:
-# Passes over the data: scores, posteriors and the E-step.
+# Passes over the rows
 
-# Overflow is reported once, from the results, and a weight of 0 has a logarithm that works.
-_QUIETLY: dict[str, Any] = {"all": "ignore"}
+
+def training_passes(
+    backend: Backend,
+    spec: GMMSpec,
+    rows: Rows,
+    sizes: Sequence[int],
+    counts: Sequence[int],
+    advance: Progress = no_progress,
+) -> "Passes":
+    """The quickest passes for EM that this back end and spec allow."""
+    given = backend, spec, rows, sizes, counts, advance
+    host, own = backend, spec
+    # NumPy would take as long to factor full covariances as a GPU takes for a pass.
+    if spec.covariance == "full" and not backend.target.shares_host_memory:
+        with contextlib.suppress(CompilerError):  # OpenCL does without a compiler.
+            host = backends.select("GMM", "openmp")
+            shape = Shape.of(spec.covariance, spec.itemsize, rows.source.n_features, 1)
+            own = shape.spec("fused", host.target)
+    return _CompiledSteps(host, own, *given) if own.takes_steps(host.target) else Passes(*given)
+
+
+class Passes(TrainingSet):
+    """Sums over rows, of which mixtures of the given sizes each take so many, in turn.
+
+    Everything is in units of the mean sample weight.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        spec: GMMSpec,
+        rows: Rows,
+        sizes: Sequence[int],
+        counts: Sequence[int],
+        advance: Progress = no_progress,
+    ) -> None:
+        self.backend, self._spec, self._rows, self._advance = backend, spec, rows, advance
+        D, self._counts = rows.source.n_features, np.array(counts, np.float64)
+        jobs = [spec.job(M, D, n_rows) for M, n_rows in zip(sizes, counts, strict=True)]
+        self._feed = Feed(backend, rows, jobs)
+        self._jobs = backend.upload(self._feed.jobs)
+
+    def improve(self, mixtures: Mixtures, active: Active) -> Outcome:
+        totals, _, estimate = self.step(mixtures, active)
+        return totals / self._counts, estimate
+
+    def assess(self, mixtures: Mixtures, active: Active) -> Doubles:
+        terms = self._terms(mixtures)
+        return self._accumulate(terms, (0, 0), active, self._advance)[0] / self._counts
+
+    def step(
+        self, mixtures: Mixtures, active: Active = None
+    ) -> tuple[Doubles, Statistics, Mixtures]:
+        """The total log-likelihoods, the statistics and the new mixtures, with every digit."""
+        terms = self._terms(mixtures)
+        totals, stats = self._expect(mixtures, terms, active, self._advance)
+        return totals, *self._maximise(mixtures, terms, stats, active)
+
+    def first_moments(self, mixtures: Mixtures) -> Statistics:
+        """The E-step alone. Its second moments may have lost digits."""
+        terms = self._terms(mixtures)
+        return self._expect(mixtures, terms, None, self._advance)[1]
+
+    def adapted(
+        self, prior: Mixtures, relevance: float, n_steps: int, which: Sequence[str]
+    ) -> Mixtures:
+        mixtures = prior
+        for _ in range(n_steps):
+            stats = self.step(mixtures)[1] if "covars" in which else self.first_moments(mixtures)
+            mixtures = prior.adapted(stats, float(relevance), which)
+        return mixtures
+
+    def adapted_means(
+        self, mixtures: Mixtures, prior: Mixtures, relevance: float
+    ) -> Doubles | DeviceArray:
+        """`prior.adapted` with the first moments of `mixtures`, as one row."""
+        backend, (M, D) = self.backend, prior.params.means.shape
+        terms = self._terms(mixtures)
+        sums, totals = self._launch(terms, (M, prior.form.n_cells(D)), None, self._advance)
+        self._rows.check_result(np.isfinite(backend.download(totals)).all())
+        table, before = (share_constant(backend, a) for a in (terms.table, prior.params.means))
+        means = backend.empty((1, M * D), np.float64)
+        backend.launch(self._spec, "gmm_adapt", table, sums, before, relevance, MIN_COUNT, means)
+        return backend.result(means)
+
+    def _terms(self, mixtures: Mixtures) -> Terms:
+        with np.errstate(**_QUIETLY):
+            return terms_of(mixtures, self._rows.source.dtype)
+
+    def _maximise(
+        self, mixtures: Mixtures, terms: Terms, stats: Statistics, active: Active
+    ) -> tuple[Statistics, Mixtures]:
+        with np.errstate(**_QUIETLY):
+            estimate = mixtures.maximised(stats)
+            if refined := refined_terms(mixtures, terms, stats.counts, estimate):
+                again = self._expect(mixtures, refined, active, no_progress)[1]
+                stats = replace(again, log_likelihood=stats.log_likelihood)
+                estimate = mixtures.maximised(stats)
+        return stats, estimate
+
+    def _expect(
+        self, mixtures: Mixtures, terms: Terms, active: Active, advance: Progress
+    ) -> tuple[Doubles, Statistics]:
+        form, (M, D) = mixtures.form, terms.origin.shape
+        totals, sums = self._accumulate(terms, (M, form.n_cells(D)), active, advance)
+        total = sum(totals.tolist())
+        return totals, Statistics._of_sums(self._rows.count, total, sums, terms.origin, form)
+
+    def _accumulate(
+        self, terms: Terms, shape: tuple[int, int], active: Active, advance: Progress
+    ) -> tuple[Doubles, Doubles]:
+        sums, totals = map(self.backend.download, self._launch(terms, shape, active, advance))
+        self._rows.check_result(np.isfinite(sum(totals.tolist(), sums.sum())))
+        return totals, sums
+
+    def _launch(
+        self, terms: Terms, shape: tuple[int, int], active: Active, advance: Progress
+    ) -> tuple[Buffer, Buffer]:
+        backend, jobs = self.backend, self._jobs_of(active)
+        table = share_constant(backend, terms.table)
+        results = backend.zeros(shape), backend.zeros(self._counts.shape)
+        for place, rows, weights in self._feed:
+            backend.launch(self._spec, "gmm_accumulate", *rows, jobs, table, weights, *results)
+            advance(place.stop - place.start)
+        return results
+
+    def _jobs_of(self, active: Active) -> Buffer:
+        return self._jobs if active is None else self.backend.upload(self._table_of(active))
+
+    def _table_of(self, active: Active) -> NDArray[np.int64]:
+        jobs = self._feed.jobs.copy()
+        if active is not None:
+            jobs[~active, 2] = jobs[~active, 1]  # They stop where they start.
+        return jobs
+
+
+class _CompiledSteps(Passes):
+    """Passes whose M-step is a kernel too: that of `host_spec` on `host`, which is never a GPU.
+
+    The kernels mark a mixture that needs a safeguard with NaN, and it falls back to `Passes`. That
+    depends on the mixture alone, so its result is the same whatever it is stacked with, and however
+    its rows are cut into launches.
+    """
+
+    def __init__(self, host: Backend, host_spec: GMMSpec, *others: Any) -> None:
+        super().__init__(*others)
+        self._host, self._host_spec = host, host_spec
+        self._use_multistep_kernel = host is self.backend
+
+    def improve(self, mixtures: Mixtures, active: Active) -> Outcome:
+        backend, terms, params = self._host, self._terms(mixtures), as_rows(mixtures.params)
+        shape = len(params), mixtures.form.n_cells(terms.origin.shape[1])
+        totals, sums = self._accumulate(terms, shape, active, self._advance)
+        given = self._table_of(active), params, mixtures.floors, terms.table, sums
+        out = backend.empty(params.shape, np.float64)
+        backend.launch(self._host_spec, "gmm_maximise", *map(backend.upload, given), out)
+        estimate = _from_rows(mixtures, backend.download(out))
+        if (needs_fallback := np.isnan(estimate.params.weights[mixtures.edges[:-1]])).any():
+            stats = Statistics._of_sums(0, 0, sums, terms.origin, mixtures.form)
+            fallback = self._maximise(mixtures, terms, stats, active)[1]
+            estimate = estimate.replaced(fallback, needs_fallback)
+        return totals / self._counts, estimate
+
+    def run_ahead(
+        self, mixtures: Mixtures, active: Active, rule: StoppingRule, n_done: int
+    ) -> list[Outcome]:
+        backend, n_left = self.backend, rule.max_em_iters - n_done
+        if not self._use_multistep_kernel or (launch := self._feed.whole()) is None:
+            return []
+        params = as_rows(mixtures.params)
+        at_once = min(self._steps_in_a_launch, _MAX_ESTIMATES_SIZE // params.size + 1)
+        model = map(backend.upload, (params, mixtures.floors))
+        stop = max(rule.min_em_iters - n_done, 1), float(rule.tolerance)
+        results = (
+            backend.empty((min(n_left, at_once), params.size), np.float64),
+            backend.empty((min(n_left + 1, at_once), len(mixtures.sizes)), np.float64),
+        )
+        given = self._jobs_of(active), launch.weights, *model
+        backend.launch(self._spec, "gmm_steps", *launch.rows, *given, *stop, *results)
+        estimates, likelihoods = map(backend.download, results)
+        made = likelihoods[~np.isnan(likelihoods[:, 0])]
+        # A mixture that needs the fallback after its first step usually goes on needing it.
+        self._use_multistep_kernel = len(made) > 0 or n_done == 0
+        self._advance(len(made) * self._rows.count)
+        proposals = (_from_rows(mixtures, rows.reshape(params.shape)) for rows in estimates)
+        return [(each, next(proposals, mixtures)) for each in made]
+
+    @cached_property
+    def _steps_in_a_launch(self) -> int:
+        return min(self.backend.work_per_launch // self._feed.work + 1, _MAX_STEPS_AT_ONCE)
+
+    def _terms(self, mixtures: Mixtures) -> Terms:
+        backend, params, D = self._host, as_rows(mixtures.params), self._rows.source.n_features
+        out = backend.zeros(
+            (len(params), ORIGIN + D + params.shape[1] - 1), self._rows.source.dtype
+        )
+        given = map(backend.upload, (self._feed.jobs, params))
+        backend.launch(self._host_spec, "gmm_terms", *given, out)
+        table, far = backend.download(out), None
+        origin = table[:, ORIGIN : ORIGIN + D]
+        if (needs_fallback := np.isnan(table[mixtures.edges[:-1], BIAS])).any():
+            fallback, own = super()._terms(mixtures), needs_fallback.repeat(mixtures.sizes)
+            table[own] = fallback.table[own]
+            far = None if fallback.far is None else fallback.far & own
+        return Terms(table, origin.astype(np.float64), far)
+
+
+def _from_rows(mixtures: Mixtures, rows: Doubles) -> Mixtures:
+    params = from_rows(rows, mixtures.params.covars.shape)
+    return Mixtures(params, mixtures.floors, mixtures.sizes)
 
 
 class Evaluation:
@@ -140,9 +355,8 @@ class Evaluation:
         (M,) = self._mixtures.sizes
         feed, model = self._prepare(M * self._rows.source.dtype.itemsize)
         table = feed.table(self._spec, "gmm_posteriors", model, M)
-        some = (
-            table[:, 0] if isinstance(table, np.ndarray) else table
-        )  # Overflow spoils a whole row.
+        # Overflow spoils a whole row, so one column shows it.
+        some = table[:, 0] if isinstance(table, np.ndarray) else table
         self._rows.check_result(is_finite(self._backend, some))
         return table
 
@@ -170,130 +384,14 @@ class Evaluation:
         return feed, (backend.upload(jobs), share_constant(backend, terms.table))
 
 
-class Passes(TrainingSet):
-    """Sums over rows, of which mixtures of the given sizes each take so many, in turn.
-
-    Everything is in units of the mean sample weight.
-    """
-
-    def __init__(
-        self,
-        backend: Backend,
-        spec: GMMSpec,
-        rows: Rows,
-        sizes: Sequence[int],
-        counts: Sequence[int],
-        advance: Advance = unwatched,
-    ) -> None:
-        self.backend, self._spec, self._rows, self._advance = backend, spec, rows, advance
-        D, self._counts = rows.source.n_features, np.array(counts, np.float64)
-        jobs = [spec.job(M, D, n_rows) for M, n_rows in zip(sizes, counts, strict=True)]
-        self._feed = Feed(backend, rows, jobs)
-        self._jobs = backend.upload(self._feed.jobs)
-
-    def improve(self, mixtures: Mixtures, active: Active) -> Outcome:
-        totals, _, estimate = self.step(mixtures, active)
-        return totals / self._counts, estimate
-
-    def assess(self, mixtures: Mixtures, active: Active) -> Doubles:
-        terms = self._terms(mixtures)
-        return self._accumulate(terms, (0, 0), active, self._advance)[0] / self._counts
-
-    def step(
-        self, mixtures: Mixtures, active: Active = None
-    ) -> tuple[Doubles, Statistics, Mixtures]:
-        """The total log-likelihoods, the E-step, and the M-step that shows if it lost digits."""
-        terms = self._terms(mixtures)
-        totals, stats = self._expect(mixtures, terms, active, self._advance)
-        return totals, *self._maximise(mixtures, terms, stats, active)
-
-    def first_moments(self, mixtures: Mixtures) -> Statistics:
-        """The E-step alone, for those who do not need every digit of the second moments."""
-        terms = self._terms(mixtures)
-        return self._expect(mixtures, terms, None, self._advance)[1]
-
-    def adapted(
-        self, prior: Mixtures, relevance: float, n_steps: int, which: Sequence[str]
-    ) -> Mixtures:
-        mixtures = prior
-        for _ in range(n_steps):
-            stats = self.step(mixtures)[1] if "covars" in which else self.first_moments(mixtures)
-            mixtures = prior.adapted(stats, float(relevance), which)
-        return mixtures
-
-    def adapted_means(
-        self, mixtures: Mixtures, prior: Mixtures, relevance: float
-    ) -> Doubles | DeviceArray:
-        """`prior.adapted` with the first moments of `mixtures`, as one row."""
-        backend, (M, D) = self.backend, prior.params.means.shape
-        terms = self._terms(mixtures)
-        sums, totals = self._launch(terms, (M, prior.form.n_cells(D)), None, self._advance)
-        self._rows.check_result(np.isfinite(backend.download(totals)).all())
-        table, before = (share_constant(backend, a) for a in (terms.table, prior.params.means))
-        means = backend.empty((1, M * D), np.float64)
-        backend.launch(self._spec, "gmm_adapt", table, sums, before, relevance, STARVED, means)
-        return backend.result(means)
-
-    def _terms(self, mixtures: Mixtures) -> Terms:
-        with np.errstate(**_QUIETLY):
-            return terms_of(mixtures, self._rows.source.dtype)
-
-    def _maximise(
-        self, mixtures: Mixtures, terms: Terms, stats: Statistics, active: Active
-    ) -> tuple[Statistics, Mixtures]:
-        with np.errstate(**_QUIETLY):
-            estimate = mixtures.maximised(stats)
-            if careful := second_try(mixtures, terms, stats.counts, estimate):
-                again = self._expect(mixtures, careful, active, unwatched)[1]
-                stats = replace(again, log_likelihood=stats.log_likelihood)
-                estimate = mixtures.maximised(stats)
-        return stats, estimate
-
-    def _expect(
-        self, mixtures: Mixtures, terms: Terms, active: Active, advance: Advance
-    ) -> tuple[Doubles, Statistics]:
-        form, (M, D) = mixtures.form, terms.origin.shape
-        totals, sums = self._accumulate(terms, (M, form.n_cells(D)), active, advance)
-        total = sum(totals.tolist())
-        return totals, Statistics._of_sums(self._rows.count, total, sums, terms.origin, form)
-
-    def _accumulate(
-        self, terms: Terms, shape: tuple[int, int], active: Active, advance: Advance
-    ) -> tuple[Doubles, Doubles]:
-        sums, totals = map(self.backend.download, self._launch(terms, shape, active, advance))
-        self._rows.check_result(np.isfinite(sum(totals.tolist(), sums.sum())))
-        return totals, sums
-
-    def _launch(
-        self, terms: Terms, shape: tuple[int, int], active: Active, advance: Advance
-    ) -> tuple[Buffer, Buffer]:
-        backend, jobs = self.backend, self._jobs_of(active)
-        table = share_constant(backend, terms.table)
-        results = backend.zeros(shape), backend.zeros(self._counts.shape)
-        for place, rows, weights in self._feed:
-            backend.launch(self._spec, "gmm_accumulate", *rows, jobs, table, weights, *results)
-            advance(place.stop - place.start)
-        return results
-
-    def _jobs_of(self, active: Active) -> Buffer:
-        return self._jobs if active is None else self.backend.upload(self._table_of(active))
-
-    def _table_of(self, active: Active) -> NDArray[np.int64]:
-        jobs = self._feed.jobs.copy()
-        if active is not None:
-            jobs[~active, 2] = jobs[~active, 1]  # They stop where they start.
-        return jobs
-
-
-# JOINED from choice.py:
-# Which kernels a GMM runs on: the rule, the candidates that tuning times, and its trial.
+# The kernels for a mixture
 
 
 def choose(
     backend: Backend, mixtures: Mixtures, rows: Rows, variant: str | None, *, may_tune: bool
 ) -> GMMSpec:
     """The kernels for one mixture on these rows."""
-    shape = shape_of(mixtures, rows)
+    shape = _shape_of(mixtures, rows)
     if variant is not None:
         return shape.spec(variant, backend.target)
     if may_tune and rows.count:
@@ -304,120 +402,13 @@ def choose(
 def trial(backend: Backend, mixtures: Mixtures, rows: Rows, spec: GMMSpec) -> Callable[[], object]:
     """An E-step on a sample of the rows, repeated if they are few. It is the same for any spec."""
     D = rows.source.n_features
-    n_rows = shape_of(mixtures, rows).trial_rows(backend, spec.work(mixtures.sizes[0], D))
+    n_rows = _shape_of(mixtures, rows).trial_rows(backend, spec.work(mixtures.sizes[0], D))
     x, _ = rows.sample(backend, n_rows, np.random.default_rng(0))
     sample = Rows.check(np.resize(x, (n_rows, D)), D)
     passes = Passes(backend, spec, sample, mixtures.sizes, [n_rows])
     return lambda: passes.first_moments(mixtures)
 
 
-def made_up(shape: Shape) -> tuple[Mixtures, Rows]:
-    """Overlapping clusters and their rows, for tuning a shape before there is any real data."""
-    rng, M, D = np.random.default_rng(0), shape.max_components, shape.n_features
-    covar = TYPES[shape.covariance].uncorrelated(np.ones(D))
-    params = Parameters(np.full(M, 1 / M), rng.normal(0, 4 / D**0.5, (M, D)), np.array([covar] * M))
-    mixtures = Mixtures.of(params, 1e-6)
-    x = mixtures.draw(MIN_TRIAL_ROWS * 8, rng).astype(f"f{shape.itemsize}")
-    return mixtures, Rows.check(x, D)
-
-
-def shape_of(mixtures: Mixtures, rows: Rows) -> Shape:
+def _shape_of(mixtures: Mixtures, rows: Rows) -> Shape:
     source = rows.source
     return Shape.of(mixtures.form.name, source.dtype.itemsize, source.n_features, *mixtures.sizes)
-
-
-# JOINED from steps.py:
-# EM whose ordinary M-steps are a kernel's too, so that one launch can take many steps.
-#
-# A mixture that needs care gets it from `Passes`. Which do depends on the mixture alone, so its
-# result is the same whatever it is stacked with, and however its rows are cut into launches.
-
-_MAX_STEPS_AT_ONCE, _MAX_ESTIMATES_SIZE = 16, 1 << 20
-
-
-def passes_for_em(
-    backend: Backend,
-    spec: GMMSpec,
-    rows: Rows,
-    sizes: Sequence[int],
-    counts: Sequence[int],
-    advance: Advance = unwatched,
-) -> Passes:
-    """Beside a GPU, NumPy would take as long to factor full covariances as a pass takes."""
-    given = backend, spec, rows, sizes, counts, advance
-    host, own = backend, spec
-    if spec.covariance == "full" and not backend.target.shares_host_memory:
-        with contextlib.suppress(CompilerError):  # OpenCL does without a compiler.
-            host = backends.select("GMM", "openmp")
-            shape = Shape.of(spec.covariance, spec.itemsize, rows.source.n_features, 1)
-            own = shape.spec("fused", host.target)
-    return CompiledSteps(host, own, *given) if own.takes_steps(host.target) else Passes(*given)
-
-
-class CompiledSteps(Passes):
-    """The M-steps are those of `host_spec` on `host`. A GPU takes only the E-steps."""
-
-    def __init__(self, host: Backend, host_spec: GMMSpec, *others: Any) -> None:
-        super().__init__(*others)
-        self._host, self._host_spec = host, host_spec
-        self._is_hopeful = host is self.backend
-
-    def improve(self, mixtures: Mixtures, active: Active) -> Outcome:
-        backend, terms, params = self._host, self._terms(mixtures), as_rows(mixtures.params)
-        shape = len(params), mixtures.form.n_cells(terms.origin.shape[1])
-        totals, sums = self._accumulate(terms, shape, active, self._advance)
-        given = self._table_of(active), params, mixtures.floors, terms.table, sums
-        out = backend.empty(params.shape, np.float64)
-        backend.launch(self._host_spec, "gmm_maximise", *map(backend.upload, given), out)
-        estimate = _like(mixtures, backend.download(out))
-        if (needs_care := np.isnan(estimate.params.weights[mixtures.edges[:-1]])).any():
-            stats = Statistics._of_sums(0, 0, sums, terms.origin, mixtures.form)
-            careful = self._maximise(mixtures, terms, stats, active)[1]
-            estimate = estimate.replaced(careful, needs_care)
-        return totals / self._counts, estimate
-
-    def run_ahead(
-        self, mixtures: Mixtures, active: Active, rule: StoppingRule, n_done: int
-    ) -> list[Outcome]:
-        backend, n_left = self.backend, rule.max_em_iters - n_done
-        if not self._is_hopeful or (launch := self._feed.whole()) is None:
-            return []
-        params = as_rows(mixtures.params)
-        at_once = min(self._steps_in_a_launch, _MAX_ESTIMATES_SIZE // params.size + 1)
-        model = map(backend.upload, (params, mixtures.floors))
-        stop = max(rule.min_em_iters - n_done, 1), float(rule.tolerance)
-        results = (
-            backend.empty((min(n_left, at_once), params.size), np.float64),
-            backend.empty((min(n_left + 1, at_once), len(mixtures.sizes)), np.float64),
-        )
-        given = self._jobs_of(active), launch.weights, *model
-        backend.launch(self._spec, "gmm_steps", *launch.rows, *given, *stop, *results)
-        estimates, likelihoods = map(backend.download, results)
-        made = likelihoods[~np.isnan(likelihoods[:, 0])]
-        self._is_hopeful = len(made) > 0 or n_done == 0  # The need for care seldom passes.
-        self._advance(len(made) * self._rows.count)
-        proposals = (_like(mixtures, rows.reshape(params.shape)) for rows in estimates)
-        return [(each, next(proposals, mixtures)) for each in made]
-
-    @cached_property
-    def _steps_in_a_launch(self) -> int:
-        return min(self.backend.work_per_launch // self._feed.work + 1, _MAX_STEPS_AT_ONCE)
-
-    def _terms(self, mixtures: Mixtures) -> Terms:
-        backend, params, D = self._host, as_rows(mixtures.params), self._rows.source.n_features
-        out = backend.zeros(
-            (len(params), ORIGIN + D + params.shape[1] - 1), self._rows.source.dtype
-        )
-        given = map(backend.upload, (self._feed.jobs, params))
-        backend.launch(self._host_spec, "gmm_terms", *given, out)
-        table, far = backend.download(out), None
-        origin = table[:, ORIGIN : ORIGIN + D]
-        if (needs_care := np.isnan(table[mixtures.edges[:-1], BIAS])).any():
-            careful, own = super()._terms(mixtures), needs_care.repeat(mixtures.sizes)
-            table[own], far = careful.table[own], None if careful.far is None else careful.far & own
-        return Terms(table, origin.astype(np.float64), far)
-
-
-def _like(mixtures: Mixtures, rows: Doubles) -> Mixtures:
-    params = from_rows(rows, mixtures.params.covars.shape)
-    return Mixtures(params, mixtures.floors, mixtures.sizes)

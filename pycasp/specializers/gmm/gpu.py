@@ -15,7 +15,7 @@ from pycasp.specializers.shapes import (
     Batch,
     Cut,
     RegisterBlock,
-    Walk,
+    View,
     batches,
     fixed_features,
     fold,
@@ -25,7 +25,7 @@ from pycasp.specializers.shapes import (
     warp_rows,
 )
 
-_ROOMY_SHARED_BYTES, _NARROW_FEATURES = 160 << 10, 40
+_LARGE_SHARED_BYTES, _NARROW_FEATURES = 160 << 10, 40
 _MAX_STAGE = 32
 _DEPTH_BYTES, _MAX_SPAN = 32, 9  # A thread's sums then take 72 of its 128 registers.
 _WORK_BYTES, _WORK_SHARE = 1 << 30, 32  # What a part holds, but at most 1 in so many of the card's.
@@ -72,7 +72,7 @@ class Rules:
         """The components of a warp. With more, a wide tile is loaded less often."""
         if self.covariance == "full":
             return 1
-        has_room = self.itemsize == 4 and self.gpu.shared_bytes >= _ROOMY_SHARED_BYTES
+        has_room = self.itemsize == 4 and self.gpu.shared_bytes >= _LARGE_SHARED_BYTES
         return 8 if has_room and self.n_features > _NARROW_FEATURES else 4
 
 
@@ -86,7 +86,7 @@ class Panels(NamedTuple):
 
     @classmethod
     def of(cls, gpu: GPU, itemsize: int, n_cells: int) -> "Panels":
-        """As few as the registers and the shared memory allow, and no wider than they need be."""
+        """The fewest panels that fit the registers and shared memory, at their narrowest."""
         besides = gpu.warps * (_MAX_STAGE * (_DEPTH_BYTES + 4) + _DEPTH_BYTES)
         fit = (shared_budget(gpu) - besides) // (_MAX_STAGE * gpu.warp * itemsize)
         n_panels = parts_of(n_cells, gpu.warp * min(fit, _MAX_SPAN))
@@ -99,11 +99,11 @@ class Panels(NamedTuple):
 
     @property
     def resident_blocks(self) -> int:
-        """How many have room for their registers on one multiprocessor."""
+        """How many blocks have room for their registers on one multiprocessor."""
         return 3 if self.span <= 4 and self.itemsize == 4 else 2
 
     def blocks(self, n_cells: int, n_components: int) -> int:
-        """For one slice of the rows."""
+        """How many blocks sum one slice of the rows."""
         return self._n_panels(n_cells) * parts_of(n_components, self.gpu.warps * self.depth)
 
     def cut(self, n_cells: int, n_components: int, tile: int, capacity: int) -> Cut:
@@ -121,8 +121,8 @@ class Panels(NamedTuple):
         return parts_of(n_cells, self.gpu.warp * self.span)
 
 
-Pass = tuple[Walk, Array, Array | None]
-"""With the terms and any weights."""
+Pass = tuple[View, Array, Array | None]
+"""The rows of a launch, the terms, and any weights."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Launchers:
     tile: int
     row_parts: int
     cells_of: Callable[[int], int]
-    """Of so many features."""
+    """The cells of one component, given the feature count."""
     built_cells: int
     """The count that the library's panels were made for."""
 
@@ -140,29 +140,29 @@ class Launchers:
         self, call: Call, x: Array, intervals: Array, offset: int, jobs: Array, terms: Array,
         scores: Array,
     ) -> None:  # fmt: skip
-        self._evaluate(call, Walk.of(call, x, intervals), offset, jobs, terms, scores=scores)
+        self._evaluate(call, View.of(call, x, intervals), offset, jobs, terms, scores=scores)
 
     def gmm_predict(
         self, call: Call, x: Array, intervals: Array, offset: int, jobs: Array, terms: Array,
         labels: Array,
     ) -> None:  # fmt: skip
-        self._evaluate(call, Walk.of(call, x, intervals), offset, jobs, terms, labels=labels)
+        self._evaluate(call, View.of(call, x, intervals), offset, jobs, terms, labels=labels)
 
     def gmm_posteriors(
         self, call: Call, x: Array, intervals: Array, offset: int, jobs: Array, terms: Array,
         posteriors: Array,
     ) -> None:  # fmt: skip
-        self._evaluate(call, Walk.of(call, x, intervals), offset, jobs, terms, table=posteriors)
+        self._evaluate(call, View.of(call, x, intervals), offset, jobs, terms, table=posteriors)
 
     def gmm_accumulate(
         self, call: Call, x: Array, intervals: Array, offset: int, jobs: Array, terms: Array,
         weights: Array, sums: Array, totals: Array,
     ) -> None:  # fmt: skip
         """Without rows of `sums`, it finds only the totals."""
-        walk, has_slots = Walk.of(call, x, intervals), self.variant in ("fused", "V4")
+        view, has_slots = View.of(call, x, intervals), self.variant in ("fused", "V4")
         n_cells = sums.shape[1] if len(sums) and has_slots else 0
-        cut_of = cache(partial(self._cut, call, walk.n_features))  # Many jobs share a size.
-        if not (planned := batches(walk, offset, jobs, self.tile, n_cells, cut_of)):
+        cut_of = cache(partial(self._cut, call, view.n_features))  # Many jobs share a size.
+        if not (planned := batches(view, offset, jobs, self.tile, n_cells, cut_of)):
             return
         tables = [call.table(batch.parts) for batch in planned]
         n_rows = max(batch.n_rows for batch in planned)
@@ -174,7 +174,7 @@ class Launchers:
         spare = call.take(max(sizes) if len(sums) else 0, x.dtype)
         costs = spare if self.variant == "fused" else None
 
-        given = walk, terms, weights
+        given = view, terms, weights
         for batch, parts in zip(planned, tables, strict=True):
             results = None, None, norms, tile_totals, costs
             call.run("score_rows", self._tiles(batch), given, parts, results)
@@ -190,17 +190,18 @@ class Launchers:
 
     def gmm_adapt(
         self, call: Call, terms: Array, sums: Array, prior: Array, relevance: float,
-        starved: float, means: Array,
+        min_count: float, means: Array,
     ) -> None:  # fmt: skip
         M, D = prior.shape
-        call.run_threads("adapt_means", M * D, terms, sums, prior, M, D, relevance, starved, means)
+        given = terms, sums, prior, M, D, relevance, min_count
+        call.run_threads("adapt_means", M * D, *given, means)
 
     def _evaluate(
-        self, call: Call, walk: Walk, offset: int, jobs: Array, terms: Array, *,
+        self, call: Call, view: View, offset: int, jobs: Array, terms: Array, *,
         scores: Array | None = None, labels: Array | None = None, table: Array | None = None,
     ) -> None:  # fmt: skip
-        planned = batches(walk, offset, jobs, self.tile, 0, lambda _: Cut())
-        tables, given = [call.table(batch.parts) for batch in planned], (walk, terms, None)
+        planned = batches(view, offset, jobs, self.tile, 0, lambda _: Cut())
+        tables, given = [call.table(batch.parts) for batch in planned], (view, terms, None)
         n_norms = 0 if table is None else max((batch.n_rows for batch in planned), default=0)
         norms = call.take(2 * n_norms, terms.dtype)
         for batch, parts in zip(planned, tables, strict=True):
@@ -215,11 +216,11 @@ class Launchers:
         self, call: Call, given: Pass, batch: Batch, norms: Array, spare: Array, n_cells: int,
         sums: Array,
     ) -> None:  # fmt: skip
-        walk = given[0]
+        view = given[0]
         for part in batch.parts:
-            size, M = part.n_rows * walk.n_features, part.n_components
+            size, M = part.n_rows * view.n_features, part.n_components
             rows, table = spare[:size], spare[size:]
-            call.run_threads("gather_rows", size, walk, part, rows)
+            call.run_threads("gather_rows", size, view, part, rows)
             tiles = parts_of(part.n_rows, self.tile)
             call.run("write_posteriors", tiles, given, part, norms, table, False)
             grid = {"V1": [n_cells * M], "V2": [n_cells]}.get(self.variant, [M, part.n_slices])

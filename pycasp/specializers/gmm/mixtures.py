@@ -1,4 +1,8 @@
-"""Several mixtures as one, so that a NumPy call or a launch serves them all. One is a stack too."""
+"""Mixtures on the host: the M-step, MAP adaptation, and the table of terms that kernels take.
+
+Several mixtures are stacked as one `Mixtures`, so that a NumPy call or a launch serves them all. A
+single mixture is a stack of one. Its terms are chosen so that float32 does not lose digits.
+"""
 
 import itertools
 import math
@@ -14,11 +18,8 @@ from pycasp.specializers.gmm.covariance import RELATIVE_FLOOR, Factors, type_of
 from pycasp.specializers.gmm.records import Parameters, Statistics
 from pycasp.specializers.rows import Matrix
 
-# JOINED from mixtures.py:
-# Several mixtures as one, so that a NumPy call or a launch serves them all. One is a stack too.
-
 # With less than this share of one row, a component has nothing to estimate from.
-STARVED = 1e-10
+MIN_COUNT = 1e-10
 
 
 class Mixtures:
@@ -30,8 +31,8 @@ class Mixtures:
         """(components, 1): the least variance that training leaves."""
         self.sizes = sizes
         self.edges = [0, *itertools.accumulate(sizes)]
-        self.terms: dict[np.dtype[Any], Any] = {}
-        """What has been made of them for the kernels, by precision."""
+        self.terms: dict[np.dtype[Any], Terms] = {}
+        """Their `Terms`, cached for each precision."""
 
     @classmethod
     def of(cls, params: Parameters, variance_floor: float) -> "Mixtures":
@@ -39,20 +40,20 @@ class Mixtures:
         return cls(params, np.full((size, 1), variance_floor), [size])
 
     @classmethod
-    def joined(cls, stacks: Sequence["Mixtures"]) -> "Mixtures":
+    def concatenate(cls, stacks: Sequence["Mixtures"]) -> "Mixtures":
         if len(stacks) == 1:
             return stacks[0]
         params = map(np.concatenate, zip(*(stack.params for stack in stacks), strict=True))
         floors = np.concatenate([stack.floors for stack in stacks])
         return cls(Parameters(*params), floors, [n for stack in stacks for n in stack.sizes])
 
-    def apart(self) -> list[Parameters]:
+    def split(self) -> list[Parameters]:
         return [
             Parameters(*(array[first:last] for array in self.params))
             for first, last in itertools.pairwise(self.edges)
         ]
 
-    def spread(self, values: NDArray[Any]) -> NDArray[Any]:
+    def per_component(self, values: NDArray[Any]) -> NDArray[Any]:
         """A value for each mixture, as something that broadcasts over the components."""
         return values if len(self.sizes) == 1 else values.repeat(self.sizes, axis=0)
 
@@ -66,17 +67,15 @@ class Mixtures:
 
     def maximised(self, stats: Statistics, mean_weight: float = 1.0) -> "Mixtures":
         """The M-step. A starved component keeps its mean and covariance, with next to no weight."""
-        counts = np.maximum(stats.counts, STARVED * mean_weight)
+        counts = np.maximum(stats.counts, MIN_COUNT * mean_weight)
         offsets = stats.first / counts[:, None]
         means = stats.origin + offsets
         covars = self.form.covariances(stats.second, counts[:, None], offsets)
         starved = stats.counts < counts
         if np.count_nonzero(starved):
-            means[starved], covars[starved] = (
-                self.params.means[starved],
-                self.params.covars[starved],
-            )
-        weights = counts / self.spread(np.add.reduceat(counts, self.edges[:-1]))
+            means[starved] = self.params.means[starved]
+            covars[starved] = self.params.covars[starved]
+        weights = counts / self.per_component(np.add.reduceat(counts, self.edges[:-1]))
         covars = self.form.floored(covars, self.floors)
         return Mixtures(Parameters(weights, means, covars), self.floors, self.sizes)
 
@@ -87,11 +86,11 @@ class Mixtures:
         about the new means, where the paper's difference of squares would lose digits.
         """
         (weights, means, covars), form, counts = self.params, self.form, stats.counts[:, None]
-        totals = np.maximum(counts + relevance, STARVED)
+        totals = np.maximum(counts + relevance, MIN_COUNT)
         if "means" in which:
-            means = means + (stats.first + counts * (stats.origin - means)) / totals
+            means = map_means(means, stats.origin, stats.first, counts, relevance, MIN_COUNT)
         if "weights" in which:
-            shares = stats.counts / max(stats.counts.sum(), STARVED)
+            shares = stats.counts / max(stats.counts.sum(), MIN_COUNT)
             weights = weights + (shares - weights) * stats.counts / totals[:, 0]
             weights = weights / weights.sum()
         if "covars" in which:
@@ -104,7 +103,7 @@ class Mixtures:
             adapted.factors = self.factors
         return adapted
 
-    def draw(self, n_rows: int, rng: np.random.Generator) -> Doubles:
+    def sample(self, n_rows: int, rng: np.random.Generator) -> Doubles:
         """Rows from a single mixture, in no order."""
         weights, means, covars = self.params
         labels = rng.choice(len(weights), n_rows, p=weights / weights.sum())
@@ -122,14 +121,21 @@ class Mixtures:
         return Mixtures(params, self.floors, self.sizes)
 
 
+def map_means(
+    prior: Matrix, origin: Matrix, first: Matrix, counts: Matrix, relevance: float, min_count: float
+) -> Doubles:
+    """The MAP estimate of the means, from (M, 1) counts and the first moments about `origin`."""
+    pull = first + counts * (origin - prior)
+    return np.asarray(prior + pull / np.maximum(counts + relevance, min_count))
+
+
 def members(labels: NDArray[np.int64], n_components: int) -> list[NDArray[np.intp]]:
     """The numbers of the rows that have each label."""
     ends = np.bincount(labels, minlength=n_components).cumsum()
     return np.split(labels.argsort(kind="stable"), ends[:-1])
 
 
-# JOINED from terms.py:
-# Mixtures as the kernels take them, and the choices that keep float32 from losing digits.
+# The table of terms
 
 BIAS, CUTOFF, FAR, ORIGIN = range(4)
 """The columns of a table of terms. After the origin come the shift and the scale."""
@@ -143,14 +149,14 @@ _MAX_LOSS = {4: 30.0**2, 8: 1000.0**2}
 # 16 units in the last place, and less than the error of the posteriors themselves.
 _NEGLIGIBLE = {4: 2.0**-20, 8: 2.0**-49}
 
-# That holds while the count is about what the weight foretold. If it is this many times less, and
-# the weight foretold more than a handful of rows, those that were left out are needed after all.
+# That holds while the count is about what the weight predicted. If it is this many times less, and
+# the weight predicted more than `_FEW_ROWS`, the rows that were left out are needed after all.
 _MAX_SHORTFALL = 1000
 
-# No pass is repeated for a component that has less than a handful of rows, if that is also less
-# than this share of them, or less than half a row. Its variances are then good to 1e-4 of what
-# they were before, and the next step puts that right.
-_HANDFUL, _SMALL_SHARE = 16, 2.0**-12
+# No pass is repeated for a component that has under half a row, or one that has under so many rows
+# and under this share of all the rows. Its variances are then good to 1e-4 of what they were
+# before, and the next step puts that right.
+_FEW_ROWS, _SMALL_SHARE = 16, 2.0**-12
 
 
 class Terms(NamedTuple):
@@ -158,18 +164,7 @@ class Terms(NamedTuple):
     """A row for each component. `gmm.c.mako` gives the maths."""
     origin: Doubles
     far: NDArray[np.bool_] | None
-    """Unless no component is."""
-
-
-def limits(itemsize: int) -> dict[str, float]:
-    """What tells `steps.h.mako` an ordinary step from one that needs care."""
-    return {
-        "MAX_LOSS": _MAX_LOSS[itemsize],
-        "NEGLIGIBLE": _NEGLIGIBLE[itemsize],
-        "MAX_SHORTFALL": _MAX_SHORTFALL,
-        "STARVED": STARVED,
-        "RELATIVE_FLOOR": RELATIVE_FLOOR,
-    }
+    """Which components have an origin of their own, or None if none has."""
 
 
 def terms_of(mixtures: Mixtures, dtype: np.dtype[Any]) -> Terms:
@@ -181,44 +176,52 @@ def terms_of(mixtures: Mixtures, dtype: np.dtype[Any]) -> Terms:
             np.sort(means[first:last], axis=0)[(last - first) // 2]
             for first, last in itertools.pairwise(mixtures.edges)
         ]
-        centres = mixtures.spread(np.array(medians, dtype))
+        centres = mixtures.per_component(np.array(medians, dtype))
         far = _is_far(means - centres, mixtures, dtype.itemsize)
         origin = centres if far is None else np.where(far[:, None], means, centres)
         mixtures.terms[dtype] = _fold(mixtures, dtype, origin, far)
-    terms: Terms = mixtures.terms[dtype]
-    return terms
+    return mixtures.terms[dtype]
 
 
-def second_try(
+def refined_terms(
     mixtures: Mixtures, terms: Terms, counts: Doubles, estimate: Mixtures
 ) -> Terms | None:
-    """Terms for a more careful pass, if the first one's sums cannot all be trusted.
+    """Terms for a second pass, or None if all the sums of the first pass can be trusted.
 
     Origins and cutoffs come from the model, which may be a poor guide to a component's rows, as in
     a first step or a collapse. Such a component is summed again from every row, about its new mean.
     """
     dtype, offsets = terms.table.dtype, estimate.params.means - terms.origin
-    lost = _is_far(offsets, estimate, dtype.itemsize)
-    fell = mixtures.params.weights > _MAX_SHORTFALL * estimate.params.weights
-    if lost is None and not np.count_nonzero(fell):
+    imprecise = _is_far(offsets, estimate, dtype.itemsize)
+    shrank = mixtures.params.weights > _MAX_SHORTFALL * estimate.params.weights
+    if imprecise is None and not np.count_nonzero(shrank):
         return None
 
-    n_rows = mixtures.spread(np.add.reduceat(counts, mixtures.edges[:-1]))
-    doubtful = fell & (mixtures.params.weights * n_rows >= _HANDFUL)
-    if lost is not None:
+    n_rows = mixtures.per_component(np.add.reduceat(counts, mixtures.edges[:-1]))
+    redone = shrank & (mixtures.params.weights * n_rows >= _FEW_ROWS)
+    if imprecise is not None:
         if terms.far is not None:  # Those were summed in double.
             losses = offsets[terms.far] ** 2 * estimate.factors.precisions[terms.far]
-            lost[terms.far] = (losses > _MAX_LOSS[8]).any(axis=1)
-        doubtful |= lost & (counts >= (n_rows * _SMALL_SHARE).clip(0.5, _HANDFUL))
-    if not np.count_nonzero(doubtful):
+            imprecise[terms.far] = (losses > _MAX_LOSS[8]).any(axis=1)
+        redone |= imprecise & (counts >= (n_rows * _SMALL_SHARE).clip(0.5, _FEW_ROWS))
+    if not np.count_nonzero(redone):
         return None
 
-    origin = np.where(doubtful[:, None], estimate.params.means, terms.origin)
-    careful = _fold(
-        mixtures, dtype, origin, doubtful if terms.far is None else doubtful | terms.far
-    )
-    careful.table[doubtful, CUTOFF] = 0
-    return careful
+    origin = np.where(redone[:, None], estimate.params.means, terms.origin)
+    refined = _fold(mixtures, dtype, origin, redone if terms.far is None else redone | terms.far)
+    refined.table[redone, CUTOFF] = 0
+    return refined
+
+
+def limits(itemsize: int) -> dict[str, float]:
+    """The limits beyond which `steps.h.mako` leaves a step to NumPy."""
+    return {
+        "MAX_LOSS": _MAX_LOSS[itemsize],
+        "NEGLIGIBLE": _NEGLIGIBLE[itemsize],
+        "MAX_SHORTFALL": _MAX_SHORTFALL,
+        "MIN_COUNT": MIN_COUNT,
+        "RELATIVE_FLOOR": RELATIVE_FLOOR,
+    }
 
 
 def _is_far(offsets: Doubles, mixtures: Mixtures, itemsize: int) -> NDArray[np.bool_] | None:

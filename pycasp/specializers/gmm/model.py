@@ -1,4 +1,4 @@
-"""The public class."""
+"""The public GMM, its k-means start, and the calls that train or score many models at once."""
 
 import copy
 import math
@@ -25,7 +25,7 @@ from pycasp.specializers.arguments import (
     read_only,
     whole_number,
 )
-from pycasp.specializers.feed import fit_where_it_pays, progress_bar
+from pycasp.specializers.feed import fit_with_offload, progress_bar
 from pycasp.specializers.gmm import covariance
 from pycasp.specializers.gmm.covariance import Covariance
 from pycasp.specializers.gmm.em import (
@@ -34,8 +34,8 @@ from pycasp.specializers.gmm.em import (
     StoppingRule,
     TrainingSet,
     choose,
-    passes_for_em,
     run_em,
+    training_passes,
 )
 from pycasp.specializers.gmm.mixtures import Mixtures, members
 from pycasp.specializers.gmm.records import Parameters, Statistics
@@ -43,49 +43,7 @@ from pycasp.specializers.gmm.spec import VARIANTS, GMMSpec
 from pycasp.specializers.kmeans.model import Lloyd, Sample
 from pycasp.specializers.rows import Data, Matrix, Rows
 
-# JOINED from start.py:
-# Where EM starts when a model lacks parameters: k-means on a bounded, seeded sample.
-
 _LLOYD_STEPS = 5
-
-
-def start(
-    backend: Backend,
-    rows: Rows,
-    n_components: int,
-    form: Covariance,
-    variance_floor: float,
-    seed: int | None,
-    means: Doubles | None,
-) -> Parameters:
-    """The weights, means and covariances of k-means clusters, or of the rows nearest to `means`."""
-    sample = Sample(backend, rows, n_components, seed)
-    lloyd = Lloyd(backend, sample.rows, n_components)
-    if means is None:
-        means = sample.seeds("components")
-        for _ in range(_LLOYD_STEPS - 1):
-            means = lloyd.step(means).means
-    labels = lloyd.predict(means)
-
-    x, weights = sample.x, sample.weights.astype(np.float64)
-    spread = form.uncorrelated(x.var(axis=0, dtype=np.float64))
-    counts = np.bincount(labels, weights, n_components)
-    means, covars = means.copy(), np.empty((n_components, *spread.shape))
-    for m, own in enumerate(members(labels, n_components)):
-        covars[m] = spread
-        if len(own):
-            shares = weights[own] / counts[m]
-            means[m] = np.einsum("i,id->d", shares, x[own])
-            if len(own) > 1:
-                covars[m] = form.scatter(x[own] - means[m], shares)
-
-    counts[counts == 0] = weights.mean()
-    floors = np.full((n_components, 1), variance_floor)
-    return Parameters(counts / counts.sum(), means, form.floored(covars, floors))
-
-
-# JOINED from model.py:
-# The public class.
 
 _FORMAT_VERSION = 1
 _WEIGHT_SUM_TOLERANCE = 1e-3  # Room for weights that were printed to a few places.
@@ -282,7 +240,7 @@ class GMM(Model):
     def sample(self, n: int, *, seed: int | None = None) -> Doubles:
         """(n, D): rows drawn from the model, with this seed or else with its own."""
         rng = np.random.default_rng(self._seed if seed is None else whole_number("seed", seed, 0))
-        return self._mixtures().draw(whole_number("n", n, 0), rng)
+        return self._mixtures().sample(whole_number("n", n, 0), rng)
 
     @consumer
     def statistics(self, X: Data, *, sample_weight: ArrayLike | None = None) -> Statistics:
@@ -369,11 +327,11 @@ class GMM(Model):
             with progress_bar(progress, "EM", (rule.max_em_iters + 1) * rows.count) as advance:
                 mixtures = self._start(rows)
                 kernels = self._kernels(mixtures, rows, may_tune=True)
-                passes = passes_for_em(*kernels, rows, mixtures.sizes, [rows.count], advance)
+                passes = training_passes(*kernels, rows, mixtures.sizes, [rows.count], advance)
                 return self._fit(mixtures, passes, rule, callback, lambda: total_weight)
 
         work = 2 * self.n_components * covariance.TYPES[self.cvtype].n_cells(self.n_features)
-        return fit_where_it_pays(fit, rows, "GMM", self._backend, work, rule.max_em_iters)
+        return fit_with_offload(fit, rows, "GMM", self._backend, work, rule.max_em_iters)
 
     def _fit(
         self,
@@ -383,7 +341,7 @@ class GMM(Model):
         callback: Callable[[Step], object] | None,
         total_weight: Callable[[], float],
     ) -> float:
-        def wants_more(number: int, mixtures: Mixtures, likelihoods: Doubles) -> bool:
+        def goes_on(number: int, mixtures: Mixtures, likelihoods: Doubles) -> bool:
             try:
                 if callback is not None:
                     snapshot = copy.copy(self._take(mixtures))
@@ -394,7 +352,7 @@ class GMM(Model):
 
         before = self._values, self._stack
         try:
-            mixtures, likelihoods = run_em(mixtures, training_set, rule, wants_more)
+            mixtures, likelihoods = run_em(mixtures, training_set, rule, goes_on)
         finally:
             self._values, self._stack = before
         self._take(mixtures)
@@ -413,7 +371,9 @@ class GMM(Model):
             return self._mixtures()
         backend, form = self._select(rows), covariance.TYPES[self.cvtype]
         floor = self._variance_floor
-        params = start(backend, rows, self.n_components, form, floor, self._seed, self.means)
+        params = _kmeans_start(
+            backend, rows, self.n_components, form, floor, self._seed, self.means
+        )
         return Mixtures.of(params._replace(**self._values), floor)
 
     def _kernels(
@@ -485,20 +445,54 @@ def _named(params: object) -> dict[str, Any]:
     return dict(zip(Parameters._fields, params, strict=True))
 
 
-# JOINED from many.py:
-# Training and scoring many models in one call, which shares out the cost of calling.
+def _kmeans_start(
+    backend: Backend,
+    rows: Rows,
+    n_components: int,
+    form: Covariance,
+    variance_floor: float,
+    seed: int | None,
+    means: Doubles | None,
+) -> Parameters:
+    """The parameters of k-means clusters in a seeded sample, or of the rows nearest to `means`."""
+    sample = Sample(backend, rows, n_components, seed)
+    lloyd = Lloyd(backend, sample.rows, n_components)
+    if means is None:
+        means = sample.seeds("components")
+        for _ in range(_LLOYD_STEPS - 1):
+            means = lloyd.step(means).means
+    labels = lloyd.predict(means)
+
+    x, weights = sample.x, sample.weights.astype(np.float64)
+    spread = form.uncorrelated(x.var(axis=0, dtype=np.float64))
+    counts = np.bincount(labels, weights, n_components)
+    means, covars = means.copy(), np.empty((n_components, *spread.shape))
+    for m, own in enumerate(members(labels, n_components)):
+        covars[m] = spread
+        if len(own):
+            shares = weights[own] / counts[m]
+            means[m] = np.einsum("i,id->d", shares, x[own])
+            if len(own) > 1:
+                covars[m] = form.scatter(x[own] - means[m], shares)
+
+    counts[counts == 0] = weights.mean()
+    floors = np.full((n_components, 1), variance_floor)
+    return Parameters(counts / counts.sum(), means, form.floored(covars, floors))
+
+
+# Many models in one call, which share the cost of calling
 
 
 @consumer
 def score_many(models: Iterable[GMM], X: Data) -> Matrix:
     """(K, N): each model's `score` of X."""
-    models = _checked(models)
+    models = _checked_models(models)
     rows = Rows.check(X, models[0].n_features)
     stacks = [model._mixtures() for model in models]
     groups = _grouped(models, stacks, [rows] * len(models), may_tune=False)
     scores = np.empty((len(models), rows.count), rows.source.dtype)
     for kernels, group in groups.items():
-        part = Evaluation(*kernels, rows, Mixtures.joined([stacks[k] for k in group])).score()
+        part = Evaluation(*kernels, rows, Mixtures.concatenate([stacks[k] for k in group])).score()
         if len(groups) == 1:
             return part
         scores[group] = part
@@ -520,7 +514,7 @@ def train_many(
     Each stops when it has settled. If one fails, all are left as they were.
     """
     rule = StoppingRule(min_em_iters, max_em_iters, tolerance)
-    models = _checked(models)
+    models = _checked_models(models)
     if len(set(map(id, models))) < len(models):
         raise ValueError("models holds one model twice. Train copies of it instead.")
     everything = Rows.check(X, models[0].n_features)
@@ -539,19 +533,19 @@ def train_many(
     groups = _grouped(models, stacks, subsets, may_tune=True)
     likelihoods, trained = np.empty(len(models)), dict[int, Parameters]()
     for kernels, group in groups.items():
-        mixtures = Mixtures.joined([stacks[k] for k in group])
+        mixtures = Mixtures.concatenate([stacks[k] for k in group])
         rows = everything.within(np.concatenate([subsets[k].intervals for k in group]))
         counts = [subsets[k].count for k in group]
-        passes = passes_for_em(*kernels, rows, mixtures.sizes, counts)
+        passes = training_passes(*kernels, rows, mixtures.sizes, counts)
         mixtures, means = run_em(mixtures, passes, rule)
         likelihoods[group] = means * counts
-        trained.update(zip(group, mixtures.apart(), strict=True))
+        trained.update(zip(group, mixtures.split(), strict=True))
     for k, params in trained.items():
         models[k]._take(Mixtures(params, stacks[k].floors, stacks[k].sizes))
     return likelihoods
 
 
-def _checked(given: object) -> Sequence[GMM]:
+def _checked_models(given: object) -> Sequence[GMM]:
     models = list(given) if isinstance(given, Iterable) else []
     if not models or not all(isinstance(model, GMM) for model in models):
         raise ValueError("models must be a list of one or more GMMs.")

@@ -47,13 +47,11 @@ class GMMSpec:
     row_parts: int = 32
     """What V4 cuts a chunk into."""
 
+    template = "gmm"
+
     def __str__(self) -> str:
         name = f"V4-B{self.row_parts}" if self.variant == "V4" else self.variant
         return f"{name}, {self.tile_rows}-row tiles, {self.costs} blocks"
-
-    @property
-    def template(self) -> str:
-        return "gmm"
 
     @property
     def twins(self) -> object:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.specializers.arguments import Doubles, Intervals, count_rows, cut, gather
+from pycasp.specializers.arguments import Doubles, Intervals
 from pycasp.specializers.gmm.covariance import DIAGONAL, FULL, Covariance
 from pycasp.specializers.gmm.mixtures import (
     BIAS,
@@ -18,11 +18,12 @@ from pycasp.specializers.gmm.mixtures import (
     ORIGIN,
     Mixtures,
     Terms,
-    second_try,
+    map_means,
+    refined_terms,
     terms_of,
 )
 from pycasp.specializers.gmm.records import Statistics, as_rows, from_rows
-from pycasp.specializers.rows import Matrix
+from pycasp.specializers.rows import Matrix, count_rows, cut, gather
 
 Jobs = NDArray[np.int64]
 
@@ -96,8 +97,10 @@ class Twins(ABC):
         origin = terms[:, ORIGIN : ORIGIN + mixtures.params.means.shape[1]].astype(np.float64)
         found = mixtures.maximised(Statistics._of_sums(0, 0, sums, origin, self.form))
         found = mixtures.replaced(found, jobs[:, 1] < jobs[:, 2])
-        careful = far.any() or second_try(mixtures, Terms(terms, origin, None), sums[:, -1], found)
-        estimate[:] = np.nan if careful else as_rows(found.params)
+        falls_back = far.any() or refined_terms(
+            mixtures, Terms(terms, origin, None), sums[:, -1], found
+        )
+        estimate[:] = np.nan if falls_back else as_rows(found.params)
 
     def gmm_steps(
         self, x: Matrix, intervals: Intervals, offset: int, jobs: Jobs, weights: Matrix,
@@ -126,12 +129,12 @@ class Twins(ABC):
                 return
 
     def gmm_adapt(
-        self, terms: Matrix, sums: Matrix, prior: Matrix, relevance: float, starved: float,
+        self, terms: Matrix, sums: Matrix, prior: Matrix, relevance: float, min_count: float,
         means: Matrix,
     ) -> None:  # fmt: skip
-        D, counts = prior.shape[1], sums[:, -1:]
-        pull = sums[:, :D] + counts * (terms[:, ORIGIN : ORIGIN + D] - prior)
-        means[0] = (prior + pull / np.maximum(counts + relevance, starved)).ravel()
+        D = prior.shape[1]
+        origin = terms[:, ORIGIN : ORIGIN + D]
+        means[0] = map_means(prior, origin, sums[:, :D], sums[:, -1:], relevance, min_count).ravel()
 
     def _mixtures(self, jobs: Jobs, params: Doubles, terms: Matrix, floors: Doubles) -> Mixtures:
         D = terms.shape[1] - ORIGIN - params.shape[1] + 1

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from pycasp.specializers.arguments import Doubles, Indices
 
-Trail = NDArray[np.int16]
+Backpointers = NDArray[np.int16]
 
 _TABLE_SIZE = 1 << 17  # Elements held at once: few enough to stay in the cache.
 _MIN_EXACT = -(2.0**28)  # A running sum below this cannot be subtracted without rounding.
@@ -28,7 +28,7 @@ def viterbi_windows(x: Doubles, durations: Indices, windows: Doubles) -> None:
 
 def viterbi_advance(
     x: Doubles, windows: Doubles, first: int, durations: Indices, stays: Doubles,
-    switches: Doubles, ready: Doubles, entries: Doubles, trail: Trail,
+    switches: Doubles, ready: Doubles, entries: Doubles, back: Backpointers,
 ) -> None:  # fmt: skip
     (K, n), R = windows.shape, len(entries)
     states, into = np.arange(K), switches[:, :K].T.copy()
@@ -43,19 +43,19 @@ def viterbi_advance(
         table = scores[1:, None, :] + into
         sources = table.argmax(axis=2)
         entries[t % R] = scores[np.arange(1, len(scores))[:, None], sources] + into[states, sources]
-        trail[t] = 2 * sources + (fresh > scores[:-1] + gains[block])
+        back[t] = 2 * sources + (fresh > scores[:-1] + gains[block])
         ready[:] = scores[-1]
 
 
-def viterbi_trace(trail: Trail, durations: Indices, state: int, path: Indices) -> None:
+def viterbi_trace(back: Backpointers, durations: Indices, state: int, path: Indices) -> None:
     stop = len(path)
     while stop:
         t = stop - 1
-        while not trail.item(t, state) & 1:
+        while not back.item(t, state) & 1:
             t -= 1
         start = t + 1 - durations.item(state)
         path[start:stop] = state
-        stop, state = start, trail.item(start - 1, state) // 2
+        stop, state = start, back.item(start - 1, state) // 2
 
 
 def _running_best(before: Doubles, gains: Doubles, fresh: Doubles) -> Doubles:

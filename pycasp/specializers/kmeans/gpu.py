@@ -10,7 +10,7 @@ from pycasp.specializers.shapes import (
     MAX_SLOTS,
     Cut,
     RegisterBlock,
-    Walk,
+    View,
     batches,
     bucket,
     fold,
@@ -42,19 +42,19 @@ class Launchers:
         self, call: Call, x: Array, intervals: Array, offset: int, jobs: Array, centres: Array,
         origin: Array, labels: Array,
     ) -> None:  # fmt: skip
-        walk = Walk.of(call, x, intervals)
-        for batch in batches(walk, offset, jobs, self.tile, 0, lambda _: Cut()):
+        view = View.of(call, x, intervals)
+        for batch in batches(view, offset, jobs, self.tile, 0, lambda _: Cut()):
             (part,), tiles = batch.parts, batch.n_rows // self.tile
-            call.run("label_rows", tiles, walk, part, centres, None, labels[part.start :], None)
+            call.run("label_rows", tiles, view, part, centres, None, labels[part.start :], None)
 
     def kmeans_accumulate(
         self, call: Call, x: Array, intervals: Array, offset: int, jobs: Array, centres: Array,
         origin: Array, weights: Array, sums: Array, total: Array,
     ) -> None:  # fmt: skip
         """Each slice is scanned by as few blocks as will fill the card, with the slots that fit."""
-        walk, (M, n_cells), gpu = Walk.of(call, x, intervals), sums.shape, call.gpu
+        view, (M, n_cells), gpu = View.of(call, x, intervals), sums.shape, call.gpu
         cut = Cut(slices=min(gpu.full_grid, parts_of(MAX_SLOTS, M * n_cells)))
-        if not (planned := batches(walk, offset, jobs, self.tile, n_cells, lambda _: cut)):
+        if not (planned := batches(view, offset, jobs, self.tile, n_cells, lambda _: cut)):
             return
         tables = [call.table(batch.parts) for batch in planned]
         labels = call.take(planned[0].n_rows, np.int64)
@@ -62,7 +62,7 @@ class Launchers:
         slots = call.take(max(batch.n_slots for batch in planned), np.float64)
         for batch, parts in zip(planned, tables, strict=True):
             (part,), tiles = batch.parts, batch.n_rows // self.tile
-            given = walk, part, centres, weights, labels
+            given = view, part, centres, weights, labels
             call.run("label_rows", tiles, *given, tile_totals)
             blocks = bucket(min(parts_of(gpu.full_grid, part.n_slices), parts_of(M, gpu.warps)))
             call.run("sum_clusters", (blocks, part.n_slices), *given, slots)

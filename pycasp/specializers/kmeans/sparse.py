@@ -17,7 +17,7 @@ _MIN_WIDTH = 8  # Centres: the lanes of the widest vector.
 
 
 class SparseTwins:
-    """Those of `sparse_kmeans.c.mako`."""
+    """The NumPy twins of `sparse_kmeans.c.mako`."""
 
     @staticmethod
     def label_rows(
@@ -39,13 +39,7 @@ class SparseTwins:
 
 @dataclass(frozen=True)
 class SparseSpec:
-    @property
-    def template(self) -> str:
-        return "sparse_kmeans"
-
-    @property
-    def twins(self) -> object:
-        return SparseTwins
+    template, twins = "sparse_kmeans", SparseTwins
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
         return number_variables(target, 8)
@@ -77,7 +71,7 @@ class SparseLloyd:
         return np.asarray((self._label(centres)[1] + self._norms).clip(0))
 
     def kmeans_plusplus(self, uniforms: Doubles) -> Indices:
-        """As for dense rows. A product with a few rows visits few columns, so SciPy's will do."""
+        """The seeds' rows. A product with a few rows visits few columns, so SciPy's will do."""
         x, norms, masses, chosen = self._x, self._norms, self._weights, list[int]()
         for own in uniforms:
             running = masses.cumsum()

@@ -23,16 +23,10 @@ class KMeansSpec:
     block: RegisterBlock
     """So many centres, by so many vectors of rows."""
 
+    template, twins = "kmeans", twins
+
     def __str__(self) -> str:
         return f"{self.tile_rows}-row tiles, {self.block} blocks"
-
-    @property
-    def template(self) -> str:
-        return "kmeans"
-
-    @property
-    def twins(self) -> object:
-        return twins
 
     @property
     def launchers(self) -> object:

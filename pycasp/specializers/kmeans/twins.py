@@ -3,27 +3,24 @@
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pycasp.specializers.arguments import Intervals, gather, split
-from pycasp.specializers.rows import Matrix
-
-Integers = NDArray[np.int64]
+from pycasp.specializers.arguments import Indices, Intervals
+from pycasp.specializers.rows import Matrix, gather, split
 
 _TABLE_SIZE = 1 << 17  # Elements held at once: few enough to stay in the cache.
 _TRUSTED_RATIO = {4: 1e3, 8: 1e6}  # By item size, as in the template.
 
 
 def kmeans_predict(
-    x: Matrix, intervals: Intervals, offset: int, jobs: Integers, centres: Matrix, origin: Matrix,
-    labels: Integers,
+    x: Matrix, intervals: Intervals, offset: int, jobs: Indices, centres: Matrix, origin: Matrix,
+    labels: Indices,
 ) -> None:  # fmt: skip
     for place, _, nearest in _labelled(x, intervals, centres, origin):
         labels[place] = nearest
 
 
 def kmeans_accumulate(
-    x: Matrix, intervals: Intervals, offset: int, jobs: Integers, centres: Matrix, origin: Matrix,
+    x: Matrix, intervals: Intervals, offset: int, jobs: Indices, centres: Matrix, origin: Matrix,
     weights: Matrix, sums: Matrix, total: Matrix,
 ) -> None:  # fmt: skip
     for place, rows, labels in _labelled(x, intervals, centres, origin):
@@ -36,7 +33,7 @@ def kmeans_accumulate(
 
 def kmeans_seed(
     x: Matrix, weights: Matrix, uniforms: Matrix, first: int, stop: int, masses: Matrix,
-    chosen: Integers,
+    chosen: Indices,
 ) -> None:  # fmt: skip
     if first == 0:
         masses[:] = weights
@@ -67,7 +64,7 @@ def _distances(points: Matrix, point: Matrix) -> Matrix:
 
 def _labelled(
     x: Matrix, intervals: Intervals, centres: Matrix, origin: Matrix
-) -> Iterator[tuple[slice, Matrix, Integers]]:
+) -> Iterator[tuple[slice, Matrix, Indices]]:
     """For each block of rows: its positions, its rows, and their labels."""
     c = centres - origin
     for place, piece in split(intervals, min(max(_TABLE_SIZE // len(c), 256), 4096)):

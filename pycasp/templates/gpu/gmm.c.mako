@@ -19,7 +19,7 @@
 
 /* The prior's means, moved by MAP adaptation. A thread owns one of them. */
 KERNEL void adapt_means(GLOBAL const real *terms, GLOBAL const wide *sums, GLOBAL const wide *prior,
-                        int64_t M, int64_t D, wide relevance, wide starved, GLOBAL wide *means)
+                        int64_t M, int64_t D, wide relevance, wide min_count, GLOBAL wide *means)
 {
     const int64_t k = grid_thread(), m = k / D, d = k % D;
     if (m >= M)
@@ -28,5 +28,6 @@ KERNEL void adapt_means(GLOBAL const real *terms, GLOBAL const wide *sums, GLOBA
     const wide count = own[n_cells(D) - 1], inertia = wide_add(count, relevance);
     const wide offset = wide_subtract(widen(terms_of(terms, D, m)[ORIGIN + d]), prior[k]);
     const wide pull = wide_add(own[d], wide_multiply(count, offset));
-    means[k] = wide_add(prior[k], wide_divide(pull, wide_less(starved, inertia) ? inertia : starved));
+    const wide total = wide_less(min_count, inertia) ? inertia : min_count;
+    means[k] = wide_add(prior[k], wide_divide(pull, total));
 }

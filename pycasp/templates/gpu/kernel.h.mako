@@ -1,6 +1,7 @@
 /* ---- Kernels ----------------------------------------------------------------------------------
- * One source serves CUDA and OpenCL. It is the C that both take, and a dialect's header says the
- * rest. A pointer is marked GLOBAL or LOCAL, unless it points to a thread's own variables.
+ * One source serves CUDA and OpenCL. It is the C that both take, with macros for what differs,
+ * which a dialect's header defines. A pointer is marked GLOBAL or LOCAL, unless it points to a
+ * thread's own variables.
  *
  * A function that starts its line with KERNEL can be run from Python, on a grid of blocks of THREADS
  * threads. Its first parameter may be `LOCAL Type *shared`, which is the block's shared memory.

@@ -11,12 +11,12 @@
 typedef struct { Products products; Best best[WARPS][TILE]; Terms terms; } Labelling;
 
 /* A block owns a tile. labels start at the part's first row. weights and tile_totals may be null. */
-KERNEL void label_rows(LOCAL Labelling *shared, Walk walk, Part part, GLOBAL const real *centres,
+KERNEL void label_rows(LOCAL Labelling *shared, View view, Part part, GLOBAL const real *centres,
                        GLOBAL const real *weights, GLOBAL int64_t *labels, GLOBAL wide *tile_totals)
 {
     const int first = BLOCK(x) * TILE, count = smaller(TILE, part.n_rows - first), i = thread();
-    const int D = features(walk.n_features), M = part.n_components;
-    take_tile(&shared->products.tile, walk, part.start + first, count);
+    const int D = features(view.n_features), M = part.n_components;
+    take_tile(&shared->products.tile, view, part.start + first, count);
 
     Best best[ROWS];
     EACH_ROW best[r] = best_of(GREATEST, -1);
@@ -25,7 +25,7 @@ KERNEL void label_rows(LOCAL Labelling *shared, Walk walk, Part part, GLOBAL con
         int64_t which[HEIGHT];
         real distances[HEIGHT][ROWS];
         EACH_HEIGHT which[h] = lesser(m + h, M - 1);
-        multiply(&shared->products, walk.x, D, m < M, centres, which, distances);
+        multiply(&shared->products, view.x, D, m < M, centres, which, distances);
         EACH_HEIGHT EACH_ROW if (m + h < M && distances[h][r] < best[r].cost)
             best[r] = best_of(distances[h][r], m + h);
     }
@@ -46,10 +46,10 @@ KERNEL void label_rows(LOCAL Labelling *shared, Walk walk, Part part, GLOBAL con
 
 /* The grid's y is a slice, and its x has a power of 2 of warps. They deal out the centres, and each
  * scans the slice's labels for its own. A lane owns a cell. */
-KERNEL void sum_clusters(Walk walk, Part part, GLOBAL const real *centres, GLOBAL const real *weights,
+KERNEL void sum_clusters(View view, Part part, GLOBAL const real *centres, GLOBAL const real *weights,
                          GLOBAL const int64_t *restrict labels, GLOBAL wide *restrict slots)
 {
-    const int D = features(walk.n_features), own = grid_thread() / WARP, warps = BLOCKS(x) * WARPS;
+    const int D = features(view.n_features), own = grid_thread() / WARP, warps = BLOCKS(x) * WARPS;
     const int start = BLOCK(y) * part.slice_rows, stop = smaller(start + part.slice_rows, part.n_rows);
     GLOBAL wide *slot = slots + BLOCK(y) * part.n_components * (D + 1);
     for (int64_t m = own; m < part.n_components; m += warps)
@@ -59,7 +59,7 @@ KERNEL void sum_clusters(Walk walk, Part part, GLOBAL const real *centres, GLOBA
         const int64_t m = labels[i];
         if (m < 0 || (m & (warps - 1)) != own)
             continue;
-        GLOBAL const real *row = walk.x + row_at(walk, part.start + i) * D;
+        GLOBAL const real *row = view.x + row_at(view, part.start + i) * D;
         const real weight = weights ? weights[part.start + i] : 1;
         for (int d = lane(); d <= D; d += WARP)
             add_to(slot + m * (D + 1) + d, widen((d < D ? row[d] - centres[m * D + d] : 1) * weight));

@@ -1,4 +1,4 @@
-/* ---- Passes, which `specializers/walks.py` plans ----------------------------------------------
+/* ---- Passes, which `specializers/shapes.py` plans ----------------------------------------------
  * A pass visits the rows [start, stop) of each interval in turn, and a row's position is the number
  * visited before it. A job gives one model a run of positions.
  *
@@ -11,7 +11,7 @@ typedef struct {
     GLOBAL const int64_t *intervals, *ends;  /* ends[k] is the position after interval k. */
     int64_t n_intervals, n_rows;
     int n_features;
-} Walk;
+} View;
 
 typedef struct {
     int64_t job, first, n_components;  /* `first` numbers its first component among all jobs'. */
@@ -19,26 +19,26 @@ typedef struct {
     int64_t at, slots, work;           /* Where its rows, its slots and its work space start. */
 } Part;
 
-DEVICE int64_t row_at(Walk walk, int64_t position)
+DEVICE int64_t row_at(View view, int64_t position)
 {
-    if (walk.n_intervals == 1)
-        return walk.intervals[0] + position;
+    if (view.n_intervals == 1)
+        return view.intervals[0] + position;
     int64_t k = 0;
-    for (int64_t last = walk.n_intervals - 1; k < last;) {
+    for (int64_t last = view.n_intervals - 1; k < last;) {
         const int64_t middle = (k + last) / 2;
-        if (walk.ends[middle] > position)
+        if (view.ends[middle] > position)
             last = middle;
         else
             k = middle + 1;
     }
-    return walk.intervals[2 * k + 1] - (walk.ends[k] - position);
+    return view.intervals[2 * k + 1] - (view.ends[k] - position);
 }
 
 /* Moves on to `count` rows, from this position. */
-DEVICE void take_tile(LOCAL Tile *tile, Walk walk, int64_t position, int count)
+DEVICE void take_tile(LOCAL Tile *tile, View view, int64_t position, int count)
 {
-    const int64_t row = thread() < TILE ? row_at(walk, position + own_place(count)) : 0;
-    take_rows(tile, walk.x, features(walk.n_features), row);
+    const int64_t row = thread() < TILE ? row_at(view, position + own_place(count)) : 0;
+    take_rows(tile, view.x, features(view.n_features), row);
 }
 
 /* sums += the slots, with a thread for each sum, and totals += the tiles' totals. */

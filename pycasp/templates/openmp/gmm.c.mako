@@ -101,12 +101,12 @@ ${kernel("gmm_accumulate", f"{real}_array weights, double_array sums, double_arr
 /* means (1, M D): the prior's (M, D), moved by MAP adaptation to one job's sums. */
 EXPORT int gmm_adapt(
     int threads, ${real}_array terms, double_array sums, double_array prior,
-    double relevance, double starved, double_array means)
+    double relevance, double min_count, double_array means)
 {
     for (int64_t m = 0, D = prior.columns; m < prior.rows; m++) {
         const double *own = sums.data + m * sums.columns, count = own[sums.columns - 1];
         const real *origin = terms.data + m * terms.columns + ORIGIN;
-        const double weight = count + relevance > starved ? count + relevance : starved;
+        const double weight = count + relevance > min_count ? count + relevance : min_count;
         for (int64_t d = 0, k = m * D; d < D; d++, k++)
             means.data[k] = prior.data[k] + (own[d] + count * (origin[d] - prior.data[k])) / weight;
     }

@@ -6,11 +6,11 @@
  *   fresh       = entry[t - d[k], k] + x[k, t - d[k] + 1] + ... + x[k, t]
  *   ready[t, k] = max(ready[t - 1, k] + stays[k] + x[k, t], fresh)        a tie stays
  *   entry[t, k] = max_j (ready[t, j] + switches[j, k])                    a tie takes the first j
- *   trail[t, k] = 2 j + (whether fresh won)
+ *   back[t, k]  = 2 j + (whether fresh won)
  *
  * Shapes: a launch takes n rows, as the last columns of x (K, R - 1 + n), with R the greatest d.
  * ready is (K), for the latest row, and entries (R, K) is a ring of the latest R. switches is
- * (K, K padded to whole blocks), with -inf on its diagonal. trail is (N, K), for all the rows.
+ * (K, K padded to whole blocks), with -inf on its diagonal. back (N, K) has all rows' backpointers.
  * Threads: one, since each row waits for the one before. A lane is a state. */
 
 <%include file="arrays.h.mako"/>
@@ -75,11 +75,11 @@ INLINE void best_switches(const double *ready, double_array switches, int64_t fi
 
 EXPORT int viterbi_advance(int threads, double_array x, double_array windows, int64_t first,
                            index_array durations, double_array stays, double_array switches,
-                           double_array ready, double_array entries, int16_array trail)
+                           double_array ready, double_array entries, int16_array back)
 {
     const int64_t K = windows.rows, n = windows.columns, R = entries.rows;
     for (int64_t i = 0, now = first % R; i < n; i++, now = now + 1 < R ? now + 1 : 0) {
-        int16_t *marks = trail.data + (first + i) * K;
+        int16_t *marks = back.data + (first + i) * K;
         for (int64_t k = 0; k < K; k++) {
             const int64_t d = durations.data[k], then = now - d + (now < d ? R : 0);
             const double fresh = entries.data[then * K + k] + windows.data[k * n + i];
@@ -101,17 +101,17 @@ EXPORT int viterbi_advance(int threads, double_array x, double_array windows, in
     return DONE;
 }
 
-/* Follows the trail back from the last row, where `state` must have a score above -inf. */
-EXPORT int viterbi_trace(int threads, int16_array trail, index_array durations, int64_t state,
+/* Follows the pointers back from the last row, where `state` must have a score above -inf. */
+EXPORT int viterbi_trace(int threads, int16_array back, index_array durations, int64_t state,
                          index_array path)
 {
-    const int64_t K = trail.columns;
+    const int64_t K = back.columns;
     for (int64_t t = path.rows - 1; t >= 0;) {
-        const bool is_fresh = trail.data[t * K + state] & 1;
+        const bool is_fresh = back.data[t * K + state] & 1;
         for (int64_t left = is_fresh ? durations.data[state] : 1; left; left--)
             path.data[t--] = state;
         if (is_fresh && t >= 0)
-            state = trail.data[t * K + state] / 2;
+            state = back.data[t * K + state] / 2;
     }
     return DONE;
 }

@@ -36,7 +36,7 @@ KERNEL void write_cells(LOCAL RowNumbers *shared, Pass pass, GLOBAL const Part *
     const Mixture g = mixture_of(pass, part);
     const int D = g.D, first = BLOCK(x) * TILE, count = smaller(TILE, part.n_rows - first);
     if (thread() < TILE && count > 0)
-        shared->row[thread()] = row_at(pass.walk, part.start + first + own_place(count));
+        shared->row[thread()] = row_at(pass.view, part.start + first + own_place(count));
     BARRIER();
 
     int near = 0;
@@ -50,7 +50,7 @@ KERNEL void write_cells(LOCAL RowNumbers *shared, Pass pass, GLOBAL const Part *
         GLOBAL real *out = work + panel_at(part, place / PANEL) + (int64_t)first * PANEL + place % PANEL;
         real values[TILE / WARPS];  /* So that no load waits for a store. */
         UNROLL for (int n = 0; n < TILE / WARPS; n++) {
-            GLOBAL const real *row = pass.walk.x + shared->row[n * WARPS + warp()] * D;
+            GLOBAL const real *row = pass.view.x + shared->row[n * WARPS + warp()] * D;
             const real a = row[j] - origin_j, b = row[k] - origin_k;
             values[n] = (cell.j < D ? a : 1) * (cell.k < D ? b : 1);
         }
@@ -163,7 +163,7 @@ DEVICE void sum_near(LOCAL Stage *shared, Share share, GLOBAL const real *cells)
 
 /* A far component has its own origin, and is summed in float64 from the rows themselves.
  * `position` is that of the part's first row. */
-DEVICE void sum_far(LOCAL Stage *shared, Share share, Walk walk, int64_t position)
+DEVICE void sum_far(LOCAL Stage *shared, Share share, View view, int64_t position)
 {
     BARRIER();
     choose_components(shared, share, true);
@@ -190,7 +190,7 @@ DEVICE void sum_far(LOCAL Stage *shared, Share share, Walk walk, int64_t positio
                 GLOBAL wide *to = share.slot + (int64_t)h * n_cells(D) + c;
                 wide sum = first == share.start ? widen(0) : *to;
                 EACH_BIT(i, rows) {
-                    GLOBAL const real *row = walk.x + row_at(walk, position + first + i) * D;
+                    GLOBAL const real *row = view.x + row_at(view, position + first + i) * D;
                     sum = add_far(sum, shared->posteriors[warp()][i].at[h], cell, row, 1, origin, D);
                 }
                 *to = sum;
@@ -214,5 +214,5 @@ void sum_fused(LOCAL Stage *shared, Pass pass, GLOBAL const Part *parts, GLOBAL 
     const Share share = {g, work + part->work, norms + part->at, slots + part->slots + own * cells + place,
                          start, stop, band, place, lesser(PANEL, cells - place)};
     sum_near(shared, share, work + panel_at(*part, panel));
-    sum_far(shared, share, pass.walk, part->start);
+    sum_far(shared, share, pass.view, part->start);
 }

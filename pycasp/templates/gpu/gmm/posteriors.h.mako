@@ -37,14 +37,14 @@ void score_rows(LOCAL Scoring *shared, Pass pass, GLOBAL const Part *parts, Resu
     GLOBAL const Part *part = parts + BLOCK(y);
     const int first = BLOCK(x) * TILE, count = smaller(TILE, part->n_rows - first), i = thread();
     const Mixture g = mixture_of(pass, *part);
-    take_tile(&shared->costs.tile, pass.walk, count > 0 ? part->start + first : part->start, count > 0 ? count : 1);
+    take_tile(&shared->costs.tile, pass.view, count > 0 ? part->start + first : part->start, count > 0 ? count : 1);
 
     Best best[ROWS];
     real total[ROWS], cost[HEIGHT][ROWS];
     EACH_ROW best[r] = best_of(GREATEST, -1), total[r] = 0;
     for (int group = 0; count > 0 && group < g.M; group += GROUP) {
         const int m = group + warp() * HEIGHT;
-        find_costs(&shared->costs, pass.walk.x, g, m, cost);
+        find_costs(&shared->costs, pass.view.x, g, m, cost);
         if (results.costs)
             keep_costs(results.costs + part->work + cost_at(g.M, first, m), g.M - m, cost);
         if (m < g.M)
@@ -74,7 +74,7 @@ void score_rows(LOCAL Scoring *shared, Pass pass, GLOBAL const Part *parts, Resu
         const Norm norm = {row.cost, weight / sum};
         weighted_score = wide_multiply(widen(score), widen(weight));
         if (results.scores)
-            results.scores[part->job * pass.walk.n_rows + position] = score;
+            results.scores[part->job * pass.view.n_rows + position] = score;
         if (results.labels)
             results.labels[position] = row.label;
         if (results.norms)
@@ -111,9 +111,9 @@ KERNEL void write_posteriors(LOCAL Posteriors *shared, Pass pass, Part part, GLO
     const Mixture g = mixture_of(pass, part);
     const int64_t first = BLOCK(x) * TILE;
     const int count = smaller(TILE, part.n_rows - first);
-    take_tile(&shared->costs.tile, pass.walk, part.start + first, count);
+    take_tile(&shared->costs.tile, pass.view, part.start + first, count);
     for (int group = 0; group < g.M; group += GROUP) {
-        find_posteriors(shared, pass.walk.x, g, group + warp() * HEIGHT, norms + part.at + first, count);
+        find_posteriors(shared, pass.view.x, g, group + warp() * HEIGHT, norms + part.at + first, count);
         BARRIER();
         ROLLED for (int k = thread(); k < TILE * GROUP; k += THREADS) {
             const int i = by_row ? k / GROUP : k % TILE, own = by_row ? k % GROUP : k / TILE;

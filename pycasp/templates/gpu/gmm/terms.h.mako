@@ -5,7 +5,7 @@ enum { FULL = ${int(covariance == "full")} };
 /* A row of terms. It goes on with origin (D), shift (D) and scale. */
 enum { BIAS, CUTOFF, FAR, ORIGIN };
 
-typedef struct { Walk walk; GLOBAL const real *terms, *weights; } Pass;
+typedef struct { View view; GLOBAL const real *terms, *weights; } Pass;
 
 DEVICE GLOBAL const real *terms_of(GLOBAL const real *terms, int64_t D, int64_t m)
 {
@@ -17,7 +17,7 @@ typedef struct { GLOBAL const real *terms; int M, D; } Mixture;
 
 DEVICE Mixture mixture_of(Pass pass, Part part)
 {
-    const int D = features(pass.walk.n_features);
+    const int D = features(pass.view.n_features);
     const Mixture g = {terms_of(pass.terms, D, part.first), (int)part.n_components, D};
     return g;
 }

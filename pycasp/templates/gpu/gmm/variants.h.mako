@@ -14,14 +14,14 @@
 
 enum { LONGEST_SUM = 256 };  /* Terms, before it goes into float64. */
 
-KERNEL void gather_rows(Walk walk, Part part, GLOBAL real *rows)
+KERNEL void gather_rows(View view, Part part, GLOBAL real *rows)
 {
-    const int64_t k = grid_thread(), D = features(walk.n_features);
+    const int64_t k = grid_thread(), D = features(view.n_features);
     if (k < part.n_rows * D)
 % if by_cell:
-        rows[k] = walk.x[row_at(walk, part.start + k % part.n_rows) * D + k / part.n_rows];
+        rows[k] = view.x[row_at(view, part.start + k % part.n_rows) * D + k / part.n_rows];
 % else:
-        rows[k] = walk.x[row_at(walk, part.start + k / D) * D + k % D];
+        rows[k] = view.x[row_at(view, part.start + k / D) * D + k % D];
 % endif
 }
 

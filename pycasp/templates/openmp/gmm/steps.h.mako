@@ -1,7 +1,8 @@
 /* ---- Whole EM steps ---------------------------------------------------------------------------
  * In a small fit, the Python between two passes takes as long as a pass. This is the ordinary case
- * of `Mixtures.maximised` and `terms_of`, in double. Whatever needs care is left to them: a component
- * that is far, starved or suddenly light, and a full covariance that is under its floor.
+ * of `Mixtures.maximised` and `terms_of`, in double. The other cases fall back to NumPy: a
+ * component that is far, has no rows or loses most of its weight, and a full covariance that is
+ * under its floor.
  *
  * A component's parameters are one row: its weight, its mean (D), and its covariance. */
 
@@ -183,14 +184,15 @@ static __attribute__((noinline)) bool maximise(
         next[WEIGHT] = count / total;
         for (int d = 0; d < DIM; d++)
             next[MEAN + d] = terms[ORIGIN + d] + (offset[d] = own[d] / count);
-        is_ordinary &= !terms[m * TERMS + FAR] && count >= STARVED
+        is_ordinary &= !terms[m * TERMS + FAR] && count >= MIN_COUNT
                     && params[m * PARAMS + WEIGHT] <= MAX_SHORTFALL * next[WEIGHT]
                     && estimate_covar(own + DIM, count, offset, floors[m], next + COVAR);
     }
     return is_ordinary && set_terms(threads, M, estimate, terms + ORIGIN, terms, scratch);
 }
 
-/* These two do each job that has rows, and mark one that needs care with a NaN as its first number. */
+/* The next two kernels do each job that has rows. A NaN as a job's first number asks for the
+ * fallback. */
 #define EACH_JOB \
     for (int64_t k = 0, first = 0; k < n_jobs; first += jobs[k++].n_components)
 
@@ -251,7 +253,7 @@ EXPORT int gmm_maximise(
     return DONE;
 }
 
-/* Those two and `gmm_accumulate` in turn, with all the rows, for as long as every job is ordinary.
+/* `gmm_terms`, `gmm_accumulate` and `gmm_maximise` in turn, until any job needs the fallback.
  *
  * Pass p puts the jobs' mean scores in likelihoods[p], and its M-step in estimates[p] if there is
  * such a row. The likelihoods of passes that were not made are NaN. From pass `first_check` on, it
