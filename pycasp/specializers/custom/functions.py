@@ -1,4 +1,7 @@
-"""Functions of an element's neighbours."""
+"""The public decorators, `elementwise` and `stencil`, and the fusion of their calls in a Pipeline.
+
+A function is lowered when it is decorated, and again whenever a value that it reads has changed.
+"""
 
 import contextlib
 import functools
@@ -28,11 +31,10 @@ from pycasp.specializers.custom.lowering import (
 )
 from pycasp.specializers.custom.program import Builder, Lowered
 
-# JOINED from function.py:
-# What elementwise functions and stencils share: keeping a lowering current, and pickling it.
+_BOUNDARIES = ("mirror", "clamp", "repeat", "constant")
 
 
-class Snapshot(NamedTuple):
+class _Snapshot(NamedTuple):
     """A function as it was when it was lowered, and the means to tell if it still is."""
 
     lowered: Lowered
@@ -48,18 +50,20 @@ class Snapshot(NamedTuple):
         return bound.arguments
 
     def take_output(self, keywords: dict[str, Any]) -> Any:
-        """Removes `out` from them, unless the function has a parameter of that name."""
+        """Remove `out` from the keywords, unless the function has a parameter of that name."""
         return None if "out" in self.signature.parameters else keywords.pop("out", None)
 
 
 class Function(Constant):
+    """What the two kinds share: keeping the lowering up to date, and pickling."""
+
     __name__: str
     __wrapped__: Any  # A FunctionType, which mypy would take for a method.
     _is_stencil: ClassVar[bool] = False
-    _pinned: "tuple[Snapshot, Function] | None" = None
+    _pinned: "tuple[_Snapshot, Function] | None" = None
 
     def __init_subclass__(cls) -> None:
-        # There the function joins the same pickle as its callers, and so shares their globals.
+        # With cloudpickle, the function goes in the same pickle as its callers, to share globals.
         cloudpickle.Pickler.dispatch_table[cls] = cls._reduce_for_cloudpickle
 
     def __init__(self, function: Callable[..., Any], backend: str | None) -> None:
@@ -70,7 +74,7 @@ class Function(Constant):
             )
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
         self._backend = None if backend is None else config.backend_name(backend)
-        self._snapshot: Snapshot | None = None
+        self._snapshot: _Snapshot | None = None
         try:
             self._current()
         except CompilerError as error:
@@ -81,7 +85,7 @@ class Function(Constant):
         return f"<{type(self).__name__} {self.__name__}>"
 
     def _as_it_is(self) -> "Function":
-        """With the values that its outer names have now."""
+        """A copy that keeps the values which its outer names have now."""
         snapshot = self._current()
         if self._pinned is None or self._pinned[0] is not snapshot:
             vars(own := object.__new__(type(self))).update(vars(self))
@@ -89,12 +93,12 @@ class Function(Constant):
             self._pinned = snapshot, own
         return self._pinned[1]
 
-    def _current(self) -> Snapshot:
+    def _current(self) -> _Snapshot:
         if (snapshot := self._snapshot) is None or not snapshot.reads.are_current():
             snapshot = self._snapshot = self._lower()
         return snapshot
 
-    def _lower(self) -> Snapshot:
+    def _lower(self) -> _Snapshot:
         function, context = self.__wrapped__, Context()
         signature = signature_of(function)
         try:
@@ -109,14 +113,14 @@ class Function(Constant):
             raise self._unsupported(
                 "it indexes no array, as in a[-1]. Make it elementwise instead."
             )
-        return Snapshot(lowered, signature, context.n_dimensions, context.reads, context.trees)
+        return _Snapshot(lowered, signature, context.n_dimensions, context.reads, context.trees)
 
     def _unsupported(self, reason: str) -> CompilerError:
         line = self.__wrapped__.__code__.co_firstlineno
-        return CompilerError(source.unsupported(self.__wrapped__, line, reason))
+        return CompilerError(source.error_message(self.__wrapped__, line, reason))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Plain pickle would look for the function by its name, and find us instead."""
+        """Plain pickle would look the wrapped function up by name, and find this wrapper."""
         return pickle.loads, (cloudpickle.dumps(self),)
 
     def _reduce_for_cloudpickle(self) -> tuple[Any, ...]:
@@ -128,53 +132,6 @@ class Function(Constant):
 def _revive(kind: type[Function], trees: dict[Any, source.Tree]) -> Function:
     source.trees.update(trees)
     return kind.__new__(kind)
-
-
-# JOINED from elementwise.py:
-# Functions of numbers that run on whole arrays, alone or fused in a Pipeline.
-
-
-class Chain(NamedTuple):
-    lowered: Lowered
-    operands: Operands
-    backend: str | None
-
-    @classmethod
-    def of(cls, lowered: Lowered, given: Mapping[str, Any], backend: str | None) -> "Chain":
-        return cls(lowered, Operands.check(given), backend)
-
-    def run(self, launch: Callable[..., Any], *options: object) -> Any:
-        return launch(self.operands.backend(self.backend), self.lowered, self.operands, *options)
-
-    def write(self, out: Any) -> Any:
-        if out is not None:
-            self.operands.check_output(out)
-        return self.run(launches.map_values, out)
-
-    def then(
-        self, lowered: Lowered, given: Mapping[str, Any], backend: str | None
-    ) -> "Chain | None":
-        """With a program that is given this chain itself for one parameter.
-
-        None if that would not give what the two give in turn, as when the precision changes.
-        """
-        mine, slot = self.operands, [value is self for value in given.values()].index(True)
-        stand_in = np.broadcast_to(mine.dtype.type(0), mine.shape)
-        theirs = Operands.check({k: stand_in if v is self else v for k, v in given.items()})
-        arrays = [*mine.arrays, *theirs.arrays[:slot], *theirs.arrays[slot + 1 :]]
-        if (theirs.dtype, backend) != (mine.dtype, self.backend) or len(arrays) > MAX_INPUTS:
-            return None
-        joined = _join(self.lowered, lowered, slot)
-        return Chain(joined, Operands(arrays, theirs.shape, mine.dtype), backend)
-
-
-def _join(first: Lowered, second: Lowered, slot: int) -> Lowered:
-    builder, n_first = Builder(), first.program.n_inputs
-    n_inputs = n_first + second.program.n_inputs - 1
-    inputs = [builder.add("input", detail=k) for k in range(n_inputs)]
-    others = inputs[n_first:]
-    others.insert(slot, builder.inline(first, inputs[:n_first]))
-    return builder.finish(builder.inline(second, others), n_inputs)
 
 
 class Elementwise(Function, Callee):
@@ -215,9 +172,9 @@ class Elementwise(Function, Callee):
         """The greatest of the results along `axis`, or NaN if there is one."""
         return self._chain(arguments, keywords).run(launches.reduce_values, "max", axis, keepdims)
 
-    def _chain(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Chain:
+    def _chain(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> "_Chain":
         snapshot = self._current()
-        return Chain.of(snapshot.lowered, snapshot.bind(arguments, keywords), self._backend)
+        return _Chain.of(snapshot.lowered, snapshot.bind(arguments, keywords), self._backend)
 
 
 @overload
@@ -249,61 +206,12 @@ def of_two_numbers(function: object) -> Lowered:
     )
 
 
-_METHODS: dict[object, str] = {
-    Elementwise.sum: "sum",
-    Elementwise.min: "min",
-    Elementwise.max: "max",
-}
-_OF_NUMPY = [(np.sum, "sum"), (np.min, "min"), (np.amin, "min"), (np.max, "max"), (np.amax, "max")]
-
-
-@fuser(Elementwise.__call__, *_METHODS)
-def _run_fused(calls: Sequence[Call], X: Any) -> tuple[Any, int]:
-    """Run the first of these stages, and as many of the next as fit into the same kernel."""
-    chain: Chain | None = None
-    for count, (function, arguments, keywords) in enumerate(calls):
-        if function is Elementwise.__call__ or any(function is method for method in _METHODS):
-            self, kind, keywords = arguments[0], _METHODS.get(function), dict(keywords)
-            how = (keywords.pop("axis", None), keywords.pop("keepdims", False)) if kind else ()
-            out = None if kind or not keywords else self._current().take_output(keywords)
-            if chain is None:
-                chain = self._chain([*arguments[1:], X], keywords)
-            else:
-                snapshot = self._current()
-                given = snapshot.bind([*arguments[1:], chain], keywords)
-                if (longer := chain.then(snapshot.lowered, given, self._backend)) is None:
-                    return chain.run(launches.map_values), count
-                chain = longer
-            if kind:
-                return chain.run(launches.reduce_values, kind, *how), count + 1
-            if out is not None:
-                return chain.write(out), count + 1
-            continue
-
-        assert chain is not None
-        kind = next((kind for reduction, kind in _OF_NUMPY if reduction is function), None)
-        if kind is None or arguments or not keywords.keys() <= {"axis", "keepdims"}:
-            return chain.run(launches.map_values), count
-        how = keywords.get("axis"), keywords.get("keepdims", False)
-        with np.errstate(over="ignore"):
-            result = chain.run(launches.reduce_values, kind, *how).astype(chain.operands.dtype)
-        return result, count + 1
-    assert chain is not None
-    return chain.run(launches.map_values), len(calls)
-
-
-# JOINED from stencil.py:
-# Functions of an element's neighbours.
-
-BOUNDARIES = ("mirror", "clamp", "repeat", "constant")
-
-
 class Stencil(Function):
     """A function that indexes arrays by offsets from an element, compiled to run at every element.
 
     Beyond the ends of a b c d, `boundary` gives "mirror": c b | a b c d | c b; "clamp": a a | ... |
     d d; "repeat": c d | ... | a b; or "constant": `fill`. Arguments that are not indexed broadcast
-    to the shape of those that are. In all else it is as an `Elementwise`.
+    to the shape of those that are. Otherwise it behaves like an `Elementwise`.
     """
 
     _is_stencil = True
@@ -316,7 +224,7 @@ class Stencil(Function):
         fill: float = 0.0,
         backend: str | None = None,
     ) -> None:
-        self._boundary = one_of("boundary", boundary, BOUNDARIES)
+        self._boundary = one_of("boundary", boundary, _BOUNDARIES)
         if not is_number(fill) or (fill != 0 and boundary != "constant"):
             raise ValueError(
                 f'fill is a number that goes with boundary="constant", but it is {fill!r} and the '
@@ -373,6 +281,97 @@ def stencil(
 
     Raises CompilerError, with the file, the line and the reason, if it cannot be compiled.
     """
-    one_of("boundary", boundary, BOUNDARIES)
+    one_of("boundary", boundary, _BOUNDARIES)
     make = functools.partial(Stencil, boundary=boundary, fill=fill, backend=backend)
     return make if function is None else make(function)
+
+
+# ---- Fusion in a Pipeline ----
+
+
+class _Chain(NamedTuple):
+    """One elementwise call, or several that are fused into one program, with the arguments."""
+
+    lowered: Lowered
+    operands: Operands
+    backend: str | None
+
+    @classmethod
+    def of(cls, lowered: Lowered, given: Mapping[str, Any], backend: str | None) -> "_Chain":
+        return cls(lowered, Operands.check(given), backend)
+
+    def run(self, launch: Callable[..., Any], *options: object) -> Any:
+        return launch(self.operands.backend(self.backend), self.lowered, self.operands, *options)
+
+    def write(self, out: Any) -> Any:
+        if out is not None:
+            self.operands.check_output(out)
+        return self.run(launches.map_values, out)
+
+    def then(
+        self, lowered: Lowered, given: Mapping[str, Any], backend: str | None
+    ) -> "_Chain | None":
+        """This chain followed by a program, which is given the chain itself for one parameter.
+
+        It is None if fusing them would change the result, as when their precisions differ.
+        """
+        mine, slot = self.operands, [value is self for value in given.values()].index(True)
+        stand_in = np.broadcast_to(mine.dtype.type(0), mine.shape)
+        theirs = Operands.check({k: stand_in if v is self else v for k, v in given.items()})
+        arrays = [*mine.arrays, *theirs.arrays[:slot], *theirs.arrays[slot + 1 :]]
+        if (theirs.dtype, backend) != (mine.dtype, self.backend) or len(arrays) > MAX_INPUTS:
+            return None
+        joined = _fuse(self.lowered, lowered, slot)
+        return _Chain(joined, Operands(arrays, theirs.shape, mine.dtype), backend)
+
+
+def _fuse(first: Lowered, second: Lowered, slot: int) -> Lowered:
+    builder, n_first = Builder(), first.program.n_inputs
+    n_inputs = n_first + second.program.n_inputs - 1
+    inputs = [builder.add("input", detail=k) for k in range(n_inputs)]
+    others = inputs[n_first:]
+    others.insert(slot, builder.inline(first, inputs[:n_first]))
+    return builder.finish(builder.inline(second, others), n_inputs)
+
+
+_METHODS: dict[object, str] = {
+    Elementwise.sum: "sum",
+    Elementwise.min: "min",
+    Elementwise.max: "max",
+}
+_OF_NUMPY = [(np.sum, "sum"), (np.min, "min"), (np.amin, "min"), (np.max, "max"), (np.amax, "max")]
+
+
+@fuser(Elementwise.__call__, *_METHODS)
+def _run_fused(calls: Sequence[Call], X: Any) -> tuple[Any, int]:
+    """Run the first of these stages, and as many of the next as fit into the same kernel."""
+    chain: _Chain | None = None
+    for count, (function, arguments, keywords) in enumerate(calls):
+        if function is Elementwise.__call__ or any(function is method for method in _METHODS):
+            self, kind, keywords = arguments[0], _METHODS.get(function), dict(keywords)
+            how = (keywords.pop("axis", None), keywords.pop("keepdims", False)) if kind else ()
+            out = None if kind or not keywords else self._current().take_output(keywords)
+            if chain is None:
+                chain = self._chain([*arguments[1:], X], keywords)
+            else:
+                snapshot = self._current()
+                given = snapshot.bind([*arguments[1:], chain], keywords)
+                if (longer := chain.then(snapshot.lowered, given, self._backend)) is None:
+                    return chain.run(launches.map_values), count
+                chain = longer
+            if kind:
+                return chain.run(launches.reduce_values, kind, *how), count + 1
+            if out is not None:
+                return chain.write(out), count + 1
+            continue
+
+        assert chain is not None
+        kind = next((kind for reduction, kind in _OF_NUMPY if reduction is function), None)
+        if kind is None or arguments or not keywords.keys() <= {"axis", "keepdims"}:
+            return chain.run(launches.map_values), count
+        how = keywords.get("axis"), keywords.get("keepdims", False)
+        with np.errstate(over="ignore"):
+            result = chain.run(launches.reduce_values, kind, *how).astype(chain.operands.dtype)
+        return result, count + 1
+    assert chain is not None
+    return chain.run(launches.map_values), len(calls)

@@ -1,4 +1,4 @@
-"""The launchers of `gpu/elementwise.c.mako` and `gpu/stencil.c.mako`."""
+"""Tiling for a GPU, and the launchers of `gpu/elementwise.c.mako` and `gpu/stencil.c.mako`."""
 
 import functools
 from dataclasses import dataclass
@@ -11,6 +11,18 @@ from pycasp.specializers.shapes import parts_of, shared_budget
 
 _RESULTS_FOR_A_THREAD = 4
 _MAX_WASTE = 2  # A shape of rectangle may stage so many times what the best one does.
+
+
+def tilings(gpu: GPU, program: Program) -> tuple[list[int], list[int]]:
+    """A tile is a block, whose threads take one element at a time."""
+    return [gpu.threads], [1]
+
+
+def staging(gpu: GPU, program: Program, itemsize: int) -> dict[str, object]:
+    """What a stencil's block keeps in shared memory."""
+    shapes = _Rectangles.of(program, itemsize, gpu)
+    room = max(shapes.areas.values())
+    return {"results": shapes.results, "room": room, "tapped": program.tapped_inputs}
 
 
 def _inputs(captured: Array, layouts: Array, *arrays: Array) -> tuple[Any, ...]:
@@ -29,16 +41,16 @@ class ElementwiseLaunchers:
 
 
 @dataclass(frozen=True)
-class Rectangles:
+class _Rectangles:
     """The shapes that a block's rectangle of results may have, for one stencil."""
 
     results: int
     areas: dict[int, int]
-    """What a block stages of each input, by the base-2 logarithm of its columns. Or else all 0."""
+    """What a block stages of each input, by log2 of its columns. It is 0 if nothing is staged."""
 
     @classmethod
     @functools.lru_cache(maxsize=64)
-    def of(cls, program: Program, itemsize: int, gpu: GPU) -> "Rectangles":
+    def of(cls, program: Program, itemsize: int, gpu: GPU) -> "_Rectangles":
         """A shape is staged if that fits, and loads fewer numbers than the taps would."""
         results, reach = _RESULTS_FOR_A_THREAD * gpu.threads, program.reach
         areas = {
@@ -51,7 +63,7 @@ class Rectangles:
         return cls(results, staged or dict.fromkeys(areas, 0))
 
     def best(self, height: int, width: int) -> tuple[int, int]:
-        """The shape that does least over so many results, and how many blocks that takes."""
+        """The shape that needs the least work for so many results, and its number of blocks."""
 
         def blocks(bits: int) -> int:
             return parts_of(height, self.results >> bits) * parts_of(width, 1 << bits)
@@ -70,7 +82,7 @@ class StencilLaunchers:
         self, call: Call, fill: float, top: int, bottom: int, left: int, right: int, out: Array,
         *given: Array,
     ) -> None:  # fmt: skip
-        rectangles = Rectangles.of(self.program, out.dtype.itemsize, call.gpu)
+        rectangles = _Rectangles.of(self.program, out.dtype.itemsize, call.gpu)
         bits, blocks = rectangles.best(bottom - top, right - left)
         frame, box = (*out.shape, fill), (top, bottom, left, right)
         call.run("do_rectangles", blocks, _inputs(*given), frame, box, bits, out)

@@ -1,4 +1,7 @@
-"""Running a program over arrays: for each element, reduced along axes, or as a stencil."""
+"""Running a program over arrays: for each element, reduced along axes, or as a stencil.
+
+A call's arguments are checked, and are then broadcast by strides, without being expanded.
+"""
 
 import math
 import operator
@@ -12,7 +15,7 @@ from numpy.typing import NDArray
 
 from pycasp import backends
 from pycasp.backends.base import Backend, Buffer
-from pycasp.backends.device import GPU, DeviceArray
+from pycasp.backends.device import DeviceArray
 from pycasp.composition.memory import adopt, share
 from pycasp.specializers.arguments import real_array
 from pycasp.specializers.custom.program import Lowered
@@ -20,24 +23,23 @@ from pycasp.specializers.custom.spec import FunctionSpec, Shape, StencilSpec
 from pycasp.specializers.custom.twins import KINDS, UFUNCS, Plan, spans
 from pycasp.specializers.rows import precision
 
-# JOINED from operands.py:
-# A call's arguments: checked, broadcast, and laid out for a kernel without being expanded.
-
 Array = NDArray[Any] | DeviceArray
-
-_MAX_EXACT = 1 << 53
-
+Axes = int | tuple[int, ...] | None
 
 MAX_INPUTS = 32  # A kernel keeps a tile of each on its stack.
+_MAX_EXACT = 1 << 53
+_TRIAL_COLUMNS, _TRIAL_WORK = 4096, 1 << 27
 
 
 @dataclass(frozen=True)
 class Operands:
+    """The arguments of one call."""
+
     arrays: list[Array]
     shape: tuple[int, ...]
     """What they broadcast to."""
     dtype: np.dtype[Any]
-    """The precision of the arithmetic. As in NumPy, Python's own numbers have no say in it."""
+    """The precision of the arithmetic. As in NumPy, Python's own numbers do not affect it."""
 
     @classmethod
     def check(cls, given: Mapping[str, Any]) -> "Operands":
@@ -104,70 +106,6 @@ class Operands:
         return [backend.upload(layouts), *buffers]
 
 
-def _as_array(name: str, value: Any) -> Array:
-    if isinstance(value := adopt(value), DeviceArray):
-        return value
-    if value is None:
-        raise ValueError(f"{name} must be a number or an array of numbers, not None.")
-    array = real_array(name, value)
-    is_wide = array.dtype.kind in "iu" and array.itemsize == 8 and array.size
-    if is_wide and max(int(array.max()), -int(array.min())) > _MAX_EXACT:
-        raise ValueError(
-            f"{name} has whole numbers beyond 2**53, which float64 cannot hold exactly. Subtract "
-            "an origin from them, or convert them to floats yourself if rounding does no harm."
-        )
-    return array
-
-
-def _place(
-    backend: Backend, array: Array, dtype: np.dtype[Any], packed: bool
-) -> tuple[Buffer, int, list[int]]:
-    """A vector that holds the array, where its first element is, and its strides in elements."""
-    if backend.holds(array) and array.dtype == dtype:
-        return Buffer(array.reshape(math.prod(array.shape))), 0, _row_major(array.shape)
-    array = array.read() if isinstance(array, DeviceArray) else array
-    if 0 in array.strides and not packed:  # It has been broadcast already.
-        array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-    if isinstance(backend.target, GPU):  # Neighbouring threads must read neighbouring elements.
-        return _place(backend, cast("DeviceArray", share(backend, array, dtype)), dtype, packed)
-
-    is_usable = array.dtype == dtype and array.flags.aligned and not packed
-    if not is_usable or array.flags.c_contiguous or any(s % dtype.itemsize for s in array.strides):
-        with np.errstate(over="ignore"):
-            vector = np.require(array, dtype, ["C", "ALIGNED"]).reshape(-1)
-        return backend.upload(vector), 0, _row_major(array.shape)
-    strides = [
-        (n > 1) * s // dtype.itemsize for n, s in zip(array.shape, array.strides, strict=True)
-    ]
-    reaches = [(n - 1) * stride for n, stride in zip(array.shape, strides, strict=True)]
-    forwards = array[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in strides)]
-    span = as_strided(forwards, (sum(map(abs, reaches)) + 1,), (dtype.itemsize,), writeable=False)
-    return backend.upload(span), -sum(min(reach, 0) for reach in reaches), strides
-
-
-def _row_major(shape: tuple[int, ...]) -> list[int]:
-    return [(n > 1) * math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape)]
-
-
-def _merge(axes: list[tuple[int, int]]) -> list[int]:
-    """Lengths and strides in turn, with each axis that only continues the last made one with it."""
-    merged: list[int] = []
-    for length, stride in axes:
-        if merged and stride == merged[-2] * merged[-1]:
-            merged[-2] *= length
-        elif length > 1:
-            merged += length, stride
-    return merged or [1, 0]
-
-
-# JOINED from launches.py:
-# Running a program over arrays: for each element, reduced along axes, or as a stencil.
-
-Axes = int | tuple[int, ...] | None
-
-_TRIAL_COLUMNS, _TRIAL_WORK = 4096, 1 << 27
-
-
 def map_values(
     backend: Backend,
     lowered: Lowered,
@@ -175,11 +113,11 @@ def map_values(
     out: NDArray[Any] | None = None,
     spec: FunctionSpec | None = None,
 ) -> Any:
-    """The result is `out`, or lies in memory as the largest argument does, or is a scalar."""
+    """Returns `out`, a scalar, or a new array in the memory order of the largest argument."""
     shape, dtype = operands.shape, operands.dtype
     if not (size := math.prod(shape)):
         return np.empty(shape, dtype) if out is None else out
-    order = [*range(len(shape))] if isinstance(backend.target, GPU) else operands.memory_order()
+    order = operands.memory_order() if backend.target.reads_any_strides else [*range(len(shape))]
     spec = spec or _spec(backend, lowered, operands)
     direct = None if out is None else operands.output(backend, out, order, (size,))
     values = backend.empty((size,), dtype) if direct is None else direct
@@ -257,7 +195,7 @@ def apply_stencil(
 
 
 def trial(backend: Backend, lowered: Lowered, spec: FunctionSpec) -> Callable[[], object]:
-    """The function of made-up arrays, for tuning."""
+    """What tuning times: a call on random arrays."""
     program, dtype = lowered.program, np.dtype(f"f{spec.itemsize}")
     shape = _TRIAL_WORK // (_TRIAL_COLUMNS * (program.cost + 32)) + 1, _TRIAL_COLUMNS
     x, out = np.random.default_rng(0).random(shape, dtype), np.empty(shape, dtype)
@@ -310,3 +248,59 @@ def _axes(axis: Axes, n_axes: int) -> list[int]:
     raise ValueError(
         f"axis must be None, or one or more of the {n_axes} axes of the arguments, not {axis!r}."
     )
+
+
+def _as_array(name: str, value: Any) -> Array:
+    if isinstance(value := adopt(value), DeviceArray):
+        return value
+    if value is None:
+        raise ValueError(f"{name} must be a number or an array of numbers, not None.")
+    array = real_array(name, value)
+    is_wide = array.dtype.kind in "iu" and array.itemsize == 8 and array.size
+    if is_wide and max(int(array.max()), -int(array.min())) > _MAX_EXACT:
+        raise ValueError(
+            f"{name} has whole numbers beyond 2**53, which float64 cannot hold exactly. Subtract "
+            "an origin from them, or convert them to floats yourself if rounding does no harm."
+        )
+    return array
+
+
+def _place(
+    backend: Backend, array: Array, dtype: np.dtype[Any], packed: bool
+) -> tuple[Buffer, int, list[int]]:
+    """A vector that holds the array, where its first element is, and its strides in elements."""
+    if backend.holds(array) and array.dtype == dtype:
+        return Buffer(array.reshape(math.prod(array.shape))), 0, _row_major(array.shape)
+    array = array.read() if isinstance(array, DeviceArray) else array
+    if 0 in array.strides and not packed:  # It has been broadcast already.
+        array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    if not backend.target.reads_any_strides:
+        return _place(backend, cast("DeviceArray", share(backend, array, dtype)), dtype, packed)
+
+    is_usable = array.dtype == dtype and array.flags.aligned and not packed
+    if not is_usable or array.flags.c_contiguous or any(s % dtype.itemsize for s in array.strides):
+        with np.errstate(over="ignore"):
+            vector = np.require(array, dtype, ["C", "ALIGNED"]).reshape(-1)
+        return backend.upload(vector), 0, _row_major(array.shape)
+    strides = [
+        (n > 1) * s // dtype.itemsize for n, s in zip(array.shape, array.strides, strict=True)
+    ]
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, strides, strict=True)]
+    forwards = array[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in strides)]
+    span = as_strided(forwards, (sum(map(abs, reaches)) + 1,), (dtype.itemsize,), writeable=False)
+    return backend.upload(span), -sum(min(reach, 0) for reach in reaches), strides
+
+
+def _row_major(shape: tuple[int, ...]) -> list[int]:
+    return [(n > 1) * math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape)]
+
+
+def _merge(axes: list[tuple[int, int]]) -> list[int]:
+    """Lengths and strides in turn. An axis that only continues the one before is merged with it."""
+    merged: list[int] = []
+    for length, stride in axes:
+        if merged and stride == merged[-2] * merged[-1]:
+            merged[-2] *= length
+        elif length > 1:
+            merged += length, stride
+    return merged or [1, 0]

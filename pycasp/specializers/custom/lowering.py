@@ -1,7 +1,9 @@
-"""Lowering a whole function: its statements, and the functions that it calls.
+"""Lowering a function from its syntax tree to a program, by partial evaluation.
 
-Elements part ways at an `if`, `break`, `continue` or `return`. Each way is a `_Path`, and where
-paths meet again, each variable is selected by the path that its element took.
+Whatever is the same for every element is worked out now, by Python, and the rest becomes steps.
+Loops are unrolled and calls are inlined. Branches become selects (if-conversion): elements part
+ways at an `if`, `break`, `continue` or `return`, and where their paths meet again, each variable
+is selected by the path that its element took.
 """
 
 import ast
@@ -11,9 +13,8 @@ import functools
 import inspect
 import math
 import operator
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -24,16 +25,25 @@ from pycasp.errors import CompilerError
 from pycasp.specializers.custom import source
 from pycasp.specializers.custom.program import GUARDED, TRUTHS, Builder, Lowered
 
-# JOINED from values.py:
-# What an expression stands for while a function is lowered, and what it reads from outside.
-
 _MAX_STEPS = 20_000  # A compiler takes some tens of seconds over so many.
+_MAX_ITERATIONS = 20_000
+_MAX_OFFSET = 1 << 40
 
-SEQUENCES = (tuple, list, range, np.ndarray)
+_SEQUENCES = (tuple, list, range, np.ndarray)
 
 
 class Unsupported(Exception):
-    """Why something cannot be compiled. The lowering adds where."""
+    """The reason that something cannot be compiled. The lowering adds the file and the line."""
+
+
+class Undefined(Unsupported):
+    """A name has no value. It may get one before the function is called."""
+
+
+class Callee:
+    """A decorated function that others may call."""
+
+    __wrapped__: FunctionType
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,16 +75,429 @@ class Window:
 
 
 Value = Known | Varying | Window | tuple["Value", ...]
+"""What an expression stands for while a function is lowered."""
 
 TRUE, FALSE = Known(True), Known(False)
 
 
-def is_constant(value: Value) -> bool:
-    return isinstance(value, Known) and isinstance(value.value, Real)
+class Context:
+    """What the lowering of a function shares with that of each function which it calls."""
+
+    def __init__(self) -> None:
+        self.steps, self.reads = _Steps(), Reads()
+        self.trees: dict[Any, source.Tree] = {}
+        self.callers: list[FunctionType] = []
+        self.n_dimensions: int | None = None
+        """How many offsets a stencil's arrays are indexed by."""
 
 
-class Steps:
-    """Operations on values. Truths that are known are always TRUE or FALSE, and need no step."""
+def lower(function: FunctionType, context: Context, *, as_stencil: bool) -> Lowered:
+    """Raises CompilerError, with the file, the line and the reason, if it cannot be done."""
+    steps, parameters = context.steps, signature_of(function).parameters
+    names: dict[str, Value] = {
+        name: Window(k) if as_stencil else steps.add("input", detail=k)
+        for k, name in enumerate(parameters)
+    }
+    result = _Body(context, function, names, TRUE).run()
+    return steps.builder.finish(steps.number(result), len(parameters))
+
+
+def signature_of(function: FunctionType) -> inspect.Signature:
+    return inspect.signature(function, follow_wrapped=False)
+
+
+class _Path(NamedTuple):
+    live: Value
+    names: dict[str, Value]
+
+
+class _Body:
+    """One call of a function. Each kind of syntax node has a method, under its own name."""
+
+    def __init__(
+        self, context: Context, function: FunctionType, names: dict[str, Value], live: Value
+    ) -> None:
+        self.context, self.steps, self.function = context, context.steps, function
+        self.is_outermost = not context.callers
+        self.names = names
+        """The local variables that are sure to have values here."""
+        self.live = live
+        """The execution mask: it is true for the elements for which Python would be here."""
+        self.returns: list[tuple[Value, Value]] = []
+        """The mask and the value of each `return`."""
+        self.breaks: list[_Path] = []
+        self.continues: list[_Path] = []
+
+    def run(self) -> Value:
+        context, function = self.context, self.function
+        for part in ("__code__", "__defaults__", "__kwdefaults__"):  # IPython's reload sets them.
+            context.reads.attribute(function, part)
+        tree = context.trees[source.key_of(function.__code__)] = source.tree_of(function)
+        for node, reason in source.unsupported_syntax(tree):
+            raise self._error(node, reason)
+        body = tree.body
+        if not isinstance(body, list):
+            body = [ast.copy_location(ast.Return(body), body)]
+
+        context.callers.append(function)
+        self._block(body)
+        context.callers.pop()
+        if self.live is not FALSE:
+            raise self._error(body[-1], "it may end here with no value. Return one on every path.")
+        result = self.returns[-1][1]
+        try:
+            for live, value in reversed(self.returns[:-1]):
+                result = self.steps.select(live, value, result)
+        except Unsupported as unsupported:
+            raise self._error(body[-1], f"its returns differ in kind: {unsupported}") from None
+        return result
+
+    def _error(self, node: ast.stmt | ast.expr, reason: object) -> CompilerError:
+        text = ast.unparse(node).partition("\n")[0][:100]
+        return CompilerError(
+            source.error_message(self.function, node.lineno, f"{reason}\n    {text}")
+        )
+
+    # ---- Statements ----
+
+    def _block(self, statements: Sequence[ast.stmt]) -> None:
+        for node in statements:
+            try:
+                if self.live is not FALSE:
+                    getattr(self, f"_{type(node).__name__.lower()}")(node)
+            except Unsupported as unsupported:
+                raise self._error(node, unsupported) from unsupported
+
+    def _leave(self) -> _Path:
+        path, self.live = _Path(self.live, dict(self.names)), FALSE
+        return path
+
+    def _join(self, paths: Sequence[_Path]) -> None:
+        """Go on from where these paths meet, with only the variables that all of them have."""
+        paths = [path for path in paths if path.live is not FALSE]
+        self.live = FALSE
+        for path in paths:
+            self.live = self.steps.either(self.live, path.live)
+        self.names = paths.pop().names if paths else {}
+        for live, names in reversed(paths):
+            both = (name for name in self.names if name in names)
+            self.names = {n: self.steps.select(live, names[n], self.names[n]) for n in both}
+
+    def _store(self, target: ast.expr, value: Value) -> None:
+        if isinstance(target, ast.Name):
+            self.names[target.id] = value
+            return
+        assert isinstance(target, ast.Tuple)
+        if len(parts := _elements(value)) != len(target.elts):
+            raise Unsupported(
+                f"{len(parts)} values cannot be assigned to {len(target.elts)} names."
+            )
+        for each, part in zip(target.elts, parts, strict=True):
+            self._store(each, part)
+
+    def _assign(self, node: ast.Assign) -> None:
+        value = self._value(node.value)
+        for target in node.targets:
+            self._store(target, value)
+
+    def _annassign(self, node: ast.AnnAssign) -> None:
+        if node.value is not None:
+            self._store(node.target, self._value(node.value))
+
+    def _augassign(self, node: ast.AugAssign) -> None:
+        value = self._operate(node.op, self._value(node.target), self._value(node.value))
+        self._store(node.target, value)
+
+    def _expr(self, node: ast.Expr) -> None:
+        self._value(node.value)
+
+    def _pass(self, node: ast.Pass) -> None:
+        pass
+
+    def _return(self, node: ast.Return) -> None:
+        value = Known(None) if node.value is None else self._value(node.value)
+        if self.is_outermost:
+            self.steps.number(value)  # So that an error names this line.
+        self.returns.append((self._leave().live, value))
+
+    def _break(self, node: ast.Break) -> None:
+        self.breaks.append(self._leave())
+
+    def _continue(self, node: ast.Continue) -> None:
+        self.continues.append(self._leave())
+
+    def _if(self, node: ast.If) -> None:
+        steps, truth = self.steps, self.steps.truth(self._value(node.test))
+        before, ends, all_remain = self._leave(), [], True
+        for taken, body in ((truth, node.body), (steps.negate(truth), node.orelse)):
+            self.live = live = steps.both(before.live, taken)
+            self.names = dict(before.names)
+            self._block(body)
+            all_remain &= self.live == live
+            ends.append(self._leave())
+        self._join(ends)
+        self.live = before.live if all_remain else self.live
+
+    def _for(self, node: ast.For) -> None:
+        outer, live, n_returns = (self.breaks, self.continues), self.live, len(self.returns)
+        self.breaks = []
+        for value in _elements(self._value(node.iter)):
+            if self.live is FALSE:
+                break
+            self.continues = []
+            self._store(node.target, value)
+            self._block(node.body)
+            self._join([*self.continues, self._leave()])
+        breaks, (self.breaks, self.continues) = self.breaks, outer
+        self._block(node.orelse)
+        self._join([*breaks, self._leave()])
+        if len(self.returns) == n_returns and not node.orelse:
+            self.live = live
+
+    # ---- Expressions ----
+
+    def _value(self, node: ast.expr) -> Value:
+        try:
+            result: Value = getattr(self, f"_{type(node).__name__.lower()}")(node)
+        except Unsupported as unsupported:
+            raise self._error(node, unsupported) from unsupported
+        return result
+
+    @contextlib.contextmanager
+    def _only_where(self, truth: Value) -> Iterator[None]:
+        before, self.live = self.live, self.steps.both(self.live, truth)
+        yield
+        self.live = before
+
+    def _constant(self, node: ast.Constant) -> Value:
+        return Known(node.value)
+
+    def _tuple(self, node: ast.Tuple) -> Value:
+        return tuple(map(self._value, node.elts))
+
+    def _name(self, node: ast.Name) -> Value:
+        if node.id in self.names:
+            return self.names[node.id]
+        if node.id in self.function.__code__.co_varnames:
+            raise Unsupported(
+                f"{node.id} may have no value here. Assign it a number on every path."
+            )
+        return self.context.reads.name(self.function, node.id)
+
+    def _attribute(self, node: ast.Attribute) -> Value:
+        if not isinstance(owner := self._value(node.value), Known):
+            raise Unsupported(f"{_describe(owner)} has no attributes here.")
+        if owner.value is math and node.attr in ("pi", "e", "tau", "inf", "nan"):
+            return Known(getattr(math, node.attr))
+        try:
+            return self.context.reads.attribute(owner.value, node.attr)
+        except AttributeError as error:
+            raise Unsupported(f"{error}.") from None
+
+    def _subscript(self, node: ast.Subscript) -> Value:
+        whole, index = self._value(node.value), self._value(node.slice)
+        parts = []
+        for part in index if isinstance(index, tuple) else [index]:
+            if not isinstance(part, Known):
+                raise Unsupported(f"an index must be a constant, not {_describe(part)}.")
+            parts.append(part.value)
+        key = tuple(parts) if isinstance(index, tuple) else parts[0]
+        if isinstance(whole, Window):
+            return self._tap(whole, key if isinstance(key, tuple) else (key,))
+        try:
+            if isinstance(whole, tuple):
+                return whole[operator.index(key)]  # type: ignore[arg-type]
+            if isinstance(whole, Known) and isinstance(whole.value, (*_SEQUENCES, dict)):
+                return Known.of(whole.value[key], whole.is_captured)  # type: ignore[index]
+        except (LookupError, TypeError) as error:
+            raise Unsupported(f"the index {key!r} does not fit: {error}.") from None
+        raise Unsupported(
+            f"{_describe(whole)} cannot be indexed. To read neighbours, write a stencil."
+        )
+
+    def _tap(self, window: Window, offsets: tuple[Any, ...]) -> Value:
+        if not all(isinstance(each, int) and abs(each) < _MAX_OFFSET for each in offsets):
+            raise Unsupported("a stencil's offsets must be whole numbers, under 2**40 in size.")
+        if len(offsets) not in (1, 2) or self.context.n_dimensions not in (None, len(offsets)):
+            raise Unsupported(
+                "a stencil indexes its arrays by one offset throughout, or else by two."
+            )
+        self.context.n_dimensions = len(offsets)
+        return self.steps.add("tap", detail=(window.input, *map(int, (0, *offsets)[-2:])))
+
+    def _binop(self, node: ast.BinOp) -> Value:
+        return self._operate(node.op, self._value(node.left), self._value(node.right))
+
+    def _unaryop(self, node: ast.UnaryOp) -> Value:
+        if isinstance(node.op, ast.Not):
+            return self.steps.negate(self.steps.truth(self._value(node.operand)))
+        return self._operate(node.op, self._value(node.operand))
+
+    def _compare(self, node: ast.Compare) -> Value:
+        truth: Value = TRUE
+        left = self._value(node.left)
+        for comparison, operand in zip(node.ops, node.comparators, strict=True):
+            if truth is not FALSE:
+                holds = self._operate(comparison, left, left := self._value(operand))
+                truth = self.steps.both(truth, self.steps.truth(holds))
+        return truth
+
+    def _boolop(self, node: ast.BoolOp) -> Value:
+        """`a and b` is b if a is true, and otherwise a itself."""
+        steps, is_and, result = (
+            self.steps,
+            isinstance(node.op, ast.And),
+            self._value(node.values[0]),
+        )
+        for operand in node.values[1:]:
+            goes_on = steps.truth(result) if is_and else steps.negate(steps.truth(result))
+            if goes_on is FALSE:
+                break
+            with self._only_where(goes_on):
+                value = self._value(operand)
+            if steps.is_truth(result) and steps.is_truth(value):
+                result = (steps.both if is_and else steps.either)(result, value)
+            else:
+                result = steps.select(goes_on, value, result)
+        return result
+
+    def _ifexp(self, node: ast.IfExp) -> Value:
+        if isinstance(truth := self.steps.truth(self._value(node.test)), Known):
+            return self._value(node.body if truth is TRUE else node.orelse)
+        with self._only_where(truth):
+            chosen = self._value(node.body)
+        with self._only_where(self.steps.negate(truth)):
+            return self.steps.select(truth, chosen, self._value(node.orelse))
+
+    # ---- Calls ----
+
+    def _call(self, node: ast.Call) -> Value:
+        if not isinstance(callee := self._value(node.func), Known):
+            raise Unsupported(f"{_describe(callee)} cannot be called.")
+        values = [self._value(each) for each in node.args]
+        keywords = {str(each.arg): self._value(each.value) for each in node.keywords}
+        if not _is_built_in(callee.value):
+            return self._inline(callee.value, values, keywords)
+        if keywords:
+            raise Unsupported(f"{callee.value.__name__} is not supported with keywords.")
+        return self._operate(callee.value, *values)
+
+    def _inline(
+        self, function: Any, values: Sequence[Value], keywords: Mapping[str, Value]
+    ) -> Value:
+        """Inline a function that is written in Python."""
+        function = function.__wrapped__ if isinstance(function, Callee) else function
+        if not isinstance(function, FunctionType):
+            raise Unsupported(_why_not(function))
+        if function in self.context.callers:
+            raise Unsupported("recursion is not supported. Use a for loop over a constant range.")
+        signature = signature_of(function)
+        try:
+            given = signature.bind(*values, **keywords).arguments
+        except TypeError as error:
+            raise Unsupported(f"the call does not fit {function.__name__}: {error}.") from None
+        names = {name: Known.of(p.default, True) for name, p in signature.parameters.items()}
+        return _Body(self.context, function, names | given, self.live).run()
+
+    def _operate(self, function: Any, *values: Value) -> Value:
+        """Call a built-in, or apply the node of an operator."""
+        steps, function = self.steps, _OPERATORS.get(type(function), function)
+        if (folded := _fold(function, values)) is not None:
+            return folded
+        name, count = function.__name__, len(values)
+        if function in (min, max):
+            return self._extreme(function, values)
+        if function in _MIRRORED:
+            return steps.apply(_MIRRORED[function], *reversed(values))
+        if function in _PLAIN and count == _PLAIN[function][1]:
+            return steps.apply(_PLAIN[function][0], *values)
+        if function in _WRITTEN and count == 2:
+            return self._inline(_WRITTEN[function], values, {})
+        if name == "pow" and count == 2 and (quick := _quick_power(values[1])):
+            return self._inline(quick, [Varying(steps.number(values[0]))], {})
+        if count == GUARDED.get(name):
+            return steps.add(name, *map(steps.number, values), steps.place_of(self.live))
+        if count == 1:
+            if function in _ROUNDINGS:  # They give an int, whose zero has no sign.
+                return steps.apply("add", steps.apply(_ROUNDINGS[function], *values), Known(0))
+            if name in _OF_MATH:
+                return self._inline(_OF_MATH[name], values, {})
+            if function is bool:
+                return steps.truth(values[0])
+            if function in (float, operator.pos):
+                return Varying(steps.number(values[0]))
+        if function is len and count == 1 and isinstance(values[0], tuple):
+            return Known(len(values[0]))
+        if function is range:
+            given = " and ".join(map(_describe, values)) or "nothing"
+            raise Unsupported(f"range needs constant whole numbers, and is given {given}.")
+        raise Unsupported(
+            f"{name} is not supported with {count} argument{'s' * (count != 1)} like this."
+        )
+
+    def _extreme(self, function: Any, values: Sequence[Value]) -> Value:
+        """As in Python, a later value wins only if it compares better, so a first NaN stays."""
+        if len(values) == 1 and isinstance(values[0], tuple) and values[0]:
+            values = values[0]
+        elif len(values) < 2:
+            raise Unsupported(f"{function.__name__} needs two numbers or more.")
+        beats = operator.lt if function is min else operator.gt
+
+        def better(best: Value, value: Value) -> Value:
+            truth = self.steps.truth(self._operate(beats, value, best))
+            return self.steps.select(truth, value, best)
+
+        return functools.reduce(better, values)
+
+
+def _elements(value: Value) -> Sequence[Value]:
+    if isinstance(value, tuple):
+        return value
+    if not (isinstance(value, Known) and isinstance(value.value, _SEQUENCES)):
+        raise Unsupported(f"a constant range or a tuple is needed here, not {_describe(value)}.")
+    if len(value.value[: _MAX_ITERATIONS + 1]) > _MAX_ITERATIONS:
+        raise Unsupported(
+            f"loops are unrolled, so none may have over {_MAX_ITERATIONS:,} iterations."
+        )
+    return [Known.of(each, value.is_captured) for each in value.value]
+
+
+def _why_not(function: object) -> str:
+    name = getattr(function, "__name__", type(function).__name__)
+    if isinstance(function, np.ufunc):
+        like = {"maximum": "max", "minimum": "min", "absolute": "abs", "power": "pow"}.get(name)
+        twin = name.replace("arc", "a")
+        like = like or (f"math.{twin}" if _is_built_in(vars(math).get(twin)) else "math")
+        return f"NumPy's {name} is not supported. Use {like}."
+    return (
+        f"{name} cannot be called here. Call abs, min, max, pow, round, int, float, bool, a "
+        "function of math, or an elementwise or plain function of your own."
+    )
+
+
+def _fold(function: Any, values: Sequence[Value]) -> Known | None:
+    """Constant folding, by Python. If Python raises, it is left to steps, which give inf or NaN."""
+    known = [v for v in values if isinstance(v, Known) and isinstance(v.value, _WATCHED)]
+    if len(known) == len(values):
+        with contextlib.suppress(ArithmeticError, TypeError, ValueError):
+            answer = function(*(each.value for each in known))
+            result = Known.of(answer, any(each.is_captured for each in known))
+            if isinstance(result.value, Real | range):
+                return result
+    return None
+
+
+def _quick_power(exponent: Value) -> Callable[[float], float] | None:
+    if isinstance(exponent, Known) and isinstance(exponent.value, int | float):
+        return _POWERS.get(exponent.value)
+    return None
+
+
+# ---- Recording steps ----
+
+
+class _Steps:
+    """Operations on values. A *truth* is a boolean: TRUE, FALSE or the result of a step."""
 
     def __init__(self) -> None:
         self.builder = Builder()
@@ -99,8 +522,8 @@ class Steps:
             if not self.is_truth(value):
                 return value.place
             return self.builder.add("select", value.place, *map(self.builder.literal, (1.0, 0.0)))
-        if not (isinstance(value, Known) and is_constant(value)):
-            raise Unsupported(f"a number is needed here, not {describe(value)}.")
+        if not (isinstance(value, Known) and _is_constant(value)):
+            raise Unsupported(f"a number is needed here, not {_describe(value)}.")
         try:
             number = float(value.value)
         except OverflowError:
@@ -151,7 +574,11 @@ class Steps:
         return self.add("select", self.place_of(truth), self.number(a), self.number(b))
 
 
-def describe(value: Value) -> str:
+def _is_constant(value: Value) -> bool:
+    return isinstance(value, Known) and isinstance(value.value, Real)
+
+
+def _describe(value: Value) -> str:
     if isinstance(value, Varying | Window):
         return "a number that varies from element to element"
     if isinstance(value, tuple):
@@ -166,14 +593,15 @@ def describe(value: Value) -> str:
 def _are_one_literal(a: Value, b: Value) -> bool:
     if not (isinstance(a, Known) and isinstance(b, Known)) or a.is_captured or b.is_captured:
         return False
-    return is_constant(a) and repr(a.value) == repr(b.value)
+    return _is_constant(a) and repr(a.value) == repr(b.value)
 
 
-class Undefined(Unsupported):
-    """A name has no value. It may get one before the function is called."""
+# ---- What a function reads from outside ----
 
 
 class Reads:
+    """The outer names and attributes that a lowering has read, to tell when one has changed."""
+
     def __init__(self) -> None:
         self._stamps: list[tuple[Callable[[], object], object]] = []
         self._values: dict[object, tuple[object, Known]] = {}
@@ -211,7 +639,7 @@ def _look_up(function: FunctionType, name: str) -> object:
 
 
 def _stamp(value: object) -> object:
-    """Equal only for values that a function cannot tell apart, whatever is edited in place."""
+    """A copy to compare later. Two are equal only if a function cannot tell their values apart."""
     if isinstance(value, float):
         return value.hex()
     if isinstance(value, Real | str | range):
@@ -228,7 +656,7 @@ def _stamp(value: object) -> object:
 
 
 class _Same:
-    """An object by its identity. Whatever is read from it is a read of its own."""
+    """An object, compared by identity. Each attribute that is read from it has its own stamp."""
 
     def __init__(self, value: object) -> None:
         self._value = value
@@ -237,16 +665,12 @@ class _Same:
         return isinstance(other, _Same) and other._value is self._value
 
 
-# JOINED from operations.py:
-# Python's operators, built-ins and `math` functions, as steps.
-#
+# ---- Python's operators, built-ins and math functions ----
 # Those that C lacks, or gives another meaning, are written here in the Python that we compile. They
-# are never run as Python, so where that would raise they give infinity or NaN.
-
-Inline = Callable[[Any, Sequence[Value]], Value]
+# are never run as Python, so where Python would raise they give infinity or NaN.
 
 
-def modulo(a: float, b: float) -> float:
+def _modulo(a: float, b: float) -> float:
     """It has the sign of b, where fmod has that of a."""
     rest = math.fmod(a, b)
     if rest == 0:
@@ -254,7 +678,7 @@ def modulo(a: float, b: float) -> float:
     return rest + b if (rest < 0) != (b < 0) else rest
 
 
-def floor_divide(a: float, b: float) -> float:
+def _floor_divide(a: float, b: float) -> float:
     """Not floor(a / b), whose quotient may have been rounded up: 1 // 0.1 is 9."""
     if b == 0:
         return a / b
@@ -268,11 +692,11 @@ def floor_divide(a: float, b: float) -> float:
     return whole + 1 if quotient - whole > 0.5 else whole
 
 
-def log_to_base(x: float, base: float) -> float:
+def _log_to_base(x: float, base: float) -> float:
     return math.log(x) / math.log(base)
 
 
-POWERS: dict[float, Callable[[float], float]] = {
+_POWERS: dict[float, Callable[[float], float]] = {
     -1: lambda x: 1 / x,
     0.5: lambda x: math.inf if x == -math.inf else math.sqrt(x) + 0.0,
     1: lambda x: x,
@@ -283,7 +707,7 @@ POWERS: dict[float, Callable[[float], float]] = {
 """Exponents that have a quicker way than pow."""
 
 
-OF_MATH: dict[str, Callable[[float], float]] = {
+_OF_MATH: dict[str, Callable[[float], float]] = {
     "degrees": lambda x: x * (180 / math.pi),
     "radians": lambda x: x * (math.pi / 180),
     "exp2": lambda x: 2**x,
@@ -292,7 +716,7 @@ OF_MATH: dict[str, Callable[[float], float]] = {
     "isfinite": lambda x: abs(x) < math.inf,
 }
 
-_WATCHED = (Real, str, type(None), dict, *SEQUENCES)  # A change within anything else goes unseen.
+_WATCHED = (Real, str, type(None), dict, *_SEQUENCES)  # `_stamp` sees no change in others.
 
 _MATH = [function for name, function in vars(math).items() if callable(function) and name[0] != "_"]
 
@@ -321,93 +745,12 @@ _ROUNDINGS: dict[object, str] = {
     round: "rint",
 }
 _WRITTEN: dict[object, Callable[[float, float], float]] = {
-    operator.mod: modulo,
-    operator.floordiv: floor_divide,
-    math.log: log_to_base,
+    operator.mod: _modulo,
+    operator.floordiv: _floor_divide,
+    math.log: _log_to_base,
 }
 _OTHERS = (operator.pos, operator.pow, pow, min, max, float, bool, range, len)
 _FUNCTIONS = (*_MATH, *_PLAIN, *_MIRRORED, *_ROUNDINGS, *_WRITTEN, *_OTHERS)
-
-
-def is_built_in(function: object) -> bool:
-    return any(function is each for each in _FUNCTIONS)
-
-
-def apply(
-    steps: Steps, function: Any, values: Sequence[Value], guard: Value, inline: Inline
-) -> Value:
-    """Call a built-in. `inline` lowers a call of a function that is written above."""
-    if (folded := _fold(function, values)) is not None:
-        return folded
-    name, count = function.__name__, len(values)
-    if function in (min, max):
-        return _extreme(steps, function, values, guard, inline)
-    if function in _MIRRORED:
-        return steps.apply(_MIRRORED[function], *reversed(values))
-    if function in _PLAIN and count == _PLAIN[function][1]:
-        return steps.apply(_PLAIN[function][0], *values)
-    if function in _WRITTEN and count == 2:
-        return inline(_WRITTEN[function], values)
-    if name == "pow" and count == 2 and (quick := _quick_power(values[1])):
-        return inline(quick, [Varying(steps.number(values[0]))])
-    if count == GUARDED.get(name):
-        return steps.add(name, *map(steps.number, values), steps.place_of(guard))
-    if count == 1:
-        if function in _ROUNDINGS:  # They give an int, whose zero has no sign.
-            return steps.apply("add", steps.apply(_ROUNDINGS[function], *values), Known(0))
-        if name in OF_MATH:
-            return inline(OF_MATH[name], values)
-        if function is bool:
-            return steps.truth(values[0])
-        if function in (float, operator.pos):
-            return Varying(steps.number(values[0]))
-    if function is len and count == 1 and isinstance(values[0], tuple):
-        return Known(len(values[0]))
-    if function is range:
-        given = " and ".join(map(describe, values)) or "nothing"
-        raise Unsupported(f"range needs constant whole numbers, and is given {given}.")
-    raise Unsupported(
-        f"{name} is not supported with {count} argument{'s' * (count != 1)} like this."
-    )
-
-
-def _fold(function: Any, values: Sequence[Value]) -> Known | None:
-    """Python's own answer for constants. Where it has none, the steps give infinity or NaN."""
-    known = [v for v in values if isinstance(v, Known) and isinstance(v.value, _WATCHED)]
-    if len(known) == len(values):
-        with contextlib.suppress(ArithmeticError, TypeError, ValueError):
-            answer = function(*(each.value for each in known))
-            result = Known.of(answer, any(each.is_captured for each in known))
-            if isinstance(result.value, Real | range):
-                return result
-    return None
-
-
-def _quick_power(exponent: Value) -> Callable[[float], float] | None:
-    if isinstance(exponent, Known) and isinstance(exponent.value, int | float):
-        return POWERS.get(exponent.value)
-    return None
-
-
-def _extreme(
-    steps: Steps, function: Any, values: Sequence[Value], guard: Value, inline: Inline
-) -> Value:
-    """As in Python, a later value wins only if it compares better, so a first NaN stays."""
-    if len(values) == 1 and isinstance(values[0], tuple) and values[0]:
-        values = values[0]
-    elif len(values) < 2:
-        raise Unsupported(f"{function.__name__} needs two numbers or more.")
-    beats = operator.lt if function is min else operator.gt
-
-    def better(best: Value, value: Value) -> Value:
-        truth = steps.truth(apply(steps, beats, [value, best], guard, inline))
-        return steps.select(truth, value, best)
-
-    return functools.reduce(better, values)
-
-
-# JOINED from expressions.py:
-# Lowering expressions. What is known is worked out now, by Python, and the rest becomes steps.
 
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
@@ -426,366 +769,7 @@ _OPERATORS: dict[type, Any] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_MAX_OFFSET = 1 << 40
 
 
-@dataclass
-class Context:
-    """What the lowering of a function shares with those of the functions that it calls."""
-
-    steps: Steps = field(default_factory=Steps)
-    reads: Reads = field(default_factory=Reads)
-    trees: dict[Any, source.Tree] = field(default_factory=dict)
-    callers: list[FunctionType] = field(default_factory=list)
-    n_dimensions: int | None = None
-    """How many offsets a stencil's arrays are indexed by."""
-
-
-@dataclass
-class Expressions(ABC):
-    context: Context
-    function: FunctionType
-    names: dict[str, Value]
-    """The local variables that are sure to have values here."""
-    live: Value
-    """The truth that is true for the elements for which Python would be here."""
-
-    @abstractmethod
-    def call(self, function: Any, values: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
-        """Inline a function that is written in Python."""
-
-    @property
-    def steps(self) -> Steps:
-        return self.context.steps
-
-    def fault(self, node: ast.stmt | ast.expr, reason: object) -> CompilerError:
-        text = ast.unparse(node).partition("\n")[0][:100]
-        return CompilerError(
-            source.unsupported(self.function, node.lineno, f"{reason}\n    {text}")
-        )
-
-    def value(self, node: ast.expr) -> Value:
-        try:
-            result: Value = getattr(self, f"_{type(node).__name__.lower()}")(node)
-        except Unsupported as unsupported:
-            raise self.fault(node, unsupported) from unsupported
-        return result
-
-    def operate(self, function: Any, *values: Value) -> Value:
-        """`function` is a built-in, or the node of an operator."""
-        function = _OPERATORS.get(type(function), function)
-        return apply(
-            self.steps, function, values, self.live, lambda f, given: self.call(f, given, {})
-        )
-
-    @contextlib.contextmanager
-    def _only_where(self, truth: Value) -> Iterator[None]:
-        before, self.live = self.live, self.steps.both(self.live, truth)
-        yield
-        self.live = before
-
-    def _constant(self, node: ast.Constant) -> Value:
-        return Known(node.value)
-
-    def _tuple(self, node: ast.Tuple) -> Value:
-        return tuple(map(self.value, node.elts))
-
-    def _name(self, node: ast.Name) -> Value:
-        if node.id in self.names:
-            return self.names[node.id]
-        if node.id in self.function.__code__.co_varnames:
-            raise Unsupported(
-                f"{node.id} may have no value here. Assign it a number on every path."
-            )
-        return self.context.reads.name(self.function, node.id)
-
-    def _attribute(self, node: ast.Attribute) -> Value:
-        if not isinstance(owner := self.value(node.value), Known):
-            raise Unsupported(f"{describe(owner)} has no attributes here.")
-        if owner.value is math and node.attr in ("pi", "e", "tau", "inf", "nan"):
-            return Known(getattr(math, node.attr))
-        try:
-            return self.context.reads.attribute(owner.value, node.attr)
-        except AttributeError as error:
-            raise Unsupported(f"{error}.") from None
-
-    def _subscript(self, node: ast.Subscript) -> Value:
-        whole, index = self.value(node.value), self.value(node.slice)
-        parts = []
-        for part in index if isinstance(index, tuple) else [index]:
-            if not isinstance(part, Known):
-                raise Unsupported(f"an index must be a constant, not {describe(part)}.")
-            parts.append(part.value)
-        key = tuple(parts) if isinstance(index, tuple) else parts[0]
-        if isinstance(whole, Window):
-            return self._tap(whole, key if isinstance(key, tuple) else (key,))
-        try:
-            if isinstance(whole, tuple):
-                return whole[operator.index(key)]  # type: ignore[arg-type]
-            if isinstance(whole, Known) and isinstance(whole.value, (*SEQUENCES, dict)):
-                return Known.of(whole.value[key], whole.is_captured)  # type: ignore[index]
-        except (LookupError, TypeError) as error:
-            raise Unsupported(f"the index {key!r} does not fit: {error}.") from None
-        raise Unsupported(
-            f"{describe(whole)} cannot be indexed. To read neighbours, write a stencil."
-        )
-
-    def _tap(self, window: Window, offsets: tuple[Any, ...]) -> Value:
-        if not all(isinstance(each, int) and abs(each) < _MAX_OFFSET for each in offsets):
-            raise Unsupported("a stencil's offsets must be whole numbers, under 2**40 in size.")
-        if len(offsets) not in (1, 2) or self.context.n_dimensions not in (None, len(offsets)):
-            raise Unsupported(
-                "a stencil indexes its arrays by one offset throughout, or else by two."
-            )
-        self.context.n_dimensions = len(offsets)
-        return self.steps.add("tap", detail=(window.input, *map(int, (0, *offsets)[-2:])))
-
-    def _binop(self, node: ast.BinOp) -> Value:
-        return self.operate(node.op, self.value(node.left), self.value(node.right))
-
-    def _unaryop(self, node: ast.UnaryOp) -> Value:
-        if isinstance(node.op, ast.Not):
-            return self.steps.negate(self.steps.truth(self.value(node.operand)))
-        return self.operate(node.op, self.value(node.operand))
-
-    def _compare(self, node: ast.Compare) -> Value:
-        truth: Value = TRUE
-        left = self.value(node.left)
-        for comparison, operand in zip(node.ops, node.comparators, strict=True):
-            if truth is not FALSE:
-                holds = self.operate(comparison, left, left := self.value(operand))
-                truth = self.steps.both(truth, self.steps.truth(holds))
-        return truth
-
-    def _boolop(self, node: ast.BoolOp) -> Value:
-        """`a and b` is b if a is true, and otherwise a itself."""
-        steps, is_and, result = self.steps, isinstance(node.op, ast.And), self.value(node.values[0])
-        for operand in node.values[1:]:
-            goes_on = steps.truth(result) if is_and else steps.negate(steps.truth(result))
-            if goes_on is FALSE:
-                break
-            with self._only_where(goes_on):
-                value = self.value(operand)
-            if steps.is_truth(result) and steps.is_truth(value):
-                result = (steps.both if is_and else steps.either)(result, value)
-            else:
-                result = steps.select(goes_on, value, result)
-        return result
-
-    def _ifexp(self, node: ast.IfExp) -> Value:
-        if isinstance(truth := self.steps.truth(self.value(node.test)), Known):
-            return self.value(node.body if truth is TRUE else node.orelse)
-        with self._only_where(truth):
-            chosen = self.value(node.body)
-        with self._only_where(self.steps.negate(truth)):
-            return self.steps.select(truth, chosen, self.value(node.orelse))
-
-    def _call(self, node: ast.Call) -> Value:
-        if not isinstance(callee := self.value(node.func), Known):
-            raise Unsupported(f"{describe(callee)} cannot be called.")
-        values = [self.value(each) for each in node.args]
-        keywords = {str(each.arg): self.value(each.value) for each in node.keywords}
-        if not is_built_in(callee.value):
-            return self.call(callee.value, values, keywords)
-        if keywords:
-            raise Unsupported(f"{callee.value.__name__} is not supported with keywords.")
-        return self.operate(callee.value, *values)
-
-
-# JOINED from lowering.py:
-# Lowering a whole function: its statements, and the functions that it calls.
-#
-# Elements part ways at an `if`, `break`, `continue` or `return`. Each way is a `_Path`, and where
-# paths meet again, each variable is selected by the path that its element took.
-
-_MAX_TURNS = 20_000
-
-
-class Callee:
-    """A decorated function that others may call."""
-
-    __wrapped__: FunctionType
-
-
-class _Path(NamedTuple):
-    live: Value
-    names: dict[str, Value]
-
-
-def lower(function: FunctionType, context: Context, *, as_stencil: bool) -> Lowered:
-    """Raises CompilerError, with the file, the line and the reason, if it cannot be done."""
-    steps, parameters = context.steps, signature_of(function).parameters
-    names: dict[str, Value] = {
-        name: Window(k) if as_stencil else steps.add("input", detail=k)
-        for k, name in enumerate(parameters)
-    }
-    result = _Body(context, function, names, TRUE).run(is_outermost=True)
-    return steps.builder.finish(steps.number(result), len(parameters))
-
-
-def signature_of(function: FunctionType) -> inspect.Signature:
-    return inspect.signature(function, follow_wrapped=False)
-
-
-@dataclass
-class _Body(Expressions):
-    is_outermost: bool = False
-    returns: list[tuple[Value, Value]] = field(default_factory=list)
-    """Where each `return` is reached, and its value."""
-    breaks: list[_Path] = field(default_factory=list)
-    continues: list[_Path] = field(default_factory=list)
-
-    def run(self, *, is_outermost: bool = False) -> Value:
-        context, function, self.is_outermost = self.context, self.function, is_outermost
-        for part in ("__code__", "__defaults__", "__kwdefaults__"):  # IPython's reload sets them.
-            context.reads.attribute(function, part)
-        tree = context.trees[source.key_of(function.__code__)] = source.tree_of(function)
-        for node, reason in source.faults(tree):
-            raise self.fault(node, reason)
-        body = tree.body
-        if not isinstance(body, list):
-            body = [ast.copy_location(ast.Return(body), body)]
-
-        context.callers.append(function)
-        self._block(body)
-        context.callers.pop()
-        if self.live is not FALSE:
-            raise self.fault(body[-1], "it may end here with no value. Return one on every path.")
-        result = self.returns[-1][1]
-        try:
-            for live, value in reversed(self.returns[:-1]):
-                result = self.steps.select(live, value, result)
-        except Unsupported as unsupported:
-            raise self.fault(body[-1], f"its returns differ in kind: {unsupported}") from None
-        return result
-
-    def call(self, function: Any, values: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
-        function = function.__wrapped__ if isinstance(function, Callee) else function
-        if not isinstance(function, FunctionType):
-            raise Unsupported(_why_not(function))
-        if function in self.context.callers:
-            raise Unsupported("recursion is not supported. Use a for loop over a constant range.")
-        signature = signature_of(function)
-        try:
-            given = signature.bind(*values, **keywords).arguments
-        except TypeError as error:
-            raise Unsupported(f"the call does not fit {function.__name__}: {error}.") from None
-        names = {name: Known.of(p.default, True) for name, p in signature.parameters.items()}
-        return _Body(self.context, function, names | given, self.live).run()
-
-    def _block(self, statements: Sequence[ast.stmt]) -> None:
-        for node in statements:
-            try:
-                if self.live is not FALSE:
-                    getattr(self, f"_{type(node).__name__.lower()}")(node)
-            except Unsupported as unsupported:
-                raise self.fault(node, unsupported) from unsupported
-
-    def _leave(self) -> _Path:
-        path, self.live = _Path(self.live, dict(self.names)), FALSE
-        return path
-
-    def _join(self, paths: Sequence[_Path]) -> None:
-        """Go on from where these meet. A variable that one of them lacks is lost."""
-        paths = [path for path in paths if path.live is not FALSE]
-        self.live = FALSE
-        for path in paths:
-            self.live = self.steps.either(self.live, path.live)
-        self.names = paths.pop().names if paths else {}
-        for live, names in reversed(paths):
-            both = (name for name in self.names if name in names)
-            self.names = {n: self.steps.select(live, names[n], self.names[n]) for n in both}
-
-    def _store(self, target: ast.expr, value: Value) -> None:
-        if isinstance(target, ast.Name):
-            self.names[target.id] = value
-            return
-        assert isinstance(target, ast.Tuple)
-        if len(parts := _elements(value)) != len(target.elts):
-            raise Unsupported(
-                f"{len(parts)} values cannot be assigned to {len(target.elts)} names."
-            )
-        for each, part in zip(target.elts, parts, strict=True):
-            self._store(each, part)
-
-    def _assign(self, node: ast.Assign) -> None:
-        value = self.value(node.value)
-        for target in node.targets:
-            self._store(target, value)
-
-    def _annassign(self, node: ast.AnnAssign) -> None:
-        if node.value is not None:
-            self._store(node.target, self.value(node.value))
-
-    def _augassign(self, node: ast.AugAssign) -> None:
-        value = self.operate(node.op, self.value(node.target), self.value(node.value))
-        self._store(node.target, value)
-
-    def _expr(self, node: ast.Expr) -> None:
-        self.value(node.value)
-
-    def _pass(self, node: ast.Pass) -> None:
-        pass
-
-    def _return(self, node: ast.Return) -> None:
-        value = Known(None) if node.value is None else self.value(node.value)
-        if self.is_outermost:
-            self.steps.number(value)  # So that a refusal has this line.
-        self.returns.append((self._leave().live, value))
-
-    def _break(self, node: ast.Break) -> None:
-        self.breaks.append(self._leave())
-
-    def _continue(self, node: ast.Continue) -> None:
-        self.continues.append(self._leave())
-
-    def _if(self, node: ast.If) -> None:
-        steps, truth = self.steps, self.steps.truth(self.value(node.test))
-        before, ends, nobody_left = self._leave(), [], True
-        for taken, body in ((truth, node.body), (steps.negate(truth), node.orelse)):
-            self.live = live = steps.both(before.live, taken)
-            self.names = dict(before.names)
-            self._block(body)
-            nobody_left &= self.live == live
-            ends.append(self._leave())
-        self._join(ends)
-        self.live = before.live if nobody_left else self.live
-
-    def _for(self, node: ast.For) -> None:
-        outer, live, n_returns = (self.breaks, self.continues), self.live, len(self.returns)
-        self.breaks = []
-        for value in _elements(self.value(node.iter)):
-            if self.live is FALSE:
-                break
-            self.continues = []
-            self._store(node.target, value)
-            self._block(node.body)
-            self._join([*self.continues, self._leave()])
-        breaks, (self.breaks, self.continues) = self.breaks, outer
-        self._block(node.orelse)
-        self._join([*breaks, self._leave()])
-        if len(self.returns) == n_returns and not node.orelse:
-            self.live = live
-
-
-def _elements(value: Value) -> Sequence[Value]:
-    if isinstance(value, tuple):
-        return value
-    if not (isinstance(value, Known) and isinstance(value.value, SEQUENCES)):
-        raise Unsupported(f"a constant range or a tuple is needed here, not {describe(value)}.")
-    if len(value.value[: _MAX_TURNS + 1]) > _MAX_TURNS:
-        raise Unsupported(f"loops are unrolled, so one cannot have over {_MAX_TURNS:,} turns.")
-    return [Known.of(each, value.is_captured) for each in value.value]
-
-
-def _why_not(function: object) -> str:
-    name = getattr(function, "__name__", type(function).__name__)
-    if isinstance(function, np.ufunc):
-        like = {"maximum": "max", "minimum": "min", "absolute": "abs", "power": "pow"}.get(name)
-        twin = name.replace("arc", "a")
-        like = like or (f"math.{twin}" if is_built_in(vars(math).get(twin)) else "math")
-        return f"NumPy's {name} is not supported. Use {like}."
-    return (
-        f"{name} cannot be called here. Call abs, min, max, pow, round, int, float, bool, a "
-        "function of math, or an elementwise or plain function of your own."
-    )
+def _is_built_in(function: object) -> bool:
+    return any(function is each for each in _FUNCTIONS)

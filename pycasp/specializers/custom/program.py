@@ -33,7 +33,6 @@ guard. Where that is false, the result is not used and need not be worked out.""
 
 _GUARDED_COST = 30
 
-
 Values = NDArray[Any]
 
 _NUMPY_NAMES = {
@@ -44,7 +43,6 @@ _NUMPY_NAMES = {
     "fabs": "absolute",
     **{name: f"arc{name[1:]}" for name in "asin acos atan atan2 asinh acosh atanh".split()},  # noqa: SIM905
 }
-
 
 _OPERATORS = {
     "add": "{} + {}",
@@ -65,8 +63,8 @@ class Step(NamedTuple):
     operation: str
     operands: tuple[int, ...] = ()
     detail: Any = None
-    """Of an "input", or a "captured" number, which it is. Of a "tap", the input and the offsets in
-    rows and columns. Of a "literal", its `float.hex`. Of a "truth", its value."""
+    """An "input" or a "captured" number has its index here, and a "tap" has its input with the
+    offsets in rows and columns. A "literal" has its `float.hex`, and a "truth" has its value."""
 
 
 class Reach(NamedTuple):
@@ -118,7 +116,7 @@ class Program:
 
     @cached_property
     def plain_inputs(self) -> list[int]:
-        """Those that it reads without an offset."""
+        """The inputs that it reads without an offset."""
         return sorted(step.detail for step in self.steps if step.operation == "input")
 
 
@@ -129,7 +127,7 @@ class Lowered(NamedTuple):
 
 
 class Builder:
-    """Collects steps, each once however often it is asked for."""
+    """Collects steps. A step that is added again is shared, as a common subexpression."""
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
@@ -163,7 +161,7 @@ class Builder:
         return places[-1]
 
     def finish(self, result: int, n_inputs: int) -> Lowered:
-        """The steps that lead to this result."""
+        """The program of only those steps that lead to this result."""
         needed = {result}
         for place in range(result, -1, -1):
             if place in needed:
@@ -247,11 +245,8 @@ def _statements(program: Program, itemsize: int) -> Iterator[str]:
 
 
 def _expression(step: Step, itemsize: int) -> str:
-    operation, detail, operands = (
-        step.operation,
-        step.detail,
-        [f"v{k}{{way}}" for k in step.operands],
-    )
+    operation, places, detail = step
+    operands = [f"v{k}{{way}}" for k in places]
     if operation in _OPERATORS:
         return _OPERATORS[operation].format(*operands)
     if operation == "input":

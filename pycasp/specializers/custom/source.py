@@ -19,10 +19,9 @@ from pycasp.errors import CompilerError, recorded_warnings
 Tree = ast.FunctionDef | ast.Lambda
 
 trees: dict[Hashable, Tree] = {}
-"""By `key_of` their code: those found so far, and those that came in pickles."""
+"""The trees found so far and those that came in pickles, each under `key_of` its code."""
 
 _MAX_HISTORY = 300  # Lines typed at the prompt.
-
 
 _ALLOWED = (
     *(ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr, ast.Pass),
@@ -60,18 +59,18 @@ _REASONS = {
 
 
 def key_of(code: CodeType) -> Hashable:
-    return _meaning(code), tuple(code.co_lines())
+    return _bytecode(code), tuple(code.co_lines())
 
 
 def tree_of(function: FunctionType) -> Tree:
-    """Its line numbers are the running code's. Raises CompilerError if there is none to be had."""
+    """The tree, with the running code's line numbers. Raises CompilerError if there is none."""
     code = function.__code__
     if (key := key_of(code)) not in trees:
         trees[key] = _find(function)
     return trees[key]
 
 
-def unsupported(function: FunctionType, line: int, reason: str) -> str:
+def error_message(function: FunctionType, line: int, reason: str) -> str:
     file = function.__code__.co_filename
     return f"{file}, line {line}: cannot compile {function.__name__}: {reason}"
 
@@ -91,11 +90,11 @@ def _find(function: FunctionType) -> Tree:
         )
     else:
         reason = "Python has not kept its source. Define it in a file, or in IPython or a notebook."
-    raise CompilerError(unsupported(function, code.co_firstlineno, reason))
+    raise CompilerError(error_message(function, code.co_firstlineno, reason))
 
 
 def _texts(function: FunctionType) -> Iterator[str]:
-    """Whatever may hold its definition, the likeliest first."""
+    """The texts that may hold the function's definition, the likeliest first."""
     file = function.__code__.co_filename
     yield "".join(linecache.getlines(file, function.__globals__))
     with contextlib.suppress(OSError):  # This reads a changed file again.
@@ -120,14 +119,14 @@ def _match(text: str, code: CodeType) -> Tree | None:
         # Bytecode depends on what was imported in the same unit: a file, or in IPython a statement.
         for unit in (module, statement):
             with contextlib.suppress(SyntaxError):
-                if _meaning(_compile(tree, _imports(unit), code.co_freevars)) == _meaning(code):
+                if _bytecode(_compile(tree, _imports(unit), code.co_freevars)) == _bytecode(code):
                     return tree
     return None
 
 
 @functools.lru_cache(maxsize=4)
 def _parse(text: str) -> tuple[ast.Module, dict[str, list[tuple[Tree, ast.stmt]]]]:
-    """The module, and by their names its functions, each with the statement that it is within."""
+    """The module, and its functions by name, each with the top-level statement that holds it."""
     try:
         module = ast.parse(text)
     except (SyntaxError, ValueError):
@@ -142,7 +141,7 @@ def _parse(text: str) -> tuple[ast.Module, dict[str, list[tuple[Tree, ast.stmt]]
 
 
 def _imports(node: ast.AST) -> Iterator[ast.stmt]:
-    """Those that bind global names."""
+    """The imports that bind global names."""
     if isinstance(node, ast.Import | ast.ImportFrom):
         yield from [node] * (getattr(node, "module", "") != "__future__")
     elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
@@ -151,7 +150,7 @@ def _imports(node: ast.AST) -> Iterator[ast.stmt]:
 
 
 def _compile(tree: Tree, imports: Iterator[ast.stmt], closure: tuple[str, ...]) -> CodeType:
-    """Its code, as if within a function that holds the names of its closure. Nothing is run."""
+    """The tree's code, as if within a function that holds its closure. Nothing is run."""
     outer = ast.parse(f"def _outer({', '.join(closure)}): pass").body[0]
     assert isinstance(outer, ast.FunctionDef)
     if isinstance(tree, ast.Lambda):
@@ -165,9 +164,9 @@ def _compile(tree: Tree, imports: Iterator[ast.stmt], closure: tuple[str, ...]) 
     return code
 
 
-def _meaning(code: CodeType) -> Hashable:
+def _bytecode(code: CodeType) -> Hashable:
     constants = tuple(
-        _meaning(each) if isinstance(each, CodeType) else repr(each)
+        _bytecode(each) if isinstance(each, CodeType) else repr(each)
         for each in code.co_consts
         if not (isinstance(each, str) and "<locals>" in each)  # 3.10's names of inner functions.
     )
@@ -179,15 +178,17 @@ def _start(tree: Tree) -> int:
     return min(node.lineno for node in [tree, *getattr(tree, "decorator_list", [])])
 
 
-def faults(tree: Tree) -> Iterator[tuple[ast.stmt | ast.expr, str]]:
-    """What cannot be compiled and why, even where it would never run."""
+def unsupported_syntax(tree: Tree) -> Iterator[tuple[ast.stmt | ast.expr, str]]:
+    """Each node that cannot be compiled, with the reason, even if it would never run."""
     if tree.args.vararg or tree.args.kwarg:
         yield tree, "*args and **kwargs are not supported. Name each parameter."
     for statement in tree.body if isinstance(tree.body, list) else [tree.body]:
-        yield from _faults(statement, statement)
+        yield from _unsupported_nodes(statement, statement)
 
 
-def _faults(node: ast.AST, place: ast.stmt | ast.expr) -> Iterator[tuple[ast.stmt | ast.expr, str]]:
+def _unsupported_nodes(
+    node: ast.AST, place: ast.stmt | ast.expr
+) -> Iterator[tuple[ast.stmt | ast.expr, str]]:
     place, kind = node if isinstance(node, ast.stmt | ast.expr) else place, type(node).__name__
     if not isinstance(node, _ALLOWED):
         yield place, _REASONS.get(kind, f"`{kind.lower()}` is not supported.")
@@ -197,4 +198,4 @@ def _faults(node: ast.AST, place: ast.stmt | ast.expr) -> Iterator[tuple[ast.stm
         yield place, "unpacking with ** is not supported. Name each value."
     for child in ast.iter_child_nodes(node):
         if child is not getattr(node, "annotation", None):
-            yield from _faults(child, place)
+            yield from _unsupported_nodes(child, place)

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pycasp.backends.base import Choice, Hardware
-from pycasp.backends.device import GPU
-from pycasp.specializers.custom.gpu import ElementwiseLaunchers, Rectangles, StencilLaunchers
+from pycasp.backends.base import Choice, Hardware, Target
+from pycasp.specializers.custom import gpu
 from pycasp.specializers.custom.program import Program, c_variables
 from pycasp.specializers.custom.twins import ElementwiseTwins, StencilTwins
 from pycasp.specializers.shapes import number_variables
@@ -36,19 +35,10 @@ class ElementwiseSpec:
 
     @property
     def launchers(self) -> object:
-        return ElementwiseLaunchers()
+        return gpu.ElementwiseLaunchers()
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
         return _template_variables(self, target) | {"n_ways": self.ways}
-
-
-class Line(NamedTuple):
-    """Taps that lie near each other in one row of one input, from column `first` to `last`."""
-
-    input: int
-    row: int
-    first: int
-    last: int
 
 
 @dataclass(frozen=True)
@@ -71,22 +61,12 @@ class StencilSpec:
 
     @property
     def launchers(self) -> object:
-        return StencilLaunchers(self.program)
+        return gpu.StencilLaunchers(self.program)
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
         reach = {side.upper(): distance for side, distance in self.program.reach._asdict().items()}
         shared = _template_variables(self, target) | {"boundary": self.boundary, "reach": reach}
-        if isinstance(target, GPU):
-            shapes = Rectangles.of(self.program, self.itemsize, target)
-            room, tapped = max(shapes.areas.values()), self.program.tapped_inputs
-            return shared | {"results": shapes.results, "room": room, "tapped": tapped}
-        lines: list[Line] = []
-        for k, row, column in self.program.taps:
-            if lines and lines[-1][:2] == (k, row) and column - lines[-1].first < _MAX_LINE:
-                lines[-1] = lines[-1]._replace(last=column)
-            else:
-                lines.append(Line(k, row, column, column))
-        return shared | {"lines": lines}
+        return shared | target.dispatch(_cpu_staging, gpu.staging, self.program, self.itemsize)
 
 
 FunctionSpec = ElementwiseSpec | StencilSpec
@@ -106,7 +86,7 @@ class Shape:
     program: Program
     itemsize: int
     boundary: str | None = None
-    """If it is a stencil."""
+    """None unless it is a stencil."""
 
     def __str__(self) -> str:
         kind = "with" if self.program.n_calls else "without"
@@ -118,13 +98,34 @@ class Shape:
 
     def candidates(self, target: Hardware) -> list[FunctionSpec]:
         program, itemsize = self.program, self.itemsize
-        ways = [1]
-        if isinstance(target, GPU):
-            tiles = [target.threads]
-        else:
-            tiles = [1024, 256, 2048]
-            if program.n_calls:  # Each is one long chain of latencies.
-                ways = [n for n in (4, 2, 1) if 8 * n <= target.vector_registers]
+        tiles, ways = target.dispatch(_cpu_tilings, gpu.tilings, program)
         if self.boundary:
             return [StencilSpec(program, itemsize, tile, self.boundary) for tile in tiles]
         return [ElementwiseSpec(program, itemsize, tile, n) for tile in tiles for n in ways]
+
+
+def _cpu_tilings(target: Target, program: Program) -> tuple[list[int], list[int]]:
+    """The candidates for `tile` and for `ways`, with the rule's choice first."""
+    # A math function is one long chain of latencies, which other vectors in step can hide.
+    ways = [n for n in (4, 2, 1) if 8 * n <= target.vector_registers] if program.n_calls else [1]
+    return [1024, 256, 2048], ways
+
+
+class _Line(NamedTuple):
+    """Taps that lie near each other in one row of one input, from column `first` to `last`."""
+
+    input: int
+    row: int
+    first: int
+    last: int
+
+
+def _cpu_staging(target: Target, program: Program, itemsize: int) -> dict[str, object]:
+    """How the stencil's template reads the taps."""
+    lines: list[_Line] = []
+    for k, row, column in program.taps:
+        if lines and lines[-1][:2] == (k, row) and column - lines[-1].first < _MAX_LINE:
+            lines[-1] = lines[-1]._replace(last=column)
+        else:
+            lines.append(_Line(k, row, column, column))
+    return {"lines": lines}

@@ -10,15 +10,12 @@ import numpy as np
 from pycasp.specializers.custom.program import Program, Step, Values, interpret
 from pycasp.specializers.shapes import parts_of
 
-KINDS = ("sum", "min", "max")
+UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+KINDS = tuple(UFUNCS)
 
 _PIECE = 1 << 15  # Elements, unless that would make too many pieces.
 _ENOUGH_PIECES = 256
 _MIN_ROWS = 64  # Of a slice, which keeps the partial results small beside the data.
-
-
-UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
-
 _BLOCK = 1 << 15
 
 

@@ -1,6 +1,6 @@
 """Neural networks: a compiler from ONNX graphs to kernels, with ONNX Runtime as its twin.
 
-`operators.py` runs a graph on the tensors of `tensors.py`, which records stages of loops.
-`layers.py` makes the stages of products and LSTMs, and `fusion.py` joins stages together.
-`emission.py` turns them into a `Program`, which `programs.py` caches, checks and runs.
+`operators.py` runs a graph on the tensors of `tensors.py`, which records stages of loops, and
+`layers.py` makes the stages of products and LSTMs. `compiler.py` fuses the stages and turns them
+into a `Program`, which `engines.py` caches, checks and runs.
 """

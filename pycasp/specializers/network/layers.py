@@ -32,7 +32,7 @@ _SYMMETRIC = 1e-6  # Of a filter's greatest weight: what rounding may leave betw
 
 
 class Format(NamedTuple):
-    """How a product's activations are held. `zero` stands for 0, and `zero + levels` for a peak."""
+    """How activations are quantized. `zero` is the zero point, and `zero + levels` is the peak."""
 
     dtype: str = "float32"
     levels: int = 1
@@ -53,9 +53,9 @@ class Matrix:
     block: RegisterBlock
     mirror: Mirror | None
     runs: Buffer
-    """Where each starts in a row, in bytes."""
+    """Where each run starts in a row, in bytes."""
     n_steps: int
-    """In a run."""
+    """The steps in a run."""
     n_weights: int
 
     @property
@@ -65,7 +65,7 @@ class Matrix:
 
 
 class Convolution(NamedTuple):
-    """For each spatial axis."""
+    """Each field has an entry for each spatial axis."""
 
     strides: Sequence[int]
     dilations: Sequence[int]
@@ -260,9 +260,9 @@ class Layers:
             format = format._replace(levels=2 * levels)  # A sum of two samples may be so large.
             block = block._replace(height=block.height - 1)  # They need registers too.
         key = xxhash.xxh3_128_digest(table.data), table.shape, format, block
-        if key not in self.graph.made:
-            self.graph.made[key] = self._packed(table, format, block)
-        packed, steps = self.graph.made[key]
+        if key not in self.graph.memo:
+            self.graph.memo[key] = self._packed(table, format, block)
+        packed, steps = self.graph.memo[key]
         n_steps = parts_of(table.shape[2] * itemsize, _WORD_BYTES)
         scales, places = steps / np.float32(levels), Buffer(runs.size, values=runs)
         return Matrix(packed, scales, format.dtype, block, mirror, places, n_steps, table.size)
@@ -282,12 +282,12 @@ class Layers:
         return tuple(panel.tolist()) if is_alike and table.shape[2] >= _MIN_DEPTH else ()
 
     def _packed(self, table: Floats, format: Format, block: RegisterBlock) -> tuple[Buffer, Floats]:
-        """Also gives what a level is worth in each column. `table` is (columns, runs, elements)."""
+        """Also returns each column's quantization step. `table` is (columns, runs, elements)."""
         n_columns, _, run = table.shape
         values: NDArray[Any] = table
         steps, firsts = np.ones(n_columns, np.float32), np.zeros(n_columns, np.int32)
         if format.dtype != "float32":
-            values, steps = self._rounded(table, format)
+            values, steps = self._quantized(table, format)
             firsts = -format.zero * values.sum(axis=(1, 2), dtype=np.int32)
 
         panel = block.vectors * lanes(self.options.target, 4)
@@ -297,8 +297,8 @@ class Layers:
         packed = np.ascontiguousarray(words.reshape(-1, panel, words.shape[1]).swapaxes(1, 2))
         return Buffer(packed.size, "int32", values=packed), steps
 
-    def _rounded(self, table: Floats, format: Format) -> tuple[NDArray[Any], Floats]:
-        """Integer weights, and what one level is worth in each column. No sum can overflow."""
+    def _quantized(self, table: Floats, format: Format) -> tuple[NDArray[Any], Floats]:
+        """Integer weights with which no sum can overflow, and each column's quantization step."""
         is_wide, sizes = format.dtype == "int16", abs(table)
         # Without VNNI, x86 adds each pair of 8-bit products in 16 bits.
         most = 32767 if is_wide else 63 if self.options.integer_products == "pairs" else 127
@@ -313,7 +313,7 @@ class Layers:
 
 
 def _with_sums_kept(exact: Floats) -> Floats:
-    """Rounded, but the other way for as few of the closest calls as will keep each row's sum.
+    """Round to the nearest, but flip the values nearest to a half until each row keeps its sum.
 
     Rectified activations have a large mean, which would multiply any error in that sum. This halved
     the speaker network's squared error. The idea is SQuant's (Guo et al., 2022).

@@ -1,4 +1,4 @@
-"""The public class."""
+"""The public class: checking inputs, choosing an engine, and sharing batches among threads."""
 
 import functools
 import itertools
@@ -8,15 +8,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy as copy_of
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
-from pycasp.backends.base import Choice, Hardware, Target
+from pycasp.backends.base import Choice, Target
 from pycasp.backends.compiling import Tuner
 from pycasp.backends.openmp_backend import OpenMPBackend
 from pycasp.deferral import Constant, deferrable
@@ -25,71 +24,18 @@ from pycasp.jit.cache import Cache
 from pycasp.jit.compiler import this_processor
 from pycasp.jit.tuning import Records
 from pycasp.specializers.arguments import real_array, whole_number
-from pycasp.specializers.network import runtime
-from pycasp.specializers.network.programs import TOLERANCES, Compiled, Programs, Refusal
-from pycasp.specializers.network.runtime import Cancellation, Placement
-from pycasp.specializers.network.spec import Options, Shape
+from pycasp.specializers.network.engines import (
+    TOLERANCES,
+    Cancellation,
+    Compiled,
+    Placement,
+    Port,
+    Programs,
+    Refusal,
+    Sessions,
+)
+from pycasp.specializers.network.spec import Options, Problem, Schedule, Shape
 from pycasp.specializers.shapes import parts_of
-
-# JOINED from choice.py:
-# How rows go through a network: the rule, and the candidates that tuning times.
-
-RUNTIME_BATCH = 2  # Small batches keep every thread busy with few rows.
-
-
-class Schedule(NamedTuple):
-    """Every schedule of a compiled network gives the same bits."""
-
-    batch: int
-    width: int | None
-    """The vectors of columns that a product takes at once, or None on ONNX Runtime."""
-
-    def __str__(self) -> str:
-        engine = f"panels of {self.width} vectors" if self.width else "on ONNX Runtime"
-        return f"batches of {self.batch}, {engine}"
-
-
-@dataclass(frozen=True)
-class Problem:
-    """What a choice is made for."""
-
-    sha256: str
-    row: tuple[int, ...]
-    precision: str
-    ruled: Schedule
-    takes_any_batch: bool
-
-    def __str__(self) -> str:
-        return f"Network {self.sha256[:8]} in {self.precision}, rows of {self.row}"
-
-    def rule(self, target: Hardware) -> Choice[Schedule]:
-        return Choice(self.ruled, "by rule: as few rows as will share the loads of the weights")
-
-    def candidates(self, target: Hardware) -> list[Schedule]:
-        batch, width = self.ruled
-        batches = [1, parts_of(batch, 2), 2 * batch, 4 * batch] if self.takes_any_batch else []
-        found = [self.ruled, *(Schedule(each, width) for each in batches)]
-        return list(dict.fromkeys([*found, Schedule(batch, width and 3)]))
-
-
-def usual_width(target: Target) -> int:
-    """With six rows, that fills three quarters of the registers with sums."""
-    return target.vector_registers // 8
-
-
-@functools.cache
-def tuner(cache_dir: Path | None, placement: Placement) -> Tuner:
-    """ONNX Runtime needs no back end, so networks have records of their own."""
-    return Tuner(Records(Cache(cache_dir), (this_processor(), placement)), Target(0, 0))
-
-
-def tuned() -> Mapping[str, str]:
-    """The winner and why, for each network that has been tuned on this machine."""
-    return tuner(config.settings("Network").cache_dir, Placement.configured(None)).tuned()
-
-
-# JOINED from model.py:
-# The public class.
 
 FreeShape = tuple[int | None, ...]
 """None stands for an axis of any length."""
@@ -99,11 +45,12 @@ Job = Callable[[Cancellation], Arrays]
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _QUEUED_PER_THREAD = 4
-# Rows often come in bursts, so more wait for each thread: so many bytes, or so many jobs.
+# Rows often come in bursts, so a thread's queue of rows is longer: up to so many bytes and jobs.
 _QUEUED_BYTES, _MAX_QUEUED = 1 << 23, 64
-_MAX_SHAPES = 4  # A build costs as much as many runs, so ever new shapes are not worth one each.
+_RUNTIME_BATCH = 2  # On ONNX Runtime, small batches keep every thread busy with few rows.
+_MAX_SHAPES = 4  # A build costs as much as many runs, so only the first few shapes get one.
 _JOB_WORK = 1 << 24  # In multiply-adds. Less would take no longer than handing it to a thread.
-_MAX_JOB_ROWS = 64  # Of those that come one by one, unless a batch is larger.
+_MAX_JOB_ROWS = 64  # In `map_rows`, unless a batch is larger.
 
 
 class Network(Constant):
@@ -132,7 +79,7 @@ class Network(Constant):
 
     def __setstate__(self, state: tuple[Path, bytes, str, str | None, str]) -> None:
         self._path, self._content, self._sha256, self._backend, self._precision = state
-        self._sessions = runtime.Sessions(self._content, self._path, self._sha256)
+        self._sessions = Sessions(self._content, self._path, self._sha256)
         self._programs = Programs(self._sessions, self._backend)
         self._inputs, self._outputs = self._sessions.signature(self._placement())
         self._dtypes = [self._dtype(tensor) for tensor in self._inputs]
@@ -149,7 +96,7 @@ class Network(Constant):
 
     @property
     def sha256(self) -> str:
-        """That of the file as it was read, in hexadecimal."""
+        """The SHA-256 of the file as it was read, in hexadecimal."""
         return self._sha256
 
     @property
@@ -215,7 +162,7 @@ class Network(Constant):
 
         Each thread takes a batch of its own, which suits small networks better than sharing one,
         and gives the same bits with any number of threads. Only a few batches are read ahead.
-        If all have the `same_shapes`, the network is specialized for those, and may run faster.
+        `same_shapes=True` promises that all have one shape, for which the network is specialized.
         """
         placement, seen = self._placement(), list[Shapes]()
 
@@ -251,8 +198,10 @@ class Network(Constant):
     # ---- Choosing the engine ----
 
     def _compiled_if_worth_it(self, shapes: Shapes, *, always: bool = False) -> Compiled | None:
-        """Only so many shapes are tried. Those that compile with integers do not count, since
-        ONNX Runtime's answers would be other ones."""
+        """Only a few shapes are compiled, and ONNX Runtime runs the rest.
+
+        Shapes that compile with integers do not count, since ONNX Runtime's answers would differ.
+        """
         rows = "rows", *(shape[1:] for shape in shapes)
         is_new = rows not in self._shapes_tried and shapes not in self._shapes_tried
         if is_new and not always and sum(self._shapes_tried.values()) >= _MAX_SHAPES:
@@ -270,7 +219,7 @@ class Network(Constant):
         width: int | None = None,
         on_compile: Callable[[], object] = bool,
     ) -> Compiled | None:
-        """For rows of these shapes if the network keeps its rows apart, or else for the whole."""
+        """Compiled for one row if the network's rows are independent, or else for whole inputs."""
         found: Compiled | Refusal = Refusal("the inputs are not a batch", is_about_rows=True)
         if self._placement().gpu is not None:
             found = Refusal("the back end is cuda")
@@ -279,8 +228,7 @@ class Network(Constant):
         elif not shapes or not all(map(math.prod, shapes)):
             found = Refusal("its input is empty")
         elif isinstance(backend := backends.select_host("Network", self._backend), OpenMPBackend):
-            width = width or usual_width(backend.target)
-            options = Options(backend.target, precision, width)
+            options = Options.of(backend.target, precision, width)
             for row_wise in (True, False)[not self._is_batch(shapes) :]:
                 if isinstance(found, Refusal) and found.is_about_rows:
                     own = [(1, *shape[1:]) if row_wise else shape for shape in shapes]
@@ -321,14 +269,14 @@ class Network(Constant):
         shape = (fixed := shapes[0][0]) or 1, *row
         self._check_shapes([shape])
         if (compiled := self._compiled([shape], precision)) is None:
-            ruled = Schedule(fixed or RUNTIME_BATCH, None)
+            ruled = Schedule(fixed or _RUNTIME_BATCH, None)
             return Problem(self._sha256, row, precision, ruled, not fixed)
         program = compiled.program
         ruled = Schedule(program.batch if program.row_wise else shape[0], program.width)
         return Problem(self._sha256, row, precision, ruled, program.row_wise)
 
     def _tuner(self) -> Tuner:
-        return tuner(config.settings("Network").cache_dir, self._placement())
+        return _tuner(config.settings("Network").cache_dir, self._placement())
 
     def _tune(self, problem: Problem) -> Choice[Schedule]:
         noise = np.random.default_rng(0).standard_normal(problem.row)
@@ -422,7 +370,7 @@ class Network(Constant):
                     f"but was given {shape}."
                 )
 
-    def _dtype(self, tensor: runtime.Tensor) -> np.dtype[Any]:
+    def _dtype(self, tensor: Port) -> np.dtype[Any]:
         name, onnx_type, _ = tensor
         element = onnx_type.removeprefix("tensor(").removesuffix(")")
         element = _NUMPY_NAMES.get(element, element)
@@ -434,6 +382,17 @@ class Network(Constant):
         return np.dtype(element)
 
 
+def tuned() -> Mapping[str, str]:
+    """The winner and why, for each network that has been tuned on this machine."""
+    return _tuner(config.settings("Network").cache_dir, Placement.configured(None)).tuned()
+
+
+@functools.cache
+def _tuner(cache_dir: Path | None, placement: Placement) -> Tuner:
+    """ONNX Runtime needs no back end, so networks have records of their own."""
+    return Tuner(Records(Cache(cache_dir), (this_processor(), placement)), Target(0, 0))
+
+
 def _job(compiled: Compiled, feed: Arrays, batch: int, threads: int) -> Job:
     return lambda cancellation: compiled(feed, batch, threads, cancellation.flag)
 
@@ -441,7 +400,7 @@ def _job(compiled: Compiled, feed: Arrays, batch: int, threads: int) -> Job:
 def _in_order(
     jobs: Iterable[Job], n_at_once: int, depth: int = _QUEUED_PER_THREAD
 ) -> Iterator[Arrays]:
-    """The work is on other threads, so that this one can take Ctrl-C and stop it."""
+    """The jobs' results. They run on other threads, so that this one can take Ctrl-C."""
     pool, cancellation = ThreadPoolExecutor(n_at_once), Cancellation()
     queued: deque[Future[Arrays]] = deque()
     try:
@@ -465,7 +424,7 @@ def _require_one_shape(what: str, first: object, shape: object) -> None:
         raise ValueError(f"The {what} must have one shape, not {first} and {shape}.")
 
 
-def _shapes(tensors: Iterable[runtime.Tensor]) -> dict[str, FreeShape]:
+def _shapes(tensors: Iterable[Port]) -> dict[str, FreeShape]:
     return {t.name: tuple(n if isinstance(n, int) else None for n in t.axes) for t in tensors}
 
 

@@ -2,17 +2,18 @@
 
 Layers of the same form share a kernel, and lengths are among its arguments. So a deep network
 builds as quickly as a shallow one, and another length of input seldom needs another library.
+The last two classes have the rule for running it, and the candidates that tuning times.
 """
 
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.backends.base import Hardware, Target
+from pycasp.backends.base import Choice, Hardware, Target
 from pycasp.jit.render import digest
 from pycasp.specializers.shapes import RegisterBlock, lanes, number_variables, parts_of
 
@@ -30,7 +31,7 @@ class Unsupported(Exception):
     """Why a network is left to ONNX Runtime."""
 
     def __init__(self, reason: str, *, is_final: bool = False) -> None:
-        """It `is_final` if tracing whole inputs, and not a row at a time, could not help."""
+        """`is_final` says that tracing whole inputs instead of one row would not help."""
         super().__init__(reason)
         self.is_final = is_final
 
@@ -39,7 +40,12 @@ class Options(NamedTuple):
     target: Target
     precision: str
     width: int
-    """The vectors of columns that a product takes at once, where that wastes none."""
+    """How many vectors of columns a product takes at once, unless another number wastes fewer."""
+
+    @classmethod
+    def of(cls, target: Target, precision: str, width: int | None) -> "Options":
+        """The rule's width, with six rows, fills three quarters of the registers with sums."""
+        return cls(target, precision, width or target.vector_registers // 8)
 
     @property
     def integer_products(self) -> str | None:
@@ -47,10 +53,8 @@ class Options(NamedTuple):
 
     def block(self, n_columns: int, *, divides: bool = False) -> RegisterBlock:
         """The sums that stay in registers. If it `divides` the columns, no panel is part empty."""
-        registers, n_vectors = (
-            self.target.vector_registers,
-            parts_of(n_columns, lanes(self.target, 4)),
-        )
+        registers = self.target.vector_registers
+        n_vectors = parts_of(n_columns, lanes(self.target, 4))
         usual = [self.width, *((4, 3, 5, 2) if registers >= 32 else (2,))]
         # A panel of one vector needs a load for each multiplication, so it is only half as fast.
         width = min(usual, key=lambda width: -n_vectors % width)
@@ -68,10 +72,10 @@ class Access(NamedTuple):
 
 
 class Mirror(NamedTuple):
-    """Of filters that are even or odd, so that only the first half of each is packed."""
+    """Describes filters that are even or odd, of which only the first halves are packed."""
 
     last_word: int
-    """Where it starts in a run, in bytes."""
+    """Where the last word of a run starts, in bytes."""
     is_even: tuple[bool, ...]
     """For each column of a panel."""
 
@@ -143,8 +147,8 @@ class NetworkSpec:
     twins: ClassVar[None] = None  # ONNX Runtime is the twin of the whole network.
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
-        assert isinstance(target, Target)
-        own = {"kernels": self.kernels, "integer_products": target.integer_products}
+        products = cast("Target", target).integer_products  # Networks compile only for CPUs.
+        own = {"kernels": self.kernels, "integer_products": products}
         return number_variables(target, 4) | own | {"inline_maths": True}
 
     @functools.cached_property
@@ -173,7 +177,7 @@ class Program(NamedTuple):
     input_offset: int
     output_offset: int
     sample_bytes: int
-    """Of the one buffer that holds all of a sample's activations."""
+    """The size of the one buffer that holds all of a sample's activations."""
     work: int
     """For a sample, in multiply-adds or their like."""
     n_stages: int
@@ -181,3 +185,38 @@ class Program(NamedTuple):
     batch: int
     """How many samples should go through each stage together, by rule."""
     description: str
+
+
+class Schedule(NamedTuple):
+    """How rows go through a network. Every schedule of a compiled network gives the same bits."""
+
+    batch: int
+    width: int | None
+    """The vectors of columns that a product takes at once, or None on ONNX Runtime."""
+
+    def __str__(self) -> str:
+        engine = f"panels of {self.width} vectors" if self.width else "on ONNX Runtime"
+        return f"batches of {self.batch}, {engine}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a choice is made for."""
+
+    sha256: str
+    row: tuple[int, ...]
+    precision: str
+    ruled: Schedule
+    takes_any_batch: bool
+
+    def __str__(self) -> str:
+        return f"Network {self.sha256[:8]} in {self.precision}, rows of {self.row}"
+
+    def rule(self, target: Hardware) -> Choice[Schedule]:
+        return Choice(self.ruled, "by rule: as few rows as will share the loads of the weights")
+
+    def candidates(self, target: Hardware) -> list[Schedule]:
+        batch, width = self.ruled
+        batches = [1, parts_of(batch, 2), 2 * batch, 4 * batch] if self.takes_any_batch else []
+        found = [self.ruled, *(Schedule(each, width) for each in batches)]
+        return list(dict.fromkeys([*found, Schedule(batch, width and 3)]))

@@ -35,7 +35,7 @@ class Buffer:
     dtype: str = "float32"
     bounds: Bounds = _UNBOUNDED
     values: NDArray[Any] | None = None
-    """Those of a constant."""
+    """None unless it is a constant."""
     holds_sums: bool = False
     """Whether a product writes it. The one stage that reads it can then become its epilogue."""
 
@@ -132,8 +132,8 @@ class Loops:
 class Graph:
     stages: list[Any] = field(default_factory=list)
     """In an order in which they can run."""
-    made: dict[Any, Any] = field(default_factory=dict)
-    """What need not be made twice, by what it is made from."""
+    memo: dict[Any, Any] = field(default_factory=dict)
+    """Stage results and packed weights by what they are made from, so that each is made once."""
 
     def tensor(self, value: Any) -> "Tensor":
         """From a tensor, or from a constant of any numeric type."""
@@ -205,7 +205,7 @@ class Tensor(NDArrayOperatorsMixin):
 
     @property
     def view(self) -> View:
-        """Of a tensor that has been stored."""
+        """Only a tensor that has been stored has one."""
         assert isinstance(self.value, View)
         return self.value
 
@@ -324,10 +324,10 @@ class Tensor(NDArrayOperatorsMixin):
         """The result of a stage. Along an axis that only repeats a value, it is worked out once."""
         loops = tuple(self.extents[k] if k in axes else n for k, n in enumerate(self.varying))
         key = loops, self.value, tuple(order), reduction, axes, *facts.values()
-        if (out := self.graph.made.get(key)) is None:
+        if (out := self.graph.memo.get(key)) is None:
             kept = [1 if k in axes else n for k, n in enumerate(loops)]
             known = _UNBOUNDED if reduction == "sum" else bounds(self.value)
-            out = self.graph.made[key] = View.of_new(kept, order, bounds=known, **facts)
+            out = self.graph.memo[key] = View.of_new(kept, order, bounds=known, **facts)
             self.graph.stages.append(Loops(loops, out, self.value, reduction))
         extents = tuple(1 if k in axes else n for k, n in enumerate(self.extents))
         return Tensor(self.graph, extents, self.batch_axis, out)
@@ -368,7 +368,7 @@ def concatenate(graph: Graph, values: Sequence[Any], axis: int) -> Tensor:
 
 
 def main_view(value: Expression, shape: Shape) -> View:
-    """The one that covers the most elements."""
+    """The view that covers the most elements."""
 
     def rank(view: View) -> tuple[int, bool]:
         moving = (n for n, stride in zip(shape, view.strides, strict=True) if stride)
@@ -388,7 +388,7 @@ def _without_batch(shape: Sequence[int]) -> tuple[Shape, int | None]:
 
 
 def _equal_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that hold the same elements in two shapes, less those of 1."""
+    """The shortest runs of axes that hold the same elements in two shapes, without axes of 1."""
     shapes, runs = (old, new), []
     left = [[k for k, n in enumerate(shape) if n > 1] for shape in shapes]
     while left[0]:

@@ -21,7 +21,7 @@ REFUSED = {
     "x = f(x)": "recursion",
     "x = x & 1": "a bitwise operator",
     "for k in range(x): pass": "range needs constant whole numbers",
-    "for k in range(10**9): x += 1": "turns",
+    "for k in range(10**9): x += 1": "iterations",
     "x = x[0]": "write a stencil",
     "x = x + 'a'": "'a'",
     "x = y; y = 1": "y may have no value",

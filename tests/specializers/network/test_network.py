@@ -14,7 +14,7 @@ from onnx import TensorProto
 import pycasp
 from onnx_support import dense, embedder, recurrent, save
 from pycasp import BackendError, Network, Pipeline
-from pycasp.specializers.network import runtime
+from pycasp.specializers.network import engines
 from support import ROOT, python
 
 RNG = np.random.default_rng(0)
@@ -59,7 +59,7 @@ def started(monkeypatch):
         return session
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", start)
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [runtime._CUDA])
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [engines._CUDA])
     return calls
 
 
@@ -139,7 +139,7 @@ def test_a_model_and_its_weights_may_be_links_as_in_the_hubs_cache(path, engine,
 def test_weights_that_cannot_be_used_are_explained(path, engine, name, message):
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="w", size_threshold=0)
     path.with_name("short").write_bytes(WEIGHTS.tobytes()[:100])
-    (entry,) = runtime.external_locations(model := onnx.load(path, load_external_data=False))
+    (entry,) = engines.external_locations(model := onnx.load(path, load_external_data=False))
     entry.value = name.format(folder=path.parent)
     path.write_bytes(model.SerializeToString())
     with pytest.raises(ValueError, match=message):
@@ -191,16 +191,16 @@ def test_threads_and_the_device_follow_the_configuration(path, started):
     network = Network(path)
     pycasp.configure({"threads": 3, "name_of_backend_to_use": "numpy"})
     network(X)
-    assert (started[-1][0].intra_op_num_threads, started[-1][1]) == (3, [runtime._CPU])
+    assert (started[-1][0].intra_op_num_threads, started[-1][1]) == (3, [engines._CPU])
     pycasp.configure({"Network": {"name_of_backend_to_use": "cuda", "cuda_device_id": 2}})
     network(X)
-    assert started[-1][1][0] == (runtime._CUDA, {"device_id": 2})
+    assert started[-1][1][0] == (engines._CUDA, {"device_id": 2})
     Network(path, backend="numpy")(X)
-    assert started[-1][1] == [runtime._CPU]
+    assert started[-1][1] == [engines._CPU]
 
 
 def test_a_gpu_that_was_asked_for_is_never_replaced_by_the_cpu(path, monkeypatch):
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [runtime._CPU])
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [engines._CPU])
     with pytest.raises(BackendError, match="pip install onnxruntime-gpu"):
         Network(path, backend="cuda")
 

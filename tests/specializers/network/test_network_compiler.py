@@ -39,7 +39,7 @@ def assert_a_row_keeps_its_bits(network, x):
     whole = as_tuple(network(x))
     pycasp.configure({"threads": 3})
     with pytest.MonkeyPatch.context() as patch:  # So that threads share even these small stages.
-        patch.setattr("pycasp.specializers.network.programs._WORK_FOR_A_THREAD", 1)
+        patch.setattr("pycasp.specializers.network.engines._WORK_FOR_A_THREAD", 1)
         patch.setattr("pycasp.specializers.network.model._JOB_WORK", 1)
         alone, among_loud = as_tuple(network(x[-1:])), as_tuple(network([1e3 * x[0], x[-1]]))
         by_row = as_tuple(next(network.map_rows(x[::-1])))

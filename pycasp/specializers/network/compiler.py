@@ -1,4 +1,4 @@
-"""From an ONNX model to a program: the order of each stage's loops, and each buffer's place."""
+"""From an ONNX model to a program: tracing, fusion, memory planning and emitting kernels."""
 
 import itertools
 import math
@@ -44,19 +44,73 @@ from pycasp.specializers.network.tensors import (
 )
 from pycasp.specializers.shapes import fixed_features, lanes, parts_of
 
-# JOINED from fusion.py:
-# Making the stages fewer: epilogues join their products, and copies give way to offsets.
-
 Stage = Loops | Recurrence
 
 _MAX_POOLED = 9  # Elements of a pooling window, each of which takes a block of sums.
+_ELEMENT_WORK = 16  # An element of a plain loop takes about as long as so many multiply-adds.
+_MIN_WEIGHT_USES, _BATCH_FOR_REUSE = 8, 48
 
 
-def optimised(stages: Sequence[Stage], inputs: Buffer, outputs: Buffer) -> list[Stage]:
-    return _without_copies(_with_epilogues(_needed(stages, outputs), outputs), {inputs, outputs})
+def compile_model(
+    model: onnx.ModelProto, shapes: dict[str, Shape], row_wise: bool, options: Options
+) -> tuple[Program, bytes]:
+    """The program for inputs of these shapes, and its packed weights. Raises Unsupported.
+
+    If it is to be `row_wise`, each shape's first length is 1.
+    """
+    graph, batch_axis = Graph(), 0 if row_wise else None
+    inputs, given = _side_by_side(shapes.values())
+    tensors = {
+        name: Tensor(graph, shape, batch_axis, view)
+        for (name, shape), view in zip(shapes.items(), given, strict=True)
+    }
+    results = list(map(graph.tensor, operators.trace(model, tensors, Layers(graph, options))))
+    if row_wise and any(each.shape[:1] != (ROWS,) for each in results):
+        raise Unsupported("an output does not have a row for each row of the batch")
+    outputs, places = _side_by_side(each.extents for each in results)
+    graph.stages += [Loops(r.extents, out, r.value) for r, out in zip(results, places, strict=True)]
+
+    stages = _drop_dead_stages(graph.stages, outputs)
+    stages = _fuse_epilogues(stages, outputs)
+    stages = _elide_copies(stages, {inputs, outputs})
+    memory, calls = _MemoryPlan(stages, inputs, outputs), list[int]()
+    kernels: dict[tuple[Kernel, int], int] = {}
+    for stage in stages:
+        call = _Call(memory, options)
+        kernel = call.loops(stage) if isinstance(stage, Loops) else call.recurrence(stage)
+        calls += [kernels.setdefault((kernel, len(call.values)), len(kernels)), *call.values]
+    weights = memory.weights.joined()
+    program = Program(
+        NetworkSpec(tuple(kernels)),
+        np.array(calls, np.int64),
+        memory.constants.joined(),
+        f"weights-{xxhash.xxh3_128_hexdigest(weights)[:24]}",
+        row_wise,
+        tuple(each.extents for each in results),
+        memory.offsets[inputs],
+        memory.offsets[outputs],
+        memory.sample_bytes,
+        sum(map(_work, stages)),
+        len(stages),
+        options.width,
+        _batch(stages),
+        _description(stages, len(kernels), memory.sample_bytes, len(weights)),
+    )
+    return program, weights
 
 
-def _needed(stages: Sequence[Stage], outputs: Buffer) -> list[Stage]:
+def _side_by_side(shapes: Iterable[Shape]) -> tuple[Buffer, list[View]]:
+    buffer, views = Buffer(0), []
+    for shape in shapes:
+        views.append(View(buffer, buffer.size, View.of_new(shape, range(len(shape))).strides))
+        buffer.size += math.prod(shape)
+    return buffer, views
+
+
+# ---- Fusion ----
+
+
+def _drop_dead_stages(stages: Sequence[Stage], outputs: Buffer) -> list[Stage]:
     wanted, kept = {outputs}, []
     for stage in reversed(stages):
         if any(view.buffer in wanted for view in stage.writes()):
@@ -65,7 +119,7 @@ def _needed(stages: Sequence[Stage], outputs: Buffer) -> list[Stage]:
     return kept[::-1]
 
 
-def _with_epilogues(stages: list[Stage], outputs: Buffer) -> list[Stage]:
+def _fuse_epilogues(stages: list[Stage], outputs: Buffer) -> list[Stage]:
     """A product whose result only one stage reads is worked out inside that stage."""
     n_reads = defaultdict[Buffer, int](int, {outputs: 2})
     for stage in stages:
@@ -95,8 +149,7 @@ def _absorb(stage: Loops, view: View, producer: Loops) -> bool:
         return False
     # The product's columns must all be taken, in order, by one loop that is not reduced.
     assert producer.product is not None
-    _, columns = producer.product.operands
-    assert isinstance(columns, View)
+    _, columns = _operands(producer.product)
     before = [(n, s) for n, s in zip(producer.shape, columns.strides, strict=True) if s]
     after = zip(stage.shape, moved(columns).strides, stage.out.strides, strict=True)
     if [(n, s * bool(out)) for n, s, out in after if s] != before:
@@ -106,7 +159,7 @@ def _absorb(stage: Loops, view: View, producer: Loops) -> bool:
     return True
 
 
-def _without_copies(stages: list[Stage], fixed: set[Buffer]) -> list[Stage]:
+def _elide_copies(stages: list[Stage], fixed: set[Buffer]) -> list[Stage]:
     """A buffer that is copied whole into another, as by a concatenation, is moved there instead."""
     users = defaultdict[Buffer, list[Loops]](list)
     for stage in stages:
@@ -115,7 +168,7 @@ def _without_copies(stages: list[Stage], fixed: set[Buffer]) -> list[Stage]:
             fixed |= touched
             continue
         if stage.product:  # Its packed weights follow the layout of its rows.
-            fixed.add(stage.product.operands[0].buffer)  # type: ignore[union-attr]
+            fixed.add(_operands(stage.product)[0].buffer)
         for buffer in touched:
             users[buffer].append(stage)
 
@@ -153,7 +206,7 @@ def _move(stages: list[Loops], source: View, copy: Loops) -> bool:
 
 
 def _is_whole(view: View, shape: Shape) -> bool:
-    """Whether it has each element of its buffer once."""
+    """Whether the view has each element of its buffer exactly once."""
     size = 1
     for stride, n in sorted((s, n) for s, n in zip(view.strides, shape, strict=True) if n > 1):
         if stride != size:
@@ -184,69 +237,11 @@ def _reindexing(
     return lambda v: View(v.buffer, v.at(first), tuple(v.at(step) - v.offset for step in steps))
 
 
-# JOINED from emission.py:
-# From an ONNX model to a program: the order of each stage's loops, and each buffer's place.
-
-_ELEMENT_WORK = 16  # An element of a plain loop takes about as long as so many multiply-adds.
-_MIN_WEIGHT_USES, _BATCH_FOR_REUSE = 8, 48
+# ---- _MemoryPlan planning ----
 
 
-def compile_model(
-    model: onnx.ModelProto, shapes: dict[str, Shape], row_wise: bool, options: Options
-) -> tuple[Program, bytes]:
-    """The program for inputs of these shapes, and its packed weights. Raises Unsupported.
-
-    If it is to be `row_wise`, each shape's first length is 1.
-    """
-    graph, batch_axis = Graph(), 0 if row_wise else None
-    inputs, given = _side_by_side(shapes.values())
-    tensors = {
-        name: Tensor(graph, shape, batch_axis, view)
-        for (name, shape), view in zip(shapes.items(), given, strict=True)
-    }
-    results = list(map(graph.tensor, operators.trace(model, tensors, Layers(graph, options))))
-    if row_wise and any(each.shape[:1] != (ROWS,) for each in results):
-        raise Unsupported("an output does not have a row for each row of the batch")
-    outputs, places = _side_by_side(each.extents for each in results)
-    graph.stages += [Loops(r.extents, out, r.value) for r, out in zip(results, places, strict=True)]
-
-    stages = optimised(graph.stages, inputs, outputs)
-    memory, calls = Memory(stages, inputs, outputs), list[int]()
-    kernels: dict[tuple[Kernel, int], int] = {}
-    for stage in stages:
-        call = Call(memory, options)
-        kernel = call.loops(stage) if isinstance(stage, Loops) else call.recurrence(stage)
-        calls += [kernels.setdefault((kernel, len(call.values)), len(kernels)), *call.values]
-    weights = memory.weights.joined()
-    program = Program(
-        NetworkSpec(tuple(kernels)),
-        np.array(calls, np.int64),
-        memory.constants.joined(),
-        f"weights-{xxhash.xxh3_128_hexdigest(weights)[:24]}",
-        row_wise,
-        tuple(each.extents for each in results),
-        memory.offsets[inputs],
-        memory.offsets[outputs],
-        memory.sample_bytes,
-        sum(map(_work, stages)),
-        len(stages),
-        options.width,
-        _batch(stages),
-        _description(stages, len(kernels), memory.sample_bytes, len(weights)),
-    )
-    return program, weights
-
-
-def _side_by_side(shapes: Iterable[Shape]) -> tuple[Buffer, list[View]]:
-    buffer, views = Buffer(0), []
-    for shape in shapes:
-        views.append(View(buffer, buffer.size, View.of_new(shape, range(len(shape))).strides))
-        buffer.size += math.prod(shape)
-    return buffer, views
-
-
-class Table:
-    """Constants, one after the other."""
+class _ConstantPool:
+    """Constant arrays, one after the other. Equal arrays are stored once."""
 
     def __init__(self) -> None:
         self._content, self._offsets = bytearray(), dict[bytes, int]()
@@ -262,11 +257,15 @@ class Table:
         return bytes(self._content + bytes(LINE))
 
 
-class Memory:
-    """An activation takes the first gap that holds it, and gives that up after its last use."""
+class _MemoryPlan:
+    """Places each activation by first fit, and frees its place after its last use."""
 
     def __init__(self, stages: Sequence[Stage], inputs: Buffer, outputs: Buffer) -> None:
-        self.constants, self.weights, self.offsets = Table(), Table(), dict[Buffer, int]()
+        self.constants, self.weights, self.offsets = (
+            _ConstantPool(),
+            _ConstantPool(),
+            dict[Buffer, int](),
+        )
         touched = [[view.buffer for view in (*s.reads(), *s.writes())] for s in stages]
         touched = [[inputs], *touched, [outputs]]
         last_uses = {buffer: k for k, buffers in enumerate(touched) for buffer in buffers}
@@ -287,22 +286,25 @@ class Memory:
         self.sample_bytes = (end // LINE + 1 | 1) * LINE
 
 
-class Loop(NamedTuple):
+# ---- Emitting kernels ----
+
+
+class _Loop(NamedTuple):
     length: int
     strides: dict[View, int]
 
 
-class Call:
+class _Call:
     """Describes one stage, as a kernel and the `values` of its arguments."""
 
-    def __init__(self, memory: Memory, options: Options) -> None:
+    def __init__(self, memory: _MemoryPlan, options: Options) -> None:
         self._memory, self._lanes, self.values = memory, lanes(options.target, 4), list[int]()
 
     def loops(self, stage: Loops) -> LoopKernel:
-        nest, product = _nest(stage), stage.product
+        nest, product = _loop_nest(stage), stage.product
         kept = [loop for loop in nest if loop.strides[stage.out]]
         reduced = nest[len(kept) :]
-        single = Loop(1, dict.fromkeys([stage.out, *stage.reads()], 0))
+        single = _Loop(1, dict.fromkeys([stage.out, *stage.reads()], 0))
         rows, columns = _operands(product) if product else (None, None)
         if columns:
             across = next((loop for loop in kept if loop.strides[columns]), single)
@@ -415,10 +417,10 @@ def _operands(product: Op) -> tuple[View, View]:
     return rows, columns
 
 
-def _nest(stage: Loops) -> list[Loop]:
-    """Those that are kept and then those that are reduced, in memory's order, and merged."""
+def _loop_nest(stage: Loops) -> list[_Loop]:
+    """The loops that are kept and then those that are reduced, in memory order, and merged."""
     views, main = [stage.out, *stage.reads()], main_view(stage.value, stage.shape)
-    loops = [Loop(n, {v: v.strides[k] for v in views}) for k, n in enumerate(stage.shape) if n > 1]
+    loops = [_Loop(n, {v: v.strides[k] for v in views}) for k, n in enumerate(stage.shape) if n > 1]
     loops.sort(key=lambda loop: (-loop.strides[stage.out], -abs(loop.strides.get(main, 0))))
     nest = loops[:1]
     for inner in loops[1:]:
@@ -429,8 +431,11 @@ def _nest(stage: Loops) -> list[Loop]:
     return nest
 
 
+# ---- Costs, and what `explain` prints ----
+
+
 def _matrices(stage: Stage) -> list[tuple[Matrix, int]]:
-    """Each with how many rows it multiplies in a sample."""
+    """Each matrix, with the number of rows that it multiplies in a sample."""
     if isinstance(stage, Recurrence):
         n_rows = stage.shape[0] * stage.shape[2]
         return [(stage.from_input, n_rows), (stage.from_state, n_rows)]

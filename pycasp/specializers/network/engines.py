@@ -1,0 +1,464 @@
+"""The two engines that run a model: its compiled programs, and ONNX Runtime.
+
+A program is found in the cache, or else is built and checked against ONNX Runtime, its twin. ONNX
+Runtime also runs whatever is not compiled. A warm start needs neither it, nor `onnx`, nor the
+compiler, so each is imported when first used.
+"""
+
+import contextlib
+import ctypes
+import functools
+import json
+import math
+import os
+import pickle
+import re
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pycasp import config
+from pycasp.backends.base import Buffer
+from pycasp.backends.openmp_backend import OpenMPBackend
+from pycasp.backends.threads import available_cores
+from pycasp.errors import BackendError, CompilerError, FallbackWarning, warn
+from pycasp.io import files
+from pycasp.jit.cache import Cache
+from pycasp.jit.render import digest
+from pycasp.specializers.network.spec import LINE, Options, Program, Shape, Unsupported
+
+if TYPE_CHECKING:
+    import onnx
+
+# ONNX Runtime's official builds report their use to Microsoft, unless this is set before they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+Lengths = dict[str, int]
+"""The lengths of free axes, by the names that a model gives them."""
+
+# How far an output may be from ONNX Runtime's, as a share of its norm. On the seeded input, the two
+# diarization models are within 3e-6 in float32. With 8 bits the deeper is within 0.05, or 0.09
+# where weights have only 7.
+TOLERANCES = {"float32": 1e-3, "int8": 0.25}
+
+_WORK_FOR_A_THREAD = 1 << 22  # In a stage. With less, the threads would mostly wait for each other.
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL = (
+    4  # The log level. At a lower one, ONNX Runtime would also print each error that it raises.
+)
+_LOCATION = "location"  # The key under which a tensor names the file that holds its values.
+
+# What ONNX Runtime puts before the cause of an error: codes, and places in its own source.
+_PREAMBLE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ .*?\)( const)? ")
+
+
+class Cancellation:
+    """Stops the runs that were given it, of either engine, between two of their stages."""
+
+    def __init__(self) -> None:
+        self.flag = np.zeros(1, np.int64)
+        self.run_options: set[Any] = set()
+
+    def cancel(self) -> None:
+        self.flag[0] = 1
+        for options in list(self.run_options):
+            options.terminate = True
+
+
+# ---- Compiled programs ----
+
+
+class Refusal(NamedTuple):
+    """Why a model is left to ONNX Runtime."""
+
+    reason: str
+    is_about_rows: bool = False
+    """Whether the network might compile for whole inputs, although it does not row by row."""
+
+
+class Compiled:
+    """A program that is ready to run."""
+
+    def __init__(
+        self, backend: OpenMPBackend, program: Program, weights: Bytes, arenas: list[Bytes]
+    ) -> None:
+        self.program, self._backend, self._weights, self._arenas = program, backend, weights, arenas
+        self._constants = _aligned_copy(program.constants)
+        self._edges = [0, *accumulate(map(math.prod, program.output_shapes))]
+
+    def __call__(
+        self,
+        inputs: Sequence[Floats],
+        batch: int = 1,
+        threads: int = 1,
+        cancelled: NDArray[np.int64] | None = None,
+    ) -> list[Floats]:
+        """`batch` samples go through each stage together. Setting `cancelled[0]` stops the run."""
+        program = self.program
+        n = len(inputs[0]) if program.row_wise else 1
+        flat = [each.reshape(n, -1) for each in inputs]
+        outputs, batch = np.empty((n, self._edges[-1]), np.float32), min(batch, n)
+        team = min(max(batch * program.work // program.n_stages // _WORK_FOR_A_THREAD, 1), threads)
+        arena = self._arena(n_bytes := batch * program.sample_bytes)
+        arguments = (
+            *(team, program.calls, self._constants, self._weights),
+            *(arena[:n_bytes].reshape(batch, -1), program.input_offset, program.output_offset),
+            *(np.hstack(flat) if len(flat) > 1 else flat[0], outputs),
+            np.zeros(1, np.int64) if cancelled is None else cancelled,
+        )
+        self._backend.launch(program.spec, "network_run", *map(Buffer, arguments))
+        self._arenas.append(arena)
+        return [
+            outputs[:, start:stop].reshape((n, *shape[1:]) if program.row_wise else shape)
+            for (start, stop), shape in zip(
+                pairwise(self._edges), program.output_shapes, strict=True
+            )
+        ]
+
+    def _arena(self, n_bytes: int) -> Bytes:
+        """Memory for the activations. An earlier run's is reused, since fresh pages are slow."""
+        try:
+            arena = self._arenas.pop()
+        except IndexError:
+            return _aligned(n_bytes)
+        return arena if len(arena) >= n_bytes else _aligned(n_bytes)
+
+
+class Programs:
+    """A model's compiled programs: one for each shape of input and each set of options."""
+
+    def __init__(self, sessions: "Sessions", named_backend: str | None) -> None:
+        self._sessions, self._path, self._named_backend = sessions, sessions.path, named_backend
+        self._found: dict[object, Compiled | Refusal] = {}
+        self._weights = weakref.WeakValueDictionary[str, Bytes]()
+        self._arenas: list[Bytes] = []
+
+    def get(
+        self,
+        backend: OpenMPBackend,
+        shapes: dict[str, Shape],
+        row_wise: bool,
+        options: Options,
+        before_building: Callable[[], object],
+    ) -> Compiled | Refusal:
+        key = backend, *shapes.values(), row_wise, options
+        if key not in self._found:
+            cache = Cache(config.settings("Network").cache_dir)
+            parts = self._sessions.sha256, self._external_digests(cache), shapes, row_wise, options
+            name = f"program-{digest((parts, backend.toolchain_digest(), _compiler_digest()))}"
+            if (found := self._load(cache, name, backend)) is None:
+                before_building()
+                try:
+                    found = self._build(cache, name, backend, shapes, row_wise, options)
+                except CompilerError as error:
+                    if (self._named_backend or config.settings("Network").backend) == backend.name:
+                        raise
+                    warn(f"{self._path} runs on ONNX Runtime. {error}", FallbackWarning)
+                    found = Refusal("the C compiler failed")
+            self._found[key] = found
+        return self._found[key]
+
+    def _load(self, cache: Cache, name: str, backend: OpenMPBackend) -> Compiled | Refusal | None:
+        if (entry := cache.read_data(name)) is None:
+            return None
+        program: Program | Refusal = pickle.loads(entry)
+        if isinstance(program, Refusal):
+            return program
+        if (weights := self._weights.get(program.weights)) is None:
+            if (packed := cache.read_data(program.weights)) is None:
+                return None
+            weights = self._weights[program.weights] = _aligned_copy(packed)
+        return Compiled(backend, program, weights, self._arenas)
+
+    def _build(
+        self,
+        cache: Cache,
+        name: str,
+        backend: OpenMPBackend,
+        shapes: dict[str, Shape],
+        row_wise: bool,
+        options: Options,
+    ) -> Compiled | Refusal:
+        """The tolerance for integers could hide a small mistake, so float32 is checked first."""
+        from pycasp.specializers.network.compiler import compile_model
+
+        try:
+            model, twin = self._model(), None
+            for precision in dict.fromkeys(["float32", options.precision]):
+                own = options._replace(precision=precision)
+                program, packed = compile_model(model, shapes, row_wise, own)
+                compiled = Compiled(backend, program, _aligned_copy(packed), self._arenas)
+                twin = twin or self._reference_run(shapes, row_wise)
+                self._check(compiled(twin[0], program.batch), twin[1], precision)
+        except Unsupported as error:
+            refusal = Refusal(str(error), row_wise and not error.is_final)
+            cache.write_data(name, pickle.dumps(refusal))
+            return refusal
+        if cache.read_data(program.weights) is None:
+            cache.write_data(program.weights, packed)
+        cache.write_data(name, pickle.dumps(program))
+        return compiled
+
+    def _reference_run(
+        self, shapes: dict[str, Shape], row_wise: bool
+    ) -> tuple[list[Floats], list[Floats]]:
+        """Inputs, and ONNX Runtime's outputs for them. Some networks take only positive values."""
+        rng, session = np.random.default_rng(0), self._sessions.plain()
+        full = [(2, *shape[1:]) if row_wise else shape for shape in shapes.values()]
+        noise = [np.asarray(rng.standard_normal(shape), np.float32) for shape in full]
+        for inputs in (noise, [np.asarray(abs(each) + 0.1, np.float32) for each in noise]):
+            try:
+                outputs = self._sessions.run(session, dict(zip(shapes, inputs, strict=True)))
+            except ValueError as error:
+                raise Unsupported(f"it could not be checked, since {error}".rstrip(".")) from None
+            if all(np.isfinite(each).all() for each in outputs):
+                return inputs, outputs
+        raise Unsupported("it could not be checked, since it gives NaN or infinity", is_final=True)
+
+    def _check(self, ours: list[Floats], theirs: list[Floats], precision: str) -> None:
+        for found, wanted in zip(ours, theirs, strict=True):
+            error = math.inf
+            if found.shape == wanted.shape:
+                exact = wanted.astype(np.float64).ravel()
+                error = float(
+                    np.linalg.norm(found.ravel() - exact) / (np.linalg.norm(exact) + 1e-6)
+                )
+            if not error <= TOLERANCES[precision]:
+                reason = f"its {precision} build differed from ONNX Runtime by {error:.1%}"
+                warn(f"{self._path} runs on ONNX Runtime, because {reason}.", FallbackWarning)
+                raise Unsupported(reason, is_final=True)
+
+    def _external_digests(self, cache: Cache) -> list[str | None]:
+        """The digests of any files beside the model that hold its weights."""
+        name = f"external-{self._sessions.sha256[:24]}"
+        if (listed := cache.read_data(name)) is None:
+            import onnx
+
+            entries = external_locations(onnx.load_from_string(self._sessions.content))
+            places = sorted({entry.value for entry in entries})
+            cache.write_data(name, listed := pickle.dumps(places))
+        paths = [self._path.parent / place for place in pickle.loads(listed)]
+        return [files.content_digest(path, files.file_stamp(path)) for path in paths]
+
+    def _model(self) -> "onnx.ModelProto":
+        """The model, with any external weights loaded and its functions inlined."""
+        import onnx
+        import onnx.inliner
+
+        content, folder = self._sessions.without_links()
+        model = onnx.load_from_string(content)
+        try:
+            onnx.load_external_data_for_model(model, str(folder))
+        except (onnx.checker.ValidationError, ValueError) as error:
+            reason = f"its weights could not be read: {error}".rstrip(".")
+            raise Unsupported(reason, is_final=True) from None
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    """A program is kept only for the code that made it, and the NumPy that pickled its arrays."""
+    folder = Path(__file__).parent
+    files = [*sorted(folder.glob("*.py")), folder.parent / "shapes.py"]
+    return digest([np.__version__, *map(Path.read_bytes, files)])
+
+
+def _aligned(n_bytes: int) -> Bytes:
+    room = np.zeros(n_bytes + LINE, np.uint8)
+    return room[-room.ctypes.data % LINE :][:n_bytes]
+
+
+def _aligned_copy(content: Any) -> Bytes:
+    (copy := _aligned(len(content)))[:] = np.frombuffer(content, np.uint8)
+    return copy
+
+
+# ---- ONNX Runtime ----
+
+
+class Port(NamedTuple):
+    """One of a model's inputs or outputs."""
+
+    name: str
+    type: str
+    axes: list[int | str | None]
+    """A length, or else a name or None if it is free."""
+
+
+class Placement(NamedTuple):
+    threads: int
+    gpu: int | None
+
+    @classmethod
+    def configured(cls, backend: str | None) -> "Placement":
+        """Every back end but `cuda` stands for the CPU."""
+        settings = config.settings("Network")
+        gpu = settings.cuda_device_id if (backend or settings.backend) == "cuda" else None
+        return cls(settings.threads or available_cores(), gpu)
+
+
+class Sessions:
+    """A model's inference sessions: one for each placement on which this process has run it."""
+
+    def __init__(self, content: bytes, path: Path, sha256: str) -> None:
+        self.content, self.path, self.sha256 = content, path, sha256
+        self._open: dict[tuple[Placement, bool], tuple[Lengths, Any]] = {}
+        _all_sessions.add(self)
+
+    def signature(self, placement: Placement) -> tuple[list[Port], list[Port]]:
+        """The inputs and outputs. On the CPU they are cached, since a session is slow to open."""
+        cache, note = Cache(config.settings("Network").cache_dir), f"network-{self.sha256[:24]}"
+        if placement.gpu is None:
+            with contextlib.suppress(ValueError, TypeError):
+                inputs, outputs = json.loads(cache.read_note(note))
+                return [Port(*each) for each in inputs], [Port(*each) for each in outputs]
+        session = self.plain(placement.gpu)
+        inputs, outputs = (
+            [Port(each.name, each.type, each.shape) for each in side]
+            for side in (session.get_inputs(), session.get_outputs())
+        )
+        cache.write_note(note, json.dumps([inputs, outputs]))
+        return inputs, outputs
+
+    def on(self, placement: Placement, lengths: Lengths) -> Any:
+        """With `lengths`, the session is specialized for them. Only the last of those is kept."""
+        key = placement, bool(lengths)
+        if key not in self._open or self._open[key][0] != lengths:
+            self._open[key] = lengths, self._start(placement, lengths, optimise=True)
+        return self._open[key][1]
+
+    def plain(self, gpu: int | None = None) -> Any:
+        """A session that opens quickly, since it runs the graph as it is written, on one thread."""
+        return self._start(Placement(1, gpu), {}, optimise=False)
+
+    def run(
+        self, session: Any, feed: dict[str, NDArray[Any]], cancellation: Cancellation | None = None
+    ) -> list[NDArray[Any]]:
+        import onnxruntime
+
+        options, cancellation = onnxruntime.RunOptions(), cancellation or Cancellation()
+        cancellation.run_options.add(options)
+        options.log_severity_level, options.terminate = _FATAL, bool(cancellation.flag[0])
+        try:
+            return list(session.run(None, feed, options))
+        except Exception as error:  # Its own classes have no narrower base.
+            shapes = " and ".join(str(array.shape) for array in feed.values())
+            message = f"{self.path} cannot run on the shape {shapes}: {_cause(error)}"
+            raise ValueError(message) from None
+        finally:
+            cancellation.run_options.remove(options)
+
+    def without_links(self) -> tuple[bytes, Path]:
+        """The model, and the folder from which it names any files that hold its weights.
+
+        ONNX Runtime and `onnx` refuse a file that is a link, as every file in the Hugging Face
+        cache is. So the model that they get names the files to which the links lead.
+        """
+        entries = []
+        if _LOCATION.encode() in self.content:  # Most have no such files, and need no parsing.
+            import onnx
+            from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+            with contextlib.suppress(DecodeError):  # ONNX Runtime says what is wrong.
+                entries = list(external_locations(model := onnx.load_from_string(self.content)))
+        if not entries:
+            return self.content, self.path.parent
+        files = {name: self._weights_file(name) for name in {each.value for each in entries}}
+        folder = Path(os.path.commonpath([file.parent for file in files.values()]))
+        for entry in entries:
+            entry.value = files[entry.value].relative_to(folder).as_posix()
+        return model.SerializeToString(), folder
+
+    def abandon(self) -> None:
+        """A forked child lacks their threads, and would wait for them even to free a session."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._open))
+        self._open = {}
+
+    def _weights_file(self, name: str) -> Path:
+        if Path(name).anchor or ".." in Path(name).parts:
+            raise ValueError(
+                f"{self.path} asks for weights from {name}, which is outside its own folder. "
+                "Export it again, with its weights beside it."
+            )
+        if not (file := self.path.parent / name).is_file():
+            raise ValueError(
+                f"{self.path} keeps its weights in {file}, which is missing. Download or copy "
+                "that file too."
+            )
+        return file.resolve()
+
+    def _start(self, placement: Placement, lengths: Lengths, *, optimise: bool) -> Any:
+        import onnxruntime
+
+        providers: list[Any] = [_CPU]
+        if placement.gpu is not None:
+            if _CUDA not in onnxruntime.get_available_providers():
+                raise BackendError(
+                    "Networks need ONNX Runtime's GPU build to run on the cuda back end. Run "
+                    "`pip uninstall onnxruntime && pip install onnxruntime-gpu`, or set another "
+                    "back end under `Network:` in the configuration."
+                )
+            providers.insert(0, (_CUDA, {"device_id": placement.gpu}))
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = placement.threads, _FATAL
+        if not optimise:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        for name, length in lengths.items():
+            options.add_free_dimension_override_by_name(name, length)
+        # Idle threads would spin on the cores that the next kernel wants.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        content, folder = self.without_links()
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", os.fspath(folder)
+        )
+        try:
+            session = onnxruntime.InferenceSession(
+                content, options, providers, enable_fallback=False
+            )
+        except Exception as error:  # Its own classes have no narrower base.
+            if placement.gpu is not None:
+                self.signature(Placement(1, None))  # This raises if the model is at fault.
+                raise BackendError(f"{self.path} cannot run on the GPU: {_cause(error)}") from None
+            raise ValueError(
+                f"{self.path} is damaged, or is not an ONNX model that ONNX Runtime "
+                f"{onnxruntime.__version__} can run: {_cause(error)} Download or export it again."
+            ) from None
+        if placement.gpu is not None and _CUDA not in session.get_providers():
+            raise BackendError(
+                f"ONNX Runtime could not start on GPU {placement.gpu}. Check that the versions of "
+                "CUDA and cuDNN that it needs are installed."
+            )
+        return session
+
+
+def external_locations(message: Any) -> Iterator[Any]:
+    """For each tensor in this part of a model that lies in a file, the entry with its name."""
+    for field, value in message.ListFields():
+        if field.name == "external_data":
+            yield from (each for each in value if each.key == _LOCATION)
+        elif field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from external_locations(part)
+
+
+def _cause(error: Exception) -> str:
+    """ONNX Runtime's message, as one sentence."""
+    return " ".join(_PREAMBLE.sub("", str(error)).split()).rstrip(".") + "."
+
+
+def _after_fork() -> None:
+    for sessions in _all_sessions:
+        sessions.abandon()
+
+
+_all_sessions: "weakref.WeakSet[Sessions]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
