@@ -31,7 +31,7 @@ import pycasp
 from pycasp_apps.common.adaptation import supervectors
 from pycasp_apps.common.files import media_files
 from pycasp_apps.events import Detector, Index
-from pycasp_apps.events.search import Vocabulary, sounds_in
+from pycasp_apps.events.search import Vocabulary, find_clusters
 from pycasp_apps.speech.simulation import room_response
 
 Clips = Sequence[tuple[Path, str, str]]
@@ -67,7 +67,7 @@ def standardised(rows: np.ndarray) -> Representation:
 
 def representations(paths: Sequence[Path]) -> dict[str, Representation]:
     """Those that the detector is compared with. Rows have a length of about 1."""
-    tracks = [sounds_in(pycasp.load_audio(path)) for path in paths]
+    tracks = [find_clusters(pycasp.load_audio(path)) for path in paths]
     cepstra = [pycasp.mfcc(path, n_coefficients=20, include_c0=True, deltas=1) for path in paths]
 
     def words(known: np.ndarray) -> np.ndarray:

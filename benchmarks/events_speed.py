@@ -46,7 +46,7 @@ def load(path: Path) -> np.ndarray:
 def index(backend: str, decoded: list[np.ndarray]) -> None:
     """All that `pycasp events index` computes from the samples."""
     os.environ["PYCASP_BACKEND"] = backend
-    Vocabulary.learn([soundtrack(samples, 16000, Features()).sounds for samples in decoded], None)
+    Vocabulary.learn([soundtrack(samples, 16000, Features()).clusters for samples in decoded], None)
 
 
 def against_numpy(files: list[Path], folder: Path) -> None:

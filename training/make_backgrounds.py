@@ -12,10 +12,10 @@ import voices
 from corpus import RATE, Part, Samples
 from tracks import Tracks
 
-from pycasp_apps.events import backgrounds
+from pycasp_apps.events.augmentation import BACKGROUNDS, PIECE_SECONDS
 from pycasp_apps.speech.simulation import encode
 
-PIECE = backgrounds.PIECE_SECONDS * RATE
+PIECE = PIECE_SECONDS * RATE
 BIT_RATE = 16_000
 N_PIECES = 36
 
@@ -47,7 +47,7 @@ class Pieces(Tracks):
 def write(kind: str, pieces: list[Samples]) -> None:
     sound = np.concatenate([0.5 * x[:PIECE] / abs(x[:PIECE]).max() for x in pieces], dtype="f4")
     encoded = encode(sound, "opus", "libopus", BIT_RATE)
-    Path(backgrounds.__file__).with_name(f"{kind}.opus").write_bytes(encoded.getvalue())
+    (BACKGROUNDS / f"{kind}.opus").write_bytes(encoded.getvalue())
 
 
 def main(packages: Path) -> None:

@@ -15,7 +15,8 @@ from corpus import RATE, Corpus, Part
 from tqdm import tqdm
 from tracks import Tracks
 
-from pycasp_apps.events import augmentation, backgrounds, training
+from pycasp_apps.events import training
+from pycasp_apps.events.augmentation import KINDS, NEGATIVES_FILE, negative_rows, recorder_noise
 from pycasp_apps.events.features import SHARES, Features
 from pycasp_apps.events.training import Task
 
@@ -43,15 +44,15 @@ def pieces(recordings: Corpus, kind: str) -> np.ndarray:
     rows = []
     for k in tqdm(range(N_PIECES[kind]), kind):
         if kind == "noise":
-            sound = backgrounds.noise(LENGTH, rng)
+            sound = recorder_noise(LENGTH, rng)
         else:
             sound = tracks.effect() if kind == "effects" else tracks.track(kind)
         if kind == "speech" and k % 2:  # Real talk has its rustles, breaths and clicks.
             rustle = tracks.track("effect")
             sound += rustle * (sound.std() / rustle.std() * 10 ** rng.uniform(-2, -1))
         if kind == "speech" and k % 3 == 0:
-            sound[:LENGTH] += backgrounds.noise(LENGTH, rng) * (sound.std() * rng.uniform(0.5, 4))
-        rows.append(augmentation.piece_of(sound[:LENGTH], Features(), k))
+            sound[:LENGTH] += recorder_noise(LENGTH, rng) * (sound.std() * rng.uniform(0.5, 4))
+        rows.append(negative_rows(sound[:LENGTH], Features(), k))
     return np.array(rows, np.float32)
 
 
@@ -62,7 +63,7 @@ def classes(recordings: Corpus) -> list[np.ndarray]:
         Task(tracks.track("effect")[: 3 * RATE].copy(), None, N_COPIES) for _ in range(N_CLASSES)
     )
     return [
-        np.array([s.heard.rows[s.has_event].mean(axis=0, dtype="f4") for s in samples])
+        np.array([s.description.rows[s.has_event].mean(axis=0, dtype="f4") for s in samples])
         for task in tqdm(tasks, "copies", N_CLASSES)
         if task.clip.any()
         for samples in training.samples_for([task], features=Features())
@@ -79,7 +80,7 @@ def write(by_kind: list[np.ndarray], by_class: list[np.ndarray]) -> None:
     steps = STEP * unit
     steps[SHARES] /= 8
     np.savez_compressed(
-        Path(augmentation.__file__).with_suffix(".npz"),
+        NEGATIVES_FILE,
         codes=((every - centre) / steps).round().clip(-127, 127).astype(np.int8),
         steps=steps,
         centre=centre,
@@ -91,7 +92,7 @@ def write(by_kind: list[np.ndarray], by_class: list[np.ndarray]) -> None:
 def main(packages: Path) -> None:
     recordings = corpus.load(packages, [*corpus.PARTS, *corpus.MORE_PARTS, UNSEEN_MUSIC])
     recordings["speech"] += voices.parts()
-    write([pieces(recordings, kind) for kind in backgrounds.KINDS], classes(recordings))
+    write([pieces(recordings, kind) for kind in KINDS], classes(recordings))
 
 
 if __name__ == "__main__":

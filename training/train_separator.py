@@ -92,7 +92,7 @@ def loss(weights: Weights, mixture: torch.Tensor, wanted: torch.Tensor) -> torch
     steps = np.array([detector.relative_steps(each)[0] for each in mixture.log().numpy()])
     halves = {name: each.bfloat16() for name, each in weights.items()}
     # One long recording is quicker than a batch. The frames around its joins are left out.
-    odds = features.odds(halves, torch.from_numpy(steps).bfloat16().flatten(0, 1))
+    odds = features.mask_logits(halves, torch.from_numpy(steps).bfloat16().flatten(0, 1))
     edge = detector.CONTEXT * detector.STEP
     odds = torch.nn.functional.pad(odds, (0, 0, 0, 2 * edge)).view_as(mixture)[:, : -2 * edge]
     mixture, wanted = mixture[:, edge:-edge], wanted[:, edge:-edge]
@@ -155,7 +155,7 @@ def noises() -> Pools:
 
 def save(weights: Weights) -> None:
     halves = {name: each.detach().half().numpy() for name, each in weights.items()}
-    np.savez_compressed(Path(features.__file__).with_suffix(".npz"), **halves)
+    np.savez_compressed(features.SEPARATOR_FILE, **halves)
 
 
 def main(packages: Path) -> None:

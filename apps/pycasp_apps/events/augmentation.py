@@ -1,7 +1,14 @@
-"""Copies of a clip as a real video might have it: under talk or music, in a room, badly encoded."""
+"""The sound that training adds to a user's clips: degraded copies of them, and negative examples.
+
+A copy is the clip as a real video might have it: under talk or music, in a room, or badly encoded.
+Negatives are the features of sound that is no event. Every model learns from them, and every search
+is compared with them. Both draw on the folder `backgrounds`, which has three minutes each of
+speech, music and effects. `training/` makes those recordings, and CREDITS.txt names their sources.
+"""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import av
@@ -9,24 +16,50 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
 
+import pycasp
 from pycasp_apps.common.numerics import in_threads
-from pycasp_apps.events import backgrounds
-from pycasp_apps.events.features import Features
+from pycasp_apps.events.features import Features, Rows
 from pycasp_apps.speech import simulation
-from pycasp_apps.speech.detector import weights_in
-from pycasp_apps.speech.frames import RATE, Frames, Samples
-
-# JOINED from augmentation.py:
-# Copies of a clip as a real video might have it: under talk or music, in a room, badly encoded.
+from pycasp_apps.speech.frames import RATE, Frames, Mask, Samples
 
 Generator = np.random.Generator
+
+BACKGROUNDS = Path(__file__).with_name("backgrounds")
+KINDS = "speech", "music", "effects", "noise"
+PIECE_SECONDS = 5
+_N_NOISES = 36
+
+
+@functools.cache
+def background_pieces(kind: str) -> Samples:
+    """A row for each piece of background. Neighbouring rows may share a source."""
+    length = PIECE_SECONDS * RATE
+    if kind == "noise":
+        rng = np.random.default_rng(0)
+        return np.array([recorder_noise(length, rng) for _ in range(_N_NOISES)], np.float32)
+    samples = pycasp.load_audio(BACKGROUNDS / f"{kind}.opus", RATE)
+    return np.resize(samples, (round(len(samples) / length), length))
+
+
+def recorder_noise(length: int, rng: np.random.Generator) -> Samples:
+    """A recorder's hiss, from white to brown, perhaps with the hum of the mains."""
+    hertz = fft.rfftfreq(length, 1 / RATE)
+    gains = hertz.clip(rng.uniform(20, 200)) ** rng.choice([0, -0.5, rng.uniform(-1.2, 0.2)])
+    hiss = fft.irfft(fft.rfft(rng.standard_normal(length)) * gains)
+    if rng.random() < 0.25:
+        angles = np.arange(length) * (2 * np.pi * rng.choice([50, 60]) / RATE)
+        hiss += 3 * hiss.std() * sum(rng.random() / k * np.sin(k * angles) for k in range(1, 8))
+    return np.asarray(0.1 * hiss / hiss.std(), np.float32)
+
+
+# Degraded copies.
 
 
 class Recipe(NamedTuple):
     under: str = ""
-    """A kind of background, or "event" for a clip of another label."""
+    """What the clip is mixed with: a kind of background, or "event" for another label's clip."""
     channel: str = ""
-    """"narrow", or a codec."""
+    """A codec's name, or "narrow" for a low-pass filter."""
 
 
 RECIPES = (
@@ -47,9 +80,9 @@ RECIPES = (
     Recipe("music", "narrow"),
     Recipe("speech"),
 )
-"""Any run of them is a fair sample."""
+"""They are ordered so that any few in a row are a fair sample."""
 
-_SPEED = 0.25  # Its natural logarithm, either way.
+_MAX_LOG_SPEED = 0.25
 _COLOUR_DECIBELS = 4.0
 _UNDER_DECIBELS, _NOISE_DECIBELS = (-10, 4), (-45, -15)
 _BIT_RATES = {"libmp3lame": (8000, 16000, 24000), "libopus": (6000, 8000, 12000)}
@@ -59,23 +92,24 @@ _LEVEL, _BLOCK = 0.05, 800
 class Copy(NamedTuple):
     samples: Samples
     event: Samples
-    """Its part that is the clip."""
+    """The clip's part of the mixture, and then the background's."""
     under: Samples
 
 
-def copy(clip: Samples, recipe: Recipe, rng: Generator, other: Samples | None = None) -> Copy:
-    """`other` is the clip to use if the recipe is under an event."""
-    event = _levelled(
-        np.pad(_elsewhere(_rearranged(clip, rng), rng), rng.integers(RATE // 2, size=2))
-    )
+def degrade(clip: Samples, recipe: Recipe, rng: Generator, other: Samples | None = None) -> Copy:
+    """`other` is the clip to mix in if the recipe asks for another event."""
+    event = _perturbed(_repeated(clip, rng), rng)
+    event = _normalised(np.pad(event, rng.integers(RATE // 2, size=2)))
     under = np.zeros_like(event)
     if recipe.under:
-        sound = _piece(recipe.under, rng) if other is None else other
-        under = _filling(_elsewhere(sound, rng), len(event), rng)
+        sound = _random_piece(recipe.under, rng) if other is None else other
+        under = _looped(_perturbed(sound, rng), len(event), rng)
         under *= _gain(*_UNDER_DECIBELS, rng)
     samples = event + under
     if rng.random() < 0.5:
-        samples += _filling(_piece("noise", rng), len(event), rng) * _gain(*_NOISE_DECIBELS, rng)
+        samples += _looped(_random_piece("noise", rng), len(event), rng) * _gain(
+            *_NOISE_DECIBELS, rng
+        )
     if recipe.channel == "narrow":
         samples = simulation.low_pass(samples, rng.uniform(3400, 4400))
     elif recipe.channel in av.codecs_available:
@@ -84,7 +118,7 @@ def copy(clip: Samples, recipe: Recipe, rng: Generator, other: Samples | None = 
     return Copy(samples[: len(event)], event, under)
 
 
-def _rearranged(clip: Samples, rng: Generator) -> Samples:
+def _repeated(clip: Samples, rng: Generator) -> Samples:
     """A short sound in a long silence is repeated, at another pace each time."""
     (loud,) = np.nonzero(abs(clip) >= abs(clip).max() / 30)
     sound = clip[max(loud[0] - _BLOCK, 0) : loud[-1] + 4 * _BLOCK]
@@ -95,27 +129,29 @@ def _rearranged(clip: Samples, rng: Generator) -> Samples:
     return np.concatenate(parts)[: len(clip)]
 
 
-def _piece(kind: str, rng: Generator) -> Samples:
-    pieces = backgrounds.pieces(kind)
+def _random_piece(kind: str, rng: Generator) -> Samples:
+    pieces = background_pieces(kind)
     return np.asarray(pieces[rng.integers(len(pieces))])
 
 
-def _filling(sound: Samples, length: int, rng: Generator) -> Samples:
-    return np.resize(np.roll(_levelled(sound), rng.integers(len(sound))), length)
+def _looped(sound: Samples, length: int, rng: Generator) -> Samples:
+    return np.resize(np.roll(_normalised(sound), rng.integers(len(sound))), length)
 
 
-def _levelled(sound: Samples) -> Samples:
-    """To one level while it sounds, however long its pauses."""
+def _normalised(sound: Samples) -> Samples:
+    """The sound at a standard level, which is measured without its pauses."""
     squares = np.square(sound[: len(sound) // _BLOCK * _BLOCK]).reshape(-1, _BLOCK).mean(axis=1)
     return np.asarray(
         sound * (_LEVEL / np.sqrt(squares[squares >= squares.max() / 100].mean() + 1e-20))
     )
 
 
-def _elsewhere(sound: Samples, rng: Generator) -> Samples:
-    """At another speed and so another pitch, through another microphone, and perhaps in a room."""
+def _perturbed(sound: Samples, rng: Generator) -> Samples:
+    """The sound at a random speed and pitch, with a random equaliser, and sometimes in a room."""
     before = fft.next_fast_len(len(sound) + RATE // 2, True)
-    after = fft.next_fast_len(round(before * np.exp(rng.uniform(-_SPEED, _SPEED))), True)
+    after = fft.next_fast_len(
+        round(before * np.exp(rng.uniform(-_MAX_LOG_SPEED, _MAX_LOG_SPEED))), True
+    )
     spectrum = fft.rfft(sound, before)[: after // 2 + 1]
     places = np.log1p(np.arange(len(spectrum), dtype=np.float32) * (RATE / after / 200))
     colour = np.interp(places, np.linspace(0, places[-1], 6), rng.normal(0, _COLOUR_DECIBELS, 6))
@@ -142,13 +178,18 @@ def _gain(least_decibels: float, most_decibels: float, rng: Generator) -> float:
     return float(10 ** (rng.uniform(least_decibels, most_decibels) / 20))
 
 
-# JOINED from negatives.py:
-# The features of sound that is no event, which every model and every search is held against.
-#
-# For textures they are shipped, and come from hours of speech, music and effects. `training/` makes
-# them. For a user's network they are worked out from the few minutes in `backgrounds`.
+# Negative examples. Their textures are shipped, and come from hours of speech, music and effects.
+# A user's network needs features of its own, which are computed from the background pieces.
 
+NEGATIVES_FILE = Path(__file__).with_name("negatives.npz")  # training/make_negatives.py makes it.
 N_WINDOWS = 6
+
+# A label is itself speech or music if its mean is this near theirs, as a share of its variance.
+# Talk and music that were not trained on are at 0.15, and the nearest of ESC-10's kinds at 0.47.
+_SAME_KIND = 0.3
+
+LabelsOfKind = dict[str, Mask]
+"""For speech and for music, the labels that are themselves of that kind."""
 
 
 class Negatives(NamedTuple):
@@ -157,30 +198,50 @@ class Negatives(NamedTuple):
     kinds: NDArray[np.str_]
     centre: Frames
     projection: Frames
-    """Rows less the centre, times this, are where search compares them. It may be a diagonal."""
+    """Search compares rows after centring them and multiplying by this matrix, or this diagonal."""
+
+    def labels_of_kind(self, rows_by_label: Sequence[Sequence[Rows]]) -> LabelsOfKind:
+        unit, found = self.pieces.std(axis=(0, 1), dtype=np.float32) + 1e-6, {}
+        for kind in ("speech", "music"):
+            centre = self.pieces[self.kinds == kind].mean(axis=(0, 1), dtype=np.float32)
+            each = ((np.vstack(own or [centre + unit]) - centre) / unit for own in rows_by_label)
+            found[kind] = np.array(
+                [(z.mean(axis=0) ** 2).sum() < _SAME_KIND * z.var(axis=0).sum() for z in each]
+            )
+        return found
+
+    def rows_and_targets(self, of_kind: LabelsOfKind) -> tuple[Rows, Frames]:
+        """A target is 0, or NaN for a label that is of the negative's own kind."""
+        targets = np.zeros((len(self.kinds), len(of_kind["speech"])), np.float32)
+        for kind, labels in of_kind.items():
+            targets[np.ix_(self.kinds == kind, labels)] = np.nan
+        return np.concatenate(self.pieces), targets.repeat(N_WINDOWS, axis=0)
 
 
 @functools.lru_cache(maxsize=2)
-def negatives(network: bytes | None) -> Negatives:
+def negatives_for(network: bytes | None) -> Negatives:
     if network is None:
-        shipped = weights_in("pycasp_apps.events.negatives")
+        with np.load(NEGATIVES_FILE) as file:
+            shipped = {name: array.astype(np.float32) for name, array in file.items()}
         pieces = (shipped["codes"] * shipped["steps"] + shipped["centre"]).astype(np.float16)
-        kinds = np.array(backgrounds.KINDS).repeat(shipped["counts"].astype(int))
+        kinds = np.array(KINDS).repeat(shipped["counts"].astype(int))
         return Negatives(pieces, kinds, shipped["centre"], shipped["projection"])
-    sounds = [(kind, piece) for kind in backgrounds.KINDS for piece in backgrounds.pieces(kind)]
+    sounds = [(kind, piece) for kind in KINDS for piece in background_pieces(kind)]
     features = Features(network)
-    pieces = np.array(in_threads(lambda k: piece_of(sounds[k][1], features, k), range(len(sounds))))
+    pieces = np.array(
+        in_threads(lambda k: negative_rows(sounds[k][1], features, k), range(len(sounds)))
+    )
     rows = np.concatenate(pieces, dtype=np.float32)
     scales = 1 / (rows.std(axis=0) + rows.std(axis=0).mean() + 1e-12)
     return Negatives(pieces, np.array([kind for kind, _ in sounds]), rows.mean(axis=0), scales)
 
 
-def piece_of(sound: Samples, features: Features, seed: int) -> NDArray[np.float16]:
-    """The rows of a copy that is degraded as a clip's are. Some begin or end in silence."""
+def negative_rows(sound: Samples, features: Features, seed: int) -> Rows:
+    """A few rows of the sound, degraded as the clips are. Some pieces begin or end in silence."""
     rng = np.random.default_rng(seed)
     channel = rng.choice(["", "narrow", "libopus", "libmp3lame"], p=[0.7, 0.16, 0.07, 0.07])
     recipe = Recipe(str(rng.choice(["", "speech"], p=[0.8, 0.2])), str(channel))
     if rng.random() < 0.2:
         sound = np.pad(sound, rng.permutation([len(sound) // 4, 0]))
-    rows = features.describe(copy(sound, recipe, rng).samples).rows
+    rows = features.describe(degrade(sound, recipe, rng).samples).rows
     return rows[rng.integers(len(rows) - N_WINDOWS + 1) :][:N_WINDOWS]

@@ -1,4 +1,10 @@
-"""From a window's features to each label's log-odds, and from a run of those to a probability."""
+"""The event model, and how it turns a recording's description into events.
+
+Two perceptrons give each label's log-odds in each window. Each label is followed through the
+windows on its own, so events may overlap. A run of windows with high enough log-odds is a
+candidate. Its evidence is the mean log-odds of its better half, plus the logarithm of its length.
+The model's calibration turns that evidence into a probability.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,35 +15,32 @@ from scipy.ndimage import maximum_filter1d
 from scipy.special import expit, logit
 
 from pycasp_apps.events.features import (
-    DETAILS,
+    FINE,
     FOREGROUND,
     SHARES,
     SILENCE,
     WINDOW,
     Description,
     Features,
+    Rows,
     foreground_shares,
     in_windows,
     seconds,
 )
 from pycasp_apps.speech.frames import Frames, Mask, bridged, runs
 
-# JOINED from perceptron.py:
-# A perceptron with one hidden layer, and a yes or no for each label.
-#
-# So a window may have two labels, or none. An SVM for each label was as accurate on ESC-10, and
-# took several times as long to train.
-
-Rows = NDArray[np.float16]
+Doubles = NDArray[np.float64]
 
 _WIDTH, _BATCH = 256, 256
 _EPOCHS, _MIN_STEPS, _MAX_STEPS = 14, 150, 4000
 _LEARNING_RATE, _WEIGHT_DECAY, _WARM_UP = 4e-3, 1.5, 30
 _NOISE = 0.8  # Added to the inputs, in their deviations, so that no few features are relied on.
-_NO, _YES = np.float32(0.002), np.float32(0.98)  # What they are trained towards.
+_NO, _YES = np.float32(0.002), np.float32(0.98)  # Smoothed targets.
 
 
 class Perceptron(NamedTuple):
+    """It has one hidden layer and a sigmoid for each label, so a window may have any number."""
+
     hidden: Frames
     hidden_bias: Frames
     last: Frames
@@ -45,11 +48,13 @@ class Perceptron(NamedTuple):
 
     @classmethod
     def train(cls, rows: Rows, targets: Frames, emphasis: Frames) -> "Perceptron":
-        """By AdamW. A target is 1, 0, or NaN where that is not known. `emphasis` is each column's
-        deviation beside the noise, and a column with none is not read."""
+        """Train by AdamW. A target is 1, 0, or NaN if it is unknown.
+
+        Each column is scaled to a deviation of its `emphasis`, and is ignored if that is 0.
+        """
         z = rows[:, (used := np.flatnonzero(emphasis))].astype(np.float32)
         centre, unit = z.mean(axis=0), z.std(axis=0)
-        unit += 0.01 * unit.mean() + 1e-12  # Or one that barely varies would rule the rest.
+        unit += 0.01 * unit.mean() + 1e-12  # A column that barely varies must not dominate.
         unit /= emphasis[used]
         z -= centre
         z /= unit
@@ -67,9 +72,8 @@ class Perceptron(NamedTuple):
         # A label with few rows is still seen often.
         chances = 1 + (targets == 1) @ (0.03 * n_rows / (targets == 1).sum(axis=0).clip(1))
         n_steps = min(max(_EPOCHS * n_rows // _BATCH, _MIN_STEPS), _MAX_STEPS)
-        for step, chosen in enumerate(
-            rng.choice(n_rows, (n_steps, _BATCH), p=chances / chances.sum())
-        ):
+        batches = rng.choice(n_rows, (n_steps, _BATCH), p=chances / chances.sum())
+        for step, chosen in enumerate(batches):
             x = z[chosen] + noise[rng.integers(15 * _BATCH) :][:_BATCH]
             hidden = np.maximum(x @ weights[0] + weights[1], 0)
             errors = (expit(hidden @ weights[2] + weights[3]) - wanted[chosen]) * is_known[chosen]
@@ -85,38 +89,33 @@ class Perceptron(NamedTuple):
         first[used] = weights[0] / unit[:, None]
         return cls(first, weights[1] - centre @ first[used], *weights[2:])
 
-    def odds(self, rows: Rows) -> Frames:
+    def logits(self, rows: Rows) -> Frames:
         """(windows, labels)."""
         hidden = rows.astype(np.float32) @ self.hidden + self.hidden_bias
         return np.asarray(np.maximum(hidden, 0) @ self.last + self.last_bias)
 
 
-# JOINED from classifier.py:
-# From a window's features to each label's log-odds, and from a run of those to a probability.
-
-Doubles = NDArray[np.float64]
-
 NONE = "none"
-LIKELY = 0.35
-"""The least score of an event that is reported, unless a miss rate is given. F1 is best at a line
-of half its own value (Lipton, Elkan and Naryanaswamy, 2014), and under talk that is 0.7 to 0.8."""
+_MIN_SCORE = 0.35
+"""The least score that is reported, unless a miss rate is given. The best threshold for F1 is half
+of the best F1 (Lipton, Elkan and Naryanaswamy, 2014), which under talk is 0.7 to 0.8."""
 
 _SHARES_EMPHASIS = 3.0  # Two columns among hundreds would be lost in the noise.
-_DETAILS_EMPHASIS = 1.5
-_TRUST_IN_PLAIN, _SURE = 0.7, 0.3
+_FINE_EMPHASIS = 1.5
+_PLAIN_WEIGHT, _CONFIDENT_LOGIT = 0.7, 0.3
 
-USUAL_SIGMOID = np.array([1.0, -2.0])
-_PRIOR = 5.0  # How hard a calibration is pulled towards that. It matters where clips are few.
+DEFAULT_SIGMOID = np.array([1.0, -2.0])
+_PRIOR = 5.0  # The pull towards the default sigmoid, which matters when clips are few.
 
 
 class Classifier(NamedTuple):
-    """Two perceptrons. One that has to see through talk and music tells clear sounds apart less
-    well, so the other has a say as far as the window is all foreground."""
+    """Two perceptrons. Training on mixtures makes one robust, but less exact on clear sounds. So
+    the other's weight grows with the foreground's share of the window."""
 
     mixed: Perceptron
-    """It has learned from every copy of the clips, and from sound that is no event."""
+    """It is trained on every copy of the clips, and on the negatives."""
     plain: Perceptron
-    """It has learned only from those that are under nothing."""
+    """It is trained only on those that have no speech, music or second event mixed in."""
 
     @classmethod
     def train(cls, rows: Rows, targets: Frames, is_plain: Mask, features: Features) -> "Classifier":
@@ -124,46 +123,51 @@ class Classifier(NamedTuple):
         mixed[SHARES] = _SHARES_EMPHASIS
         if features.network is None:
             plain[FOREGROUND] = 0
-            mixed[DETAILS] = plain[DETAILS] = _DETAILS_EMPHASIS
+            mixed[FINE] = plain[FINE] = _FINE_EMPHASIS
         return cls(
             Perceptron.train(rows, targets, mixed),
             Perceptron.train(rows[is_plain], targets[is_plain], plain),
         )
 
-    def odds(self, rows: Rows) -> Frames:
+    def logits(self, rows: Rows) -> Frames:
         """(windows, labels). Only `mixed` knows whether there is an event at all."""
-        mixed, share = self.mixed.odds(rows), foreground_shares(rows)[:, None]
-        both = mixed + _TRUST_IN_PLAIN * share * (self.plain.odds(rows) - mixed)
+        mixed, share = self.mixed.logits(rows), foreground_shares(rows)[:, None]
+        both = mixed + _PLAIN_WEIGHT * share * (self.plain.logits(rows) - mixed)
         excess = both.max(axis=1, keepdims=True) - mixed.max(axis=1, keepdims=True)
-        # `plain` has never heard two events at once, so it may not overrule a sure second one.
+        # `plain` is not trained on overlapping events, so it may not overrule a sure second one.
         both -= excess.clip(0)
-        return np.where(mixed > _SURE, both.clip(_SURE), both)
+        return np.where(mixed > _CONFIDENT_LOGIT, both.clip(_CONFIDENT_LOGIT), both)
 
 
 class Calibration(NamedTuple):
-    """Learned from what was found in clips that were held out, and in sound that is no event."""
+    """It is fitted to the candidates in held-out clips and in the negatives."""
 
     sigmoid: Doubles
     """(slope, offset), from an event's evidence to the probability that it is there."""
     for_cover: Doubles
-    """The evidence that is added under speech or music. It is mostly less than nothing."""
+    """The evidence added for each unit of a candidate's `cover`. It is usually negative."""
     evidences: Doubles
-    """Of the clips that were given the right label, in order."""
+    """The sorted evidence of the held-out clips that were given the right label."""
 
     @classmethod
     def fit(cls, cases: Doubles) -> "Calibration":
-        """By logistic regression. A case is a row: evidence, cover, whether it is right, weight."""
+        """Logistic regression. Each row is evidence, cover, whether it is right, and a weight."""
         from scipy.optimize import minimize  # Slow to import, and only training needs it.
 
         evidences, covers, truths, weights = cases.T
-        x, usual = np.column_stack([evidences, np.ones(len(cases)), covers]), [*USUAL_SIGMOID, 0]
+        x, default = (
+            np.column_stack([evidences, np.ones(len(cases)), covers]),
+            [*DEFAULT_SIGMOID, 0],
+        )
 
         def loss(own: Doubles) -> tuple[float, Doubles]:
-            odds, pull = x @ own, _PRIOR * (own - usual)
-            value = weights @ (np.logaddexp(0, odds) - truths * odds) + pull @ (own - usual) / 2
-            return value, weights * (expit(odds) - truths) @ x + pull
+            logits, pull = x @ own, _PRIOR * (own - default)
+            value = (
+                weights @ (np.logaddexp(0, logits) - truths * logits) + pull @ (own - default) / 2
+            )
+            return value, weights * (expit(logits) - truths) @ x + pull
 
-        best = minimize(loss, usual, jac=True, bounds=[(0.1, None), *[(None, None)] * 2]).x
+        best = minimize(loss, default, jac=True, bounds=[(0.1, None), *[(None, None)] * 2]).x
         return cls(best[:2], best[2:] / best[0], np.empty(0))
 
     def score(self, evidence: float) -> float:
@@ -172,7 +176,7 @@ class Calibration(NamedTuple):
     def threshold(self, miss_rate: float | None) -> float:
         """The least evidence. A new clip falls below the k-th of n with probability k / (n + 1)."""
         if miss_rate is None:
-            return float((logit(LIKELY) - self.sigmoid[1]) / self.sigmoid[0])
+            return float((logit(_MIN_SCORE) - self.sigmoid[1]) / self.sigmoid[0])
         if not (isinstance(miss_rate, int | float | np.floating) and 0 <= miss_rate < 1):
             raise ValueError(f"miss_rate must be from 0 to under 1, as in 0.05, not {miss_rate!r}.")
         known = np.append(self.evidences.min(initial=0) - 10, self.evidences)
@@ -185,7 +189,7 @@ class Model(NamedTuple):
     classifier: Classifier
     calibration: Calibration
     confusion: NDArray[np.int64]
-    """Of the cross-validation: a row for each true label."""
+    """The cross-validation's counts, with a row for each true label."""
     n_folds: int
 
     @property
@@ -193,21 +197,19 @@ class Model(NamedTuple):
         return float(self.confusion.trace() / self.confusion.sum())
 
 
-# JOINED from timeline.py:
-# What is heard in a recording, and when.
-#
-# Each label is followed through the windows on its own, so events may overlap. A run of windows in
-# which it is possible is a candidate. Its evidence is the mean log-odds of its better half, plus
-# the logarithm of its length. The model's calibration makes that a probability.
+# From each window's log-odds to events.
 
-POSSIBLE = -2.0  # Log-odds.
+_CANDIDATE_LOGIT = -2.0
 MAX_PAUSE = 2  # Windows. A dog that barks every three seconds is one event.
-_LONG = 8  # Windows. Going on for longer is no more evidence, since music and noise do that too.
+_MAX_COUNTED = (
+    8  # Windows. Going on for longer is no more evidence, since music and noise do that too.
+)
 
-# What is far under the sounds around it is their room, or the recorder's noise.
-FAINT_DB, ODDS_PER_DB = 20.0, 0.3
+# A window far quieter than those around it holds their echo or the recorder's noise. So it loses
+# log-odds for each decibel beyond this margin.
+_FAINT_DB, _PENALTY_PER_DB = 20.0, 0.3
 _AROUND, _FARTHER_DB = 15, 12.0  # Windows, and how much less the rest of the recording counts.
-_UNHEARD = 30.0
+_SILENCE_PENALTY = 30.0
 
 _SIDE, _RANGE_DB = 25, 30  # Frames on each side of an edge that are compared to place it.
 
@@ -225,7 +227,7 @@ class Candidate(NamedTuple):
     code: int
     first: int
     stop: int
-    """Windows."""
+    """The candidate's windows are `first` to `stop`."""
     cover: float
     """The share of its power that is speech or music."""
 
@@ -234,32 +236,38 @@ class Candidate(NamedTuple):
 
 
 def candidates(
-    classifier: Classifier, rows: Rows, losses: Frames | float = 0
+    classifier: Classifier, rows: Rows, penalties: Frames | float = 0
 ) -> Iterator[Candidate]:
-    """Where no label is possible, the likeliest is still one. `losses` are from the log-odds."""
-    odds, shares = classifier.odds(rows) - np.reshape(losses, (-1, 1)), foreground_shares(rows)
-    for code in np.flatnonzero(odds.max(axis=0) >= (least := min(POSSIBLE, odds.max()))).tolist():
-        for first, stop in bridged(runs(odds[:, code] >= least), MAX_PAUSE).tolist():
-            better_half = first + np.argsort(-odds[first:stop, code])[: (stop - first + 1) // 2]
-            evidence = odds[better_half, code].mean() + np.log(min(stop - first, _LONG))
-            yield Candidate(
-                float(evidence), code, first, stop, 1 - float(shares[better_half].mean())
-            )
+    """There is always at least one. `penalties` are subtracted from each window's log-odds."""
+    logits, shares = (
+        classifier.logits(rows) - np.reshape(penalties, (-1, 1)),
+        foreground_shares(rows),
+    )
+    for code in np.flatnonzero(
+        logits.max(axis=0) >= (least := min(_CANDIDATE_LOGIT, logits.max()))
+    ).tolist():
+        for first, stop in bridged(runs(logits[:, code] >= least), MAX_PAUSE).tolist():
+            better_half = first + np.argsort(-logits[first:stop, code])[: (stop - first + 1) // 2]
+            evidence = logits[better_half, code].mean() + np.log(min(stop - first, _MAX_COUNTED))
+            cover = 1 - float(shares[better_half].mean())
+            yield Candidate(float(evidence), code, first, stop, cover)
 
 
-def faintness(heard: Description) -> Frames:
-    """The log-odds that each window loses."""
-    loudest = in_windows(heard.levels.astype(np.float32), heard.starts).max(axis=1)
+def level_penalties(description: Description) -> Frames:
+    """The log-odds that each window loses for being faint or silent."""
+    loudest = in_windows(description.levels.astype(np.float32), description.starts).max(axis=1)
     around = maximum_filter1d(loudest, _AROUND).clip(loudest.max() - _FARTHER_DB)
-    loss = ODDS_PER_DB * (around - loudest - FAINT_DB).clip(0)
-    return np.where(loudest < SILENCE, np.float32(_UNHEARD), loss)
+    loss = _PENALTY_PER_DB * (around - loudest - _FAINT_DB).clip(0)
+    return np.where(loudest < SILENCE, np.float32(_SILENCE_PENALTY), loss)
 
 
-def timeline(model: Model, heard: Description, threshold: float) -> list[Event]:
-    """Those whose evidence reaches the threshold, in order of time."""
-    found = (each for each in _candidates(model, heard) if each.evidence >= threshold)
+def timeline(model: Model, description: Description, threshold: float) -> list[Event]:
+    """The events whose evidence reaches the threshold, in order of time."""
+    found = (each for each in _candidates(model, description) if each.evidence >= threshold)
     events = sorted(
-        Event(*edges(heard, first, stop), model.labels[code], model.calibration.score(evidence))
+        Event(
+            *edges(description, first, stop), model.labels[code], model.calibration.score(evidence)
+        )
         for evidence, code, first, stop, _ in found
     )
     # Windows cannot tell so brief an overlap from one event giving way to the next.
@@ -271,28 +279,28 @@ def timeline(model: Model, heard: Description, threshold: float) -> list[Event]:
     return events
 
 
-def whole(model: Model, heard: Description, threshold: float) -> list[Event]:
-    """One for each label that occurs anywhere, the likeliest first, or else one that is `NONE`."""
-    found, best = sorted(_candidates(model, heard), reverse=True), dict[str, float]()
+def whole(model: Model, description: Description, threshold: float) -> list[Event]:
+    """An event for each label that occurs anywhere, the likeliest first, or else just `NONE`."""
+    found, best = sorted(_candidates(model, description), reverse=True), dict[str, float]()
     for evidence, code, *_ in found:
         if evidence >= threshold:
             best.setdefault(model.labels[code], model.calibration.score(evidence))
     best = best or {NONE: model.calibration.score(found[0].evidence) if found else 0.0}
-    return [Event(0.0, seconds(len(heard.levels)), *each) for each in best.items()]
+    return [Event(0.0, seconds(len(description.levels)), *each) for each in best.items()]
 
 
-def _candidates(model: Model, heard: Description) -> list[Candidate]:
-    if not len(heard.rows) or heard.levels.max() < SILENCE:
+def _candidates(model: Model, description: Description) -> list[Candidate]:
+    if not len(description.rows) or description.levels.max() < SILENCE:
         return []
-    found = candidates(model.classifier, heard.rows, faintness(heard))
+    found = candidates(model.classifier, description.rows, level_penalties(description))
     return [each.calibrated(model.calibration) for each in found if model.labels[each.code] != NONE]
 
 
-def edges(heard: Description, first: int, stop: int) -> tuple[float, float]:
-    """A window is long, and takes the label of any sound in it. So the foreground places them."""
-    starts, n_frames = heard.starts, len(heard.foreground)
+def edges(description: Description, first: int, stop: int) -> tuple[float, float]:
+    """The onset and offset of a run of windows, placed finely by the foreground's level."""
+    starts, n_frames = description.starts, len(description.foreground)
     begin, end = max(int(starts[first]), 0), min(int(starts[stop - 1]) + WINDOW, n_frames)
-    levels = heard.foreground[begin:end].astype(float)
+    levels = description.foreground[begin:end].astype(float)
     quiet = levels.max() - _RANGE_DB
     levels = levels.clip(quiet)
     # Beyond the recording, and only there, it is silent.
@@ -304,7 +312,7 @@ def edges(heard: Description, first: int, stop: int) -> tuple[float, float]:
 
 
 def _first_change(levels: Doubles, before: float | None) -> int:
-    """Where the level first changes by nearly as much as it does anywhere. `before` is its past."""
+    """The first change of level that is nearly the largest. `before` is the earlier level."""
     past = np.full(_SIDE + 1, levels[:_SIDE].min() if before is None else before)
     totals = np.append(past, levels).cumsum()
     means = (totals[_SIDE:] - totals[:-_SIDE]) / _SIDE

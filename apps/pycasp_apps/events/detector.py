@@ -1,38 +1,28 @@
-"""The public class for trained events."""
+"""`Detector`, the public class for a trained event model, and the model's SQLite file."""
 
 import contextlib
 import os
-import sqlite3
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp import SVM, PyCASPWarning, single_threaded_blas
+from pycasp import PyCASPWarning
 from pycasp.io import atomic_write
 from pycasp_apps.common.batch import Batch
-from pycasp_apps.common.database import Arrays, Format, column, pack, unpack, version_of
-from pycasp_apps.events import classifier, training
-from pycasp_apps.events.augmentation import negatives
-from pycasp_apps.events.classifier import (
-    USUAL_SIGMOID,
-    Calibration,
-    Classifier,
-    Event,
-    Model,
-    Perceptron,
-)
-from pycasp_apps.events.features import SILENCE, WHOLE, Description, Features, samples_of
+from pycasp_apps.common.database import Format, column, pack, unpack
+from pycasp_apps.events import classifier, migrations, training
+from pycasp_apps.events.classifier import Calibration, Classifier, Event, Model, Perceptron
+from pycasp_apps.events.features import SILENCE, Description, Features, samples_of
 from pycasp_apps.events.index import Index
 from pycasp_apps.events.labels import read_labels
 from pycasp_apps.speech.frames import Source
 
-# JOINED from model_file.py:
-# A trained model's SQLite file.
+PathLike = str | os.PathLike[str]
 
 FORMAT = Format(
     "event model",
@@ -41,93 +31,17 @@ FORMAT = Format(
     version=3,
     schema="CREATE TABLE model (arrays BLOB NOT NULL, network BLOB);",
     extractor="textures-1, foreground-1",
-    extractor_in_1="textures-1",
+    extractor_in_1=migrations.MODEL_EXTRACTOR_IN_1,
     migrations={},  # A model is never changed, only replaced.
 )
-_ARRAYS_IN_1 = "labels", "confusion", "n_folds", "centre", "unit", "support_codes"
-
-
-def check_destination(path: Path) -> None:
-    """A model may replace an earlier one, and nothing else."""
-    if path.is_file():
-        with contextlib.suppress(ValueError), FORMAT.transaction(path):
-            return
-    if path.exists():
-        raise FileExistsError(
-            f"{path} already exists, and is not an event model that can be replaced. Choose "
-            "another name, or delete it yourself."
-        )
-    FORMAT.check_vacant(path)
-
-
-def save(model: Model, path: Path) -> None:
-    check_destination(path)
-    arrays = {"labels": model.labels, "confusion": model.confusion, "n_folds": model.n_folds}
-    arrays |= model.calibration._asdict()
-    for name, perceptron in model.classifier._asdict().items():
-        arrays |= {f"{name}_{field}": array for field, array in perceptron._asdict().items()}
-    with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
-        with FORMAT.creation(draft := Path(folder, "model")) as database:
-            database.execute(
-                "INSERT INTO model VALUES (?, ?)", [pack(arrays), model.features.network]
-            )
-        with atomic_write(path) as file:
-            file.write(draft.read_bytes())
-
-
-def load(path: Path) -> Model:
-    with FORMAT.transaction(path) as database:
-        arrays = unpack(column(database, "SELECT arrays FROM model")[0], _ARRAYS_IN_1)
-        if version_of(database) < 3:
-            features, parts = (
-                Features(),
-                _from_svm(column(database, "SELECT svm FROM model")[0], arrays),
-            )
-        else:
-            features = Features(column(database, "SELECT network FROM model")[0])
-            each = (arrays.record(Perceptron, f"{name}_") for name in Classifier._fields)
-            parts = Classifier._make(each), arrays.record(Calibration)
-        labels = tuple(arrays["labels"].tolist())
-        return Model(labels, features, *parts, arrays["confusion"], int(arrays["n_folds"]))
-
-
-def _from_svm(saved: bytes, arrays: Arrays) -> tuple[Classifier, Calibration]:
-    """Formats 1 and 2 held an SVM. Its support vectors are labelled textures, so they can be
-    learned again beside sound that is no event. They say nothing of a foreground."""
-    with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
-        (machine := Path(folder, "svm")).write_bytes(saved)
-        try:
-            rows = SVM.load(machine).get_support_vectors() * arrays["unit"] + arrays["centre"]
-        except ValueError as error:
-            raise sqlite3.DatabaseError("its SVM cannot be read") from error
-    is_own = arrays["support_codes"][:, None] == np.arange(len(arrays["labels"]))
-    against = negatives(None)
-    emphasis = np.zeros_like(against.centre)
-    emphasis[WHOLE] = 1
-    whole = against._replace(pieces=against.pieces[..., WHOLE])
-    is_like = training.likeness([[rows[own]] for own in is_own.T], whole)
-    others, targets = training.as_rows(against, is_like)
-    rows = np.pad(rows, [(0, 0), (0, len(emphasis) - rows.shape[1])]).astype(np.float16)
-    with single_threaded_blas():
-        one = Perceptron.train(np.vstack([rows, others]), np.vstack([is_own, targets]), emphasis)
-    return Classifier(one, one), Calibration(
-        USUAL_SIGMOID, np.zeros(1), np.sort(one.odds(rows)[is_own]).astype(float)
-    )
-
-
-# JOINED from detector.py:
-# The public class for trained events.
-
-PathLike = str | os.PathLike[str]
-Judge = Callable[[Model, Description, float], list[Event]]
 
 
 class Detector:
     """Names the events in recordings. Get one from `train` or `load`.
 
-    A source is a path, or mono samples with their `rate`. An event is reported if it scores 0.35.
-    With `miss_rate`, the line is drawn instead where that share of the clips that were named
-    rightly in cross-validation would be given up.
+    A source is a path, or mono samples with their `rate`. An event is reported if it scores 0.35
+    or more. With `miss_rate`, the threshold is set instead so that this fraction of true events is
+    missed, as measured on the clips that cross-validation labelled correctly.
     """
 
     def __init__(self, trained: Model) -> None:
@@ -160,7 +74,7 @@ class Detector:
         return cls(load(Path(path)))
 
     def save(self, path: PathLike) -> None:
-        """It replaces an earlier model, and no other file."""
+        """Write the model. It may replace an earlier model, but no other kind of file."""
         save(self._model, Path(path))
 
     @property
@@ -169,7 +83,7 @@ class Detector:
 
     @property
     def accuracy(self) -> float:
-        """Cross-validated, from 0 to 1."""
+        """The cross-validated accuracy, from 0 to 1."""
         return self._model.accuracy
 
     @property
@@ -198,16 +112,57 @@ class Detector:
         return classifier.timeline(self._model, hear(source, rate, self._model.features), threshold)
 
     def timelines(self, index: Index, *, miss_rate: float | None = None) -> dict[str, list[Event]]:
-        """That of each video in an index, by its path. Nothing is decoded."""
+        """The timeline of each video in an index, by its path. Nothing is decoded."""
         if not isinstance(index, Index):
             raise TypeError("index must be an Index, as in Index('videos.db').")
         model, threshold = self._model, self._model.calibration.threshold(miss_rate)
         videos = index._store.descriptions(model.features, Batch().fail)
-        return {path: classifier.timeline(model, heard, threshold) for path, heard in videos}
+        return {path: classifier.timeline(model, video, threshold) for path, video in videos}
 
 
 def hear(source: Source, rate: int | None, features: Features) -> Description:
-    heard = features.describe(samples_of(source, rate))
-    if heard.levels.max() < SILENCE:
+    description = features.describe(samples_of(source, rate))
+    if description.levels.max() < SILENCE:
         warnings.warn("It is silent.", PyCASPWarning, stacklevel=3)
-    return heard
+    return description
+
+
+def check_destination(path: Path) -> None:
+    """A model may replace an earlier one, and nothing else."""
+    if path.is_file():
+        with contextlib.suppress(ValueError), FORMAT.transaction(path):
+            return
+    if path.exists():
+        raise FileExistsError(
+            f"{path} already exists, and is not an event model that can be replaced. Choose "
+            "another name, or delete it yourself."
+        )
+    FORMAT.check_vacant(path)
+
+
+def save(model: Model, path: Path) -> None:
+    check_destination(path)
+    arrays = {"labels": model.labels, "confusion": model.confusion, "n_folds": model.n_folds}
+    arrays |= model.calibration._asdict()
+    for name, perceptron in model.classifier._asdict().items():
+        arrays |= {f"{name}_{field}": array for field, array in perceptron._asdict().items()}
+    with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
+        with FORMAT.creation(draft := Path(folder, "model")) as database:
+            row = pack(arrays), model.features.network
+            database.execute("INSERT INTO model VALUES (?, ?)", row)
+        with atomic_write(path) as file:
+            file.write(draft.read_bytes())
+
+
+def load(path: Path) -> Model:
+    with FORMAT.transaction(path) as database:
+        (blob,) = column(database, "SELECT arrays FROM model")
+        arrays = unpack(blob, migrations.MODEL_ARRAYS_IN_1)
+        if migrations.is_old(database):
+            features, parts = Features(), migrations.classifier_from_svm(database, arrays)
+        else:
+            features = Features(column(database, "SELECT network FROM model")[0])
+            each = (arrays.record(Perceptron, f"{name}_") for name in Classifier._fields)
+            parts = Classifier._make(each), arrays.record(Calibration)
+        labels = tuple(arrays["labels"].tolist())
+        return Model(labels, features, *parts, arrays["confusion"], int(arrays["n_folds"]))

@@ -26,7 +26,7 @@ from pycasp_apps.common.turns import any_turn_files
 from pycasp_apps.events.classifier import NONE
 
 Missing = Callable[[Path, Exception], None]
-"""It is told of each recording that is not there."""
+"""A function that is called for each recording that is not there."""
 
 
 class Span(NamedTuple):
@@ -38,7 +38,7 @@ class Clip(NamedTuple):
     path: Path
     label: str
     fold: str = ""
-    """Empty if the list has none."""
+    """It is empty if the list gives no folds."""
     span: Span | None = None
     beside: tuple[str, ...] = ()
     """The other labels that the recording has during the span."""
@@ -48,13 +48,13 @@ class Clip(NamedTuple):
         return self.path if self.span is None else f"{self.path} from {self.span.start:g} s"
 
 
-Written = tuple[str, Clip]
-"""Where it was found, and the clip."""
+Listed = tuple[str, Clip]
+"""Where a clip was listed, for error messages, and the clip."""
 
 
 def read_labels(sources: Sequence[Path], missing: Missing) -> list[Clip]:
     """The clips in the order of their paths and times, each once."""
-    clips: dict[tuple[Path, Span | None, str], Written] = {}
+    clips: dict[tuple[Path, Span | None, str], Listed] = {}
     spellings = {NONE: NONE}  # Labels that differ only in case are one, as it is first written.
     for where, clip in (each for source in sources for each in _read(source)):
         label = " ".join(unicodedata.normalize("NFC", clip.label).split())
@@ -73,7 +73,7 @@ def read_labels(sources: Sequence[Path], missing: Missing) -> list[Clip]:
         where = next(where for where, clip in clips.values() if not clip.fold)
         raise ValueError(f"{where}: the fold is empty. Give every clip a fold, or none of them.")
 
-    by_path: dict[Path, list[Written]] = {}
+    by_path: dict[Path, list[Listed]] = {}
     for where, clip in clips.values():
         by_path.setdefault(clip.path, []).append((where, clip))
     advice = "A path is relative to the list's own folder."
@@ -99,7 +99,7 @@ def _with_neighbours(of_one_recording: Iterable[Clip]) -> Iterator[Clip]:
         yield clip._replace(beside=tuple(sorted(labels - {clip.label})))
 
 
-def _read(source: Path) -> Iterator[Written]:
+def _read(source: Path) -> Iterator[Listed]:
     if source.is_dir():
         return _in_folder(source)
     text = read_text(source)
@@ -108,7 +108,7 @@ def _read(source: Path) -> Iterator[Written]:
     return _in_turns(source, parse_turns(text, str(source)))
 
 
-def _in_table(file: Path, text: str) -> Iterator[Written]:
+def _in_table(file: Path, text: str) -> Iterator[Listed]:
     rows = parse_table(text, str(file), ["path", "label"], ["fold", "start", "end", "duration"])
     for where, (path, label, _, start, *ends) in rows.items():
         is_whole = not (start or any(ends))
@@ -141,8 +141,8 @@ def _fold(written: str) -> str:
         return written.casefold()
 
 
-def _in_folder(folder: Path) -> Iterator[Written]:
-    """Its files of turns label their recordings, and a subfolder's name labels the rest in it."""
+def _in_folder(folder: Path) -> Iterator[Listed]:
+    """Files of turns label their recordings. Any other recording takes its subfolder's name."""
     files = any_turn_files(folder)
     timed = [each for file, own in files.items() for each in _in_turns(file, own)]
     yield from timed
@@ -171,7 +171,7 @@ def _in_folder(folder: Path) -> Iterator[Written]:
         yield from ((str(path.parent), Clip(path, label)) for path in whole)
 
 
-def _in_turns(file: Path, recordings: TurnsByRecording) -> Iterator[Written]:
+def _in_turns(file: Path, recordings: TurnsByRecording) -> Iterator[Listed]:
     """A recording is the file that JSON names, or the one beside the turns of the same name."""
     named, beside = read_recording_paths(file), dict[str, Path]()
     for path in sorted(file.parent.iterdir(), reverse=True):

@@ -17,7 +17,7 @@ _INTERLEAVED_SECONDS = 5  # How far apart the streams may run in a file.
 
 
 def name_of(video: Path, start: float, end: float) -> str:
-    """That of a clip, whose ending is .wav if the video has no picture."""
+    """The name for a clip. It ends in .wav if the video has no picture."""
     with video.open("rb", buffering=0) as file:
         try:
             with open_container(file) as container:
@@ -29,7 +29,7 @@ def name_of(video: Path, start: float, end: float) -> str:
 
 
 def save(video: Path, start: float, end: float, file: BinaryIO, name: Path) -> None:
-    """A picture is copied as it is encoded, so its clip begins at the key frame before."""
+    """The picture is not encoded again, so a video clip begins at the previous key frame."""
     start, end = max(start - MARGIN_SECONDS, 0), end + MARGIN_SECONDS
     if name.suffix == ".wav":
         sound = audio_files.read(video)
@@ -49,7 +49,7 @@ def save(video: Path, start: float, end: float, file: BinaryIO, name: Path) -> N
 
 
 def _picture(container: Any) -> Any:
-    """None if there is only a cover."""
+    """The video stream, or None if there is none or it is only cover art."""
     cover = av.stream.Disposition.attached_pic
     return next((each for each in container.streams.video if not each.disposition & cover), None)
 

@@ -44,7 +44,7 @@ def timeline(events: Sequence[Event], levels: Doubles, title: str) -> Figure:
 
 
 def _loudness(axes: Axes, heights: Doubles, events: Sequence[Event], rows: dict[str, int]) -> None:
-    """Grey, but for each event, which has the colour of its row."""
+    """Draw the loudness in grey, and during each event in the colour of the event's row."""
     first, stop = (min(round(time / HOP_SECONDS), len(heights)) for time in axes.get_xlim())
     frames = np.arange(first, stop, (stop - first) // POINTS + 1)
     times, base = frames * HOP_SECONDS, -0.5 - GAP_ROWS

@@ -56,7 +56,7 @@ def filter_spectra(
         if n_read:
             yield _spectra(np.pad(np.concatenate(held), [(0, hop + -count % hop), (0, 0)]), window)
 
-    position, tail = -hop, np.float32(0)
+    position, tail = -hop, np.zeros(hop, np.float32)
     for spectra in change(analysed()):
         added = overlap_add(fft.irfft(spectra) * window, hop)
         added[:, :hop] += tail

@@ -7,7 +7,8 @@ from scipy.signal import resample_poly
 
 import pycasp
 from events_support import KINDS, RATE, embedder, labelled, sound, story, videos, write
-from pycasp_apps.events import Detector, Index, backgrounds
+from pycasp_apps.events import Detector, Index
+from pycasp_apps.events.augmentation import background_pieces
 from support import ROOT
 
 
@@ -27,7 +28,7 @@ def test_new_clips_get_their_labels_at_any_volume_and_other_sound_gets_none(dete
         (event,) = detector.detect_all(sound(kind, 50) / 300, rate=RATE)
         assert (event.label, event.score > 0.7) == (kind, True)
     hiss = np.append(story(2), np.random.default_rng(0).normal(0, 0.003, 3 * RATE))
-    for other in (sound("siren", 0), hiss, *backgrounds.pieces("speech")[::12]):
+    for other in (sound("siren", 0), hiss, *background_pieces("speech")[::12]):
         assert detector.detect(other, rate=RATE).label == "none"
     assert detector.detect(hiss, rate=RATE, miss_rate=0).label in KINDS
     with pytest.warns(pycasp.PyCASPWarning, match="silent"):
@@ -45,7 +46,7 @@ def test_events_overlap_and_are_heard_under_talk(detector):
     events = detector.timeline(samples, rate=RATE)
     assert labels(events) == ["knock", "beep"]
     assert events[0].start < events[1].start < events[1].end < events[0].end
-    talk = backgrounds.pieces("speech")[:3].ravel()
+    talk = background_pieces("speech")[:3].ravel()
     events = detector.detect_all(talk + story(2, "hiss", 5, "beep", 2) / 4, rate=RATE)
     assert sorted(labels(events)) == ["beep", "hiss"]
 
@@ -65,7 +66,7 @@ def test_an_index_gives_the_timelines_of_its_videos_without_them(detector, tmp_p
 
 
 def test_one_label_is_enough_and_may_be_speech(tmp_path):
-    talk = backgrounds.pieces("speech")
+    talk = background_pieces("speech")
     for k in range(0, 36, 6):
         write(tmp_path / f"talk/{k}.wav", talk[k])
     detector = Detector.train(
@@ -75,7 +76,7 @@ def test_one_label_is_enough_and_may_be_speech(tmp_path):
         )
     )
     assert (detector.labels, detector.confusion.sum(axis=1).tolist()) == (("none", "talk"), [0, 6])
-    found = [detector.detect(x, rate=RATE) for x in (talk[3], backgrounds.pieces("music")[0])]
+    found = [detector.detect(x, rate=RATE) for x in (talk[3], background_pieces("music")[0])]
     assert labels(found) == ["talk", "none"]
 
 
@@ -113,7 +114,7 @@ def test_a_model_replaces_only_a_model(detector, tmp_path):
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_model_of_each_format_opens_and_is_not_taken_in_by_talk(version):
     detector = Detector.load(ROOT / f"tests/stored/events-{version}.model")
-    sounds = *(sound(kind, 0) for kind in KINDS), backgrounds.pieces("speech")[0]
+    sounds = *(sound(kind, 0) for kind in KINDS), background_pieces("speech")[0]
     assert labels(detector.detect(x, rate=RATE) for x in sounds) == [*KINDS, "none"]
 
 

@@ -15,9 +15,10 @@ import pytest
 import pycasp
 from events_support import RATE, sound, story, videos, write
 from pycasp_apps.common.batch import Batch
-from pycasp_apps.events import Detector, Index, backgrounds, moments
+from pycasp_apps.events import Detector, Index, moments
+from pycasp_apps.events.augmentation import background_pieces
 from pycasp_apps.events.index import soundtrack
-from pycasp_apps.events.search import sounds_in
+from pycasp_apps.events.search import find_clusters
 from support import ROOT, encode
 
 STORIES = {
@@ -43,7 +44,7 @@ def closest(index, kind, **options):
 @pytest.mark.large
 def test_a_soundtrack_is_cut_into_its_sounds(backend):
     samples = np.concatenate([sound(kind, 0, 15) for kind in ("beep", "hiss", "knock")])
-    sounds = sounds_in(samples)
+    sounds = find_clusters(samples)
     assert sounds.supervectors.shape == (sounds.owners.max() + 1, 120)
     frames = sounds.owners.repeat(np.diff(sounds.turns).ravel())
     beep, hiss, knock = ({*part[150:-150]} for part in np.array_split(frames, 3))
@@ -53,7 +54,7 @@ def test_a_soundtrack_is_cut_into_its_sounds(backend):
 @pytest.mark.parametrize("period", [[0], [0.3, 0, -0.3, 0]], ids=["silence", "tone"])
 def test_a_long_stretch_that_never_changes_is_one_sound_and_no_cause_for_a_warning(period):
     samples = np.concatenate([sound("hiss", 0, 10), np.resize(np.float32(period), 40 * RATE)])
-    sounds = sounds_in(samples)
+    sounds = find_clusters(samples)
     frames = sounds.owners.repeat(np.diff(sounds.turns).ravel())
     (steady,) = {*frames[1200:]}
     assert steady not in frames[:800]
@@ -72,7 +73,7 @@ def test_search_gives_the_videos_and_times_that_share_a_sound(index, tmp_path, m
 
 
 def test_every_example_counts_and_talk_does_not_hide_a_sound(index, tmp_path):
-    talk = backgrounds.pieces("speech")[:2].ravel()
+    talk = background_pieces("speech")[:2].ravel()
     over = write(tmp_path / "over.wav", talk + story(4, "beep", 3) / 4)
     index.add(over, write(tmp_path / "talk.wav", talk))
     found = {Path(match.path).name: match for match in closest(index, "beep")}
@@ -114,6 +115,7 @@ def test_only_new_and_changed_files_are_decoded_and_relearning_needs_none(
     write(tmp_path / "videos/new.wav", story("beep"))
     index.add(tmp_path / "videos")
     assert decoded == ["a.wav", "new.wav"]
+    monkeypatch.undo()
     shutil.rmtree(tmp_path / "videos")
     index.relearn(3)
     index.remove(tmp_path / "videos/deep")
