@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -57,7 +58,7 @@ from pycasp_apps.speech.neural import Analysis
 from pycasp_apps.speech.segmentation import WINDOW_FRAMES, Segmentation, segment
 
 if TYPE_CHECKING:
-    from pycasp_apps.verification.gallery import LiveNames
+    from pycasp_apps.verification.verifier import OnlineIdentifier
 
 STEP_FRAMES = 200
 # A frame's label is final once this much sound has followed it. With a step, and the pause that
@@ -88,11 +89,12 @@ class Stream:
         if method == "thesis":
             raise ValueError("The thesis method needs a whole recording. Use neural or hmm.")
         _, self._max_speakers = diarizer.speaker_bounds(None, None, max_speakers, None)
-        self._names: LiveNames | None = None
+        self._names: OnlineIdentifier | None = None
         if known is not None:
-            from pycasp_apps.verification import gallery
+            from pycasp_apps.verification import gallery, verifier  # Slow to import.
 
-            self._names = gallery.LiveNames(known, false_accept)
+            enrolled = gallery.Gallery(Path(known)).everyone()
+            self._names = verifier.OnlineIdentifier(enrolled, false_accept)
         segmentation, speaker = diarizer.networks_for(method, models)
         self._clusterer: OnlineClusterer = GMMClusterer(self._max_speakers)
         if segmentation is not None and speaker is not None:
@@ -153,7 +155,7 @@ class Stream:
         for label in sorted({*first.tolist(), *second.tolist()} - {NOBODY}):
             if self._names is not None:
                 hops = recent[new.start * HOP : new.stop * HOP].reshape(-1, HOP)
-                self._names.hear(label, hops[(first == label) & (second == NOBODY)].ravel())
+                self._names.update(label, hops[(first == label) & (second == NOBODY)].ravel())
             talking = runs((first == label) | (second == label))
             for start, stop in (self._horizon + talking).tolist():
                 if label in self._open and start - self._open[label][1] > MAX_PAUSE_IN_TURN:

@@ -1,128 +1,66 @@
-"""From unlabelled recordings to the voices that enrolled speakers are told apart from."""
+"""The impostors: the voices in some unlabelled recordings, and a cohort that is drawn from them.
 
+A speaker's scores are normalised by those of the cohort, after it has been made to sound as if it
+came through the speaker's own channel. A store keeps no audio, so the cohort's samples are first
+synthesised from its spectra.
+"""
+
+import functools
+import io
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import soundfile
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from scipy import fft
 from scipy.cluster.hierarchy import fcluster, linkage
 
-from pycasp import GMM, Pipeline, PyCASPWarning, single_threaded_blas
+import pycasp
+from pycasp import PyCASPWarning, single_threaded_blas
 from pycasp_apps.common.numerics import unit
-from pycasp_apps.speech import hmm
-from pycasp_apps.speech.embeddings import Utterance, without_empty_bands
-from pycasp_apps.speech.frames import N_FILTERS, RATE, Frames, Source, dct_matrix
+from pycasp_apps.speech import hmm, simulation
+from pycasp_apps.speech.embeddings import Utterance
+from pycasp_apps.speech.frames import HOP, RATE, Frames, Samples, Source
 from pycasp_apps.speech.methods import Options
+from pycasp_apps.speech.spectra import overlap_add
 from pycasp_apps.verification.pieces import (
-    CEPSTRAL,
     MAX_PIECES,
     Features,
-    Piece,
+    FrontEnd,
+    UBMs,
     Voice,
     seconds_in,
-    spread,
+    subsample,
+    views_of,
 )
-
-# JOINED from supervectors.py:
-# Universal background models, and the supervector that they make of a piece of speech.
-#
-# A piece is seen in three views, which fail in different ways. Each has its own model.
-
-MAX_COMPONENTS = 64  # A piece has 300 frames, which would leave most of a larger model unseen.
-EM_STEPS = 15
-VARIANCE_FLOOR = 1e-3  # About a tenth of the variance of the steadiest feature.
-TELEPHONE_FILTERS = slice(4, 28)  # The mel filters from about 300 to 3,400 Hz.
-LOUDNESS_SLOPE = N_FILTERS - 1  # Its column in the first view.
-
-Views = tuple[Frames, Frames, Frames]
-
-
-class Space(NamedTuple):
-    """A background model for each view."""
-
-    models: tuple[GMM, ...]
-
-    @classmethod
-    def train(cls, pieces: Iterable[Piece], n_components: int) -> "Space":
-        models = []
-        for view in zip(*views_of(pieces), strict=True):
-            frames = np.concatenate(view)
-            model = GMM(n_components, frames.shape[1], variance_floor=VARIANCE_FLOOR)
-            model.train(frames, max_em_iters=EM_STEPS)
-            models.append(model)
-        return cls(tuple(models))
-
-    @property
-    def n_components(self) -> int:
-        return self.models[0].n_components
-
-    def supervectors(self, pieces: Iterable[Views]) -> Frames:
-        """A row of length 1 for each piece, in which the views have equal shares.
-
-        It says how far MAP adaptation moves each mean, times sqrt(weight / variance), so that the
-        distance between two rows bounds the divergence of their models (Campbell et al., 2006).
-        """
-        parts = []
-        for view, model in zip(zip(*pieces, strict=True), self.models, strict=True):
-            weights, means, variances = model.get_parameters()
-            adapted = np.concatenate([model.supervector(frames) for frames in view])
-            scale = np.sqrt(weights[:, None] / variances)
-            parts.append(unit((adapted - means.ravel()) * scale.ravel()))
-        return unit(np.hstack(parts))
-
-
-def views_of(pieces: Iterable[Piece]) -> Iterator[Views]:
-    return map(Pipeline(CEPSTRAL.of_piece, views), pieces)
-
-
-def views(spectra: Frames) -> Views:
-    """The three views of one piece's spectra.
-
-    1. MFCCs as they are. The mean spectrum says much about a voice, and about its microphone.
-    2. LFCCs less their mean, which takes away any fixed filter.
-    3. MFCCs of the band that a telephone passes, where speech also stands highest above hiss.
-    """
-    mel, linear = np.split(without_empty_bands(spectra, CEPSTRAL.hertz), 2, axis=1)
-    return (
-        _cepstra_and_slopes(mel),
-        _cepstra_and_slopes(linear - linear.mean(axis=0)),
-        _cepstra_and_slopes(mel[:, TELEPHONE_FILTERS]),
-    )
-
-
-def _cepstra_and_slopes(spectra: Frames) -> Frames:
-    """Slopes are over five frames. Of c0, which is the loudness, only the slope is kept."""
-    cepstra = spectra @ dct_matrix(spectra.shape[1])
-    padded = np.pad(cepstra, ((2, 2), (0, 0)), "edge")
-    slopes = (padded[3:-1] - padded[1:-3] + 2 * (padded[4:] - padded[:-4])) / 10
-    return np.hstack([cepstra[:, 1:], slopes])
-
-
-# JOINED from background.py:
-# From unlabelled recordings to the voices that enrolled speakers are told apart from.
 
 N_FOLDS = 4
 MIN_SECONDS = 30
-# With less, a model learns its few voices by heart, and adapting it to one of them moves nothing.
+MAX_COMPONENTS = 64  # A piece has 300 frames, which would leave most of a larger UBM unseen.
+# With less, a UBM overfits its few voices, and adapting it to one of them moves nothing.
 SECONDS_PER_COMPONENT = 10
 MAX_PIECES_IN_ALL = 1200  # An hour. It bounds the store's size and the time that enrolling takes.
 ONE_VOICE_SECONDS = 20  # A recording with less speech than this is taken to be of one person.
 # Between the mean supervectors of two long stretches of speech. Among LibriSpeech readers, with 2
-# to 100 in the background, one sitting's came to 0.48 or more, and two people's to 0.37 or less.
+# to 100 in the background, one session's came to 0.48 or more, and two people's to 0.37 or less.
 SAME_VOICE_COSINE = 0.4
+MAX_CHANNELS = 4  # Of one speaker. Each is simulated on a share of the cohort.
 
 
 class Background(NamedTuple):
     voices: list[Voice]
-    space: Space
-    """Trained on all the voices. Recordings are scored in it."""
-    folds: list[Space]
-    """Fold f has never heard the voices f, f + len(folds), ..., so they can play strangers."""
+    ubms: UBMs
+    """Trained on all the voices. Recordings are scored with these."""
+    folds: list[UBMs]
+    """Fold f is trained without the voices f, f + len(folds), ..., which are its impostors."""
 
     @classmethod
     def train(cls, found: Sequence[Voice]) -> "Background":
-        """From the voices of each recording, among which one person may come many times."""
+        """Train from the voices of each recording, among which one person may come many times."""
         seconds = sum(map(seconds_in, found))
         if seconds < MIN_SECONDS:
             raise ValueError(
@@ -130,21 +68,18 @@ class Background(NamedTuple):
                 f"{MIN_SECONDS} s. Add recordings, of as many people as you can."
             )
         with single_threaded_blas():
-            return cls._of_people(_thinned(_linked(_thinned(found))))
-
-    @classmethod
-    def _of_people(cls, voices: list[Voice]) -> "Background":
-        if len(voices) < 2:
-            raise ValueError(
-                "The background seems to be all one voice, so there is nobody to tell a speaker "
-                "from. Add recordings of other people."
-            )
-        n_folds, size = min(N_FOLDS, len(voices)), _n_components(voices)
-        folds = [
-            _space([voice for k, voice in enumerate(voices) if k % n_folds != fold], size)
-            for fold in range(n_folds)
-        ]
-        return cls(voices, _space(voices, size), folds)
+            voices = _thinned(_merge_same_people(_thinned(found)))
+            if len(voices) < 2:
+                raise ValueError(
+                    "The background seems to be all one voice, so there is nobody to tell a "
+                    "speaker from. Add recordings of other people."
+                )
+            n_folds, size = min(N_FOLDS, len(voices)), _n_components(voices)
+            folds = [
+                UBMs.train([voice for k, voice in enumerate(voices) if k % n_folds != fold], size)
+                for fold in range(n_folds)
+            ]
+            return cls(voices, UBMs.train(voices, size), folds)
 
 
 def voices_in(source: Source, rate: int | None) -> list[Voice]:
@@ -162,12 +97,12 @@ def voices_in(source: Source, rate: int | None) -> list[Voice]:
     return [voice for label in labels if (voice := features.cut(utterance.part_of(label, turns)))]
 
 
-def _linked(voices: Sequence[Voice]) -> list[Voice]:
-    """Joins the voices that are one person's, by average linkage."""
+def _merge_same_people(voices: Sequence[Voice]) -> list[Voice]:
+    """Join the voices that are one person's, by average linkage."""
     if len(voices) < 2:
         return list(voices)
-    space = _space(voices, _n_components(voices))
-    centres = np.array([space.supervectors(views_of(voice)).mean(axis=0) for voice in voices])
+    ubms = UBMs.train(voices, _n_components(voices))
+    centres = np.array([ubms.supervectors(views_of(voice)).mean(axis=0) for voice in voices])
     distances = 1 - unit(centres) @ unit(centres).T
     tree = linkage(distances[np.triu_indices(len(voices), 1)].clip(0), "average")
     owners = fcluster(tree, 1 - SAME_VOICE_COSINE, "distance")
@@ -178,16 +113,232 @@ def _linked(voices: Sequence[Voice]) -> list[Voice]:
 
 
 def _thinned(voices: Sequence[Voice]) -> list[Voice]:
-    """Takes from those who talk most, since many voices are worth more than much of one."""
-    voices, limit = spread(voices, MAX_PIECES_IN_ALL), MAX_PIECES
+    """Drop pieces from those who talk most, since many voices are worth more than much of one."""
+    voices, limit = subsample(voices, MAX_PIECES_IN_ALL), MAX_PIECES
     while sum(min(len(voice), limit) for voice in voices) > MAX_PIECES_IN_ALL:
         limit -= 1
-    return [spread(voice, limit) for voice in voices]
+    return [subsample(voice, limit) for voice in voices]
 
 
 def _n_components(voices: Sequence[Voice]) -> int:
     return min(math.ceil(sum(map(seconds_in, voices)) / SECONDS_PER_COMPONENT), MAX_COMPONENTS)
 
 
-def _space(voices: Sequence[Voice], n_components: int) -> Space:
-    return Space.train([piece for voice in voices for piece in voice], n_components)
+class Cohort:
+    """Up to `size` excerpts of `n_frames` each, from as many of the voices as possible.
+
+    Its methods give log spectra, of shape (excerpts, frames, filters).
+    """
+
+    def __init__(
+        self, voices: Sequence[Voice], front_end: FrontEnd, size: int, n_frames: int
+    ) -> None:
+        self._front_end, self._n_frames = front_end, n_frames
+        chosen = subsample(range(len(voices)), size)
+        excerpts = [
+            (owner, excerpt)
+            for owner in chosen
+            for excerpt in self._excerpts(voices[owner], size // len(chosen))
+        ]
+        # Each share of the cohort should have a mixture of voices.
+        order = np.random.default_rng(0).permutation(len(excerpts))
+        self.owners = np.array([excerpts[k][0] for k in order])
+        """The voice of each excerpt."""
+        self.stored = np.array([excerpts[k][1] for k in order])
+
+    @functools.cached_property
+    def synthesised(self) -> Frames:
+        """The excerpts after synthesis alone. Compare the distorted ones with these."""
+        return self.distorted(lambda samples: samples)
+
+    def distorted(self, distortion: Callable[[Samples], Samples]) -> Frames:
+        return self._front_end.of_samples(distortion(self._samples)).reshape(self.stored.shape)
+
+    def in_channels_of(self, clips: Sequence[Voice]) -> Frames:
+        """The excerpts in the channels of these clips. A longer clip gets more of them."""
+        ends = np.cumsum([seconds_in(clip) for clip in clips])
+        chosen = ends.searchsorted((np.arange(MAX_CHANNELS) + 0.5) / MAX_CHANNELS * ends[-1])
+        clip_of_excerpt = chosen[np.arange(len(self.owners)) * MAX_CHANNELS // len(self.owners)]
+        step = self._n_frames * HOP
+        rows = sliding_window_view(self._samples, step + self._front_end.window - HOP)[::step]
+        parts = [
+            simulate_channel(
+                rows[clip_of_excerpt == k], self._front_end.of_voice(clips[k]), self._front_end
+            )
+            for k in np.unique(clip_of_excerpt)
+        ]
+        return np.concatenate(parts)
+
+    @functools.cached_property
+    def _samples(self) -> Samples:
+        return synthesise(np.concatenate(self.stored), self._front_end)
+
+    def _excerpts(self, voice: Voice, limit: int) -> list[Frames]:
+        """Up to `limit` excerpts of a voice. A voice that says too little is repeated."""
+        spectra, n = self._front_end.of_voice(voice), self._n_frames
+        first, count = len(spectra) % n // 2, max(len(spectra) // n, 1)
+        starts = subsample(range(first * (len(spectra) > n), len(spectra), n)[:count], limit)
+        return [levelled(np.resize(spectra[k:], (n, spectra.shape[1]))) for k in starts]
+
+
+# Putting the cohort through a speaker's channel.
+
+SYNTHESIS_STEPS = 10  # The spectra are then within about 1 dB.
+FITTING_STEPS = 5
+QUIET_SHARE = 0.1  # This share of the frames is taken to show the noise.
+MIN_SPEECH_SHARE = 0.03  # Of a band's power, however much of it seems to be noise.
+MAX_REVERBERATION_SECONDS = 1.2
+SECONDS_PER_ASYMMETRY = 1.2  # Roughly the slope of reverberation time against `_asymmetry`.
+
+_N_FFT = 512
+_DECAY_FRAMES = 5
+_OCTAVES = ((300, 700), (700, 1300), (1300, 2200), (2200, 3400))  # Every channel passes these.
+
+
+def synthesise(spectra: Frames, front_end: FrontEnd) -> Samples:
+    """Samples that have nearly these log spectra, after Griffin and Lim (1984)."""
+    n_frames, width = len(spectra), front_end.window
+    taper = np.hanning(width).astype(np.float32)
+    taper /= np.sqrt((taper**2).sum() / HOP)
+    to_bins = _interpolation(front_end.hertz, fft.rfftfreq(_N_FFT, 1 / RATE))
+    samples = _white_noise((n_frames - 1) * HOP + width)
+    for _ in range(SYNTHESIS_STEPS):
+        gains = np.exp((spectra - front_end.of_samples(samples)) / 2 @ to_bins)
+        frames = sliding_window_view(samples, width)[::HOP] * taper
+        frames = fft.irfft(fft.rfft(frames, _N_FFT) * gains)[:, :width] * taper
+        samples = overlap_add(frames, HOP)
+    return samples
+
+
+def simulate_channel(excerpts: Samples, target: Frames, front_end: FrontEnd) -> Frames:
+    """The log spectra that each row of samples would have in the channel of the `target` spectra.
+
+    A channel is modelled as a room, then a filter, then steady noise. It is fitted by analysis by
+    synthesis: apply it to the samples, take their spectra, and correct it by how those differ from
+    the target. Working on spectra alone would miss what a steep filter does to a windowed frame, to
+    which the speaker network is sensitive. A voice's own average spectrum cannot be told from its
+    microphone's, so it is copied too.
+    """
+    n_frames = (excerpts.shape[1] - front_end.window) // HOP + 1
+    n = HOP * fft.next_fast_len(-(-excerpts.shape[1] // HOP), real=True)
+
+    def analyse(rows: Samples) -> Frames:
+        """All the rows in one call. Frames that lie across two rows are left out."""
+        spectra = front_end.of_samples(np.pad(rows.ravel(), (0, front_end.window - HOP)))
+        return np.concatenate(spectra.reshape(len(rows), n // HOP, -1)[:, :n_frames])
+
+    target = levelled(target)
+    wanted_speech, wanted_noise = _speech_and_noise(target)
+    weights = _octave_weights(target, front_end.hertz)
+    to_grid = _interpolation(front_end.hertz, np.linspace(0, RATE / 2, 2 * _N_FFT + 1))
+    on_grid = np.linspace(0, 2 * _N_FFT, n // 2 + 1).round().astype(int)
+    white = _white_noise(len(excerpts) * n).reshape(-1, n)
+    white_power = np.exp(analyse(white[:4])).mean(axis=0)
+    dry, hiss = fft.rfft(excerpts, n), fft.rfft(white)
+
+    spectra = analyse(fft.irfft(dry, n))
+    log_gains, noise, reverberation = *np.zeros((2, len(wanted_noise)), np.float32), 0.0
+    for step in range(FITTING_STEPS):
+        speech, all_noise = _speech_and_noise(spectra)
+        change = wanted_speech / speech
+        log_gains += np.log(change)
+        noise = (wanted_noise - change * (all_noise - noise).clip(0)).clip(0)
+        if step:  # Noise changes the asymmetry too, so it is fitted first.
+            excess = _asymmetry(spectra, weights) - _asymmetry(target, weights)
+            reverberation += SECONDS_PER_ASYMMETRY * excess
+            reverberation = min(max(reverberation, 0), MAX_REVERBERATION_SECONDS)
+        mixed = dry * (fft.rfft(_room(reverberation), n) * np.exp(log_gains @ to_grid / 2)[on_grid])
+        mixed += hiss * np.sqrt(noise / white_power @ to_grid)[on_grid]
+        spectra = analyse(fft.irfft(mixed, n))
+    return spectra.reshape(len(excerpts), n_frames, -1)
+
+
+def levelled(spectra: Frames) -> Frames:
+    """Shift log spectra to a mean power of 1."""
+    spectra = spectra - spectra.max()
+    return np.asarray(spectra - np.log(np.exp(spectra).mean()))
+
+
+def _interpolation(centres: Frames, hertz: NDArray[np.floating]) -> Frames:
+    """The matrix that takes a value for each filter to one for each of these frequencies.
+
+    Where the filters are of several banks, the one with the finest steps counts most.
+    """
+    banks = np.split(centres, np.flatnonzero(np.diff(centres) < 0) + 1)
+    weights = np.array(
+        [
+            np.interp(hertz, bank, row) / step**2
+            for bank in banks
+            for row, step in zip(np.eye(len(bank)), np.gradient(bank), strict=True)
+        ]
+    )
+    return np.asarray(weights / weights.sum(axis=0), np.float32)
+
+
+def _speech_and_noise(spectra: Frames) -> tuple[Frames, Frames]:
+    """The mean power of the speech, and of the noise, in each filter."""
+    power, loudness = np.exp(spectra), spectra.mean(axis=1)
+    total, noise = power.mean(axis=0), power[loudness <= np.quantile(loudness, QUIET_SHARE)].mean(0)
+    return np.maximum(total - noise, MIN_SPEECH_SHARE * total), noise
+
+
+def _octave_weights(spectra: Frames, hertz: Frames) -> Frames:
+    """(filters, octaves): weights that sum each octave, with equal shares for its filters."""
+    inside = np.column_stack([(low < hertz) & (hertz <= high) for low, high in _OCTAVES])
+    return np.asarray(inside / np.exp(spectra).mean(axis=0)[:, None])
+
+
+def _asymmetry(spectra: Frames, weights: Frames) -> float:
+    """How fast the level falls at its fastest, against how fast it rises. A room slows the fall."""
+    levels = np.log(np.exp(spectra) @ weights)
+    fall, rise = np.quantile(levels[_DECAY_FRAMES:] - levels[:-_DECAY_FRAMES], [0.05, 0.95])
+    return float(-fall / max(rise, 1e-3))
+
+
+def _room(seconds: float) -> Samples:
+    """A response of energy 1 that falls 60 dB in this time. At 0.5 s, half of it is echoes."""
+    noise = _white_noise(round(seconds * RATE) + 2)
+    response = simulation.room_response(noise, (seconds / 0.5) ** 0.75)
+    return np.asarray(response / np.linalg.norm(response))
+
+
+def _white_noise(length: int) -> Samples:
+    return np.random.default_rng(0).standard_normal(length, np.float32)
+
+
+def _clipped(samples: Samples) -> Samples:
+    return samples.clip(-samples.std(), samples.std())
+
+
+def _through_libsndfile(samples: Samples, format: str, subtype: str) -> Samples:
+    """Encode at about the codec's lowest bit rate, and decode."""
+    file, scaled = io.BytesIO(), samples / abs(samples).max()
+    soundfile.write(file, scaled, RATE, subtype, format=format, compression_level=0.99)
+    file.seek(0)
+    return np.resize(pycasp.load_audio(file, RATE), len(samples))
+
+
+def _through_ffmpeg(
+    samples: Samples, format: str, codec: str, bit_rate: int, delay: int = 0
+) -> Samples:
+    """FFmpeg has AAC, and a quick Opus. The codec puts `delay` samples in front."""
+    scaled = samples / abs(samples).max()
+    file = simulation.encode(scaled, format, codec, bit_rate, compression_level=2)
+    return np.resize(pycasp.load_audio(file, RATE)[delay:], len(samples))
+
+
+_mp3 = functools.partial(_through_libsndfile, format="MP3", subtype="MPEG_LAYER_III")
+DISTORTIONS: tuple[Callable[[Samples], Samples], ...] = (
+    _clipped,
+    simulation.telephone_band,
+    _mp3,
+    functools.partial(_through_libsndfile, format="OGG", subtype="OPUS"),
+)
+"""The common distortions that move a speaker network's embeddings most."""
+NONLINEAR: tuple[Callable[[Samples], Samples], ...] = (
+    _clipped,
+    _mp3,
+    functools.partial(_through_ffmpeg, format="ogg", codec="libopus", bit_rate=7000),
+    functools.partial(_through_ffmpeg, format="adts", codec="aac", bit_rate=12_000, delay=1024),
+)
+"""The common distortions that `simulate_channel` cannot copy."""

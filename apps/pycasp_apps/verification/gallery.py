@@ -1,166 +1,255 @@
-"""The gallery: a store's speakers as one method sees them, kept in step with their speech."""
+"""The enrolled speakers: the public class `Speakers`, and the gallery of voiceprints behind it."""
 
 import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from pycasp import Network, PyCASPWarning, Turn, single_threaded_blas
-from pycasp.io import display_name, is_path_or_file, printable
+from pycasp.io import display_name, is_path_or_file, printable, rttm_ids
 from pycasp_apps.common import pretrained
+from pycasp_apps.common.files import media_files
 from pycasp_apps.speech import hmm, neural
 from pycasp_apps.speech.embeddings import Utterance
-from pycasp_apps.speech.frames import RATE, Samples, Source
+from pycasp_apps.speech.frames import RATE, Source
 from pycasp_apps.speech.methods import Models, Options, load_models
-from pycasp_apps.verification import store, verifier
-from pycasp_apps.verification.background import Background, Space
+from pycasp_apps.verification import migrations, store
+from pycasp_apps.verification.background import Background, voices_in
 from pycasp_apps.verification.neural import Neural
-from pycasp_apps.verification.pieces import Features, Voice, seconds_in
+from pycasp_apps.verification.pieces import Features, UBMs, Voice, seconds_in
 from pycasp_apps.verification.store import StoredClip, Tables
 from pycasp_apps.verification.thesis import Thesis
 from pycasp_apps.verification.verifier import (
+    FALSE_ACCEPT,
     Calibration,
-    Embedded,
+    Decision,
+    Embeddings,
     Method,
     Verifier,
     Voiceprint,
-    quantile,
+    among,
+    checked_name,
+    composed,
+    is_anonymous,
+    name_for_label,
 )
 
-# JOINED from enrolment.py:
-# The checks that keep other people's speech out of an enrolment.
-
+_METHODS = ("auto", "neural", "thesis")
+MIN_SECONDS_TO_ENROLL = 2
 MIN_SECOND_VOICE_SECONDS = 1.5  # A shorter one cannot be told from a cough or a laugh.
 
 
-class NewClip(NamedTuple):
-    """A clip that is to be enrolled."""
-
-    description: str
-    clip: StoredClip
-    voices: Sequence[tuple[float, Voice]] = ()
-    """When each of the voices that a diarizer finds in it starts, and its speech."""
-
-    @classmethod
-    def of_recording(
-        cls, source: Source, rate: int | None, number: int, method: Method | None
-    ) -> "NewClip":
-        """With a `method`, it is searched for a second voice."""
-        utterance = Utterance.of(source, rate)
-        if not is_path_or_file(source):
-            utterance = utterance._replace(name=f"Clip {number}")
-        features = Features.of(utterance.checked().samples)
-        clip = StoredClip.of(source_name(source), features.cut(utterance))
-        if method is None:
-            return cls(utterance.name, clip)
-        models = Models(None, None) if method.name == "thesis" else load_models()
-        diarize = neural.diarize if models.segmentation else hmm.diarize
-        turns = diarize(utterance.samples, RATE, Options(models=models))
-        starts = {turn.speaker: turn.start for turn in reversed(turns)}
-        voices = [(t, features.cut(utterance.part_of(label, turns))) for label, t in starts.items()]
-        return cls(utterance.name, clip, voices)
-
-    @classmethod
-    def of_speakers(
-        cls, source: Source, rate: int | None, turns: Sequence[Turn], labels: Sequence[str]
-    ) -> list["NewClip"]:
-        """One for each label. The turns are trusted to give one voice to each."""
-        recording = Utterance.of(source, rate)
-        features = Features.of(recording.samples)
-        parts = [recording.part_of(label, turns).checked() for label in labels]
-        return [cls(p.name, StoredClip.of(source_name(source), features.cut(p))) for p in parts]
+class Clip(NamedTuple):
+    id: str
+    seconds: float
+    """The length of its speech."""
+    source: str | None
+    """The file that it came from, if that is known."""
 
 
-def source_name(source: Source) -> str | None:
-    return printable(display_name(source)) if is_path_or_file(source) else None
+class Speakers:
+    """The people enrolled in a store.
 
-
-def check_one_voice(new: NewClip, method: Method) -> None:
-    """A diarizer can split one voice in two, so the method must agree that they differ."""
-    voices = [each for each in new.voices if seconds_in(each[1]) >= MIN_SECOND_VOICE_SECONDS]
-    if len(voices) < 2:
-        return
-    starts, pieces = zip(*sorted(voices, key=lambda each: -seconds_in(each[1])), strict=True)
-    main, *others = method.embed(pieces)
-    for start, other in zip(starts[1:], others, strict=True):
-        if method.likeness(main, other) < 1:
-            first, second = sorted([starts[0], start])
-            raise ValueError(
-                f"{new.description} has two voices, which start at {first:.1f} s and "
-                f"{second:.1f} s. Nothing was added. Cut it to one voice, or give its turns with "
-                "--rttm. If it is one person, add --force (in Python, force=True)."
-            )
-
-
-def check_one_person(
-    name: str,
-    earlier: Sequence[StoredClip],
-    new_clips: Sequence[NewClip],
-    speech: Mapping[str, Embedded],
-    method: Method,
-) -> None:
-    """Takes in the clips that match those already in, until none does, and refuses the rest.
-
-    A new speaker starts from the clip that is most like the others. `speech` is by digest.
-    """
-    known, left, reference = list(earlier), list(new_clips), "their earlier clips"
-    if not known:
-        everything = Embedded.joined(list(speech.values()))
-        likenesses = [method.likeness(speech[new.clip.digest], everything) for new in left]
-        first = left.pop(likenesses.index(max(likenesses)))
-        known, reference = [first.clip], first.description
-    while left:
-        joined = Embedded.joined([speech[clip.digest] for clip in known])
-        likeness = method.matcher([clip.pieces for clip in known], joined)
-        matches = {new.clip.digest for new in left if likeness(speech[new.clip.digest]) >= 1}
-        if not matches:
-            odd = " and ".join(new.description for new in left)
-            raise ValueError(
-                f"{odd} {'does' if len(left) == 1 else 'do'} not sound like {name} in {reference}. "
-                f"Nothing was added. If all of it is {name}, add --force (in Python, force=True)."
-            )
-        known += [new.clip for new in left if new.clip.digest in matches]
-        left = [new for new in left if new.clip.digest not in matches]
-
-
-# JOINED from gallery.py:
-# The gallery: a store's speakers as one method sees them, kept in step with their speech.
-
-METHODS = ("auto", "neural", "thesis")
-MIN_SECONDS_TO_ENROLL = 2
-
-
-class Floored(NamedTuple):
-    """Beside a voiceprint, it says that digital silence was floored or that there was none.
-
-    Without it, a neural voiceprint is of an earlier release, and holds unless its speech has any.
+    A source is the path of an audio or video file, or mono samples at `rate` Hz. `false_accept` is
+    the share of strangers that may be taken for someone enrolled. `method` is "neural", "thesis" or
+    "auto", which is "neural" if the speaker network can be had. By default it is the store's.
     """
 
-    is_floored: bool = True
+    def __init__(self, store_path: str | os.PathLike[str], *, method: str | None = None) -> None:
+        self._gallery = Gallery(Path(store_path), method)
+        self._store = self._gallery.store
+
+    @classmethod
+    def create(
+        cls,
+        store_path: str | os.PathLike[str],
+        *sources: Source,
+        rate: int | None = None,
+        method: str = "auto",
+    ) -> "Speakers":
+        """Make a store from unlabelled recordings, or folders of them, of two or more people."""
+        store.FORMAT.check_vacant(Path(store_path))
+        network, voices = network_for(method), []
+        for source in sources:
+            recordings = (
+                media_files([source]) if isinstance(source, str | os.PathLike) else [source]
+            )
+            voices += [voice for recording in recordings for voice in voices_in(recording, rate)]
+        create(Path(store_path), Background.train(voices), method, network)
+        return cls(store_path)
+
+    @property
+    def method(self) -> str:
+        """The one in use: "neural" or "thesis"."""
+        return self._gallery.method.name
+
+    @property
+    def background_voices(self) -> int:
+        """How many voices the background seems to hold. Thresholds rest on them."""
+        return int(self._store.n_voices)
+
+    def enrolled(self) -> dict[str, float]:
+        """The seconds of speech that are kept for each name, in order of name."""
+        with self._store.transaction() as tables:
+            return tables.seconds()
+
+    def clips(self, name: str) -> list[Clip]:
+        """The clips that a speaker was enrolled from."""
+        with self._store.transaction() as tables:
+            clips = tables.clips(among(name, tables.seconds()))
+        return [Clip(clip.id, seconds_in(clip.pieces), clip.source) for clip in clips]
+
+    def enroll(
+        self,
+        name: str,
+        *sources: Source,
+        rate: int | None = None,
+        turns: Iterable[Turn] | None = None,
+        label: str | None = None,
+        force: bool = False,
+    ) -> None:
+        """Add speech to a new or enrolled speaker: all of it or, after an error, none.
+
+        With the `turns` of one recording, take only where `label` (or else `name`) talks alone.
+        A clip of someone else, or with two voices, is a ValueError unless there is `force`.
+        """
+        name = checked_name(name)
+        if not sources:
+            raise ValueError(f"Give at least one recording of {name}.")
+        if turns is None:
+            if label is not None:
+                raise ValueError("label picks a speaker's turns, so give turns as well.")
+            method = None if force else self._gallery.method
+            new_clips = [
+                _NewClip.of_recording(each, rate, n, method) for n, each in enumerate(sources, 1)
+            ]
+        elif len(sources) > 1:
+            raise ValueError("Turns belong to one recording. Enrol from each in its turn.")
+        else:
+            turns, enrolled = list(turns), self.enrolled()
+            name = name_for_label(name, enrolled)
+            label = _label_in(turns, label or name, list(enrolled))
+            new_clips = _NewClip.of_speakers(sources[0], rate, turns, [label])
+        self._gallery.add({name: new_clips}, force)
+
+    def enroll_all(
+        self, source: Source, turns: Iterable[Turn], *, rate: int | None = None, force: bool = False
+    ) -> None:
+        """`enroll` everyone whom the turns name. Labels such as speaker_1 are passed over."""
+        turns, enrolled = list(turns), self.enrolled()
+        labels = sorted({turn.speaker for turn in turns if not is_anonymous(turn.speaker)})
+        if not labels:
+            raise ValueError("No turn has a name. Replace labels such as speaker_1 with names.")
+        new_clips: dict[str, list[_NewClip]] = {}
+        for label, new in zip(
+            labels, _NewClip.of_speakers(source, rate, turns, labels), strict=True
+        ):
+            new_clips.setdefault(name_for_label(label, enrolled), []).append(new)
+        self._gallery.add(new_clips, force)
+
+    def remove(self, name: str, *, clip: str | os.PathLike[str] | None = None) -> None:
+        """Forget a speaker, or one of their clips by its id or its source, and wipe the speech."""
+        if clip is None:
+            self._gallery.remove(name)
+        else:
+            self._gallery.remove_clip(name, os.fspath(clip))
+
+    def update(self) -> None:
+        """Compute and save any missing voiceprints, so that later uses need not."""
+        with self._gallery.changing():
+            pass
+
+    def calibrate(
+        self,
+        strangers: Iterable[tuple[Source, Iterable[str]]] | None,
+        *,
+        rate: int | None = None,
+        false_accept: float = FALSE_ACCEPT,
+    ) -> None:
+        """Set the thresholds from recordings, each with enrolled names of people who are not in it.
+
+        None goes back to the default thresholds.
+        """
+        if strangers is None:
+            return self._gallery.set_calibration(Calibration())
+        verifier, found = self._gallery.everyone(), []
+        for source, others in strangers:
+            scores = verifier.score(source, rate)
+            listed = [others] if isinstance(others, str) else others
+            found += [scores[among(name, scores)] for name in listed]
+        return self._gallery.set_calibration(Calibration.fit(found, false_accept))
+
+    def scores(self, source: Source, *, rate: int | None = None) -> dict[str, float]:
+        """Each enrolled speaker's score for a recording of one person."""
+        scores = self._gallery.verifier().score(source, rate)
+        return {name: score.value for name, score in scores.items()}
+
+    def test(
+        self,
+        name: str,
+        source: Source,
+        *,
+        rate: int | None = None,
+        false_accept: float = FALSE_ACCEPT,
+        threshold: float | None = None,
+    ) -> Decision:
+        """Whether a recording of one person is of this one. `threshold` overrides the rate."""
+        name = among(name, self.enrolled())
+        return self._gallery.verifier().decide(source, name, rate, false_accept, threshold)
+
+    def identify(
+        self,
+        source: Source,
+        *,
+        rate: int | None = None,
+        false_accept: float = FALSE_ACCEPT,
+        threshold: float | None = None,
+    ) -> Decision:
+        """Which enrolled speaker, if any, a recording of one person is of."""
+        return self._gallery.everyone().decide(source, None, rate, false_accept, threshold)
+
+    def name_turns(
+        self,
+        source: Source,
+        turns: Iterable[Turn],
+        *,
+        rate: int | None = None,
+        false_accept: float = FALSE_ACCEPT,
+    ) -> list[Turn]:
+        """The turns, with each speaker identified, or else called unknown_1, unknown_2, ..."""
+        return self._gallery.everyone().name_turns(source, turns, rate, false_accept)
+
+
+def _label_in(turns: Sequence[Turn], label: str, known: Sequence[str]) -> str:
+    """The label as the turns have it: whole, or as the one word that PyCASP writes in RTTM."""
+    labels = sorted({turn.speaker for turn in turns})
+    for spelling in (label, rttm_ids([*known, label])[label]):
+        for found in labels:
+            if composed(found) == composed(spelling):
+                return found
+    raise ValueError(f"No turn is labelled {label!r}. Give one of the labels {labels}.")
 
 
 class Gallery:
-    """Voiceprints that the store lacks for the method are worked out, and kept at the next change.
+    """One method's voiceprints for a store's speakers, kept in step with their speech.
 
-    Reading never changes a store. `method` is by default the one that the store was made with.
+    Any that the store lacks are computed, and are saved at the next change, since reading never
+    changes a store. `method` is by default the one that the store was made with.
     """
 
     def __init__(self, path: Path, method: str | None = None) -> None:
         self.store = store.Store(path)
-        self._wanted = _checked(self.store.method if method is None else method)
+        self._wanted = _checked_method(self.store.method if method is None else method)
         self._unsaved: dict[tuple[str, ...], Voiceprint] = {}  # By name and the clips' digests.
-        self._confirmed: set[tuple[str, ...]] = set()  # Those of them that lack only `Floored`.
+        self._confirmed: set[tuple[str, ...]] = set()  # The keys that lack only a `Floored` record.
 
     @functools.cached_property
     def method(self) -> Thesis | Neural:
         store = self.store
-        method = _method(network_for(self._wanted), store.space, store.background, store.has_banks)
+        method = _method(network_for(self._wanted), store.ubms, store.background, store.has_banks)
         with store.transaction() as tables:
             for baseline in tables.records(method.baseline_type, method.model).values():
                 vars(method)["baseline"] = baseline
@@ -177,7 +266,7 @@ class Gallery:
             calibration = tables.records(Calibration, model).get("", Calibration())
             current = set(voiceprints)
             if isinstance(self.method, Neural):
-                current &= tables.records(Floored, model).keys()
+                current &= tables.records(migrations.Floored, model).keys()
             lacking = [(n, *tables.digests(n)) for n in tables.seconds() if n not in current]
         known, self._unsaved = self._unsaved, {}
         for key in lacking:
@@ -185,10 +274,11 @@ class Gallery:
             if key not in known:
                 with self.store.transaction() as tables:  # A short one, which holds up no writer.
                     clips = tables.clips(name)
-                if not clips:  # They have just been removed.
+                if not clips:  # The speaker has just been removed.
                     continue
                 earlier, key = key, (name, *(clip.digest for clip in clips))
-                if name in voiceprints and key == earlier and not self._has_digital_silence(clips):
+                is_stored = name in voiceprints and key == earlier
+                if is_stored and migrations.needs_no_floor(self.method, (c.pieces for c in clips)):
                     known[key] = voiceprints[name]
                     self._confirmed.add(key)
                 else:
@@ -197,30 +287,30 @@ class Gallery:
         return Verifier(self.method, dict(sorted(voiceprints.items())), calibration)
 
     def everyone(self) -> Verifier:
-        """The same, for a task that needs someone to be enrolled."""
+        """Like `verifier`, for a task that needs at least one speaker to be enrolled."""
         with self.store.transaction() as tables:
             is_anyone = bool(tables.seconds())  # An empty store should not cost a download.
         if is_anyone and (verifier := self.verifier()).voiceprints:
             return verifier
         raise ValueError(f"Nobody is enrolled in {self.store.path}. Use `pycasp verify enroll`.")
 
-    def add(self, new_clips: Mapping[str, Sequence[NewClip]], force: bool) -> None:
+    def add(self, new_clips: Mapping[str, Sequence["_NewClip"]], force: bool) -> None:
         """Enrol each name from its clips: all of them or, after an error, none."""
         before = self.verifier()
         with single_threaded_blas(), self._saving() as tables:
             for name, clips in new_clips.items():
                 if speech := self._add(tables, name, clips, force):
-                    _warn_of_double(name, Embedded.joined(speech), before)
+                    _warn_if_confusable(name, Embeddings.joined(speech), before)
 
     def remove(self, name: str) -> None:
         with self.store.transaction(write=True) as tables:
-            for digest in tables.digests(name := verifier.among(name, tables.seconds())):
+            for digest in tables.digests(name := among(name, tables.seconds())):
                 tables.remove_clip(name, digest)
-            tables.renew(name, [])
+            tables.reset_speaker(name, [])
 
     def remove_clip(self, name: str, id_or_source: str) -> None:
         with self.changing() as tables:
-            clips = tables.clips(name := verifier.among(name, tables.seconds()))
+            clips = tables.clips(name := among(name, tables.seconds()))
             found = [clip for clip in clips if id_or_source in (clip.id, clip.source)]
             if len(found) != 1:
                 raise ValueError(
@@ -229,7 +319,7 @@ class Gallery:
                 )
             clips = [clip for clip in clips if clip is not found[0]]
             tables.remove_clip(name, found[0].digest)
-            tables.renew(name, clips)
+            tables.reset_speaker(name, clips)
             if clips:
                 self._put(tables, name, self._train(name, clips)[0])
 
@@ -238,14 +328,16 @@ class Gallery:
             tables.put(calibration, self.method.model)
 
     def changing(self) -> contextlib.AbstractContextManager[Tables]:
-        """A transaction that keeps what the store lacks. That is worked out before it begins."""
+        """A transaction that also saves the missing voiceprints. They are computed before it
+        begins.
+        """
         self.verifier()
         return self._saving()
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[Tables]:
-        """The same, just after a call of `verifier`."""
-        self.store.background()  # Inside the transaction, it could not be read.
+        """Like `changing`, for a caller that has just called `verifier`."""
+        self.store.background()  # Read it now, since the transaction would block that.
         with single_threaded_blas():
             baseline = self.method.baseline
         with self.store.transaction(write=True) as tables:
@@ -256,17 +348,13 @@ class Gallery:
             yield tables
 
     def _put(self, tables: Tables, name: str, voiceprint: Voiceprint) -> None:
-        for record in (voiceprint, Floored()):
+        for record in (voiceprint, migrations.Floored()):
             tables.put(record, self.method.model, name)
 
-    def _has_digital_silence(self, clips: Sequence[StoredClip]) -> bool:
-        assert isinstance(self.method, Neural)
-        return any(self.method.has_digital_silence(clip.pieces) for clip in clips)
-
     def _add(
-        self, tables: Tables, name: str, new_clips: Sequence[NewClip], force: bool
-    ) -> list[Embedded]:
-        """Returns the speech that is new."""
+        self, tables: Tables, name: str, new_clips: Sequence["_NewClip"], force: bool
+    ) -> list[Embeddings]:
+        """Add the clips that the speaker does not have yet, and return their embeddings."""
         earlier = tables.clips(name)
         digests = {clip.digest for clip in earlier}
         unseen = {new.clip.digest: new for new in new_clips if new.clip.digest not in digests}
@@ -274,19 +362,19 @@ class Gallery:
             return []
         for new in unseen.values():
             tables.add_clip(name, new.clip)
-        tables.renew(name, clips := tables.clips(name))
+        tables.reset_speaker(name, clips := tables.clips(name))
         voiceprint, speech = self._train(name, clips)
         if not force:
             for new in unseen.values():
-                check_one_voice(new, self.method)
-            check_one_person(name, earlier, list(unseen.values()), speech, self.method)
+                _check_one_voice(new, self.method)
+            _check_one_person(name, earlier, list(unseen.values()), speech, self.method)
         self._put(tables, name, voiceprint)
         return [speech[digest] for digest in unseen]
 
     def _train(
         self, name: str, clips: Sequence[StoredClip]
-    ) -> tuple[Voiceprint, dict[str, Embedded]]:
-        """Also gives each clip's speech, by its digest."""
+    ) -> tuple[Voiceprint, dict[str, Embeddings]]:
+        """The speaker's voiceprint, and each clip's embeddings by its digest."""
         digests, _, voices = zip(*clips, strict=True)
         if (seconds := round(sum(map(seconds_in, voices)), 2)) < MIN_SECONDS_TO_ENROLL:
             raise ValueError(
@@ -295,20 +383,28 @@ class Gallery:
             )
         with single_threaded_blas():
             speech = self.method.embed(voices)
-            voiceprint = self.method.voiceprint(voices, Embedded.joined(speech))
+            voiceprint = self.method.voiceprint(voices, Embeddings.joined(speech))
         return voiceprint, dict(zip(digests, speech, strict=True))
 
 
 def create(path: Path, background: Background, method: str, network: Network | None) -> None:
-    """`network` is what `network_for` gave for the method."""
-    chosen = _method(network, background.space, lambda: background, has_banks=True)
+    """Make a store. `network` is what `network_for` gave for the method."""
+    chosen = _method(network, background.ubms, lambda: background, has_banks=True)
     with single_threaded_blas(), store.creation(path, background, method) as tables:
         tables.put(chosen.baseline, chosen.model)
 
 
+def _method(
+    network: Network | None, ubms: UBMs, background: Callable[[], Background], has_banks: bool
+) -> Thesis | Neural:
+    if network is None:
+        return Thesis(ubms, background)
+    return (Neural if has_banks else migrations.NeuralFromCepstra)(network, background)
+
+
 def network_for(method: str) -> Network | None:
     """The speaker network, or None if the thesis's method is to run."""
-    if _checked(method) == "thesis":
+    if _checked_method(method) == "thesis":
         return None
     if method == "neural":
         return pretrained.load(pretrained.SPEAKER)
@@ -318,21 +414,108 @@ def network_for(method: str) -> Network | None:
     return pretrained.load_if_possible(pretrained.SPEAKER, fallback)
 
 
-def _method(
-    network: Network | None, space: Space, background: Callable[[], Background], has_banks: bool
-) -> Thesis | Neural:
-    if network is None:
-        return Thesis(space, background)
-    return Neural(network, network.sha256, background, has_banks=has_banks)
-
-
-def _checked(method: str) -> str:
-    if method not in METHODS:
+def _checked_method(method: str) -> str:
+    if method not in _METHODS:
         raise ValueError(f"method must be 'auto', 'neural' or 'thesis', not {method!r}.")
     return method
 
 
-def _warn_of_double(name: str, speech: Embedded, verifier: Verifier) -> None:
+# New clips, and the checks that keep other people's speech out of an enrolment.
+
+
+class _NewClip(NamedTuple):
+    """A clip that is to be enrolled."""
+
+    description: str
+    clip: StoredClip
+    voices: Sequence[tuple[float, Voice]] = ()
+    """For each voice that diarization finds in the clip, when it starts, and its speech."""
+
+    @classmethod
+    def of_recording(
+        cls, source: Source, rate: int | None, number: int, method: Method | None
+    ) -> "_NewClip":
+        """If a `method` is given, the recording is diarized, to find any second voice."""
+        utterance = Utterance.of(source, rate)
+        if not is_path_or_file(source):
+            utterance = utterance._replace(name=f"Clip {number}")
+        features = Features.of(utterance.checked().samples)
+        clip = StoredClip.of(_source_name(source), features.cut(utterance))
+        if method is None:
+            return cls(utterance.name, clip)
+        models = Models(None, None) if method.name == "thesis" else load_models()
+        diarize = neural.diarize if models.segmentation else hmm.diarize
+        turns = diarize(utterance.samples, RATE, Options(models=models))
+        starts = {turn.speaker: turn.start for turn in reversed(turns)}
+        voices = [(t, features.cut(utterance.part_of(label, turns))) for label, t in starts.items()]
+        return cls(utterance.name, clip, voices)
+
+    @classmethod
+    def of_speakers(
+        cls, source: Source, rate: int | None, turns: Sequence[Turn], labels: Sequence[str]
+    ) -> list["_NewClip"]:
+        """A clip for each label. The turns are trusted to give one voice to each."""
+        recording = Utterance.of(source, rate)
+        features = Features.of(recording.samples)
+        parts = [recording.part_of(label, turns).checked() for label in labels]
+        return [cls(p.name, StoredClip.of(_source_name(source), features.cut(p))) for p in parts]
+
+
+def _source_name(source: Source) -> str | None:
+    return printable(display_name(source)) if is_path_or_file(source) else None
+
+
+def _check_one_voice(new: _NewClip, method: Method) -> None:
+    """Refuse a clip with two voices. Diarization may split one, so the method must agree."""
+    voices = [each for each in new.voices if seconds_in(each[1]) >= MIN_SECOND_VOICE_SECONDS]
+    if len(voices) < 2:
+        return
+    starts, pieces = zip(*sorted(voices, key=lambda each: -seconds_in(each[1])), strict=True)
+    main, *others = method.embed(pieces)
+    for start, other in zip(starts[1:], others, strict=True):
+        if method.similarity(main, other) < 1:
+            first, second = sorted([starts[0], start])
+            raise ValueError(
+                f"{new.description} has two voices, which start at {first:.1f} s and "
+                f"{second:.1f} s. Nothing was added. Cut it to one voice, or give its turns with "
+                "--rttm. If it is one person, add --force (in Python, force=True)."
+            )
+
+
+def _check_one_person(
+    name: str,
+    earlier: Sequence[StoredClip],
+    new_clips: Sequence[_NewClip],
+    speech: Mapping[str, Embeddings],
+    method: Method,
+) -> None:
+    """Accept the clips that match those already accepted, until none does, and refuse the rest.
+
+    A new speaker starts from the clip that is most like the others. `speech` has each clip's
+    embeddings, by its digest.
+    """
+    known, left, reference = list(earlier), list(new_clips), "their earlier clips"
+    if not known:
+        everything = Embeddings.joined(list(speech.values()))
+        similarities = [method.similarity(speech[new.clip.digest], everything) for new in left]
+        first = left.pop(similarities.index(max(similarities)))
+        known, reference = [first.clip], first.description
+    while left:
+        joined = Embeddings.joined([speech[clip.digest] for clip in known])
+        similarity = method.matcher([clip.pieces for clip in known], joined)
+        matches = {new.clip.digest for new in left if similarity(speech[new.clip.digest]) >= 1}
+        if not matches:
+            mismatched = " and ".join(new.description for new in left)
+            verb = "does" if len(left) == 1 else "do"
+            raise ValueError(
+                f"{mismatched} {verb} not sound like {name} in {reference}. "
+                f"Nothing was added. If all of it is {name}, add --force (in Python, force=True)."
+            )
+        known += [new.clip for new in left if new.clip.digest in matches]
+        left = [new for new in left if new.clip.digest not in matches]
+
+
+def _warn_if_confusable(name: str, speech: Embeddings, verifier: Verifier) -> None:
     if others := [other for other in verifier.voiceprints if other != name]:
         other, decision = verifier.best(speech, others)
         if decision:
@@ -343,56 +526,3 @@ def _warn_of_double(name: str, speech: Embedded, verifier: Verifier) -> None:
                 PyCASPWarning,
                 stacklevel=4,
             )
-
-
-# JOINED from naming.py:
-# Naming the voices of a stream, as their speech comes in.
-
-# A voice is tried at most once for each of these amounts of its speech. Every try is another chance
-# for a stranger, so they share the false-accept rate.
-TRIAL_SECONDS = (1, 4, 10, 20)
-MAX_UNDECIDED = 32  # Voices whose sound is kept. The one that was heard longest ago goes first.
-
-
-@dataclass
-class _Voice:
-    blocks: list[Samples] = field(default_factory=list)
-    n_tried: int = 0
-
-    def n_due(self) -> int:
-        return sum(sum(map(len, self.blocks)) >= seconds * RATE for seconds in TRIAL_SECONDS)
-
-
-class LiveNames:
-    """A voice that has been given an enrolled name keeps it."""
-
-    def __init__(self, store: str | os.PathLike[str], false_accept: float) -> None:
-        quantile(false_accept)
-        self._verifier = Gallery(Path(store), None).everyone()
-        self._false_accept = false_accept / len(TRIAL_SECONDS)
-        self._undecided: dict[int, _Voice] = {}
-        self._decided: dict[int, str | None] = {}
-        self._numbers: dict[int, int] = {}
-
-    def hear(self, label: int, samples: Samples) -> None:
-        """More of one voice alone."""
-        if label not in self._decided:
-            voice = self._undecided[label] = self._undecided.pop(label, _Voice())
-            if len(samples) and voice.n_due() < len(TRIAL_SECONDS):
-                voice.blocks.append(samples)
-        if len(self._undecided) > MAX_UNDECIDED:
-            del self._undecided[next(iter(self._undecided))]
-
-    def name(self, label: int) -> str:
-        if (voice := self._undecided.get(label)) and voice.n_due() > voice.n_tried:
-            samples, voice.n_tried = np.concatenate(voice.blocks), voice.n_due()
-            whole = [Turn(0, len(samples) / RATE, "")]
-            ((*_, name),) = self._verifier.name_turns(samples, whole, RATE, self._false_accept)
-            if (is_known := name in self._verifier.voiceprints) or voice.n_tried == len(
-                TRIAL_SECONDS
-            ):
-                self._decided[label] = name if is_known else None
-                del self._undecided[label]
-        return self._decided.get(label) or verifier.unknown(
-            self._numbers.setdefault(label, len(self._numbers) + 1)
-        )

@@ -16,35 +16,25 @@ import numpy as np
 
 from pycasp import GMM
 from pycasp_apps.common.database import Format, column, pack, unpack
-from pycasp_apps.verification.background import Background, Space
-from pycasp_apps.verification.pieces import Piece, Voice, seconds_in
+from pycasp_apps.verification import migrations
+from pycasp_apps.verification.background import Background
+from pycasp_apps.verification.pieces import Piece, UBMs, Voice, seconds_in
 
-Record = TypeVar("Record", bound=NamedTuple)
+_Record = TypeVar("_Record", bound=NamedTuple)
 
-_NEW_IN_3 = (
-    "TABLE method (name TEXT NOT NULL)",  # Without a row, it is "auto".
-    "TABLE sources (name TEXT, digest TEXT, source TEXT NOT NULL, PRIMARY KEY (name, digest))",
-    # What a model made: of each speaker, and under the name "", of the whole store.
-    "TABLE records (kind TEXT, model TEXT, name TEXT, arrays BLOB NOT NULL, "
-    "PRIMARY KEY (kind, model, name))",
-)
-_SPEAKERS = "CREATE TABLE speakers (name TEXT PRIMARY KEY, seconds REAL NOT NULL)"
 _SCHEMA = (
-    "CREATE TABLE spaces (number INTEGER PRIMARY KEY, models BLOB NOT NULL)",  # From 1, the folds.
+    # The UBMs. Number 0 is trained on all the voices, and the others are the folds.
+    "CREATE TABLE spaces (number INTEGER PRIMARY KEY, models BLOB NOT NULL)",
     "CREATE TABLE voices (number INTEGER PRIMARY KEY, pieces BLOB NOT NULL)",
     "CREATE TABLE clips (name TEXT, digest TEXT, pieces BLOB NOT NULL, PRIMARY KEY (name, digest))",
-    _SPEAKERS,
-    *(f"CREATE {table}" for table in _NEW_IN_3),
-)
-_WIPE = "PRAGMA secure_delete = ON"  # A voice that is removed is overwritten.
-# The voiceprints of formats 1 and 2 let in strangers who shared a channel, so they are made anew.
-_TO_3 = (
-    _WIPE,
-    "ALTER TABLE speakers RENAME TO old",
-    _SPEAKERS,
-    "INSERT INTO speakers SELECT name, seconds FROM old",
-    "DROP TABLE old",
-    *(f"CREATE {table}" for table in _NEW_IN_3),
+    "CREATE TABLE speakers (name TEXT PRIMARY KEY, seconds REAL NOT NULL)",
+    "CREATE TABLE method (name TEXT NOT NULL)",  # Without a row, the method is "auto".
+    "CREATE TABLE sources (name TEXT, digest TEXT, source TEXT NOT NULL, "
+    "PRIMARY KEY (name, digest))",
+    # What a model computed for each speaker, and under the name "" for the whole store. The kind is
+    # the name of the record's class, so those classes and their fields cannot be renamed.
+    "CREATE TABLE records (kind TEXT, model TEXT, name TEXT, arrays BLOB NOT NULL, "
+    "PRIMARY KEY (kind, model, name))",
 )
 FORMAT = Format(
     "speaker store",
@@ -54,7 +44,7 @@ FORMAT = Format(
     schema=";".join(_SCHEMA),
     extractor="voice-cepstra-1",
     extractor_in_1="voice-cepstra-1",
-    migrations={2: _TO_3},
+    migrations={2: migrations.TO_3},
     is_private=True,  # Words can be recovered from the features.
 )
 _PARAMETERS = "weights", "means", "covars"
@@ -86,7 +76,7 @@ class Tables:
         return dict(self._execute("SELECT name, seconds FROM speakers ORDER BY name"))
 
     def digests(self, name: str) -> list[str]:
-        """Of a speaker's clips, in the order of `clips`."""
+        """The digests of a speaker's clips, in the order of `clips`."""
         rows = self._execute("SELECT digest FROM clips WHERE name = ? ORDER BY digest", [name])
         return [digest for (digest,) in rows]
 
@@ -96,7 +86,7 @@ class Tables:
             "WHERE name = ? ORDER BY digest"
         )
         rows = self._execute(query, [name])
-        return [StoredClip(digest, source, _pieces(blob)) for digest, source, blob in rows]
+        return [StoredClip(digest, source, _unpack_pieces(blob)) for digest, source, blob in rows]
 
     def add_clip(self, name: str, clip: StoredClip) -> None:
         key = name, clip.digest
@@ -108,18 +98,18 @@ class Tables:
         self._execute("DELETE FROM clips WHERE name = ? AND digest = ?", (name, digest))
         self._execute("DELETE FROM sources WHERE name = ? AND digest = ?", (name, digest))
 
-    def renew(self, name: str, clips: list[StoredClip]) -> None:
-        """After a change that leaves a speaker these clips: no model's voiceprint still holds."""
+    def reset_speaker(self, name: str, clips: list[StoredClip]) -> None:
+        """Record that a speaker now has these clips, and drop every model's voiceprint of them."""
         self._execute("DELETE FROM records WHERE name = ?", [name])
         self._execute("DELETE FROM speakers WHERE name = ?", [name])
         if clips:
             seconds = seconds_in([piece for clip in clips for piece in clip.pieces])
             self._execute("INSERT INTO speakers VALUES (?, ?)", (name, seconds))
 
-    def records(self, kind: type[Record], model: str) -> dict[str, Record]:
+    def records(self, kind: type[_Record], model: str) -> dict[str, _Record]:
         query = "SELECT name, arrays FROM records WHERE kind = ? AND model = ?"
         rows = self._execute(query, (kind.__name__, model))
-        return {name: _record(kind, blob) for name, blob in rows}
+        return {name: _unpack_record(kind, blob) for name, blob in rows}
 
     def put(self, record: NamedTuple, model: str, name: str = "") -> None:
         row = type(record).__name__, model, name, pack(record._asdict())
@@ -137,15 +127,17 @@ class Store:
             (self.method,) = database.execute("SELECT name FROM method").fetchone() or ["auto"]
             (self._identity,) = column(database, _MAIN_MODELS)
             (first,) = column(database, "SELECT pieces FROM voices LIMIT 1")
-            self.space, self.has_banks = _space(self._identity), _pieces(first)[0].banks is not None
+            self.ubms = _unpack_ubms(self._identity)
+            self.has_banks = _unpack_pieces(first)[0].banks is not None
 
     def background(self) -> Background:
-        """It never changes, so it is read only once."""
+        """The background never changes, so it is read only once."""
         if self._background is None:
             with self._connection() as database:
-                voices = map(_pieces, column(database, "SELECT pieces FROM voices ORDER BY number"))
+                blobs = column(database, "SELECT pieces FROM voices ORDER BY number")
                 _, *folds = column(database, "SELECT models FROM spaces ORDER BY number")
-                self._background = Background(list(voices), self.space, list(map(_space, folds)))
+                voices = list(map(_unpack_pieces, blobs))
+                self._background = Background(voices, self.ubms, list(map(_unpack_ubms, folds)))
         return self._background
 
     @contextlib.contextmanager
@@ -156,21 +148,19 @@ class Store:
     @contextlib.contextmanager
     def _connection(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
         with FORMAT.transaction(self.path, write=write) as database:
-            database.execute(_WIPE)
+            database.execute("PRAGMA secure_delete = ON")  # A removed voice is overwritten.
             if self._identity and column(database, _MAIN_MODELS) != [self._identity]:
                 raise ValueError(f"{self.path} has been replaced by another store. Open it again.")
             if write and column(database, "PRAGMA integrity_check") != ["ok"]:
                 raise sqlite3.DatabaseError("it fails SQLite's integrity check")
-            if column(database, "PRAGMA user_version")[0] < 3:  # It is read as if they were empty.
-                for table in _NEW_IN_3:
-                    database.execute(f"CREATE TEMP {table}")
+            migrations.add_missing_tables(database)
             yield database
 
 
 @contextlib.contextmanager
 def creation(path: Path, background: Background, method: str) -> Iterator[Tables]:
     with FORMAT.creation(path) as database:
-        spaces = map(_pack_space, [background.space, *background.folds])
+        spaces = map(_pack_ubms, [background.ubms, *background.folds])
         database.executemany("INSERT INTO spaces VALUES (?, ?)", enumerate(spaces))
         voices = map(_pack_pieces, background.voices)
         database.executemany("INSERT INTO voices VALUES (?, ?)", enumerate(voices))
@@ -182,24 +172,24 @@ def _pack_pieces(pieces: Voice) -> bytes:
     return pack(dict(zip(_numbered("piece", "banks"), itertools.chain(*pieces), strict=False)))
 
 
-def _pieces(blob: bytes) -> Voice:
+def _unpack_pieces(blob: bytes) -> Voice:
     arrays = unpack(blob, _numbered("piece"))
     count = sum(name.startswith("piece") for name in arrays)
     return [Piece(arrays[f"piece_{n}"], arrays.get(f"banks_{n}")) for n in range(count)]
 
 
-def _pack_space(space: Space) -> bytes:
-    arrays = (array for model in space.models for array in model.get_parameters())
+def _pack_ubms(ubms: UBMs) -> bytes:
+    arrays = (array for model in ubms.models for array in model.get_parameters())
     return pack(dict(zip(_numbered(*_PARAMETERS), arrays, strict=False)))
 
 
-def _space(blob: bytes) -> Space:
+def _unpack_ubms(blob: bytes) -> UBMs:
     arrays = unpack(blob, _numbered(*_PARAMETERS))
     views = ([arrays[f"{name}_{n}"] for name in _PARAMETERS] for n in range(len(arrays) // 3))
-    return Space(tuple(GMM(m.shape[0], m.shape[1], (w, m, v)) for w, m, v in views))
+    return UBMs(tuple(GMM(m.shape[0], m.shape[1], (w, m, v)) for w, m, v in views))
 
 
-def _record(kind: type[Record], blob: bytes) -> Record:
+def _unpack_record(kind: type[_Record], blob: bytes) -> _Record:
     arrays = unpack(blob, ()).record(kind)
     return kind._make(array if array.ndim else array.item() for array in arrays)
 

@@ -19,12 +19,12 @@ from pycasp_apps.verification.gallery import Gallery
 from pycasp_apps.verification.store import Tables
 from pycasp_apps.verification.verifier import (
     Calibration,
-    Embedded,
+    Embeddings,
     Score,
     Verifier,
     Voiceprint,
     corrected_cosine,
-    quantile,
+    impostor_quantile,
 )
 from support import DEMO
 from verification_support import (
@@ -146,10 +146,10 @@ def test_what_the_other_speakers_score_too_raises_the_threshold(n_speakers, shar
     alone = np.random.default_rng(0).normal(shared, size=n_speakers)
     others = [median_low(np.delete(alone, k)) for k in range(n_speakers)]
     verifier = verifier_of(n_speakers, margin=0.5)
-    scores = verifier.score_speech(Embedded(np.append(alone / 1000, [1])[None], 3)).values()
+    scores = verifier.score_speech(Embeddings(np.append(alone / 1000, [1])[None], 3)).values()
     assert [score.value for score in scores] == pytest.approx(alone, rel=1e-3)
     expected = others if shared > 0 and n_speakers > 2 else [0.5] * n_speakers
-    found = [verifier.threshold(score, 0.01) - quantile(0.01) for score in scores]
+    found = [verifier.threshold(score, 0.01) - impostor_quantile(0.01) for score in scores]
     assert found == pytest.approx(expected, rel=1e-3)
 
 
@@ -190,9 +190,9 @@ def test_a_threshold_that_is_given_decides(speakers):
         speakers.identify(turn(CORI), rate=16000, threshold=math.nan)
 
 
-def test_a_likeness_that_much_speech_does_not_bear_out_counts_for_less():
-    speaker, piece = Embedded(np.array([[1.0, 0]]), 150), np.array([[0.3, 0.95]])
-    brief, long = (corrected_cosine(speaker, Embedded(piece, s), 9) for s in (3, 150))
+def test_a_similarity_that_much_speech_does_not_bear_out_counts_for_less():
+    speaker, piece = Embeddings(np.array([[1.0, 0]]), 150), np.array([[0.3, 0.95]])
+    brief, long = (corrected_cosine(speaker, Embeddings(piece, s), 9) for s in (3, 150))
     assert long < 0.4 < brief
 
 

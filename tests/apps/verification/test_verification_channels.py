@@ -13,9 +13,11 @@ import pycasp
 from pycasp import PyCASPWarning
 from pycasp_apps.common.numerics import unit
 from pycasp_apps.speech.embeddings import Utterance
-from pycasp_apps.verification import Speakers, cohort, evaluation
+from pycasp_apps.verification import Speakers, evaluation
+from pycasp_apps.verification.background import levelled, simulate_channel, synthesise
 from pycasp_apps.verification.gallery import Gallery
-from pycasp_apps.verification.pieces import CEPSTRAL, NETWORK, banks_from, pieces_of
+from pycasp_apps.verification.migrations import banks_from
+from pycasp_apps.verification.pieces import CEPSTRAL, NETWORK, pieces_of
 from pycasp_apps.verification.verifier import Verifier
 from verification_support import JOHN, turn
 
@@ -60,13 +62,13 @@ def overdriven(samples):
 
 def outline(spectra):
     """Without the fine detail, which is random in noise and in echoes."""
-    return signal.convolve2d(cohort.levelled(spectra), np.full((8, 8), 1 / 64), "valid")
+    return signal.convolve2d(levelled(spectra), np.full((8, 8), 1 / 64), "valid")
 
 
 @pytest.mark.parametrize("front_end", [NETWORK, CEPSTRAL], ids=["banks", "cepstra"])
 def test_synthesised_samples_have_the_spectra_that_they_were_made_from(front_end):
-    spectra = cohort.levelled(front_end.of_samples(turn(JOHN)))
-    again = front_end.of_samples(cohort.synthesise(spectra, front_end))
+    spectra = levelled(front_end.of_samples(turn(JOHN)))
+    again = front_end.of_samples(synthesise(spectra, front_end))
     assert np.median(abs(again - spectra)) * 10 / np.log(10) < 1  # dB
 
 
@@ -74,7 +76,7 @@ def test_synthesised_samples_have_the_spectra_that_they_were_made_from(front_end
 def test_a_channel_is_recovered_from_its_spectra_alone(degrade):
     speech = turn(JOHN)[: 8 * RATE + 240]
     real, clean = (NETWORK.of_samples(np.float32(x)) for x in (degrade(speech), speech))
-    (imitation,) = cohort.imitate(speech[None], real, NETWORK)
+    (imitation,) = simulate_channel(speech[None], real, NETWORK)
     errors = [abs(outline(x) - outline(real)).mean() for x in (imitation, clean)]
     assert errors[0] < errors[1] / 2
 
