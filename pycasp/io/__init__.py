@@ -1,4 +1,7 @@
-"""Reading and writing audio, text, turns, features and saved models."""
+"""Reading and writing audio, text, turns, features and saved models.
+
+The names that `__init__.pyi` lists are public, for those who build applications on PyCASP.
+"""
 
 import lazy_loader
 

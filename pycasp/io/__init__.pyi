@@ -1,6 +1,7 @@
 # The public names. `__init__.py` reads this file, and imports each when it is first used.
 from .audio import (
     as_seekable as as_seekable,
+    mix_down as mix_down,
     resample as resample,
     resample_stream as resample_stream,
     sound_tracks as sound_tracks,
@@ -8,7 +9,6 @@ from .audio import (
     stream_blocks as stream_blocks,
     stream_live as stream_live,
 )
-from .channels import mix_down as mix_down
 from .containers import NoSoundError as NoSoundError, open_container as open_container
 from .files import (
     File as File,
@@ -21,10 +21,9 @@ from .files import (
     file_stamp as file_stamp,
     file_stamps as file_stamps,
     is_path_or_file as is_path_or_file,
-    read_whole as read_whole,
 )
 from .hdfs import hdfs_files as hdfs_files, is_hdfs as is_hdfs
-from .rewriting import Layout as Layout, NoPlaceError as NoPlaceError
+from .rewriting import TurnFile as TurnFile
 from .rttm import (
     TurnsByRecording as TurnsByRecording,
     parse_times as parse_times,
@@ -49,11 +48,9 @@ from .turns import (
     SINGLE_RECORDING_FORMATS as SINGLE_RECORDING_FORMATS,
     TURN_SUFFIXES as TURN_SUFFIXES,
     checked_turn as checked_turn,
-    format_of as format_of,
     format_turns as format_turns,
     looks_like_turns as looks_like_turns,
     looks_like_turns_with_words as looks_like_turns_with_words,
-    media_in as media_in,
     parse_turns as parse_turns,
     read_recording_paths as read_recording_paths,
     read_regions as read_regions,

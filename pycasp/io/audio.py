@@ -1,4 +1,4 @@
-"""Any audio or video file to mono samples.
+"""Any audio or video file, or a live stream, as mono samples at one rate.
 
 The content decides the format, never the name. libsndfile reads the uncompressed kinds, some of
 which FFmpeg misreads (big-endian WAV, for one), and FFmpeg, through PyAV, reads the rest.
@@ -18,26 +18,20 @@ from typing import IO
 import av
 import numpy as np
 import soundfile
+from numpy.typing import NDArray
 
 from pycasp import errors, limits
 from pycasp.deferral import deferrable
-from pycasp.errors import warn
-from pycasp.io.channels import Block, Samples, in_windows, mix_down, window_length
 from pycasp.io.containers import (
+    MAX_FAILURES_IN_A_ROW,
     begins_bare_stream,
     check_track,
-    frames,
+    decode_frames,
     open_container,
     original_tracks,
 )
-from pycasp.io.files import File, display_name, reading
-from pycasp.io.timing import synchronised
-
-# JOINED from audio.py:
-# Any audio or video file to mono samples.
-#
-# The content decides the format, never the name. libsndfile reads the uncompressed kinds, some of
-# which FFmpeg misreads (big-endian WAV, for one), and FFmpeg, through PyAV, reads the rest.
+from pycasp.io.files import File, display_name, opened_at_start
+from pycasp.io.timing import Block, Samples, synchronised, window_length
 
 _RATES = range(1000, 768_001)
 _UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"NIST", b".snd", b"caff")
@@ -48,9 +42,9 @@ _MAX_BARE_HEADER = 8192
 def load_audio(path: File, rate: int = 16000) -> Samples:
     """The sound of an audio or video file, or file object, as mono float32 samples at `rate` Hz.
 
-    Channels are averaged, after any in opposite phase is turned over. Full scale is 1, and sample
-    i sounds i / rate seconds into the file. A file that is cut short or partly damaged gives what
-    can be read, with a warning. Raises OSError if there is nothing to read.
+    Channels are averaged, after inverting any that is in opposite phase. Full scale is 1, and
+    sample i sounds i / rate seconds into the file. A file that is cut short or partly damaged gives
+    what can be read, with a warning. Raises OSError if there is nothing to read.
     """
     samples = bytearray()  # Grown in place, so a long recording is never in memory twice.
     for block in stream_audio(path, rate):
@@ -59,7 +53,7 @@ def load_audio(path: File, rate: int = 16000) -> Samples:
 
 
 def stream_audio(path: File, rate: int, *, progress: bool = False) -> Iterator[Samples]:
-    """The same, a block at a time. A warning of damage comes at the end."""
+    """Yield the samples of `load_audio` a block at a time. Any warning of damage comes last."""
     if rate not in _RATES:
         raise ValueError(
             f"rate must be a whole number of Hz from {_RATES[0]} to {_RATES[-1]}, not {rate!r}."
@@ -70,20 +64,22 @@ def stream_audio(path: File, rate: int, *, progress: bool = False) -> Iterator[S
 def stream_blocks(
     path: File,
     *,
-    mono: bool,
-    progress: bool,
+    mono: bool = False,
+    progress: bool = False,
     track: int | None = None,
     warn: Callable[[str], object] | None = None,
 ) -> Iterator[Block]:
-    """At the file's own rate: samples, or else (samples, channels). Tracks count from 1.
+    """Yield `(samples, rate)` blocks of a file, at its own rate, which may change midway.
 
-    `warn` is told of any damage, in place of a warning.
+    A block is (samples, channels), or one-dimensional if `mono`. `track` counts from 1, and is by
+    default the main sound track. If `warn` is given, it is called with the message about any
+    damage, and no warning is issued.
     """
     name = display_name(path)
     faults: dict[str, None] = {}  # An ordered set.
     seconds = 0.0
-    with _open(path) as file, _watched(file, progress) as show:
-        blocks = (mix_down if mono else in_windows)(_decoded_audio(file, name, faults, track))
+    with _open(path) as file, _progress_bar(file, progress) as show:
+        blocks = (mix_down if mono else _in_windows)(_decoded_audio(file, name, faults, track))
         for samples, rate in _repaired(blocks, name, faults):
             seconds += len(samples) / rate
             _check_length(name, seconds)
@@ -97,7 +93,10 @@ def stream_blocks(
 
 
 def sound_tracks(path: File) -> list[int]:
-    """The main one first, and then any that might hold other people than it does."""
+    """The numbers of a file's sound tracks, from 1, with the main track first.
+
+    Dubs, commentaries and other versions of the main track are left out.
+    """
     with _open(path) as file, contextlib.suppress(av.FFmpegError), open_container(file) as opened:
         return original_tracks(opened) or [1]
     return [1]  # Reading it will say what is wrong.
@@ -105,7 +104,10 @@ def sound_tracks(path: File) -> list[int]:
 
 @contextlib.contextmanager
 def as_seekable(source: File) -> Iterator[File]:
-    """The file itself or, for a pipe, a copy of the same name."""
+    """A block that gives a file which can be read more than once.
+
+    That is `source` itself or, if it is a pipe, a temporary copy with the same name.
+    """
     is_path = isinstance(source, str | os.PathLike)
     if os.path.isfile(display_name(source)) if is_path else getattr(source, "seekable", bool)():  # noqa: PTH113
         yield source
@@ -122,8 +124,8 @@ def _check_length(name: str, seconds: float) -> None:
 
 @contextlib.contextmanager
 def _open(source: File) -> Iterator[IO[bytes]]:
-    """Unbuffered. Decoders seek through a descriptor, so a pipe or an object is copied first."""
-    with reading(source) as file:
+    """Open a file unbuffered. Decoders seek by descriptor, so a pipe or an object is copied."""
+    with opened_at_start(source) as file:
         if file is not source and file.seekable():
             yield file
             return
@@ -136,8 +138,8 @@ def _open(source: File) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def _watched(file: IO[bytes], wanted: bool) -> Iterator[Callable[[], object]]:
-    """Gives a function that moves a bar to the file's position, which suits every format."""
+def _progress_bar(file: IO[bytes], wanted: bool) -> Iterator[Callable[[], object]]:
+    """Gives a function that moves a bar to the file's position, which works for every format."""
     if not wanted:
         yield lambda: None
         return
@@ -148,11 +150,10 @@ def _watched(file: IO[bytes], wanted: bool) -> Iterator[Callable[[], object]]:
         yield lambda: bar.update(file.tell() - bar.n)
 
 
-# JOINED: `_decoded` clashed and was renamed by a tool; name it well, or merge the two.
 def _decoded_audio(
     file: IO[bytes], name: str, faults: dict[str, None], track: int | None
 ) -> Iterator[Block]:
-    """Blocks of (samples, channels)."""
+    """Blocks of (samples, channels), from whichever decoder suits the file."""
     magic = file.read(4)
     if not magic:
         raise OSError(f"{name} is empty. Check that it was copied or recorded in full.")
@@ -160,17 +161,18 @@ def _decoded_audio(
     if magic in _UNCOMPRESSED:
         # It may still be an AVI, say, or use a codec that libsndfile lacks.
         with contextlib.suppress(soundfile.LibsndfileError):
-            # By descriptor, since Ctrl-C would be lost in its calls back to a Python file. It gets
-            # its own, which it closes even if it fails.
+            # libsndfile gets a descriptor, since Ctrl-C would be lost in its calls back to a Python
+            # file. The descriptor is a copy, since libsndfile closes it even if it fails.
             sound = soundfile.SoundFile(os.dup(file.fileno()))
             # A recorder that was stopped abruptly leaves a length of 0, which FFmpeg sees past.
             has_length = sound.frames or os.fstat(file.fileno()).st_size < _MAX_BARE_HEADER
-            if has_length and not sound.subtype.startswith("MPEG"):  # It would stop at a hole.
+            # In MPEG audio, libsndfile would stop at the first hole.
+            if has_length and not sound.subtype.startswith("MPEG"):
                 check_track(name, track, 1)
                 return _from_libsndfile(sound, name, faults)
             sound.close()
         file.seek(0)
-    return synchronised(frames(file, name, faults, track), name, faults)
+    return synchronised(decode_frames(file, name, faults, track), name, faults)
 
 
 def _from_libsndfile(
@@ -179,7 +181,7 @@ def _from_libsndfile(
     with sound:
         _check_length(name, sound.frames / max(sound.samplerate, _RATES[0]))
         limits.check_channels(name, sound.channels)
-        # Its log is the only place where it tells of a header that promises too much. Programs
+        # Only libsndfile's log tells of a header that promises too much data. Programs
         # that write to a pipe cannot know the length, and promise about 2 or 4 GiB on purpose.
         claim = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info)
         if claim and int(claim[2]) < int(claim[1]) < 0x7F000000:
@@ -204,15 +206,115 @@ def _repaired(blocks: Iterable[Block], name: str, faults: dict[str, None]) -> It
         yield samples, rate
 
 
+# Mixing channels and changing the rate
+
+_MIN_JUDGED = 1 / 8  # In a smaller share of a window, two channels may be opposed by chance.
+_SAMPLES_JUDGED = 8192
+_FADE_SECONDS = 0.02
+
+# The correlations at which a channel is inverted, and at which it is restored. Speech at two
+# simulated microphones, 0.25 to 2.5 ms apart, came below -0.7 in one of 1,100 windows, and never
+# below -0.8. The wide gap between the two keeps a channel from flipping back and forth.
+_OPPOSED, _AGREED = -0.8, 0.3
+
+
+def mix_down(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Mix `(samples, rate)` blocks of (samples, channels) to mono blocks, as `load_audio` does.
+
+    The channels are averaged, after inverting any that would cancel another. Each window of the
+    sound is judged by itself, so that neither a long silence nor a loud opening outweighs what
+    follows. Samples that are not finite stay so.
+    """
+    for (rate, n_channels), run in itertools.groupby(blocks, lambda b: (b[1], b[0].shape[1])):
+        length = window_length(rate, n_channels)
+        windows = _concatenated((channels for channels, _ in run), length)
+        if n_channels == 1:
+            yield from ((window[:, 0], rate) for window in windows)
+        else:
+            yield from ((mono, rate) for mono in _mixed_windows(windows, length, rate))
+
+
+def _in_windows(blocks: Iterable[Block]) -> Iterator[Block]:
+    """The same (samples, channels), in blocks that are long enough to be processed quickly."""
+    for (rate, n_channels), run in itertools.groupby(blocks, lambda b: (b[1], b[0].shape[1])):
+        for window in _concatenated(
+            (channels for channels, _ in run), window_length(rate, n_channels)
+        ):
+            yield window, rate
+
+
+def _concatenated(blocks: Iterable[Samples], length: int) -> Iterator[Samples]:
+    """Blocks of `length` samples or more, except the last. A codec's blocks are far shorter."""
+    held, count = [], 0
+    for block in blocks:
+        held.append(block)
+        count += len(block)
+        if count >= length:
+            yield block if len(held) == 1 else np.concatenate(held)
+            held, count = [], 0
+    if count:
+        yield np.concatenate(held)
+
+
+def _mixed_windows(windows: Iterator[Samples], length: int, rate: int) -> Iterator[Samples]:
+    """Mix each window. A change of sign fades in during the window before, to lose no onset."""
+    if (window := next(windows, None)) is None:
+        return
+    signs = _channel_signs(window, np.ones(window.shape[1]), length)
+    for following in windows:
+        mono, next_signs = _average(window, signs), _channel_signs(following, signs, length)
+        if (next_signs != signs).any():
+            n = min(int(_FADE_SECONDS * rate) + 1, len(mono))
+            share = np.linspace(0, 1, n)
+            with np.errstate(all="ignore"):
+                mono[-n:] = (1 - share) * mono[-n:] + share * _average(window[-n:], next_signs)
+        yield mono
+        window, signs = following, next_signs
+    yield _average(window, signs)
+
+
+def _channel_signs(window: Samples, signs: NDArray[np.float64], length: int) -> NDArray[np.float64]:
+    """The sign of each channel in this window, by the earlier channel that it most resembles.
+
+    Where the window shows nothing clear, a channel keeps the sign that it had.
+    """
+    if len(window) < _MIN_JUDGED * length:
+        return signs
+    some = np.array(window[:: len(window) // _SAMPLES_JUDGED + 1].T, np.float64, order="C")
+    some[~np.isfinite(some)] = 0
+    some -= some.mean(axis=1, keepdims=True)  # A DC offset is not sound.
+    products = some @ some.T
+    norms = np.sqrt(products.diagonal()).clip(min=1e-30)  # A silent channel resembles none.
+    correlations, signs = products / np.outer(norms, norms), signs.copy()
+    for channel in range(1, len(signs)):
+        earlier = correlations[channel, :channel] * signs[:channel]
+        nearest = earlier[abs(earlier).argmax()]
+        if not _OPPOSED < nearest < _AGREED:
+            signs[channel] = np.sign(nearest)
+    return signs
+
+
+def _average(window: Samples, signs: NDArray[np.float64]) -> Samples:
+    mono = window[:, 0].copy()  # The first channel is never inverted.
+    with np.errstate(all="ignore"):
+        for channel, sign in zip(window.T[1:], signs[1:], strict=True):
+            (np.add if sign > 0 else np.subtract)(mono, channel, out=mono)
+        mono /= len(signs)
+    return mono
+
+
 def resample_stream(blocks: Iterable[Block], rate: int) -> Iterator[Samples]:
-    """From mono blocks."""
+    """Convert mono `(samples, rate)` blocks, whose rates may differ, to samples at `rate` Hz."""
     for source_rate, run in itertools.groupby(blocks, key=lambda block: block[1]):
         stretch = (samples for samples, _ in run)
         yield from stretch if source_rate == rate else resample(stretch, source_rate, rate)
 
 
 def resample(blocks: Iterable[Samples], source_rate: int, rate: int) -> Iterator[Samples]:
-    """Blocks of contiguous mono samples, at another rate and with no delay."""
+    """Convert consecutive blocks of mono samples from `source_rate` to `rate` Hz, with no delay.
+
+    It yields one block for each that it takes, and then one more with the end of the sound.
+    """
     resampler = av.AudioResampler("flt", "mono", rate)
 
     def convert(samples: Samples) -> Samples:
@@ -231,14 +333,12 @@ def resample(blocks: Iterable[Samples], source_rate: int, rate: int) -> Iterator
     yield rest[: max(round(n_read * rate / source_rate) - n_made, 0)]
 
 
-# JOINED from live.py:
-# Sound from a pipe, as it arrives.
+# Live streams
 
 _MAX_BLOCKS_WAITING = 4096  # A minute or more. Past that, the writer waits.
-_MAX_FAILURES_IN_A_ROW = 100
 # FFmpeg would otherwise hold back five seconds, and believe a length that a WAV header made up.
 # With no protocol, a playlist cannot make it open files or the network.
-_OPTIONS = {"protocol_whitelist": "none", "analyzeduration": "500000", "ignore_length": "1"}
+_PIPE_OPTIONS = {"protocol_whitelist": "none", "analyzeduration": "500000", "ignore_length": "1"}
 _HEAD_BYTES = 4096  # Three frames of MP3 at 320 kbit/s, and a quarter of a second at 8 kHz.
 # How the formats that are piped begin. FFmpeg's own guess may take raw samples for any format.
 _SIGNATURES = re.compile(
@@ -250,18 +350,19 @@ _SIGNATURES = re.compile(
 
 
 def stream_live(descriptor: int, rate: int, raw_rate: int | None = None) -> Iterator[Samples]:
-    """Mono samples at `rate` Hz, from any stream that FFmpeg reads, or from raw 16-bit mono.
+    """Yield mono samples at `rate` Hz from a file descriptor, such as a pipe, as they arrive.
 
-    `raw_rate` is that of raw samples. A stream that states its own rate is read by that one.
+    The stream may be in any format that FFmpeg reads. For raw 16-bit mono samples, give their rate
+    as `raw_rate`. It is ignored if the stream states a rate of its own.
 
-    A thread does the reading, which starts at once. So the writer is not held up while the caller
-    works, and the caller can take Ctrl-C while nothing comes.
+    A thread does the reading, and starts at once. So the writer is not held up while the caller
+    works, and the caller can take Ctrl-C while nothing arrives.
     """
     waiting = queue.Queue[Samples | Exception | None](_MAX_BLOCKS_WAITING)
 
     def read() -> None:
         try:
-            for block in _decoded(descriptor, rate, raw_rate):
+            for block in _decoded_pipe(descriptor, rate, raw_rate):
                 waiting.put(block)
             waiting.put(None)
         except Exception as error:
@@ -277,7 +378,7 @@ def stream_live(descriptor: int, rate: int, raw_rate: int | None = None) -> Iter
     return arrivals()
 
 
-class _Peeked:
+class _PeekedPipe:
     """A pipe whose first bytes can be looked at, and are then read all the same."""
 
     def __init__(self, descriptor: int) -> None:
@@ -290,8 +391,8 @@ class _Peeked:
         return data or os.read(self._descriptor, size)
 
 
-def _decoded(descriptor: int, rate: int, raw_rate: int | None) -> Iterator[Samples]:
-    pipe, options, format = _Peeked(descriptor), _OPTIONS, None
+def _decoded_pipe(descriptor: int, rate: int, raw_rate: int | None) -> Iterator[Samples]:
+    pipe, options, format = _PeekedPipe(descriptor), _PIPE_OPTIONS, None
     if raw_rate and not (_SIGNATURES.match(pipe.head) or begins_bare_stream(pipe.head)):
         options, format = options | {"sample_rate": str(raw_rate), "probesize": "32"}, "s16le"
     try:
@@ -305,25 +406,27 @@ def _decoded(descriptor: int, rate: int, raw_rate: int | None) -> Iterator[Sampl
         if not isinstance(stream := container.streams.best("audio"), av.AudioStream):
             raise OSError("The stream has no sound track.")
         if raw_rate and (own_rate := stream.codec_context.sample_rate) not in (0, raw_rate):
-            warn(f"The stream says that its rate is {own_rate} Hz, so --rate is ignored.")
+            errors.warn(f"The stream says that its rate is {own_rate} Hz, so --rate is ignored.")
         form, resampler, n_failures = None, av.AudioResampler("flt", "mono", rate), 0
-        heard, is_told = 0.0, False  # In seconds, and of damage.
+        seconds_read, has_warned = 0.0, False
         try:
             for packet in container.demux(stream):
                 try:
                     frames, n_failures = packet.decode(), 0
                 except av.FFmpegError:
-                    if (n_failures := n_failures + 1) > _MAX_FAILURES_IN_A_ROW:
+                    if (n_failures := n_failures + 1) > MAX_FAILURES_IN_A_ROW:
                         raise
-                    if heard and not is_told:  # A broadcast may be joined in the middle of a frame.
-                        warn(f"The stream is damaged: times from {heard:.2f} s on may be early.")
-                        is_told = True
+                    # A failure at the start is no damage: a broadcast may be joined mid-frame.
+                    if seconds_read and not has_warned:
+                        doubt = f"times from {seconds_read:.2f} s on may be early"
+                        errors.warn(f"The stream is damaged: {doubt}.")
+                        has_warned = True
                     seconds = (packet.duration or 0) * (packet.time_base or 0)
                     yield np.zeros(min(round(seconds * rate), rate), np.float32)
                     continue
                 for frame in frames:
                     assert isinstance(frame, av.AudioFrame)
-                    heard += frame.samples / max(frame.sample_rate, 1)
+                    seconds_read += frame.samples / max(frame.sample_rate, 1)
                     if form != (form := (frame.sample_rate, frame.layout.name, frame.format.name)):
                         resampler = av.AudioResampler("flt", "mono", rate)
                     for mono in resampler.resample(frame):

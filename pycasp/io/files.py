@@ -1,4 +1,9 @@
-"""Reading a path or a file object, and writing a file so that it is complete or untouched."""
+"""Opening files, writing them atomically, and telling whether they have changed.
+
+A file's stamp is its size and its time of change. A stamp costs no reading, and says whether a file
+must be looked at again. Only a digest of the content proves that a file is the one that a result
+was made from, since a copy can keep both the size and the time.
+"""
 
 import contextlib
 import hashlib
@@ -17,28 +22,26 @@ import xxhash
 
 from pycasp.io import hdfs
 
-# JOINED from files.py:
-# Reading a path or a file object, and writing a file so that it is complete or untouched.
-
 File = str | os.PathLike[str] | IO[Any]
-"""A path, or an object with `read`. One that can seek is read from its start."""
+"""A path, or a file object. A file object that can seek is read from its start."""
 
 
 def is_path_or_file(source: object) -> TypeGuard[File]:
+    """Whether `source` is a path or a file object, and not data such as an array of samples."""
     return isinstance(source, str | os.PathLike) or (
         hasattr(source, "read") and not hasattr(source, "shape")  # Arrays on a device have both.
     )
 
 
 def display_name(file: File) -> str:
-    """For messages."""
+    """What to call a file in a message: its path, or else its type, such as `<BytesIO>`."""
     name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
     return os.fspath(name) if isinstance(name, str | os.PathLike) else f"<{type(file).__name__}>"
 
 
 @contextlib.contextmanager
-def reading(file: File) -> Iterator[IO[Any]]:
-    """The file, open at its start. A caller's object is left open, and where it was."""
+def opened_at_start(file: File) -> Iterator[IO[Any]]:
+    """Open a path, or rewind a file object. The object is left open, and at its old position."""
     if isinstance(file, str | os.PathLike):
         with Path(file).open("rb", buffering=0) as opened:
             yield opened
@@ -58,22 +61,18 @@ def reading(file: File) -> Iterator[IO[Any]]:
         yield file
 
 
-def read_whole(file: File) -> bytes | str:
-    """Text comes only from an object that was opened for it."""
-    with reading(file) as opened:
-        content: bytes | str = opened.read()
-    return content
-
-
 @contextlib.contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Open a file beside `path`, which takes its place if the block ends well."""
+    """Open `path` for writing bytes, so that it ends up either complete or unchanged.
+
+    The bytes go to a temporary file beside it, which replaces it if the block raises no error.
+    """
     target = Path(path)
     if target.exists() and not target.is_file():  # A device or a pipe must not be replaced.
         with target.open("wb") as file:
             yield file
         return
-    target = target.resolve()  # Through a link, not over it.
+    target = target.resolve()  # Write to the file that a link points to, and keep the link.
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
@@ -84,7 +83,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             shutil.copymode(target, partial)
         partial.replace(target)
     except OSError as error:
-        if error.errno is None:  # Not the system's, so it already says what is wrong.
+        if error.errno is None:  # It is not a system error, so it already says what is wrong.
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
     finally:
@@ -92,17 +91,15 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-# JOINED from stamps.py:
-# Telling whether a file has changed.
-#
-# A stamp costs no reading, and says whether a file must be looked at again. Whether it is the one
-# that a result was made from is settled by its content, since copying can keep a size and a time.
+# Telling whether a file has changed
 
 _MAX_FILES_IN_FOLDER = 100_000
 _CLOCK_TICK_NS = 2_000_000_000  # Some file systems give two changes this close the same time.
 
 
 class FileStamp(NamedTuple):
+    """A file's size in bytes, and the time of its last change in nanoseconds."""
+
     size: int
     modified_ns: int
 
@@ -110,13 +107,17 @@ class FileStamp(NamedTuple):
 def file_stamps(
     sources: Iterable[Path | str], hadoop: Sequence[str] | None = None
 ) -> list[FileStamp | None]:
-    """None stands for what is neither a file nor a folder, on a disk or in HDFS."""
+    """The `file_stamp` of each source. A source may also be an `hdfs://` URI.
+
+    `hadoop` is the command that reaches HDFS, and by default it is looked for.
+    """
     sources = list(sources)
     remote = hdfs.sizes_and_times([str(each) for each in sources if hdfs.is_hdfs(each)], hadoop)
     return [FileStamp(*remote[each]) if each in remote else file_stamp(each) for each in sources]
 
 
 def file_stamp(path: Path | str) -> FileStamp | None:
+    """The stamp of a file or a folder on disk, or None if there is neither at this path."""
     with contextlib.suppress(OSError, ValueError):
         status = os.stat(path)  # noqa: PTH116 (Path would take "" for the working folder.)
         if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
@@ -125,7 +126,7 @@ def file_stamp(path: Path | str) -> FileStamp | None:
 
 
 def file_digest(path: Path | str, size: int = 1 << 62) -> str:
-    """Of a file's content, or of its first `size` bytes."""
+    """A fast, non-cryptographic hash of a file's content, or of its first `size` bytes."""
     hashed = xxhash.xxh3_128()
     with Path(path).open("rb") as file:
         while block := file.read(min(1 << 20, size - file.tell())):
@@ -134,19 +135,20 @@ def file_digest(path: Path | str, size: int = 1 << 62) -> str:
 
 
 def file_sha256(path: Path | str) -> str:
-    """Of a file's content. It is noted in the cache, so an unchanged file is not read again."""
+    """The SHA-256 of a file's content. It is cached, so an unchanged file is not read again."""
     with Path(path).open("rb") as file:
-        return _sha256(file, time.time_ns(), file.read)
+        return _cached_sha256(file, time.time_ns(), file.read)
 
 
 def read_with_sha256(path: str | os.PathLike[str]) -> tuple[bytes, str]:
+    """A file's content, and its `file_sha256`."""
     with Path(path).open("rb") as file:
         began, whole = time.time_ns(), file.read()
-        return whole, _sha256(file, began, lambda: whole)
+        return whole, _cached_sha256(file, began, lambda: whole)
 
 
-def _sha256(file: IO[bytes], began_ns: int, read: Callable[[], bytes]) -> str:
-    """Unlike a stamp, the time of a file's last change of status cannot be copied or set back."""
+def _cached_sha256(file: IO[bytes], began_ns: int, read: Callable[[], bytes]) -> str:
+    """The cache goes by the file's ctime too, which cannot be copied or set back as mtime can."""
     from pycasp.config import settings
     from pycasp.jit.cache import Cache  # The command imports this module before it needs NumPy.
 
@@ -167,25 +169,24 @@ def _sha256(file: IO[bytes], began_ns: int, read: Callable[[], bytes]) -> str:
 
 
 def content_digest(source: Path | str, earlier: FileStamp | None) -> str | None:
-    """A digest of what was there when it had that stamp, or None if that cannot be known now.
+    """A digest of the content that a file had when its stamp was `earlier`.
 
-    A folder, or a file in HDFS, goes by stamps alone.
+    It is None if the file has changed since then, or cannot be read. For a folder, or a file in
+    HDFS, the digest is made from stamps alone.
     """
     if earlier is None or hdfs.is_hdfs(source):
         return earlier and repr(tuple(earlier))
     try:
-        found = _of_folder(Path(source)) if Path(source).is_dir() else file_digest(source)
+        found = _folder_digest(Path(source)) if Path(source).is_dir() else file_digest(source)
     except OSError:
         return None
     return found if file_stamp(source) == earlier else None
 
 
-def _of_folder(folder: Path) -> str | None:
+def _folder_digest(folder: Path) -> str | None:
     below = (Path(place, name) for place, _, names in os.walk(folder) for name in names)
     files = sorted(itertools.islice(below, _MAX_FILES_IN_FOLDER))
+    if len(files) == _MAX_FILES_IN_FOLDER:
+        return None
     listing = [(file.relative_to(folder).as_posix(), file_stamp(file)) for file in files]
-    return (
-        xxhash.xxh3_128_hexdigest(ascii(listing).encode())
-        if len(files) < _MAX_FILES_IN_FOLDER
-        else None
-    )
+    return xxhash.xxh3_128_hexdigest(ascii(listing).encode())

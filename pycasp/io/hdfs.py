@@ -1,4 +1,4 @@
-"""Files in HDFS, through the `hadoop` command, which every node has and which knows the cluster."""
+"""Files in HDFS. The `hadoop` command reaches them, since every node has it ready configured."""
 
 import os
 import re
@@ -14,6 +14,7 @@ _FILES_AT_ONCE = 2000  # Their names must fit a command line.
 
 
 def is_hdfs(value: object) -> bool:
+    """Whether `value` is a string that begins with `hdfs://`."""
     return isinstance(value, str) and value.startswith("hdfs://")
 
 
@@ -24,7 +25,10 @@ def find_command() -> list[str] | None:
 
 
 def hdfs_files(uri: str, command: Sequence[str] | None = None) -> list[str]:
-    """The files in a folder and its subfolders, sorted, or else the file itself."""
+    """The sorted URIs of the files in an HDFS folder and its subfolders, or of the one file `uri`.
+
+    `command` is the `hadoop` command, and by default it is looked for.
+    """
     done = _run(command, "-ls", "-R", _literal(uri))
     if done.returncode:
         raise OSError(f"Cannot list {uri}: {_complaint(done, '')}")
@@ -36,7 +40,10 @@ def hdfs_files(uri: str, command: Sequence[str] | None = None) -> list[str]:
 def sizes_and_times(
     uris: Sequence[str], command: Sequence[str] | None = None
 ) -> dict[str, tuple[int, int]]:
-    """The bytes, and the time of change in ns, of those that are there. Many share one JVM."""
+    """The size in bytes and the time of change in nanoseconds of each file that exists.
+
+    Each command starts a JVM, so one command asks about many files.
+    """
     found: dict[str, tuple[int, int]] = {}
     for first in range(0, len(uris), _FILES_AT_ONCE):
         some = uris[first : first + _FILES_AT_ONCE]
@@ -49,7 +56,7 @@ def sizes_and_times(
             asked[_name(uri)].append(uri)
         for size, milliseconds, name in _STATUS.findall(done.stdout):
             told[os.fsdecode(name)].append((int(size), int(milliseconds) * 10**6))
-        for name, namesakes in asked.items():  # It gives only names, in order.
+        for name, namesakes in asked.items():  # Hadoop prints only base names, in the order asked.
             if len(told[name]) == len(namesakes):
                 found |= zip(namesakes, told[name], strict=True)
     return found
@@ -58,9 +65,10 @@ def sizes_and_times(
 def fetch(
     uris: Sequence[str], folder: Path, command: Sequence[str] | None = None
 ) -> dict[str, str | OSError]:
-    """For each, the path of a copy with the same name, or else why there is none.
+    """Copy files into `folder`. Each URI gives the path of its copy, or else the error.
 
-    Each call starts a JVM, so there is one for all the files whose names differ.
+    A copy has the name of its original. Each command starts a JVM, so one command copies all the
+    files whose names differ.
     """
     calls: list[dict[str, str]] = []
     for uri in dict.fromkeys(uris):
@@ -98,11 +106,12 @@ def _name(uri: str) -> str:
 
 
 def _literal(uri: str) -> str:
-    """Hadoop would take these characters for a pattern."""
+    """Escape the characters that Hadoop would take for a glob pattern."""
     return re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", uri)
 
 
 def _complaint(done: "subprocess.CompletedProcess[bytes]", name: str) -> str:
+    """The line of Hadoop's errors that best explains why it failed on the file `name`."""
     lines = done.stderr.decode(errors="replace").splitlines()
     own = [line.partition(": ")[2] for line in lines if re.match("-?(get|ls): ", line)]
     return [f"status {done.returncode}", *lines, *own, *(x for x in own if name in x)][-1]

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.io.files import File, atomic_write, display_name, read_whole
-from pycasp.io.text import below_heading, decode_text, filled_lines, quoted_excerpt, split
+from pycasp.io.files import File, atomic_write, display_name
+from pycasp.io.text import below_heading, filled_lines, quoted_excerpt, read_text, split_cells
 
 _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
     b"\x1f\x8b": gzip.decompress,
@@ -83,7 +83,11 @@ def write_model(
     columns: NDArray[Any],
     values: NDArray[Any],
 ) -> None:
-    """The header's lines that have values, and then each row's coefficients and CSR entries."""
+    """Write the header's entries that have values, and then a line for each support vector.
+
+    The support vectors are the rows of a CSR matrix, which is given as `starts`, `columns` and
+    `values`.
+    """
     if columns.max(initial=0) >= 2**31 - 1:
         raise ValueError("LIBSVM's indices end at 2**31 - 1, and this model has more features.")
     with atomic_write(path) as file:
@@ -98,28 +102,25 @@ def write_model(
 
 
 def _lines(file: File) -> Iterator[tuple[str, str]]:
-    """The place of each row, and its cells with a space between them."""
-    name = display_name(file)
-    lines = (line for line in filled_lines(_text(file), name) if not line.is_commented)
+    """Where each row is in the file, and its cells joined by single spaces."""
+    content = read_text(file, warns=False, preprocess=_decompressed)
+    lines = (line for line in filled_lines(content, display_name(file)) if not line.is_commented)
     rows = (line._replace(text=line.text.partition("#")[0]) for line in lines)
     for row in below_heading(rows, lambda text: bool(_LIKE_A_ROW.search(text))):
-        if cells := split(row.text, lambda cells: _ROW.fullmatch(" ".join(cells))):
+        if cells := split_cells(row.text, lambda cells: _ROW.fullmatch(" ".join(cells))):
             yield row.where, " ".join(cells)
 
 
-def _text(file: File) -> str:
-    content, name = read_whole(file), display_name(file)
-    if isinstance(content, str):
-        return content
+def _decompressed(content: bytes, name: str) -> bytes:
     for magic, decompress in _DECOMPRESSORS.items():
         if content.startswith(magic):
             try:
-                return decode_text(decompress(content), name)
+                return decompress(content)
             except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
                 raise ValueError(
                     f"{name} is damaged or cut short: {error}. Fetch it again."
                 ) from None
-    return decode_text(content, name)
+    return content
 
 
 def _parse(where: str, line: str) -> tuple[float, list[int], list[float]]:

@@ -1,17 +1,20 @@
-"""Putting corrected turns into the text of a file, and leaving the rest of it as it is.
+"""Putting corrected turns into a file, and leaving everything else in it as it is.
 
-Each format finds the rows or intervals that `parse_turns` read, and changes only those that were
-edited. Whoever saves the result parses it again, so a file that is misunderstood here is refused,
-and never spoiled.
+A layout finds the rows or intervals that `parse_turns` read, and changes only those that were
+edited. The result is then parsed again, so a file that a layout misunderstands is refused, and
+never spoiled.
 """
 
+import codecs
+import contextlib
 import csv
 import io
 import itertools
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -22,43 +25,141 @@ from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
-from pycasp.io.rttm import Turn, TurnsByRecording
-from pycasp.io.text import format_csv, format_json, json_line
+from pycasp.io.rttm import Turn, TurnsByRecording, speaker_cells
+from pycasp.io.text import csv_reader, decode_text, escape_formula, find_header, format_json
 from pycasp.io.turns import (
     FILE_COLUMNS,
+    TURN_SUFFIXES,
     checked_turn,
     eaf_origin,
+    eaf_speaker,
     format_of,
     format_turns,
     json_values,
-    textgrid_data,
+    parse_textgrid,
+    parse_turns,
+    recording_paths_in,
+    turn_format_for_path,
 )
 
-
-class NoPlaceError(ValueError):
-    """The edits leave no place for something that the file holds."""
-
-
-class Changes(NamedTuple):
-    became: list[Turn | None]
-    """For each of the file's turns, in order. None stands for one that was deleted."""
-    added: list[Turn]
-    names: dict[str, str]
-    """The new name of each speaker who has one."""
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
 
 
-class Layout(ABC):
-    """Where one recording's turns lie in a text."""
+class TurnFile:
+    """The content of a file of turns, from which to make versions with corrected turns.
 
-    @staticmethod
-    def of(text: str, path: Path, recordings: TurnsByRecording, id: str) -> "Layout":
-        kinds = {"rttm": _RTTM, "csv": _CSV, "json": _JSON, "audacity": _Labels}
-        kind: Any = (kinds | {"textgrid": _TextGrid, "eaf": _EAF})[format_of(text)]
+    `path` names the file, which is neither read nor written. In the methods, `id` picks one of its
+    recordings, and `media` is that recording's audio or video file.
+    """
+
+    recordings: TurnsByRecording
+    """The turns of each recording, as `read_turns` gives them."""
+
+    def __init__(self, content: bytes, path: Path) -> None:
+        self._content, self._path = content, path
+        self._text = decode_text(content, str(path), warns=True)
+        self.recordings = parse_turns(self._text, str(path))
+        self._format = format_of(self._text)
+        if not self._text.strip():
+            with contextlib.suppress(ValueError):
+                self._format = turn_format_for_path(path)
+
+    def is_annotated(self, id: str) -> bool:
+        """Whether any turn has something of its own, such as words, besides times and a name."""
         try:
-            layout: Layout = kind(text, path, recordings, id)
+            return bool(self.recordings.get(id)) and self._layout(id).is_annotated()
+        except _CannotHoldError:
+            return False
+
+    def with_turns(self, id: str, turns: Sequence[Turn], media: Path) -> bytes | None:
+        """The content with these turns in place of the recording's, and all else unchanged.
+
+        It is None if the file cannot hold the turns without losing something.
+        """
+        wanted = self.recordings | {id: sorted(turns)}
+        if _comparable(wanted) == _comparable(self.recordings):
+            return self._content
+        with contextlib.suppress(_CannotHoldError):
+            for content in self._encodings(self._edited_text(wanted, id, media)):
+                if self._reads_as(content, wanted):
+                    return content
+        return None
+
+    def with_only_turns(self, id: str, turns: Sequence[Turn], media: Path) -> tuple[bytes, str]:
+        """The content and the suffix of a new file that holds these turns and nothing else.
+
+        It has this file's format if that can hold the turns, and is otherwise JSON, which can.
+        """
+        wanted = {id: sorted(turns)}
+        content = self._as_utf8(self._formatted(wanted, self._format, id, media))
+        if self._reads_as(content, wanted):
+            return content, self._path.suffix
+        return self._as_utf8(self._formatted(wanted, "json", id, media)), TURN_SUFFIXES["json"]
+
+    def _edited_text(self, wanted: TurnsByRecording, id: str, media: Path) -> str:
+        plain = self._formatted(self.recordings, self._format, id, media).removeprefix("\ufeff")
+        if self._text.strip() in ("", plain.strip()):  # The file holds nothing but turns.
+            return self._formatted(wanted, self._format, id, media)
+        if not self.recordings and self._format == "rttm":
+            return f"{self._text.rstrip()}\n{format_turns(wanted, 'rttm')}"
+        return self._layout(id).rewritten(wanted[id])
+
+    def _layout(self, id: str) -> "_Layout":
+        try:
+            return _LAYOUTS[format_of(self._text)](self._text, self._path, self.recordings, id)
         except (LookupError, StopIteration, csv.Error, ElementTree.ParseError) as error:
-            raise NoPlaceError from error
-        return layout
+            raise _CannotHoldError from error
+
+    def _formatted(self, recordings: TurnsByRecording, format: str, id: str, media: Path) -> str:
+        paths = {id: media, **recording_paths_in(self._text, str(self._path))}
+        return format_turns(recordings, format, paths, self._path.parent)
+
+    def _encodings(self, text: str) -> Iterator[bytes]:
+        """The text in the file's own encoding, for the program that wrote it, and then in UTF-8."""
+        if self._format != "eaf":  # Its first line names UTF-8.
+            with contextlib.suppress(UnicodeError):
+                for mark, encoding in _BYTE_ORDER_MARKS.items():
+                    if self._content.startswith(mark):
+                        yield mark + text.removeprefix("\ufeff").encode(encoding)
+                if not self._content.isascii() and self._text.encode("cp1252") == self._content:
+                    yield text.encode("cp1252")
+        yield self._as_utf8(text)
+
+    def _as_utf8(self, text: str) -> bytes:
+        """CSV gets the byte order mark that Excel needs, unless the file was UTF-8 without one."""
+        old = self._content
+        was_unmarked = not old.isascii() and self._text.encode(errors="replace") == old
+        if format_of(text) == "csv" and not text.isascii() and not was_unmarked:
+            text = "\ufeff" + text.removeprefix("\ufeff")
+        return text.encode(errors="backslashreplace")
+
+    def _reads_as(self, content: bytes, wanted: TurnsByRecording) -> bool:
+        name = str(self._path)
+        try:
+            return _comparable(parse_turns(decode_text(content, name), name)) == _comparable(wanted)
+        except ValueError:
+            return False
+
+
+def _comparable(recordings: TurnsByRecording) -> TurnsByRecording:
+    """The turns as reading them from a file would give them, where lookalike names are one."""
+    return {
+        id: sorted(checked_turn(a, b, unicodedata.normalize("NFKC", name)) for a, b, name in turns)
+        for id, turns in recordings.items()
+        if turns
+    }
+
+
+class _CannotHoldError(ValueError):
+    """The file cannot hold the edited turns without losing something that it has now."""
+
+
+class _Layout(ABC):
+    """Where one recording's turns are in a file's text."""
 
     def __init__(self, recordings: TurnsByRecording, id: str) -> None:
         self._exact = recordings.get(id, [])
@@ -66,15 +167,26 @@ class Layout(ABC):
 
     @abstractmethod
     def is_annotated(self) -> bool:
-        """Whether any turn has something of its own, such as words, besides times and a name."""
+        """See `TurnFile.is_annotated`."""
 
     @abstractmethod
     def rewritten(self, turns: Sequence[Turn]) -> str:
         """The text with these turns in place of the recording's. It can be called only once."""
 
 
-def changes(before: Sequence[Turn], after: Sequence[Turn]) -> Changes:
-    """A turn becomes the one with the same times, or else the one that it overlaps most."""
+# Matching the edited turns to the file's
+
+
+class _Edits(NamedTuple):
+    became: list[Turn | None]
+    """What each of the file's turns became, in order, or None if it was deleted."""
+    added: list[Turn]
+    names: dict[str, str]
+    """The new name of each speaker who was renamed."""
+
+
+def _match_turns(before: Sequence[Turn], after: Sequence[Turn]) -> _Edits:
+    """Pair each old turn with the new one that has its times, or else that it overlaps most."""
     became: dict[int, Turn] = {}
     free: defaultdict[tuple[float, float], list[Turn]] = defaultdict(list)
     for turn in after:
@@ -101,11 +213,11 @@ def changes(before: Sequence[Turn], after: Sequence[Turn]) -> Changes:
     matches = _by_overlap(moved, rest)
     became |= {k: rest[j] for j, k in matches.items()}
     added = [turn for j, turn in enumerate(rest) if j not in matches]
-    return Changes([became.get(k) for k in range(len(before))], added, _new_names(before, became))
+    return _Edits([became.get(k) for k in range(len(before))], added, _new_names(before, became))
 
 
 def _by_overlap(old: Mapping[int, Turn], new: Sequence[Turn]) -> dict[int, int]:
-    """The key in `old` for each index in `new` that has a match. The same speaker comes first."""
+    """Map indices in `new` to the keys of their matches in `old`, preferring the same speaker."""
     starts, ends = (np.array([turn[edge] for turn in new], float) for edge in (0, 1))
     candidates, parts = [], set()
     for k, (start, end, speaker) in old.items():
@@ -114,7 +226,7 @@ def _by_overlap(old: Mapping[int, Turn], new: Sequence[Turn]) -> dict[int, int]:
             union = max(new[j].end, end) - min(new[j].start, start)
             candidates.append((new[j].speaker != speaker, -shared[j] / (union or 1), k, j))
             if new[j].speaker == speaker and start <= new[j].start and new[j].end <= end:
-                parts.add(j)  # Of a turn that was split, so it takes no deleted turn's words.
+                parts.add(j)  # It is part of a split turn, and must not take a deleted one's words.
     matches, taken = dict[int, int](), set[int]()
     for is_another, _, k, j in sorted(candidates):
         if j not in matches and k not in taken and not (is_another and j in parts):
@@ -124,7 +236,7 @@ def _by_overlap(old: Mapping[int, Turn], new: Sequence[Turn]) -> dict[int, int]:
 
 
 def _new_names(before: Sequence[Turn], became: Mapping[int, Turn]) -> dict[str, str]:
-    """Someone was renamed if no turn of theirs keeps the name. One who was merged was not."""
+    """A speaker was renamed if none of their turns keeps the name, unless they were merged."""
     votes = Counter((before[k].speaker, turn.speaker) for k, turn in became.items())
     kept = {old for old, new in votes if old == new}
     names: dict[str, str] = {}
@@ -136,22 +248,22 @@ def _new_names(before: Sequence[Turn], became: Mapping[int, Turn]) -> dict[str, 
 
 # Formats with a row for each turn
 
-_OF_A_TURN = "start", "end", "duration", "speaker"
-_OF_A_RECORDING = "id", *FILE_COLUMNS
+_TURN_COLUMNS = "start", "end", "duration", "speaker"
+_RECORDING_COLUMNS = "id", *FILE_COLUMNS
 _LINE = re.compile(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+")
 
 
 @dataclass(eq=False)
 class _Row:
     cells: dict[Any, Any]
-    """By the column's name, for those that say which turn this is. Others have any key."""
+    """By column name for the columns that identify a turn, and by any key for the others."""
     source: Any
     """What the cells were read from."""
     is_edited: bool = False
     start: float = 0
 
 
-class _Table(Layout):
+class _Table(_Layout):
     BLANK: str | None = ""
 
     def __init__(self, text: str, path: Path, recordings: TurnsByRecording, id: str) -> None:
@@ -164,12 +276,12 @@ class _Table(Layout):
 
     @cached_property
     def _common(self) -> dict[Any, Any]:
-        """What all of the recording's rows say, such as its channel, holds for a new row too."""
+        """The cells that all the recording's rows share, such as a channel. A new row gets them."""
         first, *others = [row.cells for row in self._own]
         return {
             key: cell
             for key, cell in first.items()
-            if (others or key in (*_OF_A_RECORDING, "type", "channel"))
+            if (others or key in (*_RECORDING_COLUMNS, "type", "channel"))
             and all(row.get(key) == cell for row in others)
         }
 
@@ -181,26 +293,26 @@ class _Table(Layout):
     def _line(self, row: _Row) -> str: ...
 
     def _rows_of(self, recordings: TurnsByRecording) -> list[_Row]:
-        """Recordings are read in the order of their first rows, whichever column names them."""
+        """This recording's rows, by whichever column groups the rows as `recordings` does."""
         sizes = [len(turns) for turns in recordings.values()]
-        for columns in [(), *zip(_OF_A_RECORDING), _OF_A_RECORDING]:
+        for columns in [(), *zip(_RECORDING_COLUMNS), _RECORDING_COLUMNS]:
             groups = defaultdict(list)
             for row in self._rows:
                 groups[tuple(str(row.cells.get(key)).strip() for key in columns)].append(row)
             if [len(rows) for rows in groups.values()] == sizes:
                 return dict(zip(recordings, groups.values(), strict=True))[self._id]
-        raise NoPlaceError
+        raise _CannotHoldError
 
     def is_annotated(self) -> bool:
         return any(
-            key not in (*_OF_A_TURN, *_OF_A_RECORDING, "spelling")
+            key not in (*_TURN_COLUMNS, *_RECORDING_COLUMNS, "spelling")
             and cell != self._common.get(key, self.BLANK)
             for row in self._own
             for key, cell in row.cells.items()
         )
 
     def rewritten(self, turns: Sequence[Turn]) -> str:
-        edits = changes(self._turns, turns)
+        edits = _match_turns(self._turns, turns)
         self._prepare(turns, edits)
         instead = defaultdict[_Row, list[_Row]](list)
         for row, exact, new in zip(self._own, self._exact, edits.became, strict=True):
@@ -218,12 +330,12 @@ class _Table(Layout):
             for each in (instead.get(part, [part]) if isinstance(part, _Row) else [part])
         )
 
-    def _prepare(self, turns: Sequence[Turn], edits: Changes) -> None:
-        """For a format in which names stand elsewhere too."""
+    def _prepare(self, turns: Sequence[Turn], edits: _Edits) -> None:
+        """A hook for formats in which speakers' names also appear outside the turns' rows."""
 
     def _new_row(self, like: _Row) -> _Row:
         cells = {
-            key: cell if key in _OF_A_TURN else self._common.get(key, self.BLANK)
+            key: cell if key in _TURN_COLUMNS else self._common.get(key, self.BLANK)
             for key, cell in like.cells.items()
         }
         ids = {str(row.cells.get("id")).strip() for row in self._rows}
@@ -234,7 +346,7 @@ class _Table(Layout):
         return row
 
     def _edited(self, row: _Row, exact: Turn | None, new: Turn) -> _Row:
-        """A time that was not moved keeps all its digits."""
+        """Write a turn into its row. A time that was not moved keeps all its digits."""
         old = checked_turn(*exact) if exact else None
         times = {
             key: getattr(new, key)
@@ -260,7 +372,7 @@ class _Table(Layout):
 
     @cached_property
     def _has_commas(self) -> bool:
-        return any("," in row.cells.get(key, "") for row in self._rows for key in _OF_A_TURN[:3])
+        return any("," in row.cells.get(key, "") for row in self._rows for key in _TURN_COLUMNS[:3])
 
     def _name(self, row: _Row, speaker: str) -> None:
         row.cells["speaker"] = speaker
@@ -274,20 +386,18 @@ class _Table(Layout):
 
 def _keys(columns: Iterable[str]) -> list[Any]:
     names = (column.strip().casefold() for column in columns)
-    return [name if name in _OF_A_TURN + _OF_A_RECORDING else k for k, name in enumerate(names)]
+    return [
+        name if name in _TURN_COLUMNS + _RECORDING_COLUMNS else k for k, name in enumerate(names)
+    ]
 
 
 class _CSV(_Table):
     def _read(self, text: str) -> Iterator[_Row | str]:
         lines = _LINE.findall(text)
-        first, self._separator, keys = next(
-            (number, separator, keys)
-            for number, line in enumerate(lines, 1)
-            for separator in "\t;,|"
-            if {"start", "speaker"} <= set(keys := _keys(next(_reader([line], separator))))
-        )
-        yield from lines[:first]
-        reader, done = _reader(lines[first:], self._separator), first
+        header, self._separator, _ = find_header(text, "", ["start", "speaker"])
+        yield from lines[: (first := header.number)]
+        keys = _keys(next(csv_reader([header.text], self._separator)))
+        reader, done = csv_reader(lines[first:], self._separator), first
         for cells in reader:
             source, done = "".join(lines[done : first + reader.line_num]), first + reader.line_num
             is_turn = "".join(cells).strip() and not {"start", "speaker"} <= set(_keys(cells))
@@ -295,15 +405,11 @@ class _CSV(_Table):
             yield _Row(dict(zip(keys, padded, strict=False)), source) if is_turn else source
 
     def _name(self, row: _Row, speaker: str) -> None:
-        (row.cells["speaker"],) = next(csv.reader([format_csv([[speaker]]).lstrip("\ufeff")]))
+        row.cells["speaker"] = escape_formula(speaker)
 
     def _line(self, row: _Row) -> str:
         csv.writer(text := io.StringIO(), delimiter=self._separator).writerow(row.cells.values())
         return text.getvalue().removesuffix("\r\n") + self._newline
-
-
-def _reader(lines: Iterable[str], separator: str) -> Any:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
 class _JSON(_Table):
@@ -311,13 +417,15 @@ class _JSON(_Table):
 
     def _read(self, text: str) -> Iterator[_Row | str]:
         for row in json_values(text, self._id):
-            yield _Row({key.lower(): row[key] for key in row} if _is_plain(row) else row, row)
+            yield _Row(
+                {key.lower(): row[key] for key in row} if _has_distinct_keys(row) else row, row
+            )
 
     def _time(self, seconds: float, like: Any) -> Any:
         return seconds
 
     def _line(self, row: _Row) -> str:
-        return json_line(self._object(row)) + self._newline
+        return format_json([self._object(row)], lines=True).replace("\n", self._newline)
 
     def _object(self, row: _Row) -> dict[str, Any]:
         return dict(zip(row.source, row.cells.values(), strict=True))
@@ -329,12 +437,12 @@ class _JSON(_Table):
         return "".join(map(self._line, rows))
 
 
-def _is_plain(row: Mapping[str, Any]) -> bool:
+def _has_distinct_keys(row: Mapping[str, Any]) -> bool:
     """Whether no two keys differ only in case."""
     return len(set(map(str.lower, row))) == len(row)
 
 
-class _Labels(_Table):
+class _Audacity(_Table):
     def _read(self, text: str) -> Iterator[_Row | str]:
         # A line that begins with a backslash has the frequencies of the label above it.
         for source in re.findall(rf"(?:{_LINE.pattern})(?:\\(?:{_LINE.pattern}))?", text):
@@ -379,10 +487,8 @@ class _RTTM(_Table):
             else:
                 yield line
 
-    def _prepare(self, turns: Sequence[Turn], edits: Changes) -> None:
-        names = sorted({turn.speaker for turn in turns})
-        lines = format_turns({"_": [Turn(0, 1, name) for name in names]}, "rttm").splitlines()
-        self._spelled = {name: self._cells(x.split()) for name, x in zip(names, lines, strict=True)}
+    def _prepare(self, turns: Sequence[Turn], edits: _Edits) -> None:
+        self._spelled = speaker_cells(turn.speaker for turn in turns)
         # The recording's other lines, such as its words, name their speakers too.
         old = {
             row.cells["speaker"]: t.speaker for row, t in zip(self._own, self._turns, strict=True)
@@ -392,10 +498,14 @@ class _RTTM(_Table):
             if cells.get("id") != self._own[0].cells["id"] or cells.get("speaker") not in old:
                 continue
             name = old[cells["speaker"]]
-            if cells["type"] == "SPKR-INFO" and "%" in cells["spelling"] and name not in names:
+            if (
+                cells["type"] == "SPKR-INFO"
+                and "%" in cells["spelling"]
+                and name not in self._spelled
+            ):
                 self._parts[k] = ""  # An earlier release spelled out the name there.
             elif name in edits.names:
-                cells["speaker"] = self._spelled[edits.names[name]]["speaker"]
+                cells["speaker"], _ = self._spelled[edits.names[name]]
                 self._parts[k] = self._line(_Row(cells, line))
 
     def _new_row(self, like: _Row) -> _Row:
@@ -405,8 +515,9 @@ class _RTTM(_Table):
         return row
 
     def _name(self, row: _Row, speaker: str) -> None:
-        for key in {"speaker", "spelling"} & row.cells.keys():
-            row.cells[key] = self._spelled[speaker][key]
+        row.cells["speaker"], spelling = self._spelled[speaker]
+        if "spelling" in row.cells:
+            row.cells["spelling"] = spelling
 
     def _line(self, row: _Row) -> str:
         return self._separator.join(row.cells.values()) + self._newline
@@ -433,7 +544,7 @@ class _Tier:
         return not any(old.start < new.end and new.start < old.end for old in self.intervals)
 
 
-class _Tiered(Layout):
+class _Tiered(_Layout):
     def __init__(self, tiers: list[_Tier], recordings: TurnsByRecording, id: str) -> None:
         super().__init__(recordings, id)
         self._tiers = tiers
@@ -455,12 +566,12 @@ class _Tiered(Layout):
             for place, turn in zip(self._places, self._turns, strict=True)
         )
 
-    def _edit(self, turns: Sequence[Turn]) -> Changes:
-        """A turn's words go with it to its new speaker's tier."""
-        edits = changes(self._turns, turns)
+    def _edit(self, turns: Sequence[Turn]) -> _Edits:
+        """Apply the edits to the tiers. A turn's words go with it to its new speaker's tier."""
+        edits = _match_turns(self._turns, turns)
         filled = {tier for tier in self._tiers if tier.intervals}
         people = {turn.speaker for turn in self._turns}
-        # Such a tier has everyone's turns, and their texts are the names.
+        # A shared tier has everyone's turns, and each interval's text is its speaker.
         shared = [
             tier
             for tier in dict.fromkeys(place[0] for place in self._places if place)
@@ -477,7 +588,7 @@ class _Tiered(Layout):
             else:
                 tier.name = edits.names.get(tier.name.strip(), tier.name)
 
-        homeless: list[tuple[_Interval, str, list[_Tier]]] = []
+        to_place: list[tuple[_Interval, str, list[_Tier]]] = []
         for place, old, new in zip(self._places, self._turns, edits.became, strict=True):
             if new == old or not place:
                 continue
@@ -493,12 +604,12 @@ class _Tiered(Layout):
                 if new.end != old.end:
                     interval.end = exact.get(new.end, new.end)
                 stays = tier in shared or tier.name.strip() == new.speaker
-                homeless.append((interval, new.speaker, [tier] * stays))
+                to_place.append((interval, new.speaker, [tier] * stays))
         for start, end, speaker in edits.added:
             interval = _Interval(exact.get(start, start), exact.get(end, end), speaker)
-            homeless.append((interval, speaker, shared))
+            to_place.append((interval, speaker, shared))
 
-        for interval, speaker, preferred in homeless:
+        for interval, speaker, preferred in to_place:
             own = [tier for tier in self._tiers if tier.name.strip() == speaker]
             if not (home := next((t for t in [*preferred, *own] if t.has_room(interval)), None)):
                 self._tiers.append(home := _Tier(speaker))
@@ -511,19 +622,11 @@ class _Tiered(Layout):
 
 class _TextGrid(_Tiered):
     def __init__(self, text: str, path: Path, recordings: TurnsByRecording, id: str) -> None:
-        data = textgrid_data(text)
-
-        def take(count: int) -> list[Any]:
-            return [next(data) for _ in range(count)]
-
-        _, _, self._start, self._end = take(4)
-        tiers = []
-        for _ in range(int(next(data, 0))):
-            kind, name, _, _, count = take(5)
-            items = [take(3 if kind == "IntervalTier" else 2) for _ in range(int(count))]
-            own = [_Interval(*each) for each in items if len(each) == 3 and each[2].strip()]
-            tiers.append(_Tier(name, own, (kind, items)))
-        self._points = {tier for tier in tiers if tier.source[0] != "IntervalTier"}
+        self._start, self._end, parsed = parse_textgrid(text, str(path))
+        tiers = [_Tier(tier.name, [], tier) for tier in parsed]
+        self._points = {tier for tier in tiers if tier.source.kind != "IntervalTier"}
+        for tier in set(tiers) - self._points:
+            tier.intervals = [_Interval(*item) for item in tier.source.items if item[2].strip()]
         super().__init__([tier for tier in tiers if tier not in self._points], recordings, id)
         self._order = tiers
 
@@ -537,8 +640,8 @@ class _TextGrid(_Tiered):
         lines += ["tiers? <exists> ", f"size = {len(tiers)} ", "item []: "]
         for number, tier in enumerate(tiers, 1):
             if tier in self._points:
-                kind, called = tier.source[0], "points"
-                items = [self._lines(number=time, mark=mark) for time, mark in tier.source[1]]
+                kind, called = tier.source.kind, "points"
+                items = [self._lines(number=time, mark=mark) for time, mark in tier.source.items]
             else:
                 kind, called = "IntervalTier", "intervals"
                 items = [self._lines(xmin=a, xmax=b, text=c) for a, b, c in self._filled(tier)]
@@ -550,8 +653,8 @@ class _TextGrid(_Tiered):
         return "\n".join(lines) + "\n"
 
     def _filled(self, tier: _Tier) -> Iterator[tuple[float, float, str]]:
-        """With empty intervals in the gaps. A boundary that lay between two of those stays."""
-        pairs = itertools.pairwise(tier.source[1] if tier.source else [])
+        """A tier's intervals, with empty ones in the gaps. Old boundaries inside a gap stay."""
+        pairs = itertools.pairwise(tier.source.items if tier.source else [])
         bare = [a[1] for a, b in pairs if not (a[2] + b[2]).strip()]
         done = self._start
         for each in [*tier.intervals, _Interval(self._end, self._end, "")]:
@@ -588,14 +691,14 @@ class _EAF(_Tiered):
         }
         self._origin = eaf_origin(self._root, path.name)
         tiers = [
-            _Tier(node.get("PARTICIPANT") or node.attrib["TIER_ID"], self._intervals(node), node)
+            _Tier(eaf_speaker(node), self._intervals(node), node)
             for node in self._root.iterfind("TIER")
             if not node.get("PARENT_REF")
         ]
         super().__init__(tiers, recordings, id)
 
     def _intervals(self, tier: Element) -> list[_Interval]:
-        """Those that have times of their own."""
+        """The tier's annotations whose two slots both have times."""
         return [
             _Interval(
                 (self._slots[inner.attrib[self.SLOTS[0]]] + self._origin) / 1000,
@@ -653,7 +756,10 @@ class _EAF(_Tiered):
         was: tuple[_Tier, float, float],
         now: tuple[_Tier, float, float] | None,
     ) -> None:
-        """What depends on an annotation cannot leave its tier, nor move if it has times itself."""
+        """Refuse an edit that would strand the annotations that depend on this one.
+
+        An annotation with dependents cannot leave its tier, and cannot move if they have times too.
+        """
         assert interval.source is not None
         id = next(interval.source.iter("ALIGNABLE_ANNOTATION")).get("ANNOTATION_ID")
         stays = now is not None and now[0] is was[0]
@@ -667,10 +773,10 @@ class _EAF(_Tiered):
             inside = [seconds for seconds in times if was[1] <= seconds <= was[2]]
             refers = any(x.get("ANNOTATION_REF") == id for x in child.iter("REF_ANNOTATION"))
             if inside or (refers and not stays):
-                raise NoPlaceError
+                raise _CannotHoldError
         links = self._root.iterfind("REF_LINK_SET/*")
         if now is None and any(id in " ".join(link.attrib.values()).split() for link in links):
-            raise NoPlaceError
+            raise _CannotHoldError
 
     def _rename(self, names: Mapping[str, str]) -> None:
         tiers = self._root.findall("TIER")
@@ -694,10 +800,10 @@ class _EAF(_Tiered):
         return id
 
     def _new_tier(self, name: str) -> Element:
-        """Of the same type as the tier of the file's first turn."""
+        """Add a tier of the same linguistic type as the one that holds the file's first turn."""
         like = next((place[0] for place in self._places if place), self._tiers[0]).source
         if like is None:
-            raise NoPlaceError
+            raise _CannotHoldError
         id = self._new_id(name + "+" * n for n in itertools.count())
         kind = like.get("LINGUISTIC_TYPE_REF", "")
         node = Element("TIER", LINGUISTIC_TYPE_REF=kind, PARTICIPANT=name, TIER_ID=id)
@@ -718,9 +824,9 @@ class _EAF(_Tiered):
         inner = next(interval.source.iter("ALIGNABLE_ANNOTATION"))
         for key, seconds in zip(self.SLOTS, (interval.start, interval.end), strict=True):
             if (time := round(seconds * 1000) - self._origin) < 0:
-                raise NoPlaceError  # ELAN's clock starts later than the recording.
+                raise _CannotHoldError  # ELAN's clock starts later than the recording.
             if self._slots.get(inner.get(key, "")) != time:
-                inner.set(key, self._new_slot(time))  # The old one may end another annotation.
+                inner.set(key, self._new_slot(time))  # Another annotation may use the old slot.
         return interval.source
 
     def _new_slot(self, time: int) -> str:
@@ -731,3 +837,13 @@ class _EAF(_Tiered):
         order.insert(place, Element("TIME_SLOT", TIME_SLOT_ID=id, TIME_VALUE=str(time)))
         self._slots[id] = time
         return id
+
+
+_LAYOUTS: dict[str, Callable[[str, Path, TurnsByRecording, str], _Layout]] = {
+    "rttm": _RTTM,
+    "json": _JSON,
+    "csv": _CSV,
+    "audacity": _Audacity,
+    "textgrid": _TextGrid,
+    "eaf": _EAF,
+}

@@ -16,10 +16,8 @@ from pycasp.io.text import (
     filled_lines,
     quoted_excerpt,
     read_text,
-    split,
+    split_cells,
 )
-
-Regions = dict[str, list[tuple[float, float]]]
 
 # The other kinds of line that NIST's specification defines. They say nothing about turns.
 _OTHER_TYPES = {
@@ -29,7 +27,7 @@ _OTHER_TYPES = {
 _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _CLOCK = re.compile(r"[0-9]+(:[0-5][0-9]){1,2}([.,][0-9]+)?")
 _REMARK = re.compile(r"^([^;]*);;.*")  # After a semicolon, ;; is an empty cell instead.
-_MAX_NUMBER = 30  # Of names such as `Host 1` and `Guest 2`. Higher ones may be percentages.
+_MAX_NUMBER = 30  # In names such as `Host 1` and `Guest 2`. A higher number may be a percentage.
 
 
 class Turn(NamedTuple):
@@ -40,6 +38,15 @@ class Turn(NamedTuple):
     speaker: str
 
 
+TurnsByRecording = dict[str, list[Turn]]
+"""The turns of each recording, by the recording's id."""
+
+Regions = dict[str, list[tuple[float, float]]]
+
+
+# Reading
+
+
 class _Row(NamedTuple):
     """A SPEAKER line, as it is written."""
 
@@ -47,10 +54,7 @@ class _Row(NamedTuple):
     times: Cells
     name: str
     number: str
-    """Any that follows the name after a blank: a confidence, or the end of `Speaker 1`."""
-
-
-TurnsByRecording = dict[str, list[Turn]]
+    """Any number after the name. It may be a confidence, or the end of `Speaker 1`."""
 
 
 def read_rttm(path: File) -> TurnsByRecording:
@@ -63,96 +67,14 @@ def read_uem(path: File) -> Regions:
     return parse_uem(read_text(path), display_name(path))
 
 
-def has_rttm_lines(text: str) -> bool:
-    return any(_is_rttm(split(line.text, _is_rttm)) for line in _lines(text, ""))
-
-
-def is_uem(text: str) -> bool:
-    """Whether it is neither RTTM nor Audacity's labels, whose rows a UEM's can resemble."""
-    if has_rttm_lines(text):
-        return False
-    lines = [line.text for line in _lines(text, "")]
-    return not lines or not all(re.match(r"[\d.,]+\t[\d.,]+(\t[^\t]*)?$|\\", x) for x in lines)
-
-
-def rttm_id(name: str) -> str:
-    return "".join(c if c.isprintable() and c not in " ;" else "_" for c in name) or "_"
-
-
-def rttm_ids(names: Iterable[str]) -> dict[str, str]:
-    """One word for each name. A name that is already one word keeps it."""
-    ids, taken = dict[str, str](), set[str]()
-    for name in sorted(set(names), key=lambda name: (name != rttm_id(name), name)):
-        word = rttm_id(name)
-        while word in taken:
-            word += "_"
-        ids[name] = word
-        taken.add(word)
-    return ids
-
-
-def format_with_names(recordings: TurnsByRecording) -> str:
-    """RTTM for any names. One that is not a plain word is spelled out in the sixth column.
-
-    That column is for what was said, and other programs ignore it. Some refuse other kinds of line.
-    """
-    names = {turn.speaker for turns in recordings.values() for turn in turns}
-    words = {name: word.replace('"', "%22") for name, word in rttm_ids(names).items()}
-    spellings = {word: quote(name, safe="") for name, word in words.items() if word != name}
-    ids = rttm_ids(recordings)
-    renamed = {ids[id]: [Turn(a, b, words[c]) for a, b, c in own] for id, own in recordings.items()}
-    return _formatted(renamed, spellings)
-
-
-def format_rttm(recordings: Mapping[str, Iterable[Turn]]) -> str:
-    """The RTTM text for the turns of each recording, to the millisecond.
-
-    Turns of no length are left out, since scorers refuse them.
-    """
-    return _formatted(recordings, {})
-
-
-def _formatted(recordings: Mapping[str, Iterable[Turn]], spellings: Mapping[str, str]) -> str:
-    lines = []
-    for recording, turns in recordings.items():
-        for start, end, speaker in turns:
-            for name in (str(recording), str(speaker)):
-                if name.split() != [name]:
-                    raise ValueError(f"A name in RTTM must be one word, not {name!r}. Use _.")
-            if not 0 <= start <= end < math.inf:
-                raise ValueError(f"A turn needs 0 <= start <= end, not {start} and {end}.")
-            if duration := round(end, 3) - round(start, 3):
-                facts = f"{start:.3f} {duration:.3f} {spellings.get(speaker, '<NA>')} <NA>"
-                lines.append(f"SPEAKER {recording} 1 {facts} {speaker} <NA> <NA>\n")
-    return "".join(lines)
-
-
-def write_rttm(path: str | os.PathLike[str], recordings: Mapping[str, Iterable[Turn]]) -> None:
-    """Write an RTTM file, which is complete or, on failure, unchanged."""
-    text = format_rttm(recordings).encode()
-    with atomic_write(path) as file:
-        file.write(text)
-
-
-def _lines(text: str, name: str) -> list[Line]:
-    """Those that are not blank, a comment or a heading."""
-    lines = (
-        line._replace(text=_REMARK.sub(r"\1", line.text))
-        for line in filled_lines(text, name)
-        if not line.text.lstrip().startswith(";")
-        and (not line.is_commented or _is_region(split(line.text, _is_region)))
-    )
-    return list(below_heading(lines, lambda text: _might_be_row(split(text, _might_be_row))))
-
-
 def parse_rttm(text: str, file: str) -> TurnsByRecording:
     rows: dict[Line, _Row] = {}
     spelled: dict[tuple[str, str], str] = {}
-    for line in _lines(text, file):
-        cells = split(line.text, _speaker_row, _is_rttm)
+    for line in _content_lines(text, file):
+        cells = split_cells(line.text, _speaker_row, _is_rttm)
         if row := _speaker_row(cells):
             rows[line] = row
-            if _spells(cells[5], row.name):
+            if _is_spelling_of(cells[5], row.name):
                 spelled[row.recording, row.name] = unquote(cells[5])
         elif cells[0].upper() == "SPKR-INFO" and len(cells) > 7 and "%" in cells[5]:
             # Earlier releases wrote the whole name here.
@@ -164,21 +86,19 @@ def parse_rttm(text: str, file: str) -> TurnsByRecording:
             )
     recordings = defaultdict(list)
     times = parse_times({line.where: row.times for line, row in rows.items()})
-    for row, name, (start, duration) in zip(rows.values(), _names(rows), times, strict=True):
+    for row, name, (start, duration) in zip(
+        rows.values(), _speaker_names(rows), times, strict=True
+    ):
         speaker = spelled.get((row.recording, name), name)
         recordings[row.recording].append(Turn(start, round(start + duration, 9), speaker))
     return dict(recordings)
 
 
-def _spells(cell: str, word: str) -> bool:
-    """Whether it is the whole of this name. If someone has typed another name, it no longer is."""
-    shortened = rttm_id(unquote(cell)).replace('"', "%22")
-    return "%" in cell and word.rstrip("_") == shortened.rstrip("_")
-
-
 def parse_uem(text: str, file: str) -> Regions:
-    lines = _lines(text, file)
-    rows = {line: split(line.text, _is_region, lambda cells: len(cells) == 4) for line in lines}
+    lines = _content_lines(text, file)
+    rows = {
+        line: split_cells(line.text, _is_region, lambda cells: len(cells) == 4) for line in lines
+    }
     for line, cells in rows.items():
         if len(cells) != 4:
             raise ValueError(
@@ -194,8 +114,66 @@ def parse_uem(text: str, file: str) -> Regions:
     return dict(recordings)
 
 
+def parse_times(rows: Mapping[str, Sequence[str]]) -> Iterator[list[float]]:
+    """Yield the cells of each row of `{place: cells}` as seconds. Errors name the place.
+
+    A cell is a number, or a time such as 1:02:03.5. A comma is a decimal mark. In a file that has
+    decimal points too, a comma might mark thousands, so it raises ValueError.
+    """
+    has_points = any("." in cell for cells in rows.values() for cell in cells)
+    for where, cells in rows.items():
+        for cell in cells:
+            if not 0 <= _seconds(cell) < math.inf:
+                raise ValueError(
+                    f"{where}: expected seconds, 0 or more, such as 12.5, but found {cell!r}."
+                )
+            if has_points and "," in cell:
+                raise ValueError(
+                    f"{where}: {cell!r} has a comma, and other times have a point. Use one "
+                    "decimal mark throughout, and none for thousands."
+                )
+        yield list(map(_seconds, cells))
+
+
+def has_rttm_lines(text: str) -> bool:
+    return any(_is_rttm(split_cells(line.text, _is_rttm)) for line in _content_lines(text, ""))
+
+
+def is_uem(text: str) -> bool:
+    """Whether the text is neither RTTM nor Audacity's labels, whose rows can resemble a UEM's."""
+    if has_rttm_lines(text):
+        return False
+    lines = [line.text for line in _content_lines(text, "")]
+    return not lines or not all(re.match(r"[\d.,]+\t[\d.,]+(\t[^\t]*)?$|\\", x) for x in lines)
+
+
+def is_speaker_line(line: str) -> bool:
+    return _speaker_row(split_cells(line, _speaker_row)) is not None
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell))
+
+
+def _content_lines(text: str, name: str) -> list[Line]:
+    """The lines that are not blank, a comment or a heading, without any remark after `;;`."""
+    lines = (
+        line._replace(text=_REMARK.sub(r"\1", line.text))
+        for line in filled_lines(text, name)
+        if not line.text.lstrip().startswith(";")
+        and (not line.is_commented or _is_region(split_cells(line.text, _is_region)))
+    )
+    return list(below_heading(lines, lambda text: _might_be_row(split_cells(text, _might_be_row))))
+
+
+def _is_spelling_of(cell: str, word: str) -> bool:
+    """Whether the cell spells out this word. It does not if someone has retyped the word."""
+    shortened = rttm_id(unquote(cell)).replace('"', "%22")
+    return "%" in cell and word.rstrip("_") == shortened.rstrip("_")
+
+
 def _speaker_row(cells: Cells) -> _Row | None:
-    """The name is what is left of the eighth cell on, without the two columns that may follow."""
+    """Parse a SPEAKER line. The name runs from the eighth cell to the last two columns."""
     if len(cells) < 8 or cells[0].upper() != "SPEAKER" or not all([cells[1], *cells[3:5]]):
         return None
     name, after = cells[7:], list[str]()
@@ -208,8 +186,8 @@ def _speaker_row(cells: Cells) -> _Row | None:
     return _Row(cells[1], cells[3:5], " ".join(words), "".join(filter(is_number, after[:1])))
 
 
-def _names(rows: Mapping[Line, _Row]) -> list[str]:
-    """In `Speaker 1 <NA>`, the 1 stands where a confidence may. The other rows tell which it is."""
+def _speaker_names(rows: Mapping[Line, _Row]) -> list[str]:
+    """In `Speaker 1 <NA>`, the 1 could be a confidence. The other rows tell which it is."""
     numbers = defaultdict(set)
     for row in rows.values():
         if row.number:
@@ -226,33 +204,12 @@ def _names(rows: Mapping[Line, _Row]) -> list[str]:
     return [f"{row.name} {row.number}".rstrip() for row in rows.values()]
 
 
-def parse_times(rows: Mapping[str, Sequence[str]]) -> Iterator[list[float]]:
-    """A comma is a decimal mark. In a file that has points too, it may mark thousands instead."""
-    has_points = any("." in cell for cells in rows.values() for cell in cells)
-    for where, cells in rows.items():
-        for cell in cells:
-            if not 0 <= _seconds(cell) < math.inf:
-                raise ValueError(
-                    f"{where}: expected seconds, 0 or more, such as 12.5, but found {cell!r}."
-                )
-            if has_points and "," in cell:
-                raise ValueError(
-                    f"{where}: {cell!r} has a comma, and other times have a point. Use one "
-                    "decimal mark throughout, and none for thousands."
-                )
-        yield list(map(_seconds, cells))
-
-
 def _seconds(cell: str) -> float:
-    """NaN, unless it is a number or a time such as 1:02:03.5 or 2:03."""
+    """The seconds in a number, or in a time such as 1:02:03.5 or 2:03. Anything else is NaN."""
     if not is_number(cell) and not _CLOCK.fullmatch(cell):
         return math.nan
     parts = reversed(cell.replace(",", ".").split(":"))
     return sum(float(part) * 60.0**k for k, part in enumerate(parts))
-
-
-def is_turn(line: str) -> bool:
-    return _speaker_row(split(line, _speaker_row)) is not None
 
 
 def _is_rttm(cells: Cells) -> bool:
@@ -260,7 +217,7 @@ def _is_rttm(cells: Cells) -> bool:
 
 
 def _is_region(cells: Cells) -> bool:
-    """Its id may begin with #, but not with # and a space."""
+    """Whether the cells are a UEM row. Its id may begin with #, but not with # and a space."""
     return len(cells) == 4 and all(map(is_number, cells[2:])) and not re.match(r"#+( |$)", cells[0])
 
 
@@ -268,9 +225,78 @@ def _might_be_row(cells: Cells) -> bool:
     return sum(map(is_number, cells)) >= 2 or cells[0] in ("SPEAKER", *_OTHER_TYPES)
 
 
-def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
-
-
 def _is_blank(cell: str) -> bool:
     return cell.upper() in ("<NA>", "NA", "")
+
+
+# Writing
+
+
+def write_rttm(path: str | os.PathLike[str], recordings: Mapping[str, Iterable[Turn]]) -> None:
+    """Write an RTTM file, which is complete or, on failure, unchanged."""
+    text = format_rttm(recordings).encode()
+    with atomic_write(path) as file:
+        file.write(text)
+
+
+def format_rttm(recordings: Mapping[str, Iterable[Turn]]) -> str:
+    """The RTTM text for the turns of each recording, to the millisecond.
+
+    Turns of no length are left out, since scorers refuse them.
+    """
+    return _speaker_lines(recordings, {})
+
+
+def format_rttm_with_any_names(recordings: TurnsByRecording) -> str:
+    cells = speaker_cells(turn.speaker for turns in recordings.values() for turn in turns)
+    ids = rttm_ids(recordings)
+    renamed = {
+        ids[id]: [turn._replace(speaker=cells[turn.speaker][0]) for turn in turns]
+        for id, turns in recordings.items()
+    }
+    return _speaker_lines(renamed, dict(cells.values()))
+
+
+def speaker_cells(names: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """For each name, the word that goes in the eighth column and the spelling in the sixth.
+
+    A name that is not a plain word is spelled out in the sixth column, with percent escapes. That
+    column is for what was said, so other programs ignore it. Some refuse other kinds of line.
+    """
+    words = {name: word.replace('"', "%22") for name, word in rttm_ids(names).items()}
+    return {
+        name: (word, "<NA>" if word == name else quote(name, safe=""))
+        for name, word in words.items()
+    }
+
+
+def rttm_id(name: str) -> str:
+    """A name as one word that RTTM can hold, with `_` for spaces, semicolons and controls."""
+    return "".join(c if c.isprintable() and c not in " ;" else "_" for c in name) or "_"
+
+
+def rttm_ids(names: Iterable[str]) -> dict[str, str]:
+    """A different `rttm_id` for each of the names. A name that is already one word keeps it."""
+    ids, taken = dict[str, str](), set[str]()
+    for name in sorted(set(names), key=lambda name: (name != rttm_id(name), name)):
+        word = rttm_id(name)
+        while word in taken:
+            word += "_"
+        ids[name] = word
+        taken.add(word)
+    return ids
+
+
+def _speaker_lines(recordings: Mapping[str, Iterable[Turn]], spellings: Mapping[str, str]) -> str:
+    lines = []
+    for recording, turns in recordings.items():
+        for start, end, speaker in turns:
+            for name in (str(recording), str(speaker)):
+                if name.split() != [name]:
+                    raise ValueError(f"A name in RTTM must be one word, not {name!r}. Use _.")
+            if not 0 <= start <= end < math.inf:
+                raise ValueError(f"A turn needs 0 <= start <= end, not {start} and {end}.")
+            if duration := round(end, 3) - round(start, 3):
+                facts = f"{start:.3f} {duration:.3f} {spellings.get(speaker, '<NA>')} <NA>"
+                lines.append(f"SPEAKER {recording} 1 {facts} {speaker} <NA> <NA>\n")
+    return "".join(lines)

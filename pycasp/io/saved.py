@@ -20,6 +20,7 @@ def write(
     facts: Mapping[str, object],
     arrays: Mapping[str, Any],
 ) -> None:
+    """Save a model of this kind, such as "GMM". The `facts` go into the JSON header."""
     header = json.dumps({"kind": kind, "version": version, **facts})
     with atomic_write(path) as file:
         np.savez(file, pycasp=np.array(header), **arrays)
@@ -50,5 +51,6 @@ def read(
 
 
 def damaged(path: str | os.PathLike[str], kind: str, cause: Exception) -> ValueError:
+    """The error to raise for a saved model that cannot be read."""
     reason = f"no entry {cause}" if isinstance(cause, KeyError) else str(cause).rstrip(".")
     return ValueError(f"{os.fspath(path)} is damaged, or was not written by {kind}.save: {reason}.")

@@ -1,4 +1,4 @@
-"""Decoded sound on its file's own clock, by timestamps that may jump, drift or be plain wrong."""
+"""Keeping decoded sound at its file's times, although timestamps may jump, drift or be wrong."""
 
 import contextlib
 import itertools
@@ -9,29 +9,43 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pycasp import limits
-from pycasp.io.channels import Block, Samples, window_length
 
-# About one picture. Containers round their timestamps by less, and nobody sees it in lips.
+Samples = NDArray[np.float32]
+Block = tuple[Samples, int]
+"""Samples and their rate, which can change within a file."""
+
+_WINDOW_SECONDS = 2
+_MAX_WINDOW_VALUES = 1 << 22
+
+# About one video frame. Containers round their timestamps by less, and lips still look in step.
 _TOLERANCE_SECONDS = 0.04
 # An offset counts only if it lasts this long. One wrong timestamp moves a few frames.
 _LOOKAHEAD_SECONDS = 2.0
 # Up to this, an offset is drift. Past it, it is a gap or a clock that was reset.
 _MAX_DRIFT_SECONDS = 0.2
-_MAX_SHARE_CUT = 0.005  # Clocks differ by less. Timestamps that ask for more are not believed.
+_MAX_SHARE_CUT = 0.005  # Real clocks drift less, so timestamps that cut more are not believed.
+
+
+def window_length(rate: int, n_channels: int) -> int:
+    """The number of samples in a full block. Channels are mixed one such window at a time."""
+    return max(min(_WINDOW_SECONDS * rate, _MAX_WINDOW_VALUES // n_channels), 1)
 
 
 class Frame(NamedTuple):
+    """A decoded frame, with what its container says about any jump in time before it."""
+
     samples: Samples
     """(samples, channels)."""
     rate: int
     time: float | None
-    """From the start of the file."""
+    """Its timestamp, in seconds from the start of the file."""
     max_gap: float
-    """The longest that the sound can have paused before it. A longer jump is a new clock."""
+    """The longest that the sound can have paused before it. A longer jump is a clock's reset."""
     loss: float
-    """The longest gap before it that is explained by bytes which could not be used."""
+    """The longest gap before it that unreadable bytes could explain."""
 
     @property
     def seconds(self) -> float:
@@ -39,7 +53,11 @@ class Frame(NamedTuple):
 
 
 class MediaClock:
-    """How a file's times differ from a count of its decoded samples, by which Whisper goes."""
+    """Converts between a file's own times and the seconds of sound that were decoded from it.
+
+    The two differ if the sound starts late, has gaps or drifts. PyCASP gives the file's times, and
+    Whisper counts decoded sound. A clock is false if the two are the same throughout.
+    """
 
     def __init__(self) -> None:
         self._starts, self._shifts = [0.0], [0.0]
@@ -47,19 +65,19 @@ class MediaClock:
     def __bool__(self) -> bool:
         return len(self._starts) > 1
 
-    def shift(self, time: float, seconds: float) -> None:
-        """Note that so much was put in at this time or, if it is negative, taken out."""
+    def _shift(self, time: float, seconds: float) -> None:
+        """Record that `seconds` of sound were inserted at `time`, or removed if negative."""
         self._starts.append(time)
         self._shifts.append(self._shifts[-1] + seconds)
 
-    def decoded(self, time: float) -> float:
-        """The seconds of decoded sound before a time."""
+    def to_decoded(self, time: float) -> float:
+        """The seconds of decoded sound that come before this time in the file."""
         if (n := bisect_right(self._starts, time) - 1) < 1:
             return time
         return max(time - self._shifts[n], self._starts[n] - self._shifts[n - 1])
 
-    def in_file(self, decoded: float) -> float:
-        """The time at which so many seconds of decoded sound have passed."""
+    def to_file_time(self, decoded: float) -> float:
+        """The time in the file at which this many seconds of sound have been decoded."""
         n = bisect_right(
             range(1, len(self._starts)),
             decoded,
@@ -73,7 +91,11 @@ _watching: ContextVar[MediaClock | None] = ContextVar("clock", default=None)
 
 @contextlib.contextmanager
 def watch_media_clock() -> Iterator[MediaClock]:
-    """The clock of the one recording that is read in this block, by whichever component."""
+    """A block that gives the `MediaClock` of the one recording that is decoded inside it.
+
+    Any of PyCASP's functions may do the decoding. The clock is complete when the whole recording
+    has been read.
+    """
     token = _watching.set(clock := MediaClock())
     try:
         yield clock
@@ -82,23 +104,26 @@ def watch_media_clock() -> Iterator[MediaClock]:
 
 
 def synchronised(frames: Iterable[Frame], name: str, faults: dict[str, None]) -> Iterator[Block]:
-    """Silence fills a late start and gaps. Drift is taken up where the sound is quietest."""
+    """The frames as blocks at their true times.
+
+    Silence fills a late start and any gaps. Drift is corrected where the sound is quietest.
+    """
     clock = MediaClock() if (watched := _watching.get()) is None else watched
     source, ahead = iter(frames), deque[Frame]()
     zero = seconds = filled = cut = 0.0
-    while ahead or _pull(source, ahead):
+    while ahead or _read_ahead(source, ahead):
         frame = ahead[0]
         offset = 0.0 if frame.time is None else frame.time - zero - seconds
         if abs(offset) > _TOLERANCE_SECONDS:
-            offset = _lasting(offset, source, ahead, zero + seconds)
+            offset = _lasting_offset(offset, source, ahead, zero + seconds)
         is_slight = abs(offset) < _MAX_DRIFT_SECONDS and seconds > 0
 
         if abs(offset) <= _TOLERANCE_SECONDS:
             ahead.popleft()
         elif is_slight and offset > frame.loss:
-            frame = _stretched(_joined(ahead), offset, seconds, clock)
+            frame = _stretched(_take_contiguous(ahead), offset, seconds, clock)
         elif is_slight and 0 < -offset < _MAX_DRIFT_SECONDS + _MAX_SHARE_CUT * seconds - cut:
-            frame, cut = _stretched(_joined(ahead), offset, seconds, clock), cut - offset
+            frame, cut = _stretched(_take_contiguous(ahead), offset, seconds, clock), cut - offset
         elif 0 < offset <= frame.max_gap:
             if (filled := filled + offset) > limits.MAX_HOURS_OF_GAPS * 3600:
                 raise OSError(
@@ -108,7 +133,7 @@ def synchronised(frames: Iterable[Frame], name: str, faults: dict[str, None]) ->
             if offset <= frame.loss and seconds:
                 faults["some of it is missing"] = None
             yield from _silence(offset, frame)
-            clock.shift(seconds, offset)
+            clock._shift(seconds, offset)
             seconds += offset
             ahead.popleft()
         else:
@@ -118,18 +143,20 @@ def synchronised(frames: Iterable[Frame], name: str, faults: dict[str, None]) ->
         seconds += frame.seconds
 
 
-def _pull(source: Iterator[Frame], ahead: deque[Frame]) -> bool:
-    """Whether there was another frame."""
+def _read_ahead(source: Iterator[Frame], ahead: deque[Frame]) -> bool:
+    """Add the next frame to `ahead`, and return whether there was one."""
     if (frame := next(source, None)) is not None:
         ahead.append(frame)
     return frame is not None
 
 
-def _lasting(offset: float, source: Iterator[Frame], ahead: deque[Frame], due: float) -> float:
-    """As much of the first frame's offset as all those after it have too."""
+def _lasting_offset(
+    offset: float, source: Iterator[Frame], ahead: deque[Frame], due: float
+) -> float:
+    """The part of the first frame's offset that the frames after it have too."""
     seconds = 0.0
     for n in itertools.count():
-        if seconds >= _LOOKAHEAD_SECONDS or not (n < len(ahead) or _pull(source, ahead)):
+        if seconds >= _LOOKAHEAD_SECONDS or not (n < len(ahead) or _read_ahead(source, ahead)):
             break
         if (time := ahead[n].time) is not None:
             later = time - due - seconds
@@ -137,11 +164,12 @@ def _lasting(offset: float, source: Iterator[Frame], ahead: deque[Frame], due: f
                 return 0.0
             offset = min(offset, later, key=abs)
         seconds += ahead[n].seconds
-    return offset if n > 1 or seconds >= _LOOKAHEAD_SECONDS else 0.0  # Not of one last frame.
+    # The offset of a file's last frame alone does not count.
+    return offset if n > 1 or seconds >= _LOOKAHEAD_SECONDS else 0.0
 
 
-def _joined(ahead: deque[Frame]) -> Frame:
-    """Takes the first frame, and those that follow it with no gap and no change of format."""
+def _take_contiguous(ahead: deque[Frame]) -> Frame:
+    """Remove and join the first frame and those that follow with no gap or change of format."""
     run = [ahead.popleft()]
     while ahead and _follows(run[-1], ahead[0]):
         run.append(ahead.popleft())
@@ -157,14 +185,14 @@ def _follows(first: Frame, second: Frame) -> bool:
 
 
 def _stretched(frame: Frame, seconds: float, start: float, clock: MediaClock) -> Frame:
-    """With its quietest stretch of this length played twice or, if that is negative, left out."""
+    """The frame with its quietest `seconds` played twice or, if that is negative, left out."""
     samples = frame.samples
     if not (length := min(round(abs(seconds) * frame.rate), len(samples) // 2)):
         return frame
     energies = np.nan_to_num(np.square(samples, dtype=float).sum(axis=1), posinf=0).cumsum()
     first = int((energies[length:] - energies[:-length]).argmin())
     head, tail = (first + length, first) if seconds > 0 else (first, first + length)
-    clock.shift(start + head / frame.rate, (head - tail) / frame.rate)
+    clock._shift(start + head / frame.rate, (head - tail) / frame.rate)
     return frame._replace(samples=np.concatenate([samples[:head], samples[tail:]]))
 
 

@@ -1,4 +1,8 @@
-"""Turns in every format that PyCASP reads and writes. The content tells which a file is in."""
+"""Turns in every format that PyCASP reads and writes. A file's content tells its format.
+
+RTTM, JSON, CSV and Audacity's labels have a row for each turn. Praat's TextGrid and ELAN's EAF have
+a tier of intervals for each speaker.
+"""
 
 import itertools
 import json
@@ -8,9 +12,9 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
@@ -20,7 +24,6 @@ from pycasp.io.files import File, atomic_write, display_name
 from pycasp.io.rttm import Regions, Turn, TurnsByRecording, is_number, parse_times, rttm_id
 from pycasp.io.text import (
     Cells,
-    as_typed,
     below_heading,
     filled_lines,
     format_csv,
@@ -29,196 +32,9 @@ from pycasp.io.text import (
     parse_table,
     quoted_excerpt,
     read_text,
-    split,
+    split_cells,
+    unescape_formula,
 )
-
-# JOINED from tiers.py:
-# Turns in Praat's TextGrid and ELAN's EAF, which have a tier of intervals for each speaker.
-
-Tier = tuple[str, list[Turn]]
-"""Its name and its intervals, whose `speaker` is their text."""
-
-_Value = TypeVar("_Value", str, float)
-
-# Such a tier has everyone's turns, and their texts are the names.
-_SHARED = re.compile(r"speakers?|turns?|diari[sz]ation|labels?|default", re.IGNORECASE)
-# What Praat's detectors of silence and of speech call their tiers, and their intervals.
-_DETECTED = {"silences", "vad", "speech activity"}
-_SILENT, _SOUNDING = {"silent", "silence", "nonspeech", "non-speech"}, {"sounding", "speech"}
-
-# By Praat's manual, a file's data are its quoted texts and the numbers that stand free. All else is
-# a comment, so the long form and the short one are the same.
-_DATUM = re.compile(r'"((?:[^"]|"")*)"|!.*|(?<![^\s=])([-+]?\d*\.?\d+\.?(?:[eE][-+]?\d+)?)(?!\S)')
-
-
-def textgrid_data(text: str) -> Iterator[Any]:
-    """Its numbers and its texts, in order."""
-    for found in _DATUM.finditer(text):
-        if found.lastindex:
-            yield float(found[2]) if found[2] else found[1].replace('""', '"')
-
-
-def parse_textgrid(text: str, name: str) -> list[Turn]:
-    data = textgrid_data(text)
-
-    def take(kind: type[_Value]) -> _Value:
-        if (value := next(data, None)) is None:
-            raise ValueError(f"{name} is cut short. Save it again from Praat.")
-        if not isinstance(value, kind) or value in (math.inf, -math.inf):
-            raise damaged
-        return value
-
-    damaged = ValueError(f"{name} is a damaged TextGrid. Save it again from Praat.")
-    if (take(str), take(str))[1] != "TextGrid":
-        raise damaged
-    take(float), take(float)
-    tiers: list[Tier] = []
-    for _ in range(0 if text.rstrip().endswith("<absent>") else int(take(float))):
-        kind, tier, _, _, count = take(str), take(str), take(float), take(float), int(take(float))
-        if kind == "IntervalTier":
-            own = [Turn(take(float), take(float), take(str).strip()) for _ in range(count)]
-            tiers.append((tier, [turn for turn in own if turn.speaker]))
-        else:
-            for _ in range(count):
-                take(float), take(str)
-    if next(data, None) is not None:  # It has more than its counts say.
-        raise damaged
-    return _turns(tiers)
-
-
-def format_textgrid(turns: Sequence[Turn]) -> str:
-    from praatio.utilities import textgrid_io
-
-    span = {"xmin": 0, "xmax": max((turn.end for turn in turns), default=0) or 1}
-    tiers = [
-        {"class": "IntervalTier", "name": name, "entries": own, **span}
-        for name, own in _tiers(turns) or [("speakers", [])]
-    ]
-    return str(textgrid_io.getTextgridAsStr({"tiers": tiers, **span}, "long_textgrid", True))
-
-
-def parse_eaf(text: str, name: str) -> list[Turn]:
-    """A tier's participant, if it has one, is its speaker. Dependent tiers only add to others."""
-    try:
-        document = ElementTree.fromstring(re.sub(r"^\s*<\?xml.*?\?>", "", text))
-        origin, slots, tiers = eaf_origin(document, name), _slots(document), list[Tier]()
-        for tier in document.iterfind("TIER"):
-            intervals = [
-                Turn(
-                    (slots[each.attrib["TIME_SLOT_REF1"]] + origin) / 1000,
-                    (slots[each.attrib["TIME_SLOT_REF2"]] + origin) / 1000,
-                    each.findtext("ANNOTATION_VALUE", "").strip(),
-                )
-                for each in tier.iterfind("ANNOTATION/ALIGNABLE_ANNOTATION")
-            ]
-            if not tier.get("PARENT_REF"):
-                tiers.append((tier.get("PARTICIPANT") or tier.attrib["TIER_ID"], intervals))
-    except (ElementTree.ParseError, KeyError, ValueError):
-        raise ValueError(f"{name} is a damaged ELAN file. Save it again from ELAN.") from None
-    return _turns(tiers)
-
-
-def eaf_origin(document: ElementTree.Element, name: str) -> int:
-    """The millisecond of the recording at which ELAN's own clock starts."""
-    origins = {
-        PureWindowsPath(unquote(each.get("MEDIA_URL", ""))): int(each.get("TIME_ORIGIN") or 0)
-        for each in document.iterfind("HEADER/MEDIA_DESCRIPTOR")
-    }
-    if len(set(origins.values())) < 2:
-        return next(iter(origins.values()), 0)
-    media = min(origins, key=lambda each: each.stem != Path(name).stem)
-    warn(f"The files that {name} links start at different times. Its turns follow {media.name}.")
-    return origins[media]
-
-
-def _slots(document: ElementTree.Element) -> dict[str, float]:
-    """In milliseconds. As in ELAN, those with no time lie evenly between their neighbours."""
-    slots = document.findall("TIME_ORDER/TIME_SLOT")
-    times, last = [0.0] * len(slots), -1
-    for k, slot in enumerate(slots):
-        if (value := slot.get("TIME_VALUE")) is None:
-            times[k] = times[max(last, 0)]
-            continue
-        times[k] = float(value)
-        for j in range(last + 1, k):
-            times[j] += (times[k] - times[j]) * (j - last) / (k - last)
-        last = k
-    return {slot.attrib["TIME_SLOT_ID"]: time for slot, time in zip(slots, times, strict=True)}
-
-
-def format_eaf(turns: Sequence[Turn], media: Path | str | None, folder: Path | None) -> str:
-    """`folder` is where the file will lie. Without it, that is taken to be beside the media."""
-    from pympi import Elan
-
-    document = Elan.Eaf(author="")
-    if isinstance(media, Path) and str(media := media.absolute()).isprintable():
-        try:
-            relative = Path(os.path.relpath(media, folder or media.parent)).as_posix()
-        except ValueError:  # They are on different drives of Windows.
-            relative = media.name
-        kind = "audio/x-wav" if media.suffix.lower() == ".wav" else mimetypes.guess_type(media)[0]
-        document.add_linked_file(
-            f"file:///{media.as_posix().removeprefix('/')}",  # ELAN does not decode %20.
-            relative if relative.startswith("../") else f"./{relative}",
-            kind or "audio/*",
-        )
-    if tiers := _tiers(turns):
-        document.remove_tier("default")
-    for name, own in tiers:
-        document.add_tier(name)
-        for start, end, speaker in own:
-            document.add_annotation(name, round(start * 1000), round(end * 1000), speaker)
-    return f'<?xml version="1.0" encoding="UTF-8"?>\n{Elan.to_string(document).strip()}\n'
-
-
-def _tiers(turns: Iterable[Turn]) -> list[Tier]:
-    """A tier's intervals cannot be empty or overlap, so a speaker may need a second tier."""
-    turns = [turn for turn in sorted(turns) if turn.start < turn.end]
-    tiers: dict[str, list[Turn]] = {turn.speaker: [] for turn in turns}
-    for turn in turns:
-        name = turn.speaker
-        while (own := tiers.setdefault(name, [])) and own[-1].end > turn.start:
-            name += "+"
-        own.append(turn)
-    return list(tiers.items())
-
-
-def _turns(tiers: Sequence[Tier]) -> list[Turn]:
-    """A text is what was said, unless it is the name of a tier or lies in a shared tier."""
-    people = [(name, own) for name, own in tiers if not _is_detected(name, own)]
-    tiers = people if any(own for _, own in people) else tiers
-    tiers = [(name, _sounding(name, own)) for name, own in tiers]
-    names = {name.strip() for name, _ in tiers}
-    return sorted(
-        Turn(
-            max(start, 0),
-            end,
-            text if text in names or (text and _SHARED.fullmatch(name)) else name,
-        )
-        for name, intervals in tiers
-        for start, end, text in intervals
-        if end > 0 or start >= 0  # The others are before the recording.
-    )
-
-
-def _says_only_whether(name: str, intervals: list[Turn]) -> bool:
-    """Whether the tier marks speech and silence. One that we wrote has its name for each text."""
-    texts = {turn.speaker for turn in intervals}
-    return texts != {name.rstrip("+")} and set(map(str.casefold, texts)) <= _SILENT | _SOUNDING
-
-
-def _is_detected(name: str, intervals: list[Turn]) -> bool:
-    return name.casefold() in _DETECTED and _says_only_whether(name, intervals)
-
-
-def _sounding(name: str, intervals: list[Turn]) -> list[Turn]:
-    if not _says_only_whether(name, intervals):
-        return intervals
-    return [turn for turn in intervals if turn.speaker.casefold() in _SOUNDING]
-
-
-# JOINED from turns.py:
-# Turns in every format that PyCASP reads and writes. The content tells which a file is in.
 
 TURN_SUFFIXES = {
     "rttm": ".rttm",
@@ -228,11 +44,13 @@ TURN_SUFFIXES = {
     "textgrid": ".TextGrid",
     "eaf": ".eaf",
 }
+"""The name of each format, and the suffix of its files."""
 SINGLE_RECORDING_FORMATS = ("audacity", "textgrid", "eaf")
+"""The formats whose files hold the turns of only one recording."""
 FILE_COLUMNS = "path", "file", "filename", "file name", "file_name", "recording"
 
-_START = 8000  # The characters that show a file's format.
-# What ends a line or a cell, and what XML or UTF-8 cannot hold.
+_HEAD_CHARACTERS = 8000  # The characters that show a file's format.
+# Characters that end a line or a cell, or that XML or UTF-8 cannot hold.
 _NOT_IN_A_NAME = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]")
 
 
@@ -259,14 +77,14 @@ def write_turns(
     *,
     format: str | None = None,
 ) -> None:
-    """In the format that the path's ending names. On failure, any old file is unchanged."""
+    """Write turns, by default in the format of the path's suffix. A failure changes no file."""
     text = format_turns(recordings, format or turn_format_for_path(path)).encode()
     with atomic_write(path) as file:
         file.write(text)
 
 
 def read_regions(path: File) -> Regions:
-    """Those of a UEM file, or the turns of any other without their speakers."""
+    """The (start, end) regions of each recording in a UEM file, or in any file of turns."""
     text, name = read_text(path), display_name(path)
     is_rows = format_of(text) in ("rttm", "audacity")
     if is_rows and rttm.is_uem(text):
@@ -279,8 +97,9 @@ def read_regions(path: File) -> Regions:
 
 
 def parse_turns(text: str, name: str) -> TurnsByRecording:
+    """What `read_turns` gives for a file with this text. `name` is the file's name."""
     try:
-        return _unified(_READERS[format := format_of(text)](text, name), name)
+        return _merge_lookalikes(_READERS[format := format_of(text)](text, name), name)
     except ValueError as error:
         if format != "rttm" or "SPEAKER" in text.upper():
             raise
@@ -296,17 +115,18 @@ def format_turns(
     media: Mapping[str, Path | str] = {},
     folder: Path | None = None,
 ) -> str:
-    """Times are to the millisecond. JSON and ELAN name the files that `media` gives for the ids.
+    """The text that `write_turns` would write in this format. Times are to the millisecond.
 
-    ELAN also links its recording from the `folder` in which the text will be saved.
+    `media` gives the audio or video file of each id, which JSON and ELAN record. ELAN also records
+    its path from the `folder` in which the text will be saved.
     """
     if format not in TURN_SUFFIXES:
         raise ValueError(f"format must be one of {', '.join(TURN_SUFFIXES)}, not {format!r}.")
     checked = {str(id): [checked_turn(*t) for t in turns] for id, turns in recordings.items()}
     if format == "rttm":
-        return rttm.format_with_names(checked)
+        return rttm.format_rttm_with_any_names(checked)
     rows = [_Row(id, "", "", turn) for id, turns in checked.items() for turn in turns]
-    # Ids that could be taken for the rows' numbers are given again, as names of files.
+    # Ids that could be mistaken for row numbers are repeated in a column called file.
     again = ["file"] * _are_distinct_numbers(rows)
     if format == "json":
         found = [row for id in checked for row in turns_as_dicts(id, checked[id], media.get(id))]
@@ -323,12 +143,14 @@ def format_turns(
     if format == "audacity":
         return "".join(f"{start:.3f}\t{end:.3f}\t{speaker}\n" for start, end, speaker in turns)
     return (
-        format_textgrid(turns) if format == "textgrid" else format_eaf(turns, media.get(id), folder)
+        _format_textgrid(turns)
+        if format == "textgrid"
+        else _format_eaf(turns, media.get(id), folder)
     )
 
 
 def format_of(text: str) -> str:
-    start = text.lstrip()[:_START]
+    start = text.lstrip()[:_HEAD_CHARACTERS]
     if re.match(r'\[\s*([{\]]|$)|\{\s*"', start):
         return "json"
     if start.startswith("<") and "<ANNOTATION_DOCUMENT" in start:
@@ -336,7 +158,7 @@ def format_of(text: str) -> str:
     if re.match(r'File type\s*=\s*"ooTextFile', start):
         return "textgrid"
     rows = [line.text for line in filled_lines(start, "") if not line.is_commented]
-    if any(map(rttm.is_turn, rows)):
+    if any(map(rttm.is_speaker_line, rows)):
         return "rttm"
     if has_columns(start, ["start", "speaker"]):
         return "csv"
@@ -344,25 +166,27 @@ def format_of(text: str) -> str:
 
 
 def looks_like_turns(text: str) -> bool:
-    """Whether it begins as a file of turns does, and not as a transcript, a table or a note."""
+    """Whether a text begins as a file of turns does, and not as a transcript or a note."""
     if (format := format_of(text)) == "json":
         keys = _first_keys(text)
         return set(Turn._fields) <= keys and "text" not in keys
-    return format != "rttm" or any(map(rttm.is_turn, text[:_START].splitlines()))
+    return format != "rttm" or any(map(rttm.is_speaker_line, text[:_HEAD_CHARACTERS].splitlines()))
 
 
 def looks_like_turns_with_words(text: str) -> bool:
-    """Whether it can be read as turns, but has what was said too, as a transcript does."""
+    """Whether a text can be read as turns but also has what was said, as a transcript does."""
     if (format := format_of(text)) == "json":
         return {*Turn._fields, "text"} <= _first_keys(text)
     if format == "csv":
-        return any(has_columns(text[:_START], ["speaker", each]) for each in ("text", "word"))
+        return any(
+            has_columns(text[:_HEAD_CHARACTERS], ["speaker", each]) for each in ("text", "word")
+        )
     first = itertools.islice(filled_lines(text, ""), 1)
     return format == "audacity" and any(line.text.strip().count("\t") > 2 for line in first)
 
 
 def _first_keys(text: str) -> set[str]:
-    """Those of the first object in JSON, if that is an array of objects or has one on each line."""
+    """The keys of the first object in a JSON array or in JSON Lines, in lower case."""
     try:
         first, _ = json.JSONDecoder().raw_decode(text.lstrip().removeprefix("[").lstrip())
     except (ValueError, RecursionError):
@@ -371,6 +195,7 @@ def _first_keys(text: str) -> set[str]:
 
 
 def turn_format_for_path(path: str | os.PathLike[str]) -> str:
+    """The format of turns that a path's suffix names. Raises ValueError if it names none."""
     for format, ending in TURN_SUFFIXES.items():
         if Path(path).suffix.lower() == ending.lower():
             return format
@@ -381,7 +206,10 @@ def turn_format_for_path(path: str | os.PathLike[str]) -> str:
 
 
 def checked_turn(start: float, end: float, speaker: object) -> Turn:
-    """As every format can hold it."""
+    """A `Turn` that every format can hold, with times rounded to the millisecond.
+
+    Raises ValueError unless 0 <= start <= end, and the speaker's name is one line of text.
+    """
     if not 0 <= start <= end < math.inf:
         raise ValueError(f"A turn needs 0 <= start <= end, not {start} and {end}.")
     if not (name := str(speaker).strip()) or _NOT_IN_A_NAME.search(name):
@@ -390,24 +218,26 @@ def checked_turn(start: float, end: float, speaker: object) -> Turn:
 
 
 def turns_as_dicts(
-    id: str, turns: Iterable[Turn], media: Path | str | None
+    id: str, turns: Iterable[Turn], media: Path | str | None = None
 ) -> list[dict[str, Any]]:
+    """The rows that the JSON format has for one recording. `media` is its audio or video file."""
     place = {"id": id} if media is None else {"path": str(media), "id": id}
     return [place | Turn(round(a, 3), round(b, 3), name)._asdict() for a, b, name in turns]
 
 
 def read_recording_paths(file: File) -> dict[str, Path | str]:
-    return media_in(read_text(file), display_name(file))
+    """The audio or video file of each id in a file of turns. Only the JSON format has them."""
+    return recording_paths_in(read_text(file), display_name(file))
 
 
-def media_in(text: str, name: str) -> dict[str, Path | str]:
+def recording_paths_in(text: str, name: str) -> dict[str, Path | str]:
     """The files that our JSON names, by their ids."""
     rows = json_values(text, name) if format_of(text) == "json" else []
     return {str(row["id"]): str(row["path"]) for row in rows if {"id", "path"} <= set(row)}
 
 
-def _unified(recordings: TurnsByRecording, name: str) -> TurnsByRecording:
-    """Names or ids that look the same are one, in the spelling that comes first."""
+def _merge_lookalikes(recordings: TurnsByRecording, name: str) -> TurnsByRecording:
+    """Make names or ids that look the same into one, in the spelling that comes first."""
     spellings: dict[str, str] = {}
 
     def usual(text: str) -> str:
@@ -421,8 +251,23 @@ def _unified(recordings: TurnsByRecording, name: str) -> TurnsByRecording:
     return result
 
 
+def _checked_at(where: str, start: Any, end: Any, speaker: object) -> Turn:
+    """Check a turn that was read at this place in a file. Its times keep all their digits."""
+    try:
+        return checked_turn(start, end, speaker)._replace(start=float(start), end=float(end))
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
+def _id_of(name: str) -> str:
+    return rttm_id(Path(name).stem)
+
+
+# Formats with a row for each turn
+
+
 def json_values(text: str, name: str) -> list[Any]:
-    """Those of an array, or one on each line."""
+    """The items of a JSON array, or the values in JSON Lines."""
     decoder, rows, text = json.JSONDecoder(), [], text.rstrip()
     position = len(text) - len(text.lstrip())
     try:
@@ -448,7 +293,7 @@ def _from_json(text: str, name: str) -> TurnsByRecording:
             )
         where, id = f"{name}, turn {number}", "" if row.get("id") is None else str(row["id"])
         file = next(filter(None, map(row.get, FILE_COLUMNS)), "")
-        rows.append(_Row(id, str(file), where, _turn(where, start, end, speaker)))
+        rows.append(_Row(id, str(file), where, _checked_at(where, start, end, speaker)))
     return _by_recording(rows, name)
 
 
@@ -460,14 +305,14 @@ def _from_csv(text: str, name: str) -> TurnsByRecording:
     table, rows = parse_table(text, name, columns, ["id", *FILE_COLUMNS]), []
     times = parse_times({where: cells[:2] for where, cells in table.items()})
     for (where, cells), (start, other) in zip(table.items(), times, strict=True):
-        speaker, id, *files = map(as_typed, cells[2:])
-        turn = _turn(where, start, other if has_end else round(start + other, 9), speaker)
+        speaker, id, *files = map(unescape_formula, cells[2:])
+        turn = _checked_at(where, start, other if has_end else round(start + other, 9), speaker)
         rows.append(_Row(id, next(filter(None, files), ""), where, turn))
     return _by_recording(rows, name)
 
 
 def _by_recording(rows: list[_Row], name: str) -> TurnsByRecording:
-    """A row's recording is its id, or else its file. An id may only be the row's own number."""
+    """Group the rows by their id, or else by their file. An id may be just a row number."""
     files = {row.file: PureWindowsPath(row.file) for row in rows if row.file}
     stems = Counter(path.stem for path in set(files.values()))
     ids = {
@@ -498,7 +343,11 @@ def _are_distinct_numbers(rows: list[_Row]) -> bool:
 
 
 def _are_one_recording(rows: list[_Row]) -> bool:
-    """Turns follow one another, but recordings of one turn each all have speech at some moment."""
+    """Whether rows with distinct numeric ids are one recording, and not one recording each.
+
+    The turns of one recording follow one another. Recordings of a single turn each tend to have
+    some moment at which all of them have speech.
+    """
     turns = [row.turn for row in sorted(rows, key=lambda row: float(row.id))]
     if max(turn.start for turn in turns) < min(turn.end for turn in turns):
         return False
@@ -513,9 +362,9 @@ def _are_one_recording(rows: list[_Row]) -> bool:
 
 
 def _from_audacity(text: str, name: str, unnamed: str | None = None) -> TurnsByRecording:
-    """A line that begins with a backslash has the frequencies of the label above it.
+    """Read Audacity's labels. A label without a text is refused, unless `unnamed` is given.
 
-    A label without a text is refused, unless `unnamed` gives it one.
+    A line that begins with a backslash has the frequencies of the label above it.
     """
 
     def might_be_row(row: str) -> bool:
@@ -536,33 +385,225 @@ def _from_audacity(text: str, name: str, unnamed: str | None = None) -> TurnsByR
             )
     times = parse_times({line.where: cells[:2] for line, cells in rows.items()})
     pairs = zip(rows.items(), times, strict=True)
-    return {_id_of(name): [_turn(line.where, a, b, cells[2]) for (line, cells), (a, b) in pairs]}
+    return {
+        _id_of(name): [_checked_at(line.where, a, b, cells[2]) for (line, cells), (a, b) in pairs]
+    }
 
 
 def _label_cells(row: str) -> Cells:
-    """Audacity itself never quotes a label."""
+    """Split a label's line. Audacity itself uses tabs, and never quotes a label."""
     cells = [cell.strip() for cell in row.strip().split("\t")]
     is_plain = len(cells) == 3 and '"' not in cells[0]
-    return cells if is_plain else split(row, _is_label, around=(2, 0))
+    return cells if is_plain else split_cells(row, _is_label, around=(2, 0))
 
 
 def _is_label(cells: Cells) -> bool:
     return len(cells) == 3 and all(map(is_number, cells[:2]))
 
 
-def _from_tiers(parse: Callable[[str, str], list[Turn]]) -> Callable[[str, str], TurnsByRecording]:
-    return lambda text, name: {_id_of(name): [_turn(name, *turn) for turn in parse(text, name)]}
+# Formats with a tier for each speaker
+
+_Tier = tuple[str, list[Turn]]
+"""A tier's name and its intervals. An interval's `speaker` is its text."""
+
+# A tier with one of these names has everyone's turns, and each interval's text is its speaker.
+_SHARED_TIER = re.compile(r"speakers?|turns?|diari[sz]ation|labels?|default", re.IGNORECASE)
+# What Praat's detectors of silence and of speech call their tiers, and their intervals.
+_DETECTOR_TIERS = {"silences", "vad", "speech activity"}
+_SILENT, _SOUNDING = {"silent", "silence", "nonspeech", "non-speech"}, {"sounding", "speech"}
+
+# By Praat's manual, a file's data are its quoted texts and the numbers that stand free. All else is
+# a comment, so the long form and the short one are the same.
+_DATUM = re.compile(r'"((?:[^"]|"")*)"|!.*|(?<![^\s=])([-+]?\d*\.?\d+\.?(?:[eE][-+]?\d+)?)(?!\S)')
 
 
-def _turn(where: str, start: Any, end: Any, speaker: object) -> Turn:
+class TextGridTier(NamedTuple):
+    kind: str
+    name: str
+    items: list[Any]
+    """Each is (start, end, text) in an IntervalTier, and (time, mark) in a tier of points."""
+
+
+def parse_textgrid(text: str, name: str) -> tuple[float, float, list[TextGridTier]]:
+    """The start, the end and the tiers of a TextGrid, as they are in the file."""
+    data = (
+        float(found[2]) if found[2] else found[1].replace('""', '"')
+        for found in _DATUM.finditer(text)
+        if found.lastindex
+    )
+
+    def take(kind: type) -> Any:
+        if (value := next(data, None)) is None:
+            raise ValueError(f"{name} is cut short. Save it again from Praat.")
+        if not isinstance(value, kind) or value in (math.inf, -math.inf):
+            raise damaged
+        return value
+
+    damaged = ValueError(f"{name} is a damaged TextGrid. Save it again from Praat.")
+    if (take(str), take(str))[1] != "TextGrid":
+        raise damaged
+    start, end, tiers = take(float), take(float), []
+    for _ in range(0 if text.rstrip().endswith("<absent>") else int(take(float))):
+        kind, tier, _, _, count = take(str), take(str), take(float), take(float), int(take(float))
+        types = (float, float, str) if kind == "IntervalTier" else (float, str)
+        tiers.append(TextGridTier(kind, tier, [list(map(take, types)) for _ in range(count)]))
+    if next(data, None) is not None:  # It has more than its counts say.
+        raise damaged
+    return start, end, tiers
+
+
+def _textgrid_turns(text: str, name: str) -> list[Turn]:
+    return _turns_of_tiers(
+        [
+            (tier.name, [Turn(a, b, said.strip()) for a, b, said in tier.items if said.strip()])
+            for tier in parse_textgrid(text, name)[2]
+            if tier.kind == "IntervalTier"
+        ]
+    )
+
+
+def _format_textgrid(turns: Sequence[Turn]) -> str:
+    from praatio.utilities import textgrid_io
+
+    span = {"xmin": 0, "xmax": max((turn.end for turn in turns), default=0) or 1}
+    tiers = [
+        {"class": "IntervalTier", "name": name, "entries": own, **span}
+        for name, own in _tiers_of_turns(turns) or [("speakers", [])]
+    ]
+    return str(textgrid_io.getTextgridAsStr({"tiers": tiers, **span}, "long_textgrid", True))
+
+
+def _eaf_turns(text: str, name: str) -> list[Turn]:
+    """The turns of the independent tiers. A dependent tier only annotates another tier."""
     try:
-        return checked_turn(start, end, speaker)._replace(start=float(start), end=float(end))
-    except (ValueError, OverflowError) as error:
-        raise ValueError(f"{where}: {error}") from None
+        document = ElementTree.fromstring(re.sub(r"^\s*<\?xml.*?\?>", "", text))
+        origin, slots, tiers = eaf_origin(document, name), _slot_times(document), list[_Tier]()
+        for tier in document.iterfind("TIER"):
+            intervals = [
+                Turn(
+                    (slots[each.attrib["TIME_SLOT_REF1"]] + origin) / 1000,
+                    (slots[each.attrib["TIME_SLOT_REF2"]] + origin) / 1000,
+                    each.findtext("ANNOTATION_VALUE", "").strip(),
+                )
+                for each in tier.iterfind("ANNOTATION/ALIGNABLE_ANNOTATION")
+            ]
+            if not tier.get("PARENT_REF"):
+                tiers.append((eaf_speaker(tier), intervals))
+    except (ElementTree.ParseError, KeyError, ValueError):
+        raise ValueError(f"{name} is a damaged ELAN file. Save it again from ELAN.") from None
+    return _turns_of_tiers(tiers)
 
 
-def _id_of(name: str) -> str:
-    return rttm_id(Path(name).stem)
+def eaf_speaker(tier: ElementTree.Element) -> str:
+    return tier.get("PARTICIPANT") or tier.attrib["TIER_ID"]
+
+
+def eaf_origin(document: ElementTree.Element, name: str) -> int:
+    """The millisecond of the recording at which ELAN's own clock starts."""
+    origins = {
+        PureWindowsPath(unquote(each.get("MEDIA_URL", ""))): int(each.get("TIME_ORIGIN") or 0)
+        for each in document.iterfind("HEADER/MEDIA_DESCRIPTOR")
+    }
+    if len(set(origins.values())) < 2:
+        return next(iter(origins.values()), 0)
+    media = min(origins, key=lambda each: each.stem != Path(name).stem)
+    warn(f"The files that {name} links start at different times. Its turns follow {media.name}.")
+    return origins[media]
+
+
+def _slot_times(document: ElementTree.Element) -> dict[str, float]:
+    """Each slot's time in milliseconds. As in ELAN, slots without one are spaced evenly."""
+    slots = document.findall("TIME_ORDER/TIME_SLOT")
+    times, last = [0.0] * len(slots), -1
+    for k, slot in enumerate(slots):
+        if (value := slot.get("TIME_VALUE")) is None:
+            times[k] = times[max(last, 0)]
+            continue
+        times[k] = float(value)
+        for j in range(last + 1, k):
+            times[j] += (times[k] - times[j]) * (j - last) / (k - last)
+        last = k
+    return {slot.attrib["TIME_SLOT_ID"]: time for slot, time in zip(slots, times, strict=True)}
+
+
+def _format_eaf(turns: Sequence[Turn], media: Path | str | None, folder: Path | None) -> str:
+    """`folder` is where the file will be saved. By default, that is beside the media."""
+    from pympi import Elan
+
+    document = Elan.Eaf(author="")
+    if isinstance(media, Path) and str(media := media.absolute()).isprintable():
+        try:
+            relative = Path(os.path.relpath(media, folder or media.parent)).as_posix()
+        except ValueError:  # They are on different drives of Windows.
+            relative = media.name
+        kind = "audio/x-wav" if media.suffix.lower() == ".wav" else mimetypes.guess_type(media)[0]
+        document.add_linked_file(
+            f"file:///{media.as_posix().removeprefix('/')}",  # ELAN does not decode %20.
+            relative if relative.startswith("../") else f"./{relative}",
+            kind or "audio/*",
+        )
+    if tiers := _tiers_of_turns(turns):
+        document.remove_tier("default")
+    for name, own in tiers:
+        document.add_tier(name)
+        for start, end, speaker in own:
+            document.add_annotation(name, round(start * 1000), round(end * 1000), speaker)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{Elan.to_string(document).strip()}\n'
+
+
+def _tiers_of_turns(turns: Iterable[Turn]) -> list[_Tier]:
+    """A tier for each speaker. Intervals cannot overlap, so a speaker may need several tiers."""
+    turns = [turn for turn in sorted(turns) if turn.start < turn.end]
+    tiers: dict[str, list[Turn]] = {turn.speaker: [] for turn in turns}
+    for turn in turns:
+        name = turn.speaker
+        while (own := tiers.setdefault(name, [])) and own[-1].end > turn.start:
+            name += "+"
+        own.append(turn)
+    return list(tiers.items())
+
+
+def _turns_of_tiers(tiers: Sequence[_Tier]) -> list[Turn]:
+    """An interval's speaker is its tier's name, unless its text is itself a speaker's name.
+
+    A text is a name if it is that of a tier, or if it lies in a tier that everyone shares.
+    """
+    people = [(name, own) for name, own in tiers if not _is_detector_tier(name, own)]
+    tiers = people if any(own for _, own in people) else tiers
+    tiers = [(name, _without_silences(name, own)) for name, own in tiers]
+    names = {name.strip() for name, _ in tiers}
+    return sorted(
+        Turn(
+            max(start, 0),
+            end,
+            text if text in names or (text and _SHARED_TIER.fullmatch(name)) else name,
+        )
+        for name, intervals in tiers
+        for start, end, text in intervals
+        if end > 0 or start >= 0  # Leave out what lies before the recording starts.
+    )
+
+
+def _marks_only_speech(name: str, intervals: list[Turn]) -> bool:
+    """Whether a tier marks only speech and silence. Ours have the tier's name as each text."""
+    texts = {turn.speaker for turn in intervals}
+    return texts != {name.rstrip("+")} and set(map(str.casefold, texts)) <= _SILENT | _SOUNDING
+
+
+def _is_detector_tier(name: str, intervals: list[Turn]) -> bool:
+    return name.casefold() in _DETECTOR_TIERS and _marks_only_speech(name, intervals)
+
+
+def _without_silences(name: str, intervals: list[Turn]) -> list[Turn]:
+    if not _marks_only_speech(name, intervals):
+        return intervals
+    return [turn for turn in intervals if turn.speaker.casefold() in _SOUNDING]
+
+
+def _from_tiers(parse: Callable[[str, str], list[Turn]]) -> Callable[[str, str], TurnsByRecording]:
+    return lambda text, name: {
+        _id_of(name): [_checked_at(name, *turn) for turn in parse(text, name)]
+    }
 
 
 _READERS = {
@@ -570,6 +611,6 @@ _READERS = {
     "json": _from_json,
     "csv": _from_csv,
     "audacity": _from_audacity,
-    "textgrid": _from_tiers(parse_textgrid),
-    "eaf": _from_tiers(parse_eaf),
+    "textgrid": _from_tiers(_textgrid_turns),
+    "eaf": _from_tiers(_eaf_turns),
 }

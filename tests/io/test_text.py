@@ -110,7 +110,9 @@ def test_what_is_no_text_in_any_likely_encoding_is_refused(content):
 
 
 def test_reading_utf_8_does_not_import_the_detector():
-    script = "import sys, pycasp.io.text as t; t.decode(b'Zo\\xc3\\xab', ''); print(*sys.modules)"
+    script = (
+        "import sys, pycasp.io.text as t; t.decode_text(b'\\xc3\\xab', ''); print(*sys.modules)"
+    )
     loaded = python("-c", script).stdout.split()
     assert "pycasp.io.text" in loaded
     assert not {"chardet", "yaml"} & set(loaded)

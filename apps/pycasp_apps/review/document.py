@@ -1,39 +1,18 @@
-"""The file of turns that is being corrected."""
+"""The file of turns that is being corrected: its versions, backups and conflicts."""
 
-import codecs
 import contextlib
 import glob
 import hashlib
 import itertools
 import shutil
 import threading
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from pycasp import Turn
-from pycasp.io import (
-    TURN_SUFFIXES,
-    Layout,
-    NoPlaceError,
-    TurnsByRecording,
-    atomic_write,
-    checked_turn,
-    decode_text,
-    format_of,
-    format_turns,
-    media_in,
-    parse_turns,
-    turn_format_for_path,
-)
+from pycasp.io import TurnFile, atomic_write, checked_turn, decode_text, parse_turns
 from pycasp_apps.common.turns import id_of, original_of
-
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 
 class ConflictError(Exception):
@@ -57,34 +36,37 @@ class Saved(NamedTuple):
 
 
 class Document:
-    """One recording's turns. The file keeps its format, and all else that it holds.
+    """One recording's turns in a file, which keeps its format and everything else that it holds.
 
-    Each save starts from the last version that was not written here. So a turn that is deleted,
-    saved and brought back has its words again, and undoing every edit restores every byte.
+    Each save starts from the last version that this object did not write itself. So a turn that is
+    deleted, saved and brought back has its words again, and undoing every edit restores every byte.
     """
 
     def __init__(self, path: Path, recording: Path) -> None:
         self.path, self._recording, self._lock = path, recording, threading.Lock()
         self._written: set[str] = set()
-        self._id, self._latest = "", b""  # The content as it was last read or written.
+        self._id = ""
+        self._latest = b""  # The content as it was last read or written.
         self._start_from(path.read_bytes())
 
     def read(self) -> Version:
         with self._lock:
             if (content := self.path.read_bytes()) != self._latest:
                 self._start_from(content)
-            turns = [checked_turn(*turn) for turn in self._parsed(content).get(self._id, [])]
-            return Version(_digest(content), turns, self._is_annotated())
+            recordings = parse_turns(decode_text(content, str(self.path)), str(self.path))
+            turns = [checked_turn(*turn) for turn in recordings.get(self._id, [])]
+            return Version(_digest(content), turns, self._base.is_annotated(self._id))
 
     def save(self, turns: Sequence[Turn], edited: str, own: str = "") -> Saved:
-        """In place of the version with the digest `edited`, or beside it if anything would be lost.
+        """Replace the version with the digest `edited`, or save beside it to avoid any loss.
 
-        `own` is what this editor last wrote. Any other version is kept before it is replaced.
+        `own` is the digest of what this editor last wrote. Any other version is backed up before it
+        is replaced. Raises ConflictError if the file is no longer the version `edited`.
         """
         with self._lock:
             if (before := self._unchanged(edited)) != self._latest:
                 self._start_from(before)
-            if (after := self._rewritten(turns)) is None:
+            if (after := self._base.with_turns(self._id, turns, self._recording)) is None:
                 return self._save_copy(turns, own)._replace(version=edited)
             backup = None
             if after != before:
@@ -96,12 +78,12 @@ class Document:
             return Saved(_digest(after), _digest(after), self.path, backup)
 
     def save_copy(self, turns: Sequence[Turn]) -> Path:
-        """Under a new name, for edits that conflict with the file."""
+        """Save under a new name, for edits that conflict with the file."""
         with self._lock:
             return self._save_copy(turns, "").path
 
     def newer_copies(self) -> list[Path]:
-        """Those that were saved beside the file since it was last changed."""
+        """The copies that were saved beside the file since it was last changed."""
         stem, changed = self.path.stem, self.path.stat().st_mtime_ns
         return [
             path
@@ -110,94 +92,28 @@ class Document:
         ]
 
     def _save_copy(self, turns: Sequence[Turn], own: str) -> Saved:
-        content, ending = self._rewritten(turns), self.path.suffix
+        content, suffix = self._base.with_turns(self._id, turns, self._recording), self.path.suffix
         if content is None:
-            content = self._encoded(self._formatted({self._id: sorted(turns)}, self._format))
-            if not self._holds(content, {self._id: list(turns)}):  # JSON can hold any turn.
-                content = self._encoded(self._formatted({self._id: sorted(turns)}, "json"))
-                ending = TURN_SUFFIXES["json"]
-        path = self._free_path(f"{self.path.stem}.copy", ending, content, own)
+            content, suffix = self._base.with_only_turns(self._id, turns, self._recording)
+        path = self._free_path(f"{self.path.stem}.copy", suffix, content, own)
         self._write(path, content)
         return Saved(_digest(self._latest), _digest(content), path)
 
     def _start_from(self, content: bytes) -> None:
-        text = decode_text(content, str(self.path), warns=True)
-        recordings = parse_turns(text, str(self.path))
-        if not self._id or (recordings and self._id not in recordings):
-            self._id = id_of(self._recording, recordings, self.path)
-        self._base = self._latest = content
-        self._text, self._recordings = text, recordings
-        self._format = format_of(text) if text.strip() else _format_if_empty(self.path)
+        base = TurnFile(content, self.path)
+        if not self._id or (base.recordings and self._id not in base.recordings):
+            self._id = id_of(self._recording, base.recordings, self.path)
+        self._base, self._latest = base, content
 
     def _unchanged(self, edited: str) -> bytes:
+        """The file's content, which must still have the digest `edited`."""
         if not self.path.is_file() or _digest(content := self.path.read_bytes()) != edited:
             raise ConflictError(f"{self.path.name} has been changed by something else.")
         return content
 
-    def _parsed(self, content: bytes) -> TurnsByRecording:
-        return parse_turns(decode_text(content, str(self.path)), str(self.path))
-
-    def _layout(self) -> Layout:
-        return Layout.of(self._text, self.path, self._recordings, self._id)
-
-    def _is_annotated(self) -> bool:
-        try:
-            return bool(self._recordings.get(self._id)) and self._layout().is_annotated()
-        except NoPlaceError:
-            return False
-
-    def _rewritten(self, turns: Sequence[Turn]) -> bytes | None:
-        """The whole file with these turns, if it can hold them."""
-        wanted = self._recordings | {self._id: sorted(turns)}
-        if _comparable(wanted) == _comparable(self._recordings):
-            return self._base
-        with contextlib.suppress(NoPlaceError):
-            for content in self._encodings(self._text_with(wanted)):
-                if self._holds(content, wanted):
-                    return content
-        return None
-
-    def _text_with(self, wanted: TurnsByRecording) -> str:
-        as_written = self._formatted(self._recordings, self._format).removeprefix("\ufeff")
-        if self._text.strip() in ("", as_written.strip()):
-            return self._formatted(wanted, self._format)  # It holds nothing but turns.
-        if not self._recordings and self._format == "rttm":
-            return f"{self._text.rstrip()}\n{self._formatted(wanted, 'rttm')}"
-        return self._layout().rewritten(wanted[self._id])
-
-    def _formatted(self, recordings: TurnsByRecording, format: str) -> str:
-        media = {self._id: self._recording, **media_in(self._text, str(self.path))}
-        return format_turns(recordings, format, media, self.path.parent)
-
-    def _encodings(self, text: str) -> Iterator[bytes]:
-        """The file's own first, so that the program which wrote the file can still read it."""
-        if self._format != "eaf":  # Its first line names UTF-8.
-            with contextlib.suppress(UnicodeError):
-                for mark, encoding in _MARKS.items():
-                    if self._base.startswith(mark):
-                        yield mark + text.removeprefix("\ufeff").encode(encoding)
-                if not self._base.isascii() and self._text.encode("cp1252") == self._base:
-                    yield text.encode("cp1252")
-        yield self._encoded(text)
-
-    def _encoded(self, text: str) -> bytes:
-        """A spreadsheet needs a mark to read UTF-8."""
-        if format_of(text) == "csv" and not text.isascii() and not self._is_bare_utf8():
-            text = "\ufeff" + text.removeprefix("\ufeff")
-        return text.encode(errors="backslashreplace")
-
-    def _is_bare_utf8(self) -> bool:
-        return not self._base.isascii() and self._text.encode(errors="replace") == self._base
-
-    def _holds(self, content: bytes, wanted: TurnsByRecording) -> bool:
-        try:
-            return _comparable(self._parsed(content)) == _comparable(wanted)
-        except ValueError:
-            return False
-
-    def _free_path(self, stem: str, ending: str, content: bytes, own: str = "") -> Path:
-        """The first of this kind that is free, has this content already, or is the editor's own."""
-        names = (f"{stem}{f'.{n}' * (n > 1)}{ending}" for n in itertools.count(1))
+    def _free_path(self, stem: str, suffix: str, content: bytes, own: str = "") -> Path:
+        """The first numbered name that is free, has this content already, or holds `own`."""
+        names = (f"{stem}{f'.{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
         spare = {_digest(content)} | ({own} & self._written)
         return next(
             path
@@ -206,7 +122,10 @@ class Document:
         )
 
     def _write(self, path: Path, content: bytes, check: Callable[[], object] = bool) -> None:
-        """Whole or not at all, and no less private than the file. `check` runs last."""
+        """Write atomically, with the permissions of the original file.
+
+        `check` runs just before the file is replaced, and can prevent that by raising an error.
+        """
         try:
             with atomic_write(path) as file:
                 with contextlib.suppress(FileNotFoundError):
@@ -220,22 +139,6 @@ class Document:
             ) from error
         if path.suffix != ".orig":
             self._written.add(_digest(content))
-
-
-def _comparable(recordings: TurnsByRecording) -> dict[str, list[Turn]]:
-    """As reading a file would give them, where names that look the same are one."""
-    return {
-        id: sorted(checked_turn(a, b, unicodedata.normalize("NFKC", name)) for a, b, name in turns)
-        for id, turns in recordings.items()
-        if turns
-    }
-
-
-def _format_if_empty(path: Path) -> str:
-    try:
-        return turn_format_for_path(path)
-    except ValueError:
-        return "rttm"
 
 
 def _digest(content: bytes) -> str:

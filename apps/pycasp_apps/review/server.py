@@ -1,4 +1,7 @@
-"""The review page's JSON API. No request names a file, so no other file can be reached."""
+"""What the review page is served: a playable copy of the recording, and a JSON API for its turns.
+
+No request names a file, so no other file can be reached.
+"""
 
 import contextlib
 import hashlib
@@ -24,34 +27,35 @@ from pycasp_apps.speech import microphones
 from pycasp_apps.speech.frames import RATE, Samples, sample_blocks, stretches
 from pycasp_apps.transcripts.transcript import Transcript, phrases
 
-# JOINED from playback.py:
-# A copy of a recording that any browser can play and seek in, and its waveform.
+STATUSES: dict[type[Exception], int] = {ConflictError: 409}
 
-PEAKS_PER_SECOND = 50
+_PEAKS_PER_SECOND = 50
 
 _MAX_SAMPLES = (1 << 31) - 1024  # What the header of a WAV file can count.
 
 
 class Playback(NamedTuple):
+    """A copy of a recording that any browser can play and seek in, and its waveform."""
+
     path: Path
     seconds: float
     peaks: bytes
-    """From 0 to 255."""
+    """The waveform's heights, from 0 to 255."""
     clock: MediaClock
 
     @classmethod
     def of(cls, files: list[Path], folder: Path) -> "Playback":
-        """A mono WAV file in the folder, on the turns' own clock, with everyone in it."""
-        progress, hop = sys.stderr.isatty(), RATE // PEAKS_PER_SECOND
+        """Write a mono WAV file in `folder`, with all microphones mixed, at the turns' times."""
+        progress, hop = sys.stderr.isatty(), RATE // _PEAKS_PER_SECOND
         found = None
         if len(files) > 1 or len(sound_tracks(files[0])) > 1:
             found = microphones.separate(files, progress=progress)
         with watch_media_clock() as clock:
             source: Path | Samples = files[0]
             if found or len(files) > 1:
-                heard = microphones.chosen(files, None, None)
+                chosen = microphones.chosen(files, None, None)
                 source = microphones.mean(
-                    found.samples if found else microphones.read(files, heard)
+                    found.samples if found else microphones.read(files, chosen)
                 )
             blocks = sample_blocks(source, None if source is files[0] else RATE, progress)
             path, peaks = folder / "sound.wav", [np.zeros(0, np.float32)]
@@ -81,12 +85,6 @@ def _writing(path: Path) -> Iterator[soundfile.SoundFile]:
             f"Cannot write a copy of the sound in {path.parent.parent}. It takes 115 MB for each "
             "hour. Make room there, or set TMPDIR to another folder."
         ) from error
-
-
-# JOINED from server.py:
-# The review page's JSON API. No request names a file, so no other file can be reached.
-
-STATUSES: dict[type[Exception], int] = {ConflictError: 409}
 
 
 def routes(

@@ -1,4 +1,8 @@
-"""Giving each word to a speaker, and cutting cues where the speaker changes."""
+"""Giving each word of a transcript to a speaker, and cutting cues where the speaker changes.
+
+The turns are first put on the transcript's clock. A transcript that does not fit the turns at all
+is refused, with the likely cause.
+"""
 
 import itertools
 import math
@@ -12,16 +16,16 @@ import numpy as np
 
 from pycasp import PyCASPWarning, Turn
 from pycasp.io import MediaClock
-from pycasp_apps.transcripts.cues import Cue, Part, Word, continues, ends_sentence, timestamp
-
-# JOINED from timeline.py:
-# Who speaks during a word.
+from pycasp_apps.transcripts.cues import Cue, Part, Word, continues_word, ends_sentence, timestamp
 
 # The edges of a word and of a turn are each commonly off by a quarter of a second, which is the
 # collar that scoring allows. Within their sum, the end of a sentence is the better evidence.
-SLACK_SECONDS = 0.5
+_SLACK_SECONDS = 0.5
 
-Span = tuple[float, float]
+
+_MAX_WORDS_MOVED = 3
+
+_Span = tuple[float, float]
 
 
 class Timeline:
@@ -47,11 +51,11 @@ class Timeline:
         again = (Turn(start + length, end + length, name) for start, end, name in self._turns)
         return Timeline([*self._turns, *again])
 
-    def speaker(self, word: Span, sentence: Span) -> str:
-        """Whoever speaks most during the word, or else nearest to it.
+    def speaker(self, word: _Span, sentence: _Span) -> str:
+        """The speaker who talks most during the word or, if nobody does, nearest to it.
 
-        Of those who talk at once, it is whoever speaks most during its sentence. If that is equal
-        too, it is one whose turn is mostly that sentence, or else whoever began first.
+        Among people who talk at once, it is whoever talks most during the word's sentence. If that
+        is a tie too, it is one whose turn is mostly that sentence, or else whoever began first.
         """
         near = self._near(word)
         seconds = _seconds_by_speaker(near, word)
@@ -64,16 +68,16 @@ class Timeline:
             return str(rivals[0].speaker)
         overall = _seconds_by_speaker(self._near(sentence), sentence)
         most = max(overall[turn.speaker] for turn in rivals)
-        rivals = [turn for turn in rivals if overall[turn.speaker] >= most - SLACK_SECONDS]
+        rivals = [turn for turn in rivals if overall[turn.speaker] >= most - _SLACK_SECONDS]
         filled = (turn for turn in rivals if 2 * _overlap(turn, sentence) >= turn.end - turn.start)
         return str(next(filled, rivals[0]).speaker)
 
-    def longest_share(self, span: Span) -> float:
-        """The most seconds of it that any one speaker has."""
+    def longest_share(self, span: _Span) -> float:
+        """The most seconds for which any one speaker talks during the span."""
         return max(_seconds_by_speaker(self._near(span), span).values())
 
-    def pauses(self, span: Span) -> list[Span]:
-        """Where in it nobody speaks."""
+    def pauses(self, span: _Span) -> list[_Span]:
+        """The parts of the span in which nobody speaks."""
         (reached, end), pauses = span, []
         for turn in self._near(span):
             if reached < min(turn.start, end):
@@ -81,182 +85,23 @@ class Timeline:
             reached = max(reached, turn.end)
         return pauses + [(reached, end)] * (reached < end)
 
-    def _near(self, span: Span) -> list[Turn]:
+    def _near(self, span: _Span) -> list[Turn]:
         """The turns during the span, with at least the one before it and the one after."""
         before = max(bisect_left(self._reach, span[0]) - 1, 0)
         first = bisect_left(self._reach, self._reach[before])
         return self._turns[first : bisect_left(self._starts, span[1]) + 1]
 
 
-def _overlap(turn: Turn, span: Span) -> float:
-    """Below 0, it is the gap between them."""
+def _overlap(turn: Turn, span: _Span) -> float:
+    """The seconds that a turn and a span share. A negative result is the gap between them."""
     return min(span[1], turn.end) - max(span[0], turn.start)
 
 
-def _seconds_by_speaker(turns: Iterable[Turn], span: Span) -> dict[str, float]:
+def _seconds_by_speaker(turns: Iterable[Turn], span: _Span) -> dict[str, float]:
     seconds: dict[str, float] = defaultdict(float)
     for turn in turns:
         seconds[turn.speaker] += max(_overlap(turn, span), 0)
     return seconds
-
-
-# JOINED from clocks.py:
-# Bringing a transcript's words and a diarization's turns onto one clock, if they have one.
-
-# How much better cues must fit the file's own times, for those to be taken instead of Whisper's.
-MIN_ADVANTAGE = 1.02
-
-# A cue this near to the first or the last turn is not outside the turns.
-MARGIN_SECONDS = 5.0
-# Less of the text than this can be what Whisper invents in silence or hears in music.
-MAX_SHARE_OUTSIDE = 1 / 3
-# Whisper's cues last up to 30 s, and anyone says several characters in a second.
-MAX_CUE_SECONDS, MAX_SECONDS_PER_CHARACTER = 31.0, 1.0
-# With fewer cues or changes of speaker, the right transcript may fit no better than another.
-MIN_COMPARED = 6
-# With Whisper's cues simulated on 37 recordings' turns, more shifts than this fitted better for
-# 85% of wrong transcripts, and for at most 2% of right ones.
-N_SHIFTS, MAX_BETTER_SHIFTS = 40, 4
-
-
-def as_transcribed(
-    turns: Sequence[Turn], clock: MediaClock | None, cues: Sequence[Cue]
-) -> Timeline:
-    """The turns on the transcript's clock."""
-    if clock and is_on_decoded_clock(turns, clock, cues):
-        return _decoded(turns, clock)
-    return Timeline(turns)
-
-
-def is_on_decoded_clock(turns: Sequence[Turn], clock: MediaClock, cues: Sequence[Cue]) -> bool:
-    """Whisper counts the decoded samples, with no late start and no gaps.
-
-    Subtitles that were timed to the picture since then show it, by lying better within the turns as
-    they are.
-    """
-    own_fit, decoded_fit = (
-        sum(timeline.longest_share((cue.start, cue.end)) for cue in cues)
-        for timeline in (Timeline(turns), _decoded(turns, clock))
-    )
-    return own_fit <= MIN_ADVANTAGE * decoded_fit
-
-
-def _decoded(turns: Sequence[Turn], clock: MediaClock) -> Timeline:
-    return Timeline(Turn(clock.decoded(a), clock.decoded(b), name) for a, b, name in turns)
-
-
-def check_times(cues: Sequence[Cue], timeline: Timeline, seconds: float | None, name: str) -> None:
-    """Refuse a transcript that lies outside the turns, unless they are of a part of its recording.
-
-    `seconds` is the length of the recording, if that is known.
-    """
-    cues = [cue for cue in cues if cue.text.strip()]
-    inside = _within(cues, timeline.span)
-    if len(inside) == len(cues):
-        return
-    said = min(cue.start for cue in cues), max(cue.end for cue in cues)
-    where = f"{name} runs {_from_to(said)}, but the turns run {_from_to(timeline.span)}."
-    # An editor's timecode starts at a whole hour, and any countdown a little before it.
-    hours = (said[0] + 60) // 3600 * 3600
-    from_timecode = _within(cues, (timeline.span[0] + hours, timeline.span[1] + hours))
-    gain = _share(from_timecode, cues) - _share(inside, cues)
-    if _are_too_slow(cues):
-        cause = "Its times seem to be in milliseconds. Divide them by 1000."
-    elif _share(from_timecode, cues) > 0.9 and gain > 0.1:
-        start = timestamp(hours, ".").partition(".")[0]
-        cause = f"Its times seem to be a timecode that starts at {start}. Export it from 00:00:00."
-    elif 1 - _share(inside, cues) <= MAX_SHARE_OUTSIDE:
-        return
-    elif not inside:
-        cause = "It seems to be the transcript of another recording, or of another part of it."
-    elif seconds is not None and 1 - _share(_within(cues, (0, seconds)), cues) > MAX_SHARE_OUTSIDE:
-        cause = (
-            f"The recording ends at {timestamp(seconds, '.')}, so it seems to be the transcript of "
-            "another recording."
-        )
-    elif seconds is None and not _follow_turns(inside, timeline):
-        cause = (
-            "Where they overlap, its cues do not follow the turns, so it seems to be the "
-            "transcript of another recording. If the turns are of only a part of the recording, "
-            "name that with `pycasp convert --recording`, or with `recording=` in Python."
-        )
-    else:
-        message = f"{where} The words outside the turns go to the first or the last speaker."
-        warnings.warn(message, PyCASPWarning, stacklevel=3)
-        return
-    raise ValueError(f"{where} {cause}")
-
-
-def _within(cues: Sequence[Cue], span: Span) -> list[Cue]:
-    first, last = span[0] - MARGIN_SECONDS, span[1] + MARGIN_SECONDS
-    return [cue for cue in cues if first <= (cue.start + cue.end) / 2 <= last]
-
-
-def _share(some: Sequence[Cue], cues: Sequence[Cue]) -> float:
-    """Of the text. What Whisper invents it tends to repeat, so each text counts once."""
-    part, whole = (sum(map(len, {cue.text.strip() for cue in each})) for each in (some, cues))
-    return part / whole
-
-
-def _are_too_slow(cues: Sequence[Cue]) -> bool:
-    """Whether they last far longer than it takes to say them."""
-    lengths = [cue.end - cue.start for cue in cues]
-    paces = [length / len(cue.text) for length, cue in zip(lengths, cues, strict=True)]
-    return (
-        statistics.median(lengths) > MAX_CUE_SECONDS
-        and statistics.median(paces) > MAX_SECONDS_PER_CHARACTER
-    )
-
-
-def _follow_turns(cues: Sequence[Cue], timeline: Timeline) -> bool:
-    """A permutation test: the cues fit the turns better as they are than shifted round in time.
-
-    True also where there is too little to tell by.
-    """
-    first, last = timeline.span
-    spans = [(cue.start, cue.end) for cue in cues if first <= cue.start and cue.end <= last]
-    if min(len(spans), timeline.n_changes()) < MIN_COMPARED:
-        return True
-    twice = timeline.twice()
-    own_fit, *fits = (
-        math.fsum(twice.longest_share((start + shift, end + shift)) for start, end in spans)
-        for shift in np.linspace(0, last - first, N_SHIFTS, endpoint=False).tolist()
-    )
-    return sum(fit > own_fit + 1e-6 for fit in fits) <= MAX_BETTER_SHIFTS
-
-
-def _from_to(span: Span) -> str:
-    return f"from {timestamp(span[0], '.')} to {timestamp(span[1], '.')}"
-
-
-def with_pauses(cue: Cue, timeline: Timeline) -> Cue:
-    """A cue whose words were timed on sound without its pauses, with those put back.
-
-    The words are laid over the cue. What time they leave over goes to the pauses between turns.
-    """
-    if not cue.lacks_pauses or not cue.words:
-        return cue
-    first, last = cue.words[0].start, max(word.end for word in cue.words)
-    pauses = timeline.pauses((cue.start, cue.end))
-    spare, paused = cue.end - cue.start - (last - first), sum(b - a for a, b in pauses)
-    kept = 1 - np.clip(spare / paused, 0, 0.999) if paused else 1
-
-    edges = np.array([cue.start, *itertools.chain(*pauses), cue.end])
-    lengths = np.diff(edges)
-    lengths[1::2] *= kept
-    marks = first + np.append([0], lengths.cumsum()) * (last - first) / max(lengths.sum(), 1e-9)
-    starts, ends = np.interp([word[2:] for word in cue.words], marks, edges).T.tolist()
-    words = [
-        w._replace(start=round(a, 3), end=round(b, 3))
-        for w, a, b in zip(cue.words, starts, ends, strict=True)
-    ]
-    return cue._replace(words=words)
-
-
-# JOINED from attribution.py:
-# Giving each word to a speaker, and cutting cues where the speaker changes.
-
-MAX_WORDS_MOVED = 3
 
 
 def attribute(
@@ -265,10 +110,10 @@ def attribute(
     """The parts of each cue. Without any turns, cues stay whole and keep the speakers they had."""
     if not (turns := list(turns)):
         return [[Part(cue.start, cue.end, cue.text, cue.speaker)] for cue in cues]
-    timeline = as_transcribed(turns, clock, cues)
-    by_cue = [_by_word(with_pauses(cue, timeline), timeline) for cue in cues]
+    timeline = timeline_on_transcript_clock(turns, clock, cues)
+    by_cue = [_by_word(_with_pauses_restored(cue, timeline), timeline) for cue in cues]
     groups = _whole_words(by_cue)
-    words = [_as_one(pieces, timeline) for pieces in groups]
+    words = [_as_one_word(pieces, timeline) for pieces in groups]
     _move_changes_to_sentence_ends(words)
     remaining = (
         piece._replace(speaker=word.speaker)
@@ -276,22 +121,22 @@ def attribute(
         for piece in pieces
     )
     return [
-        _joined(cue, itertools.islice(remaining, len(of_cue)))
+        _speaker_runs(cue, itertools.islice(remaining, len(of_cue)))
         for cue, of_cue in zip(cues, by_cue, strict=True)
     ]
 
 
 def _whole_words(by_cue: Sequence[Sequence[Part]]) -> list[list[Part]]:
-    """The pieces of each word. With --max-len, whisper.cpp ends cues in the middle of words.
+    """Group the pieces of each word. With --max-len, whisper.cpp ends cues inside words.
 
-    That shows only where most cues bring their own space, as Whisper's do.
+    Such a break can be seen only if most cues begin with a space of their own, as Whisper's do.
     """
     texts = [first.text for first, *_ in by_cue if first.text]
     are_spaced = 3 * sum(text[0] == " " for text in texts) > len(texts)
     groups: list[list[Part]] = []
     for first, *others in by_cue:
         before = "".join(piece.text for piece in groups[-1]) if are_spaced and groups else ""
-        if continues(before, first.text) and len(f"{before}{first.text}".split()) == 1:
+        if continues_word(before, first.text) and len(f"{before}{first.text}".split()) == 1:
             groups[-1].append(first)
         else:
             groups.append([first])
@@ -299,8 +144,8 @@ def _whole_words(by_cue: Sequence[Sequence[Part]]) -> list[list[Part]]:
     return groups
 
 
-def _as_one(pieces: Sequence[Part], timeline: Timeline) -> Part:
-    """Punctuation is not spoken, so its time does not count."""
+def _as_one_word(pieces: Sequence[Part], timeline: Timeline) -> Part:
+    """Join a word's pieces. Punctuation is not spoken, so its time does not count."""
     if len(pieces) == 1:
         return pieces[0]
     spoken = [piece for piece in pieces if any(map(str.isalnum, piece.text))] or pieces
@@ -333,19 +178,24 @@ def _move_changes_to_sentence_ends(words: list[Part]) -> None:
         if ends_sentence(words[change - 1].text):
             continue
         moves = [
-            (_shift(words[min(edge, change) : max(edge, change)], is_back=edge < change), edge)
-            for edge in range(change - MAX_WORDS_MOVED, change + MAX_WORDS_MOVED + 1)
+            (
+                _seconds_to_move(
+                    words[min(edge, change) : max(edge, change)], is_back=edge < change
+                ),
+                edge,
+            )
+            for edge in range(change - _MAX_WORDS_MOVED, change + _MAX_WORDS_MOVED + 1)
             if edges[n - 1] < edge < edges[n + 1] and ends_sentence(words[edge - 1].text)
         ]
         seconds, edge = min(moves, default=(math.inf, change))
-        if 0 <= seconds <= SLACK_SECONDS:
+        if 0 <= seconds <= _SLACK_SECONDS:
             speaker = words[change if edge < change else change - 1].speaker
             for i in range(min(edge, change), max(edge, change)):
                 words[i] = words[i]._replace(speaker=speaker)
             edges[n] = edge
 
 
-def _shift(moved: Sequence[Part], *, is_back: bool) -> float:
+def _seconds_to_move(moved: Sequence[Part], *, is_back: bool) -> float:
     """How far a change of speaker must move to pass the middle of each of these words."""
     if any(len(word.text.split()) > 1 for word in moved):  # A whole cue, whose words have no times.
         return math.inf
@@ -353,7 +203,7 @@ def _shift(moved: Sequence[Part], *, is_back: bool) -> float:
     return moved[-1].end - moved[0].start - (farthest.end - farthest.start) / 2
 
 
-def _joined(cue: Cue, words: Iterable[Part]) -> list[Part]:
+def _speaker_runs(cue: Cue, words: Iterable[Part]) -> list[Part]:
     """A part for each run of one speaker's words, in order of time and within the cue's."""
     parts: list[Part] = []
     for _, group in itertools.groupby(words, lambda word: word.speaker):
@@ -363,3 +213,157 @@ def _joined(cue: Cue, words: Iterable[Part]) -> list[Part]:
         parts.append(run[0]._replace(start=start, end=end, text="".join(w.text for w in run)))
     parts[-1] = parts[-1]._replace(end=cue.end)
     return parts
+
+
+# Putting words and turns on one clock
+
+# How much better cues must fit the file's own times, for those to be taken instead of Whisper's.
+_MIN_ADVANTAGE = 1.02
+
+
+def timeline_on_transcript_clock(
+    turns: Sequence[Turn], clock: MediaClock | None, cues: Sequence[Cue]
+) -> Timeline:
+    """The turns on the transcript's clock."""
+    if clock and is_on_decoded_clock(turns, clock, cues):
+        return _decoded_timeline(turns, clock)
+    return Timeline(turns)
+
+
+def is_on_decoded_clock(turns: Sequence[Turn], clock: MediaClock, cues: Sequence[Cue]) -> bool:
+    """Whether the cues count decoded sound, with no late start and no gaps, as Whisper does.
+
+    Subtitles may since have been retimed to the picture. Then they fit the unchanged turns better.
+    """
+    own_fit, decoded_fit = (
+        sum(timeline.longest_share((cue.start, cue.end)) for cue in cues)
+        for timeline in (Timeline(turns), _decoded_timeline(turns, clock))
+    )
+    return own_fit <= _MIN_ADVANTAGE * decoded_fit
+
+
+def _decoded_timeline(turns: Sequence[Turn], clock: MediaClock) -> Timeline:
+    return Timeline(Turn(clock.to_decoded(a), clock.to_decoded(b), name) for a, b, name in turns)
+
+
+def _with_pauses_restored(cue: Cue, timeline: Timeline) -> Cue:
+    """Retime the words of a cue that were timed on sound from which the pauses had been cut.
+
+    The words are stretched over the cue, and the spare time goes to the pauses between turns.
+    """
+    if not cue.lacks_pauses or not cue.words:
+        return cue
+    first, last = cue.words[0].start, max(word.end for word in cue.words)
+    pauses = timeline.pauses((cue.start, cue.end))
+    spare, paused = cue.end - cue.start - (last - first), sum(b - a for a, b in pauses)
+    kept = 1 - np.clip(spare / paused, 0, 0.999) if paused else 1
+
+    edges = np.array([cue.start, *itertools.chain(*pauses), cue.end])
+    lengths = np.diff(edges)
+    lengths[1::2] *= kept
+    marks = first + np.append([0], lengths.cumsum()) * (last - first) / max(lengths.sum(), 1e-9)
+    starts, ends = np.interp([word[2:] for word in cue.words], marks, edges).T.tolist()
+    words = [
+        w._replace(start=round(a, 3), end=round(b, 3))
+        for w, a, b in zip(cue.words, starts, ends, strict=True)
+    ]
+    return cue._replace(words=words)
+
+
+# Refusing a transcript that does not fit the turns
+
+# A cue this near to the first or the last turn is not outside the turns.
+_MARGIN_SECONDS = 5.0
+# Up to this share of the text may be what Whisper invents in silence or hears in music.
+_MAX_SHARE_OUTSIDE = 1 / 3
+# Whisper's cues last up to 30 s, and anyone says several characters in a second.
+_MAX_CUE_SECONDS, _MAX_SECONDS_PER_CHARACTER = 31.0, 1.0
+# With fewer cues or changes of speaker, the right transcript may fit no better than another.
+_MIN_COMPARED = 6
+# With Whisper's cues simulated on the turns of 37 recordings, more than 4 of the 40 shifts fitted
+# better for 85% of wrong transcripts, and for at most 2% of right ones.
+_N_SHIFTS, _MAX_BETTER_SHIFTS = 40, 4
+
+
+def check_times(cues: Sequence[Cue], timeline: Timeline, seconds: float | None, name: str) -> None:
+    """Refuse a transcript that lies outside the turns, unless they are of a part of its recording.
+
+    `seconds` is the length of the recording, if that is known.
+    """
+    cues = [cue for cue in cues if cue.text.strip()]
+    inside = _within(cues, timeline.span)
+    if len(inside) == len(cues):
+        return
+    said = min(cue.start for cue in cues), max(cue.end for cue in cues)
+    where = f"{name} runs {_from_to(said)}, but the turns run {_from_to(timeline.span)}."
+    # An editor's timecode starts at a whole hour, and any countdown a little before it.
+    hours = (said[0] + 60) // 3600 * 3600
+    from_timecode = _within(cues, (timeline.span[0] + hours, timeline.span[1] + hours))
+    gain = _share(from_timecode, cues) - _share(inside, cues)
+    if _are_too_slow(cues):
+        cause = "Its times seem to be in milliseconds. Divide them by 1000."
+    elif _share(from_timecode, cues) > 0.9 and gain > 0.1:
+        start = timestamp(hours, ".").partition(".")[0]
+        cause = f"Its times seem to be a timecode that starts at {start}. Export it from 00:00:00."
+    elif 1 - _share(inside, cues) <= _MAX_SHARE_OUTSIDE:
+        return
+    elif not inside:
+        cause = "It seems to be the transcript of another recording, or of another part of it."
+    elif seconds is not None and 1 - _share(_within(cues, (0, seconds)), cues) > _MAX_SHARE_OUTSIDE:
+        cause = (
+            f"The recording ends at {timestamp(seconds, '.')}, so it seems to be the transcript of "
+            "another recording."
+        )
+    elif seconds is None and not _follow_turns(inside, timeline):
+        cause = (
+            "Where they overlap, its cues do not follow the turns, so it seems to be the "
+            "transcript of another recording. If the turns are of only a part of the recording, "
+            "name that with `pycasp convert --recording`, or with `recording=` in Python."
+        )
+    else:
+        message = f"{where} The words outside the turns go to the first or the last speaker."
+        warnings.warn(message, PyCASPWarning, stacklevel=3)
+        return
+    raise ValueError(f"{where} {cause}")
+
+
+def _within(cues: Sequence[Cue], span: _Span) -> list[Cue]:
+    first, last = span[0] - _MARGIN_SECONDS, span[1] + _MARGIN_SECONDS
+    return [cue for cue in cues if first <= (cue.start + cue.end) / 2 <= last]
+
+
+def _share(some: Sequence[Cue], cues: Sequence[Cue]) -> float:
+    """The share of the text that is in `some`, without repeats, which Whisper may invent."""
+    part, whole = (sum(map(len, {cue.text.strip() for cue in each})) for each in (some, cues))
+    return part / whole
+
+
+def _are_too_slow(cues: Sequence[Cue]) -> bool:
+    """Whether the cues last far longer than it takes to say them."""
+    lengths = [cue.end - cue.start for cue in cues]
+    paces = [length / len(cue.text) for length, cue in zip(lengths, cues, strict=True)]
+    return (
+        statistics.median(lengths) > _MAX_CUE_SECONDS
+        and statistics.median(paces) > _MAX_SECONDS_PER_CHARACTER
+    )
+
+
+def _follow_turns(cues: Sequence[Cue], timeline: Timeline) -> bool:
+    """A permutation test of whether the cues fit the turns better than when rotated in time.
+
+    It is also true if there are too few cues or turns to tell.
+    """
+    first, last = timeline.span
+    spans = [(cue.start, cue.end) for cue in cues if first <= cue.start and cue.end <= last]
+    if min(len(spans), timeline.n_changes()) < _MIN_COMPARED:
+        return True
+    twice = timeline.twice()
+    own_fit, *fits = (
+        math.fsum(twice.longest_share((start + shift, end + shift)) for start, end in spans)
+        for shift in np.linspace(0, last - first, _N_SHIFTS, endpoint=False).tolist()
+    )
+    return sum(fit > own_fit + 1e-6 for fit in fits) <= _MAX_BETTER_SHIFTS
+
+
+def _from_to(span: _Span) -> str:
+    return f"from {timestamp(span[0], '.')} to {timestamp(span[1], '.')}"

@@ -1,12 +1,25 @@
-"""What every format is read into, and what is written back into it."""
+"""The cues that every format is read into, and where words and sentences begin in any script.
+
+A cue's text is the authority. A recognizer's tokens may lack its punctuation, be pieces of words,
+or be out of date after an edit. So tokens only say where the text can be cut, and at what time.
+"""
 
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-# JOINED from cues.py:
-# What every format is read into, and what is written back into it.
+# Scripts without spaces between words: Thai, Lao, Tibetan, Myanmar, Khmer, Japanese and Chinese.
+_UNSPACED = re.compile(
+    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u2e80-\u30ff\u3400-\u9fff\uf900-\ufaff"
+    "\uff00-\uff9f\U00020000-\U0003ffff]"
+)
+# A dash counts, since it marks where someone breaks off.
+_SENTENCE_END = re.compile(r"[.?!…\-\u2013\u2014。\uff1f\uff01؟।]\W*$")
+_LETTER = re.compile(r"\w")
+
+# A token is looked for this many characters ahead, and this much further after each miss.
+_LOOK_AHEAD = 40
 
 
 class Token(NamedTuple):
@@ -17,10 +30,10 @@ class Token(NamedTuple):
 
 
 class Word(NamedTuple):
-    """A place where a cue can be cut, and the time of what follows up to the next."""
+    """A place where a cue can be cut, and the times of the text from there to the next place."""
 
     offset: int
-    """In the cue's text."""
+    """Its position in the cue's text."""
     token: int
     """The index of its first token."""
     start: float
@@ -36,7 +49,7 @@ class Cue(NamedTuple):
     words: Sequence[Word] = ()
     speaker: str | None = None
     lacks_pauses: bool = False
-    """Whether its words were timed on another clock, which stands still when nobody speaks."""
+    """Whether its words were timed on sound from which the pauses had been cut."""
 
 
 class Part(NamedTuple):
@@ -57,38 +70,19 @@ def timestamp(seconds: float, decimal_mark: str, *, hours: bool = True) -> str:
     return f"{minutes // 60:02}:{clock}" if hours or minutes >= 60 else clock
 
 
-# JOINED from words.py:
-# Where words and sentences begin, in any script, and where a recognizer's tokens lie in its text.
-#
-# The text is the authority. Tokens may lack its punctuation, be pieces of words, or be out of date
-# after an edit, so they only say where it can be cut, and when.
-
-# Scripts without spaces between words: Thai, Lao, Tibetan, Myanmar, Khmer, Japanese and Chinese.
-_UNSPACED = re.compile(
-    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u2e80-\u30ff\u3400-\u9fff\uf900-\ufaff"
-    "\uff00-\uff9f\U00020000-\U0003ffff]"
-)
-# A dash counts, since it marks where someone breaks off.
-_SENTENCE_END = re.compile(r"[.?!…\-\u2013\u2014。\uff1f\uff01؟।]\W*$")
-_LETTER = re.compile(r"\w")
-
-# How many characters ahead a token is looked for, times the number missed since the last found.
-_LOOK_AHEAD = 40
-
-
 def ends_sentence(text: str) -> bool:
     return bool(_SENTENCE_END.search(text[-8:]))
 
 
-def continues(before: str, text: str) -> bool:
+def continues_word(before: str, text: str) -> bool:
     """Whether the text is the rest of the word before it, or that word's punctuation."""
     if not before.strip() or before[-1].isspace() or text[:1].isspace():
         return False
     return not (text[:1].isalnum() and _UNSPACED.search(before[-1] + text[0]))
 
 
-def join(texts: Iterable[str]) -> str:
-    """One line, with spaces between the texts' lines unless their script has none."""
+def join_lines(texts: Iterable[str]) -> str:
+    """Join the texts' lines into one, with spaces between them unless their script has none."""
     pieces: list[str] = []
     for line in (line.strip() for text in texts for line in text.splitlines()):
         if line and pieces and not (_UNSPACED.match(pieces[-1][-1]) and _UNSPACED.match(line)):
@@ -98,7 +92,7 @@ def join(texts: Iterable[str]) -> str:
     return "".join(pieces)
 
 
-def locate(text: str, tokens: Sequence[Token]) -> list[int | None]:
+def locate_tokens(text: str, tokens: Sequence[Token]) -> list[int | None]:
     """Where each token begins in the text, or None for one that is not there."""
     text = _folded(text)
     keys = [(i, key) for i, token in enumerate(tokens) if (key := _folded(token.text).strip())]
@@ -122,7 +116,7 @@ def locate(text: str, tokens: Sequence[Token]) -> list[int | None]:
 
 
 def find_words(text: str, tokens: Sequence[Token], offsets: Sequence[int | None]) -> list[Word]:
-    """Tokens gathered into words. One with no time, or no place in the text, joins a neighbour."""
+    """Gather tokens into words. One with no time, or no place in the text, joins a neighbour."""
     words: list[Word] = []
     opening: tuple[int, int] | None = (0, 0)  # Where a word began that has no time yet.
     reached = 0
@@ -133,7 +127,7 @@ def find_words(text: str, tokens: Sequence[Token], offsets: Sequence[int | None]
         cut = None if opening else _cut_since(text, reached, offset)
         reached = offset + len(token.text.strip())
         if cut is not None and cut > words[-1].offset:
-            leads = _opens(text[offset]) or ends_sentence(text[words[-1].offset : cut])
+            leads = _can_open_word(text[offset]) or ends_sentence(text[words[-1].offset : cut])
             opening = (cut, index) if span or leads else None
         if span and opening:
             words.append(Word(*opening, *span))
@@ -144,7 +138,7 @@ def find_words(text: str, tokens: Sequence[Token], offsets: Sequence[int | None]
 
 
 def _cut_since(text: str, reached: int, offset: int) -> int | None:
-    """The cut before `offset`, unless text that no token covers begins its sentence earlier."""
+    """The cut before `offset`, or an earlier one if a sentence begins in text with no tokens."""
     for position in reversed(range(reached, offset + 1)):
         cut = _cut_before(text, position) if text[position].isalnum() else None
         if cut is not None and ends_sentence(text[max(reached - 1, 0) : cut]):
@@ -155,7 +149,7 @@ def _cut_since(text: str, reached: int, offset: int) -> int | None:
 def _cut_before(text: str, offset: int) -> int | None:
     """Where to cut so that the token at `offset` begins a part, unless it is inside a word."""
     cut = offset
-    while cut and _opens(text[cut - 1]):
+    while cut and _can_open_word(text[cut - 1]):
         cut -= 1
     if cut and text[cut - 1].isspace():
         while cut and text[cut - 1].isspace():  # The space goes with the word, as in Whisper.
@@ -167,11 +161,11 @@ def _cut_before(text: str, offset: int) -> int | None:
     return cut if begins and _UNSPACED.search(text, max(cut - 1, 0), offset + 1) else None
 
 
-def _opens(character: str) -> bool:
+def _can_open_word(character: str) -> bool:
     """Whether it can stand at the front of a word, as a bracket, a quote or a currency does."""
     return character in "\"'¿¡-#@" or unicodedata.category(character) in ("Ps", "Pi", "Sc")
 
 
 def _folded(text: str) -> str:
-    """In lower case, and of the same length."""
+    """The text in lower case, with its length unchanged."""
     return text.replace("İ", "i").lower()
