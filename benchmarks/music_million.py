@@ -28,7 +28,7 @@ from pycasp import GMM
 from pycasp_apps.common.numerics import unit
 from pycasp_apps.music import indexing, store
 from pycasp_apps.music.model import N_COMPONENTS, Adapted, Model
-from pycasp_apps.music.names import Tags
+from pycasp_apps.music.reading import Tags
 from pycasp_apps.music.searches import Hashes
 
 N_TIMBRES = 12

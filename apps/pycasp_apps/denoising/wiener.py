@@ -1,9 +1,9 @@
-"""The filter, written as elementwise functions and a stencil over a spectrogram's power.
+"""A Wiener filter for steady noise, written as elementwise functions and a stencil.
 
 It works on blocks of a few seconds, each with the block before and the block after in view. The
-noise at a frequency is the mean power of the moments at which little else is there. The gain is
-Wiener's, from a signal-to-noise ratio that is estimated in two steps (Plapous, Marro and Scalart,
-2006): first from the smoothed power, which does not flicker, and then from the cell's own.
+noise at a frequency is the mean power of the frames in which little else is there. The gain comes
+from a signal-to-noise ratio that is estimated in two steps (Plapous, Marro and Scalart, 2006):
+first from the smoothed power, which does not flicker, and then from the power of the bin itself.
 """
 
 import itertools
@@ -53,7 +53,7 @@ def _gain(power: float, smoothed: float, noise: float, floor: float) -> float:
 def denoise(
     blocks: Iterable[NDArray[np.float32]], rate: int, max_decibels: float
 ) -> Iterator[NDArray[np.float32]]:
-    """As many (samples, channels) as there are in the blocks, with less noise in each channel."""
+    """Reduce the noise in each channel of (samples, channels) blocks. The length stays the same."""
     floor = 10 ** (-max_decibels / 20)
     return filter_spectra(blocks, rate, _BLOCK_FRAMES, lambda each: _filter(each, floor))
 
@@ -71,7 +71,7 @@ def _filter(blocks: Iterator[Spectra], floor: float) -> Iterator[Spectra]:
 
 
 def _gains(power: NDArray[np.float32], own: slice, floor: float) -> Any:
-    """For some of these (frames, frequencies)."""
+    """The gains of the frames `own`, given the (frames, frequencies) power around them."""
     smoothed = _smooth(power)
     # Digital silence says nothing of the noise, and nor do the frames that it is smoothed into.
     is_silent = power.max(axis=1) < _SILENCE

@@ -1,6 +1,9 @@
-"""From samples to a song's features: timbre for the supervector, and a summary of the rest.
+"""From a song's samples to all that the library keeps of its sound.
 
-Only some passages are analysed. That bounds the work, and makes a clip comparable with a song.
+Songs are compared by their features: frames of timbre for the supervector, and a summary of the
+rest. Only some passages are analysed, which bounds the work and makes a clip comparable with a
+song. Duplicates are recognised by two audio fingerprints: a coarse outline, and landmarks.
+Libraries store all three, so a change to any of them needs a new version of the format.
 """
 
 from functools import partial
@@ -12,121 +15,13 @@ from numpy.typing import NDArray
 
 import pycasp
 
-# JOINED from landmarks.py:
-# Knowing a recording by its sound, wherever it starts and however it is encoded (Wang, 2003).
-#
-# A landmark is two peaks of the spectrogram: their frequencies and the time between them. Two files
-# hold one recording if the shorter has many of the other's, throughout and at one delay. Stored
-# libraries hold landmarks, so a change to how they are found needs a new version of the format.
-
-Landmarks = NDArray[np.uint32]
-"""(2, N): their keys, in order, and their frames."""
-
-NONE: Landmarks = np.empty((2, 0), np.uint32)
-
-_WINDOW_SECONDS, _HOP_SECONDS = 0.128, 0.032
-_BINS = slice(12, 524)  # From 100 Hz to 4 kHz, which every encoder keeps.
-_REACHES = 8, 16  # The frames and bins within which a peak is the highest. Powers of two.
-_BLOCK, _PEAKS_IN_A_BLOCK = 31, 6  # A second.
-_RANGE = 1e-6
-_PARTNERS, _MAX_DELAY = 2, 63
-_MAX_SECONDS = 1800
-
-_MIN_SHARED, _MIN_SHARE = 16, 0.1
-_N_PARTS, _MIN_PARTS = 5, 4  # Songs that only share a sample, or an introduction, fail here.
-
-
-def find(samples: NDArray[np.float32], rate: int) -> Landmarks:
-    power = np.asarray(
-        pycasp.spectrogram(
-            samples[: _MAX_SECONDS * rate],
-            rate,
-            window_seconds=_WINDOW_SECONDS,
-            hop_seconds=_HOP_SECONDS,
-        )
-    )[:, _BINS]
-    # How far a bin has risen. That marks the start of a note, whose middle has no clear peak.
-    rises = power[3:] - power[:-3]
-    is_peak = (rises == _highest_around(rises)) & (rises > _RANGE * power.max())
-    frames, bins = np.nonzero(is_peak)
-    strengths, times = rises[frames, bins], frames[:, None]
-    # The strongest of those nearby. Fixed blocks would depend on where the file starts.
-    near = (np.arange(len(frames))[:, None] + np.arange(-40, 41)).clip(0, len(frames) - 1)
-    is_stronger = (abs(frames[near] - times) <= _BLOCK // 2) & (strengths < strengths[near].T).T
-    is_kept = is_stronger.sum(axis=1) < _PEAKS_IN_A_BLOCK
-    frames, bins = frames[is_kept], bins[is_kept]
-
-    firsts = np.arange(len(frames)).repeat(_PARTNERS)
-    seconds = frames.searchsorted(frames[firsts] + 3) + np.resize(range(_PARTNERS), len(firsts))
-    firsts, seconds = firsts[seconds < len(frames)], seconds[seconds < len(frames)]
-    delays = frames[seconds] - frames[firsts]
-    keys = bins[firsts] << 15 | bins[seconds] << 6 | delays
-    found = np.array([keys, frames[firsts]], np.uint32)[:, delays <= _MAX_DELAY]
-    return found[:, found[0].argsort(kind="stable")]
-
-
-def _highest_around(values: NDArray[np.float32]) -> NDArray[np.float32]:
-    """By doubling, which is much faster than SciPy's filter."""
-    values = np.pad(values, [(reach, reach - 1) for reach in _REACHES])
-    for reach in _REACHES:
-        for step in 2 ** np.arange(reach.bit_length()):
-            values = np.maximum(values[:-step], values[step:])
-        values = values.T
-    return values
-
-
-class Recordings:
-    """The songs heard so far, for telling whether another repeats one of them."""
-
-    def __init__(self) -> None:
-        self._songs: list[Landmarks] = []
-        self._keys, self._owners = np.empty((2, 0), np.uint32)
-
-    def add(self, song: Landmarks) -> None:
-        if song.size:
-            places = self._keys.searchsorted(keys := np.unique(song[0]))
-            self._keys = np.insert(self._keys, places, keys)
-            self._owners = np.insert(self._owners, places, len(self._songs))
-            self._songs.append(song)
-
-    def __contains__(self, song: Landmarks) -> bool:
-        if not song.size:
-            return False
-        counts = np.bincount(self._owners[_equal(song[0], self._keys)[1]])
-        others = zip(self._songs, counts.tolist(), strict=False)
-        return any(n >= _enough(song, other) and _are_one(song, other) for other, n in others)
-
-
-def _enough(a: Landmarks, b: Landmarks) -> float:
-    return max(_MIN_SHARED, _MIN_SHARE * min(a.shape[1], b.shape[1]))
-
-
-def _are_one(a: Landmarks, b: Landmarks) -> bool:
-    short, long = sorted((a, b), key=lambda song: song.shape[1])
-    own, others = _equal(short[0], long[0])
-    delays = long[1, others].astype(int) - short[1, own]
-    # The frames of two files need not line up, so a delay may be one out.
-    counts = np.convolve(np.bincount(delays - delays.min()), np.ones(3, int))
-    shared = np.unique(own[abs(delays - delays.min() - counts.argmax() + 1) <= 1])
-    edges = np.quantile(short[1], np.arange(1, _N_PARTS) / _N_PARTS)
-    n_parts = len(np.unique(edges.searchsorted(short[1, shared])))
-    return len(shared) >= _enough(a, b) and n_parts >= _MIN_PARTS
-
-
-def _equal(keys: Landmarks, sorted_keys: Landmarks) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The places of every pair that are equal, but for a frame between their peaks."""
-    firsts = sorted_keys.searchsorted(keys - 1)
-    counts = sorted_keys.searchsorted(keys + 1, "right") - firsts
-    others = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
-    return np.arange(len(keys)).repeat(counts), others
-
-
-# JOINED from sound.py:
-# What is kept of a song's sound, whichever kind of file it came from.
-
 Floats = NDArray[np.float32]
+Landmarks = NDArray[np.uint32]
+"""(2, N): the landmarks' keys, sorted, and their frames."""
 
-MAX_FRAMES = 1024  # Sixteen for each component of the background model.
+NO_LANDMARKS: Landmarks = np.empty((2, 0), np.uint32)
+
+_MAX_FRAMES = 1024  # Sixteen for each component of the background model.
 
 _SLICES, _COLUMNS = 33, slice(1, 9)  # These make an outline of 256 bits.
 # Unrelated songs differ in 128 bits, give or take 10, and two encodings of one in far fewer.
@@ -146,7 +41,7 @@ class Features(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """Tells a whole recording from all others, even where there are no landmarks."""
+    """A 256-bit fingerprint of a whole recording. Every song has one, even without landmarks."""
 
     seconds: float
     bits: bytes
@@ -161,7 +56,7 @@ class Outline(NamedTuple):
 class Sound(NamedTuple):
     features: Features
     outline: Outline
-    landmarks: Landmarks = NONE
+    landmarks: Landmarks = NO_LANDMARKS
 
     @classmethod
     def of(cls, seconds: float, frames: Floats, summary: Floats, drift: Floats) -> "Sound":
@@ -170,35 +65,26 @@ class Sound(NamedTuple):
         some = np.resize(frames, (max(len(frames), _SLICES), frames.shape[1]))[:, _COLUMNS]
         means = [part.mean(axis=0) for part in np.array_split(some, _SLICES)]
         bits = np.packbits(np.diff(means, axis=0) > 0).tobytes()
-        features = Features(evenly(frames, MAX_FRAMES), summary, drift)
+        features = Features(evenly(frames, _MAX_FRAMES), summary, drift)
         return cls(features, Outline(seconds, bits))
 
 
 def evenly(rows: Floats, max_rows: int) -> Floats:
     """At most so many of the rows, spread over them all."""
-    return rows.take(
-        np.linspace(0, len(rows) - 1, min(len(rows), max_rows)).round().astype(int), axis=0
-    )
+    places = np.linspace(0, len(rows) - 1, min(len(rows), max_rows))
+    return rows.take(places.round().astype(int), axis=0)
 
 
-# JOINED from features.py:
-# From samples to a song's features: timbre for the supervector, and a summary of the rest.
-#
-# Only some passages are analysed. That bounds the work, and makes a clip comparable with a song.
+# The features.
 
 RATE = 16000  # Above 8 kHz, encoders differ more than songs do.
 
 _PASSAGE_SECONDS, _MAX_PASSAGES, _MIN_SECONDS = 10, 10, 1
 _SILENCE = 0.01  # A passage 40 dB under the loudest is left out.
-_LEVEL = 0.1  # The rest are brought to this, so that only the "dynamics" know the volume.
+_LEVEL = 0.1  # The rest are scaled to this level, so only the "dynamics" depend on the volume.
 _WINDOW, _HOP = 1024, 512
 _N_CEPSTRA, _N_CEPSTRA_IN_FRAMES = 20, 14
 _FRAMING: dict[str, Any] = {"window_seconds": _WINDOW / RATE, "hop_seconds": _HOP / RATE}
-_CEPSTRA: dict[str, Any] = _FRAMING | {
-    "n_coefficients": _N_CEPSTRA,
-    "include_c0": True,
-    "deltas": 1,
-}
 _PERCENTILES = [10, 50, 90]
 
 # The edges of bands, in bins of 15.6 Hz.
@@ -226,12 +112,11 @@ SUMMARY = {
 
 
 def analyse(samples: Floats, name: str) -> Sound:
-    """Of mono samples at RATE. Errors call them `name`."""
+    """The samples are mono, at RATE. Error messages call them `name`."""
     passages = _passages(samples, name)
     level = float(np.sqrt(np.mean(np.square(passages), dtype=np.float64)))
-    frames, summaries = zip(
-        *(_describe(p * (_LEVEL / level), level) for p in passages), strict=True
-    )
+    described = (_describe(passage * (_LEVEL / level), level) for passage in passages)
+    frames, summaries = zip(*described, strict=True)
     n_early = (len(summaries) + 1) // 2
     drift = np.mean(summaries[:n_early], axis=0) - np.mean(summaries[-n_early:], axis=0)
     sound = Sound.of(len(samples) / RATE, np.concatenate(frames), np.mean(summaries, axis=0), drift)
@@ -253,21 +138,21 @@ def _passages(samples: Floats, name: str) -> Floats:
 
 
 def _describe(passage: Floats, level: float) -> tuple[Floats, Floats]:
-    """Its frames, and its summary."""
-    cepstra = np.asarray(pycasp.mfcc(passage, RATE, **_CEPSTRA))
+    """The passage's frames and its summary."""
+    mfcc = partial(pycasp.mfcc, n_coefficients=_N_CEPSTRA, include_c0=True, deltas=1, **_FRAMING)
+    cepstra = np.asarray(mfcc(passage, RATE))
     magnitudes = pycasp.Pipeline(partial(pycasp.spectrogram, rate=RATE, **_FRAMING), np.sqrt)
     spectra = magnitudes(passage) + 1e-3
     logs = np.log(spectra)
     # The log of a band's arithmetic mean over its geometric mean: low for noise, high for notes.
     peakiness = np.log(_bands(spectra, _COARSE)) - _bands(logs, _COARSE)
     onsets = _bands(np.diff(logs, axis=0).clip(min=0), _OCTAVES)
+    modulation = _bands(_power(np.log(_bands(spectra, _OCTAVES))), _MODULATIONS)
     parts = {
         "covariance": _log_covariance(np.hstack([cepstra, peakiness]) / _DEVIATIONS),
         "spectrum": _percentiles(np.log(_bands(spectra, _FINE)), _PERCENTILES),
         "onsets": np.log(_percentiles(onsets, [*_PERCENTILES, 98]) + 1e-2),
-        "modulation": np.log(
-            _bands(_power(np.log(_bands(spectra, _OCTAVES))), _MODULATIONS) + 1e-4
-        ),
+        "modulation": np.log(modulation + 1e-4),
         "pulse": _pulse(onsets),
         "dynamics": _dynamics(passage[: len(spectra) * _HOP].reshape(-1, _HOP), level),
     }
@@ -282,7 +167,7 @@ def _bands(rows: Floats, edges: NDArray[np.int64]) -> Floats:
 
 
 def _percentiles(rows: Floats, percents: list[int]) -> Floats:
-    """Of each column. np.percentile would take ten times as long."""
+    """The percentiles of each column. np.percentile would take ten times as long."""
     return np.asarray(np.sort(rows, axis=0)[np.array(percents) * len(rows) // 100])
 
 
@@ -313,3 +198,108 @@ def _dynamics(blocks: Floats, level: float) -> Floats:
     spreads = _percentiles(np.column_stack([loudness + gain, peaks - loudness]), _PERCENTILES)
     others = np.log(loudness.std() + 1e-2), peaks.max() + gain, peaks.max() - loudness.mean()
     return np.append(spreads, others)
+
+
+# Landmarks identify a recording wherever it starts and however it is encoded (Wang, 2003). Each is
+# two peaks of the spectrogram: their frequencies and the time between them. Two files hold one
+# recording if the shorter has many of the other's landmarks, throughout and at one delay.
+
+_WINDOW_SECONDS, _HOP_SECONDS = 0.128, 0.032
+_BINS = slice(12, 524)  # From 100 Hz to 4 kHz, which every encoder keeps.
+_REACHES = 8, 16  # The frames and bins within which a peak is the highest. Powers of two.
+_BLOCK, _PEAKS_IN_A_BLOCK = 31, 6  # A second.
+_RANGE = 1e-6
+_PARTNERS, _MAX_DELAY = 2, 63
+_MAX_SECONDS = 1800
+
+_MIN_SHARED, _MIN_SHARE = 16, 0.1
+_N_PARTS, _MIN_PARTS = 5, 4  # Songs that only share a sample, or an introduction, fail here.
+
+
+def find(samples: NDArray[np.float32], rate: int) -> Landmarks:
+    power = np.asarray(
+        pycasp.spectrogram(
+            samples[: _MAX_SECONDS * rate],
+            rate,
+            window_seconds=_WINDOW_SECONDS,
+            hop_seconds=_HOP_SECONDS,
+        )
+    )[:, _BINS]
+    # How far a bin has risen. That marks the start of a note, whose middle has no clear peak.
+    rises = power[3:] - power[:-3]
+    is_peak = (rises == _highest_around(rises)) & (rises > _RANGE * power.max())
+    frames, bins = np.nonzero(is_peak)
+    strengths, times = rises[frames, bins], frames[:, None]
+    # Keep the strongest peaks of each second. Fixed blocks would depend on where the file starts.
+    near = (np.arange(len(frames))[:, None] + np.arange(-40, 41)).clip(0, len(frames) - 1)
+    is_stronger = (abs(frames[near] - times) <= _BLOCK // 2) & (strengths < strengths[near].T).T
+    is_kept = is_stronger.sum(axis=1) < _PEAKS_IN_A_BLOCK
+    frames, bins = frames[is_kept], bins[is_kept]
+
+    firsts = np.arange(len(frames)).repeat(_PARTNERS)
+    seconds = frames.searchsorted(frames[firsts] + 3) + np.resize(range(_PARTNERS), len(firsts))
+    firsts, seconds = firsts[seconds < len(frames)], seconds[seconds < len(frames)]
+    delays = frames[seconds] - frames[firsts]
+    keys = bins[firsts] << 15 | bins[seconds] << 6 | delays
+    found = np.array([keys, frames[firsts]], np.uint32)[:, delays <= _MAX_DELAY]
+    return found[:, found[0].argsort(kind="stable")]
+
+
+def _highest_around(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """A maximum filter. Doubling its span at each step is much faster than SciPy's filter."""
+    values = np.pad(values, [(reach, reach - 1) for reach in _REACHES])
+    for reach in _REACHES:
+        for step in 2 ** np.arange(reach.bit_length()):
+            values = np.maximum(values[:-step], values[step:])
+        values = values.T
+    return values
+
+
+class Recordings:
+    """A set of songs' landmarks. `in` says whether a song is a copy of one of them."""
+
+    def __init__(self) -> None:
+        self._songs: list[Landmarks] = []
+        self._keys, self._owners = np.empty((2, 0), np.uint32)
+
+    def add(self, song: Landmarks) -> None:
+        if song.size:
+            places = self._keys.searchsorted(keys := np.unique(song[0]))
+            self._keys = np.insert(self._keys, places, keys)
+            self._owners = np.insert(self._owners, places, len(self._songs))
+            self._songs.append(song)
+
+    def __contains__(self, song: Landmarks) -> bool:
+        if not song.size:
+            return False
+        counts = np.bincount(self._owners[_matching_keys(song[0], self._keys)[1]])
+        others = zip(self._songs, counts.tolist(), strict=False)
+        return any(
+            n >= _min_shared(song, other) and _are_one_recording(song, other) for other, n in others
+        )
+
+
+def _min_shared(a: Landmarks, b: Landmarks) -> float:
+    return max(_MIN_SHARED, _MIN_SHARE * min(a.shape[1], b.shape[1]))
+
+
+def _are_one_recording(a: Landmarks, b: Landmarks) -> bool:
+    short, long = sorted((a, b), key=lambda song: song.shape[1])
+    own, others = _matching_keys(short[0], long[0])
+    delays = long[1, others].astype(int) - short[1, own]
+    # The frames of two files need not line up, so a delay may be one out.
+    counts = np.convolve(np.bincount(delays - delays.min()), np.ones(3, int))
+    shared = np.unique(own[abs(delays - delays.min() - counts.argmax() + 1) <= 1])
+    edges = np.quantile(short[1], np.arange(1, _N_PARTS) / _N_PARTS)
+    n_parts = len(np.unique(edges.searchsorted(short[1, shared])))
+    return len(shared) >= _min_shared(a, b) and n_parts >= _MIN_PARTS
+
+
+def _matching_keys(
+    keys: Landmarks, sorted_keys: Landmarks
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The places of every pair of keys that are equal, give or take a frame between the peaks."""
+    firsts = sorted_keys.searchsorted(keys - 1)
+    counts = sorted_keys.searchsorted(keys + 1, "right") - firsts
+    others = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
+    return np.arange(len(keys)).repeat(counts), others

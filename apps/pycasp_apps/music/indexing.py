@@ -1,4 +1,10 @@
-"""Bringing a library up to date with files: those that are new, changed, moved or gone."""
+"""Bringing a library up to date with files: those that are new, changed, moved or gone.
+
+`update` stores the songs, and then refreshes what is derived from them: the model, each sound's
+vector, and the search index. Each step works out from the file what is left to do, so a run that
+was killed is finished by the next. A new model is filled in beside the old one, which answers
+queries until the new one is ready.
+"""
 
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -15,20 +21,14 @@ from pycasp_apps.common import extras
 from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.database import FileTable, column, pack, unpack
 from pycasp_apps.common.numerics import unit
-from pycasp_apps.music import reading, store
+from pycasp_apps.music import migrations, reading, store
 from pycasp_apps.music.features import SUMMARY, Floats
 from pycasp_apps.music.model import Model
 from pycasp_apps.music.reading import Kind
 from pycasp_apps.music.searches import Exact, Faiss, Hashes, Search
 from pycasp_apps.music.store import FORMAT, Database, Ids
 
-# JOINED from upkeep.py:
-# What follows from a library's sounds: its model, their vectors, and the search over those.
-#
-# Each step works out from the file what is left to do, so a run that was killed is finished by the
-# next. A new model is filled in beside the old one, which answers queries until then.
-
-METHODS = ("auto", "exact", "faiss", "lsh")
+_METHODS = ("auto", "exact", "faiss", "lsh")
 LARGE = 50_000
 """From so many sounds, "auto" means FAISS."""
 
@@ -36,193 +36,6 @@ _MIN_FOR_FAISS = 1000  # It cannot be trained on many fewer.
 _SOUNDS_LEARNED_FROM = 1000
 _SOUNDS_PER_TRANSACTION = 500
 _STORED: dict[str, type[Faiss | Hashes]] = {"faiss": Faiss, "lsh": Hashes}
-_ARRAYS_IN_1 = {
-    "model": (
-        "weights",
-        "means",
-        "covars",
-        "deviations",
-        "centre",
-        "scales",
-        "directions",
-        "gains",
-    ),
-    "faiss": ("faiss",),
-    "lsh": ("slopes", "offsets", "mixers", "ids", "keys"),
-}
-
-
-class Loaded(NamedTuple):
-    search: Search
-    last_sound: int
-    """The last that it holds."""
-
-
-# JOINED: `update` clashed and was renamed by a tool; name it well, or merge the two.
-def update_upkeep(path: Path, *, relearn: bool, progress: bool) -> bool:
-    """Whether a model was learned."""
-    with FORMAT.transaction(path) as database:
-        if not _count(database):
-            return False
-        is_learned = relearn or _is_outgrown(database)
-    if is_learned:
-        _learn(path)
-    version = _adapt(path, progress)
-    update_search(path, version, progress)
-    return is_learned
-
-
-def model(database: Database, version: int) -> Model:
-    (blob,) = column(database, f"SELECT arrays FROM models WHERE version = {version:d}")
-    return Model.from_arrays(unpack(blob, _ARRAYS_IN_1["model"]))
-
-
-def add_model(database: Database, model: Model) -> None:
-    arrays = pack(model.arrays())
-    database.execute(
-        "INSERT INTO models SELECT NULL, ?, count(*), max(id), FALSE, ? FROM sounds",
-        [xxhash.xxh3_128_digest(arrays), arrays],
-    )
-
-
-def load_search(database: Database, version: int) -> Loaded:
-    """The stored search, or else an empty exact one. Pass it to `extended`."""
-    row = database.execute("SELECT * FROM searches WHERE model = ?", [version]).fetchone()
-    if row is None:
-        return Loaded(Exact(), 0)
-    _, method, last_sound, arrays = row
-    if method == "faiss" and not extras.is_installed("faiss"):
-        _warn_of_exact("FAISS is not installed")
-        return Loaded(Exact(), 0)
-    try:
-        return Loaded(_STORED[method].from_arrays(unpack(arrays, _ARRAYS_IN_1[method])), last_sound)
-    except RuntimeError:
-        _warn_of_exact("This FAISS is older than the one that indexed the library")
-        return Loaded(Exact(), 0)
-
-
-def extended(database: Database, version: int, loaded: Loaded, progress: bool = False) -> Loaded:
-    """The same search, once it has been given the vectors that it lacked."""
-    search, last_sound = loaded
-    for ids, vectors in _shown(store.vectors_after(database, version, last_sound), progress):
-        search.add(ids, unit(vectors))
-        last_sound = int(ids[-1])
-    return Loaded(search, last_sound)
-
-
-def update_search(path: Path, version: int, progress: bool = False) -> None:
-    with FORMAT.transaction(path) as database:
-        method, newest = _method(database), store.last_adapted(database, version)
-        query = "SELECT method, last_sound FROM searches WHERE model = ?"
-        stored, last_sound = database.execute(query, [version]).fetchone() or ("exact", newest)
-        if method is None or (stored == method and last_sound >= newest):
-            return
-        row = None
-        if method != "exact":
-            loaded = load_search(database, version) if stored == method else None
-            if loaded is None or isinstance(loaded.search, Exact):
-                loaded = Loaded(_new_search(database, version, method), 0)
-            search, last_sound = extended(database, version, loaded, progress)
-            assert isinstance(search, Faiss | Hashes)
-            row = version, method, last_sound, pack(search.arrays())
-    with FORMAT.transaction(path, write=True) as database:
-        database.execute("DELETE FROM searches WHERE model = ?", [version])
-        if row is not None:
-            database.execute("INSERT INTO searches VALUES (?, ?, ?, ?)", row)
-
-
-def _count(database: Database, after: int = 0) -> int:
-    return int(database.execute("SELECT count(*) FROM sounds WHERE id > ?", [after]).fetchone()[0])
-
-
-def _is_outgrown(database: Database) -> bool:
-    """Once as many sounds have come as the model saw. So each is adapted twice, on average."""
-    query = "SELECT n_sounds, last_sound FROM models ORDER BY version DESC"
-    n_sounds, last_sound = database.execute(query).fetchone() or (0, 0)
-    return bool(_count(database, last_sound) >= n_sounds)
-
-
-def _learn(path: Path) -> None:
-    with FORMAT.transaction(path, write=True) as database:
-        # Fingerprints are hashes, so this is a fair sample, and the same in any order of indexing.
-        blobs = column(
-            database,
-            "SELECT arrays FROM sounds JOIN features ON sound = id"
-            f" ORDER BY fingerprint LIMIT {_SOUNDS_LEARNED_FROM}",
-        )
-        summary = SUMMARY if store.kind(database) == "audio" else {}
-        add_model(database, Model.learn(list(map(store.features, blobs)), summary))
-
-
-def _adapt(path: Path, progress: bool) -> int:
-    """Give every sound a vector under the newest model, and retire the others. Its version."""
-    with tqdm(desc="adapting", unit="song", leave=False, disable=not progress) as bar:
-        while True:
-            with FORMAT.transaction(path, write=True) as database:
-                (version,) = column(database, "SELECT max(version) FROM models")
-                last_sound = store.last_adapted(database, version)
-                bar.total = bar.total or _count(database, last_sound)
-                rows = database.execute(
-                    "SELECT sound, arrays FROM features WHERE sound > ? ORDER BY sound LIMIT ?",
-                    [last_sound, _SOUNDS_PER_TRANSACTION],
-                ).fetchall()
-                if not rows:
-                    _put_in_force(database, version)
-                    return int(version)
-                newest = model(database, version)
-                for sound, blob in rows:
-                    store.put_vector(database, version, sound, newest.adapt(store.features(blob)))
-            bar.update(len(rows))
-
-
-def _put_in_force(database: Database, version: int) -> None:
-    database.execute(
-        "UPDATE models SET is_ready = TRUE WHERE version = ? AND NOT is_ready", [version]
-    )
-    database.execute("DELETE FROM models WHERE version < ?", [version])
-    database.execute("DELETE FROM vectors WHERE model < ?", [version])
-    database.execute("DELETE FROM searches WHERE model < ?", [version])
-
-
-def _method(database: Database) -> str | None:
-    """None if it is FAISS, and that is missing."""
-    (wanted,), count = column(database, "SELECT search FROM settings"), _count(database)
-    if wanted in ("exact", "lsh"):
-        return str(wanted)
-    if count < (LARGE if wanted == "auto" else _MIN_FOR_FAISS):
-        return "exact"
-    if extras.is_installed("faiss"):
-        return "faiss"
-    _warn_of_exact("FAISS is not installed")
-    return None
-
-
-def _new_search(database: Database, version: int, method: str) -> Faiss | Hashes:
-    if method == "lsh":
-        return Hashes.draw(len(model(database, version).centre))
-    count = _count(database)
-    query = f"SELECT id FROM sounds ORDER BY fingerprint LIMIT {Faiss.sample_size(count)}"
-    blocks = store.vectors_of(database, version, np.array(column(database, query)))
-    return Faiss.train(np.concatenate([unit(vectors) for _, vectors in blocks]), count)
-
-
-def _shown(blocks: Iterable[tuple[Ids, Floats]], progress: bool) -> Iterator[tuple[Ids, Floats]]:
-    if not progress:
-        yield from blocks
-        return
-    with tqdm(desc="building the search", unit="song", leave=False) as bar:
-        for block in blocks:
-            yield block
-            bar.update(len(block[0]))
-
-
-def _warn_of_exact(cause: str) -> None:
-    message = f"{cause}, so every query will scan the whole library. {extras.advice('faiss')}"
-    warnings.warn(message, PyCASPWarning, stacklevel=2)
-
-
-# JOINED from indexing.py:
-# Bringing a library up to date with files: those that are new, changed, moved or gone.
 
 
 @dataclass
@@ -259,7 +72,7 @@ def update(
         FileTable(database, "songs").prepare(named, files)
     with FORMAT.transaction(library) as database:
         songs = FileTable(database, "songs")
-        outdated = "sound NOT IN (SELECT sound FROM landmarks)" if kind == "audio" else "FALSE"
+        outdated = migrations.OUTDATED_SONGS if kind == "audio" else "FALSE"
         (work, changes.unchanged), roots = songs.changed(files, outdated), songs.roots()
         whole = "JOIN landmarks ON sound = id" if kind == "audio" else ""
         known = frozenset(n for (n,) in database.execute(f"SELECT fingerprint FROM sounds {whole}"))
@@ -285,14 +98,14 @@ def update(
         changes.pruned = songs.prune(force=force) if prune else 0
         _forget_unused_sounds(database)
     progress = bool(batch.options.get("progress"))
-    changes.relearned = update_upkeep(library, relearn=relearn, progress=progress)
+    changes.relearned = _refresh(library, relearn=relearn, progress=progress)
     return changes
 
 
 def _prepare(library: Path, files: Sequence[Path], search: str | None) -> Kind:
     """Make the library if need be, and settle its kind: an empty one takes that of most files."""
-    if search not in (None, *METHODS):
-        raise ValueError(f"search must be one of {', '.join(METHODS)}, not {search!r}.")
+    if search not in (None, *_METHODS):
+        raise ValueError(f"search must be one of {', '.join(_METHODS)}, not {search!r}.")
     if search == "faiss":
         extras.require("faiss", "That search")
     if library.is_dir():
@@ -339,3 +152,179 @@ def _forget_unused_sounds(database: Database) -> None:
         "DELETE FROM sounds WHERE id = ?",
     ):
         database.executemany(statement, unused)
+
+
+# The model, the vectors and the search index.
+
+
+class Loaded(NamedTuple):
+    search: Search
+    last_sound: int
+    """The id of the last sound that the search holds."""
+
+
+def _refresh(path: Path, *, relearn: bool, progress: bool) -> bool:
+    """Returns whether a new model was learned."""
+    with FORMAT.transaction(path) as database:
+        if not _count(database):
+            return False
+        is_learned = relearn or _is_outgrown(database)
+    if is_learned:
+        _learn(path)
+    version = _adapt(path, progress)
+    update_search(path, version, progress)
+    return is_learned
+
+
+def load_model(database: Database, version: int) -> Model:
+    (blob,) = column(database, f"SELECT arrays FROM models WHERE version = {version:d}")
+    return Model.from_arrays(unpack(blob, migrations.ARRAYS_IN_1["model"]))
+
+
+def add_model(database: Database, model: Model) -> None:
+    arrays = pack(model.arrays())
+    database.execute(
+        "INSERT INTO models SELECT NULL, ?, count(*), max(id), FALSE, ? FROM sounds",
+        [xxhash.xxh3_128_digest(arrays), arrays],
+    )
+
+
+def load_search(database: Database, version: int) -> Loaded:
+    """The stored search, or else an empty exact one. Pass it to `extended`."""
+    row = database.execute("SELECT * FROM searches WHERE model = ?", [version]).fetchone()
+    if row is None:
+        return Loaded(Exact(), 0)
+    _, method, last_sound, blob = row
+    if method == "faiss" and not extras.is_installed("faiss"):
+        _warn_of_exact("FAISS is not installed")
+        return Loaded(Exact(), 0)
+    arrays = unpack(blob, migrations.ARRAYS_IN_1[method])
+    try:
+        return Loaded(_STORED[method].from_arrays(arrays), last_sound)
+    except RuntimeError:
+        _warn_of_exact("This FAISS is older than the one that indexed the library")
+        return Loaded(Exact(), 0)
+
+
+def extended(database: Database, version: int, loaded: Loaded, progress: bool = False) -> Loaded:
+    """The same search, once it has been given the vectors that it lacked."""
+    search, last_sound = loaded
+    for ids, vectors in _with_progress(
+        store.vectors_after(database, version, last_sound), progress
+    ):
+        search.add(ids, unit(vectors))
+        last_sound = int(ids[-1])
+    return Loaded(search, last_sound)
+
+
+def update_search(path: Path, version: int, progress: bool = False) -> None:
+    with FORMAT.transaction(path) as database:
+        method, newest = _method(database), store.last_adapted(database, version)
+        query = "SELECT method, last_sound FROM searches WHERE model = ?"
+        stored, last_sound = database.execute(query, [version]).fetchone() or ("exact", newest)
+        if method is None or (stored == method and last_sound >= newest):
+            return
+        row = None
+        if method != "exact":
+            loaded = load_search(database, version) if stored == method else None
+            if loaded is None or isinstance(loaded.search, Exact):
+                loaded = Loaded(_new_search(database, version, method), 0)
+            search, last_sound = extended(database, version, loaded, progress)
+            assert isinstance(search, Faiss | Hashes)
+            row = version, method, last_sound, pack(search.arrays())
+    with FORMAT.transaction(path, write=True) as database:
+        database.execute("DELETE FROM searches WHERE model = ?", [version])
+        if row is not None:
+            database.execute("INSERT INTO searches VALUES (?, ?, ?, ?)", row)
+
+
+def _count(database: Database, after: int = 0) -> int:
+    return int(database.execute("SELECT count(*) FROM sounds WHERE id > ?", [after]).fetchone()[0])
+
+
+def _is_outgrown(database: Database) -> bool:
+    """Whether the library has doubled. So on average each sound is adapted only twice."""
+    query = "SELECT n_sounds, last_sound FROM models ORDER BY version DESC"
+    n_sounds, last_sound = database.execute(query).fetchone() or (0, 0)
+    return bool(_count(database, last_sound) >= n_sounds)
+
+
+def _learn(path: Path) -> None:
+    with FORMAT.transaction(path, write=True) as database:
+        # Fingerprints are hashes, so this is a fair sample, and the same in any order of indexing.
+        blobs = column(
+            database,
+            "SELECT arrays FROM sounds JOIN features ON sound = id"
+            f" ORDER BY fingerprint LIMIT {_SOUNDS_LEARNED_FROM}",
+        )
+        summary = SUMMARY if store.kind(database) == "audio" else {}
+        add_model(database, Model.learn(list(map(store.features, blobs)), summary))
+
+
+def _adapt(path: Path, progress: bool) -> int:
+    """Give every sound a vector under the newest model, drop the others, and return its version."""
+    with tqdm(desc="adapting", unit="song", leave=False, disable=not progress) as bar:
+        while True:
+            with FORMAT.transaction(path, write=True) as database:
+                (version,) = column(database, "SELECT max(version) FROM models")
+                last_sound = store.last_adapted(database, version)
+                bar.total = bar.total or _count(database, last_sound)
+                rows = database.execute(
+                    "SELECT sound, arrays FROM features WHERE sound > ? ORDER BY sound LIMIT ?",
+                    [last_sound, _SOUNDS_PER_TRANSACTION],
+                ).fetchall()
+                if not rows:
+                    _activate(database, version)
+                    return int(version)
+                newest = load_model(database, version)
+                for sound, blob in rows:
+                    store.put_vector(database, version, sound, newest.adapt(store.features(blob)))
+            bar.update(len(rows))
+
+
+def _activate(database: Database, version: int) -> None:
+    database.execute(
+        "UPDATE models SET is_ready = TRUE WHERE version = ? AND NOT is_ready", [version]
+    )
+    database.execute("DELETE FROM models WHERE version < ?", [version])
+    database.execute("DELETE FROM vectors WHERE model < ?", [version])
+    database.execute("DELETE FROM searches WHERE model < ?", [version])
+
+
+def _method(database: Database) -> str | None:
+    """The search method to use, or None if that is FAISS and FAISS is not installed."""
+    (wanted,), count = column(database, "SELECT search FROM settings"), _count(database)
+    if wanted in ("exact", "lsh"):
+        return str(wanted)
+    if count < (LARGE if wanted == "auto" else _MIN_FOR_FAISS):
+        return "exact"
+    if extras.is_installed("faiss"):
+        return "faiss"
+    _warn_of_exact("FAISS is not installed")
+    return None
+
+
+def _new_search(database: Database, version: int, method: str) -> Faiss | Hashes:
+    if method == "lsh":
+        return Hashes.draw(len(load_model(database, version).centre))
+    count = _count(database)
+    query = f"SELECT id FROM sounds ORDER BY fingerprint LIMIT {Faiss.sample_size(count)}"
+    blocks = store.vectors_of(database, version, np.array(column(database, query)))
+    return Faiss.train(np.concatenate([unit(vectors) for _, vectors in blocks]), count)
+
+
+def _with_progress(
+    blocks: Iterable[tuple[Ids, Floats]], progress: bool
+) -> Iterator[tuple[Ids, Floats]]:
+    if not progress:
+        yield from blocks
+        return
+    with tqdm(desc="building the search", unit="song", leave=False) as bar:
+        for block in blocks:
+            yield block
+            bar.update(len(block[0]))
+
+
+def _warn_of_exact(cause: str) -> None:
+    message = f"{cause}, so every query will scan the whole library. {extras.advice('faiss')}"
+    warnings.warn(message, PyCASPWarning, stacklevel=2)

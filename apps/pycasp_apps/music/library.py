@@ -1,6 +1,11 @@
-"""The recommender, from Python."""
+"""The public API, and the queries behind it: finding songs by name, and recommending by sound.
+
+To recommend, the model is adapted to the query's songs, the search index gives candidates, and
+those are ranked exactly. Duplicates and songs beyond the limits on artists are then left out.
+"""
 
 import contextlib
+import difflib
 import itertools
 import numbers
 import os
@@ -17,354 +22,12 @@ from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.database import Kept
 from pycasp_apps.common.files import media_files
 from pycasp_apps.common.numerics import unit
-from pycasp_apps.music import indexing, names, reading, store
+from pycasp_apps.music import indexing, migrations, reading, store
 from pycasp_apps.music.features import Floats, Landmarks, Outline, Recordings
 from pycasp_apps.music.indexing import Changes
 from pycasp_apps.music.model import Adapted, Model
-from pycasp_apps.music.names import Tags, fold, spellings, words
+from pycasp_apps.music.reading import Tags, fold, spellings, words
 from pycasp_apps.music.store import FORMAT, IN_ORDER, Database, Ids, SongRow
-
-# JOINED from playlists.py:
-# Playlists in the extended M3U format.
-
-
-class Entry(NamedTuple):
-    place: Path | str
-    """An absolute path, so that the list plays wherever it is saved, or else a web address."""
-    artist: str
-    title: str
-    seconds: float
-
-
-def m3u(entries: Iterable[Entry]) -> bytes:
-    lines = [b"#EXTM3U"]
-    for place, artist, title, seconds in entries:
-        lines.append(f"#EXTINF:{seconds:.0f},{' - '.join(filter(None, [artist, title]))}".encode())
-        line = os.fsencode(place)
-        lines.append(line if line.splitlines() == [line] else Path(place).as_uri().encode())
-    return b"\n".join([*lines, b""])
-
-
-# JOINED from lookup.py:
-# Finding songs by their names.
-
-Field = Literal["artist", "title", "album"]
-
-_MAX_WORDS, _MAX_CHOICES = 20, 5
-_MANY = 20_000  # Matches. Any more are quicker to pick from the ordered index than to sort.
-
-
-class NotFoundError(ValueError):
-    """No song in the library is the one that was asked for."""
-
-
-class Page(NamedTuple):
-    songs: list[SongRow]
-    total: int
-
-
-def listed(
-    database: Database, text: str = "", *, offset: int = 0, limit: int = -1, **fields: str
-) -> Page:
-    """The songs with every word of the text, and of each field in that field, by artist and album.
-
-    A word may be cut short. If none begins like it, it is looked for inside other words too.
-    """
-    clause, values, total = _matching(database, {"": text, **fields})
-    index = "NOT INDEXED" if total < _MANY else ""
-    clause = clause if index else clause.replace("id IN", "+id IN")
-    page = f"SELECT id FROM songs {index} WHERE {clause} ORDER BY {IN_ORDER} LIMIT ? OFFSET ?"
-    found = store.songs(database, f"songs.id IN ({page})", [*values, limit, min(offset, total)])
-    return Page(sorted(found, key=_place), total)
-
-
-def named(
-    database: Database, artists: Sequence[str], titles: Sequence[str], albums: Sequence[str]
-) -> list[SongRow]:
-    """The songs that have one of the artists, one of the albums and one of the titles, of those
-    that are given. Each name must be some such song's."""
-    given: dict[Field, Sequence[str]] = {"artist": artists, "album": albums, "title": titles}
-    songs, where = None, ""
-    for field, wanted in given.items():
-        if wanted:
-            songs = [s for name in wanted for s in _having(database, field, name, songs, where)]
-            where += f" {'by' if field == 'artist' else 'on'} {' or '.join(wanted)}"
-    return songs or []
-
-
-def numbered(database: Database, number: int) -> SongRow:
-    if not (0 < number < 2**63 and (found := store.songs(database, "songs.id = ?", [number]))):
-        raise NotFoundError(f"There is no song {number} in the library.")
-    return found[0]
-
-
-def _place(song: SongRow) -> tuple[bool, str, str, bytes]:
-    return not song.tags.artist, fold(song.tags.artist), fold(song.tags.album), song.path
-
-
-def _matching(database: Database, texts: dict[str, str]) -> tuple[str, list[str], int]:
-    """A clause, its values, and the number of songs that it selects."""
-    phrases = [
-        f'{field and field + ":"}("{"".join(own)}"* OR ({" AND ".join(own)}*))'
-        for field, text in texts.items()
-        for own in spellings(text)[:_MAX_WORDS]
-    ]  # These words are in lower case and hold no punctuation, so none can be an operator.
-    if phrases and store.has_words_and_landmarks(database):
-        values, source = [" AND ".join(phrases)], "FROM words WHERE words MATCH ?"
-        if count := database.execute(f"SELECT count(*) {source}", values).fetchone()[0]:
-            return f"id IN (SELECT rowid {source})", values, count
-    every = "artist_key || ' ' || title_key || ' ' || album_key"
-    tests = [
-        (f"instr({f'{field}_key' if field else every}, ?)", piece)
-        for field, text in texts.items()
-        for piece in fold(text).split()[:_MAX_WORDS]
-    ]
-    clause, values = " AND ".join(test for test, _ in tests), [piece for _, piece in tests]
-    query = f"SELECT count(*) FROM songs {clause and 'WHERE'} {clause}"
-    return clause or "TRUE", values, database.execute(query, values).fetchone()[0]
-
-
-def _having(
-    database: Database, field: Field, name: str, among: list[SongRow] | None, where: str
-) -> list[SongRow]:
-    """With that name, however it is punctuated, or else by the one artist whose name holds it."""
-    if not (key := fold(name)):
-        raise ValueError(f"The {field} is empty. Give a name.")
-    if among is None:
-        if field == "title" and (songs := store.songs(database, "title_key = ?", [key])):
-            return songs
-        clause, values, _ = _matching(database, {field: name})
-        near = store.songs(database, f"songs.id IN (SELECT id FROM songs WHERE {clause})", values)
-    by_name: dict[str, list[SongRow]] = {}
-    for song in near if among is None else among:
-        for own in _names(song.tags, field):
-            by_name.setdefault(own, []).append(song)
-
-    fitting = [own for own in by_name if _joined(own) == _joined(name)]
-    if not fitting and field == "artist":
-        fitting = _one_artist(name, by_name)
-    if fitting:
-        return list({song.id: song for own in fitting for song in by_name[own]}.values())
-    others = {fold(own): own for own in by_name or _resembling(database, field, key)}
-    quoted = " or ".join(f'"{others[other]}"' for other in names.nearest(key, others))
-    message = f'No song{where} has the {field} "{name}".'
-    raise NotFoundError(f"{message} Did you mean {quoted}?" if quoted else message)
-
-
-def _names(tags: Tags, field: Field) -> set[str]:
-    return {getattr(tags, field), *(tags.artists if field == "artist" else [])}
-
-
-def _joined(name: str) -> str:
-    return "".join(map("".join, spellings(name))) or fold(name)
-
-
-def _one_artist(part: str, by_name: dict[str, list[SongRow]]) -> list[str]:
-    """The spellings of the one who is meant. A whole word counts for more than part of one."""
-    single = [own for own, (song, *_) in by_name.items() if own in song.tags.artists]
-    fitting = [own for own in single if {*words(part)} <= {*words(own)}] or [
-        own for own in single if all(_joined(piece) in _joined(own) for piece in part.split())
-    ]
-    if len(choices := sorted({_joined(own): own for own in fitting}.values())) > 1:
-        shown = ", ".join(f'"{own}"' for own in choices[:_MAX_CHOICES])
-        more = f" and {len(choices) - _MAX_CHOICES:,} more" * (len(choices) > _MAX_CHOICES)
-        raise ValueError(f'"{part}" is part of the names {shown}{more}. Give more of one.')
-    return fitting
-
-
-def _resembling(database: Database, field: Field, key: str) -> list[str]:
-    """A slip of the fingers spares one end of a name, so a library need not be compared whole."""
-    test = f"substr({field}_key, 1, 2) = ? OR substr({field}_key, -2) = ?"
-    rows = database.execute(f"SELECT DISTINCT {field} FROM songs WHERE {test}", [key[:2], key[-2:]])
-    return [name for (name,) in rows]
-
-
-# JOINED from recommender.py:
-# The online half: adapt the model to a query, take candidates, and rank them exactly.
-
-_WIDENING, _SONGS_AT_ONCE = 4, 32
-
-
-@dataclass(frozen=True)
-class Query:
-    artists: Sequence[str] = ()
-    titles: Sequence[str] = ()
-    albums: Sequence[str] = ()
-    files: Sequence[Path] = ()
-    songs: Sequence[int] = ()
-    top: int = 10
-    max_per_artist: int | None = None
-    other_artists: bool = False
-
-    def __post_init__(self) -> None:
-        if not (self.artists or self.titles or self.albums or self.files or self.songs):
-            raise ValueError("Say what to recommend from: an artist, an album, a title or a song.")
-        _check_count("top", self.top)
-        if self.max_per_artist is not None:
-            _check_count("max_per_artist", self.max_per_artist)
-
-
-def _check_count(name: str, value: object) -> None:
-    if not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number above 0, not {value!r}.")
-
-
-class _Seed(NamedTuple):
-    """One of a query's own songs."""
-
-    tags: Tags
-    outline: Outline
-    landmarks: Landmarks
-    adapted: Adapted
-
-
-@dataclass
-class _Space:
-    version: int
-    digest: bytes
-    model: Model
-    loaded: indexing.Loaded
-
-
-class Recommender:
-    """Keeps the model and the search in memory, and follows the file as it is indexed again."""
-
-    def __init__(self, path: Path, *, stays_open: bool = False) -> None:
-        self.path = path.absolute()
-        self._kept: Kept | None = [] if stays_open else None
-        self._space: _Space | None = None
-        self._lock = threading.Lock()
-
-    def transaction(self) -> contextlib.AbstractContextManager[Database]:
-        return FORMAT.transaction(self.path, kept=self._kept)
-
-    def load(self) -> None:
-        """Do now what the first query would."""
-        with self.transaction() as database:
-            self._current(database)
-
-    def recommend(self, database: Database, query: Query) -> list[tuple[SongRow, float]]:
-        """Songs and their cosines with the query, nearest first."""
-        space = self._current(database)
-        seeds = self._seeds(database, space, query)
-        vector = unit(space.model.pool([seed.adapted for seed in seeds]))
-        ranked = self._ranked(database, space, vector, query.top + len(seeds))
-        return list(itertools.islice(_varied(database, ranked, seeds, query), query.top))
-
-    def _current(self, database: Database) -> _Space:
-        row = database.execute("SELECT version, digest FROM models WHERE is_ready").fetchone()
-        if row is None or not store.last_adapted(database, row[0]):
-            raise self._unfinished(database)
-        version, digest = row
-        with self._lock:
-            space = self._space
-            if space is None or (space.version, space.digest) != row:
-                self._space = None  # So that two are never in memory.
-                model, loaded = (
-                    indexing.model(database, version),
-                    indexing.load_search(database, version),
-                )
-                space = self._space = _Space(version, digest, model, loaded)
-            space.loaded = indexing.extended(database, version, space.loaded)
-            return space
-
-    def _unfinished(self, database: Database) -> ValueError:
-        if database.execute("SELECT 1 FROM songs").fetchone():
-            return ValueError(
-                f"The indexing of {self.path} has not finished. Wait for it, or if it was stopped, "
-                "run `pycasp music index` again."
-            )
-        return ValueError(f"There are no songs in {self.path}. Add some with `pycasp music index`.")
-
-    def _seeds(self, database: Database, space: _Space, query: Query) -> list[_Seed]:
-        songs = named(database, query.artists, query.titles, query.albums)
-        songs += [numbered(database, number) for number in query.songs]
-        seeds = [self._stored(database, space, song) for song in songs]
-        seeds += [self._from_file(database, space, file) for file in query.files]
-        return list({(seed.outline, seed.tags): seed for seed in seeds}.values())
-
-    def _stored(self, database: Database, space: _Space, song: SongRow) -> _Seed:
-        if (adapted := store.adapted(database, space.version, song.sound)) is None:
-            raise self._unfinished(database)
-        return _Seed(song.tags, song.outline, store.landmarks(database)(song.sound), adapted)
-
-    def _from_file(self, database: Database, space: _Space, file: Path) -> _Seed:
-        """A file is decoded only if its sound is not in the library."""
-        kind = store.kind(database)
-        reading.check_readable(kind)
-        tags, fingerprint, sound = reading.read(file, kind=kind, known=store.Fingerprints(database))
-        if sound is not None:
-            return _Seed(tags, sound.outline, sound.landmarks, space.model.adapt(sound.features))
-        song, *_ = store.songs(database, "fingerprint = ?", [fingerprint])
-        return self._stored(database, space, song)
-
-    def _ranked(
-        self, database: Database, space: _Space, vector: Floats, count: int
-    ) -> Iterator[tuple[SongRow, float]]:
-        """Every song, nearest first. The search is widened for as long as more are wanted."""
-        seen: set[int] = set()
-        is_last = False
-        while not is_last:
-            with self._lock:
-                count = min(count, space.loaded.last_sound)
-                candidates = space.loaded.search.candidates(vector, count)
-            if is_last := len(candidates) < count or count == space.loaded.last_sound:
-                candidates = np.arange(1, space.loaded.last_sound + 1)
-            ids, scores = _scores(database, space.version, candidates, vector)
-            order = np.argsort(-scores, kind="stable")[: None if is_last else count]
-            ranked = zip(ids[order].tolist(), scores[order].tolist(), strict=True)
-            unseen = ((sound, score) for sound, score in ranked if sound not in seen)
-            while some := dict(itertools.islice(unseen, _SONGS_AT_ONCE)):
-                seen.update(some)
-                clause = f"sound IN ({','.join('?' * len(some))}) ORDER BY path DESC"
-                first = {song.sound: song for song in store.songs(database, clause, [*some])}
-                yield from ((first[sound], some[sound]) for sound in some if sound in first)
-            count *= _WIDENING
-
-
-def _scores(database: Database, version: int, sounds: Ids, vector: Floats) -> tuple[Ids, Floats]:
-    ids, scores = [sounds[:0]], [vector[:0]]
-    for some, vectors in store.vectors_of(database, version, sounds):
-        ids.append(some)
-        scores.append(unit(vectors) @ vector)
-    return np.concatenate(ids), np.concatenate(scores)
-
-
-def _varied(
-    database: Database,
-    ranked: Iterable[tuple[SongRow, float]],
-    seeds: Sequence[_Seed],
-    query: Query,
-) -> Iterator[tuple[SongRow, float]]:
-    """Those that repeat no seed or earlier song, within the query's limits on artists."""
-    outlines, recordings, names = list[Outline](), Recordings(), set[tuple[str, str]]()
-
-    def keep(tags: Tags, outline: Outline, landmarks: Landmarks) -> None:
-        outlines.append(outline)
-        recordings.add(landmarks)
-        names.add((fold(tags.artist), fold(tags.title)))
-
-    for seed in seeds:
-        keep(seed.tags, seed.outline, seed.landmarks)
-    barred = {fold(name) for seed in seeds for name in seed.tags.artists if query.other_artists}
-    taken, landmarks_of = Counter[str](), store.landmarks(database)
-    for song, score in ranked:
-        artists = [*map(fold, song.tags.artists)]
-        is_full = any(each in barred or taken[each] == query.max_per_artist for each in artists)
-        is_namesake = (fold(song.tags.artist), fold(song.tags.title)) in names
-        if is_full or (is_namesake and song.tags.names_one_song):
-            continue
-        landmarks = landmarks_of(song.sound)
-        if not any(map(song.outline.matches, outlines)) and landmarks not in recordings:
-            keep(song.tags, song.outline, landmarks)
-            taken.update(artists)
-            yield song, score
-
-
-# JOINED from library.py:
-# The recommender, from Python.
-
-__all__ = ["Changes", "Library", "Recommendation", "Song", "index"]
 
 PathLike = str | os.PathLike[str]
 
@@ -431,9 +94,9 @@ class Library:
             return int(database.execute("SELECT count(*) FROM songs").fetchone()[0])
 
     def songs(self, words: str = "", *, artist: str = "", album: str = "") -> list[Song]:
-        """Those whose names hold all these words, by artist and album. A word may be cut short."""
+        """The songs whose names have all these words or their starts, by artist and album."""
         with self._recommender.transaction() as database:
-            found, _ = listed(database, words, artist=artist, album=album)
+            found, _ = list_songs(database, words, artist=artist, album=album)
             pairs = zip(store.files(database, found), found, strict=True)
         return [Song(file, *song.tags, song.outline.seconds) for file, song in pairs]
 
@@ -471,3 +134,343 @@ def _several(given: Any) -> list[Any]:
     if given is None:
         return []
     return [given] if isinstance(given, str | os.PathLike) else list(given)
+
+
+# Playlists in the extended M3U format.
+
+
+class Entry(NamedTuple):
+    place: Path | str
+    """An absolute path, so that the list plays wherever it is saved, or else a web address."""
+    artist: str
+    title: str
+    seconds: float
+
+
+def m3u(entries: Iterable[Entry]) -> bytes:
+    lines = [b"#EXTM3U"]
+    for place, artist, title, seconds in entries:
+        lines.append(f"#EXTINF:{seconds:.0f},{' - '.join(filter(None, [artist, title]))}".encode())
+        line = os.fsencode(place)
+        lines.append(line if line.splitlines() == [line] else Path(place).as_uri().encode())
+    return b"\n".join([*lines, b""])
+
+
+# Finding songs by their names.
+
+Field = Literal["artist", "title", "album"]
+
+_MAX_WORDS, _MAX_CHOICES = 20, 5
+_MANY = 20_000  # Matches. Any more are quicker to pick from the ordered index than to sort.
+
+
+class NotFoundError(ValueError):
+    """No song in the library is the one that was asked for."""
+
+
+class Page(NamedTuple):
+    songs: list[SongRow]
+    total: int
+
+
+def list_songs(
+    database: Database, text: str = "", *, offset: int = 0, limit: int = -1, **fields: str
+) -> Page:
+    """The songs with every word of the text, and of each field in that field, by artist and album.
+
+    A word may be cut short. If none begins like it, it is looked for inside other words too.
+    """
+    clause, values, total = _matching(database, {"": text, **fields})
+    index = "NOT INDEXED" if total < _MANY else ""
+    clause = clause if index else clause.replace("id IN", "+id IN")
+    page = f"SELECT id FROM songs {index} WHERE {clause} ORDER BY {IN_ORDER} LIMIT ? OFFSET ?"
+    found = store.songs(database, f"songs.id IN ({page})", [*values, limit, min(offset, total)])
+    return Page(sorted(found, key=_place), total)
+
+
+def _named_songs(
+    database: Database, artists: Sequence[str], titles: Sequence[str], albums: Sequence[str]
+) -> list[SongRow]:
+    """The songs that match one of the artists, one of the albums and one of the titles.
+
+    An empty list matches anything. A name that no such song has raises NotFoundError.
+    """
+    given: dict[Field, Sequence[str]] = {"artist": artists, "album": albums, "title": titles}
+    songs, where = None, ""
+    for field, wanted in given.items():
+        if wanted:
+            songs = [s for name in wanted for s in _having(database, field, name, songs, where)]
+            where += f" {'by' if field == 'artist' else 'on'} {' or '.join(wanted)}"
+    return songs or []
+
+
+def song_by_id(database: Database, number: int) -> SongRow:
+    if not (0 < number < 2**63 and (found := store.songs(database, "songs.id = ?", [number]))):
+        raise NotFoundError(f"There is no song {number} in the library.")
+    return found[0]
+
+
+def _place(song: SongRow) -> tuple[bool, str, str, bytes]:
+    return not song.tags.artist, fold(song.tags.artist), fold(song.tags.album), song.path
+
+
+def _matching(database: Database, texts: dict[str, str]) -> tuple[str, list[str], int]:
+    """A clause, its values, and the number of songs that it selects."""
+    phrases = [
+        f'{field and field + ":"}("{"".join(own)}"* OR ({" AND ".join(own)}*))'
+        for field, text in texts.items()
+        for own in spellings(text)[:_MAX_WORDS]
+    ]  # These words are in lower case and hold no punctuation, so none can be an operator.
+    if phrases and migrations.has_words_and_landmarks(database):
+        values, source = [" AND ".join(phrases)], "FROM words WHERE words MATCH ?"
+        if count := database.execute(f"SELECT count(*) {source}", values).fetchone()[0]:
+            return f"id IN (SELECT rowid {source})", values, count
+    every = "artist_key || ' ' || title_key || ' ' || album_key"
+    tests = [
+        (f"instr({f'{field}_key' if field else every}, ?)", piece)
+        for field, text in texts.items()
+        for piece in fold(text).split()[:_MAX_WORDS]
+    ]
+    clause, values = " AND ".join(test for test, _ in tests), [piece for _, piece in tests]
+    query = f"SELECT count(*) FROM songs {clause and 'WHERE'} {clause}"
+    return clause or "TRUE", values, database.execute(query, values).fetchone()[0]
+
+
+def _having(
+    database: Database, field: Field, name: str, among: list[SongRow] | None, where: str
+) -> list[SongRow]:
+    """The songs with that name, however it is punctuated. Part of an artist's name will do."""
+    if not (key := fold(name)):
+        raise ValueError(f"The {field} is empty. Give a name.")
+    if among is None:
+        if field == "title" and (songs := store.songs(database, "title_key = ?", [key])):
+            return songs
+        clause, values, _ = _matching(database, {field: name})
+        near = store.songs(database, f"songs.id IN (SELECT id FROM songs WHERE {clause})", values)
+    by_name: dict[str, list[SongRow]] = {}
+    for song in near if among is None else among:
+        for own in _names(song.tags, field):
+            by_name.setdefault(own, []).append(song)
+
+    fitting = [own for own in by_name if _joined(own) == _joined(name)]
+    if not fitting and field == "artist":
+        fitting = _one_artist(name, by_name)
+    if fitting:
+        return list({song.id: song for own in fitting for song in by_name[own]}.values())
+    others = {fold(own): own for own in by_name or _resembling(database, field, key)}
+    quoted = " or ".join(f'"{others[other]}"' for other in _nearest(key, list(others)))
+    message = f'No song{where} has the {field} "{name}".'
+    raise NotFoundError(f"{message} Did you mean {quoted}?" if quoted else message)
+
+
+def _nearest(key: str, keys: list[str], count: int = 3) -> list[str]:
+    """The folded names that contain `key`, and then those that are spelt like it."""
+    containing = sorted((other for other in keys if key in other), key=len)
+    return list(dict.fromkeys(containing + difflib.get_close_matches(key, keys, count)))[:count]
+
+
+def _names(tags: Tags, field: Field) -> set[str]:
+    return {getattr(tags, field), *(tags.artists if field == "artist" else [])}
+
+
+def _joined(name: str) -> str:
+    return "".join(map("".join, spellings(name))) or fold(name)
+
+
+def _one_artist(part: str, by_name: dict[str, list[SongRow]]) -> list[str]:
+    """The spellings of the one artist whose name has this part. Whole words are preferred."""
+    single = [own for own, (song, *_) in by_name.items() if own in song.tags.artists]
+    fitting = [own for own in single if {*words(part)} <= {*words(own)}] or [
+        own for own in single if all(_joined(piece) in _joined(own) for piece in part.split())
+    ]
+    if len(choices := sorted({_joined(own): own for own in fitting}.values())) > 1:
+        shown = ", ".join(f'"{own}"' for own in choices[:_MAX_CHOICES])
+        more = f" and {len(choices) - _MAX_CHOICES:,} more" * (len(choices) > _MAX_CHOICES)
+        raise ValueError(f'"{part}" is part of the names {shown}{more}. Give more of one.')
+    return fitting
+
+
+def _resembling(database: Database, field: Field, key: str) -> list[str]:
+    """Names that start or end like the key, since a typing error seldom changes both ends."""
+    test = f"substr({field}_key, 1, 2) = ? OR substr({field}_key, -2) = ?"
+    rows = database.execute(f"SELECT DISTINCT {field} FROM songs WHERE {test}", [key[:2], key[-2:]])
+    return [name for (name,) in rows]
+
+
+# Recommending.
+
+_WIDENING, _SONGS_AT_ONCE = 4, 32
+
+
+@dataclass(frozen=True)
+class Query:
+    artists: Sequence[str] = ()
+    titles: Sequence[str] = ()
+    albums: Sequence[str] = ()
+    files: Sequence[Path] = ()
+    songs: Sequence[int] = ()
+    top: int = 10
+    max_per_artist: int | None = None
+    other_artists: bool = False
+
+    def __post_init__(self) -> None:
+        if not (self.artists or self.titles or self.albums or self.files or self.songs):
+            raise ValueError("Say what to recommend from: an artist, an album, a title or a song.")
+        _check_count("top", self.top)
+        if self.max_per_artist is not None:
+            _check_count("max_per_artist", self.max_per_artist)
+
+
+def _check_count(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a whole number above 0, not {value!r}.")
+
+
+class _Seed(NamedTuple):
+    """One of a query's own songs."""
+
+    tags: Tags
+    outline: Outline
+    landmarks: Landmarks
+    adapted: Adapted
+
+
+@dataclass
+class _Space:
+    version: int
+    digest: bytes
+    model: Model
+    loaded: indexing.Loaded
+
+
+class Recommender:
+    """Keeps the model and the search in memory, and follows the file as it is indexed again."""
+
+    def __init__(self, path: Path, *, stays_open: bool = False) -> None:
+        self.path = path.absolute()
+        self._kept: Kept | None = [] if stays_open else None
+        self._space: _Space | None = None
+        self._lock = threading.Lock()
+
+    def transaction(self) -> contextlib.AbstractContextManager[Database]:
+        return FORMAT.transaction(self.path, kept=self._kept)
+
+    def load(self) -> None:
+        """Load the model and the search now, so that the first query need not."""
+        with self.transaction() as database:
+            self._current(database)
+
+    def recommend(self, database: Database, query: Query) -> list[tuple[SongRow, float]]:
+        """Songs and their cosines with the query, nearest first."""
+        space = self._current(database)
+        seeds = self._seeds(database, space, query)
+        vector = unit(space.model.pool([seed.adapted for seed in seeds]))
+        ranked = self._ranked(database, space, vector, query.top + len(seeds))
+        return list(itertools.islice(_filtered(database, ranked, seeds, query), query.top))
+
+    def _current(self, database: Database) -> _Space:
+        row = database.execute("SELECT version, digest FROM models WHERE is_ready").fetchone()
+        if row is None or not store.last_adapted(database, row[0]):
+            raise self._unfinished(database)
+        version, digest = row
+        with self._lock:
+            space = self._space
+            if space is None or (space.version, space.digest) != row:
+                self._space = None  # So that two are never in memory.
+                model = indexing.load_model(database, version)
+                loaded = indexing.load_search(database, version)
+                space = self._space = _Space(version, digest, model, loaded)
+            space.loaded = indexing.extended(database, version, space.loaded)
+            return space
+
+    def _unfinished(self, database: Database) -> ValueError:
+        if database.execute("SELECT 1 FROM songs").fetchone():
+            return ValueError(
+                f"The indexing of {self.path} has not finished. Wait for it, or if it was stopped, "
+                "run `pycasp music index` again."
+            )
+        return ValueError(f"There are no songs in {self.path}. Add some with `pycasp music index`.")
+
+    def _seeds(self, database: Database, space: _Space, query: Query) -> list[_Seed]:
+        songs = _named_songs(database, query.artists, query.titles, query.albums)
+        songs += [song_by_id(database, number) for number in query.songs]
+        seeds = [self._stored(database, space, song) for song in songs]
+        seeds += [self._from_file(database, space, file) for file in query.files]
+        return list({(seed.outline, seed.tags): seed for seed in seeds}.values())
+
+    def _stored(self, database: Database, space: _Space, song: SongRow) -> _Seed:
+        if (adapted := store.adapted(database, space.version, song.sound)) is None:
+            raise self._unfinished(database)
+        return _Seed(song.tags, song.outline, store.landmarks(database)(song.sound), adapted)
+
+    def _from_file(self, database: Database, space: _Space, file: Path) -> _Seed:
+        """A file is decoded only if its sound is not in the library."""
+        kind = store.kind(database)
+        reading.check_readable(kind)
+        tags, fingerprint, sound = reading.read(file, kind=kind, known=store.Fingerprints(database))
+        if sound is not None:
+            return _Seed(tags, sound.outline, sound.landmarks, space.model.adapt(sound.features))
+        song, *_ = store.songs(database, "fingerprint = ?", [fingerprint])
+        return self._stored(database, space, song)
+
+    def _ranked(
+        self, database: Database, space: _Space, vector: Floats, count: int
+    ) -> Iterator[tuple[SongRow, float]]:
+        """Every song, nearest first. The search is widened for as long as more are wanted."""
+        seen: set[int] = set()
+        is_last = False
+        while not is_last:
+            with self._lock:
+                count = min(count, space.loaded.last_sound)
+                candidates = space.loaded.search.candidates(vector, count)
+            if is_last := len(candidates) < count or count == space.loaded.last_sound:
+                candidates = np.arange(1, space.loaded.last_sound + 1)
+            ids, scores = _scores(database, space.version, candidates, vector)
+            order = np.argsort(-scores, kind="stable")[: None if is_last else count]
+            ranked = zip(ids[order].tolist(), scores[order].tolist(), strict=True)
+            unseen = ((sound, score) for sound, score in ranked if sound not in seen)
+            while some := dict(itertools.islice(unseen, _SONGS_AT_ONCE)):
+                seen.update(some)
+                clause = f"sound IN ({','.join('?' * len(some))}) ORDER BY path DESC"
+                first = {song.sound: song for song in store.songs(database, clause, [*some])}
+                yield from ((first[sound], some[sound]) for sound in some if sound in first)
+            count *= _WIDENING
+
+
+def _scores(database: Database, version: int, sounds: Ids, vector: Floats) -> tuple[Ids, Floats]:
+    ids, scores = [sounds[:0]], [vector[:0]]
+    for some, vectors in store.vectors_of(database, version, sounds):
+        ids.append(some)
+        scores.append(unit(vectors) @ vector)
+    return np.concatenate(ids), np.concatenate(scores)
+
+
+def _filtered(
+    database: Database,
+    ranked: Iterable[tuple[SongRow, float]],
+    seeds: Sequence[_Seed],
+    query: Query,
+) -> Iterator[tuple[SongRow, float]]:
+    """The songs that repeat no seed or earlier song, within the query's limits on artists."""
+    outlines, recordings, names = list[Outline](), Recordings(), set[tuple[str, str]]()
+
+    def keep(tags: Tags, outline: Outline, landmarks: Landmarks) -> None:
+        outlines.append(outline)
+        recordings.add(landmarks)
+        names.add((fold(tags.artist), fold(tags.title)))
+
+    for seed in seeds:
+        keep(seed.tags, seed.outline, seed.landmarks)
+    barred = {fold(name) for seed in seeds for name in seed.tags.artists if query.other_artists}
+    taken, landmarks_of = Counter[str](), store.landmarks(database)
+    for song, score in ranked:
+        artists = [*map(fold, song.tags.artists)]
+        is_full = any(each in barred or taken[each] == query.max_per_artist for each in artists)
+        is_namesake = (fold(song.tags.artist), fold(song.tags.title)) in names
+        if is_full or (is_namesake and song.tags.names_one_song):
+            continue
+        landmarks = landmarks_of(song.sound)
+        if not any(map(song.outline.matches, outlines)) and landmarks not in recordings:
+            keep(song.tags, song.outline, landmarks)
+            taken.update(artists)
+            yield song, score

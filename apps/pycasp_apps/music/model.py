@@ -31,7 +31,7 @@ _OWN_ARRAYS = "deviations", "centre", "scales", "directions", "gains"
 
 
 class Adapted(NamedTuple):
-    """A song's statistics under a model. They determine its sums of frames, so songs can pool."""
+    """A song's statistics under a model. Those of several songs can be pooled."""
 
     counts: Floats
     """(components,): how many of its frames each accounts for."""
@@ -42,14 +42,14 @@ class Adapted(NamedTuple):
 @dataclass(frozen=True)
 class Model:
     background: GMM
-    """Of frames that have been divided by `deviations`."""
+    """It models frames that have been divided by `deviations`."""
     deviations: Floats
     centre: Floats
     scales: Floats
     directions: Floats
-    """(K, length): orthonormal. They say little about style, or would drown the others."""
+    """(K, length): orthonormal nuisance directions, which say little about style."""
     gains: Floats
-    """(K,): what a vector is multiplied by along each."""
+    """(K,): the factor by which a vector is shrunk along each of those directions."""
 
     @classmethod
     def learn(cls, songs: Sequence[Features], summary: dict[str, int]) -> "Model":
@@ -104,7 +104,7 @@ class Model:
 
 
 def _adapt(background: GMM, deviations: Floats, song: Features) -> Adapted:
-    """With a plain vector: how far each mean moves, scaled as by Campbell et al. (2006)."""
+    """The song's counts, and its supervector and summary before they are centred and scaled."""
     stats = background.statistics(song.frames / deviations)
     counts = stats.counts[:, None]
     sums = stats.first + counts * (stats.origin - background.get_parameters().means)

@@ -1,9 +1,15 @@
-"""The work on one file, which any process can do: its tags, its fingerprint and its sound."""
+"""Reading one song's file: its tags, a fingerprint of its encoded sound, and the sound's features.
+
+Real tags are often missing or are placeholders, so they are cleaned, and completed from the names
+of the file and its folders. This module does not use the library, so any process can run `read`.
+"""
 
 import contextlib
+import functools
 import re
 import stat
 import struct
+import unicodedata
 from collections.abc import Collection, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -18,112 +24,30 @@ from pycasp.io import decode_text, open_container
 from pycasp_apps.common import extras
 from pycasp_apps.music import features
 from pycasp_apps.music.features import Sound
-from pycasp_apps.music.names import Tags, clean, fold, is_nobody, is_untitled
-
-# JOINED from tags.py:
-# What a song's file says of it: its tags, its place among the folders, and its cover.
-
-_NUMBER = re.compile(r"^(\d-)?(\d{1,3}(\. | - |_-_)|0\d[ _.-])(?=\S)")
-_LIKE_A_NUMBER = re.compile(r"^(\d-)?\d\d[ _.-](?=\S)")  # Or like "99 Luftballons".
-_DISC = re.compile(r"(cd|dis[ck]) ?\d+")
-_SHELVES = re.compile(  # Folders that are named after no artist or album.
-    r"(my |new |itunes )?(musi[ck]a?|musique|songs|audio|mp3s?|flac|media|library|collection)|"
-    r"downloads?|desktop|documents|compilations|misc|te?mp|mnt|home|data|"
-)
-_COVER = re.compile(r"(cover|folder|front|album(art)?)\.(jpe?g|png)", re.IGNORECASE)
-
-
-# JOINED: `read` clashed and was renamed by a tool; name it well, or merge the two.
-def read_tags(path: Path, roots: Collection[Path], in_container: Mapping[str, str]) -> Tags:
-    """`in_container` is what FFmpeg found, for formats such as Matroska that tinytag lacks."""
-    try:
-        # Windows-1252 is Latin-1 as taggers really write it.
-        found = TinyTag.get(path, duration=False, encoding="cp1252").as_dict()
-        mended = dict(_riff_texts(path))
-        artists, album_artists, titles, albums = (
-            [mended.get(text, text) for text in values] if isinstance(values, list) else []
-            for values in map(found.get, ("artist", "albumartist", "title", "album"))
-        )
-    except TinyTagException:
-        artists, album_artists, titles, albums = (
-            [in_container.get(key, "")] for key in ("artist", "album_artist", "title", "album")
-        )
-    artist = "; ".join(dict.fromkeys(name for name in artists if not is_nobody(name)))
-    artist, title, album = artist or "".join(album_artists[:1]), titles[:1], albums[:1]
-    return completed(path, roots, artist, "".join(title), "".join(album))
-
-
-def completed(
-    path: Path, roots: Collection[Path] = (), artist: str = "", title: str = "", album: str = ""
-) -> Tags:
-    """What is missing or only a placeholder is taken from "Artist/Album/07 Title.mp3" or from
-    "07 - Artist - Title.mp3". `roots` are the folders that were named to be indexed."""
-    artist, album = ("" if is_nobody(name) else clean(name) for name in (artist, album))
-    title, stem = clean(title), clean(path.stem)
-    if artist and not is_untitled(title):
-        return Tags(artist, title, album)
-    name = _NUMBER.sub("", stem)
-    if name == stem and _LIKE_A_NUMBER.match(stem) and any(path.parent.glob("*01[ _.-]*")):
-        name = _LIKE_A_NUMBER.sub("", stem)
-    is_numbered, (first, dash, rest) = name != stem, name.partition(" - ")
-    if not title or (is_untitled(title) and (is_numbered or dash)):
-        title = name
-        if dash and fold(artist) in ("", fold(first)):
-            artist, title = artist or first, _NUMBER.sub("", rest)
-    if not artist:
-        artist, folder = _from_folders(path, roots, is_numbered)
-        album = album or folder
-    return Tags(artist, title, album)
-
-
-def _from_folders(path: Path, roots: Collection[Path], is_numbered: bool) -> tuple[str, str]:
-    """An artist and an album. Above the roots, only a track number shows that folders are such."""
-    folder, names = path.parent.resolve(), list[str]()
-    for each in [folder, *folder.parents][bool(_DISC.fullmatch(fold(folder.name))) :][:2]:
-        is_inside = any(root in each.parents for root in roots)
-        if _SHELVES.fullmatch(fold(each.name)) or each == Path.home():
-            break
-        if is_inside or is_numbered:
-            names.insert(0, "" if is_nobody(each.name) else clean(each.name))
-    if len(names) == 1:
-        first, dash, rest = names[0].partition(" - ")
-        return (first, rest) if dash else ("", first if is_numbered else "")
-    return (names[0], names[1]) if names else ("", "")
-
-
-def _riff_texts(path: Path) -> Iterator[tuple[str, str]]:
-    """Each text of a WAV file's INFO list as tinytag gives it, taken for UTF-8, and as it is."""
-    with path.open("rb") as file:
-        if file.read(12)[:4] != b"RIFF":
-            return
-        while len(header := file.read(8)) == 8:
-            name, size = struct.unpack("<4sI", header)
-            if name == b"LIST":
-                file.read(4)  # Its own chunks follow its kind.
-            elif name in (b"IART", b"INAM", b"IPRD"):
-                text = file.read(size + size % 2).partition(b"\0")[0]
-                with contextlib.suppress(ValueError):
-                    yield text.decode(errors="replace"), decode_text(text, str(path))
-            else:
-                file.seek(size + size % 2, 1)
-
-
-def cover(path: Path) -> bytes | None:
-    """The picture in the file, or else the one that lies beside it."""
-    with contextlib.suppress(TinyTagException):
-        if image := TinyTag.get(path, duration=False, image=True).images.any:
-            return image.data
-    beside = sorted(file for file in path.parent.iterdir() if _COVER.fullmatch(file.name))
-    return beside[0].read_bytes() if beside else None
-
-
-# JOINED from reading.py:
-# The work on one file, which any process can do: its tags, its fingerprint and its sound.
 
 Kind = Literal["audio", "msd"]
-KINDS = {"audio": "audio files", "msd": "Million Song Dataset files"}
+_KINDS = {"audio": "audio files", "msd": "Million Song Dataset files"}
 
 _N_TIMBRES, _MAX_TIMBRE = 12, 10_000  # The data set's reach some hundreds.
+
+
+class Tags(NamedTuple):
+    """Each is one line of printable text, and empty if it is unknown."""
+
+    artist: str
+    title: str
+    album: str
+
+    @property
+    def artists(self) -> list[str]:
+        """Each artist who is credited."""
+        return list(_credited(self.artist))
+
+    @property
+    def names_one_song(self) -> bool:
+        """Whether another file with this artist and title would be the same song."""
+        is_shared = _is_untitled(self.title) or _SHARED_TITLE.fullmatch(" ".join(words(self.title)))
+        return bool(self.artists) and not is_shared
 
 
 class Reading(NamedTuple):
@@ -139,16 +63,16 @@ def kind_of(path: Path) -> Kind:
 
 
 def wrong_kind(subject: str, kind: Kind) -> ValueError:
-    other = KINDS["msd" if kind == "audio" else "audio"]
+    other = _KINDS["msd" if kind == "audio" else "audio"]
     return ValueError(
-        f"{subject} cannot be used: this is a library of {KINDS[kind]}, and the features of "
+        f"{subject} cannot be used: this is a library of {_KINDS[kind]}, and the features of "
         f"{other} are different. Give those a library of their own."
     )
 
 
 def check_readable(kind: Kind) -> None:
     if kind == "msd":
-        extras.require("h5py", f"Reading {KINDS[kind]}")
+        extras.require("h5py", f"Reading {_KINDS[kind]}")
 
 
 def read(path: Path, *, kind: Kind, known: Container[int], roots: Collection[Path] = ()) -> Reading:
@@ -183,7 +107,7 @@ def _identify(path: Path) -> tuple[dict[str, str], int]:
 
 
 def _hash_packets(container: av.container.InputContainer, stream: av.stream.Stream) -> bytes | None:
-    """None if there are none. An MP3's last is left out, since tags after it can cling to it."""
+    """None if there are no packets. An MP3's last is left out, since it may include tags."""
     digest, last = xxhash.xxh3_64(), b""
     for packet in container.demux(stream):
         if packet.size:
@@ -225,9 +149,183 @@ def _read_msd(path: Path) -> Reading:
     nothing = np.empty(0, np.float32)
     sound = Sound.of(seconds, timbre.astype(np.float32), nothing, nothing)
     fingerprint = _signed(xxhash.xxh3_64_digest(timbre.data))
-    return Reading(completed(Path("/", path.name), (), *names), fingerprint, sound)
+    return Reading(complete_tags(Path("/", path.name), (), *names), fingerprint, sound)
 
 
 def _signed(digest: bytes) -> int:
-    """As SQLite's integers are."""
+    """SQLite's integers are signed."""
     return int.from_bytes(digest, "big", signed=True)
+
+
+# Finding a song's tags and its cover.
+
+_NUMBER = re.compile(r"^(\d-)?(\d{1,3}(\. | - |_-_)|0\d[ _.-])(?=\S)")
+_LIKE_A_NUMBER = re.compile(r"^(\d-)?\d\d[ _.-](?=\S)")  # Or like "99 Luftballons".
+_DISC = re.compile(r"(cd|dis[ck]) ?\d+")
+_SHELVES = re.compile(  # Folders that are named after no artist or album.
+    r"(my |new |itunes )?(musi[ck]a?|musique|songs|audio|mp3s?|flac|media|library|collection)|"
+    r"downloads?|desktop|documents|compilations|misc|te?mp|mnt|home|data|"
+)
+_COVER = re.compile(r"(cover|folder|front|album(art)?)\.(jpe?g|png)", re.IGNORECASE)
+
+
+def read_tags(path: Path, roots: Collection[Path], in_container: Mapping[str, str]) -> Tags:
+    """`in_container` is what FFmpeg found, for formats such as Matroska that tinytag lacks."""
+    try:
+        # Windows-1252 is Latin-1 as taggers really write it.
+        found = TinyTag.get(path, duration=False, encoding="cp1252").as_dict()
+        mended = dict(_riff_texts(path))
+        artists, album_artists, titles, albums = (
+            [mended.get(text, text) for text in values] if isinstance(values, list) else []
+            for values in map(found.get, ("artist", "albumartist", "title", "album"))
+        )
+    except TinyTagException:
+        artists, album_artists, titles, albums = (
+            [in_container.get(key, "")] for key in ("artist", "album_artist", "title", "album")
+        )
+    artist = "; ".join(dict.fromkeys(name for name in artists if not _is_nobody(name)))
+    artist, title, album = artist or "".join(album_artists[:1]), titles[:1], albums[:1]
+    return complete_tags(path, roots, artist, "".join(title), "".join(album))
+
+
+def complete_tags(
+    path: Path, roots: Collection[Path] = (), artist: str = "", title: str = "", album: str = ""
+) -> Tags:
+    """Fill in tags that are missing or are placeholders, from a path like "Artist/Album/07
+    Title.mp3" or "07 - Artist - Title.mp3". `roots` are the folders that were named to be
+    indexed."""
+    artist, album = ("" if _is_nobody(name) else _clean(name) for name in (artist, album))
+    title, stem = _clean(title), _clean(path.stem)
+    if artist and not _is_untitled(title):
+        return Tags(artist, title, album)
+    name = _NUMBER.sub("", stem)
+    if name == stem and _LIKE_A_NUMBER.match(stem) and any(path.parent.glob("*01[ _.-]*")):
+        name = _LIKE_A_NUMBER.sub("", stem)
+    is_numbered, (first, dash, rest) = name != stem, name.partition(" - ")
+    if not title or (_is_untitled(title) and (is_numbered or dash)):
+        title = name
+        if dash and fold(artist) in ("", fold(first)):
+            artist, title = artist or first, _NUMBER.sub("", rest)
+    if not artist:
+        artist, folder = _from_folders(path, roots, is_numbered)
+        album = album or folder
+    return Tags(artist, title, album)
+
+
+def _from_folders(path: Path, roots: Collection[Path], is_numbered: bool) -> tuple[str, str]:
+    """An artist and an album. A folder outside the roots counts only if the track has a number."""
+    folder, names = path.parent.resolve(), list[str]()
+    for each in [folder, *folder.parents][bool(_DISC.fullmatch(fold(folder.name))) :][:2]:
+        is_inside = any(root in each.parents for root in roots)
+        if _SHELVES.fullmatch(fold(each.name)) or each == Path.home():
+            break
+        if is_inside or is_numbered:
+            names.insert(0, "" if _is_nobody(each.name) else _clean(each.name))
+    if len(names) == 1:
+        first, dash, rest = names[0].partition(" - ")
+        return (first, rest) if dash else ("", first if is_numbered else "")
+    return (names[0], names[1]) if names else ("", "")
+
+
+def _riff_texts(path: Path) -> Iterator[tuple[str, str]]:
+    """Each text in a WAV file's INFO list: as tinytag decodes it (UTF-8), and decoded correctly."""
+    with path.open("rb") as file:
+        if file.read(12)[:4] != b"RIFF":
+            return
+        while len(header := file.read(8)) == 8:
+            name, size = struct.unpack("<4sI", header)
+            if name == b"LIST":
+                file.read(4)  # Its own chunks follow its kind.
+            elif name in (b"IART", b"INAM", b"IPRD"):
+                text = file.read(size + size % 2).partition(b"\0")[0]
+                with contextlib.suppress(ValueError):
+                    yield text.decode(errors="replace"), decode_text(text, str(path))
+            else:
+                file.seek(size + size % 2, 1)
+
+
+def cover(path: Path) -> bytes | None:
+    """The picture in the file, or else the one that lies beside it."""
+    with contextlib.suppress(TinyTagException):
+        if image := TinyTag.get(path, duration=False, image=True).images.any:
+            return image.data
+    beside = sorted(file for file in path.parent.iterdir() if _COVER.fullmatch(file.name))
+    return beside[0].read_bytes() if beside else None
+
+
+# Cleaning names, recognising placeholders, and folding names so that they match what is typed.
+
+_MAX_TAG = 500
+_ACCENTS = re.compile("[\u0300-\u036f]")  # Other marks, such as Hindi's vowels, are spelling.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ufeff]")
+# What Unicode does not take apart: letters with strokes, ligatures, and typeset punctuation.
+_TYPESET = "øłđðħ\u0131\u2018\u2019\u201c\u201d\u2010\u2013\u2014_"
+_PLAIN = str.maketrans(
+    dict(zip(_TYPESET, "olddhi''\"\"--- ", strict=True)) | {"æ": "ae", "œ": "oe", "þ": "th"}
+)
+_BETWEEN_ARTISTS = re.compile(r";| / | \(?(?:feat\.?|ft\.|featuring) ")  # Not "&", nor AC/DC's.
+
+# What rippers and players write, in several languages, when they do not know.
+_UNKNOWN = (
+    "unknown|unbekannte?[rs]?|inconnu|desconocido|desconhecido|sconosciuto|onbekende?|no|new|"
+    "various|varios|vari|divers|verschiedene|неизвестныи"
+)
+_ROLE = "artist[aes]?s?|artiest|kunstler|interpret(en)?|album|исполнитель|альбом"
+_NOBODY = re.compile(
+    f"({_UNKNOWN}) ({_ROLE})( [0-9 ]+)?|({_ROLE}) ({_UNKNOWN})|unknown|various|v ?a|n a|artist|"
+    "未知艺术家|不明なアーティスト"
+)
+_UNTITLED = re.compile(
+    "((audio ?|cd ?|unknown )?track|piste|pista|titel|title|traccia|faixa|spur|дорожка|трек|"
+    "untitled|unknown( title)?|no title)( no)? ?[0-9]*"
+)
+# These are real titles, but an artist may give one to many pieces.
+_SHARED_TITLE = re.compile(
+    r"\D{0,12}\d{1,3}|([ivx]+ )?(intro|outro|interlude|prelude|skit|bonus track|hidden track|"
+    "overture|finale|theme|allegro|adagio|andante|largo|presto)"
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def _credited(artist: str) -> tuple[str, ...]:
+    parts = map(str.strip, _BETWEEN_ARTISTS.split(artist))
+    names = (name if "(" in name else name.removesuffix(")") for name in parts)
+    return tuple(name for name in names if not _is_nobody(name))
+
+
+def _is_nobody(name: str) -> bool:
+    return not _clean(name) or bool(_NOBODY.fullmatch(" ".join(words(name))))
+
+
+def _is_untitled(title: str) -> bool:
+    return not title or bool(_UNTITLED.fullmatch(" ".join(words(title))))
+
+
+def words(text: str) -> list[str]:
+    """The folded text, cut at spaces and at punctuation."""
+    if not (folded := fold(text)).replace(" ", "").isalnum():
+        folded = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in folded)
+    return folded.split()
+
+
+def spellings(text: str) -> list[list[str]]:
+    """The words of each piece between spaces. "R.E.M." can be typed as those, or all joined."""
+    return [own for piece in fold(text).replace("&", " and ").split() if (own := words(piece))]
+
+
+def fold(text: str) -> str:
+    """A key that is the same for names that differ only in case, accents or spacing."""
+    if text.isascii() and text.isprintable():
+        return " ".join(text[:_MAX_TAG].lower().replace("_", " ").split())
+    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", _clean(text)).casefold())
+    return " ".join(bare.translate(_PLAIN).split())
+
+
+def searchable(text: str) -> str:
+    """The words under which the full-text index holds a name."""
+    return " ".join(dict.fromkeys(w for own in spellings(text) for w in [*own, "".join(own)]))
+
+
+def _clean(text: str) -> str:
+    encodable = text.encode(errors="replace").decode()  # A file's name may not be Unicode.
+    return " ".join(_UNPRINTABLE.sub(" ", encodable).split())[:_MAX_TAG]

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from pycasp_apps.music import migrations
 from pycasp_apps.music.features import Floats
 from pycasp_apps.music.store import Ids
 
@@ -12,7 +13,7 @@ _HASH_ARRAYS = "slopes", "offsets", "mixers", "ids", "keys"
 
 
 class Search(Protocol):
-    """Of vectors of unit length."""
+    """A nearest-neighbour search over vectors of unit length."""
 
     def add(self, ids: Ids, vectors: Floats) -> None: ...
 
@@ -39,27 +40,28 @@ class Exact:
 
 
 class Faiss:
-    """Two sieves from FAISS. Inverted lists of 4-bit product codes, of the leading principal
-    components, give some hundreds. A byte for each of more components then ranks those."""
+    """IVF-PQ search with FAISS, re-ranked with 8-bit vectors.
+
+    Inverted lists of 4-bit product codes, over the leading principal components, give some hundreds
+    of candidates. Those are ranked again with a byte for each of a larger number of components.
+    """
 
     _SHARE_OF_LISTS, _MIN_LISTS = 0.105, 64
-    _VARIANCES, _MAX_DIMENSIONS = (0.65, 0.87), (512, 1024)  # What each sieve sees.
-    _MAX_NUMBERS = 425_000_000  # In the second. It may double, and SQLite stores at most 1 GB.
+    _VARIANCES, _MAX_DIMENSIONS = (0.65, 0.87), (512, 1024)  # For the codes, and for re-ranking.
+    _MAX_NUMBERS = 425_000_000  # For re-ranking. They may double, and SQLite stores at most 1 GB.
     _TRAINING_ROWS_PER_LIST = 40  # FAISS complains of under 39.
-    _FIRST_SURPLUS = 20  # The first sieve passes this many times what the second does.
+    _RERANK_FACTOR = 20  # So many candidates are re-ranked for each that is returned.
 
     def __init__(self, index: Any) -> None:
         import faiss
 
-        self._index = index
-        # Earlier releases stored only the first sieve, which ranks roughly.
-        self._is_rough = not isinstance(index, faiss.IndexIDMap)
-        first = index
-        if not self._is_rough:
+        self._index = coarse = index
+        self._is_reranked = migrations.has_reranking(index)
+        if self._is_reranked:
             projected: Any = faiss.downcast_index(index.index)
-            sieves: Any = faiss.downcast_index(projected.index)
-            first, sieves.k_factor = sieves.base_index, self._FIRST_SURPLUS
-        lists = faiss.extract_index_ivf(first)
+            refined: Any = faiss.downcast_index(projected.index)
+            coarse, refined.k_factor = refined.base_index, self._RERANK_FACTOR
+        lists = faiss.extract_index_ivf(coarse)
         lists.nprobe = max(round(lists.nlist * self._SHARE_OF_LISTS), self._MIN_LISTS)
 
     @classmethod
@@ -76,20 +78,17 @@ class Faiss:
         )
         components.train(sample)
         totals = faiss.vector_to_array(components.eigenvalues).cumsum()
-        few, many = (
-            max(
-                min(int(totals.searchsorted(share * totals[-1])) + 7, most, components.d_out) // 8,
-                1,
-            )
-            * 8
-            for share, most in zip(cls._VARIANCES, cls._MAX_DIMENSIONS, strict=True)
+        needed = totals.searchsorted([share * totals[-1] for share in cls._VARIANCES]).tolist()
+        few, many = (  # Each is a multiple of 8.
+            max(min(count + 7, most, components.d_out) // 8, 1) * 8
+            for count, most in zip(needed, cls._MAX_DIMENSIONS, strict=True)
         )
         n_lists = min(round(n_vectors**0.5), n_rows // cls._TRAINING_ROWS_PER_LIST)
         recipe = f"PCAR{few},IVF{n_lists},PQ{few // 2}x4fs,Refine(SQ8)"
-        sieves = faiss.index_factory(many, recipe, faiss.METRIC_INNER_PRODUCT)
+        refined = faiss.index_factory(many, recipe, faiss.METRIC_INNER_PRODUCT)
         components.d_out = many
         components.prepare_Ab()
-        index = faiss.IndexIDMap(faiss.IndexPreTransform(components, sieves))
+        index = faiss.IndexIDMap(faiss.IndexPreTransform(components, refined))
         index.train(sample)
         return cls(index)
 
@@ -101,7 +100,7 @@ class Faiss:
 
         n_threads = faiss.omp_get_max_threads()
         faiss.omp_set_num_threads(1)  # Waking the others takes as long as the search.
-        wanted = 3 * count + 50 if self._is_rough else 2 * count + 8
+        wanted = 2 * count + 8 if self._is_reranked else 3 * count + 50
         _, (ids,) = self._index.search(query[None], wanted)
         faiss.omp_set_num_threads(n_threads)
         return np.asarray(ids[ids >= 0])
@@ -134,7 +133,7 @@ class Hashes:
     def draw(
         cls, length: int, n_projections: int = 12, n_tables: int = 80, width: float = 3.5
     ) -> "Hashes":
-        """The thesis's 8, 11 and 1.291 reach to a distance of 0.3, and neighbours lie at 1."""
+        """The thesis's 8, 11 and 1.291 suit neighbours at a distance of 0.3, but ours are at 1."""
         rng, count = np.random.default_rng(0), n_tables * n_projections
         return cls(
             rng.standard_normal((length, count), np.float32) / np.float32(width),

@@ -1,4 +1,4 @@
-"""The music page's JSON API."""
+"""The server behind the music page: a JSON API, and songs and covers converted for browsers."""
 
 import functools
 import hashlib
@@ -22,71 +22,6 @@ from pycasp_apps.music import library, reading, store
 from pycasp_apps.music.library import NotFoundError, Query, Recommender
 from pycasp_apps.music.store import SongRow
 
-# JOINED from converting.py:
-# Songs and their covers, in forms that every browser takes.
-
-_SONGS_KEPT, _COVERS_KEPT = 8, 512
-_MONO_RATE = 44100
-_COVER_PIXELS, _MAX_PIXELS = 256, 50_000_000
-
-
-class Converter:
-    """Keeps the latest few songs in a folder as FLAC, whole, so that a player can seek in them."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, threading.Lock()
-        self._kept: dict[Path, None] = {}  # The last is the one that was used last.
-
-    def flac(self, song: Path) -> Path:
-        path = (
-            self._folder
-            / f"{hashlib.sha256(ascii((song, file_stamp(song))).encode()).hexdigest()}.flac"
-        )
-        with self._lock:
-            if path not in self._kept:
-                try:
-                    _write(path, audio_files.read(song))
-                except ValueError:  # Its rate or its channels change, or are beyond FLAC.
-                    _write(path, AudioStream(_MONO_RATE, 1, None, stream_audio(song, _MONO_RATE)))
-            self._kept.pop(path, None)
-            self._kept[path] = None
-            for old in list(self._kept)[:-_SONGS_KEPT]:
-                del self._kept[old]
-                old.unlink(missing_ok=True)
-        return path
-
-
-def _write(path: Path, sound: AudioStream) -> None:
-    with atomic_write(path) as file, audio_files.writing(file, path, sound) as write:
-        for block in sound.blocks:
-            write(block)
-
-
-def cover(song: Path) -> bytes | None:
-    """A small JPEG. It is made afresh, so nothing of the file's own reaches the browser."""
-    return _cover(song, file_stamp(song), song.parent.stat().st_mtime_ns)
-
-
-@functools.lru_cache(_COVERS_KEPT)
-def _cover(song: Path, *stamps: FileStamp | int | None) -> bytes | None:
-    if not (picture := reading.cover(song)):
-        return None
-    decoder = av.VideoCodecContext.create("png" if picture.startswith(b"\x89PNG") else "mjpeg", "r")
-    decoder.options = {"max_pixels": str(_MAX_PIXELS)}
-    try:
-        frame, *_ = decoder.decode(av.Packet(picture)) + decoder.decode(None)
-    except ValueError:  # FFmpeg's for damage, and ours for no frame.
-        return None
-    encoder = av.VideoCodecContext.create("mjpeg", "w")
-    scale = min(_COVER_PIXELS / max(frame.width, frame.height), 1)
-    encoder.width, encoder.height = (max(round(n * scale), 1) for n in (frame.width, frame.height))
-    encoder.pix_fmt, encoder.qmax = "yuvj420p", 4
-    return b"".join(map(bytes, encoder.encode(frame) + encoder.encode(None)))
-
-
-# JOINED from server.py:
-# The music page's JSON API.
-
 _MAX_RESULTS = 1000
 _MEDIA_TYPES = {
     f".{ending}": f"audio/{kind}"
@@ -104,7 +39,7 @@ _MEDIA_TYPES = {
 
 
 def serve(library: Path, host: str, port: int, announce: Callable[[str, bool], object]) -> None:
-    """Until interrupted. `announce` is given the address, and whether only this machine has it."""
+    """Serve until interrupted. `announce` is given the address, and whether it is only local."""
     recommender = Recommender(library, stays_open=True)
     recommender.load()
     with (
@@ -130,14 +65,16 @@ def _queries(recommender: Recommender) -> list[Route]:
         given, limit = request.query_params, _count(request, "limit") or 100
         offset = _whole("offset", given.get("offset", "0"))
         with recommender.transaction() as database:
-            found, total = library.listed(database, given.get("q", ""), offset=offset, limit=limit)
+            found, total = library.list_songs(
+                database, given.get("q", ""), offset=offset, limit=limit
+            )
         response = web.json_response(list(map(_described, found)))
         response.headers["X-Total-Count"] = str(total)
         return response
 
     def song(request: Request) -> Response:
         with recommender.transaction() as database:
-            found = library.numbered(database, request.path_params["song"])
+            found = library.song_by_id(database, request.path_params["song"])
         return web.json_response(_described(found))
 
     def recommend(request: Request) -> Response:
@@ -165,10 +102,10 @@ def _queries(recommender: Recommender) -> list[Route]:
     ]
 
 
-def _files(recommender: Recommender, converter: Converter) -> list[Route]:
+def _files(recommender: Recommender, converter: "Converter") -> list[Route]:
     def file(request: Request) -> Path:
         with recommender.transaction() as database:
-            song = library.numbered(database, request.path_params["song"])
+            song = library.song_by_id(database, request.path_params["song"])
             if store.kind(database) != "audio":
                 raise NotFoundError("The Million Song Dataset has no sound to play.")
             (path,) = store.files(database, [song])
@@ -192,7 +129,7 @@ def _files(recommender: Recommender, converter: Converter) -> list[Route]:
 
     def playlist(request: Request) -> Response:
         with recommender.transaction() as database:
-            songs = [library.numbered(database, number) for number in _numbers(request)]
+            songs = [library.song_by_id(database, number) for number in _numbers(request)]
             files = store.files(database, songs)
         # Another machine cannot open this one's paths.
         is_here = request.client is None or ipaddress.ip_address(request.client.host).is_loopback
@@ -244,3 +181,62 @@ def _flag(request: Request, name: str) -> bool:
     if value not in ("true", "1", "false", "0"):
         raise ValueError(f"{name} must be true or false, not {value!r}.")
     return value in ("true", "1")
+
+
+# Converting songs and covers.
+
+_SONGS_KEPT, _COVERS_KEPT = 8, 512
+_MONO_RATE = 44100
+_COVER_PIXELS, _MAX_PIXELS = 256, 50_000_000
+
+
+class Converter:
+    """Keeps the latest few songs in a folder as FLAC, whole, so that a player can seek in them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._lock = folder, threading.Lock()
+        self._kept: dict[Path, None] = {}  # The last is the one that was used last.
+
+    def flac(self, song: Path) -> Path:
+        name = hashlib.sha256(ascii((song, file_stamp(song))).encode()).hexdigest()
+        path = self._folder / f"{name}.flac"
+        with self._lock:
+            if path not in self._kept:
+                try:
+                    _write(path, audio_files.read(song))
+                except ValueError:  # Its rate or its channels change, or are beyond FLAC.
+                    _write(path, AudioStream(_MONO_RATE, 1, None, stream_audio(song, _MONO_RATE)))
+            self._kept.pop(path, None)
+            self._kept[path] = None
+            for old in list(self._kept)[:-_SONGS_KEPT]:
+                del self._kept[old]
+                old.unlink(missing_ok=True)
+        return path
+
+
+def _write(path: Path, sound: AudioStream) -> None:
+    with atomic_write(path) as file, audio_files.writing(file, path, sound) as write:
+        for block in sound.blocks:
+            write(block)
+
+
+def cover(song: Path) -> bytes | None:
+    """A small JPEG. It is made afresh, so nothing of the file's own reaches the browser."""
+    return _cover(song, file_stamp(song), song.parent.stat().st_mtime_ns)
+
+
+@functools.lru_cache(_COVERS_KEPT)
+def _cover(song: Path, *stamps: FileStamp | int | None) -> bytes | None:
+    if not (picture := reading.cover(song)):
+        return None
+    decoder = av.VideoCodecContext.create("png" if picture.startswith(b"\x89PNG") else "mjpeg", "r")
+    decoder.options = {"max_pixels": str(_MAX_PIXELS)}
+    try:
+        frame, *_ = decoder.decode(av.Packet(picture)) + decoder.decode(None)
+    except ValueError:  # The picture is damaged, or has no frame.
+        return None
+    encoder = av.VideoCodecContext.create("mjpeg", "w")
+    scale = min(_COVER_PIXELS / max(frame.width, frame.height), 1)
+    encoder.width, encoder.height = (max(round(n * scale), 1) for n in (frame.width, frame.height))
+    encoder.pix_fmt, encoder.qmax = "yuvj420p", 4
+    return b"".join(map(bytes, encoder.encode(frame) + encoder.encode(None)))

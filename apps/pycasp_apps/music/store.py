@@ -1,7 +1,7 @@
 """The library's SQLite file: its tables, and the rows that go into and come out of them.
 
-A *song* is a file with its tags, and a *sound* is what was decoded. They are apart so that a file
-can move, be copied or be retagged and keep its sound.
+A *song* is a file with its tags, and a *sound* is what was decoded. They are separate so that a
+file can move, be copied or be retagged and keep its sound.
 """
 
 import functools
@@ -14,27 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp_apps.common import database
-from pycasp_apps.common.database import Entry, FileTable, Format, column, pack, unpack, version_of
-from pycasp_apps.music.features import NONE, Features, Floats, Landmarks, Outline, Sound
+from pycasp_apps.common.database import Entry, FileTable, Format, column, pack, unpack
+from pycasp_apps.music import migrations
+from pycasp_apps.music.features import NO_LANDMARKS, Features, Floats, Landmarks, Outline, Sound
 from pycasp_apps.music.model import Adapted
-from pycasp_apps.music.names import Tags, fold, spellings
-from pycasp_apps.music.reading import Kind, Reading
+from pycasp_apps.music.reading import Kind, Reading, Tags, fold, searchable
 
 Database = sqlite3.Connection
 Ids = NDArray[np.int64]
 
 IN_ORDER = "artist_key = '', artist_key, album_key, path"
-"""That of a listing. Files' names mostly begin with their tracks' numbers."""
+"""The order of a listing. Files' names mostly begin with their tracks' numbers."""
 
-_NEW_IN_3 = (
-    f"CREATE INDEX songs_in_order ON songs ({IN_ORDER})",
-    # By the song's id. The words are already folded and cut, so SQLite need only split at spaces.
-    "CREATE VIRTUAL TABLE words USING fts5"
-    " (artist, title, album, tokenize = 'ascii', detail = column, columnsize = 0, prefix = '1 2')",
-    "CREATE TRIGGER forget_words AFTER DELETE ON songs"
-    " BEGIN DELETE FROM words WHERE rowid = old.id; END",
-    "CREATE TABLE landmarks (sound INTEGER PRIMARY KEY, keys_and_frames BLOB NOT NULL)",
-)
 _SCHEMA = f"""
 CREATE TABLE settings (kind TEXT NOT NULL, search TEXT NOT NULL);
 INSERT INTO settings VALUES ('audio', 'auto');
@@ -47,12 +38,19 @@ CREATE TABLE songs (
 CREATE INDEX songs_by_sound ON songs (sound);
 CREATE INDEX songs_by_artist ON songs (artist_key, title_key);
 CREATE INDEX songs_by_title ON songs (title_key);
+CREATE INDEX songs_in_order ON songs ({IN_ORDER});
 {";".join(database.SCHEMA)};
+
+-- The rowid is the song's id. The words are already folded and cut, so SQLite splits at spaces.
+CREATE VIRTUAL TABLE words USING fts5
+    (artist, title, album, tokenize = 'ascii', detail = column, columnsize = 0, prefix = '1 2');
+CREATE TRIGGER forget_words AFTER DELETE ON songs BEGIN DELETE FROM words WHERE rowid = old.id; END;
 
 CREATE TABLE sounds (
     id INTEGER PRIMARY KEY AUTOINCREMENT,  -- Never used again, so a search may keep a stale one.
     fingerprint INTEGER NOT NULL UNIQUE, seconds REAL NOT NULL, outline BLOB NOT NULL);
 CREATE TABLE features (sound INTEGER PRIMARY KEY, arrays BLOB NOT NULL);
+CREATE TABLE landmarks (sound INTEGER PRIMARY KEY, keys_and_frames BLOB NOT NULL);
 
 CREATE TABLE models (
     version INTEGER PRIMARY KEY AUTOINCREMENT, digest BLOB NOT NULL,
@@ -64,15 +62,7 @@ CREATE TABLE vectors (  -- Added in order of sound.
 CREATE TABLE searches (
     model INTEGER PRIMARY KEY, method TEXT NOT NULL, last_sound INTEGER NOT NULL,
     arrays BLOB NOT NULL);
-{";".join(_NEW_IN_3)};
 """
-
-
-def _put_all_words(database: Database) -> None:
-    for number, *tags in database.execute("SELECT id, artist, title, album FROM songs"):
-        put_words(database, number, Tags(*tags))
-
-
 FORMAT = Format(
     "music library",
     "pycasp music index",
@@ -80,10 +70,9 @@ FORMAT = Format(
     version=3,
     schema=_SCHEMA,
     extractor="song-features-1",
-    extractor_in_1="song-features-1",
-    migrations={1: database.SCHEMA, 2: (*_NEW_IN_3, _put_all_words)},
+    extractor_in_1=migrations.EXTRACTOR_IN_1,
+    migrations=migrations.STEPS,
 )
-_FEATURES_IN_1 = "frames", "summary", "drift"
 
 _HALF = np.dtype("<f2")  # Three digits are plenty for a cosine.
 _ROWS_AT_ONCE = 4096
@@ -119,7 +108,7 @@ def files(database: Database, of: Iterable[SongRow]) -> list[Path]:
 
 
 def put_song(database: Database, entry: Entry, reading: Reading) -> bool:
-    """False if its sound is neither given nor here."""
+    """Store a song. Returns False if its sound is neither in the reading nor in the library."""
     found = find_sound(database, reading.fingerprint)
     if found is None:
         if reading.sound is None:
@@ -138,29 +127,23 @@ def put_song(database: Database, entry: Entry, reading: Reading) -> bool:
 
 
 def put_words(database: Database, song: int, tags: Tags) -> None:
-    columns = (
-        " ".join(dict.fromkeys(w for own in spellings(text) for w in [*own, "".join(own)]))
-        for text in tags
-    )
     query = "REPLACE INTO words (rowid, artist, title, album) VALUES (?, ?, ?, ?)"
-    database.execute(query, [song, *columns])
-
-
-def has_words_and_landmarks(database: Database) -> bool:
-    return version_of(database) >= 3
+    database.execute(query, [song, *map(searchable, tags)])
 
 
 def landmarks(database: Database) -> Callable[[int], Landmarks]:
-    """A function that gives a sound's."""
-    if kind(database) != "audio" or not has_words_and_landmarks(database):
-        return lambda sound: NONE
+    """A function from a sound's id to its landmarks."""
+    if kind(database) != "audio" or not migrations.has_words_and_landmarks(database):
+        return lambda sound: NO_LANDMARKS
     return functools.partial(_landmarks, database)
 
 
 def _landmarks(database: Database, sound: int) -> Landmarks:
     query = "SELECT keys_and_frames FROM landmarks WHERE sound = ?"
     row = database.execute(query, [sound]).fetchone()
-    return np.frombuffer(row[0], "<u4", len(row[0]) // 8 * 2).reshape(2, -1) if row else NONE
+    return (
+        np.frombuffer(row[0], "<u4", len(row[0]) // 8 * 2).reshape(2, -1) if row else NO_LANDMARKS
+    )
 
 
 def find_sound(database: Database, fingerprint: int) -> int | None:
@@ -177,9 +160,8 @@ def _add_sound(database: Database, fingerprint: int, sound: Sound) -> int:
 
 
 def features(blob: bytes) -> Features:
-    return Features(
-        *(array.astype(np.float32) for array in unpack(blob, _FEATURES_IN_1).record(Features))
-    )
+    arrays = unpack(blob, migrations.ARRAYS_IN_1["features"]).record(Features)
+    return Features(*(array.astype(np.float32) for array in arrays))
 
 
 def put_vector(database: Database, model: int, sound: int, adapted: Adapted) -> None:
@@ -207,7 +189,7 @@ def vectors_after(database: Database, model: int, sound: int) -> Iterator[tuple[
 
 
 def vectors_of(database: Database, model: int, sounds: Ids) -> Iterator[tuple[Ids, Floats]]:
-    """The same, for those of these sounds that are still there."""
+    """The ids and vectors of those of these sounds that are still there, a block at a time."""
     for first in range(0, len(sounds), _ROWS_AT_ONCE):
         some = sounds[first : first + _ROWS_AT_ONCE].tolist()
         marks = ",".join("?" * len(some))
@@ -229,7 +211,7 @@ def _matrix(blobs: Sequence[bytes]) -> Floats:
 
 
 class Fingerprints:
-    """Those of a library's sounds, for `in`."""
+    """The fingerprints of a library's sounds, as a container that queries the file."""
 
     def __init__(self, database: Database) -> None:
         self._database = database

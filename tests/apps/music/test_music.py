@@ -12,7 +12,7 @@ from music_support import ALONE, ARTISTS, collection, tune, write_song
 from pycasp_apps.music import Library, features, index
 from pycasp_apps.music.features import Features
 from pycasp_apps.music.model import Model
-from pycasp_apps.music.names import fold
+from pycasp_apps.music.reading import fold
 from support import ROOT
 
 

@@ -10,7 +10,7 @@ import soundfile
 import pycasp
 from music_support import ALONE, RATE, tune, write_song
 from pycasp_apps.music import Changes, Library, features, index, reading
-from pycasp_apps.music.names import Tags
+from pycasp_apps.music.reading import Tags
 from pycasp_apps.music.store import FORMAT
 from support import ROOT
 
@@ -95,13 +95,13 @@ def test_songs_that_only_share_a_placeholder_are_not_duplicates(library):
 )
 def test_a_song_without_tags_is_named_after_its_file_and_folders(tmp_path, name, expected):
     root = tmp_path / "Music"
-    assert reading.completed(root / f"{name}.mp3", [root]) == expected
+    assert reading.complete_tags(root / f"{name}.mp3", [root]) == expected
 
 
 def test_a_later_tracks_number_is_known_by_the_first(tmp_path):
     (album := tmp_path / "A/B").mkdir(parents=True)
     (album / "01 One.mp3").touch()
-    assert reading.completed(album / "12 Twelve.mp3") == ("A", "Twelve", "B")
+    assert reading.complete_tags(album / "12 Twelve.mp3") == ("A", "Twelve", "B")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
