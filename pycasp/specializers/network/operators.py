@@ -280,6 +280,8 @@ class Operators:
         if mode == "constant":
             return self._padded(x, widths, fill)
         for axis, (before, after) in enumerate(widths):
+            if not (before or after):  # The batch's axis must not be sliced.
+                continue
             if mode == "edge":
                 parts = [_sliced(x, axis, 1)] * before + [x] + [_sliced(x, axis, -1, None)] * after
             elif mode == "reflect" and max(before, after) < x.shape[axis]:
@@ -287,7 +289,7 @@ class Operators:
                 parts += [x, _sliced(x, axis, -2, -2 - after, -1)] if after else [x]
             else:
                 raise Unsupported(f"its mode is {mode}")
-            x = self.Concat(*parts, axis=axis) if before or after else x
+            x = self.Concat(*parts, axis=axis)
         return x
 
     def _padded(self, x: Value, pads: Sequence[tuple[int, int]], fill: float) -> Value:
