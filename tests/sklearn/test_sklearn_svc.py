@@ -20,7 +20,7 @@ from pycasp.sklearn import SVC, svm as module
 pytestmark = pytest.mark.filterwarnings("ignore:.*`probability` parameter was dep:FutureWarning")
 
 X, Y = datasets.make_classification(
-    300, 4, n_informative=4, n_redundant=0, n_classes=4, n_clusters_per_class=1, random_state=0
+    300, 5, n_informative=5, n_redundant=0, n_classes=4, n_clusters_per_class=1, random_state=0
 )
 NAMES = np.array(["oboe", "cello", "tuba", "harp"])
 NEW = X[::3] + 0.1
@@ -170,7 +170,7 @@ def test_degenerate_problems_get_libsvms_answers(options):
         lambda cls: cls().fit(X, Y).predict(X[:0]),
         lambda cls: cls().fit(X, Y).predict(X * np.inf),
         lambda cls: cls().fit(X, Y).predict(scipy.sparse.csr_matrix(X)),
-        lambda cls: cls().fit(pd.DataFrame(X, columns=NAMES), Y).predict(X),
+        lambda cls: cls().fit(pd.DataFrame(X, columns=list("abcde")), Y).predict(X),
     ],
 )
 @pytest.mark.filterwarnings("error")

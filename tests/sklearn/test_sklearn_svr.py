@@ -12,7 +12,7 @@ from sklearn import svm
 from pycasp.sklearn import SVR, OneClassSVM
 
 RNG = np.random.default_rng(0)
-X, TEST = RNG.normal(size=(300, 4)), RNG.normal(size=(400, 4))
+X, TEST = RNG.normal(size=(300, 5)), RNG.normal(size=(400, 5))
 Y, WEIGHTS = np.sin(X[:, 0]) + X[:, 1] + RNG.normal(0, 0.2, len(X)), RNG.uniform(0.5, 2, len(X))
 ORIGINALS = {SVR: svm.SVR, OneClassSVM: svm.OneClassSVM}
 CLOSE = 2e-4  # With tol=1e-6, LIBSVM's float32 kernel values are what is left.
@@ -55,7 +55,8 @@ def test_so_it_does_with_other_kernels(kind, options):
 
 
 def test_so_it_does_with_sparse_rows_or_a_precomputed_kernel(kind):
-    assert_same_answers(kind, *(scipy.sparse.csr_array(x.clip([-9, 0, 0, 0])) for x in (X, TEST)))
+    floors = [-9, 0, 0, 0, 0]
+    assert_same_answers(kind, *(scipy.sparse.csr_array(x.clip(floors)) for x in (X, TEST)))
     grams = (np.exp(-np.square(x[:, None] - X).sum(axis=2) / 4) for x in (X, TEST))
     assert_same_answers(kind, *grams, kernel="precomputed")
 
@@ -69,7 +70,7 @@ def test_a_row_with_no_weight_is_left_out(kind):
 
 @pytest.mark.large
 def test_working_sets_reach_it_too(kind):
-    x = np.random.default_rng(1).normal(size=(1500, 4))
+    x = np.random.default_rng(1).normal(size=(1500, 5))
     assert_same_answers(kind, x, y=np.sin(x[:, 0]), cache_size=1)
 
 

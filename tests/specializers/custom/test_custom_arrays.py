@@ -215,14 +215,15 @@ def test_writing_to_a_plain_array_needs_no_other(function):
 
 def test_a_stage_of_a_pipeline_writes_its_output_though_others_follow(backend):
     x, out, scalar = np.arange(1.0, 9), np.zeros(8), np.zeros(())
-    pipeline = pycasp.Pipeline(gain, functools.partial(decibels, out=out), np.sum)
-    assert pipeline(x) == pytest.approx(decibels(gain(x)).sum())
-    assert_array_equal(out, decibels(gain(x)))
+    pipeline = pycasp.Pipeline(gain, functools.partial(gain, 2.0, out=out), np.sum)
+    assert pipeline(x) == pytest.approx(gain(2.0, gain(x)).sum())
+    assert_array_equal(out, gain(2.0, gain(x)))
     assert (gain(2.0, out=scalar), scalar, gain(x[:0], out=out[:0]).shape) == (0.5, 0.5, (0,))
 
 
 def test_a_parameter_that_is_called_out_is_an_argument():
-    assert pycasp.elementwise(lambda x, out: x - out)(5, out=np.ones(2)).tolist() == [4, 4]
+    minus = pycasp.elementwise(lambda x, out: x - out, backend="numpy")
+    assert minus(5, out=np.ones(2)).tolist() == [4, 4]
 
 
 @pytest.mark.parametrize(

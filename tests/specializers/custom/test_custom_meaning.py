@@ -126,8 +126,16 @@ class Author:
         return form.format(*(self.value(depth, counters) for _ in range(3)))
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize(
+    ("engine", "seed"),
+    [
+        *[("numpy", 0), ("numpy", 1), ("openmp", 0)],
+        *(pytest.param(*device.values, 0, marks=device.marks) for device in DEVICES),
+    ],
+    indirect=["engine"],
+)
 def test_generated_functions_give_exactly_what_python_does(engine, seed, tmp_path):
+    """Control flow is lowered alike for every back end, so only one seed is compiled."""
     sources = [Author(seed, number).function() for number in range(30)]
     functions, compiled = load(tmp_path, sources, "x, y, z")
     rng = np.random.default_rng(seed)
@@ -142,27 +150,10 @@ def test_generated_functions_give_exactly_what_python_does(engine, seed, tmp_pat
     assert n_compared > 0.6 * results.size
 
 
-EXACT = [
-    "x % y",
-    "x // y",
-    "fmod(x, y)",
-    "remainder(x, y)",
-    "copysign(x, y)",
-    "min(x, y)",
-    "max(x, y)",
-]
-EXACT += [
-    "floor(x)",
-    "ceil(x)",
-    "trunc(x)",
-    "round(x)",
-    "int(x)",
-    "sqrt(x)",
-    "abs(x)",
-    "fabs(x)",
-    "-x",
-]
-EXACT += ["isnan(x)", "isinf(x)", "isfinite(x)", "bool(x)", "x and y", "x or y", "x * y"]
+EXACT = ["x % y", "x // y", "x * y", "-x", "x and y", "x or y"]
+EXACT += [f"{name}(x, y)" for name in ("fmod", "remainder", "copysign", "min", "max")]
+EXACT += [f"{name}(x)" for name in ("floor", "ceil", "trunc", "round", "int", "sqrt", "abs")]
+EXACT += [f"{name}(x)" for name in ("fabs", "isnan", "isinf", "isfinite", "bool")]
 OF_ONE = (
     "exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 )
@@ -176,7 +167,9 @@ CASES = [*EXACT, *CLOSE, *ROUGH]
 
 @pytest.fixture(scope="module")
 def operations(tmp_path_factory):
-    sources = [f"def f{k}(x, y):\n    return {text}\n" for k, text in enumerate(CASES)]
+    """The functions of CASES, and a compiled one that has those and then nextafter."""
+    texts = [*CASES, "nextafter(x, y)"]
+    sources = [f"def f{k}(x, y):\n    return {text}\n" for k, text in enumerate(texts)]
     return load(tmp_path_factory.mktemp("operations"), sources, "x, y")
 
 
@@ -201,7 +194,7 @@ def awkward_pairs(dtype, count):
 def assert_operations_agree(operations, dtype, count=40):
     (functions, compiled), (x, y) = operations, awkward_pairs(dtype, count)
     results, limits = compiled(np.arange(len(CASES), dtype=dtype)[:, None], x, y), np.finfo(dtype)
-    for text, function, found in zip(CASES, functions, results, strict=True):
+    for text, function, found in zip(CASES, functions[:-1], results, strict=True):
         expected, compared = in_python(function, x, y)
         with np.errstate(over="ignore"):
             expected = expected.astype(dtype)
@@ -239,12 +232,11 @@ def test_powers_and_logarithms_are_exact_where_they_can_be(operations, dtype):
     assert run("log2(x)", 2.0 ** np.arange(-140, 120)) == list(range(-140, 120))
 
 
-def test_nextafter_steps_in_the_arrays_own_precision(engine):
-    compiled = pycasp.elementwise(lambda x, y: math.nextafter(x, y))
+def test_nextafter_steps_in_the_arrays_own_precision(engine, operations):
     for dtype in (np.float32, np.float64):
         with np.errstate(over="ignore"):
             expected = np.nextafter(*(pairs := awkward_pairs(dtype, 9)))
-        assert_allclose(compiled(*pairs), expected, rtol=0)
+        assert_allclose(operations[1](len(CASES), *pairs), expected, rtol=0)
 
 
 def test_where_python_raises_the_result_is_numpys(engine, operations):

@@ -35,8 +35,7 @@ def trained(kernel, x=X, **options):
     return model
 
 
-@pytest.mark.parametrize("kernel", [intersection, chi_squared])
-def test_it_gives_libsvms_decisions(backend, kernel):
+def assert_gives_libsvms_decisions(kernel):
     peer = SVC(kernel="precomputed", tol=1e-6, decision_function_shape="ovo")
     new = X[:40] * 1.1
     expected = peer.fit(gram(kernel, X, X), Y).decision_function(gram(kernel, new, X))
@@ -44,13 +43,22 @@ def test_it_gives_libsvms_decisions(backend, kernel):
         assert_allclose(trained(kernel, form(X)).decision_function(form(new)), expected, atol=1e-3)
 
 
+def test_it_gives_libsvms_decisions(backend):
+    assert_gives_libsvms_decisions(chi_squared)
+
+
+def test_so_does_the_intersection_kernel():
+    pycasp.configure({"backend": "numpy"})  # Each kernel is a library of its own.
+    assert_gives_libsvms_decisions(intersection)
+
+
 def test_a_file_needs_the_same_function_again_and_a_pickle_does_not(tmp_path):
-    model = trained(intersection)
+    model = trained(chi_squared)
     model.save(path := tmp_path / "svm")
-    for copy in (SVM.load(path, kernel=intersection), pickle.loads(pickle.dumps(model))):
+    for copy in (SVM.load(path, kernel=chi_squared), pickle.loads(pickle.dumps(model))):
         assert_allclose(copy.decision_function(X), model.decision_function(X))
-    for kernel in (None, chi_squared):
-        with pytest.raises(ValueError, match="intersection"):
+    for kernel in (None, intersection):
+        with pytest.raises(ValueError, match="chi_squared"):
             SVM.load(path, kernel=kernel)
     with pytest.raises(ValueError, match="LIBSVM"):
         model.export_libsvm(tmp_path / "exported")

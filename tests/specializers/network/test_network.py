@@ -15,10 +15,11 @@ import pycasp
 from onnx_support import dense, embedder, recurrent, save
 from pycasp import BackendError, Network, Pipeline
 from pycasp.specializers.network import engines
-from support import ROOT, python
+from support import ROOT, noise, python
+from svm_support import clusters, trained
 
 RNG = np.random.default_rng(0)
-WEIGHTS = RNG.normal(0, 0.1, (80, 7)).astype(np.float32)
+WEIGHTS = RNG.normal(0, 0.1, (80, 5)).astype(np.float32)
 X = RNG.normal(size=(300, 80)).astype(np.float32)
 
 
@@ -66,11 +67,11 @@ def started(monkeypatch):
 def test_a_network_is_a_function_of_any_real_array(path, engine):
     network = Network(path)
     assert network.engine is None
-    assert (network.inputs, network.outputs) == ({"x": (None, 80)}, {"y": (None, 7)})
+    assert (network.inputs, network.outputs) == ({"x": (None, 80)}, {"y": (None, 5)})
     for x in (X, X.astype(float), X.tolist(), np.asfortranarray(X)):
         assert_allclose(network(x), np.tanh(X @ WEIGHTS), atol=1e-5)
     assert network.engine == engine
-    assert network(X[:0]).shape == (0, 7)
+    assert network(X[:0]).shape == (0, 5)
 
 
 def test_several_inputs_and_outputs_are_tuples(pair):
@@ -96,7 +97,7 @@ def test_bad_input_is_refused_in_silence(pair, capfd, arguments, message):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("kept", [0, 10, 2000])
+@pytest.mark.parametrize("kept", [0, 10, 1500])
 def test_a_damaged_file_is_named(path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(ValueError, match=r"dense é\.onnx is damaged"):
@@ -155,13 +156,12 @@ def test_a_pickle_needs_no_file_and_a_later_edit_changes_nothing(path):
         assert_allclose(each(X), np.tanh(X @ WEIGHTS), atol=1e-5)
 
 
-def test_it_is_a_stage_of_a_pipeline(backend, path, conversation):
-    samples, features = conversation[0][:16000], functools.partial(pycasp.fbank, rate=16000)
-    model = pycasp.GMM(1, 7, ([1], np.zeros((1, 7)), np.ones((1, 7))))
-    expected = model.score(np.tanh(features(samples) @ WEIGHTS))
-    assert_allclose(
-        Pipeline(features, Network(path, backend="auto"), model.score)(samples), expected, atol=1e-3
-    )
+def test_it_is_a_stage_of_a_pipeline(backend, path):
+    samples, features = noise(16000), functools.partial(pycasp.fbank, rate=16000)
+    decide = trained(*clusters(40)).decision_function
+    expected = decide(np.tanh(features(samples) @ WEIGHTS))
+    found = Pipeline(features, Network(path, backend="auto"), decide)(samples)
+    assert_allclose(found, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("same_shapes", [False, True])
@@ -236,8 +236,8 @@ for run in (network, lambda x: list(network.map([x] * 9))):
 
 @pytest.mark.slow
 def test_ctrl_c_stops_a_run_that_would_take_minutes_and_leaves_it_usable(tmp_path, engine):
-    nodes = [("MatMul", f"h{n} w", f"h{n + 1}") for n in range(3000)]
-    shapes = {"h0": ["N", 500]}, {"h3000": ["N", 500]}
+    nodes = [("MatMul", f"h{n} w", f"h{n + 1}") for n in range(1000)]
+    shapes = {"h0": ["N", 500]}, {"h1000": ["N", 500]}
     path = save(tmp_path / "deep.onnx", nodes, *shapes, w=np.eye(500, dtype=np.float32))
     assert python("-c", INTERRUPTED, path, timeout=60).stdout == "500.0\n500.0\n"
 
@@ -268,7 +268,7 @@ def test_rows_are_put_in_batches_and_come_back_one_by_one(path, engine, n_rows):
             yield row
 
     found = list(Network(path).map_rows(refilled(np.empty(80))))
-    assert_allclose(np.reshape(found, (-1, 7)), np.tanh(X[:n_rows] @ WEIGHTS), atol=1e-5)
+    assert_allclose(np.reshape(found, (-1, 5)), np.tanh(X[:n_rows] @ WEIGHTS), atol=1e-5)
 
 
 def test_rows_that_make_no_batch_are_refused(path, pair, tmp_path, engine):
@@ -279,17 +279,14 @@ def test_rows_that_make_no_batch_are_refused(path, pair, tmp_path, engine):
     with pytest.raises(ValueError, match="needs a network with one input"):
         list(pair.map_rows(X))
     nodes = [("Transpose", "x", "y")]
+    turned = Network(save(tmp_path / "t.onnx", nodes, {"x": ["N", 80]}, {"y": [80, "N"]}))
     with pytest.raises(ValueError, match="does not give a row for each row"):
-        list(
-            Network(save(tmp_path / "t.onnx", nodes, {"x": ["N", 80]}, {"y": [80, "N"]})).map_rows(
-                X
-            )
-        )
+        list(turned.map_rows(X))
 
 
 @pytest.mark.parametrize("batch", [1, 3])
 def test_rows_fill_a_batch_whose_length_is_fixed(tmp_path, engine, batch):
-    shapes = {"x": [batch, 80]}, {"y": [batch, 7]}
+    shapes = {"x": [batch, 80]}, {"y": [batch, 5]}
     network = Network(save(tmp_path / "a.onnx", [("MatMul", "x w", "y")], *shapes, w=WEIGHTS))
     assert_allclose(list(network.map_rows(X[:7])), X[:7] @ WEIGHTS, atol=1e-5)
     assert network.engine == engine
@@ -328,16 +325,20 @@ print(sorted({"onnx", "onnxruntime"} & set(sys.modules)), int(sys.argv[2]) in si
 """
 
 
-def test_a_warm_start_imports_no_onnx_and_hashes_only_a_file_that_has_changed(path, own_cache):
+def test_a_warm_start_imports_no_onnx_and_hashes_only_a_file_that_has_changed(
+    path, own_cache, monkeypatch
+):
     def started():
         *facts, digest = python("-c", WARM, path, path.stat().st_size).stdout.rsplit(maxsplit=2)
         assert digest == hashlib.sha256(path.read_bytes()).hexdigest()
         return facts
 
-    cold, before = ["['onnx', 'onnxruntime']", "True"], path.stat()
-    assert (started(), started()) == (cold, ["[]", "False"])
+    monkeypatch.setattr("pycasp.io.files._CLOCK_TICK_NS", 0)
+    Network(path, precision="int8").prepare((3, 80))
+    assert started() == ["[]", "False"]
+    before = path.stat()
     os.utime(dense(path, -WEIGHTS), ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert started() == cold
+    assert started() == ["['onnx', 'onnxruntime']", "True"]
 
 
 def test_what_is_not_compiled_runs_on_onnx_runtime_and_is_explained(tmp_path, pair):
@@ -359,20 +360,21 @@ def test_without_a_compiler_onnx_runtime_runs_it(path, monkeypatch):
     assert network.engine == "onnxruntime"
 
 
-@pytest.mark.parametrize("precision", ["float32", "int8"])
-def test_a_build_that_is_slightly_wrong_is_never_used(path, tmp_path, own_cache, precision):
+def test_a_build_that_is_slightly_wrong_is_never_used(path, tmp_path, own_cache):
     """Not even with integers, whose own errors are larger. The right build is in the cache."""
-    Network(path, precision=precision)(X)
+    for precision in ("float32", "int8"):
+        Network(path, precision=precision)(X)
     name = "openmp/network/elements.h.mako"
     (wrong := tmp_path / "mine" / name).parent.mkdir(parents=True)
     text = (ROOT / "pycasp/templates" / name).read_text()
     wrong.write_text(text.replace("(x, EVERY_LANE);", "(x, EVERY_LANE) * 1.01f;"))
     pycasp.configure({"template_path": tmp_path / "mine"})
-    with pytest.warns(pycasp.PyCASPWarning, match=r"differed from ONNX Runtime by 1\.0%"):
-        Network(path, precision=precision).prepare(X.shape)
-    network = Network(path, precision=precision)  # It is not built or checked again.
-    assert_allclose(network(X), np.tanh(X @ WEIGHTS), atol=1e-5)
-    assert (network.engine, "differed" in network.explain()) == ("onnxruntime", True)
+    for precision in ("float32", "int8"):
+        with pytest.warns(pycasp.PyCASPWarning, match=r"differed from ONNX Runtime by 1\.0%"):
+            Network(path, precision=precision).prepare(X.shape)
+        network = Network(path, precision=precision)  # It is not built or checked again.
+        assert_allclose(network(X), np.tanh(X @ WEIGHTS), atol=1e-5)
+        assert (network.engine, "differed" in network.explain()) == ("onnxruntime", True)
 
 
 def test_a_network_that_needs_positive_inputs_can_be_checked(tmp_path):

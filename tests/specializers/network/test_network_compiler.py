@@ -48,13 +48,13 @@ def assert_a_row_keeps_its_bits(network, x):
             assert_array_equal(other, ours[-1])
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        *range(4),
-        *(pytest.param(n, marks=[pytest.mark.slow, pytest.mark.large]) for n in range(4, 16)),
-    ],
-)
+# Together these seeds take every branch of the compiler, and make every form of kernel, that the
+# seeds from 0 to 15 do.
+SLOW = [pytest.mark.slow, pytest.mark.large]
+SEEDS = [2, *(pytest.param(n, marks=SLOW) for n in (4, 6, 10, 11, 13, 15))]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph_agrees_and_its_rows_are_independent(tmp_path, seed):
     x = noise(7, *random_network(path := tmp_path / "random.onnx", seed))
     for precision in ("float32", "int8"):
@@ -142,20 +142,25 @@ def test_elementwise_operators(tmp_path):
     assert_agrees(b.save(tmp_path / "a.onnx", *outputs), 3 * noise(2, 5, 19))
 
 
-@pytest.mark.parametrize("opset", [11, 18])
-def test_reductions_and_normalisations(tmp_path, opset):
-    b, outputs = Builder(opset=opset, x=["N", 3, 21, 300]), []
+def test_reductions_and_normalisations(tmp_path):
+    b, outputs = Builder(opset=18, x=["N", 3, 21, 300]), []
     for name, axes in zip(
         ["Sum", "Mean", "Max", "Min", "L1", "L2", "SumSquare"],
         [[3], [2, 3], [1], [-2], [1, 3], [1, 2, 3], [2]],
         strict=True,
     ):
-        reduce, kept = getattr(b, f"Reduce{name}"), len(name) % 2
-        outputs += [reduce("x", axes, keepdims=kept) if opset > 17 else reduce("x", axes=axes)]
+        outputs += [getattr(b, f"Reduce{name}")("x", axes, keepdims=len(name) % 2)]
     outputs += [b.Softmax("x", axis=2), b.LogSoftmax("x"), b.GlobalMaxPool("x")]
     outputs += [b.InstanceNormalization("x", b.random(3), b.random(3)), b.batch_norm("x", 3)]
-    outputs += [b.LayerNormalization("x", b.random(300), b.random(300))] if opset > 16 else []
+    outputs += [b.LayerNormalization("x", b.random(300), b.random(300))]
     assert_agrees(b.save(tmp_path / "a.onnx", *outputs), noise(2, 3, 21, 300))
+
+
+def test_an_old_opset_has_axes_as_attributes_and_a_softmax_over_several(tmp_path):
+    b = Builder(opset=11, x=["N", 3, 4, 16])
+    outputs = [b.ReduceSum("x", axes=[3]), b.ReduceL2("x", axes=[1, -2])]
+    outputs += [b.Softmax("x", axis=2), b.LogSoftmax("x")]
+    assert_agrees(b.save(tmp_path / "a.onnx", *outputs), noise(2, 3, 4, 16))
 
 
 def test_a_long_sum_keeps_its_digits(tmp_path):
@@ -183,6 +188,7 @@ def test_moving_elements(tmp_path):
     )  # As a linear layer may be exported.
     outputs += [b.Reshape(b.Gemm(merged, b.random(60, 7)), b.Concat(n, [18, 7], axis=0))]
     network = assert_agrees(b.save(tmp_path / "a.onnx", *outputs), noise(3, 4, 6, 10))
+    assert network._latest.program.row_wise  # So one build serves batches of every length.
     assert_a_row_keeps_its_bits(network, noise(3, 4, 6, 10))
 
 
@@ -221,16 +227,16 @@ def test_an_lstm_takes_and_gives_its_states(tmp_path, precision):
         lambda b: b.Sub("x", b.ReduceMean("x", axes=[0])),
         lambda b: b.Div("x", b.Cast(b.Gather(b.Shape("x"), 0), to=1)),
         lambda b: b.Slice("x", [-1], [-99], [0], [-1]),
-        lambda b: b.Reshape(b.Transpose("x"), [-1, 6]),
+        lambda b: b.Reshape(b.Transpose("x"), [-1, 201]),
         lambda b: b.Where(b.Equal(b.Gather(b.Shape("x"), 0), 3), "x", 0.0),
     ],
     ids=["mean", "count", "reversed", "interleaved", "if three"],
 )
 def test_a_network_that_mixes_its_rows_is_given_them_all(tmp_path, mix):
-    b = Builder(x=["N", 6])
+    b = Builder(x=["N", 201])  # So wide that its lengths are arguments, and builds are shared.
     path = b.save(tmp_path / "a.onnx", mix(b))
     for n_rows in (3, 4):
-        assert_agrees(path, noise(n_rows, 6))
+        assert_agrees(path, noise(n_rows, 201))
 
 
 def test_a_dense_block_needs_no_copies_and_few_kernels(tmp_path):

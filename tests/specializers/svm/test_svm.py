@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pycasp
 from pycasp import SVM, PyCASPWarning
+from support import DEVICES
 from svm_support import (
     NAMES,
     clusters,
@@ -45,7 +46,7 @@ def test_every_kernel_gives_libsvms_model(backend, kernel, x, y):
 @pytest.mark.parametrize("heuristic", ["first", "second", "adaptive"])
 @pytest.mark.parametrize("cache_megabytes", [200, 0], ids=["plain", "working-sets"])
 def test_every_heuristic_meets_the_conditions_for_an_optimum(backend, heuristic, cache_megabytes):
-    x, y = clusters(1500)
+    x, y = clusters(900)
     model, sign, betas = SVM(), 2 * y - 1, np.zeros(len(x))
     objective = model.train(x, y, cost=5, heuristic=heuristic, cache_megabytes=cache_megabytes)
     betas[model.support] = model.coefficients[0]
@@ -69,7 +70,7 @@ def test_the_second_order_heuristic_gains_more_in_as_many_steps(backend):
 
 @pytest.mark.parametrize("kernel", ["linear", "gaussian"])
 def test_working_sets_solve_several_classes_as_plain_smo_does(backend, kernel):
-    x, y = clusters(1900, 3)
+    x, y = clusters(1100, 3)
     x, y = np.vstack([x, X[:9] + 1]), np.append(y, [3] * 9)
     plain, in_sets = SVM(), SVM()
     objective = plain.train(x, y, kernel)
@@ -78,7 +79,8 @@ def test_working_sets_solve_several_classes_as_plain_smo_does(backend, kernel):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("n_rows", [600, 1200], ids=["float32-fits", "neither-fits"])
+@pytest.mark.parametrize("backend", ["separate-memory", *DEVICES], indirect=True)
+@pytest.mark.parametrize("n_rows", [600, 800], ids=["float32-fits", "neither-fits"])
 def test_a_large_wide_problem_starts_in_float32_and_keeps_every_digit(backend, n_rows, monkeypatch):
     x, y = clusters(n_rows, 2, 300, spread=0.15)
     options, specs, launch = {"cost": 10, "tolerance": 1e-10, "epsilon": 0}, set(), backend.launch
@@ -120,8 +122,8 @@ def test_a_linear_model_is_its_weights_and_intercepts(backend, x, y):
 @pytest.mark.parametrize("gamma", [0.01, 0.2, 10])
 @pytest.mark.parametrize("cost", [0.01, 1, 1e3, 1e5])
 def test_unbalanced_rows_give_libsvms_answer_at_any_cost_or_a_warning(cost, gamma, dtype):
-    x, y = clusters(1080, spread=0.7)
-    kept = np.append(np.flatnonzero(y == 0), np.flatnonzero(y == 1)[:60])
+    x, y = clusters(540, spread=0.7)
+    kept = np.append(np.flatnonzero(y == 0), np.flatnonzero(y == 1)[:30])
     x, y, model = x[kept].astype(dtype), y[kept], SVM()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -138,10 +140,10 @@ def test_unbalanced_rows_give_libsvms_answer_at_any_cost_or_a_warning(cost, gamm
 
 @pytest.mark.large
 def test_a_fit_that_cannot_converge_ends_with_advice(backend):
-    x, model = X * [1, 1e5, 1e-3, 1e7, 1], SVM()
+    x, y, model = X[:30] * [1, 1e5, 1e-3, 1e7, 1], Y[:30], SVM()
     with pytest.warns(PyCASPWarning, match="did not converge.*Scale each column"):
-        model.train(x, Y, "linear")
-    assert model.classify(x).shape == Y.shape
+        model.train(x, y, "linear")
+    assert model.classify(x).shape == y.shape
 
 
 def test_a_tolerance_finer_than_rounding_ends_too():

@@ -16,7 +16,7 @@ Colour = enum.Enum("Colour", "RED GREEN BLUE")
 
 
 @pytest.mark.parametrize("step", [1, -1], ids=["speech-first", "music-first"])
-def test_text_labels_are_sorted_and_everything_follows_them(backend, step):
+def test_text_labels_are_sorted_and_everything_follows_them(step):
     order = np.argsort(Y == 1)[::step]
     x, y = X[order], np.where(Y == 1, "music", "speech")[order].tolist()
     model = trained(x, y, cost=10, probability=True)
@@ -51,28 +51,18 @@ def test_labels_of_any_type_come_back_as_they_were(names):
     assert model.classify(X, y) == 1
 
 
-@pytest.mark.parametrize(
-    "form",
-    [
-        np.asfortranarray,
-        np.ndarray.tolist,
-        lambda x: np.repeat(x, 2, axis=1)[:, ::2],
-        lambda x: x.astype(">f8"),
-        lambda x: x.astype(np.int16),
-        lambda x: [x[:50], x[50:]],
-        sparse.csr_matrix,
-        sparse.csc_array,
-        sparse.coo_array,
-        sparse.lil_matrix,
-    ],
-)
-def test_rows_in_any_form_give_the_same_model(backend, form):
+def test_rows_in_any_form_give_the_same_model(backend):
     x = np.round(X * 3)
     x.flags.writeable = False
     expected = trained(x, Y).decision_function(x)
-    model = trained(form(x), Y[:, None])
-    assert_allclose(model.decision_function(form(x)), expected, atol=1e-12)
-    assert_allclose(model.decision_function(x), expected, atol=1e-12)
+    forms = [np.asfortranarray(x), np.repeat(x, 2, axis=1)[:, ::2], sparse.csr_matrix(x)]
+    if backend.name == "openmp":  # These are converted before any back end sees them.
+        forms += [x.tolist(), x.astype(">f8"), x.astype(np.int16), [x[:50], x[50:]]]
+        forms += [sparse.csc_array(x), sparse.coo_array(x), sparse.lil_matrix(x)]
+    for form in forms:
+        model = trained(form, Y[:, None])
+        assert_allclose(model.decision_function(form), expected, atol=1e-12)
+        assert_allclose(model.decision_function(x), expected, atol=1e-12)
 
 
 @pytest.mark.parametrize("kernel", ["linear", "gaussian"])
@@ -89,17 +79,16 @@ def test_a_sparse_matrix_predicts_as_its_dense_copy(backend, kernel):
 
 @pytest.mark.parametrize("kernel", ["linear", "gaussian"])
 def test_a_matrix_far_too_wide_to_make_dense_trains(backend, kernel):
-    narrow = sparse.csr_array(X)
+    x = X * [1, 1, 1, 1, 0]
+    narrow = sparse.csr_array(x)
     columns = narrow.indices.astype(np.int64) * 10**11
     wide = sparse.csr_array((narrow.data, columns, narrow.indptr), (len(X), 10**12))
     options = {"gamma": 0.2, "tolerance": 1e-8}
-    model = trained(wide, Y, kernel, **options)
-    expected = trained(X, Y, kernel, **options).decision_function(X)
-    assert_allclose(model.decision_function(wide), expected, atol=1e-5)
+    model, dense = (trained(rows, Y, kernel, **options) for rows in (wide, x))
+    assert_allclose(model.decision_function(wide), dense.decision_function(x), atol=1e-5)
 
     unseen = sparse.csr_array(([2.0], [7], [0, 1]), (1, 10**12))  # A column that training lacked.
-    padded = trained(np.column_stack([X, 0 * Y]), Y, kernel, **options)
-    expected = padded.decision_function([[0, 0, 0, 0, 0, 2]])
+    expected = dense.decision_function([[0, 0, 0, 0, 2]])
     assert_allclose(model.decision_function(unseen), expected, atol=1e-5)
 
 
@@ -204,8 +193,6 @@ def test_bad_input_is_named_and_leaves_the_model_as_it_was(change, message):
         (lambda model: SVM().classify(X), "not been trained"),
         (lambda model: model.classify(X[:, :4]), "4 columns.*5"),
         (lambda model: model.classify(sparse.csr_array(X[:, :4])), "n_features=5"),
-        (lambda model: model.classify(spoilt(np.nan)), "NaN in row 7"),
-        (lambda model: model.classify(spoilt(1e200)), "Row 7 of X is so large"),
         (lambda model: model.classify(X, Y.astype(str)), "labels such as '.'"),
         (lambda model: model.classify(X[:0], []), "no rows"),
         (lambda model: model.probabilities(X), "probability=True"),
@@ -213,9 +200,16 @@ def test_bad_input_is_named_and_leaves_the_model_as_it_was(change, message):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_question_is_named(backend, call, message):
+def test_a_bad_question_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(trained(X, Y, "polynomial"))
+
+
+def test_a_row_that_cannot_be_classified_is_named(backend):
+    model = trained(X, Y, "polynomial")
+    for value, message in [(np.nan, "NaN in row 7"), (1e200, "Row 7 of X is so large")]:
+        with pytest.raises(ValueError, match=message):
+            model.classify(spoilt(value))
 
 
 def test_a_gpu_asked_for_by_name_is_one_error():

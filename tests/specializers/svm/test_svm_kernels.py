@@ -17,13 +17,14 @@ from pycasp.specializers.svm.table import Table
 from support import DEVICES, TARGETS, at_the_edge, built_for
 from svm_support import clusters, kernel_values, trained
 
-# Each kernel function, product and precision is in one at least.
+# Each kernel function, product and precision is in one at least. Most share other tests' builds.
 FORMS = [
     ("linear", np.float64, 5, "dense", False),
-    ("polynomial", np.float32, 300, "dense", False),
+    ("polynomial", np.float64, 5, "dense", False),
     ("sigmoid", np.float32, 40, "sparse", False),
     ("sigmoid", np.float64, 5, "dense", False),
     ("gaussian", np.float64, 5, "dense", False),
+    ("gaussian", np.float32, 300, "dense", False),
     ("gaussian", np.float32, 5, "direct", False),
     ("gaussian", np.float64, 300, "sparse", True),
 ]
@@ -85,7 +86,7 @@ def test_every_vector_width_trains_and_sums_alike(target, use):
     expected = SVM(backend="numpy").train(x, y, cost=30)
     use(backend := built_for(target))
     assert SVM().train(x, y, cost=30) == pytest.approx(expected, rel=1e-5)
-    assert_sums_follow_the_formula(backend, *FORMS[1])
+    assert_sums_follow_the_formula(backend, "polynomial", np.float32, 300, "dense", False)
 
 
 @pytest.mark.parametrize("backend", ["openmp", *DEVICES], indirect=True)
@@ -111,7 +112,7 @@ def assert_same_bits(a, b):
 @pytest.mark.parametrize("cache_megabytes", [200, 1], ids=["plain", "working-sets"])
 def test_the_thread_count_changes_no_bit(n_classes, cache_megabytes):
     x, y = clusters(600 * n_classes, n_classes, 300)
-    models, values = [], []
+    x, models, values = x.astype(np.float32), [], []
     for threads in (1, 2, 5):
         pycasp.configure({"threads": threads})
         models.append(trained(x, y, backend="openmp", cache_megabytes=cache_megabytes))

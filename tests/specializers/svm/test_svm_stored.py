@@ -14,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
+import pycasp
 from pycasp import GMM, SVM
 from pycasp.io import saved
 from support import ROOT, python
@@ -81,19 +82,24 @@ def test_a_gmms_file_is_not_an_svm():
         GMM.load(ROOT / "tests" / "stored" / "svm-1.npz")
 
 
-def test_a_pickled_pipeline_works_in_a_new_process_with_an_empty_cache(tmp_path):
-    pipeline = make_pipeline(StandardScaler(), Estimator()).fit(X, Y)
-    answers = pipeline.predict(X), pipeline.decision_function(X)
-    (tmp_path / "all").write_bytes(pickle.dumps((pipeline, X, answers, SVM())))
+def test_a_pickle_works_in_a_new_process_with_an_empty_cache(tmp_path):
+    model = trained(X, Y)
+    answers = model.classify(X), model.decision_function(X)
+    (tmp_path / "all").write_bytes(pickle.dumps((model, X, answers, SVM())))
     script = """
-import pickle, sys
-sys.path.append(sys.argv[1])
-pipeline, x, (labels, values), untrained = pickle.load(open("all", "rb"))
-print((pipeline.predict(x) == labels).all(), (pipeline.decision_function(x) == values).all())
+import pickle
+model, x, (labels, values), untrained = pickle.load(open("all", "rb"))
+print((model.classify(x) == labels).all(), (model.decision_function(x) == values).all())
 print(untrained)
 """
-    result = python("-c", script, ROOT / "tests", cwd=tmp_path, PYCASP_CACHE_DIR=tmp_path / "cache")
+    result = python("-c", script, cwd=tmp_path, PYCASP_CACHE_DIR=tmp_path / "cache")
     assert result.stdout == "True True\n<SVM, untrained>\n", result.stderr
+
+
+def test_a_pipeline_of_scikit_learns_can_hold_it_and_be_pickled():
+    pipeline = make_pipeline(StandardScaler(), Estimator()).fit(X, Y)
+    copy = pickle.loads(pickle.dumps(pipeline))
+    assert_array_equal(copy.decision_function(X), pipeline.decision_function(X))
 
 
 def test_a_grid_search_with_two_workers_scores_as_libsvms_does():
@@ -106,6 +112,7 @@ def test_a_grid_search_with_two_workers_scores_as_libsvms_does():
 
 def test_one_against_the_rest_gives_scikit_learns_predictions_on_iris():
     x, y = load_iris(return_X_y=True)
+    pycasp.configure({"backend": "numpy"})  # No other test builds a library for four features.
     ours, theirs = (OneVsRestClassifier(m).fit(x, y) for m in (Estimator(), SVC(gamma="auto")))
     assert_array_equal(ours.predict(x), theirs.predict(x))
 
