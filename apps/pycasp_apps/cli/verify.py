@@ -271,10 +271,10 @@ def _decide(
     files = [file.path for file in find_inputs(paths, files_from)]
     is_one_file = len(paths) == 1 and files == list(paths) and files_from is None
 
-    from pycasp_apps.verification.verifier import NOBODY, among
+    from pycasp_apps.verification.verifier import NOBODY, enrolled_name
 
     verifier, rows = open_verifier(store, method), []
-    claim = {} if name is None else {"name": among(name, verifier.voiceprints)}
+    claim = {} if name is None else {"name": enrolled_name(name, verifier.voiceprints)}
     batch = start_batch(len(files), **running)
     for k, (speaker, score, bar) in batch.map(
         verifier.decide,
@@ -380,7 +380,7 @@ def evaluate(
             for trial, value in zip(listed, values, strict=True):
                 file.write(f"{trial.speaker} {trial.written} {value:.6f}\n".encode())
     if plot is not None:
-        from pycasp_apps.verification.plot import plot_det
+        from pycasp_apps.verification.evaluation import plot_det
 
         with results.writing(plot) as file:
             plot_det(file, plot.suffix[1:].lower(), tradeoff, f"{trials.name}: {counts}")

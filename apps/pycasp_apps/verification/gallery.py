@@ -30,9 +30,9 @@ from pycasp_apps.verification.verifier import (
     Method,
     Verifier,
     Voiceprint,
-    among,
     checked_name,
     composed,
+    enrolled_name,
     is_anonymous,
     name_for_label,
 )
@@ -99,7 +99,7 @@ class Speakers:
     def clips(self, name: str) -> list[Clip]:
         """The clips that a speaker was enrolled from."""
         with self._store.transaction() as tables:
-            clips = tables.clips(among(name, tables.seconds()))
+            clips = tables.clips(enrolled_name(name, tables.seconds()))
         return [Clip(clip.id, seconds_in(clip.pieces), clip.source) for clip in clips]
 
     def enroll(
@@ -179,7 +179,7 @@ class Speakers:
         for source, others in strangers:
             scores = verifier.score(source, rate)
             listed = [others] if isinstance(others, str) else others
-            found += [scores[among(name, scores)] for name in listed]
+            found += [scores[enrolled_name(name, scores)] for name in listed]
         return self._gallery.set_calibration(Calibration.fit(found, false_accept))
 
     def scores(self, source: Source, *, rate: int | None = None) -> dict[str, float]:
@@ -197,7 +197,7 @@ class Speakers:
         threshold: float | None = None,
     ) -> Decision:
         """Whether a recording of one person is of this one. `threshold` overrides the rate."""
-        name = among(name, self.enrolled())
+        name = enrolled_name(name, self.enrolled())
         return self._gallery.verifier().decide(source, name, rate, false_accept, threshold)
 
     def identify(
@@ -304,13 +304,13 @@ class Gallery:
 
     def remove(self, name: str) -> None:
         with self.store.transaction(write=True) as tables:
-            for digest in tables.digests(name := among(name, tables.seconds())):
+            for digest in tables.digests(name := enrolled_name(name, tables.seconds())):
                 tables.remove_clip(name, digest)
             tables.reset_speaker(name, [])
 
     def remove_clip(self, name: str, id_or_source: str) -> None:
         with self.changing() as tables:
-            clips = tables.clips(name := among(name, tables.seconds()))
+            clips = tables.clips(name := enrolled_name(name, tables.seconds()))
             found = [clip for clip in clips if id_or_source in (clip.id, clip.source)]
             if len(found) != 1:
                 raise ValueError(

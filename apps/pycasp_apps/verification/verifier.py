@@ -203,7 +203,9 @@ class Verifier:
         """Test the speaker of this name, or else everyone. A doubtful rejection gets a warning."""
         if threshold is not None and not math.isfinite(threshold):
             raise ValueError(f"threshold must be a finite number, not {threshold}.")
-        candidates = [*self.voiceprints] if name is None else [among(name, self.voiceprints)]
+        candidates = (
+            [*self.voiceprints] if name is None else [enrolled_name(name, self.voiceprints)]
+        )
         plain_threshold = impostor_quantile(false_accept, len(candidates))
         speech = self._embed(source, rate)
         name, decision = self.best(speech, candidates, false_accept, threshold)
@@ -394,7 +396,7 @@ def checked_name(name: str) -> str:
     return composed(name.strip())
 
 
-def among(name: str, enrolled: Collection[str]) -> str:
+def enrolled_name(name: str, enrolled: Collection[str]) -> str:
     """Like `checked_name`, for someone who must be enrolled."""
     name = checked_name(name)
     if name in enrolled:
