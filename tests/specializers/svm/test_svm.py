@@ -70,7 +70,7 @@ def test_the_second_order_heuristic_gains_more_in_as_many_steps(backend):
 
 @pytest.mark.parametrize("kernel", ["linear", "gaussian"])
 def test_working_sets_solve_several_classes_as_plain_smo_does(backend, kernel):
-    x, y = clusters(1100, 3)
+    x, y = clusters(1200, 3)
     x, y = np.vstack([x, X[:9] + 1]), np.append(y, [3] * 9)
     plain, in_sets = SVM(), SVM()
     objective = plain.train(x, y, kernel)

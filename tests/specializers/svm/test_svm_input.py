@@ -67,9 +67,9 @@ def test_rows_in_any_form_give_the_same_model(backend):
 
 @pytest.mark.parametrize("kernel", ["linear", "gaussian"])
 def test_a_sparse_matrix_predicts_as_its_dense_copy(backend, kernel):
-    x = sparse.random(300, 2000, 0.01, "csr", random_state=0)
-    y = x[:, :1000].sum(axis=1).A1 > x[:, 1000:].sum(axis=1).A1
-    models = [trained(rows, y, kernel, gamma=0.1, tolerance=1e-7) for rows in (x, x.toarray())]
+    x = sparse.random(60, 9000, 0.02, "csr", random_state=0)  # Dense, it would take over 4 MiB.
+    y = x[:, :4500].sum(axis=1).A1 > x[:, 4500:].sum(axis=1).A1
+    models = [trained(rows, y, kernel, gamma=0.01, tolerance=1e-7) for rows in (x, x.toarray())]
     expected = models[1].decision_function(x.toarray())
     for model in models:
         for rows in (x, x.toarray()):
