@@ -125,13 +125,16 @@ def serving(*arguments, port=0, **options):
             server.terminate()
 
 
-def invoke(*arguments):
+def invoke(*arguments, cwd=None):
     """Run the pycasp command in this process, which is quicker."""
     from click.testing import CliRunner
 
     from pycasp_apps.cli import main
 
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(cwd or Path.cwd())
+        patch.setenv("PYCASP_BACKEND", os.environ.get("PYCASP_BACKEND", ""))  # --backend sets it.
+        return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 class MockCompiler:

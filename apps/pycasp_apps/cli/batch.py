@@ -60,7 +60,7 @@ def start_batch(
     workers: int | str | None = None,
     timeout: float | None = None,
 ) -> Batch:
-    """It tells of each failure at once, and has a bar if there are several files and a terminal."""
+    """A batch that reports each failure at once, with a bar for several files on a terminal."""
 
     def report(source: Path | str, error: Exception) -> None:
         tell(f"Error: {naming(source, explain(error))}")
@@ -76,7 +76,7 @@ def start_batch(
 def start_quick_batch(
     n_files: int, *, runner: str | None, workers: int | None, timeout: float | None
 ) -> Batch:
-    """For work that is too light to keep several threads busy, so that each core takes a file."""
+    """A batch that gives each core a file, for work too light to keep several threads busy."""
     is_shared = runner in (None, "inline") and n_files >= _FILES_WORTH_WORKERS
     return start_batch(
         n_files, runner=runner, workers=workers or ("auto" if is_shared else None), timeout=timeout

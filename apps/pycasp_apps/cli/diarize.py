@@ -198,7 +198,7 @@ def diarize(
     if known is None and is_given("false_accept"):
         raise click.UsageError("--false-accept is for naming speakers. Add --known STORE.")
     if live:
-        _check_live(files, format)
+        _check_live(files, format, options["method"])
         most, method = options["speakers"] or options["max_speakers"], options["method"]
         naming = {"known": known, "false_accept": false_accept}
         _run_live(rate, format or "rttm", max_speakers=most, method=method, **naming)
@@ -485,7 +485,7 @@ class _Run:
 # A live run.
 
 
-def _check_live(files: tuple[str, ...], format: str | None) -> None:
+def _check_live(files: tuple[str, ...], format: str | None, method: str | None) -> None:
     if files not in ((), ("-",)):
         raise click.UsageError(
             "--live reads standard input. Give - as the file, and pipe sound in."
@@ -499,6 +499,8 @@ def _check_live(files: tuple[str, ...], format: str | None) -> None:
             raise click.UsageError(f"{option.opts[-1]} cannot be used with --live.")
     if format not in (*_LIVE_FORMATS, None):
         raise click.UsageError(f"--live prints a line at a time, as {', '.join(_LIVE_FORMATS)}.")
+    if method == "thesis":
+        raise click.UsageError("The thesis method cannot run live. Use neural or hmm.")
     if sys.stdin.isatty():
         raise click.UsageError("--live reads sound from standard input. Pipe some into it.")
 

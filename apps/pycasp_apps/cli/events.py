@@ -132,7 +132,7 @@ def search(
         each for each in closest(store, queries, top, method) if each.is_good or not good_only
     ]
     if not (good := [match for match in matches if match.is_good]):
-        tell("No video is closer than chance would make it.")
+        tell("No video matches better than chance.")
     if as_json:
         emit(format_json([match._asdict() | {"is_good": match.is_good} for match in matches]))
     else:
@@ -352,9 +352,9 @@ def detect(
     how: dict[str, Any] = {"model": trained, "threshold": threshold, "with_times": timeline}
     if index is None:
         sources = [file.source for file in inputs]
-        answers = batch.map(_listen, sources, in_order=output is None, **how)
+        answers = batch.map(_detect_in_file, sources, in_order=output is None, **how)
     else:
-        answers = _recalled(index, inputs, batch, **how)
+        answers = _detect_in_index(index, inputs, batch, **how)
     for k, (found, levels) in answers:
         file, (destination, png_path) = inputs[k], places[k]
         rows = [_row(file, event, timeline) for event in found]
@@ -385,14 +385,14 @@ def _videos_in(index: Path) -> list[Input]:
     ]
 
 
-def _listen(path: Path | str, *, model: "Model", **how: Any) -> "tuple[list[Event], Any]":
+def _detect_in_file(path: Path | str, *, model: "Model", **how: Any) -> "tuple[list[Event], Any]":
     """The work on one file, which another process can run."""
     from pycasp_apps.events.detector import hear
 
-    return _judged(hear(path, None, model.features), model, **how)
+    return _events_and_levels(hear(path, None, model.features), model, **how)
 
 
-def _recalled(
+def _detect_in_index(
     index: Path, videos: Sequence[Input], batch: Batch, *, model: "Model", **how: Any
 ) -> "Iterator[tuple[int, tuple[list[Event], Any]]]":
     from pycasp_apps.events.index import Store
@@ -400,13 +400,13 @@ def _recalled(
     places = {str(video.source): k for k, video in enumerate(videos)}
     for path, heard in Store(index).descriptions(model.features, batch.fail):
         if path in places:
-            yield places[path], _judged(heard, model, **how)
+            yield places[path], _events_and_levels(heard, model, **how)
 
 
-def _judged(
+def _events_and_levels(
     heard: "Description", model: "Model", threshold: float, with_times: bool
 ) -> "tuple[list[Event], Any]":
-    """With the levels, for a picture."""
+    """The levels are for a plot."""
     from pycasp_apps.events.classifier import timeline, whole
 
     return (timeline if with_times else whole)(model, heard, threshold), heard.levels

@@ -86,8 +86,8 @@ def init(store: Path, paths: tuple[Path, ...], files_from: str | None, method: s
 
     n_voices, minutes = len(background.voices), sum(map(seconds_in, background.voices)) / 60
     tell(
-        f"Made {store} from {minutes:.1f} minutes of speech, in about {n_voices} voices. "
-        f"False-accept rates under 1 in {n_voices} are extrapolated from them."
+        f"Made the speaker store {store} from {minutes:.1f} minutes of speech, by about "
+        f"{n_voices} voices. False-accept rates under 1 in {n_voices} are extrapolated from them."
     )
     if n_voices < FEW_VOICES:
         warn(
@@ -479,4 +479,4 @@ def _print_errors(
     rate = sum(accepted[False]) / len(accepted[False])
     click.echo(f"{'false accepts':<14}{rate:7.2%}  at {where}, set for {false_accept * 100:g}%")
     if accepted[True]:
-        click.echo(f"{'misses':<14}{1 - sum(accepted[True]) / len(accepted[True]):7.2%}  there")
+        click.echo(f"{'misses':<14}{1 - sum(accepted[True]) / len(accepted[True]):7.2%}  at {where}")

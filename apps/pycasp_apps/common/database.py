@@ -23,7 +23,7 @@ import numpy as np
 from pycasp import PyCASPWarning
 from pycasp.io import FileStamp, file_stamp, file_stamps, is_hdfs
 
-PATIENCE_SECONDS = 120  # For another writer.
+PATIENCE_SECONDS = 120  # How long to wait for another writer.
 
 _EXTRACTOR = "CREATE TABLE extractor (name TEXT NOT NULL)"
 
@@ -34,6 +34,8 @@ Kept = list[tuple[int, sqlite3.Connection]]
 
 @dataclass(frozen=True)
 class Format:
+    """One kind of file, such as the speaker store: its schema, its version and its migrations."""
+
     noun: str
     """What users call such a file, as in "speaker store"."""
     maker: str
@@ -45,7 +47,7 @@ class Format:
     extractor: str
     """The name of the features that are stored. Any change to them needs a new one."""
     extractor_in_1: str
-    """Format 1 did not say. Until it is upgraded, a file may still hold these."""
+    """The name of the features in files of format 1, which did not store that name."""
     migrations: Mapping[int, Sequence[str | Callable[[sqlite3.Connection], None]]]
     """By version, the statements and the functions that lead to the next."""
     is_private: bool = False
@@ -198,8 +200,10 @@ def _connection(path: Path, kept: Kept | None) -> Iterator[sqlite3.Connection]:
 
 
 def _address(path: PurePath) -> str:
-    """One that never makes a file. Even its slashes are quoted, so that SQLite gets the path as it
-    is. In the usual form, it would refuse the server's name in a Windows network path."""
+    """A URI that opens the file, and never creates one.
+
+    Even the slashes are quoted, or SQLite would refuse the server's name in a Windows network path.
+    """
     return f"file:{quote(os.fsencode(path), safe='')}?mode=rw"
 
 
@@ -211,7 +215,7 @@ def _close_to_others(path: Path) -> None:
 
 
 def _publish(draft: Path, path: Path) -> None:
-    """Of two that race, this lets one through, and raises FileExistsError for the other."""
+    """Give the draft its name. If two processes race, the second gets FileExistsError."""
     try:
         path.hardlink_to(draft)
     except FileExistsError:
@@ -222,12 +226,12 @@ def _publish(draft: Path, path: Path) -> None:
 
 
 def version_of(database: sqlite3.Connection) -> int:
-    """Inside a transaction that only reads, it may be older than its format's."""
+    """The file's version. In a transaction that only reads, an old file keeps its old version."""
     return int(column(database, "PRAGMA user_version")[0])
 
 
 def column(database: sqlite3.Connection, query: str) -> list[Any]:
-    """The values that a query gives. In a sound file there is at least one."""
+    """The values that a query gives. A file with none is damaged."""
     if values := [value for (value,) in database.execute(query)]:
         return values
     raise sqlite3.DatabaseError("rows are missing")
@@ -238,7 +242,7 @@ class Arrays(dict[str, Any]):
         raise sqlite3.DatabaseError(f"it lacks the array {name}")
 
     def record(self, kind: type[Record], prefix: str = "") -> Record:
-        """With each field from the array of its name."""
+        """A named tuple, with each field taken from the array of that name."""
         return kind._make(self[prefix + name] for name in kind._fields)
 
 
@@ -270,12 +274,12 @@ def unpack(blob: bytes, order_in_1: Iterable[str]) -> Arrays:
 # database can be moved with its files or without them.
 
 COLUMNS = "path BLOB NOT NULL UNIQUE, size INTEGER NOT NULL, modified_ns INTEGER NOT NULL"
-"""Those of an application's table. A path is the file system's own bytes, with slashes."""
+"""The columns that an application's table needs. A path is the system's bytes, with slashes."""
 
 SCHEMA = (
     "CREATE TABLE home (folder BLOB NOT NULL)",  # Where the database was when paths were written.
     "CREATE TABLE roots (path BLOB NOT NULL UNIQUE)",  # The folders that were named to be indexed.
-    # Those above the files, by absolute path, and whether a disk was mounted there.
+    # The folders above the files, by absolute path, and whether a disk was mounted at each.
     "CREATE TABLE folders (path BLOB PRIMARY KEY, is_mount INTEGER NOT NULL)",
 )
 
@@ -298,7 +302,7 @@ class Entry(NamedTuple):
 
 
 class FileTable:
-    """For the length of one transaction. `name` is that of a table with `COLUMNS`."""
+    """The files in the table `name`, which has `COLUMNS`. It lasts for one transaction."""
 
     def __init__(self, database: sqlite3.Connection, name: str) -> None:
         self._database, self._name = database, name
@@ -311,7 +315,7 @@ class FileTable:
         self._relative = functools.cache(lambda folder: Path(os.path.relpath(folder, self._folder)))
 
     def absolute(self, stored: bytes) -> str:
-        """After a move, its place from the new folder or the old: the one more nearly there."""
+        """The file's path. After a move, it is sought from the database's new and old folders."""
         if is_hdfs(path := os.fsdecode(stored)):
             return path
         here = os.path.normpath(self._folder / path)
@@ -335,7 +339,7 @@ class FileTable:
         return {p: self.absolute(p) for p in self._column(f"SELECT path FROM {self._name}")}
 
     def prepare(self, named: Iterable[Path | str], sources: Iterable[Path | str]) -> None:
-        """Begin an update with these files, which were found in those `named` by the user."""
+        """Begin an update with the `sources`, which lie in the paths that the user `named`."""
         if self._home != self._folder:
             self._move_home()
         roots = [Path(path).resolve() for path in named if _is_folder(path)]
@@ -349,8 +353,10 @@ class FileTable:
     def changed(
         self, sources: Sequence[Path | str], outdated: str = "FALSE"
     ) -> tuple[list[Entry], int]:
-        """Those that are new or have changed, each once, and how many others there are. After them
-        comes every file that is still there and whose row meets the SQL condition `outdated`.
+        """The sources that are new or have changed, each once, and the number of the others.
+
+        The list ends with every file that is still there and whose row meets the SQL condition
+        `outdated`.
 
         Stamps are taken first, so a file that changes while it is read is read again next time.
         """
@@ -381,7 +387,7 @@ class FileTable:
         return False
 
     def prune(self, *, force: bool) -> int:
-        """Forget the files that were deleted, or with `force` all that are missing. How many.
+        """Forget the deleted files, or with `force` all the missing ones, and return their number.
 
         A file is only away, and is kept, if its disk is not mounted or the folder in which it was
         indexed is missing or empty.
@@ -409,7 +415,7 @@ class FileTable:
         self._each(f"DELETE FROM {self._name} WHERE path = ?", stored)
 
     def _away(self, missing: Iterable[bytes]) -> dict[bytes, Path]:
-        """Those of these files that went with a whole disk or root, and which that is."""
+        """Each of these files that vanished with a whole disk or root, and that disk or root."""
         roots, rows = self.roots(), self._database.execute("SELECT * FROM folders")
         was_mount = {Path(os.fsdecode(path)): is_mount for path, is_mount in rows}
 
@@ -455,7 +461,7 @@ class FileTable:
         self._home = self._folder
 
     def roots(self) -> set[Path]:
-        """The folders that were named. After a move, one without its files is a namesake."""
+        """The folders that were named. After a move, one that lacks its files is another folder."""
         found = set()
         for root in self._column("SELECT path FROM roots"):
             found.add(place := Path(self.absolute(root)))

@@ -29,8 +29,8 @@ from pycasp import settings
 from pycasp.io import atomic_write, file_sha256, file_stamp
 
 PROBE_SECONDS = 4.0  # How long an ordinary run waits to hear from the hub.
-PATIENT_SECONDS = 30.0  # How long `pycasp models download` does.
-RATE_LIMIT_SECONDS = 300.0  # How long that command sits out a rate limit: the hub's whole window.
+PATIENT_SECONDS = 30.0  # How long `pycasp models download` waits.
+RATE_LIMIT_SECONDS = 300.0  # The hub's window for a rate limit, which that command waits out.
 
 _QUICK_BYTES = 1_000_000  # A smaller model compiles too quickly to be worth a message.
 _MAX_PAUSE_SECONDS = 30
@@ -67,12 +67,12 @@ class Pretrained(NamedTuple):
 
     @property
     def key(self) -> str:
-        """In the configuration."""
+        """The key that names its file in the configuration."""
         return f"{self.role}_model"
 
     @property
     def local_name(self) -> str:
-        """In a `model_dir`. With the hash in it, one folder can serve several releases."""
+        """Its name in a `model_dir`. The hash lets one folder serve several releases."""
         return f"{self.role}-{self.sha256[:8]}.onnx"
 
 
@@ -103,7 +103,7 @@ MODELS = (SEGMENTATION, SPEAKER)
 _announced: set[str] = set()
 """The fallbacks that this process has warned of. The hub is not asked again after one."""
 _loaded: dict[str, tuple[object, pycasp.Network]] = {}
-"""By role: what the network that was used last was made from, and that network."""
+"""By role, the network that was used last, after the file and settings that it was made from."""
 _told_of_compiling = threading.Lock()
 _using_client = threading.Lock()
 
@@ -120,7 +120,7 @@ def load(model: Pretrained, *, backend: str | None = None) -> pycasp.Network:
 def load_if_possible(
     model: Pretrained, fallback: str, *, may_download: bool = True
 ) -> pycasp.Network | None:
-    """None if the hub does not give it. The `fallback` is then told, once, as a warning."""
+    """None if the model cannot be downloaded. A warning then says `fallback`, once."""
     if (fallback in _announced or not may_download) and locate(model) is None:
         return None
     try:
@@ -200,7 +200,7 @@ def run(
 
 
 def prepare(network: pycasp.Network, row: tuple[int, ...]) -> None:
-    """For rows of this shape. The first time that this means a wait, the user is told why."""
+    """Compile the network for rows of this shape. The first long wait is explained to the user."""
 
     def tell() -> None:
         found = file_stamp(network.path)  # A cluster's node has no such file, and tells nobody.
@@ -214,7 +214,7 @@ def prepare(network: pycasp.Network, row: tuple[int, ...]) -> None:
 
 @contextlib.contextmanager
 def preparing(model: Pretrained, network: pycasp.Network | None) -> Iterator[None]:
-    """A block beside which a network is compiled, or loaded from the cache."""
+    """While the block runs, another thread compiles the network or loads it from the cache."""
     with ThreadPoolExecutor(1) as beside:
         if network is not None and settings("Network").threads != 1:
             beside.submit(prepare, network, model.takes)  # Any fault shows again when it is run.
@@ -279,7 +279,7 @@ def _checked_digest(model: Pretrained, path: Path) -> str:
 
 
 def _in_hub_cache(model: Pretrained) -> Path:
-    """By the cache's documented layout. Asking the client would import all its HTTP code."""
+    """Its path by the cache's documented layout. Asking the client would import its HTTP code."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     repository = f"models--{model.repository.replace('/', '--')}"
@@ -320,7 +320,7 @@ def _from_hub(
                 return _fetch(hub, model, wait, cache, replace)
         except NotDownloadedError:
             raise
-        except Exception as error:  # The client lets through those of its HTTP library.
+        except Exception as error:  # The client lets its HTTP library's errors through.
             answer = getattr(error, "response", getattr(error.__cause__, "response", None))
             if answer is None:
                 raise _not_downloaded(model, str(error).partition("\n")[0]) from error
@@ -387,8 +387,10 @@ def _probe(hub: ModuleType, url: str, wait: float) -> bool | None:
 
 
 def _in_time(ask: Callable[[], Answer], wait: float) -> Answer:
-    """The client would go on trying for minutes, and no time-out covers looking up a host's name.
-    So the question is put on another thread."""
+    """Call `ask` on another thread, and give up after `wait` seconds.
+
+    The client would go on trying for minutes, and no time-out covers looking up a host's name.
+    """
     answers: queue.SimpleQueue[Answer | Exception] = queue.SimpleQueue()
 
     def relay() -> None:

@@ -106,6 +106,7 @@ def test_a_terminal_shows_progress_for_a_list_from_standard_input(tmp_path, clip
         (["diarize"], 2, "Missing argument"),
         (["diarize", DEMO, "--speakers", 0], 2, "--speakers"),
         (["diarize", DEMO, "-o", "typo.yaml"], 2, "is a file"),
+        (["diarize", "--live", "--method", "thesis"], 2, "cannot run live"),
         (["diarize", "."], 1, "no audio, video or feature files in the folder"),
         (["diarize", DEMO, "--backend", "opnmp"], 2, "Did you mean 'openmp'"),
         (["diarize", DEMO, "--backend", "cuda"], 1, "CUDA"),
@@ -117,8 +118,8 @@ def test_a_terminal_shows_progress_for_a_list_from_standard_input(tmp_path, clip
 )
 def test_a_user_s_error_gets_a_message_and_a_status(tmp_path, arguments, status, message):
     (tmp_path / "typo.yaml").write_text("treads: 2")
-    result = command(*arguments, cwd=tmp_path)
-    assert (result.returncode, result.stdout) == (status, "")
+    result = invoke(*arguments, cwd=tmp_path)
+    assert (result.exit_code, result.stdout) == (status, "")
     assert message in result.stderr
 
 

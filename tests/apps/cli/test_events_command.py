@@ -5,7 +5,7 @@ import json
 import pytest
 
 from events_support import labelled, story, write
-from support import command
+from support import invoke
 
 pytestmark = pytest.mark.slow
 
@@ -25,8 +25,8 @@ def report(folder):
 
 
 def events(folder, *arguments, status=0):
-    result = command("events", *arguments, cwd=folder)
-    assert result.returncode == status, result.stderr
+    result = invoke("events", *arguments, cwd=folder)
+    assert result.exit_code == status, result.stderr
     return result
 
 

@@ -30,7 +30,7 @@ def test_a_batch_with_a_bad_file_is_done_and_fails(path, tmp_path):
 def test_a_table_json_and_a_playlist_give_the_same_songs(path):
     expected = Library(path).recommend(artist="Bells", top=3)
     table, array, playlist = (
-        command("music", "recommend", path, "--artist", "bells", "--top", 3, *form).stdout
+        invoke("music", "recommend", path, "--artist", "bells", "--top", 3, *form).stdout
         for form in ([], ["--json"], ["--m3u"])
     )
     paths = [str(song.path) for song in expected]
@@ -60,8 +60,8 @@ def test_list_prints_the_songs_that_match(path):
     ],
 )
 def test_mistakes_get_one_message(path, arguments, status, message):
-    result = command("music", *arguments, cwd=path.parent)
-    assert (result.returncode, result.stdout, message in result.stderr) == (status, "", True)
+    result = invoke("music", *arguments, cwd=path.parent)
+    assert (result.exit_code, result.stdout, message in result.stderr) == (status, "", True)
 
 
 @pytest.mark.parametrize(
