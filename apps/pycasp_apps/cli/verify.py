@@ -479,4 +479,5 @@ def _print_errors(
     rate = sum(accepted[False]) / len(accepted[False])
     click.echo(f"{'false accepts':<14}{rate:7.2%}  at {where}, set for {false_accept * 100:g}%")
     if accepted[True]:
-        click.echo(f"{'misses':<14}{1 - sum(accepted[True]) / len(accepted[True]):7.2%}  at {where}")
+        missed = 1 - sum(accepted[True]) / len(accepted[True])
+        click.echo(f"{'misses':<14}{missed:7.2%}  at {where}")
