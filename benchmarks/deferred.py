@@ -70,7 +70,7 @@ def main(files: list[Path]) -> None:
     for name, loop in loops.items():
         plain, deferred = best_times(loop, inside(loop), seconds=2)
         table.row(name, milliseconds(plain), milliseconds(deferred), plain / deferred)
-    nothing = pycasp.defer(abs)
+    nothing = pycasp.defer(abs, pure=True)
     (seconds,) = best_times(inside(lambda: [nothing(k) for k in range(1000)]), seconds=1)
     print(f"\nA task that does nothing takes {seconds:.3f} ms.")
 

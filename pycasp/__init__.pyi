@@ -5,12 +5,12 @@ from .backends.threads import (
     single_threaded_blas as single_threaded_blas,
     thread_count as thread_count,
 )
-from .composition.deferred.api import defer as defer, deferred as deferred
-from .composition.mapreduce.api import map as map, map_outcomes as map_outcomes
-from .composition.mapreduce.fingerprint import fingerprint as fingerprint
-from .composition.mapreduce.worker import Outcome as Outcome
+from .composition.deferred import defer as defer, deferred as deferred
+from .composition.fingerprint import fingerprint as fingerprint
+from .composition.mapreduce import map as map, map_outcomes as map_outcomes
 from .composition.memory import resident as resident, transfers as transfers
 from .composition.pipeline import Pipeline as Pipeline
+from .composition.workers import Outcome as Outcome
 from .config import configure as configure, settings as settings
 from .errors import (
     BackendError as BackendError,

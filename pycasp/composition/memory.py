@@ -3,6 +3,8 @@
 A copy is reused only if what it came from cannot have changed, or if a checksum of every byte still
 matches. A read-only flag is no proof, since an earlier view can still write. The map refers to its
 owners weakly, so a copy is freed when its owner dies, and the oldest go when the device is full.
+
+The file ends with the few operations that components need on arrays that are on a device.
 """
 
 import contextlib
@@ -24,15 +26,247 @@ from pycasp.backends.device import Device, DeviceArray, DeviceFullError, Transfe
 from pycasp.backends.gpu import Call
 from pycasp.backends.threads import PIECE_BYTES, memory_threads
 
-# JOINED from arrays.py:
-# Arrays that may be on a device: taking in other libraries', and a few things to do to them.
+_Value = TypeVar("_Value")
+
+_HASHED_AT_ONCE = 1 << 16  # Elements, for an array that is not contiguous.
+
+
+class _Entry(NamedTuple):
+    owner: weakref.ref[Any]
+    stamp: Hashable
+    value: Any
+
+
+class _MemoryMap:
+    """One device's copies, least recently used first. Each use of its dictionary is atomic."""
+
+    def __init__(self, device: Device | None) -> None:
+        self._entries: OrderedDict[tuple[int, Hashable], _Entry] = OrderedDict()
+        if device is not None:
+            device.evict = self._evict
+
+    def get(
+        self, owner: object, key: Hashable, make: Callable[[], _Value], stamp: Hashable = None
+    ) -> _Value:
+        """What was made for this owner, key and stamp. If there is none, it is made now."""
+        entry = self._entries.pop((id(owner), key), None)
+        if entry is not None and entry.owner() is owner and entry.stamp == stamp:
+            self._entries[id(owner), key] = entry
+            return cast("_Value", entry.value)
+        del entry  # Its memory may be needed.
+        self.put(owner, key, value := make(), stamp)
+        return value
+
+    def put(self, owner: object, key: Hashable, value: object, stamp: Hashable = None) -> None:
+        """`value` must not refer to `owner`, or neither would ever be freed."""
+        place, entries = (id(owner), key), self._entries
+        entries[place] = _Entry(
+            weakref.ref(owner, lambda _: entries.pop(place, None)), stamp, value
+        )
+
+    def _evict(self) -> bool:
+        with contextlib.suppress(KeyError):
+            return bool(self._entries.popitem(last=False))
+        return False
+
+
+_map_of = functools.cache(_MemoryMap)
+
+
+def is_plain_array(value: Any) -> bool:
+    return type(value) is np.ndarray and not value.dtype.hasobject
+
+
+def checksum(array: NDArray[Any]) -> Hashable:
+    """128 bits of XXH3 for each piece, and the shape and type that give the bytes their meaning."""
+    step = PIECE_BYTES // max(array.itemsize, 1) + 1
+
+    def digest_from(first: int) -> bytes:
+        digest = xxhash.xxh3_128()
+        for part in _elements(array, first, min(first + step, array.size)):
+            digest.update(np.ascontiguousarray(part).view(np.uint8).data)
+        return digest.digest()
+
+    with memory_threads(len(firsts := range(0, array.size, step))) as each:
+        return b"".join(each(digest_from, firsts)), array.shape, array.dtype
+
+
+def _elements(array: NDArray[Any], first: int, stop: int) -> Iterable[Any]:
+    """The elements at these places in row-major order, as vectors."""
+    if array.flags.c_contiguous:
+        return [np.asarray(array).reshape(-1)[first:stop]]
+    flags: Any = ["external_loop", "buffered", "ranged"]
+    parts = np.nditer(array, flags, order="C", buffersize=_HASHED_AT_ONCE)
+    parts.iterrange = first, stop  # type: ignore[misc]
+    return parts
+
+
+def copy_of(
+    device: Device, array: NDArray[Any], dtype: np.dtype[Any], make: Callable[[], DeviceArray]
+) -> DeviceArray:
+    """A user's array on the device, as `dtype`. `make` is called unless a current copy is there."""
+    for resident in list(_residents.values()):
+        if (whole := resident.array) is array:
+            return resident.copy(device, dtype, make)
+        first = _place_in(whole, array) if dtype == array.dtype else None
+        if first is not None and device.might_hold(whole.nbytes):
+            upload = functools.partial(device.upload, whole)
+            with contextlib.suppress(DeviceFullError):
+                return resident.copy(device, dtype, upload).view(first, array.shape)
+    return _map_of(device).get(array, dtype, make, checksum(array))
+
+
+def share(backend: Backend, array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> Buffer:
+    """`backend.upload` of a row-major copy in `dtype`, unless the device has a current one."""
+    wanted = dtype or array.dtype
+
+    def packed() -> NDArray[Any]:
+        with np.errstate(over="ignore"):
+            return np.require(array, wanted, ["C", "ALIGNED"])
+
+    if (device := backend.device) is None:
+        return backend.upload(packed())
+    return Buffer(copy_of(device, array, wanted, lambda: device.upload(packed())))
+
+
+def share_constant(backend: Backend, array: NDArray[Any]) -> Buffer:
+    """`share`, for an array of floats that is a model's own and never changes."""
+    if backend.device is None:
+        return backend.upload(array)
+    return cached(backend, array, None, lambda: backend.upload(array))
+
+
+def cached(backend: Backend, owner: object, key: Hashable, make: Callable[[], _Value]) -> _Value:
+    """What `make` puts on a back end for an owner that never changes. It is kept while it fits."""
+    return _map_of(backend.device).get(owner, (backend, key), make)
+
+
+def remember_rows(
+    backend: Backend, array: NDArray[Any], whole: Buffer, rows: NDArray[np.int64]
+) -> None:
+    """Note that an array is these rows of a buffer, so that it need never be uploaded."""
+    if backend.holds(whole):
+        remember(array, take(backend, whole, rows, array.dtype))
+
+
+def remember(array: NDArray[Any], copy: DeviceArray) -> None:
+    """Note that the device already has this array, as when it was computed there."""
+    copy.read_only = True
+    _map_of(copy.device).put(array, array.dtype, copy, checksum(array))
+
+
+def fetch(copy: DeviceArray) -> NDArray[Any]:
+    """Download a result, in such a way that the next component need not upload it again."""
+    remember(array := copy.read(), copy)
+    return array
+
+
+# The Iterator pattern: arrays that stay on the device across a loop, and a count of copies.
+
+
+class _Resident(NamedTuple):
+    array: NDArray[Any]
+    checksum: Hashable
+
+    def check(self) -> None:
+        if checksum(self.array) != self.checksum:
+            raise ValueError(
+                "A resident array was changed inside its block, so the results may come from its "
+                "old values. Change it outside the block."
+            )
+
+    def copy(
+        self, device: Device, dtype: np.dtype[Any], make: Callable[[], DeviceArray]
+    ) -> DeviceArray:
+        def check_and_make() -> DeviceArray:  # Or new values would keep the old checksum.
+            self.check()
+            return make()
+
+        return _map_of(device).get(self.array, dtype, check_and_make, self.checksum)
+
+
+_residents: dict[object, _Resident] = {}
+"""The arrays that `resident` vouches for now."""
+
+
+@contextlib.contextmanager
+def resident(*arrays: Any) -> Iterator[None]:
+    """Inside the block these arrays are read-only, and stay on a device that has room.
+
+    They are checked on entry, on upload and on exit, so that other calls need not check them. If
+    one was changed all the same, through an earlier view, that raises ValueError.
+    """
+    for array in arrays:
+        if not (
+            is_on_device(array) or (isinstance(array, np.ndarray) and array.dtype.kind in "biuf")
+        ):
+            raise ValueError(
+                f"resident takes arrays of numbers, and was given a {type(array).__name__}. "
+                "Convert it with np.asarray, and use the result inside the block."
+            )
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(_held(a)) for a in arrays if isinstance(a, np.ndarray)]
+        yield
+        for each in held:
+            each.check()
+
+
+@contextlib.contextmanager
+def transfers() -> Iterator[Transfers]:
+    """Count the copies to and from devices that any thread makes inside the block."""
+    device.counters.append(counter := Transfers())
+    try:
+        yield counter
+    finally:
+        device.counters.remove(counter)
+
+
+@contextlib.contextmanager
+def _held(array: NDArray[Any]) -> Iterator[_Resident]:
+    token = object()
+    _residents[token] = _Resident(array, checksum(array))
+    is_ours_to_lock = array.flags.writeable and _unlock(array)
+    if is_ours_to_lock:
+        array.flags.writeable = False
+    try:
+        yield _residents[token]
+    finally:
+        del _residents[token]
+        if is_ours_to_lock:
+            _unlock(array)
+
+
+def _unlock(array: NDArray[Any]) -> bool:
+    """Make it writeable, if NumPy lets us. For a view, its base must be so for that moment."""
+    base = array.base
+    locked = [base] if isinstance(base, np.ndarray) and not base.flags.writeable else []
+    try:
+        for each in (*locked, array):
+            each.flags.writeable = True
+    except ValueError:
+        return False
+    finally:
+        for each in locked:
+            each.flags.writeable = False
+    return True
+
+
+def _place_in(whole: NDArray[Any], part: NDArray[Any]) -> int | None:
+    """The element at which `part` starts, if it is an unbroken run of the whole."""
+    if not (whole.flags.c_contiguous and part.flags.c_contiguous and whole.dtype == part.dtype):
+        return None
+    first, rest = divmod(part.ctypes.data - whole.ctypes.data, part.itemsize)
+    return first if rest == 0 and 0 <= first <= whole.size - part.size else None
+
+
+# Arrays on a device, those of other libraries included.
 
 _C_TYPES = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
 
 
 class _Launchers:
     def count_not_finite(self, call: Call, x: DeviceArray, count: DeviceArray) -> None:
-        """The count is above 0 if any is not."""
+        """The count is above 0 if any element is not finite."""
         size = math.prod(x.shape)
         threads = min(size, 2 * call.gpu.full_grid * call.gpu.threads)
         call.run_threads(f"check_{_c_type(call, x)}", threads, x, size, count)
@@ -70,7 +304,7 @@ def is_on_device(data: object) -> bool:
 def adopt(data: Any) -> Any:
     """An array with the CUDA array interface, such as CuPy's, as a DeviceArray in place.
 
-    One that kernels cannot read as it is, for its type or its strides, is downloaded instead.
+    An array that kernels cannot read as it is, for its type or its strides, is downloaded instead.
     Anything without that interface comes back as it is.
     """
     if (facts := getattr(data, "__cuda_array_interface__", None)) is None:
@@ -136,241 +370,3 @@ def take(
     which = backend.upload(np.empty(0, np.int64) if rows is None else rows)
     backend.launch(ArraysSpec(), "take", Buffer(x), which, out)
     return cast("DeviceArray", out)
-
-
-# JOINED from memory.py:
-# The memory map: which of the host's arrays and models have copies on a device.
-#
-# A copy is reused only if what it came from cannot have changed, or if a checksum of every byte
-# still matches. A read-only flag is no proof, since an earlier view can still write. The map refers
-# to its owners weakly, so a copy is freed when its owner dies, and the oldest go when the device is
-# full.
-
-_Value = TypeVar("_Value")
-
-_HASHED_AT_ONCE = 1 << 16  # Elements, where they have to be gathered.
-
-
-class Resident(NamedTuple):
-    array: NDArray[Any]
-    checksum: Hashable
-
-    def check(self) -> None:
-        if checksum(self.array) != self.checksum:
-            raise ValueError(
-                "A resident array was changed inside its block, so the results may come from its "
-                "old values. Change it outside the block."
-            )
-
-    def copy(
-        self, device: Device, dtype: np.dtype[Any], make: Callable[[], DeviceArray]
-    ) -> DeviceArray:
-        def check_and_make() -> DeviceArray:  # Or the copy would outlive the block, mislabelled.
-            self.check()
-            return make()
-
-        return map_of(device).get(self.array, dtype, check_and_make, self.checksum)
-
-
-residents: dict[object, Resident] = {}
-"""The arrays that `resident` vouches for now."""
-
-
-class _Entry(NamedTuple):
-    owner: weakref.ref[Any]
-    stamp: Hashable
-    value: Any
-
-
-class MemoryMap:
-    """One device's, least recently used first. Each use of its dictionary is one atomic step."""
-
-    def __init__(self, device: Device | None) -> None:
-        self._entries: OrderedDict[tuple[int, Hashable], _Entry] = OrderedDict()
-        if device is not None:
-            device.evict = self._evict
-
-    def get(
-        self, owner: object, key: Hashable, make: Callable[[], _Value], stamp: Hashable = None
-    ) -> _Value:
-        """What was made for this owner and key, unless its stamp was another or it is gone."""
-        entry = self._entries.pop((id(owner), key), None)
-        if entry is not None and entry.owner() is owner and entry.stamp == stamp:
-            self._entries[id(owner), key] = entry
-            return cast("_Value", entry.value)
-        del entry  # Its memory may be needed.
-        self.put(owner, key, value := make(), stamp)
-        return value
-
-    def put(self, owner: object, key: Hashable, value: object, stamp: Hashable = None) -> None:
-        """`value` must not refer to `owner`, or neither would ever be freed."""
-        place, entries = (id(owner), key), self._entries
-        entries[place] = _Entry(
-            weakref.ref(owner, lambda _: entries.pop(place, None)), stamp, value
-        )
-
-    def _evict(self) -> bool:
-        with contextlib.suppress(KeyError):
-            return bool(self._entries.popitem(last=False))
-        return False
-
-
-map_of = functools.cache(MemoryMap)
-
-
-def checksum(array: NDArray[Any]) -> Hashable:
-    """128 bits of XXH3 for each piece, and the shape and type that give the bytes their meaning."""
-    step = PIECE_BYTES // max(array.itemsize, 1) + 1
-
-    def digest_from(first: int) -> bytes:
-        digest = xxhash.xxh3_128()
-        for part in _elements(array, first, min(first + step, array.size)):
-            digest.update(np.ascontiguousarray(part).view(np.uint8).data)
-        return digest.digest()
-
-    with memory_threads(len(firsts := range(0, array.size, step))) as each:
-        return b"".join(each(digest_from, firsts)), array.shape, array.dtype
-
-
-def _elements(array: NDArray[Any], first: int, stop: int) -> Iterable[Any]:
-    """Those at these places in row-major order, as vectors."""
-    if array.flags.c_contiguous:
-        return [np.asarray(array).reshape(-1)[first:stop]]
-    flags: Any = ["external_loop", "buffered", "ranged"]
-    parts = np.nditer(array, flags, order="C", buffersize=_HASHED_AT_ONCE)
-    parts.iterrange = first, stop  # type: ignore[misc]
-    return parts
-
-
-def copy_of(
-    device: Device, array: NDArray[Any], dtype: np.dtype[Any], make: Callable[[], DeviceArray]
-) -> DeviceArray:
-    """A user's array on the device, as `dtype`. `make` is called unless a true copy is there."""
-    for resident in list(residents.values()):
-        if (whole := resident.array) is array:
-            return resident.copy(device, dtype, make)
-        first = _place_in(whole, array) if dtype == array.dtype else None
-        if first is not None and device.might_hold(whole.nbytes):
-            upload = functools.partial(device.upload, whole)
-            with contextlib.suppress(DeviceFullError):
-                return resident.copy(device, dtype, upload).view(first, array.shape)
-    return map_of(device).get(array, dtype, make, checksum(array))
-
-
-def share(backend: Backend, array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> Buffer:
-    """`backend.upload` of a row-major copy in `dtype`, unless the device already has a true one."""
-    wanted = dtype or array.dtype
-
-    def packed() -> NDArray[Any]:
-        with np.errstate(over="ignore"):
-            return np.require(array, wanted, ["C", "ALIGNED"])
-
-    if (device := backend.device) is None:
-        return backend.upload(packed())
-    return Buffer(copy_of(device, array, wanted, lambda: device.upload(packed())))
-
-
-def share_constant(backend: Backend, array: NDArray[Any]) -> Buffer:
-    """The same, for an array of floats that is a model's own and never changes."""
-    if backend.device is None:
-        return backend.upload(array)
-    return cached(backend, array, None, lambda: backend.upload(array))
-
-
-def cached(backend: Backend, owner: object, key: Hashable, make: Callable[[], _Value]) -> _Value:
-    """What `make` puts on a back end for an owner that never changes. It is kept while it fits."""
-    return map_of(backend.device).get(owner, (backend, key), make)
-
-
-def remember_rows(
-    backend: Backend, array: NDArray[Any], whole: Buffer, rows: NDArray[np.int64]
-) -> None:
-    """Note that an array is these rows of a buffer, so that it need never be uploaded."""
-    if backend.holds(whole):
-        remember(array, take(backend, whole, rows, array.dtype))
-
-
-def remember(array: NDArray[Any], copy: DeviceArray) -> None:
-    """Note that the device already has this array, as when it was computed there."""
-    copy.read_only = True
-    map_of(copy.device).put(array, array.dtype, copy, checksum(array))
-
-
-def fetch(copy: DeviceArray) -> NDArray[Any]:
-    """Download a result, in such a way that the next component need not upload it again."""
-    remember(array := copy.read(), copy)
-    return array
-
-
-def _place_in(whole: NDArray[Any], part: NDArray[Any]) -> int | None:
-    """The element at which `part` starts, if it is an unbroken run of the whole."""
-    if not (whole.flags.c_contiguous and part.flags.c_contiguous and whole.dtype == part.dtype):
-        return None
-    first, rest = divmod(part.ctypes.data - whole.ctypes.data, part.itemsize)
-    return first if rest == 0 and 0 <= first <= whole.size - part.size else None
-
-
-# JOINED from iterator.py:
-# The Iterator pattern: data that stays on the device across a loop, and a count of copies.
-
-
-@contextlib.contextmanager
-def resident(*arrays: Any) -> Iterator[None]:
-    """Inside the block these arrays are read-only, and stay on a device that has room.
-
-    They are checked on entry, on upload and on exit, so that other calls need not check them. If
-    one was changed all the same, through an earlier view, that raises ValueError.
-    """
-    for array in arrays:
-        if not (
-            is_on_device(array) or (isinstance(array, np.ndarray) and array.dtype.kind in "biuf")
-        ):
-            raise ValueError(
-                f"resident takes arrays of numbers, and was given a {type(array).__name__}. "
-                "Convert it with np.asarray, and use the result inside the block."
-            )
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(_held(a)) for a in arrays if isinstance(a, np.ndarray)]
-        yield
-        for each in held:
-            each.check()
-
-
-@contextlib.contextmanager
-def transfers() -> Iterator[Transfers]:
-    """Count the copies to and from devices that any thread makes inside the block."""
-    device.counters.append(counter := Transfers())
-    try:
-        yield counter
-    finally:
-        device.counters.remove(counter)
-
-
-@contextlib.contextmanager
-def _held(array: NDArray[Any]) -> Iterator[Resident]:
-    token = object()
-    residents[token] = Resident(array, checksum(array))
-    is_ours_to_lock = array.flags.writeable and _unlock(array)
-    if is_ours_to_lock:
-        array.flags.writeable = False
-    try:
-        yield residents[token]
-    finally:
-        del residents[token]
-        if is_ours_to_lock:
-            _unlock(array)
-
-
-def _unlock(array: NDArray[Any]) -> bool:
-    """Make it writeable, if NumPy lets us. For a view, its base must be so for that moment."""
-    base = array.base
-    locked = [base] if isinstance(base, np.ndarray) and not base.flags.writeable else []
-    try:
-        for each in (*locked, array):
-            each.flags.writeable = True
-    except ValueError:
-        return False
-    finally:
-        for each in locked:
-            each.flags.writeable = False
-    return True

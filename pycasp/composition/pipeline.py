@@ -34,36 +34,36 @@ _Fuser = Callable[[Sequence[Call], Any], tuple[Any, int]]
 
 _offers: dict[object, _Stage] = {}
 _fusers: dict[object, _Fuser] = {}
-_public: dict[object, Callable[..., Any]] = {}  # By what a deferred call runs.
+_public: dict[object, Callable[..., Any]] = {}  # By the function that a deferred call runs.
 
 
 def consumer(function: _Function) -> _Function:
     """Marks a function or method whose data may be a DeviceArray."""
-    return offer(function)
+    return _offer(function)
 
 
 def trainer(function: _Function) -> _Function:
     """Marks a consumer that changes its model, and has nothing else for a next stage."""
-    return offer(function, changes_models=True)
+    return _offer(function, changes_models=True)
 
 
 def producer(function: Callable[_P, NDArray[Any] | DeviceArray]) -> Callable[_P, NDArray[Any]]:
     """Marks a consumer whose result may stay on a device. A plain call downloads it."""
-    return offer(function)  # type: ignore[return-value]
+    return _offer(function)  # type: ignore[return-value]
 
 
 def analyser(function: Callable[_P, NDArray[Any] | DeviceArray]) -> Callable[_P, NDArray[Any]]:
     """Marks a producer whose data may be the path of a recording."""
-    return offer(function, reads_file=True)  # type: ignore[return-value]
+    return _offer(function, reads_file=True)  # type: ignore[return-value]
 
 
 def adapter(function: _Function) -> _Function:
     """Marks a consumer that gives a changed copy of its model."""
-    return offer(function, gives_model=True)
+    return _offer(function, gives_model=True)
 
 
-def offer(function: _Function, **effects: bool) -> _Function:
-    """To a Pipeline and to `deferred`. `effects` are those of a `deferral.Operation`."""
+def _offer(function: _Function, **effects: bool) -> _Function:
+    """Offer a function to Pipeline and `deferred`. `effects` are fields of an `Operation`."""
 
     @functools.wraps(function)
     def plain(*arguments: Any, **keywords: Any) -> Any:
@@ -76,7 +76,7 @@ def offer(function: _Function, **effects: bool) -> _Function:
 
 
 def fuser(*functions: object) -> Callable[[_Fuser], _Fuser]:
-    """Marks what runs a stage that is one of `functions`, with any after it that it can take on.
+    """Marks what runs a stage that is one of `functions`, with any later stages that it can fuse.
 
     It is given the stages from that one on and their input. It returns their result and how many
     it ran. The input and the result may be DeviceArrays.
@@ -118,12 +118,12 @@ class Pipeline:
 
 
 def may_fuse(function: Callable[..., Any]) -> bool:
-    """Of a deferred call's."""
+    """Whether a deferred call of this function can share a kernel with its neighbours."""
     return inspect.isfunction(function) and _public.get(function) in _fusers
 
 
 def run_fused(calls: Sequence[Call], X: Any) -> Any:
-    """Deferred calls that each `may_fuse`, as the stages of a Pipeline."""
+    """Run deferred calls that each `may_fuse`, as the stages of a Pipeline."""
     return _run([call._replace(function=_public[call.function]) for call in calls], X)
 
 

@@ -62,10 +62,10 @@ def test_a_subclasss_own_method_is_not_passed_over(backend, samples):
 
 @pytest.mark.parametrize("iterations", [1, 2])
 def test_a_supervector_is_the_adapted_means(backend, cvtype, iterations):
-    x, start = mixture(300, 3, 5, cvtype=cvtype)
+    x, start = mixture(300, 19, 5, cvtype=cvtype)
     start.means[4] += 1e4
     model, options = gmm_of(start), {"relevance": 4, "iterations": iterations}
-    expected = model.adapt(x, **options).means.reshape(1, 15)
+    expected = model.adapt(x, **options).means.reshape(1, -1)
     assert_allclose(model.supervector(x, **options), expected, rtol=1e-12)
 
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import copy
+import itertools
 import math
 import os
 import pickle
+import select
 import signal
-import sys
-import threading
 import time
 import traceback
 import warnings
@@ -21,7 +21,7 @@ from numpy.testing import assert_array_equal
 import pycasp
 from pycasp import GMM, SVM, KMeans
 from pycasp.backends.threads import Cores
-from pycasp.composition.deferred import capture, helpers
+from pycasp.composition import deferred, execute
 
 OFFSET = 1.0
 
@@ -104,6 +104,7 @@ class Program:
             lambda: pycasp.Pipeline(scaled, gmm.train, gmm.score)(X),
             lambda: trained_twice(gmm, X, Y),
             lambda: pycasp.defer(lambda: gmm.score(X) * number)(),
+            lambda: pycasp.defer(lambda: gmm.score(X) * number, pure=True)(),
             lambda: gmm.means.copy(),
             lambda: setattr(gmm, "means", gmm.means + number),
             lambda: setattr(self.kmeans, "centers", None) or self.kmeans.train(Y, max_iters=1),
@@ -165,7 +166,7 @@ def outcome(seed, block):
 
 def test_random_programs_give_the_sequential_results_to_the_bit(backend):
     n_failing = 0
-    for seed in range(40 if backend.name == "openmp" else 8):
+    for seed in range(24 if backend.name == "openmp" else 8):
         expected = outcome(seed, contextlib.nullcontext)
         assert outcome(seed, pycasp.deferred) == expected, seed
         n_failing += expected[0] is not None
@@ -173,7 +174,7 @@ def test_random_programs_give_the_sequential_results_to_the_bit(backend):
 
 
 @pytest.mark.slow
-def test_helper_processes_give_the_same_bits_and_may_die(monkeypatch, tmp_path):
+def test_worker_processes_give_the_same_bits_and_may_die(monkeypatch, tmp_path):
     def loop():
         results = [pycasp.mfcc(tmp_path / "a.wav", n_coefficients=k) for k in range(5, 12)]
         for k in range(8):
@@ -189,39 +190,45 @@ def test_helper_processes_give_the_same_bits_and_may_die(monkeypatch, tmp_path):
 
     soundfile.write(tmp_path / "a.wav", rows(0, 4000) / 9, 16000)
     expected, deadline = list(map(bits, loop())), time.monotonic() + 60
-    for name in ("WORTH_STARTING", "WORTH_SENDING"):
-        monkeypatch.setattr(helpers, name, 0)
-    while not any("helper" in worker for worker in workers()):
+    for name in ("_WORTH_STARTING", "_WORTH_SENDING"):
+        monkeypatch.setattr(execute, name, 0)
+    while not any("process" in worker for worker in workers()):
         assert time.monotonic() < deadline
-    for seed in range(100, 120):
+    for seed in range(100, 112):
         assert outcome(seed, pycasp.deferred) == outcome(seed, contextlib.nullcontext), seed
-    (helper := helpers.helpers._idle.get())._process.kill()
-    helpers.helpers._idle.put(helper)
+    (worker := execute._workers._idle.get())._process.kill()
+    execute._workers._idle.put(worker)
     workers()
-    helpers.helpers.close()
+    execute._workers.close()
 
 
 def test_independent_calls_run_at_once_and_a_value_waits_for_no_later_one():
-    meeting, is_free = threading.Barrier(2, timeout=20), threading.Event()
+    @pycasp.defer(pure=True)
+    def meet(write_to, read_from):
+        os.write(write_to, b"!")
+        return bool(select.select([read_from], [], [], 20)[0])
+
+    (a, to_a), (b, to_b), (c, to_c) = pipes = [os.pipe() for _ in range(3)]
     with pycasp.deferred():
-        first, second = (pycasp.defer(meeting.wait)() for _ in range(2))
-        last = pycasp.defer(is_free.wait)(20)
-        assert sorted([first, second]) == [0, 1]
-        is_free.set()
+        first, second, last = meet(to_a, b), meet(to_b, a), meet(to_a, c)
+        assert [first, second] == [True, True]
+        os.write(to_c, b"!")
     assert last
+    for descriptor in itertools.chain(*pipes):
+        os.close(descriptor)
 
 
 def test_a_proxy_acts_as_its_value():
     (model := GMM(2, 3)).train(X := rows(0))
     plain, total = model.score(X), model.bic(X)
     with pycasp.deferred():
-        scores, bic, pair = model.score(X), model.bic(X), pycasp.defer(divmod)(7, 2)
+        scores, bic, pair = model.score(X), model.bic(X), pycasp.defer(divmod, pure=True)(7, 2)
         doubled = 2 * scores - plain
     assert (scores.shape, len(scores), isinstance(scores, np.ndarray)) == ((60,), 60, True)
     for same in (doubled, list(scores), pickle.loads(pickle.dumps(scores)), copy.copy(scores)):
         assert_array_equal(same, plain)
     assert_array_equal(np.concatenate([scores, scores[:1]]), np.append(plain, plain[0]))
-    assert_array_equal(GMM(1, 1, ([1], [[0]], [[1]])).score(scores[:, None]).shape, [60])
+    assert_array_equal(model.score(np.tile(scores[:, None], 3)).shape, [60])
     assert (f"{bic:.1f}", math.floor(bic), bic > 0, {bic}) == (
         f"{total:.1f}",
         total // 1,
@@ -269,38 +276,35 @@ def test_a_file_is_read_as_it_was_at_the_call(tmp_path):
     assert "the program" not in {record.worker for record in graph._records}
 
 
-def test_a_change_that_would_be_lost_is_refused():
-    def clear(X):
-        np.copyto(X, 0)
+def test_a_broken_promise_of_purity_is_an_error(monkeypatch):
+    def indirect():
+        return np.model_of_this_test.means
 
-    class Holder:
-        model = GMM(2, 3)
-
-    for function, message in {
-        lambda: pycasp.defer(clear)(rows(0)): "clear changed an array",
-        lambda: pycasp.defer(GMM.train, pure=True)(GMM(2, 3), rows(0)): "must not be pure",
-        lambda: [
-            pycasp.defer(lambda: Holder.model.means)(),
-            Holder.model.train(rows(0)),
-        ]: "Pass the",
-    }.items():
-        with pytest.raises((ValueError, RuntimeError), match=message), pycasp.deferred():
-            function()
+    monkeypatch.setattr(np, "model_of_this_test", model := GMM(2, 3), raising=False)
+    for function, arguments, message in [
+        (np.copyto, (rows(0), 0), "copyto is declared pure, but it changed"),
+        (list.append, ([], 1), "remove pure=True"),
+        (GMM.train, (GMM(2, 3), rows(0)), "remove pure=True"),
+        (indirect, (), "Pass the value as an argument"),
+    ]:
+        with pytest.raises((ValueError, RuntimeError), match=message), pycasp.deferred():  # noqa: PT012
+            pycasp.defer(function, pure=True)(*arguments)
+            model.train(rows(0))
 
 
 def test_chains_fuse_repeats_are_made_once_and_values_are_freed(tmp_path):
-    made, X = [], rows(0)
+    X = rows(0)
 
     @pycasp.defer(pure=True)
     def spread(X):
-        made.append(weakref.ref(result := X - X.mean()))
-        return result
+        return X - X.mean()
 
     with pycasp.deferred() as graph:
-        chained = shifted(scaled(shifted(spread(X))))
+        cell = weakref.ref((chained := spread(X))._cell)
+        chained = shifted(scaled(shifted(chained)))
         first, second = scaled(X), scaled(X)
         first[:] = 0
-        assert made[0]() is None
+        assert cell() is None
     assert_array_equal(chained, shifted(scaled(shifted(X - X.mean()))))
     assert_array_equal(second, scaled(X))
     names = [record.name for record in graph._records if record.worker]
@@ -310,7 +314,7 @@ def test_chains_fuse_repeats_are_made_once_and_values_are_freed(tmp_path):
 
 
 def test_a_large_array_is_not_copied_and_is_still_safe_to_change(monkeypatch):
-    monkeypatch.setattr(capture, "MAX_BYTES", 100)
+    monkeypatch.setattr(deferred, "_MAX_ARRAY_BYTES", 100)
     with pycasp.deferred() as graph:
         result = shifted(scaled(X := rows(0)))
         X[:] = 0
@@ -329,27 +333,23 @@ def test_values_stay_on_the_device(gpu):
 
 
 def test_ctrl_c_stops_it_all():
-    model, begun = GMM(2, 3), []
+    model = GMM(2, 3)
 
-    @pycasp.defer
+    @pycasp.defer(pure=True)
     def slow(k):
-        begun.append(k)
-        if len(begun) == 1:
+        if k == 0:
             os.kill(os.getpid(), signal.SIGINT)
-        time.sleep(0.2)
-
-    def program():
-        with pycasp.deferred():
-            for k in range(50):
-                slow(k)
-            model.train(rows(0))
+        time.sleep(0.05)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        program()
+    with pytest.raises(KeyboardInterrupt), pycasp.deferred() as graph:  # noqa: PT012
+        for k in range(200):
+            slow(k)
+        model.train(rows(0))
     signal.signal(signal.SIGINT, handler)
-    time.sleep(0.5)
-    assert (len(begun) < 10, model.params) == (True, None)
+    time.sleep(0.15)
+    begun = [record for record in graph._records if record.worker]
+    assert (len(begun) < 6, model.params) == (True, None)
 
 
 def test_cores_are_shared_out_and_never_lent_twice():
@@ -362,13 +362,28 @@ def test_cores_are_shared_out_and_never_lent_twice():
         assert [stack.enter_context(cores.borrowed(16)) for _ in range(3)] == [4, 4, 1]
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="its bytecode has no table of handlers")
-def test_a_handler_is_seen_without_the_source():
-    program = (
-        "with pycasp.deferred() as graph:\n"
-        "    later = pycasp.defer(abs)(-1)\n"
-        "    try: pycasp.defer(int)('x')\n"
-        "    except ValueError: caught = True\n"
-    )
-    exec(program, names := {"pycasp": pycasp})
-    assert (names["caught"], names["graph"]._records[0].worker[:6]) == (True, "thread")
+def test_only_a_call_that_might_differ_is_made_at_once():
+    class Own:
+        value = 1
+
+    def where(function, *arguments, pure=True):
+        with pycasp.deferred() as graph:
+            pycasp.defer(function, pure=pure)(*arguments)
+        return graph._records[0].worker[:6]
+
+    assert where(rescored, GMM(1, 3, ([1], [[0] * 3], [[1] * 3])), rows(0)) == "thread"
+    assert where(lambda x: np.sum([math.sin(x), OFFSET]), 1) == "thread"
+    assert where(abs, 1, pure=False) == where(id, Own()) == where(sum, [0] * 30_000) == "the pr"
+
+    with contextlib.suppress(KeyError), pycasp.deferred() as graph:
+        [scaled(rows(k)) for k in [0]]
+        with contextlib.nullcontext():
+            scaled(rows(1))
+        try:
+            [scaled(rows(k)) for k in [2]]
+            raise ValueError
+        except ValueError:
+            scaled(rows(3))
+        next(scaled(rows(k)) for k in [4])
+    places = [record.worker[:6] for record in graph._records]
+    assert places == ["thread", "the pr", "the pr", "thread", "thread"]

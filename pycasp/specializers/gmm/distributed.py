@@ -36,8 +36,8 @@ def train_distributed(
     `load` is `read_features` unless it is given, and `runner` and `options` are those of `map`.
     If any item cannot be used, its error is raised and the model is left as it was.
     """
-    from pycasp.composition.mapreduce.api import items_in, partitioned
-    from pycasp.composition.mapreduce.options import Options
+    from pycasp.composition.mapreduce import items_in, partitioned
+    from pycasp.composition.runners import Options
 
     rule = StoppingRule(min_em_iters, max_em_iters, tolerance)
     check_callback(callback)

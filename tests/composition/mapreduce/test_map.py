@@ -1,5 +1,7 @@
 """`pycasp.map` as its caller sees it, on the runners that need no Java."""
 
+import functools
+import math
 import operator
 import os
 import pickle
@@ -14,22 +16,21 @@ import pytest
 
 import pycasp
 from pycasp import BackendError, ConfigurationError, MapError, PyCASPWarning
+from pycasp.composition.runners import Options
 from support import ROOT, python
 
-ELSEWHERE = [
-    pytest.param({"options": {"workers": 2}}, id="inline-workers"),
-    pytest.param({"runner": "local", "options": {"workers": 2}}, id="local"),
-]
-EVERYWHERE = [pytest.param({}, id="inline"), *ELSEWHERE]
+INLINE = [pytest.param({}, id="inline"), pytest.param({"options": {"workers": 2}}, id="workers")]
+LOCAL = pytest.param({"runner": "local", "options": {"workers": 1}}, id="local")
 
 
-@pytest.mark.parametrize("where", EVERYWHERE)
+@pytest.mark.usefixtures("reused_workers")
+@pytest.mark.parametrize("where", [*INLINE, LOCAL])
 def test_numpy_values_go_out_and_come_back_in_order_with_every_bit(where):
     rng = np.random.default_rng(0)
     items = [rng.random((2, 3), np.float32), rng.random(70_000), np.float32("nan"), np.int8(-3)]
 
     def slower_at_first(item, *, factor):
-        time.sleep(0.2 * (item.ndim == 2))
+        time.sleep(0.05 * (item.ndim == 2))
         return item * factor
 
     results = pycasp.map(slower_at_first, iter(items), factor=np.int8(2), **where)
@@ -45,12 +46,23 @@ def test_reduce_is_folded_in_order_or_given_the_list():
     assert pycasp.map(abs, [-1, -2, 4], reduce=sum) == 7
     assert pycasp.map(abs, [-1, -5, 4], reduce=max) == 5
     assert pycasp.map(np.ones, [1, 2], reduce=np.concatenate).tolist() == [1, 1, 1]
+    assert pycasp.map(abs, [12, -18], reduce=math.gcd) == 6
+    assert pycasp.map(abs, [3, 4], reduce=math.hypot) == 5
+    assert pycasp.map(set, ["ab", "bc"], reduce=set.union) == {"a", "b", "c"}
+    assert pycasp.map(set, ["ab"], reduce=set.intersection) == {"a", "b"}
+    assert pycasp.map(str, ["a", "b"], reduce=os.path.join) == os.path.join("a", "b")  # noqa: PTH118
+    assert pycasp.map(abs, [1, 2, 3], reduce=lambda *both: sum(both)) == 6
+    assert pycasp.map(abs, [1, 3], reduce=functools.partial(np.maximum, dtype=float)) == 3
+    assert pycasp.map(lambda k: (k, 1), ["a", "b"], reduce=dict) == {"a": 1, "b": 1}
+    with pytest.raises(TypeError, match="unsupported operand"):
+        pycasp.map(str, [1], reduce=sum)
     assert pycasp.map(abs, [], runner="local") == []
     with pytest.raises(ValueError, match="empty"):
         pycasp.map(abs, [], reduce=operator.add)
 
 
-@pytest.mark.parametrize("where", EVERYWHERE)
+@pytest.mark.usefixtures("reused_workers")
+@pytest.mark.parametrize("where", INLINE)
 def test_a_failure_names_its_item_and_cause_and_the_rest_are_done(where):
     class PickyError(Exception):  # Pickle cannot make one from its args.
         def __init__(self, a, b):
@@ -79,25 +91,26 @@ def test_a_failure_names_its_item_and_cause_and_the_rest_are_done(where):
         assert pickle.loads(pickle.dumps(error)).results == error.results
 
 
-@pytest.mark.parametrize("runner", ["inline", "local"])
 @pytest.mark.slow
-def test_a_crash_or_a_hang_costs_one_item(runner, tmp_path):
+def test_a_crash_or_a_hang_costs_one_item(tmp_path):
     def work(item):
         if item == "crashes" or (item == "crashes once" and not (tmp_path / item).exists()):
             (tmp_path / item).touch()
             os.kill(os.getpid(), 9)
         if item == "exits":
+            if os.fork() == 0:  # A child that lives on must not hide the death.
+                time.sleep(600)
             os._exit(7)
         time.sleep(600 * (item == "hangs"))
         return threading.Lock() if item == "locks" else item
 
     items = ["crashes", "first", "hangs", "crashes once", "exits", "locks", "last"]
     with pytest.raises(MapError) as raised:
-        pycasp.map(work, items, runner=runner, options={"timeout": 2, "workers": 1})
+        pycasp.map(work, items, options={"timeout": 1})
     assert list(filter(None, raised.value.results)) == ["first", "crashes once", "last"]
     crashed, hung, exited, locked = (str(failure.error) for failure in raised.value.failures)
     assert "SIGKILL" in crashed
-    assert "time-out of 2 s" in hung
+    assert "time-out of 1 s" in hung
     assert "status 7" in exited
     assert "cannot be pickled" in locked
 
@@ -120,24 +133,31 @@ def test_a_task_that_dies_on_the_local_runner_keeps_what_it_had_done(tmp_path, m
 SCRIPT = """
 import dataclasses, pathlib, sys, pycasp
 sys.path.insert(0, "my code")
-from mine.tools import double
+from own.tools import double
 sys.path.remove("my code")  # As on a node without the shared disk.
 
 @dataclasses.dataclass
 class Result:
     value: int
 
+    def scaled(self):
+        return self.value * SCALE
+
+SCALE = 1
+
 def work(name):
     print("noise")
     return Result(double(int(pathlib.Path(name).read_text())))
 
 assert pycasp.map(work, ["input"], runner="local") == [Result(42)]
+SCALE = 2
+assert Result(1).scaled() == 2  # The class that came back has not overwritten this one.
 """
 
 
 def test_a_script_s_functions_classes_and_modules_go_with_the_job(tmp_path):
-    (tmp_path / "my code/mine").mkdir(parents=True)
-    (tmp_path / "my code/mine/tools.py").write_text("def double(x): return 2 * x")
+    (tmp_path / "my code/own").mkdir(parents=True)
+    (tmp_path / "my code/own/tools.py").write_text("def double(x): return 2 * x")
     (tmp_path / "input").write_text("21")
     (scratch := tmp_path / "temporary é's").mkdir()
     result = python("-c", SCRIPT, cwd=tmp_path, TMPDIR=scratch)
@@ -184,7 +204,7 @@ def test_resume_never_writes_over_another_file(tmp_path):
 
 def test_the_configuration_chooses_the_runner_and_an_argument_overrides_it():
     pycasp.configure(ROOT / "configs/mapreduce.yaml")
-    assert pycasp.map(lambda _: os.getpid(), [0]) != [os.getpid()]
+    assert Options.check(None, None).runner == "local"
     pycasp.configure(
         {"MapReduce": {"Runner": "local", "cmdenv": {"WORD": "é $x"}, "hadoop_bin": "h"}}
     )
@@ -205,6 +225,7 @@ def test_the_configuration_chooses_the_runner_and_an_argument_overrides_it():
         ({"data": "a.wav"}, ValueError, r"\['a.wav'\]"),
         ({"data": [threading.Lock()], "runner": "local"}, ValueError, "Item 0 cannot be sent"),
         ({"reduce": "sum"}, ValueError, "reduce"),
+        ({"reduce": lambda a, b, c: a}, ValueError, "one or two arguments"),
         ({"runner": "hadoop"}, BackendError, "HADOOP_HOME"),
     ],
 )

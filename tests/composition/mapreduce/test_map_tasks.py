@@ -15,72 +15,77 @@ import pytest
 import pycasp
 from map_support import is_running, wait_for
 from pycasp import PyCASPWarning, config
-from pycasp.composition.mapreduce import job, task
-from pycasp.composition.mapreduce.api import _brought_back
-from pycasp.composition.mapreduce.payload import Payload, pickled
-from pycasp.composition.mapreduce.worker import decode
-from support import MockCompiler, mixture
+from pycasp.composition import mrjob_job, tasks
+from pycasp.composition.workers import Payload, decode, pickled
+from support import MockCompiler
 
 
 def mapper(folder, payload, items, **variables):
     """Run one mapper as Hadoop streaming would. Gives its outcomes and its standard error."""
-    (folder / "job_spec").write_text(task.to_text(task.JobSpec(payload, None, 0.1, None, None)))
-    entries = [task.Entry(k, pickled(item, ""), []) for k, item in enumerate(items)]
+    (folder / "job_spec").write_text(tasks.to_text(tasks.JobSpec(payload, None, 0.02, None, None)))
+    entries = [tasks.Entry(k, pickled((item, 0), ""), []) for k, item in enumerate(items)]
     done = subprocess.run(
         [
             sys.executable,
-            job.__file__,
+            mrjob_job.__file__,
             "--mapper",
             "--step-num=0",
             "--job-spec",
             folder / "job_spec",
         ],
-        input=f"0\t{task.to_text(entries)}\n".encode(),
+        input=f"0\t{tasks.to_text(entries)}\n".encode(),
         env=os.environ | variables,
         capture_output=True,
         check=True,
     )
-    records = map(task.parse, done.stdout.splitlines())
+    records = map(tasks.parse, done.stdout.splitlines())
     outcomes = (decode(answer, k, items[k]) for k, answer in records)
-    return [_brought_back(outcome, set()) for outcome in outcomes], done.stderr.decode()
+    return [
+        replace(each, value=each.value and each.value[0]) for each in outcomes
+    ], done.stderr.decode()
 
 
 def test_a_mapper_s_output_holds_only_records_however_much_is_printed(tmp_path, monkeypatch):
-    x = mixture(200, 3, 2)[0]
-
-    def fit(seed):
-        print("from Python", input() if seed is None else "")
+    def work(x):
+        print("from Python", input() if x is None else "")
         os.system("echo from a shell")
-        return pycasp.GMM(2, 3, seed=seed, backend="openmp").train(x, progress=True)
+        pycasp.GMM(1, 1, backend="numpy").train([[0], [1]], progress=True)
+        return float(double(x))
 
-    expected = pycasp.map(fit, [0, 1])
+    @pycasp.elementwise(backend="openmp")
+    def double(x):
+        return 2 * x
+
     compiler = MockCompiler(tmp_path, before='case "$*" in *-shared*) echo chatter; esac')
     monkeypatch.setenv("PYCASP_CACHE_DIR", str(tmp_path / "empty"))
-    outcomes, log = mapper(tmp_path, Payload.of(fit), [0, None, 1], CC=str(compiler.path))
-    assert [outcome.value for outcome in outcomes[::2]] == expected
+    outcomes, log = mapper(tmp_path, Payload.of(work), [0.5, None, 1.5], CC=str(compiler.path))
+    assert [outcome.value for outcome in outcomes[::2]] == [1, 3]
     assert isinstance(outcomes[1].error, EOFError)
     assert compiler.calls
     assert (log.count("from Python"), log.count("from a shell")) == (2, 2)
 
 
-def test_a_slow_task_says_that_it_is_alive(tmp_path):
-    _, log = mapper(tmp_path, Payload.of(time.sleep), [0, 1])
-    assert log.splitlines().count("reporter:status:1 items done") >= 2
+@pytest.mark.usefixtures("reused_workers")
+def test_a_node_with_another_python_or_release_says_so(monkeypatch):
+    monkeypatch.setattr("pycasp.composition.workers._versions", lambda: "Python 3.0 and PyCASP 0")
+    with pytest.raises(pycasp.MapError, match=r"sent from Python 3\.0"):
+        pycasp.map(abs, [1], options={"workers": 2})
 
 
-def test_a_node_with_another_python_or_release_says_so(tmp_path):
-    payload = replace(Payload.of(abs), versions="Python 3.0 and PyCASP 0")
-    ((outcome,), _) = mapper(tmp_path, payload, [1])
-    assert "sent from Python 3.0" in str(outcome.error)
+def test_a_task_has_the_caller_s_settings_and_its_own_cores_and_says_that_it_is_alive(
+    tmp_path, monkeypatch
+):
+    def look(component):
+        time.sleep(0.2 * (component == "GMM"))
+        return config.settings(component)
 
-
-def test_a_task_takes_the_caller_s_configuration_and_the_engine_s_cores(tmp_path, monkeypatch):
     monkeypatch.setenv("PYCASP_CACHE_DIR", str(tmp_path / "caller's"))
     pycasp.configure({"threads": 9, "SVM": {"name_of_backend_to_use": "numpy", "autotune": True}})
     node = {"mapreduce_map_cpu_vcores": "3", "PYCASP_BACKEND": "cuda", "PYCASP_CACHE_DIR": "/x"}
-    outcomes, _ = mapper(tmp_path, Payload.of(config.settings), ["SVM", "GMM"], **node)
+    outcomes, log = mapper(tmp_path, Payload.of(look), ["SVM", "GMM"], **node)
     for outcome in outcomes:
         assert outcome.value == replace(config.settings(outcome.item), threads=3)
+    assert log.splitlines().count("reporter:status:1 items done") >= 2
 
 
 @pytest.mark.parametrize("runner", ["inline", "local"])
@@ -105,11 +110,11 @@ def test_tasks_on_one_node_share_out_its_cores_and_gpus(runner, tmp_path, monkey
     assert len({a[3], b[3]} & set(names)) == 2
 
 
-def test_one_warning_names_the_nodes_that_fell_back_to_numpy():
-    options = {"workers": 2, "cmdenv": {"CC": "no-such-compiler"}}
+def test_one_warning_names_the_nodes_that_fell_back_to_numpy(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
     cepstra = functools.partial(pycasp.mfcc, rate=8000)
     with pytest.warns(PyCASPWarning, match=f"On {platform.node()}: .*NumPy") as issued:
-        results = pycasp.map(cepstra, np.ones((2, 800)), runner="local", options=options)
+        results = pycasp.map(cepstra, np.ones((2, 800)), options={"workers": 2})
     assert (len(issued), len(results)) == (1, 2)
 
 
@@ -145,7 +150,7 @@ def test_an_interrupted_batch_leaves_nothing_running_and_can_be_resumed(runner, 
     with start() as caller:
         assert caller.stdout.readline() == b"quick\n"
         wait_for(lambda: any(tmp_path.glob("slow.*")))
-        time.sleep(1)  # So that one worker is idle, and holds the lock of the pool's queue.
+        time.sleep(0.5)  # So that one worker is idle, and holds the lock of the pool's queue.
         caller.send_signal(sign)
     (slow,) = tmp_path.glob("slow.*")
     wait_for(lambda: not is_running(slow.suffix[1:]) and not any(scratch.iterdir()))

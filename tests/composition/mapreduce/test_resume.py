@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import os
 import pickle
+import runpy
 import shutil
 import sqlite3
+import sys
 import threading
 import warnings
 from pathlib import Path
@@ -16,7 +18,7 @@ import pytest
 
 import pycasp
 from pycasp import Turn
-from pycasp.composition.mapreduce.journal import load_data
+from pycasp.composition.journal import load_data
 from support import ROOT, python
 
 OPTIONS = {"resume": "kept"}
@@ -42,7 +44,9 @@ def work(x, offset=1000):
     print("ran")
     return Result(Result(inner(x)).more * SCALE + offset + len(WORDS) + helpers.f() + lazy.N)
 
-print(*pycasp.map(work, [1], options={"resume": "kept"}))
+(result,) = pycasp.map(work, [1], options={"resume": "kept"})
+assert isinstance(result, Result)
+print(result)
 """
 
 
@@ -51,19 +55,33 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_a_result_is_kept_until_any_code_or_constant_behind_it_is_edited():
+@pytest.fixture
+def run_main(tmp_path, monkeypatch, capsys):
+    """Runs main.py in this process, and gives the words that it printed."""
+
+    def run():
+        runpy.run_path("main.py", run_name="__main__")
+        for name in ("helpers", "lazy"):
+            sys.modules.pop(name, None)
+        return capsys.readouterr().out.split()
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    return run
+
+
+def test_a_result_is_kept_until_any_code_or_constant_behind_it_is_edited(run_main):
     files = {"main.py": SCRIPT, "helpers.py": "def f(): return 7\ndef g(): 1", "lazy.py": "N = 5"}
 
-    def run(name="main.py", old="", new=""):
-        assert old in files[name]
-        files[name] = files[name].replace(old, new, 1)
-        for file, text in files.items():
-            Path(file).write_text(text)
-        result = python("-B", "main.py")
-        assert result.stderr == ""
-        return result.stdout.split()
+    def run(name, old, new):
+        text = Path(name).read_text()
+        assert old in text
+        Path(name).write_text(text.replace(old, new, 1))
+        return run_main()
 
-    _, first = run()
+    for name, text in files.items():
+        Path(name).write_text(text)
+    _, first = python("-B", "main.py").stdout.split()  # Another process has other hashes and ids.
     assert run("main.py", "unused = 2, {", "unused =  2, {") == [first]
     assert run("main.py", "def work", "# A comment.\n\ndef work") == [first]
     assert run("helpers.py", "g(): 1", "g(): 2") == [first]
@@ -104,6 +122,45 @@ def test_files_count_by_their_content_wherever_an_item_or_a_keyword_names_them()
     assert (last := run())[0][0] == "2y"
     pycasp.configure({"encoding": "windows-1251"})  # Their text may then be read differently.
     assert run() != last
+
+
+@pytest.mark.parametrize("form", [str, Path, lambda name: {"deep": [(Path(name),)]}])
+def test_a_folder_counts_by_all_the_files_below_it(form):
+    def read(*_, **__):
+        return [path.read_text() for path in sorted(Path("data/a").iterdir())], os.urandom(8)
+
+    def run():
+        by_keyword = pycasp.map(read, [1], options=OPTIONS, folder=form("data"))
+        return by_keyword + pycasp.map(read, [form("data")], options=OPTIONS)
+
+    Path("data/a").mkdir(parents=True)
+    Path("data/a/1").write_text("old")
+    assert run() == run()
+    Path("data/a/1").write_text("newer")
+    assert [texts for texts, _ in run()] == [["newer"]] * 2
+    Path("data/a/2").write_text("added")
+    assert [texts for texts, _ in run()] == [["newer", "added"]] * 2
+
+
+def test_a_keyword_s_folder_may_hold_links_the_journal_and_the_function_s_output(tmp_path_factory):
+    def run():
+        return pycasp.map(work, ["a", "b"], options=OPTIONS, folder=".")
+
+    def work(name, folder):
+        Path(folder, f"{name}.out").write_text("output")
+        return os.urandom(8)
+
+    Path("link").symlink_to(elsewhere := tmp_path_factory.mktemp("elsewhere"))
+    Path("loop").symlink_to(".")
+    assert (first := run()) == run()
+    (elsewhere / "new").touch()
+    assert run() != first
+
+
+def test_an_item_that_the_function_changes_is_not_skipped():
+    for _ in range(2):
+        pycasp.map(list.clear, [item := [1]], options=OPTIONS)
+        assert item == []
 
 
 def test_a_function_s_own_cache_log_and_output_do_not_undo_its_results():
@@ -195,14 +252,16 @@ def format_1(function, item, value):
     ("value", "age", "expected"),
     [("kept", -60, "kept"), ("kept", 60, "new"), (Touches(), -60, "new")],
 )
-def test_format_1_counts_only_if_it_is_data_and_newer_than_the_function(value, age, expected):
+def test_format_1_counts_only_if_it_is_data_and_newer_than_the_function(
+    value, age, expected, run_main
+):
     Path("main.py").write_text(
         "import pycasp\ndef work(x): return 'new'\n"
         "print(*pycasp.map(work, [1], options={'resume': 'kept'}))"
     )
     format_1("__main__.work", 1, value)
     os.utime("main.py", (0, Path("kept").stat().st_mtime + age))
-    assert [python("main.py").stdout for _ in range(2)] == [f"{expected}\n"] * 2
+    assert [run_main() for _ in range(2)] == [[expected]] * 2
     assert not Path("touched").exists()
 
 

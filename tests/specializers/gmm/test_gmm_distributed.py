@@ -2,11 +2,17 @@
 
 import numpy as np
 import pytest
+import soundfile
 
 from map_support import feature_files
 from pycasp import GMM, gmm, mfcc
 from pycasp.specializers.gmm import distributed
-from support import DEMO, assert_same_parameters, gmm_of, steps
+from support import assert_same_parameters, gmm_of, steps
+
+
+@pytest.fixture(autouse=True)
+def _without_compiling(monkeypatch):
+    monkeypatch.setenv("PYCASP_BACKEND", "numpy")
 
 
 @pytest.mark.parametrize(
@@ -14,10 +20,9 @@ from support import DEMO, assert_same_parameters, gmm_of, steps
     [
         ("inline", "diag", np.float32, 1e-4),
         ("inline", "full", np.float64, 1e-10),
-        ("local", "diag", np.float64, 1e-10),
+        pytest.param("local", "diag", np.float64, 1e-10, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.slow
 def test_distributed_em_is_em_on_one_machine(runner, cvtype, dtype, tolerance, tmp_path):
     paths, x, start = feature_files(tmp_path, dtype, cvtype)
     spread, whole = gmm_of(start), gmm_of(start)
@@ -51,9 +56,10 @@ def test_the_start_is_drawn_from_all_the_files_however_they_are_shared_out(monke
     assert a.weights[order] == pytest.approx([2 / 9, 3 / 9, 4 / 9], abs=0.06)
 
 
-def test_audio_is_trained_on_through_load():
-    expected = GMM(2, 19).train(mfcc(DEMO), **steps(1))
-    found = gmm.train_distributed(GMM(2, 19), [DEMO], load=mfcc, **steps(1))
+def test_audio_is_trained_on_through_load(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", np.random.default_rng(0).normal(0, 0.1, 9000), 8000)
+    expected = GMM(2, 19).train(mfcc(path), **steps(1))
+    found = gmm.train_distributed(GMM(2, 19), [path], load=mfcc, **steps(1))
     assert found == pytest.approx(expected, rel=1e-6)
 
 

@@ -1,7 +1,7 @@
 """Results kept in a SQLite file as they arrive, so that a batch can be resumed.
 
-What this user's PyCASP wrote bears a signature, and may hold any pickle. The rest may hold only
-data, so that a stranger's file runs no code.
+A result that this user's PyCASP wrote bears a signature, and may be any pickle. Any other result
+may hold only data, so that someone else's file runs no code.
 """
 
 import collections
@@ -11,6 +11,7 @@ import functools
 import hashlib
 import hmac
 import io
+import itertools
 import os
 import pickle
 import re
@@ -25,15 +26,14 @@ import numpy as np
 import platformdirs
 
 from pycasp import config
-from pycasp.composition.mapreduce.fingerprint import Fingerprint
-from pycasp.composition.mapreduce.payload import pickled
-from pycasp.composition.mapreduce.worker import Outcome, decode, encode
+from pycasp.composition.fingerprint import Fingerprint
+from pycasp.composition.workers import Outcome, decode, encode, pickled
 from pycasp.config import user_folder
-from pycasp.io.files import content_digest, file_digest, file_stamp, file_stamps
+from pycasp.io.files import FileStamp, content_digest, file_digest, file_stamp, file_stamps
 from pycasp.io.hdfs import is_hdfs
 from pycasp.io.rttm import Turn
 
-Function = Callable[[Any], Any]
+_Function = Callable[[Any], Any]
 
 _APPLICATION_ID = int.from_bytes(b"PCMR", "big")
 _FORMAT_VERSION = 2
@@ -44,47 +44,71 @@ _ADDED_IN_2 = (
     "CREATE TABLE aliases (after BLOB PRIMARY KEY, before BLOB NOT NULL)",
     "CREATE TABLE format_1 (modified_ns INTEGER)",  # When `done` was last written.
 )
-
-
 _KEY_BYTES = 32
+_MAX_FILES_IN_FOLDER = 100_000
 
 
-class Job:
-    """A function with its keywords, and the files that those and the configuration name."""
+class _Job:
+    """A function with its keywords, and the files that the keywords and the configuration name."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: _Function, journal: Path, hadoop: Sequence[str] | None) -> None:
         settings = config.settings()
         models = settings.segmentation_model, settings.speaker_model
         found = Fingerprint((function, *models, *filter(None, [settings.encoding])))
-        self.files = {  # A file that is missing or empty may be about to become a log.
-            name: (own.size, file_digest(name))
-            for name in found.strings
-            if (own := file_stamp(name))
-            and own.size
-            and Path(name).is_file()
-            and os.access(name, os.R_OK)
-        }
-        self.code_files = found.code_files
-        self.digest = Fingerprint((found.digest, self.files)).digest
+        self.code_files, self._hadoop = found.code_files, hadoop
+        self.files: dict[str, tuple[int, str]] = {}
+        """The size and the digest of each file that is named."""
+        self.stamps: dict[str, FileStamp | None] = {}
+        """The files in HDFS, and those inside folders, are compared by size and time."""
+        is_known = True
+        for name, own in zip(found.strings, file_stamps(found.strings, hadoop), strict=True):
+            if own and is_hdfs(name):
+                self.stamps[name] = own
+            elif own and Path(name).is_dir():
+                inside = list(itertools.islice(_files_in(name, journal), _MAX_FILES_IN_FOLDER))
+                self.stamps |= {file: file_stamp(file) for file in sorted(inside)}
+                is_known &= len(inside) < _MAX_FILES_IN_FOLDER
+            elif own and own.size and os.access(name, os.R_OK):  # An empty one may become a log.
+                self.files[name] = own.size, file_digest(name)
+        listing = [ascii(self.stamps)] if self.stamps else []
+        digest = Fingerprint((found.digest, self.files, *listing)).digest
+        self.digest = digest if is_known else os.urandom(len(digest))
 
     def has_only_grown(self) -> bool:
-        """Whether its files still begin as they did."""
-        return all(
+        """Whether its files still begin as they did, and its folders have only gained files."""
+        return file_stamps(self.stamps, self._hadoop) == list(self.stamps.values()) and all(
             file_stamp(name) and file_digest(name, size) == old
             for name, (size, old) in self.files.items()
         )
+
+
+def _files_in(folder: str, journal: Path) -> Iterator[str]:
+    """At any depth and through links, except for the journal and SQLite's files beside it."""
+    visited, home = set(), journal.resolve().parent
+    own = {journal.resolve().name + suffix for suffix in ("", "-journal")}
+    for place, folders, names in os.walk(folder, followlinks=True):
+        folders.sort()
+        if (real := Path(place).resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        yield from (f"{place}/{name}" for name in names if not (name in own and real == home))
 
 
 class Journal:
     """A result is reused when the job, the item and the files that the item names are the same."""
 
     def __init__(
-        self, path: Path, function: Function, items: Mapping[int, Any], hadoop: Sequence[str] | None
+        self,
+        path: Path,
+        function: _Function,
+        items: Mapping[int, Any],
+        hadoop: Sequence[str] | None,
     ) -> None:
-        self._path, self._function, self._items = path, function, items
+        self._path, self._function, self._items, self._hadoop = path, function, items, hadoop
         if isinstance(function, functools.partial):
             pickled(function.keywords, "A keyword")
-        self._job, self._signer = Job(function), Signer()
+        self._job, self._signer = _Job(function, path, hadoop), _Signer()
         self._fingerprints = {}
         for index, item in items.items():
             pickled(item, f"Item {index}")  # Or else only its type would be known.
@@ -125,12 +149,13 @@ class Journal:
             self._database.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", row)
 
     def note_side_effects(self) -> None:
-        """A function that has filled a cache or added to a log is still the same function."""
-        if (after := Job(self._function).digest) != self._job.digest and self._job.has_only_grown():
+        """A function that has filled a cache, a log or a folder is still the same function."""
+        after = _Job(self._function, self._path, self._hadoop).digest
+        if after != self._job.digest and self._job.has_only_grown():
             with self._explained():
                 self._database.execute("REPLACE INTO aliases VALUES (?, ?)", [after, self._name])
 
-    def adopt_format_1(self, function: Function) -> None:
+    def adopt_format_1(self, function: _Function) -> None:
         """Take over the results that format 1 kept for the function as the user gave it.
 
         They were kept under its name alone, so they count only if its code is older than they are.
@@ -139,7 +164,9 @@ class Journal:
             if not self._one("SELECT 1 FROM done"):
                 return
             written = self._one("SELECT modified_ns FROM format_1")
-            files = file_stamps([*self._job.code_files, *self._job.files])
+            files = file_stamps(
+                [*self._job.code_files, *self._job.files, *self._job.stamps], self._hadoop
+            )
             if not all(own and own.modified_ns <= written for own in files):
                 return
             job = _job_in_format_1(function)
@@ -157,9 +184,9 @@ class Journal:
         return hashlib.sha256(self._name + self._fingerprints[index][0]).digest()
 
     def _files(self, index: int) -> bytes | None:
-        """A digest of those that the item names, or None if one has changed during the job.
+        """A digest of the files that the item names, or None if one has changed during the job.
 
-        One that was not there at the start is the function's output, and counts as it is now.
+        A file that was not there at the start is the function's output, and counts as it is now.
         """
         names = self._fingerprints[index][1]
         there = {name: own for name in names if (own := self._stamps[name] or file_stamp(name))}
@@ -221,8 +248,8 @@ def _item_in_format_1(item: Any) -> bytes:
     return pickled((item, [own and tuple(own) for own in found]), "An item")
 
 
-class Signer:
-    """Its key lies among the user's own files. With nowhere to keep one, it makes a passing one."""
+class _Signer:
+    """Its key lies among the user's own files. If that is impossible, it is temporary."""
 
     def __init__(self) -> None:
         self._key = secrets.token_bytes(_KEY_BYTES)

@@ -10,12 +10,10 @@ from typing import Any
 from py4j.protocol import Py4JError
 from pyspark import SparkConf, SparkContext, StorageLevel, TaskContext
 
-from pycasp.composition.mapreduce import engines, task
-from pycasp.composition.mapreduce.api import Outcomes, watched
-from pycasp.composition.mapreduce.options import Options
-from pycasp.composition.mapreduce.partitions import Work, load, opened, visit
-from pycasp.composition.mapreduce.payload import Payload
-from pycasp.composition.mapreduce.worker import decode
+from pycasp.composition import runners, tasks
+from pycasp.composition.runners import Options
+from pycasp.composition.tasks import Work, load_partition, open_once, visit_partition
+from pycasp.composition.workers import Outcome, Payload, decode
 from pycasp.errors import BackendError, ConfigurationError
 
 # mrjob's other options for Spark go to spark-submit, which starts no session here.
@@ -24,11 +22,11 @@ _NEED_SUBMIT = ("py_files", "setup", "spark_args", "upload_archives", "upload_di
 
 def run_task(job_spec: Any, line: str) -> Iterator[str]:
     """`job_spec` is a broadcast of its text."""
-    return task.run(task.from_text(job_spec.value), line, *_granted())
+    return tasks.run(tasks.from_text(job_spec.value), line, *_granted())
 
 
 def _open(payload: Any) -> Callable[[Any], Any]:
-    return opened(payload.value, *_granted())
+    return open_once(payload.value, *_granted())
 
 
 def _granted() -> tuple[int, list[str] | None]:
@@ -42,18 +40,18 @@ def _granted() -> tuple[int, list[str] | None]:
 @contextlib.contextmanager
 def cached(
     contents: Callable[[Any], Iterable[Any]], groups: Sequence[Any], options: Options
-) -> Iterator[Callable[[Work], Outcomes]]:
+) -> Iterator[Callable[[Work], Iterator[Outcome]]]:
     """Gives a function that does some work on each group's contents, which are loaded once."""
     with _context(options) as context:
         payload = context.broadcast(Payload.of(contents))
         opener = functools.partial(_open, payload)
         records = context.parallelize(groups, len(groups))
-        records = records.flatMap(functools.partial(load, opener))
+        records = records.flatMap(functools.partial(load_partition, opener))
         records.persist(StorageLevel.MEMORY_AND_DISK)
 
-        def run(work: Work) -> Outcomes:
+        def run(work: Work) -> Iterator[Outcome]:
             try:
-                answers = records.mapPartitions(functools.partial(visit, opener, work))
+                answers = records.mapPartitions(functools.partial(visit_partition, opener, work))
                 for index, answer in enumerate(answers.collect()):
                     yield decode(answer, index, groups[index])
             except Py4JError as error:
@@ -61,7 +59,7 @@ def cached(
                 raise BackendError("The Spark job failed:\n  " + "\n  ".join(said[:20])) from None
 
         try:
-            yield lambda work: watched(run(work), len(groups), options.progress)
+            yield run
         finally:
             with contextlib.suppress(Py4JError, OSError):  # Ctrl-C reaches the JVM too.
                 records.unpersist()
@@ -70,7 +68,7 @@ def cached(
 
 @contextlib.contextmanager
 def _context(options: Options) -> Iterator[Any]:
-    """The program's own if it has one, and otherwise one that lasts as long as the block."""
+    """The program's own context if it has one, or else one that lasts as long as the block."""
     if SparkContext._active_spark_context is not None:
         yield SparkContext._active_spark_context
         return
@@ -80,10 +78,10 @@ def _context(options: Options) -> Iterator[Any]:
             f"Training on Spark cannot use {unusable[0]}. Say the same in jobconf, as with "
             "spark.archives, or start a SparkSession yourself before the call."
         )
-    engines.check_java()
+    runners.check_java()
     settings = {"spark.ui.showConsoleProgress": "false", **engine.get("jobconf", {})}
     settings |= {f"spark.executorEnv.{k}": v for k, v in engine.get("cmdenv", {}).items()}
-    master = engine.get("spark_master") or engines.local_master(options)
+    master = engine.get("spark_master") or runners.local_master(options)
     context = SparkContext(master, "pycasp", conf=SparkConf().setAll(list(settings.items())))
     with context:
         # Spark would take whichever python3 is first on the PATH.

@@ -14,7 +14,9 @@ import importlib
 import importlib.util
 import os
 import pickle
+import site
 import sys
+import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -22,29 +24,35 @@ from typing import Any
 
 import cloudpickle
 
-from pycasp.composition.mapreduce.payload import OUR_PACKAGES, is_installed
 from pycasp.io.files import content_digest, file_digest, file_stamp
+
+OUR_PACKAGES = "pycasp", "pycasp_apps"
 
 # What Python notes on a class for its own use.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}
 
 
-class Fingerprint:
-    """The user's functions and classes count by their code, and by all that they refer to.
+def fingerprint(*values: Any) -> str:
+    """A digest of these values, in hexadecimal. A function among them stands for its code too."""
+    return Fingerprint(values).digest.hex()[:32]
 
-    A library's count by their name, its version and their module's source, and PyCASP's by
-    all of its source. What cannot be pickled, such as a lock, counts by its type.
+
+class Fingerprint:
+    """The user's functions and classes are compared by their code, and by all that they refer to.
+
+    A library's are compared by their name, the library's version and their module's source, and
+    PyCASP's by all of its source. What cannot be pickled, such as a lock, is compared by its type.
     """
 
     def __init__(self, value: Any) -> None:
         self.strings: dict[str, None] = {}
-        """Those in the value's data, any of which may name a file. An ordered set."""
+        """An ordered set of the strings in the value's data, any of which may name a file."""
         self.code_files: set[str] = set()
         self._known: dict[int, tuple[Any, bytes]] = {}  # Each object is held, to keep its id.
         self._is_data = True
         try:
             self.digest = self._of(value)
-        except RecursionError:  # Too deep to know, so it is like no other.
+        except RecursionError:  # The value is too deep to compare, so let it match no other.
             self.digest = os.urandom(32)
 
     def _of(self, value: Any) -> bytes:
@@ -72,13 +80,13 @@ class Fingerprint:
             return sorted(map(self._of, value))
         if type(value) is dict:
             return (self._of_key(key) + self._of(each) for key, each in value.items())
-        return map(self._of, self._makings(value))
+        return map(self._of, self._ingredients(value))
 
     def _of_key(self, key: Any) -> bytes:
         """A key names a field, even if a file has the same name."""
         return _hashed("key", ascii(key).encode()) if type(key) is str else self._of(key)
 
-    def _makings(self, value: Any) -> Iterable[Any]:
+    def _ingredients(self, value: Any) -> Iterable[Any]:
         if isinstance(value, FunctionType):
             return self._of_function(value)
         if isinstance(value, CodeType):
@@ -124,7 +132,7 @@ class Fingerprint:
         used = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         pending = [*(namespace[name] for name in sorted(used & namespace.keys())), *modules]
         seen = set()
-        while pending:  # Of the user's modules, only what the function names.
+        while pending:  # From the user's modules, take only what the function names.
             if not isinstance(each := pending.pop(), ModuleType) or self._release(each.__name__):
                 yield each
             elif each not in seen:
@@ -163,9 +171,9 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _own_module(name: str, package: str | None) -> ModuleType | None:
-    """One that a function imports as it runs. A library is left alone, since it may be slow."""
+    """A module that a function imports as it runs. Libraries, which may be slow, are left out."""
     for spelling in [name, *([f"{package}.{name}".rstrip(".")] if package else [])]:
-        with contextlib.suppress(Exception):  # It may be there only on the nodes.
+        with contextlib.suppress(Exception):  # The module may exist only on the nodes.
             spec = importlib.util.find_spec(top := spelling.partition(".")[0])
             is_own = spec and not is_installed(spec.origin or "")
             if top in OUR_PACKAGES or (is_own and top not in sys.stdlib_module_names):
@@ -187,10 +195,31 @@ def _our_files() -> list[str]:
 
 @functools.cache
 def _our_source() -> str:
-    """Not the version, which a clone keeps from one commit to the next."""
+    """The version would not do, since a clone keeps it from one commit to the next."""
     return _hashed("source", "".join(map(file_digest, _our_files())).encode()).hex()
 
 
-def fingerprint(*values: Any) -> str:
-    """A digest of these values, in hexadecimal. A function among them stands for its code too."""
-    return Fingerprint(values).digest.hex()[:32]
+# Telling the user's code from that of libraries.
+
+
+def is_users_module(name: object) -> bool:
+    return isinstance(name, str) and _is_users_module(name)
+
+
+@functools.cache
+def _is_users_module(name: str) -> bool:
+    if (package := name.partition(".")[0]) in OUR_PACKAGES or package in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(name) or sys.modules.get(package), "__file__", None)
+    return package == "__main__" or not (file and is_installed(file))
+
+
+def is_installed(path: str) -> bool:
+    return (path + os.sep).startswith(_installations()) or "site-packages" in Path(path).parts
+
+
+@functools.cache
+def _installations() -> tuple[str, ...]:
+    standard = (sysconfig.get_path(name) for name in ("stdlib", "platstdlib"))
+    folders = *standard, *site.getsitepackages(), site.getusersitepackages()
+    return tuple(folder + os.sep for folder in folders)

@@ -1,11 +1,12 @@
 """Dask: a job's tasks as futures, and partitions that stay in the workers between passes.
 
-Everything is a future that Dask can work out again, so a worker that dies loses nothing.
+Everything is a future that Dask can compute again, so a worker that dies loses nothing.
 """
 
 import contextlib
 import functools
 import logging
+import pickle
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,13 +15,17 @@ from typing import Any
 import distributed
 from distributed.comm.core import FatalCommClosedError
 
-from pycasp.composition.mapreduce import task
-from pycasp.composition.mapreduce.api import Outcomes, watched
-from pycasp.composition.mapreduce.options import Options
-from pycasp.composition.mapreduce.partitions import Work, load, opened, visit
-from pycasp.composition.mapreduce.payload import Payload
-from pycasp.composition.mapreduce.task import Entry, JobSpec
-from pycasp.composition.mapreduce.worker import decode
+from pycasp.composition import tasks
+from pycasp.composition.runners import Options
+from pycasp.composition.tasks import (
+    Entry,
+    JobSpec,
+    Work,
+    load_partition,
+    open_once,
+    visit_partition,
+)
+from pycasp.composition.workers import Outcome, Payload, decode
 from pycasp.errors import BackendError
 
 _CONNECT_SECONDS = 10
@@ -33,12 +38,12 @@ def run(
 ) -> Iterator[tuple[int, bytes]]:
     """Each entry's place and encoded outcome, a task at a time."""
     with _client(options) as client, _explained():
-        count, spec = options.count_tasks(len(entries)), _sent(client, task.to_text(job_spec))
-        lines = (task.to_text(entries[k::count]) for k in range(count))
+        count, spec = options.count_tasks(len(entries)), _sent(client, tasks.to_text(job_spec))
+        lines = (tasks.to_text(entries[k::count]) for k in range(count))
         futures = [client.submit(_run_task, spec, line, pure=False) for line in lines]
         try:
             for future in distributed.as_completed(futures, loop=client.loop):
-                yield from map(task.parse, future.result())
+                yield from map(tasks.parse, future.result())
         finally:
             client.cancel(futures)
 
@@ -46,26 +51,26 @@ def run(
 @contextlib.contextmanager
 def cached(
     contents: Callable[[Any], Iterable[Any]], groups: Sequence[Any], options: Options
-) -> Iterator[Callable[[Work], Outcomes]]:
+) -> Iterator[Callable[[Work], Iterator[Outcome]]]:
     """Gives a function that does some work on each group's contents, which are loaded once."""
     with _client(options) as client:
         job = _sent(client, (Payload.of(contents), _PROCESS))
         parts = [client.submit(_load, job, _Opaque(group), pure=False) for group in groups]
 
-        def run(work: Work) -> Outcomes:
+        def run(work: Work) -> Iterator[Outcome]:
             with _explained():
                 futures = [client.submit(_visit, job, work, part, pure=False) for part in parts]
                 for index, (answer,) in enumerate(client.gather(futures)):
                     yield decode(answer, index, groups[index])
 
         try:
-            yield lambda work: watched(run(work), len(groups), options.progress)
+            yield run
         finally:
             client.cancel(parts)
 
 
 class _Opaque:
-    """Dask would look for tasks and keys inside a list. It also weighs results, to place tasks."""
+    """Hides a value, in which Dask would look for tasks and keys. Dask places tasks by its size."""
 
     def __init__(self, value: Any, n_bytes: int = 0) -> None:
         self.value, self._n_bytes = value, n_bytes
@@ -75,14 +80,14 @@ class _Opaque:
 
 
 def _sent(client: Any, value: Any) -> Any:
-    """Once for all the tasks. What is scattered would be lost with its worker."""
+    """Send a value once for all the tasks. If it were scattered, it would die with its worker."""
     return client.submit(functools.partial(_Opaque, value), key=f"pycasp-job-{uuid.uuid4().hex}")
 
 
 def _run_task(spec: _Opaque, line: str) -> list[bytes]:
     worker, lines = distributed.get_worker(), []
     state = worker.state.tasks[worker.get_current_task()]
-    for answer in task.run(task.from_text(spec.value), line, 1):
+    for answer in tasks.run(tasks.from_text(spec.value), line, 1):
         lines.append(answer.encode())
         if state.state == "cancelled" or worker.status.name not in ("running", "paused"):
             raise BackendError("The task was stopped.")
@@ -92,26 +97,29 @@ def _run_task(spec: _Opaque, line: str) -> list[bytes]:
 def _open(job: _Opaque) -> Callable[[Any], Any]:
     payload, sender = job.value
     if sender == _PROCESS:  # A worker among the caller's threads must not configure it again.
-        return payload.loaded()  # type: ignore[no-any-return]
+        return pickle.loads(payload.function)  # type: ignore[no-any-return]
     with _opening:
-        return opened(payload, 1, None)
+        return open_once(payload, 1, None)
 
 
 def _load(job: _Opaque, group: _Opaque) -> _Opaque:
     from dask.sizeof import sizeof
 
-    records = list(load(functools.partial(_open, job), group.value))
+    records = list(load_partition(functools.partial(_open, job), group.value))
     return _Opaque(records, sizeof([getattr(record, "value", record) for record in records]))
 
 
 def _visit(job: _Opaque, work: Work, part: _Opaque) -> list[bytes]:
-    return visit(functools.partial(_open, job), work, part.value)
+    return visit_partition(functools.partial(_open, job), work, part.value)
 
 
 @contextlib.contextmanager
 def _client(options: Options) -> Iterator[Any]:
-    """Without an address, of workers that are threads here. They talk without a network, and run
-    `map`'s items in processes, as all workers do. Dask's status pages listen on loopback."""
+    """Without an address, the client's workers are threads of this process.
+
+    They talk without a network, and run `map`'s items in child processes, as all workers do. Dask's
+    status pages listen on loopback.
+    """
     with contextlib.ExitStack() as stack:
         target, security = options.address or (None, None)
         target = target or stack.enter_context(
@@ -130,7 +138,7 @@ def _client(options: Options) -> Iterator[Any]:
             client = distributed.Client(
                 target, security=security, timeout=_CONNECT_SECONDS, set_as_default=False
             )
-        except (TypeError, RuntimeError, FatalCommClosedError) as error:  # Dask's, about TLS.
+        except (TypeError, RuntimeError, FatalCommClosedError) as error:  # All three concern TLS.
             raise BackendError(
                 f"Cannot connect securely to the Dask scheduler at {target}. Give your Client or "
                 "cluster as the address, or name the certificates under distributed.comm.tls in "

@@ -1,4 +1,8 @@
-"""`pycasp.map`, the stream of outcomes that it is made of, and repeated sums over files."""
+"""`pycasp.map`: one function over many items, in this process, in others, or on a cluster.
+
+A job is a stream of outcomes, one for each item, which `map` gathers and reduces in order. The file
+ends with repeated sums over files, on which distributed training is built.
+"""
 
 import contextlib
 import functools
@@ -8,31 +12,24 @@ import itertools
 import operator
 import os
 import reprlib
-import shlex
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from pycasp.backends.threads import thread_count
-from pycasp.composition.mapreduce import changes, engines
-from pycasp.composition.mapreduce.options import Options
-from pycasp.composition.mapreduce.payload import Payload, localised, pickled, staged, uris_in
-from pycasp.composition.mapreduce.task import Entry, JobSpec
-from pycasp.composition.mapreduce.worker import Outcome, decode
+from pycasp.composition import changes, runners
+from pycasp.composition.runners import Options
+from pycasp.composition.tasks import Entry, JobSpec, localised, staged, uris_in
+from pycasp.composition.workers import Outcome, Payload, decode, pickled, unpickled
 from pycasp.deferral import resolved
 from pycasp.errors import BackendError, FallbackWarning, MapError, warn
 
-Function = Callable[[Any], Any]
-Outcomes = Generator[Outcome, None, None]
+_Function = Callable[[Any], Any]
+_Outcomes = Generator[Outcome, None, None]
 
 _FAILURES_SHOWN = 5
-
-
-Visit = Callable[[int, Any], Any]
-"""From an item's place and its contents, to something that adds with `+`."""
-Total = Callable[[Visit], Any]
-Group = list[tuple[int, Any]]
+_MANY_ARGUMENTS = 32
 
 
 def map(
@@ -51,16 +48,17 @@ def map(
     one of a single argument, such as `sum`, is given their list. If any items fail, the rest are
     still done, and then MapError is raised. docs/clusters.md lists the `options`.
     """
-    if not (reduce is None or callable(reduce)):
-        raise ValueError(f"reduce must be a function, such as operator.add, not {reduce!r}.")
+    if not (reduce is None or _accepts(reduce, 1) or _accepts(reduce, 2)):
+        raise ValueError(
+            "reduce must be a function of one or two arguments, such as sum or operator.add, not "
+            f"{reduce!r}."
+        )
     bound, items = _bound(function, keywords), items_in(data)
-    if not items and reduce is not None and _takes_two(reduce):
+    if not items and reduce is not None and not _accepts(reduce, 1):
         raise ValueError("There is nothing to reduce, since data is empty.")
-    outcomes = outcomes_of(bound, items, Options.check(runner, options), is_eager=True)
-    results = values_of(outcomes, len(items))
-    if reduce is None:
-        return results
-    return functools.reduce(reduce, results) if _takes_two(reduce) else reduce(results)
+    outcomes = _outcomes(bound, items, Options.check(runner, options), is_eager=True)
+    results = _values(outcomes, len(items))
+    return results if reduce is None else _reduced(reduce, results)
 
 
 def map_outcomes(
@@ -70,26 +68,26 @@ def map_outcomes(
     runner: str | None = None,
     options: Mapping[str, Any] | None = None,
     **keywords: Any,
-) -> Outcomes:
+) -> _Outcomes:
     """The same work, as an `Outcome` for each item in the order in which they finish.
 
     Nothing is kept, and an item's error and warnings are left to the caller. Closing the
     generator stops the job.
     """
-    return outcomes_of(_bound(function, keywords), items_in(data), Options.check(runner, options))
+    return _outcomes(_bound(function, keywords), items_in(data), Options.check(runner, options))
 
 
-def outcomes_of(
-    function: Function, items: list[Any], options: Options, *, is_eager: bool = False
-) -> Outcomes:
+def _outcomes(
+    function: _Function, items: list[Any], options: Options, *, is_eager: bool = False
+) -> _Outcomes:
     """`is_eager` promises that none of the user's code runs between one outcome and the next."""
     job = function, dict(enumerate(items)), options
     stream = _resumed(*job, is_eager) if options.resume else _fresh(*job)
-    return watched(stream, len(items), options.progress)
+    return _reported(stream, len(items), options.progress)
 
 
-def watched(stream: Outcomes, count: int, progress: bool) -> Outcomes:
-    """With any bar, and with one warning at the end for all the nodes that fell back to NumPy."""
+def _reported(stream: _Outcomes, count: int, progress: bool) -> _Outcomes:
+    """Add any progress bar, and one warning at the end for all nodes that fell back to NumPy."""
     fallbacks: dict[str, Warning] = {}
     with contextlib.closing(stream), contextlib.ExitStack() as stack:
         bar = None
@@ -109,8 +107,8 @@ def watched(stream: Outcomes, count: int, progress: bool) -> Outcomes:
         warn(f"On {', '.join(sorted(fallbacks))}: {fallbacks[min(fallbacks)]}", FallbackWarning)
 
 
-def values_of(outcomes: Outcomes, count: int) -> list[Any]:
-    """In order, with their warnings issued. MapError if any has failed."""
+def _values(outcomes: _Outcomes, count: int) -> list[Any]:
+    """The values in order, after issuing their warnings. Raises MapError if any has failed."""
     results: list[Any] = [None] * count
     failures = []
     with contextlib.closing(outcomes):
@@ -126,20 +124,13 @@ def values_of(outcomes: Outcomes, count: int) -> list[Any]:
     return results
 
 
-def hadoop_command(options: Options) -> list[str] | None:
-    given = options.engine.get("hadoop_bin")
-    if isinstance(given, os.PathLike):
-        return [os.fspath(given)]
-    return shlex.split(given) if isinstance(given, str) else given
-
-
 def items_in(data: Iterable[Any]) -> list[Any]:
     if isinstance(data, str | bytes | os.PathLike) or not isinstance(data, Iterable):
         raise ValueError(f"data must hold the items, as in [{reprlib.repr(data)}].")
     return [resolved(item) for item in data]
 
 
-def _bound(function: Callable[..., Any], keywords: dict[str, Any]) -> Function:
+def _bound(function: Callable[..., Any], keywords: dict[str, Any]) -> _Function:
     if not callable(function):
         raise ValueError(f"The first argument must be a function, not {reprlib.repr(function)}.")
     with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
@@ -153,24 +144,36 @@ def _bound(function: Callable[..., Any], keywords: dict[str, Any]) -> Function:
     return functools.partial(function, **keywords)
 
 
-def _takes_two(function: Callable[..., Any]) -> bool:
+def _accepts(function: Any, n_arguments: int) -> bool:
+    """Whether its signature allows so many arguments. Some built-in functions have no signature."""
     try:
-        inspect.signature(function).bind(None)
+        inspect.signature(function).bind(*range(n_arguments))
     except TypeError:
-        return True
+        return False
     except ValueError:
         pass
-    return getattr(function, "nin", 1) == 2  # A NumPy ufunc's signature may not say.
+    return bool(getattr(function, "nin", n_arguments) == n_arguments)  # A ufunc's inputs.
+
+
+def _reduced(reduce: Callable[..., Any], results: list[Any]) -> Any:
+    if _accepts(reduce, 1):
+        try:
+            return reduce(results)
+        except TypeError:
+            # One that takes any number of arguments, such as math.gcd, cannot say which it wants.
+            if not (results and _accepts(reduce, _MANY_ARGUMENTS)):
+                raise
+    return functools.reduce(reduce, results)
 
 
 def _resumed(
-    function: Function, items: dict[int, Any], options: Options, is_eager: bool
-) -> Outcomes:
-    from pycasp.composition.mapreduce.journal import Journal  # Most jobs do without it.
+    function: _Function, items: dict[int, Any], options: Options, is_eager: bool
+) -> _Outcomes:
+    from pycasp.composition.journal import Journal  # Most jobs do without it.
 
     assert options.resume is not None
     prepared = _prepared(function, list(items.values()))
-    journal = Journal(options.resume, prepared, items, hadoop_command(options))
+    journal = Journal(options.resume, prepared, items, options.hadoop_command)
     with contextlib.closing(journal):
         journal.adopt_format_1(function)
         left = {}
@@ -179,12 +182,12 @@ def _resumed(
                 left[index] = item
             else:
                 yield outcome
-        watches = {index: changes.Watch(item) for index, item in left.items()}
+        watches = {index: changes.Watch(changes.parts_of(item)) for index, item in left.items()}
         try:
             with contextlib.closing(_run(prepared, left, options)) as outcomes:
                 for outcome in outcomes:
                     # To skip an item that the function changes would leave it unchanged.
-                    if outcome.error is None and not watches.pop(outcome.index).changes():
+                    if outcome.error is None and not watches.pop(outcome.index).changed():
                         journal.keep(outcome)
                     yield outcome
         finally:
@@ -192,47 +195,58 @@ def _resumed(
                 journal.note_side_effects()
 
 
-def _fresh(function: Function, items: dict[int, Any], options: Options) -> Outcomes:
+def _fresh(function: _Function, items: dict[int, Any], options: Options) -> _Outcomes:
     yield from _run(_prepared(function, list(items.values())), items, options)
 
 
-def _prepared(function: Function, items: list[Any]) -> Function:
-    """With any more keywords that the function wants worked out once, here, for all the items.
+def _prepared(function: _Function, items: list[Any]) -> _Function:
+    """Add any keywords that the function wants computed once, in the caller, for all the items.
 
-    It asks for that by having a `prepare_map(items, keywords)` that returns them.
+    A function asks for them through its attribute `prepare_map(items, keywords)`.
     """
     if items and isinstance(function, functools.partial) and hasattr(function.func, "prepare_map"):
         return functools.partial(function, **function.func.prepare_map(items, function.keywords))
     return function
 
 
-def _run(function: Function, items: dict[int, Any], options: Options) -> Outcomes:
-    n_workers, hadoop = min(options.workers, len(items)), hadoop_command(options)
-    if not items or (options.runner, options.workers, options.timeout) == ("inline", 1, None):
-        yield from engines.run_here(function, items, hadoop)
+def _run(function: _Function, items: dict[int, Any], options: Options) -> _Outcomes:
+    n_workers, hadoop = min(options.workers, len(items)), options.hadoop_command
+    if not items or options.is_in_process:
+        yield from runners.run_here(function, items, hadoop)
         return
-    threads = max(thread_count() // n_workers, 1) if options.is_one_machine else None
+    changes.check_keywords(getattr(function, "keywords", {}))
+    in_function: list[Any] = []
     job_spec = JobSpec(
-        Payload.of(function), options.timeout, options.status_seconds, hadoop, threads
+        Payload.of(function, in_function),
+        options.timeout,
+        options.status_seconds,
+        hadoop,
+        max(thread_count() // n_workers, 1) if options.is_one_machine else None,
+        changes.is_numpy_seeded(),
     )
-    entries = [Entry(k, pickled(item, f"Item {k}"), uris_in(item)) for k, item in items.items()]
+    sent = changes.SentItems(items, in_function)
+    del in_function
+    entries = [
+        Entry(k, pickled((item, len(sent.parts[k])), f"Item {k}"), uris_in(item))
+        for k, item in items.items()
+    ]
     answers: Iterator[tuple[int, bytes]]
     if options.runner == "inline":
-        answers = engines.run_in_workers(job_spec, entries, n_workers)
+        answers = runners.run_in_workers(job_spec, entries, n_workers)
     elif options.runner == "dask":
-        from pycasp.composition.mapreduce import dask_runner
+        from pycasp.composition import dask_runner
 
         answers = dask_runner.run(job_spec, entries, options)
     else:
-        answers = engines.run(job_spec, entries, options)
+        answers = runners.run_on_mrjob(job_spec, entries, options)
 
-    left, changed = dict(items), set[int]()
+    left = dict(items)
     lost = BackendError(f"The {options.runner} job ended without this item's result.")
     try:
         with contextlib.closing(answers):  # type: ignore[type-var]
             for index, answer in answers:
                 if index in left:  # An engine may run a task twice.
-                    yield _brought_back(decode(answer, index, left.pop(index)), changed)
+                    yield _brought_back(answer, index, left.pop(index), sent)
     except BackendError as error:
         if len(left) == len(items):
             raise
@@ -240,14 +254,14 @@ def _run(function: Function, items: dict[int, Any], options: Options) -> Outcome
     yield from (Outcome(index, item, error=lost) for index, item in left.items())
 
 
-def _brought_back(outcome: Outcome, changed: set[int]) -> Outcome:
-    """A worker gives the function's value, and any changes that it made to its item."""
+def _brought_back(answer: bytes, index: int, item: Any, sent: changes.SentItems) -> Outcome:
+    """A worker answers with the function's value, and with any changes that it made to its item."""
+    outcome = decode(answer, index, item, functools.partial(unpickled, parts=sent.parts[index]))
     if outcome.error is not None:
         return outcome
-    value, own = outcome.value
+    value, contents = outcome.value
     try:
-        if own:
-            changes.apply(own, outcome.item, changed)
+        sent.apply(index, contents)
     except ValueError as error:
         return replace(outcome, value=None, error=error)
     return replace(outcome, value=value)
@@ -264,8 +278,17 @@ def _summary(failures: list[Outcome], count: int) -> str:
     return "\n  ".join(lines)
 
 
+# Repeated sums over files.
+
+_Visit = Callable[[int, Any], Any]
+"""From an item's place and its contents, to something that adds with `+`."""
+_Group = list[tuple[int, Any]]
+
+
 @contextlib.contextmanager
-def partitioned(load: Callable[[Any], Any], items: list[Any], options: Options) -> Iterator[Total]:
+def partitioned(
+    load: Callable[[Any], Any], items: list[Any], options: Options
+) -> Iterator[Callable[[_Visit], Any]]:
     """Gives a function that adds up a visit to `load(item)` for each item, in their order.
 
     Dask and Spark keep what is loaded. The others load it again for each total.
@@ -273,23 +296,24 @@ def partitioned(load: Callable[[Any], Any], items: list[Any], options: Options) 
     count = options.count_tasks(len(items))
     edges = [len(items) * k // count for k in range(count + 1)]
     groups = [list(enumerate(items[a:b], a)) for a, b in itertools.pairwise(edges)]
-    contents = functools.partial(_contents, load, hadoop_command(options))
+    contents = functools.partial(_contents, load, options.hadoop_command)
     if options.runner in ("dask", "spark"):
-        module = {"dask": "dask_runner", "spark": "spark"}[options.runner]
-        cached = importlib.import_module(f"{__package__}.{module}").cached
+        cached = importlib.import_module(f"{__package__}.{options.runner}_runner").cached
         with cached(contents, groups, options) as run:
-            yield lambda visit: _total(run(functools.partial(_visited, visit)), count)
+            yield lambda visit: _total(
+                _reported(run(functools.partial(_visited, visit)), count, options.progress), count
+            )
     else:
         each = replace(options, tasks=count, resume=None)
         yield lambda visit: _total(
-            outcomes_of(lambda group: _visited(visit, contents(group)), groups, each), count
+            _outcomes(lambda group: _visited(visit, contents(group)), groups, each), count
         )
 
 
-def _total(outcomes: Outcomes, count: int) -> Any:
-    """It needs every item, so the first one's failure is the whole story."""
+def _total(outcomes: _Outcomes, count: int) -> Any:
+    """A total needs every item, so the first failure is raised as it is."""
     try:
-        return _sum(values_of(outcomes, count))
+        return _sum(_values(outcomes, count))
     except MapError as failed:
         error = failed.failures[0].error
     raise error
@@ -300,7 +324,7 @@ def _sum(values: Iterable[Any]) -> Any:
 
 
 def _contents(
-    load: Callable[[Any], Any], hadoop: list[str] | None, group: Group
+    load: Callable[[Any], Any], hadoop: list[str] | None, group: _Group
 ) -> Iterator[tuple[int, Any, Any]]:
     copies = staged([uris_in(item) for _, item in group], hadoop)
     for own, (index, item) in zip(copies, group, strict=True):
@@ -309,7 +333,7 @@ def _contents(
         yield index, item, loaded
 
 
-def _visited(visit: Visit, contents: Iterable[tuple[int, Any, Any]]) -> Any:
+def _visited(visit: _Visit, contents: Iterable[tuple[int, Any, Any]]) -> Any:
     def one(index: int, item: Any, loaded: Any) -> Any:
         with _naming(item):
             return visit(index, loaded)
