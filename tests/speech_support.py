@@ -20,6 +20,12 @@ def labelled(files):
         yield file, turns, read_uem(uem)[file.stem] if uem.exists() else None
 
 
+def opening(conversation, n_turns):
+    """The samples and turns of the demo up to the end of so many turns. Three have one of each."""
+    samples, turns = conversation
+    return samples[: int((turns[n_turns - 1].end + 0.3) * RATE)], turns[:n_turns]
+
+
 def voices(conversation, *names):
     """The turns of some of the demo's speakers, each with a little of the pause on either side."""
     samples, turns = conversation

@@ -6,9 +6,7 @@ speaking, and that their voice is the loudest sound in the frame. `forward` defi
 `training/` fits its weights, and `detector.onnx` is the export that runs.
 """
 
-import functools
 from collections.abc import Callable, Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -182,11 +180,3 @@ def _reflected(rows: Any, n_rows: int) -> Any:
     """Map row numbers beyond the ends of a recording to its mirror image."""
     rows = rows % (2 * n_rows)
     return np.minimum(rows, 2 * n_rows - 1 - rows)
-
-
-@functools.cache
-def weights_in(module: str) -> dict[str, Frames]:
-    """The weights in the .npz file that is shipped beside a module, under the module's name."""
-    package, _, name = module.rpartition(".")
-    with resources.files(package).joinpath(f"{name}.npz").open("rb") as file:
-        return {name: array.astype(np.float32) for name, array in np.load(file).items()}

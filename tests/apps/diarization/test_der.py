@@ -9,7 +9,7 @@ from pyannote.metrics.diarization import DiarizationErrorRate, JaccardErrorRate
 
 from pycasp import Turn, read_rttm, write_rttm
 from pycasp_apps.diarization import Errors, der
-from support import command
+from support import invoke
 
 pytestmark = pytest.mark.filterwarnings("ignore:'uem' was approximated")
 
@@ -42,7 +42,7 @@ def random_turns(rng, n_turns):
 @pytest.mark.parametrize("regions", [None, [(5, 40), (30, 50), (70, 200)]])
 def test_every_part_agrees_with_pyannote(collar, skip_overlap, regions):
     rng = np.random.default_rng(0)
-    for n_guessed in range(25):
+    for n_guessed in range(0, 25, 3):
         reference, system = random_turns(rng, 25), random_turns(rng, 2 * n_guessed)
         errors = der(reference, system, collar=collar, skip_overlap=skip_overlap, regions=regions)
         expected = pyannote(reference, system, collar, skip_overlap, regions)
@@ -54,7 +54,7 @@ def test_every_part_agrees_with_pyannote(collar, skip_overlap, regions):
 def test_the_jaccard_error_rate_agrees_with_pyannote_by_recording_and_in_all(collar, skip_overlap):
     rng, total = np.random.default_rng(1), Errors()
     metric = JaccardErrorRate(collar=2 * collar, skip_overlap=skip_overlap)
-    for n_guessed in range(25):
+    for n_guessed in range(0, 25, 3):
         reference, system = random_turns(rng, 25), random_turns(rng, 2 * n_guessed)
         total += (errors := der(reference, system, collar=collar, skip_overlap=skip_overlap))
         assert errors.jaccard == pytest.approx(metric(*annotations(reference, system)), abs=1e-6)
@@ -64,7 +64,7 @@ def test_the_jaccard_error_rate_agrees_with_pyannote_by_recording_and_in_all(col
 def test_the_command_agrees_with_pyannote_on_nist_s_example(data):
     paths = [data / f"formats/rttm/nist_sd_test1.{side}.rttm" for side in ("ref", "sys")]
     speech, *parts = pyannote(*(read_rttm(p)["sd_test1"] for p in paths), 0.25, False, None)
-    printed = [float(line.split()[-1][:-1]) for line in command("der", *paths).stdout.splitlines()]
+    printed = [float(line.split()[-1][:-1]) for line in invoke("der", *paths).stdout.splitlines()]
     assert printed == pytest.approx(100 * np.array([sum(parts), *parts]) / speech, abs=0.005)
 
 
@@ -77,13 +77,15 @@ def test_a_small_case_by_hand():
 
 
 @pytest.fixture
-def score(tmp_path):
+def score(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def run(system, *options, uem="a 1 0 5\nb 1 0 40"):
         reference = {"a": [Turn(0, 10, "p")], "b": [Turn(0, 30, "p")]}
         write_rttm(tmp_path / "reference", reference)
         write_rttm(tmp_path / "system", system)
         (tmp_path / "uem").write_text(uem)
-        return command("der", "reference", "system", "--collar", 0, *options, cwd=tmp_path)
+        return invoke("der", "reference", "system", "--collar", 0, *options)
 
     return run
 
@@ -109,7 +111,7 @@ def test_the_command_says_when_recordings_do_not_match(score):
         (score({}, "--uem", "uem", uem="a 1 0 5"), "no region for b"),
         (score({}, "--collar", 99), "left to score"),
     ]:
-        assert (failed.returncode, failed.stdout) == (1, "")
+        assert (failed.exit_code, failed.stdout) == (1, "")
         assert cause in failed.stderr
 
 

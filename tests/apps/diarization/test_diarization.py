@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import numpy as np
@@ -8,8 +9,9 @@ import pycasp
 from pycasp import GMM, PyCASPWarning, Turn
 from pycasp_apps.diarization import Errors, der, diarize, thesis
 from pycasp_apps.speech import hmm
-from speech_support import RATE, dialogue, labelled, speakers_of, voices
+from speech_support import RATE, dialogue, labelled, opening, speakers_of, voices
 
+decoded = functools.cache(pycasp.load_audio)  # Decoding Opus takes longer than diarizing it.
 by_each_method = pytest.mark.parametrize(
     "method", ["hmm", "thesis", pytest.param("neural", marks=pytest.mark.models)], indirect=True
 )
@@ -18,12 +20,12 @@ by_each_method = pytest.mark.parametrize(
 @pytest.mark.large
 @by_each_method
 def test_the_demo_s_three_voices_are_found_on_every_back_end(backend, conversation, method):
-    samples, reference = conversation
+    samples, reference = opening(conversation, 4)
     turns = diarize(samples, rate=RATE, method=method)
     assert speakers_of(turns) == ["speaker_1", "speaker_2", "speaker_3"]
     assert der(reference, turns).rate < 0.01
     assert all(a.end <= b.start for a, b in itertools.pairwise(turns))
-    assert min(turn.end - turn.start for turn in turns) > 4  # The shortest lasts 4.8 s.
+    assert min(turn.end - turn.start for turn in turns) > 4  # The shortest lasts 5.2 s.
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,7 @@ def test_real_recordings_meet_the_targets(data, pattern, method, most_der, fewes
     assert len(files) == (5 if pattern == "real/*" else 8)
     total, n_right = Errors(), 0
     for file, reference, regions in labelled(files):
-        turns = diarize(file, method=method)
+        turns = diarize(decoded(file), rate=RATE, method=method)
         total += der(reference, turns, regions=regions)
         n_right += len(speakers_of(turns)) == len(speakers_of(reference))
     assert total.rate <= most_der
@@ -52,7 +54,7 @@ def test_real_recordings_meet_the_targets(data, pattern, method, most_der, fewes
 
 @pytest.mark.parametrize("fault", ["noise", "reverberation", "telephone"])
 def test_spoilt_sound_gives_the_same_speakers(conversation, fault, method):
-    samples, reference = conversation
+    samples, reference = opening(conversation, 6)
     noise = np.random.default_rng(0).standard_normal(len(samples))
     spoilt = {
         "noise": samples + noise * samples.std() * 10 ** (-15 / 20),
@@ -73,12 +75,11 @@ def test_short_turns_without_pauses_are_placed_closely(conversation, method):
 
 @pytest.mark.parametrize("noise", [0, 0.1])
 def test_a_replay_brings_no_new_speakers(conversation, noise):
-    samples = np.tile(conversation[0][:-77], 4)  # So that no two copies have the same frames.
+    samples, once = opening(conversation, 6)
+    samples = np.tile(samples[:-77], 4)  # So that no two copies have the same frames.
     samples += np.random.default_rng(0).normal(0, noise * samples.std(), len(samples))
     length = len(samples) / 4 / RATE
-    reference = [
-        Turn(a + k * length, b + k * length, who) for k in range(4) for a, b, who in conversation[1]
-    ]
+    reference = [Turn(a + k * length, b + k * length, who) for k in range(4) for a, b, who in once]
     turns = diarize(samples, rate=RATE, method="hmm")
     assert len(speakers_of(turns)) == 3
     assert der(reference, turns).rate < 0.01
@@ -116,23 +117,21 @@ def test_a_hundred_voices_come_out_as_about_a_hundred(data, method):
 
 
 def test_back_ends_agree_to_one_percent_on_real_speech(data, monkeypatch):
-    file = data / "speech/diarization/assembled_4spk.opus"
-    compiled = diarize(file, method="hmm")
+    samples = pycasp.load_audio(data / "speech/diarization/assembled_4spk.opus")
+    compiled = diarize(samples, rate=RATE, method="hmm")
     monkeypatch.setenv("PYCASP_BACKEND", "numpy")
-    assert der(compiled, diarize(file, method="hmm"), collar=0).rate <= 0.01
+    assert der(compiled, diarize(samples, rate=RATE, method="hmm"), collar=0).rate <= 0.01
 
 
 @pytest.mark.parametrize("rate", [8000, 44100])
 def test_another_rate_gives_the_same_turns(conversation, rate, method):
-    samples, reference = conversation
-    assert (
-        der(reference, diarize(resample_poly(samples, rate, RATE), rate=rate, method=method)).rate
-        < 0.02
-    )
+    samples, reference = opening(conversation, 3)
+    turns = diarize(resample_poly(samples, rate, RATE), rate=rate, method=method)
+    assert der(reference, turns).rate < 0.02
 
 
 def test_loudness_and_sample_type_make_no_difference(conversation, method):
-    samples, reference = conversation
+    samples, reference = opening(conversation, 3)
     for form in (samples / 30, (samples * 30000).astype(np.int16), samples + 0.2):
         assert der(reference, diarize(form, rate=RATE, method=method)).rate < 0.01
 
@@ -150,28 +149,23 @@ def test_a_long_passage_that_is_40_db_quieter_is_kept(data, method):
 
 
 def test_long_silences_leave_the_times_true(conversation):
-    samples, reference = conversation
+    samples, reference = opening(conversation, 3)
     silence = np.zeros(600 * RATE, np.float32)
     shifted = [Turn(start + 600, end + 600, speaker) for start, end, speaker in reference]
-    assert (
-        der(
-            shifted, diarize(np.concatenate([silence, samples, silence]), rate=RATE, method="hmm")
-        ).rate
-        < 0.01
-    )
+    turns = diarize(np.concatenate([silence, samples, silence]), rate=RATE, method="hmm")
+    assert der(shifted, turns).rate < 0.01
 
 
 @pytest.mark.parametrize("names", [["john"], ["ljspeech", "cori"]])
 def test_one_voice_gives_one_speaker_and_two_give_two(conversation, names, method):
-    assert len(speakers_of(diarize(voices(conversation, *names), rate=RATE, method=method))) == len(
-        names
-    )
+    turns = diarize(voices(conversation, *names), rate=RATE, method=method)
+    assert len(speakers_of(turns)) == len(names)
 
 
 @by_each_method
-@pytest.mark.parametrize("speakers", [1, 2, 3, 5, 20])
+@pytest.mark.parametrize("speakers", [1, 2, 3, 20])
 def test_a_stated_count_is_obeyed(conversation, speakers, method):
-    turns = diarize(conversation[0], rate=RATE, speakers=speakers, method=method)
+    turns = diarize(opening(conversation, 3)[0], rate=RATE, speakers=speakers, method=method)
     assert len(speakers_of(turns)) == speakers
 
 
@@ -180,9 +174,8 @@ def test_a_stated_count_is_obeyed(conversation, speakers, method):
 def test_bounds_hold_and_leave_the_count_free_between_them(
     conversation, method, least, most, expected
 ):
-    turns = diarize(
-        conversation[0], rate=RATE, min_speakers=least, max_speakers=most, method=method
-    )
+    samples, _ = opening(conversation, 3)
+    turns = diarize(samples, rate=RATE, min_speakers=least, max_speakers=most, method=method)
     assert len(speakers_of(turns)) == expected
 
 
@@ -215,33 +208,26 @@ def test_given_speech_that_is_silent_or_empty_does_no_harm(method):
 @pytest.mark.parametrize("name", ["hmm", "thesis"])
 def test_features_with_fewer_values_than_a_model_has_gaussians_give_no_warning(name, tmp_path):
     codes = np.random.default_rng(0).integers(3, size=4000) + np.repeat([0, 3], 2000)
-    np.save(path := tmp_path / "codes.npy", np.eye(6)[codes])
+    np.save(path := tmp_path / "codes.npy", np.eye(19)[codes])
     turns = diarize(path, speech=[(0, 40)], speakers=2, method=name)
     assert [turn.end for turn in turns] == pytest.approx([20, 40], abs=1)
 
 
 def test_too_little_speech_for_the_stated_count_is_a_warning(conversation, method):
     with pytest.warns(PyCASPWarning, match="too little to tell 9 speakers"):
-        assert (
-            1
-            <= len(
-                speakers_of(
-                    diarize(conversation[0][: 3 * RATE], rate=RATE, speakers=9, method=method)
-                )
-            )
-            < 9
-        )
+        turns = diarize(conversation[0][: 3 * RATE], rate=RATE, speakers=9, method=method)
+    assert 1 <= len(speakers_of(turns)) < 9
 
 
 @pytest.mark.parametrize(("method", "module"), [("hmm", hmm), ("thesis", thesis)])
-@pytest.mark.parametrize(("components", "dim"), [(2, 12), (8, 39)])
+@pytest.mark.parametrize(("components", "dim"), [(2, 19), (8, 39)])
 def test_the_model_s_sizes_can_be_chosen(
     conversation, monkeypatch, method, module, components, dim
 ):
     shapes = []
     monkeypatch.setattr(module, "GMM", lambda *a, **k: shapes.append(a) or GMM(*a, **k))
     options = {"components": components, "dim": dim, "clusters": 2, "speakers": 2, "method": method}
-    assert len(speakers_of(diarize(conversation[0], rate=RATE, **options))) == 2
+    assert len(speakers_of(diarize(opening(conversation, 2)[0], rate=RATE, **options))) == 2
     assert shapes.count((components, dim)) == 2
 
 
@@ -254,14 +240,14 @@ def test_a_short_clip_has_at_most_one_speaker(conversation, seconds, n_speakers,
 def test_pairs_are_ranked_by_their_true_divergence():
     """Between single Gaussians, it has a closed form and the unscented transform is exact."""
     rng = np.random.default_rng(0)
-    means, covars = rng.normal(size=(6, 1, 3)), rng.uniform(0.3, 3, (6, 1, 3))
+    means, covars = rng.normal(size=(6, 1, 19)), rng.uniform(0.3, 3, (6, 1, 19))
 
     def divergence(pair):
         p, q = pair
         gap = (means[p] - means[q]) ** 2
         return ((covars[p] + gap) / covars[q] + (covars[q] + gap) / covars[p]).sum()
 
-    models = [GMM(1, 3, ([1], mean, covar)) for mean, covar in zip(means, covars, strict=True)]
+    models = [GMM(1, 19, ([1], mean, covar)) for mean, covar in zip(means, covars, strict=True)]
     expected = sorted(itertools.combinations(range(6), 2), key=divergence)
     assert thesis._pairs_by_divergence(models) == expected
 

@@ -17,22 +17,36 @@ from pycasp_apps.common.turns import microphones_of
 from pycasp_apps.diarization import der, diarize
 from pycasp_apps.speech.microphones import separate
 from pycasp_apps.verification import Speakers
-from speech_support import RATE, labelled, leaked, speakers_of, stems, write_tracks
+from speech_support import RATE, labelled, leaked, opening, speakers_of, stems, write_tracks
 from support import invoke
 
-SECONDS = 54  # Two turns by each of the three.
+SECONDS = 54  # The demo's first six turns end here.
 
 
 @pytest.fixture(scope="module")
 def talk(conversation):
+    """Each of three speakers' samples alone, and their turns. They have one each."""
+    samples, turns = opening(conversation, 3)
+    return stems((samples, turns)), turns
+
+
+@pytest.fixture(scope="module")
+def long_talk(conversation):
+    """The same, with two turns each."""
     return [stem[: SECONDS * RATE] for stem in stems(conversation)], conversation[1][:6]
 
 
+@pytest.fixture(scope="module")
+def hiss():
+    return np.float32(np.random.default_rng(0).normal(0, 2e-4, 140 * RATE))
+
+
 @pytest.fixture
-def write(tmp_path):
+def write(tmp_path, hiss):
     def write(*channels, name="talk.wav", rate=RATE):
-        hiss = np.random.default_rng(0).normal(0, 2e-4, (len(channels[0]), len(channels)))
-        soundfile.write(tmp_path / name, np.transpose(channels) + hiss, rate, "FLOAT")
+        samples = np.transpose(channels)
+        samples = samples + hiss[: samples.size].reshape(samples.shape)
+        soundfile.write(tmp_path / name, samples, rate, "FLOAT")
         return tmp_path / name
 
     return write
@@ -52,8 +66,10 @@ def test_one_voice_on_two_channels_at_once_is_two_people_who_overlap(talk, write
 
 
 @pytest.mark.parametrize(("decibels", "delay"), [(-10, 0.004), (-25, 0.004), (-15, 0.25)])
-def test_crosstalk_at_any_gain_and_two_people_on_one_channel(talk, write, method, decibels, delay):
-    (a, b, c), reference = talk
+def test_crosstalk_at_any_gain_and_two_people_on_one_channel(
+    long_talk, write, method, decibels, delay
+):
+    (a, b, c), reference = long_talk
     path = write(a + b + leaked(c, decibels, delay), (c + leaked(a + b, decibels, delay)) / 8)
     assert len(separate([path]).microphones) == 2
     assert_right(diarize(path, method=method), reference)
@@ -65,8 +81,8 @@ def test_someone_between_two_microphones_is_one_person(talk, write, method):
     assert_right(diarize(path, method=method), reference)
 
 
-def test_people_who_swap_channels_keep_their_labels(talk, write, method):
-    (a, b, c), reference = talk
+def test_people_who_swap_channels_keep_their_labels(long_talk, write, method):
+    (a, b, c), reference = long_talk
     is_early = np.arange(len(a)) < 29 * RATE
     path = write(np.where(is_early, a, b + c), np.where(is_early, b + c, a))
     assert_right(diarize(path, method=method), reference)
@@ -102,13 +118,13 @@ def test_a_recording_is_decoded_once_even_to_name_its_speakers(
 ):
     (a, b, c), reference = talk
     path = write(*{"mono": [a + b + c], "stereo": [a + b + c] * 2}.get(kind, [a + c, b]))
-    heard = []
-    verifier = SimpleNamespace(name_turns=lambda x, turns, *_: heard.append(x) or turns)
+    given = []
+    verifier = SimpleNamespace(name_turns=lambda x, turns, *_: given.append(x) or turns)
     options = {"verifier": verifier, "false_accept": 0.01, "format": None, "method": method}
     turns, _ = diarize_file(Request(path, None, None, ()), **options)
     assert_right(turns, reference)
     assert len(decodings) == 1
-    np.testing.assert_allclose(heard[0], pycasp.load_audio(path), atol=1e-6)
+    np.testing.assert_allclose(given[0], pycasp.load_audio(path), atol=1e-6)
 
 
 @pytest.mark.parametrize("then", ["apart", "alike"])
@@ -120,10 +136,10 @@ def test_channels_are_judged_by_the_whole_recording_and_not_by_its_opening(
     noise = np.random.default_rng(1).normal(0, 0.002, 30 * RATE) * (
         np.arange(30 * RATE) // RATE % 2
     )
-    opening, rest = (
+    first, rest = (
         ([noise] * 2, [a + c, b]) if then == "apart" else ([noise, 0 * noise], [a + b + c] * 2)
     )
-    turns = diarize(write(*np.hstack([opening, rest])), method=method)
+    turns = diarize(write(*np.hstack([first, rest])), method=method)
     assert len(microphones_of(turns)) == (2 if then == "apart" else 0)
     assert_right(turns, [Turn(start + 30, end + 30, who) for start, end, who in reference])
 
@@ -143,8 +159,8 @@ def test_a_count_holds_for_all_the_channels_together(talk, write, count):
     assert len(speakers_of(diarize(write(a + b, c), method="hmm", speakers=count))) == count
 
 
-def test_given_speech_is_covered_exactly(talk, write):
-    (a, b, c), reference = talk
+def test_given_speech_is_covered_exactly(long_talk, write):
+    (a, b, c), reference = long_talk
     turns = diarize(write(a + b, c), method="hmm", speech=[(0, 30)])
     assert sum(end - start for start, end, _ in turns) == pytest.approx(30, abs=0.03)
     assert der(reference, turns, regions=[(0, 30)]).confusion == 0
@@ -184,7 +200,7 @@ def test_a_dub_or_an_empty_track_beside_two_people_s_tracks_is_left_out(talk, tm
 def test_a_file_for_each_microphone_at_any_rate_and_length(talk, write, tmp_path):
     (a, b, c), reference = talk
     files = [
-        write(a[: 35 * RATE] + leaked(b + c, -15)[: 35 * RATE], name="host.wav"),
+        write((a + leaked(b + c, -15))[: 20 * RATE], name="host.wav"),
         write(*[np.repeat(b + leaked(a + c, -15), 2)] * 2, name="guest.wav", rate=2 * RATE),
         write(c + leaked(a + b, -15), name="other.wav"),
     ]
@@ -208,8 +224,8 @@ def test_unrelated_recordings_are_refused_unless_they_are_kept_apart(unrelated, 
     assert len(microphones_of(diarize(files, method="hmm", channels="separate"))) == 2
 
 
-def test_an_unrelated_file_is_found_among_true_microphones(talk, conversation, write):
-    (a, b, c), _ = talk
+def test_an_unrelated_file_is_found_among_true_microphones(long_talk, conversation, write):
+    (a, b, c), _ = long_talk
     stray = conversation[0][SECONDS * RATE :]
     files = [write(x, name=f"{n}.wav") for n, x in enumerate([a + b, c, stray])]
     with pytest.raises(ValueError, match=r"0\.wav and .*2\.wav are not microphones"):
@@ -232,12 +248,12 @@ def test_true_microphones_are_not_refused_even_a_second_out_of_step(
     word = c * (np.arange(len(c)) < np.flatnonzero(c)[0] + 2 * RATE)
     television = np.resize(conversation[0][SECONDS * RATE :], len(c)) / 30
     host, guest = {
-        "no crosstalk": (a + b, c),
-        "one room": (a + b + c, leaked(a + b + c, -3)),
-        "leaves early": (a + c + leaked(b, -10), (b + leaked(a + c, -10))[: 40 * RATE]),
-        "hardly speaks": (a + b + c - word, word + np.roll(word, 12 * RATE)),
-        "faint television": (a + b + c - word, word + television),
-    }[kind]
+        "no crosstalk": lambda: (a + b, c),
+        "one room": lambda: (a + b + c, leaked(a + b + c, -3)),
+        "leaves early": lambda: (a + c + leaked(b, -10), (b + leaked(a + c, -10))[: 22 * RATE]),
+        "hardly speaks": lambda: (a + b + c - word, word + np.roll(word, 12 * RATE)),
+        "faint television": lambda: (a + b + c - word, word + television),
+    }[kind]()
     assert diarize([write(host, name="host.wav"), write(guest[RATE:])], method="hmm")
 
 
@@ -262,11 +278,11 @@ def test_a_pipe_is_read_once_and_damage_is_told_once(talk, write, tmp_path):
 
 
 @pytest.mark.models
-def test_an_enrolled_person_is_named_on_any_track(talk, conversation, networks, tmp_path):
+def test_an_enrolled_person_is_named_on_any_track(long_talk, conversation, networks, tmp_path):
     samples, turns = conversation
     speakers = Speakers.create(tmp_path / "voices", samples, rate=RATE)
     speakers.enroll("John", samples, rate=RATE, turns=turns[6:], label="john")
-    path = write_tracks(tmp_path / "talk.mkv", *talk[0])
+    path = write_tracks(tmp_path / "talk.mkv", *long_talk[0])
     named = speakers.name_turns(path, diarize(path))
     assert speakers_of(named) == ["unknown_1", "John", "unknown_2"]
 

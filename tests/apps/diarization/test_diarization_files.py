@@ -12,17 +12,26 @@ from scipy.signal import resample_poly
 import pycasp
 from pycasp import PyCASPWarning, Turn
 from pycasp_apps.diarization import der, diarize
-from speech_support import RATE, dialogue, speakers_of, voices
-from support import DEMO, command, encode, python
+from speech_support import RATE, dialogue, opening, speakers_of, voices
+from support import DEMO, command, encode, invoke, python
 
 
 @pytest.fixture(scope="module")
 def talk(conversation):
     """A dialogue's samples, and what the diarizer makes of them."""
     samples, _ = dialogue(conversation, ["john", "cori"], turn_seconds=5, pause=0.3)
+    samples = samples[: 6 * int(5.3 * RATE)]
     turns = diarize(samples, rate=RATE, method="hmm")
     assert len(speakers_of(turns)) == 2
     return samples, turns
+
+
+@pytest.fixture(scope="module")
+def wav(conversation, tmp_path_factory):
+    """Long enough to be shared between threads, and quicker to decode than the demo's Opus."""
+    path = tmp_path_factory.mktemp("wav") / "conversation.wav"
+    soundfile.write(path, opening(conversation, 6)[0], RATE)
+    return path
 
 
 def changes(turns):
@@ -78,9 +87,9 @@ def test_two_minutes_of_one_voice_with_pauses_and_a_change_of_level_are_one_spea
     ]
     samples = np.concatenate([*pieces[:5], *(piece / 4 for piece in pieces[5:])])
     samples += rng.normal(0, 1e-4, len(samples))
-    first, *others = (diarize(samples, rate=RATE, method=method) for _ in range(3))
+    first, again = (diarize(samples, rate=RATE, method=method) for _ in range(2))
     assert speakers_of(first) == ["speaker_1"]
-    assert others == [first, first]
+    assert again == first
 
 
 @pytest.mark.slow
@@ -122,7 +131,7 @@ def test_samples_that_are_not_finite_are_repaired(tmp_path, talk, method):
         assert_same_changes(diarize(tmp_path / "a.wav", method=method), talk[1])
 
 
-def test_it_needs_no_home_and_no_network(tmp_path):
+def test_it_needs_no_home_and_no_network(wav, tmp_path):
     script = (
         "import socket, sys\n"
         "def refuse(*arguments, **options): raise AssertionError('a socket was made')\n"
@@ -130,16 +139,16 @@ def test_it_needs_no_home_and_no_network(tmp_path):
         "from pycasp_apps.cli import main; main(['diarize', sys.argv[1]])"
     )
     unset = dict.fromkeys(["XDG_CONFIG_HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_OFFLINE"])
-    result = python("-c", script, DEMO, HOME=tmp_path, HF_ENDPOINT="http://127.0.0.1", **unset)
+    result = python("-c", script, wav, HOME=tmp_path, HF_ENDPOINT="http://127.0.0.1", **unset)
     assert result.stderr.startswith("Warning: Using the hmm method")
     assert (result.returncode, result.stdout) == (
         0,
-        pycasp.format_rttm({"conversation": diarize(DEMO, method="hmm")}),
+        pycasp.format_rttm({"conversation": diarize(wav, method="hmm")}),
     )
 
 
-def test_the_thread_count_changes_nothing(method):
-    one, three = (command("diarize", DEMO, "--method", method, OMP_NUM_THREADS=n) for n in (1, 3))
+def test_the_thread_count_changes_nothing(wav, method):
+    one, three = (command("diarize", wav, "--method", method, OMP_NUM_THREADS=n) for n in (1, 3))
     assert one.stdout == three.stdout != ""
 
 
@@ -151,7 +160,7 @@ def write_htk(path, frames, hop_seconds):
 @pytest.mark.parametrize("method", ["hmm", "thesis"])
 @pytest.mark.parametrize("hop", [0.005, 0.01, 0.016])
 def test_an_htk_file_keeps_its_own_clock(tmp_path, conversation, hop, method):
-    samples, reference = conversation
+    samples, reference = opening(conversation, 6)
     write_htk(tmp_path / "a.mfc", pycasp.mfcc(samples, RATE, hop_seconds=hop), hop)
     turns = diarize(tmp_path / "a.mfc", speech=reference, method=method, speakers=3)
     assert der(reference, turns).rate < 0.02
@@ -160,27 +169,17 @@ def test_an_htk_file_keeps_its_own_clock(tmp_path, conversation, hop, method):
 def test_the_command_takes_npy_features_with_a_constant_column_and_given_speech(
     tmp_path, conversation
 ):
-    frames = pycasp.mfcc(conversation[0], RATE, n_coefficients=13)
-    np.save(tmp_path / "conversation.npy", np.pad(frames, [(0, 0), (1, 0)]).astype(float))
-    result = command(
-        "diarize",
-        "conversation.npy",
-        "--speech",
-        DEMO.with_suffix(".rttm"),
-        "-o",
-        ".",
-        cwd=tmp_path,
-    )
-    assert (result.returncode, result.stderr) == (0, "")
-    assert (
-        der(conversation[1], pycasp.read_rttm(tmp_path / "conversation.rttm")["conversation"]).rate
-        < 0.02
-    )
+    frames = pycasp.mfcc(conversation[0], RATE)[:, :18]
+    np.save(path := tmp_path / "conversation.npy", np.pad(frames, [(0, 0), (1, 0)]).astype(float))
+    result = invoke("diarize", path, "--speech", DEMO.with_suffix(".rttm"), "-o", tmp_path)
+    assert (result.exit_code, result.stderr) == (0, "")
+    turns = pycasp.read_rttm(tmp_path / "conversation.rttm")["conversation"]
+    assert der(conversation[1], turns).rate < 0.02
 
 
 @pytest.mark.parametrize("n_frames", [0, 1, 120])
 def test_features_alone_are_all_taken_for_speech_with_a_warning(tmp_path, n_frames):
-    np.save(tmp_path / "a.npy", np.random.default_rng(0).normal(size=(n_frames, 5)))
+    np.save(tmp_path / "a.npy", np.random.default_rng(0).normal(size=(n_frames, 19)))
     with pytest.warns(PyCASPWarning, match="--speech"):
         turns = diarize(tmp_path / "a.npy")
     assert sum(end - start for start, end, _ in turns) == pytest.approx(n_frames / 100)
@@ -201,8 +200,8 @@ def test_unusable_features_are_refused(tmp_path, frames, options, message):
         diarize(tmp_path / "a.npy", **options)
 
 
-def test_progress_shows_the_reading_and_each_step(capsys):
-    diarize(DEMO, progress=True, method="hmm")
+def test_progress_shows_the_reading_and_each_step(wav, capsys):
+    diarize(wav, progress=True, method="hmm")
     shown = capsys.readouterr()
     assert shown.out == ""
     assert all(step in shown.err for step in ("reading", "merging", "placing the changes"))

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.stats import norm
 
 from pycasp import GMM, Turn
 from pycasp_apps.speech import hmm
@@ -16,36 +15,29 @@ def noise(*shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-def test_a_held_out_score_is_the_likelihood_ratio_of_a_model_adapted_on_the_other_folds():
-    frames, M = noise(5310, 3), 4
-    frames[2000:] += 0.5
-    background = GMM(M, 3, ([0.25] * M, noise(M, 3), 0.5 + noise(M, 3) ** 2))
-    of_block = np.arange(len(frames)) // hmm.BLOCK_FRAMES
-    labels = np.int64(np.arange(of_block[-1] + 1) >= 80)
-    scores = hmm.Blocks(frames, background).held_out_scores(labels)
+def test_a_block_is_scored_by_a_model_that_was_adapted_to_other_blocks():
+    """With one Gaussian the alignment is trivial, so `GMM.adapt` and `score` give the answer."""
+    frames = noise(2000, 19) * 2 + 1
+    frames[:200] += 0.5
+    ubm = GMM(1, 19, ([1], [frames.mean(axis=0)], np.full((1, 19), 3)))
+    labels = np.int64(np.arange(80) < 8)  # Cluster 1 is the first two seconds.
+    scores = hmm.Blocks(frames, ubm).held_out_scores(labels)[:, 1]
 
-    posteriors = background.aposteriori(minus_local_mean(frames, slice(None))).astype(float)
-    weights, means = (
-        posteriors.mean(axis=0),
-        posteriors.T @ frames / posteriors.sum(axis=0)[:, None],
-    )
-    folds = of_block // hmm.FOLD_RUN_BLOCKS % hmm.N_FOLDS
+    adapted = ubm.adapt(frames[:200], relevance=8)
+    ratios = (adapted.score(frames) - ubm.score(frames)).reshape(80, -1).sum(axis=1)
+    assert_allclose(scores[8:], ratios[8:], atol=1e-3)
+    assert_allclose(scores[:8], 0, atol=1e-3)  # Without these, the cluster has nothing to adapt to.
 
-    def log_joint(weights, means):
-        densities = norm.logpdf(frames[:, None], means, np.sqrt(background.covars)).sum(axis=2)
-        return (posteriors * (np.log(weights) + densities)).sum(axis=1)
 
-    for block, k in [(0, 0), (9, 1), (131, 0), (of_block[-1], 1)]:
-        seen = (
-            posteriors * ((labels[of_block] == k) & (folds != folds[of_block == block][0]))[:, None]
-        )
-        counts = seen.sum(axis=0)
-        own_weights = counts + hmm.WEIGHT_RELEVANCE * M * weights
-        own_means = (seen.T @ frames + hmm.MEAN_RELEVANCE * means) / (counts + hmm.MEAN_RELEVANCE)[
-            :, None
-        ]
-        ratios = log_joint(own_weights / own_weights.sum(), own_means) - log_joint(weights, means)
-        assert scores[block, k] == pytest.approx(ratios[of_block == block].sum(), abs=1e-3)
+def test_voices_that_differ_only_in_how_often_they_make_each_sound_are_told_apart():
+    is_first = np.arange(8000) // 1000 % 2 == 0
+    is_high = np.random.default_rng(1).random(8000) < np.where(is_first, 0.8, 0.2)
+    frames = noise(8000, 19) + np.float32(np.where(is_high, 5, -5))[:, None]
+    ubm = GMM(2, 19, ([0.5, 0.5], np.full((2, 19), [[5], [-5]]), np.ones((2, 19))))
+    scores = hmm.Blocks(frames, ubm).held_out_scores(labels := np.int64(is_first[::25]))
+    margins = (scores[:, 1] - scores[:, 0]) * np.where(labels, 1, -1)
+    divergence = 0.6 * np.log(0.8 / 0.2)  # For one frame, between the two true mixtures.
+    assert margins.mean() == pytest.approx(25 * divergence, rel=0.05)
 
 
 def test_the_separation_of_two_large_clusters_is_their_d_prime():

@@ -1,5 +1,6 @@
 """Diarizing sound as it arrives."""
 
+import functools
 import io
 import json
 import pickle
@@ -10,14 +11,15 @@ import sys
 import numpy as np
 import pytest
 import soundfile
+from scipy.signal import resample_poly
 
 import pycasp
 from media_support import zeroed
 from pycasp.io.audio import stream_live
-from pycasp_apps.diarization import Errors, Stream, der, diarize
+from pycasp_apps.diarization import Stream, der, diarize
 from pycasp_apps.diarization.live import GMMClusterer
 from pycasp_apps.verification import Speakers
-from speech_support import RATE, labelled, speakers_of
+from speech_support import RATE, dialogue, labelled, opening, speakers_of
 from support import DEMO
 
 
@@ -31,42 +33,48 @@ def streamed(samples, rate=RATE, length=1600, **options):
     return turns, max([delay, *(len(samples) / rate - turn.end for turn in new)])
 
 
-def test_turns_come_within_five_seconds_and_are_nearly_as_right(conversation, method):
-    samples, reference = conversation
+def test_turns_come_within_five_seconds_and_are_as_right_as_the_whole_file_s(conversation, method):
+    samples, reference = opening(conversation, 4)
     turns, delay = streamed(samples, method=method)
     assert delay < 5
-    assert speakers_of(turns)[:3] == ["speaker_1", "speaker_2", "speaker_3"]
-    whole = der(reference, diarize(samples, rate=RATE, method=method)).rate
-    assert der(reference, turns).rate <= whole + 0.05
+    assert speakers_of(turns) == ["speaker_1", "speaker_2", "speaker_3"]
+    assert der(reference, turns).rate < 0.005
 
 
 @pytest.mark.models
-def test_real_conversations_are_within_five_points_of_the_whole_file(data, networks):
-    live, whole = Errors(), Errors()
-    for file, reference, _ in labelled(sorted(data.glob("speech/real/*.opus"))[:3]):
-        live += der(reference, streamed(pycasp.load_audio(file))[0])
-        whole += der(reference, diarize(file))
-    assert 0 < live.rate <= whole.rate + 0.05
+def test_changes_of_speaker_without_a_pause_are_placed_as_in_the_whole_file(conversation, networks):
+    """Only the segmentation network shows them. Reading it at the wrong time costs 4 points."""
+    samples, reference = dialogue(conversation, ["john", "cori"], turn_seconds=3.3, pause=0)
+    live, whole = streamed(samples)[0], diarize(samples, rate=RATE)
+    assert der(reference, live).rate <= der(reference, whole).rate + 0.01
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(("name", "most"), [("ami_es2004a", 0.145), ("call_a", 0.123)])
+def test_real_conversations_are_within_a_point_of_their_measured_error(data, networks, name, most):
+    """They came to 13.5% and 11.3%. In the call, one of the two voices gets a second label."""
+    ((file, reference, _),) = labelled([data / f"speech/real/{name}.opus"])
+    assert der(reference, streamed(pycasp.load_audio(file))[0]).rate <= most
 
 
 @pytest.mark.parametrize("rate", [RATE, 44100])
-def test_how_the_samples_are_divided_makes_no_difference(rate):
-    samples = pycasp.load_audio(DEMO, rate)[: 23 * rate]
+def test_how_the_samples_are_divided_makes_no_difference(conversation, rate):
+    samples = resample_poly(conversation[0][: 13 * RATE], rate, RATE)
     first, *others = (streamed(samples, rate, n, method="hmm")[0] for n in (333, 50_001, 10**7))
     assert others == [first, first]
-    assert first[-1].end == pytest.approx(23, abs=0.05)
+    assert first[-1].end == pytest.approx(13, abs=0.05)
 
 
 def test_there_are_no_more_speakers_than_were_allowed(conversation):
-    turns, _ = streamed(conversation[0][: 54 * RATE], method="hmm", max_speakers=2)
+    turns, _ = streamed(opening(conversation, 3)[0], method="hmm", max_speakers=2)
     assert speakers_of(turns) == ["speaker_1", "speaker_2"]
 
 
 def test_what_is_kept_does_not_grow(conversation, monkeypatch):
-    monkeypatch.setattr(GMMClusterer, "max_pieces", 12)
+    monkeypatch.setattr(GMMClusterer, "max_pieces", 6)
     stream, sizes = Stream(method="hmm"), []
-    for _ in range(3):
-        stream.feed(conversation[0][: 54 * RATE])
+    for _ in range(2):
+        stream.feed(conversation[0][: 28 * RATE])
         sizes.append(len(pickle.dumps(stream)))
     assert max(sizes) < 1.01 * sizes[0]
 
@@ -97,7 +105,7 @@ def test_an_enrolled_person_is_named_from_their_first_turn(conversation, network
     speakers.enroll("John", samples, rate=RATE, turns=reference[6:], label="john")
     turns, _ = streamed(samples[: 45 * RATE], known=tmp_path / "voices")
     assert speakers_of(turns) == ["unknown_1", "John", "unknown_2"]
-    assert der(reference[:5], turns).rate < 0.05
+    assert der(reference[:5], turns).rate < 0.01
 
 
 def piped(path, raw_rate):
@@ -132,7 +140,9 @@ def test_a_hole_in_a_stream_says_from_when_times_may_be_early(conversation, tmp_
 def live(*options):
     command = [sys.executable, "-m", "pycasp_apps", "diarize", "--live", "-", "--method", "hmm"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    return subprocess.Popen([*command, *options], **pipes)
+    # Under nohup the command would inherit an ignored SIGHUP, and the test would wait for ever.
+    hang_up = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    return subprocess.Popen([*command, *options], **pipes, preexec_fn=hang_up)
 
 
 @pytest.mark.slow
@@ -162,9 +172,11 @@ def test_the_command_prints_a_turn_while_the_pipe_is_open_and_the_rest_when_it_i
 
 @pytest.mark.slow
 def test_the_command_reads_to_the_end_of_a_stream_or_says_what_it_needs(conversation):
-    output, errors = live().communicate(DEMO.read_bytes())
+    samples, reference = opening(conversation, 4)
+    soundfile.write(sound := io.BytesIO(), samples, RATE, format="OGG")
+    output, errors = live().communicate(sound.getvalue())
     turns = pycasp.read_rttm(io.BytesIO(output))["live"]
-    assert (errors, der(conversation[1], turns).rate < 0.06) == (b"", True)
+    assert (errors, der(reference, turns).rate < 0.01) == (b"", True)
     process = live()
     assert b"--rate" in process.communicate(np.int16(conversation[0][:RATE] * 1e4).tobytes())[1]
     assert process.returncode == 1

@@ -1,7 +1,6 @@
 import contextlib
 import math
 import re
-import shutil
 import sqlite3
 from statistics import median_low
 
@@ -52,18 +51,28 @@ def stores():
 
 
 @pytest.fixture
-def speakers(request, stores, tmp_path_factory, tmp_path):
-    """As a podcaster makes it: the background is an episode, with the hosts in it."""
+def speakers(request, stores, tmp_path_factory):
+    """As a podcaster makes it: the background is an episode, with the hosts in it.
+
+    The tests share one object, which keeps its cohort, and each gets the file as it was made.
+    """
     if (method := getattr(request, "param", "thesis")) == "neural":
         request.getfixturevalue("networks")
     if method not in stores:
-        path = tmp_path_factory.mktemp("speakers") / "store"
-        made = Speakers.create(path, demo(), rate=16000, method=method)
-        made.enroll_all(demo(), [t for t in TURNS[:6] if t.speaker != "ljspeech"], rate=16000)
-        stores[method] = path
-    opened = Speakers(shutil.copyfile(stores[method], tmp_path / "episode"))
-    assert opened.method == method
-    return opened
+        path, episode = tmp_path_factory.mktemp("speakers") / "store", demo()[: 54 * 16000]
+        made = Speakers.create(path, episode, rate=16000, method=method)
+        made.enroll_all(episode, [t for t in TURNS[:6] if t.speaker != "ljspeech"], rate=16000)
+        stores[method] = made, path, path.read_bytes()
+    made, path, content = stores[method]
+    path.write_bytes(content)
+    assert made.method == method
+    return made
+
+
+@pytest.fixture
+def store(speakers, stores):
+    """The path of that store."""
+    return stores[speakers.method][1]
 
 
 @by_each_method
@@ -113,9 +122,12 @@ def test_with_a_and_b_enrolled_a_is_named_and_c_is_unknown(speakers):
 def test_two_who_talk_at_once_are_never_given_one_name(speakers):
     john = [t for t in TURNS if t.speaker == "john"][-2:]
     turns = [john[0]._replace(speaker="a"), john[1]._replace(speaker="b")]
-    assert {t.speaker for t in speakers.name_turns(DEMO, turns)} == {"john"}
+    assert {t.speaker for t in speakers.name_turns(demo(), turns, rate=16000)} == {"john"}
     turns.append(Turn(john[0].end - 0.3, john[0].end, "b"))
-    assert {t.speaker for t in speakers.name_turns(DEMO, turns)} == {"john", "unknown_1"}
+    assert {t.speaker for t in speakers.name_turns(demo(), turns, rate=16000)} == {
+        "john",
+        "unknown_1",
+    }
 
 
 def test_unknown_voices_are_numbered_as_they_first_speak_even_if_too_brief_to_score(speakers):
@@ -167,9 +179,9 @@ def test_calibration_does_not_cover_a_channel_that_its_trials_lacked():
     assert thresholds == pytest.approx([1, 1, 2.5])
 
 
-def test_calibration_is_kept_and_can_be_undone(speakers, tmp_path):
+def test_calibration_is_kept_and_can_be_undone(speakers, store):
     def threshold():
-        opened = Speakers(tmp_path / "episode")
+        opened = Speakers(store)
         return opened.test("john", turn(JOHN), rate=16000, false_accept=0.25).threshold
 
     strangers, before = [(turn(k), ["john", "cori"]) for k in (0, 3)], threshold()
@@ -198,20 +210,20 @@ def test_a_similarity_that_much_speech_does_not_bear_out_counts_for_less():
 
 @by_each_method
 def test_someone_elses_clip_is_refused_by_its_name_unless_forced_and_can_be_removed(
-    speakers, tmp_path
+    speakers, store, tmp_path
 ):
     soundfile.write(wrong := tmp_path / "wrong.wav", turn(LJSPEECH), 16000)
     soundfile.write(right := tmp_path / "right.wav", turn(JOHN), 16000)
-    content, scores = (tmp_path / "episode").read_bytes(), speakers.scores(right)
+    content, scores = store.read_bytes(), speakers.scores(right)
     with pytest.raises(ValueError, match=r"^\S*wrong.wav does not sound like john in their earl"):
         speakers.enroll("john", right, wrong)
-    assert (tmp_path / "episode").read_bytes() == content
+    assert store.read_bytes() == content
 
     speakers.enroll("john", wrong, force=True)
     assert {clip.source for clip in speakers.clips("john")} == {None, str(wrong)}
     speakers.remove("john", clip=wrong)
     assert speakers.scores(right) == pytest.approx(scores, abs=1e-3)
-    assert b"wrong.wav" not in (tmp_path / "episode").read_bytes()
+    assert b"wrong.wav" not in store.read_bytes()
     with pytest.raises(ValueError, match="john has no clips called"):
         speakers.remove("john", clip=wrong)
     speakers.remove("john", clip=speakers.clips("john")[0].id)
@@ -237,7 +249,9 @@ def test_names_are_found_as_rttm_has_them_and_anonymous_labels_are_passed_over(s
     speakers.enroll("Ann Lee", demo(), rate=16000, turns=[TURNS[0]._replace(speaker="Ann_Lee")])
     labels = {3: "Ann_Lee", JOHN: "john", CORI: "speaker_2", 9: "unknown_1", 10: "SPEAKER_00"}
     before = speakers.enrolled()
-    speakers.enroll_all(DEMO, [TURNS[k]._replace(speaker=name) for k, name in labels.items()])
+    speakers.enroll_all(
+        demo(), [TURNS[k]._replace(speaker=name) for k, name in labels.items()], rate=16000
+    )
     after = speakers.enrolled()
     assert [name for name in after if after[name] != before[name]] == ["Ann Lee", "john"]
 
@@ -298,12 +312,12 @@ def test_enrolling_again_adds_what_is_new(speakers):
 
 @pytest.mark.filterwarnings("ignore:This speech of")
 def test_turns_give_only_the_speech_in_which_their_speaker_is_alone(speakers):
-    talk = Turn(10, 20, "host")
-    speakers.enroll("alone", demo(), rate=16000, turns=[talk], label="host")
-    speakers.enroll("less", demo(), rate=16000, turns=[talk, Turn(15, 25, "x")], label="host")
+    audio, talk = demo()[: 25 * 16000], Turn(10, 20, "host")
+    speakers.enroll("alone", audio, rate=16000, turns=[talk], label="host")
+    speakers.enroll("less", audio, rate=16000, turns=[talk, Turn(15, 25, "x")], label="host")
     assert speakers.enrolled()["less"] <= 5 < speakers.enrolled()["alone"]
     with pytest.raises(ValueError, match=r"No turn is labelled 'ann'.*'host'"):
-        speakers.enroll("ann", demo(), rate=16000, turns=[talk])
+        speakers.enroll("ann", audio, rate=16000, turns=[talk])
 
 
 @pytest.mark.parametrize("seconds", [0, 0.01, 0.3, 0.5, 1, 5])

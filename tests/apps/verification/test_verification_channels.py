@@ -1,8 +1,7 @@
-"""Strangers are kept out on a channel that the background lacks."""
+"""Impostors are kept out, and true speakers let in, on a channel that the background lacks."""
 
 import functools
 import io
-import shutil
 
 import numpy as np
 import pytest
@@ -98,39 +97,62 @@ def stores():
 
 
 @pytest.fixture(params=["thesis", pytest.param("neural", marks=pytest.mark.models)])
-def store(request, stores, folder, tmp_path_factory, tmp_path):
-    """An empty one, from 50 clean voices."""
+def empty(request, stores, folder, tmp_path_factory):
+    """An empty store from 50 clean voices, and its path. The tests share the object's cohort."""
     if (method := request.param) == "neural":
         request.getfixturevalue("networks")
     if method not in stores:
-        stores[method] = tmp_path_factory.mktemp("readers") / "store"
+        path = tmp_path_factory.mktemp("readers") / "store"
         background = evaluation.read_background(folder / "background.txt")[::2]
-        Speakers.create(stores[method], *background, method=method)
-    return shutil.copyfile(stores[method], tmp_path / "store")
+        stores[method] = Speakers.create(path, *background, method=method), path, path.read_bytes()
+    speakers, path, content = stores[method]
+    path.write_bytes(content)
+    return speakers, path
 
 
-@pytest.mark.parametrize("degrade", [np.asarray, telephone, noise, room, mp3, opus, overdriven])
-def test_the_false_accept_rate_holds_with_one_and_with_three_enrolled(store, folder, degrade):
+# For the thesis's method: the fewest of the 30 true trials that must be accepted, which is about
+# two thirds of what was measured, and the highest equal error rate, which no threshold can hide.
+THESIS_LIMITS = {
+    np.asarray: (20, 0.04),
+    telephone: (8, 0.16),
+    noise: (1, 0.04),
+    room: (4, 0.05),
+    mp3: (1, 0.16),
+    opus: (18, 0.04),
+    overdriven: (7, 0.07),
+}
+
+
+@pytest.mark.parametrize("degrade", THESIS_LIMITS)
+def test_impostors_are_kept_out_and_true_speakers_let_in_with_one_or_three_enrolled(
+    empty, folder, degrade
+):
     enrolments = evaluation.read_enrolments(folder / "enroll.txt")
     trials = [t for t in evaluation.read_trials(folder / "trials.txt", enrolments) if t.is_target]
-    speakers, names = Speakers(store), list(enrolments)[:3]
+    (speakers, store), names = empty, list(enrolments)[:3]
     for name in names:
         clips = (degrade(load(path)) for path in enrolments[name])
         speakers.enroll(name, *clips, rate=RATE, force=True)
     three = Gallery(store).verifier()
     trials = [t for k, t in enumerate(trials) if t.speaker in names or k % 2]
-    clips = [pieces_of(Utterance.of(degrade(load(trial.path)), RATE)) for trial in trials]
-    speech = three.method.embed(clips)
-    is_target = np.array([[trial.speaker == name for trial in trials] for name in names])
+    # An impostor's best chance is with a single piece, whose score is not averaged.
+    clips = (load(t.path)[: None if t.speaker in names else 3 * RATE] for t in trials)
+    speech = three.method.embed([pieces_of(Utterance.of(degrade(x), RATE)) for x in clips])
+    is_target = np.array([trial.speaker == name for name in names for trial in trials])
 
     alone = [Verifier(three.method, {n: three.voiceprints[n]}, three.calibration) for n in names]
     for verifiers in (alone, [three] * 3):
         pairs = zip(verifiers, names, strict=True)
-        accepted = np.array([[bool(v.best(x, [name])[1]) for x in speech] for v, name in pairs])
+        decisions = [verifier.best(x, [name])[1] for verifier, name in pairs for x in speech]
+        accepted = np.array([decision.accepted for decision in decisions])
         assert accepted[~is_target].mean() <= 0.02
         if speakers.method == "neural":
             assert (~accepted[is_target]).mean() <= (0.05 if degrade is np.asarray else 0.2)
-        assert degrade is mp3 or accepted[is_target].any()
+        else:
+            fewest, highest = THESIS_LIMITS[degrade]
+            tradeoff = evaluation.Tradeoff.of([decision.score for decision in decisions], is_target)
+            assert accepted[is_target].sum() >= fewest
+            assert tradeoff.equal_error_rate <= highest
 
 
 @pytest.mark.parametrize("degrade", [telephone, noise, room])
@@ -146,10 +168,13 @@ def test_gmms_keep_strangers_out_when_the_background_is_worse_than_the_audio(
     verifier = Gallery(tmp_path / "store").verifier()
     scores = [verifier.score(load(paths[0])[: 5 * RATE], RATE)[name] for _, paths in others]
     assert not any(score.value > verifier.threshold(score, 0.01) for score in scores)
+    trials = evaluation.read_trials(folder / "trials.txt", [name, *dict(others)])
+    own = [verifier.score(t.path)[name].value for t in trials if t.is_target and t.speaker == name]
+    assert np.median(own) > max(score.value for score in scores)
 
 
-def test_a_wrong_readers_clip_is_refused(store, folder):
-    speakers = Speakers(store)
+def test_a_wrong_readers_clip_is_refused(empty, folder):
+    speakers, store = empty
     speakers.enroll("A", folder / "19/19-227-0000.opus", folder / "19/19-227-0001.opus")
     before = store.read_bytes()
     with pytest.raises(ValueError, match=r"26-495-0001\.opus does not sound like A"):
@@ -157,8 +182,8 @@ def test_a_wrong_readers_clip_is_refused(store, folder):
     assert store.read_bytes() == before
 
 
-def test_a_rejection_that_only_the_channel_causes_says_what_would_help(store, folder):
-    speakers = Speakers(store)
+def test_a_rejection_that_only_the_channel_causes_says_what_would_help(empty, folder):
+    speakers, store = empty
     speakers.enroll("A", noise(load(folder / "19/19-227-0000.opus")), rate=RATE)
     verifier = Gallery(store).verifier()
     clip = noise(load(folder / "19/19-227-0068.opus"))

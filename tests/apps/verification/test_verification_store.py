@@ -215,7 +215,7 @@ def test_names_are_only_text(path):
     names = ["../up", "a/b\\c", "'); DROP TABLE speakers; --", "007", "7", "%", "zoë", "李 雷"]
     speakers = Speakers(path)
     for name in names:
-        speakers.enroll(name, turn(0)[:64_000], rate=16000)
+        speakers.enroll(name, turn(0)[:48_000], rate=16000, force=True)
     speakers.remove("%")
     speakers.remove("Zoe\u0308")  # As a Mac spells it.
     assert set(speakers.enrolled()) == {*names, "John Doe"} - {"%"}
