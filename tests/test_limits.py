@@ -31,7 +31,7 @@ ALIASES = "a0: &a0 [x]\n" + "".join(f"a{k + 1}: &a{k + 1} [{f'*a{k},' * 9}]\n" f
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("[" * 2000, "cannot be read as YAML"),
+        ("- " * 2000, "cannot be read as YAML"),
         (ALIASES, "unknown key 'a0'"),  # A billion values, which are never written out.
         ("#" * 2**21, "1,048,576 bytes"),
     ],

@@ -124,7 +124,7 @@ def test_bad_ones_are_named_as_on_the_host(put):
 
 @pytest.mark.simulated
 def test_cuda_device_id_is_obeyed_and_a_result_finds_its_way_to_another_device():
-    on = {"name_of_backend_to_use": "cuda-sim"}
+    on = {"backend": "cuda-sim"}
     pycasp.configure({"Features": on | {"cuda_device_id": 5}, "GMM": on | {"cuda_device_id": 6}})
     model, samples = gmm_of(START), noise(32_000)
     scores = pycasp.Pipeline(partial(pycasp.mfcc, rate=16000), model.score)(samples)

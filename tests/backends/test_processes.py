@@ -58,8 +58,9 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 def test_python_threads_can_fit_at_once():
     x, _ = mixture(20_000, 19, 8)
+    alone = GMM(8, 19).train(x)
     with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(lambda _: GMM(8, 19).train(x), range(8)))) == 1
+        assert set(pool.map(lambda _: GMM(8, 19).train(x), range(8))) == {alone}
 
 
 @pytest.mark.parametrize(
@@ -68,9 +69,9 @@ def test_python_threads_can_fit_at_once():
         ("SVM()", "train(x[:200_000], x[:200_000, 0] % 0.01 > 0.005)"),
         ("SVM()", "train(x[:4000, :2], x[:4000, 2] > 0, cost=M**2)"),
         ("SVM(backend='numpy')", "train(x[:200_000], x[:200_000, 0] % 0.01 > 0.005)"),
-        ("GMM(M, 19, means=x[:M])", "train(x, tolerance=0)"),
-        ("GMM(M, 19, means=x[:M], cvtype='full', variant='V1')", "train(x, tolerance=0)"),
-        ("GMM(M, 19, means=x[:M], backend='numpy')", "train(x, tolerance=0)"),
+        ("GMM(M, 19, start(M, np.ones(19)))", "train(x, tolerance=0)"),
+        ("GMM(M, 19, start(M, np.eye(19)), cvtype='full', variant='V1')", "train(x, tolerance=0)"),
+        ("GMM(M, 19, start(M, np.ones(19)), backend='numpy')", "train(x, tolerance=0)"),
         ("KMeans(20 * M)", "train(x)"),
     ],
 )
@@ -80,7 +81,9 @@ def test_ctrl_c_ends_a_long_fit_and_the_next_one_works(model, call):
 import numpy as np, signal
 from pycasp import GMM, SVM, KMeans
 signal.signal(signal.SIGINT, signal.default_int_handler)
-x = np.random.default_rng(0).standard_normal((3_000_000, 19), np.float32)
+x = np.tile(np.random.default_rng(0).standard_normal((200_000, 19), np.float32), (15, 1))
+def start(M, covar):  # With all its parameters, a GMM begins EM at once.
+    return np.full(M, 1 / M), x[:M], np.array([covar] * M)
 def fit(x, M):
     return {model}.{call}
 before = fit(x[:999], 2)
@@ -95,7 +98,7 @@ except KeyboardInterrupt:
     ) as child:
         try:
             assert child.stdout.readline() == "fitting\n"
-            time.sleep(2)
+            time.sleep(1)
             child.send_signal(signal.SIGINT)
             # A generous time-out, not a measure of speed: the whole fit would take far longer.
             assert child.communicate(timeout=10)[0] == "True\n"
@@ -110,14 +113,14 @@ except KeyboardInterrupt:
 )
 @pytest.mark.slow
 def test_fitting_scoring_and_predicting_never_hold_a_table_of_rows_by_components(options):
-    """That table would be 512 MB."""
+    """That table would be 256 MB."""
     script = f"""
 import numpy as np, pycasp, re
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1000
 x = np.random.default_rng(0).standard_normal((500_000, 3), np.float32)
 pycasp.GMM(4, 3, {options}).train(x[:999])
-before, model = peak(), pycasp.GMM(256, 3, {options})
+before, model = peak(), pycasp.GMM(128, 3, {options})
 model.train(x, max_em_iters=1), model.score(x), model.predict(x)
 print(peak() - before)
 """

@@ -19,12 +19,13 @@ from pycasp.jit import cache, compiler
 from pycasp.jit.cache import Cache
 from pycasp.jit.compiler import Compiler
 from pycasp.jit.render import Source
-from support import DEMO, ROOT, MockCompiler, command, python
+from support import DEMO, ROOT, MockCompiler, command, invoke, python
 
 SOURCE = "#define EXPORT\nEXPORT int answer(void) { return 42; }\n"
 FLAGS = ("-shared", "-fPIC")
-SCORE = "import pycasp; print(pycasp.GMM(1, 1, ([1], [[0]], [[1]])).score([[0]])[0].round(4))"
-SCORED = "-0.9189\n"  # -ln(2 pi) / 2
+# The HMM's library is the quickest to build.
+DECODE = "import pycasp; print(pycasp.HMM([[0.5, 0.5]] * 2).decode([[0, -1], [-1, 0]]))"
+DECODED = "[0 1]\n"
 
 
 @pytest.fixture
@@ -80,8 +81,8 @@ def test_a_processor_is_known_by_its_features_and_not_its_clock(tmp_path, monkey
 
 def test_the_rendered_source_stays_beside_its_library(tmp_path, monkeypatch):
     monkeypatch.setenv("PYCASP_CACHE_DIR", str(tmp_path / "Zoë's cache"))
-    GMM(1, 7, ([1], np.zeros((1, 7)), np.ones((1, 7))), backend="openmp").score(np.zeros((1, 7)))
-    (library,) = tmp_path.glob("Zoë's cache/gmm-*/kernel.so")
+    pycasp.KMeans(1, centers=np.zeros((1, 7)), backend="openmp").predict(np.zeros((1, 7)))
+    (library,) = tmp_path.glob("Zoë's cache/kmeans-*/kernel.so")
     source = library.with_suffix(".c").read_text()
     assert "in double, for D = 7 features" in source
     assert "${" not in source
@@ -131,8 +132,8 @@ def test_folders_may_have_spaces_apostrophes_and_accents(tmp_path, mock):
         folder.mkdir()
     settings = {"CC": mock.path, "PYCASP_CACHE_DIR": cache, "TMPDIR": temporary, "cwd": working}
     for _ in ("built", "loaded"):
-        result = python("-c", SCORE, **settings)
-        assert (result.stdout, result.stderr, mock.calls) == (SCORED, "", 2)
+        result = python("-c", DECODE, **settings)
+        assert (result.stdout, result.stderr, mock.calls) == (DECODED, "", 2)
 
 
 @pytest.mark.parametrize("home", ["unknown", "unwritable"])
@@ -140,18 +141,18 @@ def test_without_a_usable_home_a_private_folder_serves_with_one_warning(tmp_path
     (tmp_path / "file").touch()  # Not even root can write beneath a file.
     no_account = "import pwd; pwd.getpwuid = lambda uid: {}[uid]; "
     result = python(
-        "-c", no_account + SCORE,
+        "-c", no_account + DECODE,
         HOME=tmp_path / "file" if home == "unwritable" else None, TMPDIR=tmp_path, cwd=tmp_path,
         PYCASP_CACHE_DIR=None, XDG_CACHE_HOME=None, XDG_CONFIG_HOME=None,
     )  # fmt: skip
-    assert result.stdout == SCORED, result.stderr
+    assert result.stdout == DECODED, result.stderr
     assert result.stderr.count("Warning") == result.stderr.count("PYCASP_CACHE_DIR") == 1
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
-def test_the_cache_can_be_listed_and_cleared_and_other_files_are_left(tmp_path, mock):
-    folder = tmp_path / "cache"
-    assert command("cache", "list", PYCASP_CACHE_DIR=folder).stdout == ""
+def test_the_cache_can_be_listed_and_cleared_and_other_files_are_left(tmp_path, mock, monkeypatch):
+    monkeypatch.setenv("PYCASP_CACHE_DIR", str(folder := tmp_path / "cache"))
+    assert invoke("cache", "list").stdout == ""
     library = load(folder, mock)
     with pytest.raises(CompilerError):
         load(folder, mock, source="#error oops\n")
@@ -160,11 +161,11 @@ def test_the_cache_can_be_listed_and_cleared_and_other_files_are_left(tmp_path, 
         path.mkdir()
     os.utime(abandoned, (0, 0))
 
-    listed = command("cache", "list", PYCASP_CACHE_DIR=folder).stdout
+    listed = invoke("cache", "list").stdout
     assert [name.split("-")[0] for name in re.findall(r"kB .*/(.*)", listed)] == [
         ".building", "answer", "answer"
     ]  # fmt: skip
-    assert command("cache", "clear", PYCASP_CACHE_DIR=folder).returncode == 0
+    assert invoke("cache", "clear").exit_code == 0
     assert sorted(folder.iterdir()) == [in_use, folder / "thesis-draft"]
     assert library.call("answer") == 42
 
@@ -191,22 +192,24 @@ def test_a_full_cache_drops_what_was_unused_longest_and_keeps_notes(tmp_path, mo
 
 @pytest.mark.slow
 def test_processes_racing_on_an_empty_cache_leave_one_entry_for_each_kernel(tmp_path):
-    with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda _: python("-c", SCORE, PYCASP_CACHE_DIR=tmp_path), range(8)))
-    assert {(result.stdout, result.stderr) for result in results} == {(SCORED, "")}
-    assert sorted(entry.name.split("-")[0] for entry in tmp_path.iterdir()) == ["gmm", "probe"]
+    with ThreadPoolExecutor(6) as pool:
+        results = list(
+            pool.map(lambda _: python("-c", DECODE, PYCASP_CACHE_DIR=tmp_path), range(6))
+        )
+    assert {(result.stdout, result.stderr) for result in results} == {(DECODED, "")}
+    assert sorted(entry.name.split("-")[0] for entry in tmp_path.iterdir()) == ["probe", "viterbi"]
 
 
 def test_a_process_killed_while_compiling_blocks_nobody(tmp_path):
     slow = MockCompiler(tmp_path, before='sleep "${DELAY:-0}"')
     settings = {"CC": str(slow.path), "PYCASP_CACHE_DIR": str(tmp_path / "cache")}
     env = os.environ | settings | {"DELAY": "100"}
-    with subprocess.Popen([sys.executable, "-c", SCORE], env=env, start_new_session=True) as child:
+    with subprocess.Popen([sys.executable, "-c", DECODE], env=env, start_new_session=True) as child:
         while not slow.calls and child.poll() is None:
             time.sleep(0.02)
         os.killpg(child.pid, signal.SIGKILL)
-    result = python("-c", SCORE, **settings)
-    assert (result.stdout, result.stderr) == (SCORED, "")
+    result = python("-c", DECODE, **settings)
+    assert (result.stdout, result.stderr) == (DECODED, "")
 
 
 def test_a_folder_whose_library_is_loaded_need_not_be_renamed(tmp_path, mock, monkeypatch):

@@ -18,7 +18,16 @@ from pycasp.backends.openmp_backend import OpenMPBackend
 from pycasp.jit import compiler, tuning
 from pycasp.specializers.gmm.spec import Shape
 from pycasp.specializers.svm import smo
-from support import TARGETS, MockCompiler, assert_same_parameters, command, gmm_of, mixture, python
+from support import (
+    TARGETS,
+    MockCompiler,
+    assert_same_parameters,
+    command,
+    gmm_of,
+    invoke,
+    mixture,
+    python,
+)
 from svm_support import clusters
 
 X, START = mixture(3000, 19, 5)
@@ -35,8 +44,22 @@ def cache():
 
 
 @pytest.fixture
-def races(monkeypatch):
-    """Runs each trial once, and says that V3 was the fastest. Lists the races."""
+def few_candidates(monkeypatch):
+    """Tunes among the rule's choice, V3 and the last. The slow tests build and run them all."""
+    every = compiling.Tuner._candidates
+
+    def some(tuner, problem):
+        specs = every(tuner, problem)
+        wanted = str(problem.rule(tuner._target).spec), "V3", [*specs][-1]
+        return {name: spec for name, spec in specs.items() if name.startswith(wanted)}
+
+    monkeypatch.setattr(compiling.Tuner, "_candidates", some)
+    monkeypatch.setattr(tuning, "_MAX_ROUNDS", 2)
+
+
+@pytest.fixture
+def timings(monkeypatch, few_candidates):
+    """Runs each trial once, and says that V3 was the fastest. Lists the results."""
     held = []
 
     def time_trials(trials):
@@ -71,17 +94,17 @@ def test_the_rule_picks_a_candidate_and_the_candidates_cover_variants_and_tiles(
         assert len({spec.tile_rows for spec in candidates}) > 1
 
 
-def test_nothing_is_timed_unless_asked_for_or_when_a_variant_is_named(races, restart):
+def test_nothing_is_timed_unless_asked_for_or_when_a_variant_is_named(timings, restart):
     launched = restart()
     gmm_of(START).train(X)
     assert set(launched) == {"fused"}
     launched = restart(autotune=True)
     gmm_of(START).score(X)
     gmm_of(START, variant="V2").train(X)
-    assert (set(launched), races) == ({"fused", "V2"}, [])
+    assert (set(launched), timings) == ({"fused", "V2"}, [])
 
 
-def test_a_shape_is_tuned_once_and_its_winner_is_used_from_then_on(races, restart):
+def test_a_shape_is_tuned_once_and_its_winner_is_used_from_then_on(timings, restart):
     restart(autotune=True)
     tuned = gmm_of(START)
     tuned.train(X)
@@ -91,16 +114,16 @@ def test_a_shape_is_tuned_once_and_its_winner_is_used_from_then_on(races, restar
         again.train(X)
         assert set(launched) == {"V3"}
         assert_same_parameters(again.params, tuned.params)
-    assert len(races) == 1
-    for stats in races[0]:  # Every candidate was given the same real work.
-        assert stats.log_likelihood == pytest.approx(races[0][0].log_likelihood)
+    assert len(timings) == 1
+    for stats in timings[0]:  # Every candidate was given the same real work.
+        assert stats.log_likelihood == pytest.approx(timings[0][0].log_likelihood)
 
     restart(autotune=True)
     gmm_of(mixture(1, 19, 9)[1]).train(X)
-    assert len(races) == 2
+    assert len(timings) == 2
 
 
-def test_a_gain_within_the_noise_does_not_displace_the_rule(monkeypatch):
+def test_a_gain_within_the_noise_does_not_displace_the_rule(monkeypatch, few_candidates):
     monkeypatch.setattr(
         compiling, "time_trials", lambda names: {n: 1 - 0.02 * ("V3" in n) for n in names}
     )
@@ -108,7 +131,9 @@ def test_a_gain_within_the_noise_does_not_displace_the_rule(monkeypatch):
     assert backend.tune(SHAPE, lambda spec: None).spec == SHAPE.rule(backend.target).spec
 
 
-def test_each_processor_compiler_and_thread_count_has_its_own_record(races, tmp_path, monkeypatch):
+def test_each_processor_compiler_and_thread_count_has_its_own_record(
+    timings, tmp_path, monkeypatch
+):
     def is_tuned(**changes):
         return bool(OpenMPBackend(replace(config.settings(), **changes)).choose(SHAPE).seconds)
 
@@ -134,18 +159,18 @@ def test_each_processor_compiler_and_thread_count_has_its_own_record(races, tmp_
         lambda file: file.unlink() or file.mkdir(),
     ],
 )
-def test_a_damaged_record_is_ignored_and_made_again(races, restart, cache, damage):
+def test_a_damaged_record_is_ignored_and_made_again(timings, restart, cache, damage):
     for _ in range(2):
         restart(autotune=True)
         gmm_of(START).statistics(X)
-        if len(races) == 1:
+        if len(timings) == 1:
             damage(*cache.glob("tuning-*"))
     launched = restart()
     gmm_of(START).statistics(X)
-    assert (len(races), launched) == (2, ["V3"])
+    assert (len(timings), launched) == (2, ["V3"])
 
 
-def test_a_race_keeps_each_trial_s_best_time_and_drops_the_hopeless(monkeypatch):
+def test_timing_keeps_each_trial_s_best_time_and_drops_the_slow(monkeypatch):
     clock, calls = [0.0], []
 
     def trial(name, seconds):
@@ -156,14 +181,14 @@ def test_a_race_keeps_each_trial_s_best_time_and_drops_the_hopeless(monkeypatch)
         return run
 
     monkeypatch.setattr(tuning.time, "perf_counter", lambda: clock[0])
-    times = {"quick": 0.01, "close": 0.012, "hopeless": 0.1}
+    times = {"quick": 0.01, "close": 0.012, "slow": 0.1}
     assert tuning.time_trials({name: trial(name, s) for name, s in times.items()}) == pytest.approx(
         times
     )
-    assert calls.count("hopeless") == 3 < calls.count("close")
+    assert calls.count("slow") == 3 < calls.count("close")
 
 
-def test_autotune_in_the_configuration_gives_the_same_model(cache):
+def test_autotune_in_the_configuration_gives_the_same_model(cache, few_candidates):
     expected, model = GMM(5, 19), GMM(5, 19)
     expected.train(X, max_em_iters=2)
     pycasp.configure({"GMM": {"autotune": True}})
@@ -172,33 +197,35 @@ def test_autotune_in_the_configuration_gives_the_same_model(cache):
     assert_same_parameters(model.params, expected.params, 1e-4)
 
 
-def test_the_command_tunes_a_shape_and_info_says_what_was_chosen_and_why():
-    shape = ["--cvtype", "full", "--components", "2"]
-    assert "M = 2\n  V4-B32, 64-row tiles" in (before := command("info", *shape).stdout)
-    assert "(by rule: too few components" in before
+def test_the_command_tunes_a_shape_and_info_says_what_was_chosen_and_why(few_candidates, restart):
+    def said(*arguments):
+        restart()
+        return invoke(*arguments).stdout
 
-    table = command("tune", *shape).stdout
-    assert table.count(" ms\n") >= 8
+    ruled = said("info", "--cvtype", "full", "--components", 2)
+    assert "M = 2\n  V4-B32, 64-row tiles" in ruled
+    assert "(by rule: too few components" in ruled
+
+    table = said("tune", "gmm", "--components", 2)
+    assert table.count(" ms\n") == 3
     (winner,) = (line[2:42].strip() for line in table.splitlines() if line.startswith("*"))
-    for arguments in (shape, []):
-        assert (
-            f"GMM, full, float32, D = 19, M = 2\n  {winner} (tuned: "
-            in command("info", *arguments).stdout
-        )
+    for arguments in (["--components", 2], []):
+        assert f"GMM, diag, float32, D = 19, M = 2\n  {winner} (tuned: " in said("info", *arguments)
 
 
-def test_the_numpy_back_end_has_nothing_to_tune():
-    result = command("tune", "--backend", "numpy")
-    assert (result.returncode, "nothing to tune" in result.stderr) == (1, True)
-    pycasp.configure({"autotune": True, "name_of_backend_to_use": "numpy"})
+def test_the_numpy_back_end_has_nothing_to_tune(monkeypatch):
+    monkeypatch.setenv("PYCASP_BACKEND", "numpy")
+    result = invoke("tune")
+    assert (result.exit_code, "nothing to tune" in result.stderr) == (1, True)
+    pycasp.configure({"autotune": True})
     assert gmm_of(START).train(X) < 0
 
 
 def test_the_svms_choice_is_checked_once_and_the_winner_is_used(monkeypatch, use):
-    (x, y), raced, sizes = clusters(2000), [], []
+    (x, y), timed, sizes = clusters(2000), [], []
 
     def time_trials(trials):
-        raced.append({name: trial()[0].biases[0] for name, trial in trials.items()})
+        timed.append({name: trial()[0].biases[0] for name, trial in trials.items()})
         return {name: 1.0 if name.endswith(" 256") else 2.0 for name in trials}
 
     def fit(**settings):
@@ -210,11 +237,11 @@ def test_the_svms_choice_is_checked_once_and_the_winner_is_used(monkeypatch, use
     monkeypatch.setattr(smo, "solve_in_sets", lambda *a: sizes.append(a[3]) or solve(*a))
     monkeypatch.setattr(compiling, "time_trials", time_trials)
     plain = fit()
-    assert not raced + sizes
+    assert not timed + sizes
     fit(autotune=True)
     assert fit(autotune=True) == pytest.approx(plain, rel=1e-5)
     assert sizes == [256]
-    (biases,) = raced
+    (biases,) = timed
     assert list(biases) == ["plain SMO", "working sets of 256", "working sets of 512"]
     assert max(biases.values()) - min(biases.values()) < 0.01
 
@@ -238,12 +265,14 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_each_component_is_tuned_once_and_the_winner_gives_the_same(name, monkeypatch, use):
-    raced = []
+def test_each_component_is_tuned_once_and_the_winner_gives_the_same(
+    name, few_candidates, monkeypatch, use
+):
+    timed = []
 
     def time_trials(trials):
-        raced.append([name for name, trial in trials.items() if trial() is not None])
-        return {name: 2.0 - (name == raced[-1][-1]) for name in trials}
+        timed.append([name for name, trial in trials.items() if trial() is not None])
+        return {name: 2.0 - (name == timed[-1][-1]) for name in trials}
 
     expected = CALLS[name]()
     monkeypatch.setattr(compiling, "time_trials", time_trials)
@@ -252,24 +281,24 @@ def test_each_component_is_tuned_once_and_the_winner_gives_the_same(name, monkey
         assert_allclose(CALLS[name](), expected, rtol=1e-5, atol=1e-5)
     launched = {str(spec) for spec in backend._libraries}
     ((problem, winner),) = backend.tuned().items()
-    assert (len(raced), problem.startswith(name)) == (1, True)
-    assert len(raced[0]) > 1
-    assert raced[0][-1] in launched & {winner.partition(" (")[0]}
+    assert (len(timed), problem.startswith(name)) == (1, True)
+    assert len(timed[0]) > 1
+    assert timed[0][-1] in launched & {winner.partition(" (")[0]}
 
 
 def test_a_network_is_tuned_for_its_batch_and_panels_and_keeps_its_bits(monkeypatch, tmp_path):
     def time_trials(trials):
-        raced.append({name: np.array(trial()) for name, trial in trials.items()})
+        timed.append({name: np.array(trial()) for name, trial in trials.items()})
         return {name: 2.0 - name.endswith("3 vectors") for name in trials}
 
     monkeypatch.setattr(compiling, "time_trials", time_trials)
-    network, rows, raced = pycasp.Network(recurrent(tmp_path / "a.onnx")), np.ones((3, 9, 8)), []
+    network, rows, timed = pycasp.Network(recurrent(tmp_path / "a.onnx")), np.ones((3, 9, 8)), []
     pycasp.configure({"autotune": True, "threads": 2, "cache_dir": str(tmp_path)})
     for _ in range(2):
         found = list(network.map_rows(rows))
         assert network._latest.program.width == 3
         assert np.array_equal(found, network(rows))
-    (results,) = raced
+    (results,) = timed
     assert len({name.partition(",")[0] for name in results}) == 5
     assert np.ptp(list(results.values()), axis=0).max() == 0
 

@@ -13,7 +13,7 @@ from pycasp.sklearn import BayesianGaussianMixture
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
-X = support.mixture(600, 4, 5, np.float64, cvtype="full")[0]
+X = support.mixture(600, 3, 5, np.float64, cvtype="full")[0]
 
 
 def both(**options):
@@ -55,7 +55,7 @@ def test_one_random_state_gives_the_same_fit_and_answers(backend, kind, prior):
         {"init_params": "random_from_data", "n_init": 3},
         {"max_iter": 500, "tol": 0.01},
         {"weight_concentration_prior": 1e-4, "n_components": 20, "max_iter": 40},
-        {"mean_prior": [9, 0, 0, 1], "mean_precision_prior": 5, "degrees_of_freedom_prior": 30},
+        {"mean_prior": [9, 0, 1], "mean_precision_prior": 5, "degrees_of_freedom_prior": 30},
         {"covariance_type": "spherical", "covariance_prior": 40.0, "reg_covar": 0.1},
     ],
 )

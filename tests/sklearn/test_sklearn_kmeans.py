@@ -13,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 import support
 from pycasp.sklearn import KMeans
 
-X = support.mixture(900, 4, 5, np.float64)[0]
+X = support.mixture(900, 3, 5, np.float64)[0]
 SPARSE = scipy.sparse.csr_array(scipy.sparse.random(700, 90, 0.1, random_state=0))
 WEIGHTS = np.arange(len(X)) % 4 / 2
 

@@ -17,10 +17,10 @@ from sklearn.preprocessing import StandardScaler
 import support
 from pycasp.sklearn import GaussianMixture
 
-X = support.mixture(600, 4, 5, np.float64, cvtype="full")[0]
+X = support.mixture(600, 3, 5, np.float64, cvtype="full")[0]
 # It has no lower_bounds_, and other advice for a collapsed component. The manual says so.
 IS_OLDEST = sklearn.__version__.startswith("1.6")
-IRIS = datasets.load_iris().data
+IRIS = datasets.load_iris().data[:, 1:]
 ATTRIBUTES = [
     "weights_",
     "means_",
@@ -117,7 +117,7 @@ def test_float32_stays_float32(kind):
 
 
 def test_repeated_rows_and_constant_columns(kind):
-    x = np.column_stack([IRIS[:, :3], np.ones(150)])[np.arange(60) % 3]
+    x = np.column_stack([IRIS[:, :2], np.ones(150)])[np.arange(60) % 3]
     models = both(5, covariance_type=kind)
     for model in models:
         with pytest.warns(ConvergenceWarning, match="Number of distinct clusters"):
@@ -133,11 +133,11 @@ def test_repeated_rows_and_constant_columns(kind):
         ({"covariance_type": "round"}, X),
         ({"n_components": 9}, X[:5]),
         ({"weights_init": [0.5] * 4}, X),
-        ({"means_init": np.zeros((4, 3))}, X),
-        ({"precisions_init": -np.ones((4, 4)), "covariance_type": "diag"}, X),
-        ({"reg_covar": 0}, np.eye(4).repeat(3, axis=0)),
-        ({"reg_covar": 0, "covariance_type": "spherical"}, np.eye(4)[np.arange(8) % 3]),
-        ({}, X * [1, np.nan, 1, 1]),
+        ({"means_init": np.zeros((4, 2))}, X),
+        ({"precisions_init": -np.ones((4, 3)), "covariance_type": "diag"}, X),
+        ({"reg_covar": 0}, np.eye(4, 3).repeat(3, axis=0)),
+        ({"reg_covar": 0, "covariance_type": "spherical"}, np.eye(3)[np.arange(8) % 3]),
+        ({}, X * [1, np.nan, 1]),
         ({}, X[:, 0]),
     ],
 )
@@ -164,7 +164,7 @@ def test_attributes_that_the_user_sets_are_used():
 
 
 def test_data_frames_pipelines_grid_searches_and_pickles():
-    frame = pd.DataFrame(IRIS, columns=list("abcd"))
+    frame = pd.DataFrame(IRIS, columns=list("abc"))
     grid = {"gaussianmixture__n_components": [1, 2, 3]}
     ours, theirs = (
         GridSearchCV(make_pipeline(StandardScaler(), model), grid, cv=3, n_jobs=jobs).fit(frame)
@@ -177,4 +177,4 @@ def test_data_frames_pipelines_grid_searches_and_pickles():
     assert b"specializers" not in stored
     assert_array_equal(pickle.loads(stored).predict(frame), model.predict(frame))
     with pytest.raises(ValueError, match="feature names should match"):
-        model.predict(frame[list("dcba")])
+        model.predict(frame[list("cba")])

@@ -10,7 +10,7 @@ from scipy.stats import norm, rankdata
 import pycasp
 from pycasp import fbank, lfcc, mfcc, spectrogram
 from pycasp.specializers.features import extraction
-from support import DEMO, TARGETS, at_the_edge, built_for, encode
+from support import TARGETS, at_the_edge, built_for, encode
 
 NOISE = np.random.default_rng(0).normal(size=70_000).astype(np.float32)
 
@@ -83,10 +83,9 @@ def test_cepstra_are_the_dct_of_the_filter_banks(backend):
         (fbank, {"n_filters": 200}, "too short to fill 200 mel filters.*lower n_filters"),
         (fbank, {"window": "square"}, "window must be one of 'hann'"),
         (spectrogram, {"window_seconds": 0.0005}, "window_seconds must be from 0.001"),
-        (spectrogram, {"samples": np.append(np.nan, np.zeros(999))}, "Sample 0 is NaN"),
     ],
 )
-def test_bad_input_to_the_spectra_is_refused(backend, function, arguments, message):
+def test_bad_input_to_the_spectra_is_refused(function, arguments, message):
     with pytest.raises(ValueError, match=message):
         function(**{"samples": np.zeros(999), "rate": 16000, **arguments})
 
@@ -108,10 +107,6 @@ def test_the_scale_of_the_samples_makes_no_difference(dtype):
     ("arguments", "message"),
     [
         ({"samples": np.zeros((999, 2))}, "mono"),
-        ({"samples": [0, 0, np.nan]}, "Sample 2 is NaN"),
-        ({"samples": np.arange(999) * 1e200}, "overflows"),
-        ({"samples": np.append(np.zeros(700), [np.inf] * 99)}, "Sample 700 is NaN or infinite"),
-        ({"samples": np.append(np.zeros(990), np.nan)}, "Sample 990 is NaN"),
         ({"samples": ["a.wav"]}, "real numbers"),
         ({"rate": None}, "need their rate"),
         ({"deltas": 4}, "deltas"),
@@ -123,9 +118,24 @@ def test_the_scale_of_the_samples_makes_no_difference(dtype):
         ({"n_coefficients": 300}, "too short to fill 301 mel filters"),
     ],
 )
-def test_bad_input_is_refused(backend, arguments, message):
+def test_bad_input_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         mfcc(**{"samples": np.zeros(999), "rate": 16000, **arguments})
+
+
+@pytest.mark.parametrize(
+    ("function", "samples", "message"),
+    [
+        (spectrogram, np.append(np.nan, np.zeros(999)), "Sample 0 is NaN"),
+        (mfcc, [0, 0, np.nan], "Sample 2 is NaN"),
+        (mfcc, np.arange(999) * 1e200, "overflows"),
+        (mfcc, np.append(np.zeros(700), [np.inf] * 99), "Sample 700 is NaN or infinite"),
+        (mfcc, np.append(np.zeros(990), np.nan), "Sample 990 is NaN"),
+    ],
+)
+def test_a_bad_sample_is_refused(backend, function, samples, message):
+    with pytest.raises(ValueError, match=message):
+        function(samples, 16000)
 
 
 def plain_lfcc(samples, window, hop):
@@ -172,10 +182,11 @@ def test_the_templates_serve_every_vector_width(target, use):
 def test_warping_gives_the_normal_quantile_of_each_rank(backend, n_frames):
     samples = np.append(NOISE, np.zeros(999, np.float32))[-(479 + 16 * n_frames) :]  # Zeros tie.
     x = mfcc(samples, 16000, hop_seconds=0.001).astype(np.float64)  # Or SciPy ranks in float32.
-    W, expected = min(101, n_frames), np.empty((n_frames, 19))
+    W, ranks = min(101, n_frames), np.empty((n_frames, 19))
     for i in range(n_frames):
         first = np.clip(i - W // 2, 0, n_frames - W)
-        expected[i] = norm.ppf((rankdata(x[first : first + W], axis=0)[i - first] - 0.5) / W)
+        ranks[i] = rankdata(x[first : first + W], axis=0)[i - first]
+    expected = norm.ppf((ranks - 0.5) / W)
     assert_allclose(mfcc(samples, 16000, hop_seconds=0.001, warp_seconds=0.1), expected, atol=1e-6)
 
 
@@ -191,19 +202,26 @@ def test_deltas_are_slopes_over_five_frames_with_the_ends_repeated(backend, warp
     assert mfcc([], 16000, deltas=2).shape == (0, 57)
 
 
+@pytest.fixture(scope="module")
+def wav(conversation, tmp_path_factory):
+    """Twenty seconds of the demo, in a format that is quick to decode."""
+    path = tmp_path_factory.mktemp("features") / "conversation.wav"
+    return encode(path, conversation[0][:320_000], 16000, "pcm_s16le")
+
+
 @pytest.mark.parametrize(("rate", "hop_seconds"), [(None, 0.25), (8000, 0.02), (8000, 9.5)])
-def test_a_file_gives_the_features_of_its_samples(backend, monkeypatch, rate, hop_seconds):
+def test_a_file_gives_the_features_of_its_samples(backend, monkeypatch, wav, rate, hop_seconds):
     monkeypatch.setattr(extraction, "_DECODED_AT_ONCE", 9999)
     options = {"hop_seconds": hop_seconds, "deltas": 1}
-    expected = mfcc(pycasp.load_audio(DEMO, rate or 16000), rate or 16000, **options)
+    expected = mfcc(pycasp.load_audio(wav, rate or 16000), rate or 16000, **options)
     tolerance = 1e-4 if backend.name == "numpy" else 0  # BLAS's bits follow the blocks' lengths.
-    assert_allclose(mfcc(DEMO, rate, **options), expected, rtol=0, atol=tolerance)
+    assert_allclose(mfcc(wav, rate, **options), expected, rtol=0, atol=tolerance)
 
 
-def test_a_files_samples_are_never_all_in_memory(tmp_path):
+def test_a_files_samples_are_never_all_in_memory(wav, tmp_path):
     samples = np.tile(NOISE / 9, 200)
     path = encode(tmp_path / "long.wav", samples, 16000, "pcm_s16le")
-    mfcc(DEMO)
+    mfcc(wav)  # Builds the library.
     tracemalloc.start()
     try:
         n_frames, peak = len(mfcc(path)), tracemalloc.get_traced_memory()[1]

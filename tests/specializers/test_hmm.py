@@ -169,9 +169,9 @@ def test_memory_is_two_bytes_for_each_row_and_state(backend):
 @pytest.mark.parametrize("name", ["cuda", "cuda-sim"])
 def test_under_a_gpu_back_end_the_host_decodes(name):
     assert HMM([[1]], backend=name).decode([[0]]).tolist() == [0]
-    pycasp.configure({"name_of_backend_to_use": name})
+    pycasp.configure({"backend": name})
     assert backends.select_host("HMM").name == "openmp"
-    pycasp.configure({"HMM": {"name_of_backend_to_use": "numpy"}})
+    pycasp.configure({"HMM": {"backend": "numpy"}})
     assert backends.select_host("HMM").name == "numpy"
 
 

@@ -17,8 +17,16 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float64, 1e-9)])
-@pytest.mark.parametrize("shape", [(50, 1, 1), (3001, 3, 7), large((5000, 19, 16))])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "tolerance"),
+    [
+        ((50, 1, 1), np.float32, 1e-4),
+        ((3001, 3, 7), np.float32, 1e-4),
+        ((3001, 3, 7), np.float64, 1e-9),
+        large((2000, 19, 16), np.float32, 1e-4),
+        large((2000, 19, 16), np.float64, 1e-9),
+    ],
+)
 def test_em_agrees_with_scikit_learn_from_the_same_start(shape, dtype, tolerance, cvtype):
     x, start = mixture(*shape, dtype, cvtype=cvtype)
     model, inverse = gmm_of(start), np.linalg.inv if cvtype == "full" else np.reciprocal
@@ -67,13 +75,13 @@ def test_the_seed_decides_the_start_and_five_restarts_use_five():
 
 
 def test_given_means_are_the_start_and_the_rest_is_estimated():
-    x = np.random.default_rng(0).normal([[0.0]] * 300 + [[50.0]] * 100, 2)
-    model = GMM(2, 1, means=[[49], [1]])
+    x = np.random.default_rng(0).normal([[0.0] * 3] * 300 + [[50.0] * 3] * 100, 2)
+    model = GMM(2, 3, means=(means := [[49] * 3, [1] * 3]))
     assert model.params is None
     model.train(x, **steps(0))
-    assert_array_equal(model.means, [[49], [1]])
+    assert_array_equal(model.means, means)
     assert_allclose(model.weights, [0.25, 0.75])
-    assert_allclose(model.covars[:, 0], [x[300:].var(), x[:300].var()])
+    assert_allclose(model.covars, [x[300:].var(axis=0), x[:300].var(axis=0)])
 
 
 @pytest.mark.parametrize("has_start", [True, False])

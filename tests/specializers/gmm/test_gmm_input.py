@@ -18,13 +18,30 @@ def holding(value):
     return x
 
 
-@pytest.mark.parametrize("method", METHODS)
+def assert_refused(x, message):
+    for method in METHODS:
+        model = GMM(2, 3, START)
+        with pytest.raises(ValueError, match=message):
+            getattr(model, method)(x)
+        assert_array_equal(model.means, START.means)
+
+
 @pytest.mark.parametrize(
     ("x", "message"),
     [
         (holding(np.nan), "NaN in row 41, column 2"),
         (holding(-np.inf), "infinity in row 41, column 2"),
         (holding(1e30), "overflow float32.*float64"),
+        ([X, holding(np.nan)], r"X\[1\] has NaN in row 41, column 2"),
+    ],
+)
+def test_a_bad_value_is_refused_and_leaves_the_model_alone(backend, x, message):
+    assert_refused(x, message)
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
         (np.zeros((10, 20)), "20 columns, but the model has 3"),
         (X.T, r"Pass X\.T"),
         (X[0], "reshape"),
@@ -36,7 +53,6 @@ def holding(value):
         (np.ma.masked_greater(X, 3), "masked"),
         (scipy.sparse.csr_matrix(X), "dense"),
         ("features.npy", "real numbers"),
-        ([X, holding(np.nan)], r"X\[1\] has NaN in row 41, column 2"),
         ([X, np.zeros((10, 20))], r"X\[1\] has 20 columns"),
         ([X, X[0]], r"X\[1\] must have the shape"),
         ([], "empty"),
@@ -44,11 +60,8 @@ def holding(value):
         ({"a": X}, "values"),
     ],
 )
-def test_bad_data_is_refused_and_leaves_the_model_alone(backend, method, x, message):
-    model = GMM(2, 3, START)
-    with pytest.raises(ValueError, match=message):
-        getattr(model, method)(x)
-    assert_array_equal(model.means, START.means)
+def test_data_of_a_bad_shape_or_type_is_refused_before_any_back_end_sees_it(x, message):
+    assert_refused(x, message)
 
 
 @pytest.mark.parametrize("x", [holding(1e38), X.astype(np.float64) * 1e200])

@@ -18,7 +18,12 @@ from support import TARGETS, at_the_edge, built_for, gmm_of, large, mixture
 
 # Each term of a cost rounds to the data's precision, and posteriors inherit the summed error.
 TOLERANCE = {np.float32: 1e-4, np.float64: 1e-11}
+CVTYPES = "diag", "full"
 SIZES = [(1, 1), (1, 7), (63, 1), (64, 2), (65, 3), (257, 13), (4099, 5), (700, 131)]
+# With 19 features in float32, other tests build these libraries too.
+EACH_VARIANT = [("fused", "full"), ("V1", "full"), ("V2", "diag"), ("V3", "diag"), ("V4", "full")]
+# A comment that lies in the part of the templates that only this variant includes.
+OWN_CODE = {"fused": "The fused pass", **{name: f"{name}: a task for" for name in VARIANTS[1:]}}
 
 
 def assert_matches_twin(x, params, intervals=..., weights=None, *, backend=None, **changes):
@@ -71,21 +76,37 @@ def assert_every_path_matches_twin(n_features, dtype, cvtype, /, most_rows=9000,
 
 
 @pytest.mark.parametrize(
-    ("n_features", "dtype"),
-    [(1, np.float32), (16, np.float32), (19, np.float32), (129, np.float32), (3, np.float64)]
-    + [large(D, np.float32) for D in (3, 39, 150)]
-    + [large(19, np.float64)],
+    ("cvtype", "n_features", "dtype"),
+    [
+        *((cvtype, D, np.float32) for D in (1, 16, 19, 129) for cvtype in CVTYPES),
+        *((cvtype, 3, np.float64) for cvtype in CVTYPES),
+        *(large(cvtype, 3, np.float32) for cvtype in CVTYPES),
+        *(large(cvtype, 19, np.float64) for cvtype in CVTYPES),
+        *(large("diag", D, np.float32) for D in (39, 150)),
+    ],
 )
-def test_kernels_match_their_twins_at_awkward_sizes(n_features, dtype, cvtype):
+def test_kernels_match_their_twins_at_awkward_sizes(cvtype, n_features, dtype):
     for n_rows, n_components in SIZES + [(130, m) for m in range(4, 13)]:
         x, params = mixture(n_rows, n_features, n_components, dtype, cvtype=cvtype)
         assert_matches_twin(at_the_edge(x), params)
     assert_every_path_matches_twin(n_features, dtype, cvtype)
 
 
-@pytest.mark.parametrize("variant", VARIANTS[1:])
-@pytest.mark.parametrize(("n_features", "dtype"), [(3, np.float64), large(130, np.float32)])
-def test_each_variant_matches_the_twins(variant, n_features, dtype, cvtype):
+@pytest.mark.parametrize(
+    ("variant", "cvtype", "n_features", "dtype"),
+    [
+        ("V1", "diag", 3, np.float64),
+        ("V2", "full", 3, np.float64),
+        ("V3", "diag", 3, np.float64),
+        ("V4", "full", 3, np.float64),
+        large("V1", "full", 130, np.float32),
+        large("V2", "diag", 130, np.float32),
+        large("V3", "full", 130, np.float32),
+        large("V4", "diag", 130, np.float32),
+    ],
+)
+def test_each_variant_matches_the_twins(variant, cvtype, n_features, dtype):
+    """Each meets both covariance types, both precisions, and a library for any feature count."""
     assert_every_path_matches_twin(n_features, dtype, cvtype, variant=variant)
 
 
@@ -106,12 +127,14 @@ def test_the_templates_serve_every_vector_width(target, cvtype, dtype, variant):
 
 
 @pytest.mark.parametrize(
-    ("n_features", "dtype"),
-    [(3, np.float64), (19, np.float32), (39, np.float32), (130, np.float32)],
+    ("n_features", "dtype", "cvtype"),
+    [
+        *((3, np.float64, cvtype) for cvtype in CVTYPES),
+        *((D, np.float32, "diag") for D in (19, 39, 130)),
+        *((D, np.float32, "full") for D in (19, 65)),  # The widest of each is loaded in slabs.
+    ],
 )
 def test_a_gpus_kernels_match_their_twins(gpu, n_features, dtype, cvtype):
-    if (cvtype, n_features) == ("full", 130):
-        n_features = 65  # The same slabs and panels, for a quarter of the work.
     for n_rows, n_components in [(128, 4), (129, 33), (1100, 2)]:
         x, params = mixture(n_rows, n_features, n_components, dtype, cvtype=cvtype)
         assert_matches_twin(x, params, backend=gpu)
@@ -149,7 +172,7 @@ def test_a_model_with_given_parameters_scores_as_scipy_does(backend, dtype, tole
         ((30_000, 19, 5), "diag", None),
         ((9000, 19, 1500), "diag", None),
         ((6000, 129, 3), "full", None),
-        *[((20_000, 19, 5), "full", variant) for variant in VARIANTS],
+        *(((20_000, 19, 5), cvtype, variant) for variant, cvtype in EACH_VARIANT),
     ],
 )
 def test_one_seed_gives_the_same_bits_at_any_thread_count(monkeypatch, shape, cvtype, variant):
@@ -164,12 +187,20 @@ def test_one_seed_gives_the_same_bits_at_any_thread_count(monkeypatch, shape, cv
     assert len(results) == 1
 
 
-def test_the_variants_add_in_different_orders_and_agree(cvtype):
+@pytest.mark.parametrize(("variant", "cvtype"), EACH_VARIANT)
+def test_the_variant_that_is_named_is_the_one_that_runs_and_gives_the_same_sums(
+    variant, cvtype, monkeypatch
+):
     x, start = mixture(5000, 19, 5, cvtype=cvtype)
-    sums = [gmm_of(start, backend="openmp", variant=v).statistics(x).second for v in VARIANTS]
-    assert len({each.tobytes() for each in sums}) == len(VARIANTS)
-    for each in sums[1:]:
-        assert_allclose(each, sums[0], rtol=1e-4, atol=1e-2)
+    backend, specs = backends.select("GMM", "openmp"), set()
+    launch = backend.launch
+    monkeypatch.setattr(backend, "launch", lambda *call: specs.add(call[0]) or launch(*call))
+    found = gmm_of(start, backend="openmp", variant=variant).statistics(x)
+    (spec,) = specs
+    source = backend._library(spec).source
+    assert [name for name in VARIANTS if OWN_CODE[name] in source] == [variant]
+    expected = gmm_of(start, backend="numpy").statistics(x)
+    assert_allclose(found.second, expected.second, rtol=1e-4, atol=1e-2)
 
 
 def test_a_gpu_sums_in_parts_that_fit_and_in_runs_that_keep_their_digits(gpu, monkeypatch):

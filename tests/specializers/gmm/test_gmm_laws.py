@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from pycasp.specializers.gmm.spec import VARIANTS
 from support import assert_same_parameters, gmm_of, large, mixture, steps
 
-SEEDS = [seed if seed in (0, 3, 4, 11, 12) else large(seed) for seed in range(20)]
+# These seeds have a variant, and a shape for which other tests build it too.
+WIDE, NARROW = (19, np.float32), (3, np.float64)
+VARIANTS = {1: ("V1", WIDE), 2: ("V2", WIDE), 3: ("V4", WIDE), 4: ("V3", WIDE)}
+VARIANTS |= {6: ("V1", NARROW), 7: ("V2", NARROW), 8: ("V3", NARROW), 9: ("V4", NARROW)}
+SEEDS = [seed if seed in (0, 8, 9, 11, 12) else large(seed) for seed in range(20)]
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.parametrize("seed", SEEDS)]
 
 
@@ -17,9 +20,8 @@ pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.parametrize("seed"
 def problem(seed):
     """Rows, a model for them, and what rounding may change. Scales, offsets and overlap vary."""
     rng = np.random.default_rng(seed)
-    cvtype, variant = ("diag", "full")[seed % 2], VARIANTS[seed % 5] if seed < 10 else None
-    # These shapes are built for other tests too.
-    n_features, dtype = [(19, np.float32), (3, np.float64)][rng.integers(2)]
+    cvtype, drawn = ("diag", "full")[seed % 2], [WIDE, NARROW][rng.integers(2)]
+    variant, (n_features, dtype) = VARIANTS.get(seed, (None, drawn))
     _, (weights, means, covars) = mixture(
         1, n_features, rng.integers(1, 24), seed=seed, cvtype=cvtype
     )

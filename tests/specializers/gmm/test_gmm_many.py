@@ -9,51 +9,57 @@ from pycasp import GMM
 from pycasp.gmm import score_many, train_many
 from support import assert_same_parameters, gmm_of, large, mixture, steps
 
-pytestmark = pytest.mark.usefixtures("backend")
-
 X, START = mixture(9000, 19, 5)
 INTERVALS = [[(0, 9000)], [(10, 300), (5000, 5400)], [(7, 8)], [(8000, 9000), (0, 999)], [(0, 700)]]
 
 
-def assorted(cvtype, variant=None):
+def width(backend):
+    """A feature count for which other tests build the variants too."""
+    return 3 if backend.device else 19
+
+
+def assorted(backend, cvtype, variant=None):
     """Of different sizes and floors; one with a far component, and one without parameters."""
-    starts = [mixture(1, 19, size, seed=size, cvtype=cvtype)[1] for size in (5, 3, 4, 11)]
+    D = width(backend)
+    starts = [mixture(1, D, size, seed=size, cvtype=cvtype)[1] for size in (5, 3, 4, 11)]
     starts[3].means[2] += 1e4
     models = [gmm_of(p, variance_floor=0.1**k, variant=variant) for k, p in enumerate(starts)]
-    return [*models, GMM(4, 19, cvtype=cvtype, variant=variant)]
+    return [*models, GMM(4, D, cvtype=cvtype, variant=variant)]
 
 
 def assert_trains_as_one_by_one(backend, models, **rule):
-    singly = [copy.copy(model) for model in models]
+    x, singly = mixture(9000, width(backend), 5)[0], [copy.copy(model) for model in models]
     expected = [
-        g.train_on_subset(X, rows, **rule) for g, rows in zip(singly, INTERVALS, strict=True)
+        g.train_on_subset(x, rows, **rule) for g, rows in zip(singly, INTERVALS, strict=True)
     ]
     tolerance = 1e-3 if backend.name == "numpy" or backend.device else 0  # Sums follow launches.
-    assert_allclose(train_many(models, X, INTERVALS, **rule), expected, tolerance)
+    assert_allclose(train_many(models, x, INTERVALS, **rule), expected, tolerance)
     for together, alone in zip(models, singly, strict=True):
         assert_same_parameters(together.params, alone.params, tolerance)
-    assert_allclose(score_many(models, X), [model.score(X) for model in models], tolerance)
+    assert_allclose(score_many(models, x), [model.score(x) for model in models], tolerance)
 
 
-@pytest.mark.parametrize("variant", [None, large("V2"), "V4"])
+@pytest.mark.parametrize(
+    ("cvtype", "variant"), [("diag", None), ("full", None), large("diag", "V2"), ("full", "V4")]
+)
 @pytest.mark.parametrize("work_per_launch", [large(1 << 32), 1 << 20])
 def test_each_model_is_trained_as_if_alone(backend, cvtype, variant, work_per_launch, monkeypatch):
     monkeypatch.setattr(backend, "work_per_launch", work_per_launch)
-    assert_trains_as_one_by_one(backend, assorted(cvtype, variant), **steps(3))
+    assert_trains_as_one_by_one(backend, assorted(backend, cvtype, variant), **steps(3))
 
 
 def test_each_model_stops_when_it_has_settled(backend):
-    counts = []
-    for model, rows in zip(assorted("diag"), INTERVALS, strict=True):
+    x, counts = mixture(9000, width(backend), 5)[0], []
+    for model, rows in zip(assorted(backend, "diag"), INTERVALS, strict=True):
         seen = []
-        model.train_on_subset(X, rows, tolerance=0.01, callback=seen.append)
+        model.train_on_subset(x, rows, tolerance=0.01, callback=seen.append)
         counts.append(len(seen))
     assert len(set(counts)) >= 3
-    assert_trains_as_one_by_one(backend, assorted("diag"), tolerance=0.01)
+    assert_trains_as_one_by_one(backend, assorted(backend, "diag"), tolerance=0.01)
 
 
 def test_models_of_different_kinds_can_be_mixed(backend):
-    diag, full = assorted("diag"), assorted("full", "V3")
+    diag, full = assorted(backend, "diag", "V3"), assorted(backend, "full")
     assert_trains_as_one_by_one(backend, [diag[0], full[1], diag[2], full[3], diag[4]], **steps(2))
 
 
@@ -68,13 +74,13 @@ def test_many_models_share_each_launch(backend, monkeypatch):
     assert launches == [*training, "gmm_score"]
 
 
-def test_if_one_fails_none_is_changed():
-    x = X.copy()
+def test_if_one_fails_none_is_changed(backend):
+    x, start = mixture(1000, width(backend), 5)
     x[600] = 1e30
-    models = [gmm_of(START), gmm_of(START, variant="V1")]
+    models = [gmm_of(start), gmm_of(start, variant="V2")]
     with pytest.raises(ValueError, match="overflow"):
         train_many(models, x, [[(0, 500)], [(500, 1000)]])
-    assert_same_parameters(models[0].params, START)
+    assert_same_parameters(models[0].params, start)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_it_stops_at_the_same_step(launches, cvtype, min_em_iters):
 
 
 @pytest.mark.parametrize("trouble", ["floor", "far", "starved", "moved"])
-def test_a_step_that_needs_care_gets_it(launches, cvtype, trouble):
+def test_a_step_that_the_kernel_cannot_take_falls_back_to_the_host(launches, cvtype, trouble):
     x, start = mixture(1000, 3, 4, np.float64, cvtype=cvtype)
     if trouble in ("far", "starved"):
         start.means[3] += 1e4

@@ -10,13 +10,19 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pycasp
 from pycasp import KMeans, PyCASPWarning, backends
-from support import mixture
+from support import large, mixture
 
 X, START = mixture(100, 3, 2)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float64, 1e-10)])
-@pytest.mark.parametrize("shape", [(50, 1, 1), (3001, 3, 7), (2000, 19, 16)])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "tolerance"),
+    [
+        *((shape, np.float32, 1e-4) for shape in [(50, 1, 1), (3001, 3, 7), (2000, 19, 16)]),
+        ((3001, 3, 7), np.float64, 1e-10),
+        large((2000, 19, 16), np.float64, 1e-10),
+    ],
+)
 def test_lloyd_s_steps_agree_with_scikit_learn(backend, shape, dtype, tolerance):
     x, start = mixture(*shape, dtype)
     weights = np.arange(len(x)) % 4
@@ -48,7 +54,7 @@ def test_seeding_finds_every_one_of_many_separate_clusters(backend, seed):
 
 
 def test_seeds_are_drawn_in_proportion_to_weight(backend):
-    x, weights, firsts = np.arange(3.0)[:, None], [1, 0, 3], []
+    x, weights, firsts = np.arange(3, dtype=np.float32)[:, None], [1, 0, 3], []
     for seed in range(200):
         model = KMeans(1, seed)
         model.train(x, max_iters=0, sample_weight=weights)
@@ -80,7 +86,7 @@ def test_centres_can_be_assigned_but_not_edited_and_survive_pickling():
 
 
 def test_it_has_a_section_of_its_own_in_the_configuration():
-    pycasp.configure({"kmeans": {"name_of_backend_to_use": "numpy"}})
+    pycasp.configure({"kmeans": {"backend": "numpy"}})
     assert (backends.select("KMeans").name, backends.select("GMM").name) == ("numpy", "openmp")
 
 
@@ -96,21 +102,24 @@ def test_it_has_a_section_of_its_own_in_the_configuration():
         (lambda: KMeans(2).train(X[:0]), "no rows"),
         (lambda: KMeans(2).train(X[:, :0]), r"shape \(rows, features\)"),
         (lambda: KMeans(2).train([X, X[:, :2]]), r"X\[1\] has 2 columns"),
-        (lambda: KMeans(2).train(X * np.nan), "NaN in row 0"),
-        (lambda: KMeans(2).train(X * 1e30), "overflow float32"),
         (lambda: KMeans(2).train(X, max_iters=-1), "max_iters"),
         (lambda: KMeans(2).train(X, tolerance=-1), "tolerance"),
         (
             lambda: KMeans(2, centers=START.means).predict(X[:, :2]),
             "2 columns, but the model has 3",
         ),
-        (lambda: KMeans(2, centers=START.means).train(X * 1e30), "overflow float32"),
-        (
-            lambda: KMeans(1, centers=np.ones((1, 19))).predict(np.full((1, 19), 1e30, "f")),
-            "overflow",
-        ),
     ],
 )
-def test_bad_input_is_refused(backend, call, message):
+def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_values_that_are_not_finite_or_that_overflow_are_refused(backend):
+    with pytest.raises(ValueError, match="NaN in row 0"):
+        KMeans(2).train(X * np.nan)
+    for model in (KMeans(2), KMeans(2, centers=START.means)):
+        with pytest.raises(ValueError, match="overflow float32"):
+            model.train(X * 1e30)
+    with pytest.raises(ValueError, match="overflow"):
+        KMeans(1, centers=np.ones((1, 19))).predict(np.full((1, 19), 1e30, "f"))
