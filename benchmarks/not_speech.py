@@ -18,8 +18,8 @@ def main(folders: list[Path], method: str) -> None:
         kinds = defaultdict(list)
         for file in sorted(folder.glob("*/*.opus")):
             samples = pycasp.load_audio(file)
-            spans = [turn[:2] for turn in diarize(samples, rate=16000, method=method)]
-            kinds[file.parent.name].append(frames_in(spans, len(samples) // 160))
+            turns = diarize(samples, rate=16000, method=method)
+            kinds[file.parent.name].append(frames_in(turns, len(samples) // 160))
         kinds[f"all of {folder.name}"] = [mask for masks in kinds.values() for mask in masks]
         for kind, masks in kinds.items():
             n_wrong = sum(mask.any() for mask in masks)

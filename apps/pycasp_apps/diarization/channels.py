@@ -110,7 +110,7 @@ def _diarize_one(whole: _Voice, method: Method, options: Options) -> list[_Voice
     turns, voices = method(samples, RATE, options._replace(speech=speech)), []
     for speaker in dict.fromkeys(turn.speaker for turn in turns):
         frames = np.zeros_like(kept)
-        frames[kept] = frames_in((t[:2] for t in turns if t.speaker == speaker), int(kept.sum()))
+        frames[kept] = frames_in((t for t in turns if t.speaker == speaker), int(kept.sum()))
         voices.append(whole._replace(frames=frames))
     return voices or [whole]
 

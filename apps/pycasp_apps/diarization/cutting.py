@@ -17,7 +17,7 @@ from pycasp_apps.speech.frames import frames_in
 
 Clips = dict[str, list[Turn]]
 """The turns that go into each file, by the file's name without its ending."""
-Writer = Callable[[str], AbstractContextManager[Callable[[Samples], None]]]
+_Writer = Callable[[str], AbstractContextManager[Callable[[Samples], None]]]
 
 _MAX_NAME_BYTES = 80
 _SLACK_SECONDS = 0.5  # People round the end of the last turn, and codecs differ in their padding.
@@ -44,14 +44,14 @@ def tracks_of(recording: Path, turns: Sequence[Turn]) -> dict[str, int | None]:
     tracks: dict[str, int | None] = dict.fromkeys(turn.speaker for turn in turns)
     if len(sound_tracks(recording)) > 1 and (found := microphones.separate([recording])):
         for speaker in tracks:
-            own = frames_in((t[:2] for t in turns if t.speaker == speaker), found.speech.shape[1])
+            own = frames_in((t for t in turns if t.speaker == speaker), found.speech.shape[1])
             shares = (found.speech & own).sum(axis=1) / (found.speech | own).sum(axis=1)
             tracks[speaker] = found.microphones[shares.argmax()].track
     return tracks
 
 
 def cut(
-    sound: AudioStream, clips: Mapping[str, Sequence[Turn]], writer: Writer
+    sound: AudioStream, clips: Mapping[str, Sequence[Turn]], writer: _Writer
 ) -> tuple[int, list[Turn]]:
     """Write each clip, whose turns must not overlap.
 

@@ -37,14 +37,6 @@ from pycasp_apps.speech.frames import (
     runs,
     start_seconds,
 )
-from pycasp_apps.speech.hmm import (
-    BLOCK_FRAMES,
-    Blocks,
-    resegment_frames,
-    train_speaker_gmms,
-    ubm_for,
-    whitened,
-)
 from pycasp_apps.speech.methods import (
     DIM,
     MAX_PAUSE_IN_TURN,
@@ -353,23 +345,25 @@ class GMMClusterer(OnlineClusterer):
         self._newest = [piece for piece in newest if len(piece.frames) == EMBEDDED_FRAMES]
 
         frames = np.concatenate([*(piece.features for piece in pieces), cepstra[rows]])
-        frames, recent = np.split(whitened(frames), [-len(rows)])
+        frames, recent = np.split(hmm.whitened(frames), [-len(rows)])
         labels = nobody.copy()
         labels[rows], by_frame = 0, np.zeros(len(frames), np.int64)
         if min(len(frames) // MIN_FRAMES_PER_SPEAKER, self._max_speakers) > 1:
-            blocks = Blocks(frames, ubm_for(frames))
+            blocks = hmm.Blocks(frames, hmm.ubm_for(frames))
             clusters = _without_short_clusters(blocks, hmm.cluster_blocks(blocks, None, 1))
             if clusters.max() >= self._max_speakers:
                 clusters = hmm.merge_clusters(blocks, clusters, 1, self._max_speakers)
-            by_frame = clusters.repeat(BLOCK_FRAMES)[: len(frames)]
-            labels[rows] = resegment_frames(recent, train_speaker_gmms(frames, by_frame, None), 1)
+            by_frame = clusters.repeat(hmm.BLOCK_FRAMES)[: len(frames)]
+            labels[rows] = hmm.resegment_frames(
+                recent, hmm.train_speaker_gmms(frames, by_frame, None), 1
+            )
         for k, piece in enumerate(pieces):
             own = by_frame[k * EMBEDDED_FRAMES :][:EMBEDDED_FRAMES]
             piece.cluster = int(np.bincount(own).argmax())
         return FrameLabels(np.where(speech.turns, nearest_label(labels), NOBODY), nobody)
 
 
-def _without_short_clusters(blocks: Blocks, labels: Labels) -> Labels:
+def _without_short_clusters(blocks: hmm.Blocks, labels: Labels) -> Labels:
     """Dissolve clusters of a second or two, which often arise by chance. A label is permanent."""
     while labels.max() and (sizes := np.bincount(labels)).min() < hmm.SHORT_TURN_BLOCKS.start:
         is_short = labels == sizes.argmin()

@@ -69,13 +69,10 @@ class Utterance(NamedTuple):
 
     def part_of(self, label: str, turns: Sequence[Turn]) -> "Utterance":
         """The part in which the speaker with this label talks alone."""
-        own = self.frames_of(turn for turn in turns if turn.speaker == label)
-        others = self.frames_of(turn for turn in turns if turn.speaker != label)
+        own = frames_in((turn for turn in turns if turn.speaker == label), len(self.allowed))
+        others = frames_in((turn for turn in turns if turn.speaker != label), len(self.allowed))
         name = f"{self.name}, where {label} talks alone,"
         return self._replace(name=name, allowed=own & ~others)
-
-    def frames_of(self, turns: Iterable[Turn]) -> Mask:
-        return frames_in((turn[:2] for turn in turns), len(self.allowed))
 
     def audible(self) -> Mask:
         """The frames in which the voice can be heard."""

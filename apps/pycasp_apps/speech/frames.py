@@ -144,11 +144,11 @@ def start_seconds(frame: int) -> float:
     return round(frame * HOP_SECONDS + (WINDOW_SECONDS - HOP_SECONDS) / 2, 6)
 
 
-def frames_in(regions: Iterable[tuple[float, float]], n_frames: int) -> Mask:
-    """The frames whose middles lie in any of the regions, which are (start, end) in seconds."""
+def frames_in(regions: Iterable[tuple[float, float] | pycasp.Turn], n_frames: int) -> Mask:
+    """The frames whose middles lie in any of the regions, which are in seconds."""
     middles = np.arange(n_frames) * HOP_SECONDS + WINDOW_SECONDS / 2
     mask = np.zeros(n_frames, bool)
-    for start, end in regions:
+    for start, end, *_ in regions:
         mask[middles.searchsorted(start) : middles.searchsorted(end)] = True
     return mask
 

@@ -13,7 +13,6 @@ a studio, in noise and by telephone.
 
 import functools
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,30 +57,28 @@ def diarize(source: Source, rate: int | None, options: Options) -> list[Turn]:
 
 def label_frames(recording: SpeechFeatures, options: Options) -> Labels:
     """A speaker for each audible frame."""
-    min_speakers, max_speakers, begin = options.min_speakers, options.max_speakers, options.begin
+    min_speakers, max_speakers = options.min_speakers, options.max_speakers
     if min(len(recording.frames) // MIN_FRAMES_PER_SPEAKER, max_speakers) <= 1:
         return np.zeros(len(recording.frames), np.int64)
-    begin("modelling")
+    options.begin("modelling")
     frames = whitened(recording.frames)
     rows = np.flatnonzero(~replayed(frames))
-    if len(rows) < max(min_speakers, 2) * MIN_FRAMES_PER_SPEAKER:
-        rows = np.arange(len(frames))[: max(min_speakers, 2) * MIN_FRAMES_PER_SPEAKER]
+    if len(rows) < (needed := max(min_speakers, 2) * MIN_FRAMES_PER_SPEAKER):
+        rows = np.arange(len(frames))[:needed]
     original = frames[rows]
     blocks = Blocks(original, ubm_for(original, is_mfcc=recording.spectra is not None))
 
-    begin("merging")
+    options.begin("merging")
     labels = cluster_blocks(blocks, options.clusters, min_speakers)
-    pairs = _pairs_across_change(recording, rows, blocks, labels)
-    people = merge_labels(pairs, labels.max() + 1)
+    people = merge_labels(_pairs_across_change(recording, rows, blocks, labels), labels.max() + 1)
     if people.max() + 1 > max_speakers:
         labels = merge_clusters(blocks, people[labels], min_speakers, max_speakers)
     if not min_speakers <= people.max() + 1 <= max_speakers:
         people = np.arange(labels.max() + 1)
 
-    begin("placing the changes")
-    models = train_speaker_gmms(
-        original, labels.repeat(BLOCK_FRAMES)[: len(original)], options.components
-    )
+    options.begin("placing the changes")
+    by_frame = labels.repeat(BLOCK_FRAMES)[: len(original)]
+    models = train_speaker_gmms(original, by_frame, options.components)
     return people[resegment_frames(frames, models, min_speakers)]
 
 
@@ -532,7 +529,7 @@ def resegment_frames(frames: Frames, models: list[GMM], min_speakers: int) -> La
     """Give each frame to one of the models, and use at least `min_speakers` of them."""
     if (K := len(models)) == 1:
         return np.zeros(len(frames), np.int64)
-    score = Pipeline(partial(gmm.score_many, models), np.transpose)
+    score = Pipeline(functools.partial(gmm.score_many, models), np.transpose)
     labels: Labels = Pipeline(score, _turn_hmm(K, MIN_TURN_FRAMES, CHANGE_COST).decode)(frames)
     if np.count_nonzero(np.bincount(labels)) < min_speakers:  # More were asked for than speak.
         labels = Pipeline(score, _turn_hmm(K, 1, CHANGE_COST / 10).decode)(frames)

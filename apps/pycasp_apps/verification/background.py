@@ -93,8 +93,7 @@ def voices_in(source: Source, rate: int | None) -> list[Voice]:
     if seconds_in(whole) < ONE_VOICE_SECONDS:
         return [whole]
     turns = hmm.diarize(utterance.samples, RATE, Options())
-    labels = dict.fromkeys(turn.speaker for turn in turns)
-    return [voice for label in labels if (voice := features.cut(utterance.part_of(label, turns)))]
+    return [voice for _, voice in features.cut_by_speaker(utterance, turns)]
 
 
 def _merge_same_people(voices: Sequence[Voice]) -> list[Voice]:

@@ -83,7 +83,7 @@ class Speakers:
 
     @property
     def method(self) -> str:
-        """The one in use: "neural" or "thesis"."""
+        """The method in use: "neural" or "thesis"."""
         return self._gallery.method.name
 
     @property
@@ -196,7 +196,7 @@ class Speakers:
         false_accept: float = FALSE_ACCEPT,
         threshold: float | None = None,
     ) -> Decision:
-        """Whether a recording of one person is of this one. `threshold` overrides the rate."""
+        """Whether a recording is of this speaker. `threshold` overrides `false_accept`."""
         name = enrolled_name(name, self.enrolled())
         return self._gallery.verifier().decide(source, name, rate, false_accept, threshold)
 
@@ -328,9 +328,7 @@ class Gallery:
             tables.put(calibration, self.method.model)
 
     def changing(self) -> contextlib.AbstractContextManager[Tables]:
-        """A transaction that also saves the missing voiceprints. They are computed before it
-        begins.
-        """
+        """A transaction that also saves any missing voiceprints, which it computes first."""
         self.verifier()
         return self._saving()
 

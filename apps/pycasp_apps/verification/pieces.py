@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycasp
-from pycasp import GMM, Pipeline
+from pycasp import GMM, Pipeline, Turn
 from pycasp_apps.common import adaptation
 from pycasp_apps.common.numerics import unit
 from pycasp_apps.speech import embeddings
@@ -65,6 +65,11 @@ class Features(NamedTuple):
         starts = around.searchsorted([rows[0] for rows in audible[1:]])
         parts = subsample(list(zip(audible, np.split(around, starts), strict=True)), MAX_PIECES)
         return [Piece(self.cepstra[rows], self.banks[more]) for rows, more in parts]
+
+    def cut_by_speaker(self, whole: Utterance, turns: Sequence[Turn]) -> list[tuple[str, Voice]]:
+        """Each label of the turns and its pieces, for those that talk alone for long enough."""
+        labels = dict.fromkeys(turn.speaker for turn in turns)
+        return [(k, voice) for k in labels if (voice := self.cut(whole.part_of(k, turns)))]
 
 
 def pieces_of(utterance: Utterance) -> Voice:

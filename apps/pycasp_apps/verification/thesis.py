@@ -56,7 +56,7 @@ EXPECTED_SHIFT = 0.8
 MAX_MARGIN = 2.0  # Enough for a telephone, noise or a room, with 4 to 100 voices.
 # The simulation cannot take noise or echoes out of the background, put back a band, or copy the
 # holes that MP3 leaves. In such cases up to 9 impostors in 10 were accepted. So each of three signs
-# of them adds to the margin. These are the value at which each begins to count, and its weight.
+# of them adds to the margin. Each pair is the value at which a sign counts, and its weight.
 LOUDNESS_SLOPE_RATIO = 0.4, 35.0
 GAIN_DB = 15.0, 0.3
 LIKELIHOOD_DROP = 15.0, 0.12
@@ -68,7 +68,7 @@ DISTORTED_EXCERPTS = 20
 
 
 class Distortions(NamedTuple):
-    """What the background says of distortions. It is the same for every speaker."""
+    """How distortions affect a store's background, which is the same for every speaker."""
 
     shifts: Frames
     """How far each of `NONLINEAR` moves a supervector, on average."""
@@ -180,9 +180,7 @@ class Thesis:
         return sum(slope * max(value - bound, 0) for value, (bound, slope) in signs)
 
     def _simulated_cohort(self, clips: Sequence[Voice]) -> list[Views]:
-        """The cohort in the clips' channels. Supervectors notice errors of synthesis, so undo
-        those.
-        """
+        """The cohort in the clips' channels, with the errors of synthesis taken out again."""
         cohort = self._cohort
         own = np.concatenate([_normalised(CEPSTRAL.of_piece(p)) for clip in clips for p in clip])
         return _views_with_mean(

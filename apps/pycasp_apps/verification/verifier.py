@@ -30,7 +30,7 @@ from pycasp_apps.common.numerics import unit
 from pycasp_apps.common.turns import clock_of, microphones_of, with_clock
 from pycasp_apps.speech import microphones
 from pycasp_apps.speech.embeddings import Utterance
-from pycasp_apps.speech.frames import RATE, Frames, Samples, Source
+from pycasp_apps.speech.frames import RATE, Frames, Samples, Source, frames_in
 from pycasp_apps.verification.pieces import Features, Voice, pieces_of
 
 FALSE_ACCEPT = 0.01
@@ -203,9 +203,8 @@ class Verifier:
         """Test the speaker of this name, or else everyone. A doubtful rejection gets a warning."""
         if threshold is not None and not math.isfinite(threshold):
             raise ValueError(f"threshold must be a finite number, not {threshold}.")
-        candidates = (
-            [*self.voiceprints] if name is None else [enrolled_name(name, self.voiceprints)]
-        )
+        names = self.voiceprints
+        candidates = [*names] if name is None else [enrolled_name(name, names)]
         plain_threshold = impostor_quantile(false_accept, len(candidates))
         speech = self._embed(source, rate)
         name, decision = self.best(speech, candidates, false_accept, threshold)
@@ -241,30 +240,29 @@ class Verifier:
         if used and (files := files_in(source)):
             source = microphones.mean(microphones.read(files, used, warn=microphones.ignore))
             rate = RATE
-        recording = Utterance.of(source, rate)
-        features = Features.of(recording.samples)
-        labels = list(dict.fromkeys(turn.speaker for turn in sorted(turns)))
-        matches = []
-        for label in labels:
-            if pieces := features.cut(recording.part_of(label, turns)):
-                (speech,) = self.method.embed([pieces])
-                name, decision = self.best(speech, [*self.voiceprints], false_accept)
-                # Long speech exposes an impostor who resembles the speaker only piece by piece.
-                if decision and self.method.similarity(speech, self.voiceprints[name].speech) > 1:
-                    matches.append((decision.score, label, name))
-
-        talking = {
-            k: recording.frames_of(t for t in turns if t.speaker == k) for _, k, _ in matches
-        }
-        found: dict[str, str] = {}
-        for _, label, name in sorted(matches, reverse=True):  # Nobody talks over themselves.
-            others = [other for other in found if found[other] == name]
-            if not any((talking[label] & talking[other]).any() for other in others):
-                found[label] = name
-        others = [label for label in labels if label not in found]
-        found |= {label: _unknown_label(n) for n, label in enumerate(others, 1)}
+        found = self._identify_labels(Utterance.of(source, rate), turns, false_accept)
+        labels = dict.fromkeys(turn.speaker for turn in sorted(turns) if turn.speaker not in found)
+        found |= {label: f"unknown_{n}" for n, label in enumerate(labels, 1)}
         named = [turn._replace(speaker=found[turn.speaker]) for turn in turns]
         return with_clock(named, clock, used)
+
+    def _identify_labels(
+        self, recording: Utterance, turns: Sequence[Turn], false_accept: float
+    ) -> dict[str, str]:
+        """The enrolled name for each label that has one."""
+        matches, talking, found = [], {}, dict[str, str]()
+        for label, pieces in Features.of(recording.samples).cut_by_speaker(recording, turns):
+            (speech,) = self.method.embed([pieces])
+            name, decision = self.best(speech, [*self.voiceprints], false_accept)
+            # Long speech exposes an impostor who resembles the speaker only piece by piece.
+            if decision and self.method.similarity(speech, self.voiceprints[name].speech) > 1:
+                matches.append((decision.score, label, name))
+                own = (turn for turn in turns if turn.speaker == label)
+                talking[label] = frames_in(own, len(recording.allowed))
+        for _, label, name in sorted(matches, reverse=True):  # Nobody talks over themselves.
+            if not any((talking[label] & talking[k]).any() for k in found if found[k] == name):
+                found[label] = name
+        return found
 
     def _embed(self, source: Source, rate: int | None) -> Embeddings:
         with single_threaded_blas():
@@ -331,9 +329,7 @@ def shrinkage_weight(n_voices: int) -> float:
 # A voice is tested at most once for each of these amounts of its speech. Every test is another
 # chance for an impostor, so the tests share the false-accept rate.
 TRIAL_SECONDS = (1, 4, 10, 20)
-MAX_UNDECIDED = (
-    32  # Voices whose samples are kept. The one that spoke longest ago is dropped first.
-)
+MAX_UNDECIDED = 32  # Voices whose samples are kept. The one that spoke longest ago goes first.
 
 
 @dataclass
@@ -374,9 +370,9 @@ class OnlineIdentifier:
             if is_known or voice.n_tried == len(TRIAL_SECONDS):
                 self._decided[label] = name if is_known else None
                 del self._undecided[label]
-        return self._decided.get(label) or _unknown_label(
-            self._numbers.setdefault(label, len(self._numbers) + 1)
-        )
+        if known := self._decided.get(label):
+            return known
+        return f"unknown_{self._numbers.setdefault(label, len(self._numbers) + 1)}"
 
 
 # What a speaker may be called.
@@ -423,7 +419,3 @@ def is_anonymous(label: str) -> bool:
 
 def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
-
-
-def _unknown_label(number: int) -> str:
-    return f"unknown_{number}"
