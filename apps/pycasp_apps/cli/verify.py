@@ -103,8 +103,9 @@ def init(store: Path, paths: tuple[Path, ...], files_from: str | None, method: s
 @click.argument("paths", metavar="FILE...", nargs=-1, type=Path)
 @files_from_option
 @click.option(
-    "--rttm",
     "--turns",
+    "--rttm",
+    "turns_file",
     metavar="FILE",
     type=Path,
     help="Enrol only the speaker's own turns, as this file gives them. It may be in any "
@@ -124,32 +125,32 @@ def enroll(
     name: str,
     paths: tuple[Path, ...],
     files_from: str | None,
-    rttm: Path | None,
+    turns_file: Path | None,
     label: str | None,
     force: bool,
     method: str | None,
 ) -> None:
     """Enrol a person, or add to their speech.
 
-    About 30 seconds of speech is enough. If any file cannot be used, nothing is added. With --rttm,
-    you can leave out NAME to enrol everyone who has a name in the file of turns.
+    About 30 seconds of speech is enough. If any file cannot be used, nothing is added. With
+    --turns, you can leave out NAME to enrol everyone who has a name in the file of turns.
 
     \b
       pycasp verify enroll voices "Ann Lee" ann-1.wav ann-2.wav
-      pycasp verify enroll voices episode.mp3 --rttm corrected.rttm
+      pycasp verify enroll voices episode.mp3 --turns corrected.rttm
     """
     from pycasp_apps.verification import Speakers
 
-    is_everyone = rttm is not None and not (paths or files_from or label)
+    is_everyone = turns_file is not None and not (paths or files_from or label)
     if is_everyone and not Path(name).exists():
         raise click.UsageError(f"There is no recording {name}. If that is a NAME, add its FILE.")
     files = [path for path, *_ in find_inputs([name] if is_everyone else paths, files_from)]
-    if label is not None and rttm is None:
-        raise click.UsageError("--label picks a speaker in an RTTM file, so give --rttm too.")
-    if rttm is not None and len(files) > 1:
-        raise click.UsageError("--rttm goes with one recording. Enrol from each in its turn.")
+    if label is not None and turns_file is None:
+        raise click.UsageError("--label picks a speaker in a file of turns, so give --turns too.")
+    if turns_file is not None and len(files) > 1:
+        raise click.UsageError("--turns goes with one recording. Enrol from each in its turn.")
     speakers = Speakers(store, method=method)
-    turns = None if rttm is None else turns_of(files[0], rttm)
+    turns = None if turns_file is None else turns_of(files[0], turns_file)
     before = speakers.enrolled()
     if is_everyone:
         speakers.enroll_all(files[0], turns or [], force=force)
