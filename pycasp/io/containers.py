@@ -188,6 +188,8 @@ class _Track:
         zero, has_failed = (self._container.start_time or 0) / av.time_base, False
         lost, passed = 0.0, list[tuple[float, _Hole]]()  # Each hole so far, and when it began.
         first_failure = first_skip = math.inf  # In seconds.
+        # Making a converter takes several times as long as decoding a frame, so keep the last one.
+        converter_for = functools.lru_cache(1)(lambda *form: av.AudioResampler("flt"))
         for packet in self._packets():
             self._account_for(packet)
             if self._skipped > _MAX_TRAILER_BYTES:
@@ -207,9 +209,8 @@ class _Track:
                     lost += hole.n_frames * n_samples / max(frame.sample_rate, 1)
                     has_failed = True
                 time = None if frame.time is None else frame.time - zero + start + lost
-                yield Frame(
-                    _frame_samples(frame), frame.sample_rate, time, *self._bounds(has_failed)
-                )
+                samples = _frame_samples(frame, converter_for)
+                yield Frame(samples, frame.sample_rate, time, *self._bounds(has_failed))
                 self.seconds += frame.samples / max(frame.sample_rate, 1)
                 has_failed = False
         if is_cut_short := self._is_cut_short():
@@ -278,12 +279,15 @@ class _Track:
         return self._container.duration / av.time_base > reached + slack
 
 
-def _frame_samples(frame: av.AudioFrame) -> Samples:
+def _frame_samples(
+    frame: av.AudioFrame, converter_for: Callable[..., av.AudioResampler]
+) -> Samples:
     """(samples, channels), with full scale at 1."""
     n_channels = frame.layout.nb_channels
     if frame.format.name not in ("flt", "fltp") or n_channels >= 8:
         # PyAV cannot reach the planes of eight channels or more, so those are interleaved too.
-        (frame,) = av.AudioResampler("flt").resample(frame)
+        converter = converter_for(frame.format.name, frame.layout.name, frame.sample_rate)
+        (frame,) = converter.resample(frame)
     planes, n = frame.planes, frame.samples  # They are of one size, with padding at their ends.
     values = np.frombuffer(bytearray().join(planes), np.float32)
     if len(planes) > 1:

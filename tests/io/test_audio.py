@@ -80,6 +80,15 @@ def test_the_rate_may_change_within_a_file(tmp_path):
     assert_is_beep(load_audio(tmp_path / "joined.aac"), start=3, slack=0.15)  # Encoders' padding.
 
 
+def test_a_file_s_frames_share_one_converter(tmp_path, monkeypatch):
+    """Making one for each frame of integers would take most of the time."""
+    soundfile.write(tmp_path / "a.flac", beep(16000), 16000)
+    made, real = [], av.AudioResampler
+    monkeypatch.setattr(av, "AudioResampler", lambda *given: made.append(given) or real(*given))
+    assert_is_beep(load_audio(tmp_path / "a.flac"))
+    assert len(made) == 1
+
+
 @pytest.mark.parametrize("name", ["eight.wav", "eight.flac", "eight.ogg"])
 def test_channels_are_averaged(tmp_path, name):
     gains = np.array([0.5, 1.5, 1, 1, 1.8, 0.2, 1, 1])
