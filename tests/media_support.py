@@ -6,13 +6,20 @@ import av
 import numpy as np
 
 RATE = 48000
+_QUICKEST_ENCODING = {
+    "aac": {"aac_coder": "fast", "aac_pns": "0", "aac_tns": "0"},
+    "libmp3lame": {"compression_level": "9"},
+    "libopus": {"compression_level": "0"},
+}
 
 
-def ticks(seconds, every=5):
+def ticks(seconds, every=5, rate=RATE):
     """Faint noise, with a loud tenth of a second 1 s after the start of every period."""
-    t = np.arange(round(seconds * RATE)) / RATE
-    noise = np.random.default_rng(0).normal(0, 0.01, len(t))
-    return noise + 0.5 * np.sin(2 * np.pi * 1000 * t) * ((t - 1) % every < 0.1)
+    samples = np.random.default_rng(0).normal(0, 0.01, seconds * rate)
+    tick = 0.5 * np.sin(2 * np.pi * 1000 * np.arange(rate // 10) / rate)
+    for start in range(rate, len(samples), every * rate):
+        samples[start : start + len(tick)] += tick
+    return samples
 
 
 def tick_times(samples, rate=16000):
@@ -25,7 +32,7 @@ def film(
 ):
     """`sound` and `picture` give the timestamp of each moment, or None to leave it out."""
     with av.open(str(path), "w") as container:
-        tracks = [container.add_stream(codec, rate, layout="mono")]
+        tracks = [container.add_stream(codec, rate, _QUICKEST_ENCODING.get(codec), layout="mono")]
         tracks[0].codec_context.bit_rate = 96000
         frame = av.AudioFrame.from_ndarray(np.float32([samples]), "flt", "mono")
         frame.sample_rate, frame.pts, frame.time_base = rate, 0, Fraction(1, rate)

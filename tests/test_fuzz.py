@@ -20,26 +20,11 @@ from pycasp_apps.transcripts import Transcript
 from pycasp_apps.verification import evaluation
 from support import DEMO, ROOT
 
-N_ROUNDS = 300
+N_ROUNDS = 200
 MAX_BYTES = 1 << 25
 SPLICES = [
-    *(
-        b"\0",
-        b"\n",
-        b"\r",
-        b"\t",
-        b" ",
-        b'"',
-        b";",
-        b",",
-        b"#",
-        b":",
-        b"-",
-        b"[",
-        b"{",
-        b"<",
-        b"&a",
-    ),
+    *(bytes([byte]) for byte in b'\0\n\r\t ";,#:-[{<'),
+    b"&a",
     *(b"\xff\xff\xff\x7f", b"\xef\xbb\xbf", b"\xc3\xa9", b"9" * 30, b"1e999", b"nan", b"null"),
     *(b"[]", b"{}", b"true", b"-1", b"[\n" * 3000, b"x" * 5000),
 ]

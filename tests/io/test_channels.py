@@ -50,6 +50,7 @@ def hiss(n_samples, level, seed=0):
     ids=lambda gains: str(gains[:6]),
 )
 def test_the_channels_of_one_voice_add_up_whatever_their_signs(mix, voice, gains):
+    voice = voice[: 7 * RATE]  # Three whole windows, and a part of one.
     gain = np.abs(gains).mean() * np.sign(next(filter(None, gains)))
     assert_allclose(mix(*np.outer(gains, voice)), gain * voice, atol=1e-6)
 
@@ -88,13 +89,13 @@ def test_each_of_two_opposed_pairs_is_mended(mix, voice):
     assert_allclose(mix(voice, other, -voice, -other), (voice + other) / 2, atol=1e-6)
 
 
-def test_a_pause_leaves_a_channel_turned(mix, voice):
+def test_a_pause_leaves_a_channel_inverted(mix, voice):
     left, right = hiss(9 * RATE, 1e-3), hiss(9 * RATE, 1e-3, 1)
     mono = mix(np.r_[voice, left, voice], np.r_[-voice, right, -voice])
     assert_array_equal(mono, np.r_[voice, (left - right) / 2, voice])
 
 
-def test_turning_a_channel_makes_no_click(mix):
+def test_inverting_a_channel_makes_no_click(mix):
     t = np.arange(24 * RATE) / RATE
     left = 0.5 * np.cos(2 * np.pi * 100 * t)
     right = left * np.cos(2 * np.pi * t / 12)  # It drifts out of phase and back, twice.

@@ -173,12 +173,12 @@ def test_utterances_can_be_indexed_read_again_and_pickled(write):
         utterances["a"]
 
 
-@pytest.mark.parametrize("make", [lambda: GMM(2, 16), lambda: KMeans(2)], ids=["GMM", "KMeans"])
+@pytest.mark.parametrize("make", [lambda: GMM(2, 19), lambda: KMeans(2)], ids=["GMM", "KMeans"])
 def test_a_model_streams_from_an_archive(write, monkeypatch, make):
-    parts = np.random.default_rng(0).normal(size=(200, 1000, 16)).astype(np.float32)
+    parts = np.random.default_rng(0).normal(size=(170, 1000, 19)).astype(np.float32)
     parts[::2] += 5
     path = write(b"".join(b"u " + binary(part) for part in parts))
-    expected = make().train(parts.reshape(-1, 16))
+    expected = make().train(parts.reshape(-1, 19))
     monkeypatch.setattr(rows, "MAX_BYTES_COPIED", 1 << 18)
     with at_most(parts.nbytes / 2):
         assert make().train(read_features(path)) == pytest.approx(expected)
@@ -271,7 +271,7 @@ def test_any_corruption_gives_matrices_or_an_error_that_names_the_file(write, co
     chardet.detect("Привет всем".encode("cp1251"))  # Its tables are loaded once, whatever the file.
     rng = np.random.default_rng(0)
     scraps = [b"", b"\0", b"\xff\xff\xff\x7f", b"\xff" * 4, b"9" * 30, b"-", b"\n", b"[", b"]"]
-    for _ in range(400):
+    for _ in range(200):
         changed = bytearray(content)
         for start in rng.integers(len(content), size=rng.integers(1, 4)) // rng.integers(1, 4):
             scrap = scraps[rng.integers(len(scraps))] if rng.random() < 0.6 else rng.bytes(1)

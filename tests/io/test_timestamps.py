@@ -3,8 +3,10 @@
 import functools
 import io
 import re
+import shutil
 import signal
 import threading
+from pathlib import Path
 
 import av
 import numpy as np
@@ -24,6 +26,18 @@ SOUND, TIMES = ticks(30), np.arange(1, 30, 5)
 def assert_ticks(path, times=TIMES, slack=0.05):
     """The slack is a codec's delay, which these containers do not record."""
     assert_allclose(tick_times(load_audio(path)), times, atol=slack)
+
+
+@pytest.fixture
+def recorded(tmp_path, tmp_path_factory):
+    """Gives a copy of the ticks in a format, with no picture. Each format is encoded only once."""
+
+    def copy(name, codec):
+        if not (original := tmp_path_factory.getbasetemp() / f"{codec}-{name}").exists():
+            film(original, SOUND, codec, picture=None)
+        return Path(shutil.copy(original, tmp_path / name))
+
+    return copy
 
 
 @pytest.mark.parametrize("seconds", [770, 3, 0.5])
@@ -65,8 +79,8 @@ def test_a_pause_in_the_sound_is_kept_and_is_no_damage(tmp_path, name, codec, pi
         ("a.m4a", "aac", (0.42, 0.421), TIMES),
     ],
 )
-def test_a_hole_gives_a_warning_and_what_follows_keeps_its_time(tmp_path, name, codec, hole, times):
-    path = zeroed(film(tmp_path / name, SOUND, codec, picture=None), *hole)
+def test_a_hole_gives_a_warning_and_what_follows_keeps_its_time(recorded, name, codec, hole, times):
+    path = zeroed(recorded(name, codec), *hole)
     with pytest.warns(PyCASPWarning, match=f"{name} is damaged"):
         assert_ticks(path, times)
 
@@ -202,7 +216,7 @@ def test_every_link_of_a_chained_ogg_file_is_read(tmp_path):
 @pytest.mark.parametrize("pace", [1.001, 0.999])
 @pytest.mark.slow
 def test_sound_whose_clock_is_off_stays_with_the_picture_and_loses_no_event(tmp_path, pace):
-    sound = ticks(300, every=20)[::6]
+    sound = ticks(300, every=20, rate=8000)
     path = film(tmp_path / "a.mkv", sound, "flac", rate=8000, sound=lambda t: t * pace)
     samples = load_audio(path)
     assert_allclose(tick_times(samples), np.arange(1, 300, 20) * pace, atol=0.05)  # Of 0.28 s.
@@ -235,9 +249,9 @@ def test_a_video_that_is_cut_short_says_so(tmp_path):
         assert_ticks(path, TIMES[:4])
 
 
-def test_ctrl_c_is_never_lost_inside_ffmpeg(tmp_path):
+def test_ctrl_c_is_never_lost_inside_ffmpeg(recorded):
     """Opening an Ogg file seeks many times, so most of these signals come during a seek or read."""
-    path = film(tmp_path / "a.opus", SOUND, "libopus", picture=None)
+    path = recorded("a.opus", "libopus")
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def open_until_interrupted(timer):
@@ -256,12 +270,13 @@ def test_ctrl_c_is_never_lost_inside_ffmpeg(tmp_path):
         signal.signal(signal.SIGINT, previous)
 
 
-def test_a_file_object_reads_as_its_path_does(conversation):
-    (file := io.BytesIO()).write(DEMO.read_bytes())
-    assert_array_equal(load_audio(file), conversation[0])
-    assert file.tell() == DEMO.stat().st_size
-    with DEMO.open("rb") as opened:
-        assert_array_equal(pycasp.mfcc(opened), pycasp.mfcc(DEMO))
+def test_a_file_object_reads_as_its_path_does(tmp_path):
+    path = film(tmp_path / "a.opus", SOUND[: 3 * RATE], "libopus", picture=None)
+    (file := io.BytesIO()).write(path.read_bytes())
+    assert_array_equal(load_audio(file), load_audio(path))
+    assert file.tell() == path.stat().st_size
+    with path.open("rb") as opened:
+        assert_array_equal(pycasp.mfcc(opened), pycasp.mfcc(path))
 
 
 def test_what_is_wrong_with_a_file_object_is_named():

@@ -4,7 +4,9 @@ import contextlib
 import json
 import random
 
+import numpy as np
 import pytest
+import soundfile
 from selenium.webdriver import ActionChains, Keys
 
 from browser_support import Page
@@ -23,7 +25,6 @@ class Review(Page):
     def __init__(self, browser, address, path):
         super().__init__(browser)
         self.address, self.path = address, path
-        self.open()
 
     def open(self):
         self.browser.get(f"http://{self.address}/")
@@ -46,7 +47,7 @@ class Review(Page):
         self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
         try:
             self.open()
-            yield
+            yield self
         finally:
             self.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
@@ -105,12 +106,20 @@ def served(tmp_path_factory):
 
 
 @pytest.fixture
-def page(chromium, served):
+def unopened(_browser, served):
+    """It does not go by way of a blank page, since that makes Chromium start a new renderer."""
     address, path = served
     write_turns(path, {"conversation": TURNS})
-    yield (page := Review(chromium, address, path))
-    page.run("document.activeElement.blur(); localStorage.clear()")
-    assert [entry for entry in chromium.get_log("browser") if entry["source"] != "network"] == []
+    _browser.get_log("browser")
+    yield (page := Review(_browser, address, path))
+    page.run("document.activeElement.blur(); localStorage.clear(); scrollTo(0, 0)")
+    assert [entry for entry in _browser.get_log("browser") if entry["source"] != "network"] == []
+
+
+@pytest.fixture
+def page(unopened):
+    unopened.open()
+    return unopened
 
 
 def test_everything_can_be_done_from_the_keyboard(page):
@@ -214,7 +223,7 @@ def steps_at_random(page, rng, count):
     anything = "main :is(button, input, .handle), #transcript span, #waveform, #undo, #redo, #save"
     typing = ["John", "b", "sa", "n", "2", "12.5", "[", "]", "r", Keys.DELETE, Keys.ENTER]
     for _ in range(count):
-        if page.run("return document.getElementById('menu').open"):
+        if page.run(f"{AUDIO}.pause(); return document.getElementById('menu').open"):
             page.press(Keys.DOWN * rng.randrange(3), Keys.ENTER)
         kind = rng.choice([".name", ".name, #start, #end", ".turn", ".turn", anything, anything])
         found = f"[...document.querySelectorAll('{kind}')].map((e) => e.getBoundingClientRect())"
@@ -223,14 +232,15 @@ def steps_at_random(page, rng, count):
         x = min(max(box["x"] + box["width"] * rng.uniform(0.2, 0.8), 40), 1200)
         page.drag_from(x, box["y"] + box["height"] / 2, rng.choice([0, 0, 0, 30]))
         page.press(*rng.choices([*typing, Keys.TAB, Keys.TAB, Keys.DOWN], k=rng.randrange(1, 3)))
-        page.run(f"{AUDIO}.pause()")
+    page.run(f"{AUDIO}.pause()")
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_undo_restores_the_file_after_any_clicks_tabs_and_typing(page, seed):
+def test_undo_restores_the_file_after_any_clicks_tabs_and_typing(unopened, seed):
+    page = unopened
     original = f";; A remark.\r\n{page.path.read_text().replace('.000', '')}".encode()
     page.path.write_bytes(original)
-    page.reload()
+    page.open()
     steps_at_random(page, random.Random(seed), 40)
     page.press(Keys.ESCAPE)
     page.run("document.getElementById('timeline').focus()")
@@ -286,12 +296,14 @@ def test_a_change_made_meanwhile_is_not_overwritten_even_after_a_reload(page):
 def test_edits_outlast_a_restart_and_words_outlast_a_merge(chromium, tmp_path):
     rows = "start,end,speaker,text\n1,9,a,one\n8,12,b,two\n"
     (path := tmp_path / "conversation.csv").write_text(rows)
-    with serving("review", DEMO, path) as first:
-        page = Review(chromium, first, path)
+    soundfile.write(recording := path.with_suffix(".wav"), np.zeros(13 * 16000), 16000)
+    with serving("review", recording, path) as first:
+        (page := Review(chromium, first, path)).open()
         page.press("2")
     page.click("#save")
     assert page.problem("has stopped")
-    with serving("review", DEMO, path, port=first.split("/")[0].split(":")[1]) as page.address:
+    port = first.split("/")[0].split(":")[1]
+    with serving("review", recording, path, port=port) as page.address:
         page.click("#save")
         assert page.problem("out of date")
         with page.another_tab():
@@ -300,10 +312,11 @@ def test_edits_outlast_a_restart_and_words_outlast_a_merge(chromium, tmp_path):
     assert path.read_text() == rows.replace(",a,", ",b,")
 
 
-def test_a_save_beside_the_file_is_announced(page):
+def test_a_save_beside_the_file_is_announced(unopened):
+    page = unopened
     # RTTM has one column for both what was said and the spelling of a name with a space.
     page.path.write_text(page.path.read_text().replace("000 <NA>", "000 hello"))
-    page.reload()
+    page.open()
     page.press("r", "Ann Lee")
     assert page.saved() == TURNS
     page.reload()
@@ -313,11 +326,12 @@ def test_a_save_beside_the_file_is_announced(page):
     page.path.with_name(copy).unlink()
 
 
-def test_sound_that_fails_to_load_is_reported_and_tried_again(page):
+def test_sound_that_fails_to_load_is_reported_and_tried_again(unopened):
+    page = unopened
     page.browser.execute_cdp_cmd("Network.enable", {})
     page.browser.execute_cdp_cmd("Network.setBlockedURLs", {"urls": ["*/api/sound"]})
     try:
-        page.reload()
+        page.open()
         assert page.problem("sound could not be loaded")
     finally:
         page.browser.execute_cdp_cmd("Network.setBlockedURLs", {"urls": []})
@@ -325,8 +339,8 @@ def test_sound_that_fails_to_load_is_reported_and_tried_again(page):
     page.until(f"document.getElementById('problem').hidden && {AUDIO}.currentTime > 1")
 
 
-def test_a_refused_save_is_in_view_on_a_phone(page):
-    with page.on_a_phone():
+def test_a_refused_save_is_in_view_on_a_phone(unopened):
+    with unopened.on_a_phone() as page:
         page.press("2")
         write_turns(page.path, {"conversation": TURNS[:1]})
         page.run("scrollTo(0, 9999)")
@@ -335,8 +349,8 @@ def test_a_refused_save_is_in_view_on_a_phone(page):
         assert page.run("return scrollY") > 200
 
 
-def test_it_fits_a_phone(page):
-    with page.on_a_phone():
+def test_it_fits_a_phone(unopened):
+    with unopened.on_a_phone() as page:
         controls = "[...document.querySelectorAll('button, .name')].filter((c) => c.offsetParent)"
         boxes = page.run(f"return {controls}.map((each) => each.getBoundingClientRect())")
         assert page.run("return document.documentElement.scrollWidth") == 360

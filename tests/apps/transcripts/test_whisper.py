@@ -72,8 +72,11 @@ def test_words_get_their_speakers_on_a_video_with_a_late_start_and_a_gap(
         assert [segment["start"] for segment in segments] == [cue["start"] for cue in cues]
 
 
-def test_a_file_object_is_diarized_as_its_path_is(video):
-    assert diarize(io.BytesIO(video.read_bytes()), method="hmm") == diarize(video, method="hmm")
+def test_a_file_object_is_diarized_as_its_path_is(tmp_path, conversation):
+    samples = conversation[0][: 20 * 16000]
+    video = film(tmp_path / "a.mkv", samples, "flac", rate=16000, sound=late_and_broken, seconds=26)
+    turns = diarize(video, method="hmm")
+    assert diarize(io.BytesIO(video.read_bytes()), method="hmm") == turns != []
 
 
 @pytest.mark.parametrize("start", [0, 30])
