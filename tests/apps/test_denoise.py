@@ -6,7 +6,7 @@ import soundfile
 from numpy.testing import assert_allclose
 
 from pycasp_apps.denoising.wiener import denoise
-from support import command, encode
+from support import encode, invoke
 
 RATE = 16000
 
@@ -51,8 +51,8 @@ def test_neither_the_blocks_nor_the_volume_nor_silence_before_it_matter(clean, n
 
 def test_the_command_keeps_the_rate_the_channels_and_the_depth(tmp_path, clean, noisy):
     soundfile.write(tmp_path / "in é.wav", np.column_stack([noisy, 0 * noisy]) / 2, 22050, "PCM_24")
-    result = command("denoise", "in é.wav", "out.FLAC", cwd=tmp_path)
-    assert (result.returncode, result.stderr) == (0, "")
+    result = invoke("denoise", tmp_path / "in é.wav", tmp_path / "out.FLAC")
+    assert (result.exit_code, result.stderr) == (0, "")
     samples, rate = soundfile.read(tmp_path / "out.FLAC")
     assert (rate, samples.shape) == (22050, (len(noisy), 2))
     assert soundfile.info(tmp_path / "out.FLAC").subtype == "PCM_24"
@@ -62,7 +62,7 @@ def test_the_command_keeps_the_rate_the_channels_and_the_depth(tmp_path, clean, 
 
 def test_the_sound_of_a_video(tmp_path, noisy):
     video = encode(tmp_path / "talk.mkv", noisy[:RATE], RATE, "flac", picture=True)
-    assert command("denoise", video, tmp_path / "out.wav").returncode == 0
+    assert invoke("denoise", video, tmp_path / "out.wav").exit_code == 0
     assert soundfile.info(tmp_path / "out.wav").frames == RATE
 
 
@@ -78,11 +78,12 @@ def test_the_sound_of_a_video(tmp_path, noisy):
         (["in.wav", "old.wav"], "did not write, or what has been changed since: old.wav"),
     ],
 )
-def test_a_refusal_says_why_and_touches_nothing(tmp_path, noisy, arguments, message):
+def test_a_refusal_says_why_and_touches_nothing(tmp_path, monkeypatch, noisy, arguments, message):
+    monkeypatch.chdir(tmp_path)
     soundfile.write(tmp_path / "in.wav", noisy[:RATE], 22050)
     (tmp_path / "old.wav").write_text("precious")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    result = command("denoise", *arguments, cwd=tmp_path)
-    assert result.returncode
+    result = invoke("denoise", *arguments)
+    assert result.exit_code
     assert message in result.stderr
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -139,8 +139,8 @@ def _passages(samples: Floats, name: str) -> Floats:
 
 def _describe(passage: Floats, level: float) -> tuple[Floats, Floats]:
     """The passage's frames and its summary."""
-    mfcc = partial(pycasp.mfcc, n_coefficients=_N_CEPSTRA, include_c0=True, deltas=1, **_FRAMING)
-    cepstra = np.asarray(mfcc(passage, RATE))
+    options = {"n_coefficients": _N_CEPSTRA, "include_c0": True, "deltas": 1, **_FRAMING}
+    cepstra = np.asarray(pycasp.mfcc(passage, RATE, **options))
     magnitudes = pycasp.Pipeline(partial(pycasp.spectrogram, rate=RATE, **_FRAMING), np.sqrt)
     spectra = magnitudes(passage) + 1e-3
     logs = np.log(spectra)

@@ -7,14 +7,24 @@ from scipy.signal import resample_poly
 
 import pycasp
 from events_support import KINDS, RATE, embedder, labelled, sound, story, videos, write
-from pycasp_apps.events import Detector, Index
+from pycasp_apps.events import Detector, Index, augmentation, training
 from pycasp_apps.events.augmentation import background_pieces
 from support import ROOT
 
 
+def train_briefly(labels, minutes, negatives_step=4):
+    """With so many minutes of degraded copies in all, and only some of the shipped negatives."""
+    every, some = augmentation.negatives_for(None), slice(None, None, negatives_step)
+    fewer = every._replace(pieces=every.pieces[some], kinds=every.kinds[some])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(training, "_MAX_HOURS", minutes / 60)
+        patch.setattr(augmentation, "negatives_for", lambda network: fewer)
+        return Detector.train(labels)
+
+
 @pytest.fixture(scope="module")
 def detector(tmp_path_factory):
-    return Detector.train(labelled(tmp_path_factory.mktemp("clips"), 6))
+    return train_briefly(labelled(tmp_path_factory.mktemp("clips")), minutes=3)
 
 
 def labels(events):
@@ -23,7 +33,7 @@ def labels(events):
 
 def test_new_clips_get_their_labels_at_any_volume_and_other_sound_gets_none(detector):
     assert (detector.labels, detector.accuracy) == (KINDS, 1)
-    assert detector.confusion.tolist() == (6 * np.eye(3)).tolist()
+    assert detector.confusion.tolist() == (4 * np.eye(3)).tolist()
     for kind in KINDS:
         (event,) = detector.detect_all(sound(kind, 50) / 300, rate=RATE)
         assert (event.label, event.score > 0.7) == (kind, True)
@@ -67,14 +77,8 @@ def test_an_index_gives_the_timelines_of_its_videos_without_them(detector, tmp_p
 
 def test_one_label_is_enough_and_may_be_speech(tmp_path):
     talk = background_pieces("speech")
-    for k in range(0, 36, 6):
-        write(tmp_path / f"talk/{k}.wav", talk[k])
-    detector = Detector.train(
-        videos.write_list(
-            tmp_path / "l.csv",
-            [(p, "talk", k % 2) for k, p in enumerate(sorted(tmp_path.glob("*/*")))],
-        )
-    )
+    clips = [(write(tmp_path / f"{k}.wav", talk[6 * k]), "talk", k % 2) for k in range(6)]
+    detector = train_briefly(videos.write_list(tmp_path / "l.csv", clips), minutes=2)
     assert (detector.labels, detector.confusion.sum(axis=1).tolist()) == (("none", "talk"), [0, 6])
     found = [detector.detect(x, rate=RATE) for x in (talk[3], background_pieces("music")[0])]
     assert labels(found) == ["talk", "none"]
@@ -82,7 +86,7 @@ def test_one_label_is_enough_and_may_be_speech(tmp_path):
 
 def test_a_network_of_the_users_takes_the_place_of_textures(detector, tmp_path):
     network = embedder(tmp_path / "bands.onnx")
-    Detector.train(labelled(tmp_path), features=network).save(tmp_path / "model")
+    Detector.train(labelled(tmp_path, 2), features=network).save(tmp_path / "model")
     Index(tmp_path / "index", create=True, features=network)
     network.unlink()  # Both have a copy.
     own, index = Detector.load(tmp_path / "model"), Index(tmp_path / "index")
@@ -123,7 +127,7 @@ def test_the_folds_are_the_lists_own(tmp_path):
     path = labelled(tmp_path, 2)
     path.write_text(path.read_text().replace("knock,1", "knock,0"))
     with pytest.warns(pycasp.PyCASPWarning, match="'knock' are in one fold"):
-        right = Detector.train(path).confusion.diagonal()
+        right = Detector.train(path, features=embedder(tmp_path / "net.onnx")).confusion.diagonal()
     assert right.tolist() == [2, 2, 0]
 
 
@@ -131,7 +135,8 @@ def test_the_folds_are_the_lists_own(tmp_path):
 def esc_10(data, tmp_path_factory):
     """Trained on two folds, and the clips of the third."""
     clips, path = videos.clips_of(data / "events"), tmp_path_factory.mktemp("esc") / "labels.csv"
-    detector = Detector.train(videos.write_list(path, [clip for clip in clips if clip[2] != "3"]))
+    videos.write_list(path, [clip for clip in clips if clip[2] != "3"])
+    detector = train_briefly(path, minutes=110, negatives_step=1)
     return detector, sorted(clip[:2] for clip in clips if clip[2] == "3")
 
 

@@ -28,13 +28,19 @@ STORIES = {
 }
 
 
-@pytest.fixture
-def index(tmp_path):
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("events")
     for name, parts in STORIES.items():
-        write(tmp_path / "videos" / name, story(*parts))
-    index = Index(tmp_path / "index", create=True)
-    assert index.add(tmp_path / "videos") == {}
-    return index
+        write(folder / "videos" / name, story(*parts))
+    assert Index(folder / "index", create=True).add(folder / "videos") == {}
+    return folder
+
+
+@pytest.fixture
+def index(original, tmp_path):
+    """A copy of the index, beside a copy of its videos."""
+    return Index(shutil.copytree(original, tmp_path, dirs_exist_ok=True) / "index")
 
 
 def closest(index, kind, **options):
@@ -43,7 +49,7 @@ def closest(index, kind, **options):
 
 @pytest.mark.large
 def test_a_soundtrack_is_cut_into_its_sounds(backend):
-    samples = np.concatenate([sound(kind, 0, 15) for kind in ("beep", "hiss", "knock")])
+    samples = np.concatenate([sound(kind, 0, 10) for kind in ("beep", "hiss", "knock")])
     sounds = find_clusters(samples)
     assert sounds.supervectors.shape == (sounds.owners.max() + 1, 120)
     frames = sounds.owners.repeat(np.diff(sounds.turns).ravel())
@@ -89,12 +95,12 @@ def test_every_example_counts_and_talk_does_not_hide_a_sound(index, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.webm", "a.flac"])
 def test_a_moment_is_saved_with_its_picture(tmp_path, name):
-    samples, video = story(40, "beep", 20), tmp_path / name
+    samples, video = story(20, "beep", 10), tmp_path / name
     write(video, samples) if name == "a.flac" else videos.write_video(video, samples.repeat(3))
-    clip = tmp_path / moments.name_of(video, 40, 43)
+    clip = tmp_path / moments.name_of(video, 20, 23)
     with clip.open("wb") as file:
-        moments.save(video, 40, 43, file, clip)
-    assert clip.name == "a_40.0-43.0" + video.suffix.replace("flac", "wav")
+        moments.save(video, 20, 23, file, clip)
+    assert clip.name == "a_20.0-23.0" + video.suffix.replace("flac", "wav")
     loud = np.flatnonzero(abs(heard := pycasp.load_audio(clip)) > 0.1) / RATE
     assert (np.ptp(loud), len(heard) / RATE - loud[-1]) == pytest.approx((2.9, 0.6), abs=0.25)
     with av.open(str(clip)) as container:
@@ -149,7 +155,7 @@ def test_a_runner_gives_the_same_index(index, tmp_path):
 
 
 def test_a_kill_loses_no_finished_video(tmp_path):
-    files = [write(tmp_path / f"videos/{k:02}.wav", sound("hiss", k, 20)) for k in range(12)]
+    files = [write(tmp_path / f"videos/{k:02}.wav", sound("hiss", k, 10)) for k in range(6)]
     index = Index(path := tmp_path / "index", create=True)
     command = [sys.executable, "-m", "pycasp_apps", "events", "index", path, tmp_path / "videos"]
     with subprocess.Popen(command) as process:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from music_support import ALONE, ARTISTS, collection, tune, write_song
+from music_support import ALONE, ARTISTS, tune, write_song
 from pycasp_apps.music import Library, features, index
 from pycasp_apps.music.features import Features
 from pycasp_apps.music.model import Model
@@ -17,13 +17,8 @@ from support import ROOT
 
 
 @pytest.fixture(scope="module")
-def path(tmp_path_factory):
-    return collection(tmp_path_factory.mktemp("music"))
-
-
-@pytest.fixture(scope="module")
-def library(path):
-    return Library(path)
+def library(original):
+    return Library(original)
 
 
 def names(songs):
@@ -40,15 +35,15 @@ def test_a_song_leads_to_its_artists_others_in_order_of_score(library, artist):
     assert_allclose([song.seconds for song in songs], 6, atol=0.2)
 
 
-def test_a_file_from_outside_is_heard_and_not_added(library, path, tmp_path):
-    before = path.read_bytes()
+def test_a_file_from_outside_is_heard_and_not_added(library, original, tmp_path):
+    before = original.read_bytes()
     song = write_song(tmp_path / "unknown.flac", tune("Bells", 9, seconds=25) / 4)
     assert {song.artist for song in library.recommend(like=song, top=4)} == {"Bells"}
-    assert path.read_bytes() == before
+    assert original.read_bytes() == before
 
 
-def test_several_songs_lead_to_what_is_like_any_of_them(library, path):
-    files = [path.parent / "songs" / artist / "0.flac" for artist in ("Bells", "The Saws")]
+def test_several_songs_lead_to_what_is_like_any_of_them(library, original):
+    files = [original.parent / "songs" / artist / "0.flac" for artist in ("Bells", "The Saws")]
     assert {song.artist for song in library.recommend(like=files, top=3)} == {"Bells", "The Saws"}
 
 
@@ -71,8 +66,8 @@ def test_limits_on_artists(library):
     assert library.recommend(artist=list(ARTISTS)) == []
 
 
-def test_copies_and_other_encodings_are_left_out(path, tmp_path):
-    songs = shutil.copytree(path.parent, tmp_path / "copy") / "songs"
+def test_copies_and_other_encodings_are_left_out(original, tmp_path):
+    songs = shutil.copytree(original.parent, tmp_path / "copy") / "songs"
     shutil.copy(songs / "Bells/0.flac", songs / "copy.flac")
     write_song(songs / "untagged.mp3", tune("Bells", 0))
     write_song(songs / "live.flac", tune("Bells", 7), artist="BELLS", title="dawn")

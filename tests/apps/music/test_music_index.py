@@ -10,16 +10,11 @@ import numpy as np
 import pytest
 
 import pycasp
-from music_support import ALONE, collection, tune, write_song
+from music_support import ALONE, tune, write_song
 from pycasp_apps.common.numerics import unit
 from pycasp_apps.music import Changes, Library, index, indexing
 from pycasp_apps.music.searches import Exact, Faiss, Hashes
 from support import python
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    return collection(tmp_path_factory.mktemp("music"))
 
 
 @pytest.fixture

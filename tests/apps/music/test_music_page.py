@@ -39,11 +39,14 @@ def address(path):
         yield address
 
 
-def opened(chromium, address, n_songs):
-    chromium.get(f"http://{address}/api/library")
-    chromium.execute_script("sessionStorage.clear()")
-    chromium.get_log("browser")
+def opened(chromium, address, n_songs, speed=1):
+    """With no queue from an earlier test, and with timers that run `speed` times as fast."""
+    source = f"""sessionStorage.clear();
+        const schedule = setTimeout;
+        setTimeout = (work, milliseconds) => schedule(work, milliseconds / {speed});"""
+    script = chromium.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": source})
     chromium.get(f"http://{address}/")
+    chromium.execute_cdp_cmd("Page.removeScriptToEvaluateOnNewDocument", script)
     (page := Page(chromium)).texts("#songs li", n_songs)
     return page
 
@@ -149,7 +152,7 @@ def test_the_page_follows_the_library_through_a_restart_and_to_its_last_song(
 ):
     copy = shutil.copy(path, tmp_path)
     with served(copy) as address:
-        page = opened(chromium, address, N_SONGS)
+        page = opened(chromium, address, N_SONGS, speed=10)  # It polls the server every 2 s.
     page.until("document.body.textContent.includes('does not answer')")
     with store.FORMAT.transaction(tmp_path / path.name, write=True) as database:
         rows = ((b"%d.mp3" % k, f"Z{k:03}") for k in reversed(range(234)))
