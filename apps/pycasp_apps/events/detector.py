@@ -102,14 +102,16 @@ class Detector:
     ) -> list[Event]:
         """Each label that occurs anywhere, the likeliest first, or else just "none"."""
         threshold = self._model.calibration.threshold(miss_rate)
-        return classifier.whole(self._model, hear(source, rate, self._model.features), threshold)
+        description = hear(source, rate, self._model.features)
+        return classifier.whole(self._model, description, threshold)
 
     def timeline(
         self, source: Source, *, rate: int | None = None, miss_rate: float | None = None
     ) -> list[Event]:
         """The events, in order of time. They may overlap."""
         threshold = self._model.calibration.threshold(miss_rate)
-        return classifier.timeline(self._model, hear(source, rate, self._model.features), threshold)
+        description = hear(source, rate, self._model.features)
+        return classifier.timeline(self._model, description, threshold)
 
     def timelines(self, index: Index, *, miss_rate: float | None = None) -> dict[str, list[Event]]:
         """The timeline of each video in an index, by its path. Nothing is decoded."""
