@@ -46,7 +46,7 @@ export function report(topic, problem) {
   byId("problem").hidden = !all.length;
 }
 
-/** A box of text whose typing counts when it is left. What is being typed is never drawn over. */
+/** A text box whose value takes effect when it loses focus. Redrawing never replaces typed text. */
 export function field(input, onTyped) {
   input.takeTyping = () => {
     const typed = input.value;

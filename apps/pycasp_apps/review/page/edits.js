@@ -14,7 +14,7 @@ const inOrder = (a, b) => a.start - b.start || a.end - b.end || (a.speaker < b.s
 const rounded = (seconds) => Math.round(seconds * 1000) / 1000;
 const exact = (turn) => ({ ...turn, start: rounded(turn.start), end: rounded(turn.end) });
 
-/** Those of other recordings, which hold only a history and would fill the browser. */
+/** Delete other recordings' saved drafts, which hold only a history and would fill the storage. */
 function forgetSavedDrafts(own) {
   try {
     for (const key of Object.keys(localStorage)) {
@@ -53,14 +53,14 @@ export class Edits {
     Object.assign(this, { version, written, file, saved: turns, savedKeys: turns.map(keyOf).join("\n") });
   }
 
-  /** Go over to the file's turns. That can be undone, as any edit can. */
+  /** Replace the turns with the file's. That can be undone, as any edit can. */
   adopt(file) {
     this.markSaved(file, fromRows(file.turns).sort(inOrder));
     this.isAnnotated = file.isAnnotated;
     this.record({ removed: this.turns, added: this.saved });
   }
 
-  /** Take up what another tab has done, and say whether there was anything. */
+  /** Apply the edits that another tab has made, and return whether there were any. */
   follow() {
     const draft = this.isStored && this.newDraft();
     if (!draft?.saved) return false;
@@ -108,7 +108,7 @@ export class Edits {
     return first && [...kept].find(holds);
   }
 
-  /** A name that is taken merges the two. */
+  /** Renaming a speaker to a name that is already in use merges the two speakers. */
   rename(old, speaker) {
     const own = this.turns.filter((turn) => turn.speaker === old);
     const isTaken = this.speakers.includes(speaker);
@@ -122,7 +122,7 @@ export class Edits {
     }
   }
 
-  /** These two give the turns that came back. */
+  /** `undo` and `redo` return the turns that they restored. */
   undo() { return this.reverse(this.done, this.undone); }
   redo() { return this.reverse(this.undone, this.done); }
 
@@ -157,7 +157,7 @@ export class Edits {
     return removed;
   }
 
-  /** By value, since a reload makes new objects of a turn and of its copy in the history. */
+  /** Turns are compared by value, since after a reload the history holds copies of them. */
   apply({ removed, added, speakers }) {
     const counts = new Map();
     for (const key of removed.map(keyOf)) counts.set(key, (counts.get(key) ?? 0) + 1);

@@ -37,7 +37,7 @@ function seek(seconds) {
   chooseAtPlayhead();
 }
 
-/** Of the turns under the playhead, the one that is chosen already, or else the last to begin. */
+/** Choose the last turn to begin under the playhead, unless one there is already chosen. */
 function chooseAtPlayhead() {
   const now = audio.currentTime + SLACK_SECONDS;
   const isUnder = (turn) => turn.start <= now && now < turn.end;
@@ -54,7 +54,7 @@ function play(end = Infinity) {
     audio.currentTime = now;
   }
   stopAt = end;
-  audio.play().catch(() => {}); // A pause followed at once, or else the error event tells why.
+  audio.play().catch(() => {}); // It fails if a pause follows at once. Other faults fire an error event.
 }
 
 function playTurn(turn, seconds = Infinity) {
@@ -71,7 +71,7 @@ function playPhrase(phrase) {
   play();
 }
 
-/** Each time another of the speaker's turns, starting with the longest in which nobody else talks. */
+/** Play another of the speaker's turns each time, first the longest with nobody else talking. */
 function playSample(name) {
   const others = edits.turns.filter((turn) => turn.speaker !== name);
   const worth = (turn) => others.reduce((sum, other) => sum - 3 * Math.max(shared(turn, other), 0), turn.end - turn.start);
@@ -195,7 +195,7 @@ function followOtherTabs() {
 
 // Saving
 
-/** One at a time, since each needs the version that the last one made. */
+/** Saves run one at a time, since each needs the version that the last one made. */
 function save() {
   takeTyping();
   saving = saving.then(async () => {
@@ -296,7 +296,7 @@ function newRow() {
   const [sample, input, , merge] = row.children;
   sample.onclick = ({ detail: isByPointer }) => {
     playSample(row.speaker);
-    if (isByPointer) byId("timeline").focus({ preventScroll: true }); // Where R and the numbers work.
+    if (isByPointer) byId("timeline").focus({ preventScroll: true }); // R and the digits work there.
   };
   input.onfocus = () => input.select();
   field(input, (typed) => rename(row.speaker, typed));

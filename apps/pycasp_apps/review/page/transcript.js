@@ -3,7 +3,7 @@
 import { byId, clock, colour, element, report, request } from "./common.js";
 import { rows } from "./edits.js";
 
-const PATIENCE_MS = 150; // A run of edits costs one request.
+const DEBOUNCE_MS = 150; // A run of edits costs one request.
 
 export class Transcript {
   constructor(onSeek) {
@@ -22,7 +22,7 @@ export class Transcript {
       } catch (error) {
         report("transcript", error);
       }
-    }, PATIENCE_MS);
+    }, DEBOUNCE_MS);
     this.timer = timer;
   }
 
