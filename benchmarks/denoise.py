@@ -14,7 +14,7 @@ import numpy as np
 from common import Table
 
 import pycasp
-from pycasp_apps.denoising.wiener import denoise
+from pycasp_apps.denoising import denoise
 
 RATE, SECONDS, REDUCTION = 16000, 60, 20
 RATIOS = (0, 5, 10, 20)

@@ -5,7 +5,7 @@ import pytest
 import soundfile
 from numpy.testing import assert_allclose
 
-from pycasp_apps.denoising.wiener import denoise
+from pycasp_apps.denoising import denoise
 from support import encode, invoke
 
 RATE = 16000

@@ -27,7 +27,7 @@ def denoise(source: Path, destination: Path, reduction: float, force: bool) -> N
     sets its format: .wav, .flac, .aiff, .caf, .w64, .ogg, .opus or .mp3.
     """
     from pycasp_apps.common import audio_files
-    from pycasp_apps.denoising import wiener
+    from pycasp_apps import denoising
 
     if not reduction >= 0:
         raise click.BadParameter("give 0 decibels or more.", param_hint="--reduction")
@@ -37,7 +37,7 @@ def denoise(source: Path, destination: Path, reduction: float, force: bool) -> N
     (results := Results(force=force)).claim([destination], {destination: source})
 
     sound = audio_files.read(source)
-    blocks = wiener.denoise(sound.blocks, sound.rate, reduction)
+    blocks = denoising.denoise(sound.blocks, sound.rate, reduction)
     with results.writing(destination) as file, audio_files.writing(file, destination, sound) as add:
         for block in blocks:
             add(block)

@@ -387,9 +387,9 @@ def _videos_in(index: Path) -> list[Input]:
 
 def _detect_in_file(path: Path | str, *, model: "Model", **how: Any) -> "tuple[list[Event], Any]":
     """The work on one file, which another process can run."""
-    from pycasp_apps.events.detector import hear
+    from pycasp_apps.events.detector import describe
 
-    return _events_and_levels(hear(path, None, model.features), model, **how)
+    return _events_and_levels(describe(path, None, model.features), model, **how)
 
 
 def _detect_in_index(
@@ -407,9 +407,9 @@ def _events_and_levels(
     heard: "Description", model: "Model", threshold: float, with_times: bool
 ) -> "tuple[list[Event], Any]":
     """The levels are for a plot."""
-    from pycasp_apps.events.classifier import timeline, whole
+    from pycasp_apps.events.classifier import clip_events, timeline
 
-    return (timeline if with_times else whole)(model, heard, threshold), heard.levels
+    return (timeline if with_times else clip_events)(model, heard, threshold), heard.levels
 
 
 def _row(file: Input, event: "Event", with_times: bool) -> Row:

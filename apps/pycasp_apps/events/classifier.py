@@ -279,7 +279,7 @@ def timeline(model: Model, description: Description, threshold: float) -> list[E
     return events
 
 
-def whole(model: Model, description: Description, threshold: float) -> list[Event]:
+def clip_events(model: Model, description: Description, threshold: float) -> list[Event]:
     """An event for each label that occurs anywhere, the likeliest first, or else just `NONE`."""
     found, best = sorted(_candidates(model, description), reverse=True), dict[str, float]()
     for evidence, code, *_ in found:

@@ -102,15 +102,15 @@ class Detector:
     ) -> list[Event]:
         """Each label that occurs anywhere, the likeliest first, or else just "none"."""
         threshold = self._model.calibration.threshold(miss_rate)
-        description = hear(source, rate, self._model.features)
-        return classifier.whole(self._model, description, threshold)
+        description = describe(source, rate, self._model.features)
+        return classifier.clip_events(self._model, description, threshold)
 
     def timeline(
         self, source: Source, *, rate: int | None = None, miss_rate: float | None = None
     ) -> list[Event]:
         """The events, in order of time. They may overlap."""
         threshold = self._model.calibration.threshold(miss_rate)
-        description = hear(source, rate, self._model.features)
+        description = describe(source, rate, self._model.features)
         return classifier.timeline(self._model, description, threshold)
 
     def timelines(self, index: Index, *, miss_rate: float | None = None) -> dict[str, list[Event]]:
@@ -122,7 +122,7 @@ class Detector:
         return {path: classifier.timeline(model, video, threshold) for path, video in videos}
 
 
-def hear(source: Source, rate: int | None, features: Features) -> Description:
+def describe(source: Source, rate: int | None, features: Features) -> Description:
     description = features.describe(samples_of(source, rate))
     if description.levels.max() < SILENCE:
         warnings.warn("It is silent.", PyCASPWarning, stacklevel=3)

@@ -120,7 +120,7 @@ def analyse(samples: Floats, name: str) -> Sound:
     n_early = (len(summaries) + 1) // 2
     drift = np.mean(summaries[:n_early], axis=0) - np.mean(summaries[-n_early:], axis=0)
     sound = Sound.of(len(samples) / RATE, np.concatenate(frames), np.mean(summaries, axis=0), drift)
-    return sound._replace(landmarks=find(samples, RATE))
+    return sound._replace(landmarks=find_landmarks(samples, RATE))
 
 
 def _passages(samples: Floats, name: str) -> Floats:
@@ -216,7 +216,7 @@ _MIN_SHARED, _MIN_SHARE = 16, 0.1
 _N_PARTS, _MIN_PARTS = 5, 4  # Songs that only share a sample, or an introduction, fail here.
 
 
-def find(samples: NDArray[np.float32], rate: int) -> Landmarks:
+def find_landmarks(samples: NDArray[np.float32], rate: int) -> Landmarks:
     power = np.asarray(
         pycasp.spectrogram(
             samples[: _MAX_SECONDS * rate],

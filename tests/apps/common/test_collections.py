@@ -210,4 +210,4 @@ def test_the_features_are_still_those_that_their_name_stands_for(name, add, colu
 def test_landmarks_are_still_those_that_are_stored():
     with music.store.FORMAT.transaction(STORED / "music-3.library") as database:
         (stored := features.Recordings()).add(music.store.landmarks(database)(1))
-    assert features.find(tune("Bells", 0), RATE) in stored
+    assert features.find_landmarks(tune("Bells", 0), RATE) in stored

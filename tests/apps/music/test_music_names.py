@@ -168,9 +168,9 @@ def test_no_real_song_is_taken_for_another_and_each_is_known_from_a_part(data, t
     known = features.Recordings()
     for k, file in enumerate(sorted((data / "music").glob("*/*.opus"))):
         samples = pycasp.load_audio(file, RATE)
-        own = features.find(samples, RATE)
+        own = features.find_landmarks(samples, RATE)
         assert own not in known
         known.add(own)
         if k % 8 == 0:
             part = write_song(tmp_path / "part.mp3", samples[1000 * k + 77 :][: 10 * RATE])
-            assert features.find(pycasp.load_audio(part, RATE), RATE) in known
+            assert features.find_landmarks(pycasp.load_audio(part, RATE), RATE) in known

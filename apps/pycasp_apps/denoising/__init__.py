@@ -1,1 +1,0 @@
-"""A Wiener filter for steady noise, behind `pycasp denoise`."""
