@@ -45,8 +45,8 @@ def runner_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--runner",
             type=click.Choice(["inline", "local", "dask", "hadoop", "spark"], case_sensitive=False),
-            help="Where the work runs: inline in this process, or on a cluster. The default is the "
-            "runner in your configuration, or else inline.",
+            help="Where the work runs: inline in this process, local in other processes on this "
+            "machine, or on a cluster. The default is the configured runner, or else inline.",
         ),
     ):
         command = option(command)

@@ -31,7 +31,7 @@ false_accept_option = click.option(
     type=click.FloatRange(0, 0.5, min_open=True),
     default=0.01,
     show_default=True,
-    help="Set the thresholds so that this fraction of strangers is wrongly accepted.",
+    help="The fraction of strangers that may be mistaken for an enrolled speaker.",
 )
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the results as a JSON array."

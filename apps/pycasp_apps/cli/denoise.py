@@ -23,11 +23,11 @@ from pycasp_apps.common.results import Results, check_places
 def denoise(source: Path, destination: Path, reduction: float, force: bool) -> None:
     """Remove steady noise, such as hiss, hum or a fan, from speech.
 
-    IN is an audio or video file. OUT gets the same sample rate, length and channels. Its ending
+    IN is an audio or video file. OUT gets the same sample rate, length and channels. Its extension
     sets its format: .wav, .flac, .aiff, .caf, .w64, .ogg, .opus or .mp3.
     """
-    from pycasp_apps.common import audio_files
     from pycasp_apps import denoising
+    from pycasp_apps.common import audio_files
 
     if not reduction >= 0:
         raise click.BadParameter("give 0 decibels or more.", param_hint="--reduction")

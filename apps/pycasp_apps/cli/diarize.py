@@ -84,7 +84,7 @@ def _channels(context: click.Context, option: click.Parameter, value: str) -> st
     "--known",
     metavar="STORE",
     type=Path,
-    help="Give their names to the people who are enrolled in STORE. See `pycasp verify`.",
+    help="Name the speakers who are enrolled in STORE. See `pycasp verify`.",
 )
 @false_accept_option
 @click.option(
@@ -97,8 +97,8 @@ def _channels(context: click.Context, option: click.Parameter, value: str) -> st
 @click.option(
     "--format",
     type=click.Choice(FORMATS, case_sensitive=False),
-    help="The output format. The default is rttm, or with --transcript the transcript's own "
-    "format. srt, vtt and txt need --transcript.",
+    help="The output format. By default, the extension of -o FILE sets it. Otherwise it is rttm, "
+    "or with --transcript the transcript's own format. srt, vtt and txt need --transcript.",
 )
 @click.option(
     "--plot",
@@ -127,10 +127,10 @@ def _channels(context: click.Context, option: click.Parameter, value: str) -> st
     default="auto",
     callback=_channels,
     help="auto (default) treats channels or tracks as separate microphones if they hold "
-    "different people. mix and separate decide that for it. A number takes only that "
+    "different people. separate always does, and mix never does. A number takes only that "
     "channel, counting from 1.",
 )
-@click.option("--track", **_COUNT, help="Take only this sound track of a video, counting from 1.")
+@click.option("--track", **_COUNT, help="Take only this audio track of a video, counting from 1.")
 @click.option(
     "--together", is_flag=True, help="Treat the files as separate microphones of one recording."
 )

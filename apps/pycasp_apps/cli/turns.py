@@ -45,7 +45,7 @@ FORMATS = list(dict.fromkeys([*TURN_SUFFIXES, *TRANSCRIPT_FORMATS]))
 @click.option(
     "--format",
     type=click.Choice(FORMATS, case_sensitive=False),
-    help="The output format. By default, the ending of OUTPUT sets it. srt, vtt and txt need "
+    help="The output format. By default, the extension of OUTPUT sets it. srt, vtt and txt need "
     "--transcript.",
 )
 @click.option(
@@ -295,7 +295,7 @@ def _clock(seconds: float) -> str:
     "--track",
     metavar="N",
     type=click.IntRange(min=1),
-    help="Cut this sound track of a video, counting from 1.",
+    help="Cut this audio track of a video, counting from 1.",
 )
 @force_option
 def cut(

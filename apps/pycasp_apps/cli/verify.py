@@ -245,8 +245,8 @@ def update(store: Path, method: str | None) -> None:
     """Compute and save any missing voiceprints.
 
     Voiceprints are missing from a store that an earlier release made, or when you change the method
-    or the model. Until they are saved, every command computes them again, which takes about a
-    second for each person.
+    or the model. Until they are saved, every command computes them again, which takes a second
+    or two for each person.
     """
     from pycasp_apps.verification import Speakers
 

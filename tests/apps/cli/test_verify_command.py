@@ -157,7 +157,7 @@ def test_a_speaker_is_enrolled_from_an_rttm_listed_and_removed():
         ("test store Zoë silent.wav", 1, "silent.wav has no speech"),
         ("identify store 8.wav --false-accept 5", 2, "--false-accept"),
         ("enroll store Ann 0.wav absent.wav", 1, "absent.wav"),
-        ("enroll store Ann 0.wav --label x", 2, "--rttm"),
+        ("enroll store Ann 0.wav --label x", 2, "--turns"),
         ("enroll store Ann 0.wav 3.wav --rttm x", 2, "one recording"),
         ("enroll store Ann --rttm x", 2, "add its FILE"),
         ("enroll store Zoë 6.wav", 1, "6.wav does not sound like Zoë"),
