@@ -1,7 +1,7 @@
 """Bytes moved with and without composition, and on a card the time too.
 
-The argument is the back end: cuda-sim by default, or any GPU's. Apart, the memory map is
-emptied around every call, as if each component were a program of its own.
+The argument is the back end: cuda-sim by default, or any GPU's. In the column "apart", the
+memory map is emptied before every call, as if each component were a program of its own.
 """
 
 import contextlib

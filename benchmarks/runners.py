@@ -27,7 +27,7 @@ def timed(runner: str, function: Any, items: list, workers: int, tasks: int) -> 
     pycasp.configure({"threads": workers})
     options: dict[str, Any] = {"workers": workers, "tasks": tasks}
     if runner == "inline":
-        options["timeout"] = 3600  # Which puts even one worker in a process of its own.
+        options["timeout"] = 3600  # This puts even one worker in a process of its own.
     if runner == "hadoop":
         options["jobconf"] = {"mapreduce.job.running.map.limit": workers}
     began = time.perf_counter()

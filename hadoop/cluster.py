@@ -37,7 +37,7 @@ START_SECONDS = 300
 
 CONTAINER_MEGABYTES = 2048  # What a job of PyCASP's asks for. YARN's checks of memory are on.
 
-# Small, quick to start, and open to the reflection that Hadoop uses.
+# These make a JVM small and quick to start, and allow the reflection that Hadoop uses.
 JAVA_OPTIONS = (
     "-Xmx512m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData "
     "-Djava.net.preferIPv4Stack=true --add-opens=java.base/java.lang=ALL-UNNAMED"
@@ -53,7 +53,7 @@ log4j.appender.console.layout.ConversionPattern=%d{yy/MM/dd HH:mm:ss} %p %c{2}: 
 
 
 def sites(home: Path, n_tasks: int) -> dict[str, dict[str, object]]:
-    """Containers are of 1 GB: one for the job's master, and one for each task at once."""
+    """YARN has room for the job's master and for `n_tasks` tasks, each in a container."""
     classpath = f"{home}/etc,{home}/lib/*"
     return {
         "core": {

@@ -50,18 +50,18 @@ def train_distributed(
 
     arrays = functools.partial(_arrays, load or pycasp.read_features)
     with partitioned(arrays, items, Options.check(runner, options)) as total:
-        training_set = _Spread(model, total)
+        training_set = _DistributedSet(model, total)
         start = training_set.start() if model.params is None else model._mixtures()
         return model._fit(start, training_set, rule, callback, lambda: training_set.n_rows)
 
 
 def _arrays(load: Callable[[Any], Data], item: Any) -> Any:
-    """Read now, as the file may be a copy that is about to go."""
+    """Read the whole item now, since its file may be a copy that is about to be removed."""
     loaded = load(item)
     return list(loaded) if isinstance(loaded, pycasp.Utterances) else loaded
 
 
-class _Spread(TrainingSet):
+class _DistributedSet(TrainingSet):
     """A training set of rows that lie in other processes."""
 
     def __init__(self, model: GMM, total: Callable[[Callable[[int, Any], Any]], Any]) -> None:
@@ -69,7 +69,7 @@ class _Spread(TrainingSet):
         self.n_rows = 0
 
     def start(self) -> Mixtures:
-        """From an even sample, which does not depend on how the files are shared out."""
+        """Start from an even sample, which is the same however the files are shared out."""
         M, D, seed = self._model.n_components, self._model.n_features, self._model._seed
         n_rows = self._total(functools.partial(_count, D))
         share = max(_MIN_SAMPLED, _SAMPLED_PER_COMPONENT * M) / max(n_rows, 1)

@@ -1,5 +1,6 @@
 """Real engines. `make test-cluster` runs these inside hadoop/cluster.py's HDFS and YARN."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -76,39 +77,54 @@ def test_a_result_is_resumed_until_its_file_in_hdfs_is_replaced(tmp_path):
     assert run()[0][0] == "two"
 
 
-@pytest.mark.usefixtures("networks")
-@pytest.mark.parametrize(("runner", "options"), [("hadoop", {}), ("spark", SPARK)])
-def test_a_task_that_is_killed_part_way_is_retried_by_the_engine(runner, options, held, tmp_path):
-    names = ["a.wav", "may/a.wav", "may/Zoë's call [1].wav"]
-    # One from HDFS, and two from the shared disk. The first and the last are in one task.
-    items = [held / names[0], f"hdfs:///calls/{names[1]}", held / names[2]]
-
-    def work(path, **keywords):
-        (tmp_path / f"{Path(path).name}.{os.getppid()}").touch()
-        if Path(path).name.startswith("Zoë") and not (tmp_path / "killed").exists():
+@pytest.fixture
+def kill_task_once(tmp_path):
+    def kill():
+        if not (tmp_path / "killed").exists():
             (tmp_path / "killed").touch()
             os.kill(os.getppid(), 9)
             time.sleep(600)
+
+    return kill
+
+
+@pytest.mark.usefixtures("networks")
+def test_spark_diarizes_files_from_anywhere_and_retries_a_task_that_is_killed(
+    held, tmp_path, kill_task_once
+):
+    names = ["may/a.wav", "may/Zoë's call [1].wav"]
+
+    def work(path, **keywords):
+        if path is None:
+            return kill_task_once()
         return diarize(path, **keywords), os.environ["OMP_NUM_THREADS"]
 
+    items, options = [None, f"hdfs:///calls/{names[0]}", held / names[1]], SPARK | {"tasks": 2}
     keywords = {"speakers": 2, "models": load_models()}
-    results = pycasp.map(work, items, runner=runner, options=options | {"tasks": 2}, **keywords)
+    _, *results = pycasp.map(work, items, runner="spark", options=options, **keywords)
     assert results == [(diarize(held / name, speakers=2), "1") for name in names]
-    assert len(list(tmp_path.glob("Zoë*"))) == 2
-    assert len(list(tmp_path.glob("a.wav.*"))) == 3  # In three processes.
+    assert (tmp_path / "killed").exists()
 
 
-def test_results_arrive_as_tasks_finish_and_giving_up_kills_the_job(tmp_path):
-    def work(seconds):
-        (tmp_path / f"{seconds}.{os.getpid()}").touch()
-        return time.sleep(seconds)
+def test_hadoop_retries_a_killed_task_sends_results_early_and_is_stopped_on_giving_up(
+    tmp_path, kill_task_once
+):
+    def work(name):
+        (tmp_path / f"{name}.{os.getpid()}").touch()
+        if name == "killer":
+            kill_task_once()
+        time.sleep(3000 * (name == "slow"))
+        return os.environ["OMP_NUM_THREADS"]
 
-    outcomes = pycasp.map_outcomes(work, [3000, 0], runner="hadoop")
-    assert next(outcomes).index == 1
-    wait_for(lambda: any(tmp_path.glob("3000.*")))
+    names = ["first", "slow", "killer"]  # The first and the last are in one task.
+    outcomes = pycasp.map_outcomes(work, names, runner="hadoop", options={"tasks": 2})
+    early = [(each.item, each.value) for each in itertools.islice(outcomes, 2)]
+    assert early == [("first", "1"), ("killer", "1")]
+    assert len(list(tmp_path.glob("first.*"))) == len(list(tmp_path.glob("killer.*"))) == 2
+    wait_for(lambda: any(tmp_path.glob("slow.*")))
     assert hadoop("fs", "-stat", "%a", "tmp/mrjob/*") == "700\n"  # The job's files are private.
     outcomes.close()
-    (slow,) = tmp_path.glob("3000.*")
+    (slow,) = tmp_path.glob("slow.*")
     wait_for(lambda: not is_running(slow.suffix[1:]))
     assert "KILLED" in hadoop("job", "-list", "all")
 

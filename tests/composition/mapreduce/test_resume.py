@@ -157,6 +157,17 @@ def test_a_keyword_s_folder_may_hold_links_the_journal_and_the_function_s_output
     assert run() != first
 
 
+def test_a_keyword_s_file_in_hdfs_counts_by_its_size_and_time(monkeypatch):
+    def run():
+        return pycasp.map(lambda _, model: os.urandom(8), [1], options=OPTIONS, model="hdfs:///m")
+
+    listing = {"hdfs:///m": (5, 1)}
+    monkeypatch.setattr("pycasp.io.hdfs.sizes_and_times", lambda *_: listing)
+    assert (first := run()) == run()
+    listing["hdfs:///m"] = 5, 2
+    assert run() != first
+
+
 def test_an_item_that_the_function_changes_is_not_skipped():
     for _ in range(2):
         pycasp.map(list.clear, [item := [1]], options=OPTIONS)
