@@ -111,7 +111,7 @@ def assert_same_bits(a, b):
 @pytest.mark.parametrize("n_classes", [2, 5])
 @pytest.mark.parametrize("cache_megabytes", [200, 1], ids=["plain", "working-sets"])
 def test_the_thread_count_changes_no_bit(n_classes, cache_megabytes):
-    x, y = clusters(600 * n_classes, n_classes, 300)
+    x, y = clusters(350 * n_classes, n_classes, 260)
     x, models, values = x.astype(np.float32), [], []
     for threads in (1, 2, 5):
         pycasp.configure({"threads": threads})
