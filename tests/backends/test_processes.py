@@ -124,7 +124,7 @@ before, model = peak(), pycasp.GMM(128, 3, {options})
 model.train(x, max_em_iters=1), model.score(x), model.predict(x)
 print(peak() - before)
 """
-    result = python("-c", script, OMP_NUM_THREADS=2)
+    result = python("-c", script, OMP_NUM_THREADS=2, OPENBLAS_NUM_THREADS=1)
     assert float(result.stdout) < 30, result.stderr
 
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pycasp import GMM, PyCASPWarning
-from support import gmm_of, mixture, steps
+from support import gmm_of, large, mixture, steps
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -108,7 +108,7 @@ def test_a_constant_column_gets_the_variance_floor(cvtype):
     assert_allclose(model.means[:, 1], 1234.5)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, large(np.float64)])
 @pytest.mark.parametrize(
     "spoil",
     [

@@ -79,7 +79,15 @@ def test_the_weights_of_a_subset_go_with_the_rows_of_x():
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize(
-    "form", ["lazy", "columns", *map(large, ["list", "values", "map", "maps"])]
+    ("form", "cvtype"),
+    [
+        ("lazy", "full"),
+        ("columns", "diag"),
+        large("list", "diag"),
+        large("values", "diag"),
+        large("map", "diag"),
+        large("maps", "full"),
+    ],
 )
 def test_data_in_any_form_gives_the_results_of_one_array(
     backend, form, streamed, cvtype, tmp_path, request

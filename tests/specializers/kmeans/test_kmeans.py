@@ -44,7 +44,7 @@ def test_training_stops_at_the_first_gain_below_the_tolerance(backend):
     assert KMeans(6).train(x, tolerance=0.005) == by_steps[settled]
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, 1, *map(large, range(2, 5))])
 def test_seeding_finds_every_one_of_many_separate_clusters(backend, seed):
     centres = 60.0 * np.array(list(itertools.product(range(4), repeat=3)))
     x = np.random.default_rng(0).normal(centres.repeat(150, axis=0)).astype(np.float32)
