@@ -24,7 +24,7 @@ except ImportError:
     OneDAL = None
 
 PRECISIONS = (np.float64, np.float32)
-_NO_CONTEST = 2  # A peer this many times as slow as the other is timed only once.
+_MAX_SLOWDOWN = 2  # A peer this many times as slow as the other is timed only once.
 
 
 class Side:
@@ -56,7 +56,7 @@ def ours(problem: Problem, objective: float) -> Side:
 def race(peers: list[Side], mine: Side, job: int) -> list[float]:
     """The peers' times and ours, for training (0) or classifying (1)."""
     fastest = min(side.seconds[job] for side in peers)
-    sides = [*(s for s in peers if s.seconds[job] < max(_NO_CONTEST * fastest, 1)), mine]
+    sides = [*(s for s in peers if s.seconds[job] < max(_MAX_SLOWDOWN * fastest, 1)), mine]
     times = best_times(*(side.calls[job] for side in sides), peers=True, fewest_rounds=2)
     for side, seconds in zip(sides, times, strict=True):
         side.seconds[job] = min(side.seconds[job], seconds)

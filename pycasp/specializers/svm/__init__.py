@@ -1,11 +1,9 @@
-"""Support vector machines, which give LIBSVM's answers.
+"""Support vector machines, which give LIBSVM's answers. Its parts lie in these files:
 
-| In LIBSVM                         | Here                                                     |
-| --------------------------------- | -------------------------------------------------------- |
-| `svm_problem`                     | `table.py`                                               |
-| `Kernel`                          | `kernel.py`                                              |
-| `Solver`, `Cache`                 | `smo.py`, and the templates `solver.h` and `cache.h`     |
-| `svm_train`, `sigmoid_train`      | `training.py`                                            |
-| `svm_model`, `svm_predict`        | `machine.py`                                             |
-| `svm_save_model`                  | `model.py`, with the public class                        |
+- `table.py`: `svm_problem`.
+- `kernel.py`: `Kernel`.
+- `smo.py`: `Solver`, whose steps and `Cache` are in the templates `solver.h` and `cache.h`.
+- `training.py`: `svm_train` and `sigmoid_train`.
+- `machine.py`: `svm_model`, `svm_predict` and `svm_predict_probability`.
+- `model.py`: `svm_save_model`, with the public class.
 """

@@ -49,7 +49,7 @@ def in_python(function, *columns):
     return values, answered
 
 
-class Author:
+class FunctionGenerator:
     """Writes a random function of x, y and z from operations that are exact."""
 
     def __init__(self, seed, number):
@@ -136,7 +136,7 @@ class Author:
 )
 def test_generated_functions_give_exactly_what_python_does(engine, seed, tmp_path):
     """Control flow is lowered alike for every back end, so only one seed is compiled."""
-    sources = [Author(seed, number).function() for number in range(30)]
+    sources = [FunctionGenerator(seed, number).function() for number in range(30)]
     functions, compiled = load(tmp_path, sources, "x, y, z")
     rng = np.random.default_rng(seed)
     columns = np.where(

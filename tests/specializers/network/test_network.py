@@ -384,7 +384,7 @@ def test_a_network_that_needs_positive_inputs_can_be_checked(tmp_path):
 
 
 @pytest.mark.parametrize(("precision", "later"), [("float32", "onnxruntime"), ("int8", "compiled")])
-def test_ever_new_lengths_are_each_compiled_only_for_integers(tmp_path, precision, later):
+def test_after_four_shapes_a_new_one_is_compiled_only_for_integers(tmp_path, precision, later):
     network, engines = Network(embedder(tmp_path / "a.onnx"), precision=precision), []
     for n_rows, length in [*enumerate(range(10, 16), 1), (9, 10)]:
         x = np.resize(X, (n_rows, length, 80))

@@ -200,7 +200,7 @@ def test_bad_input_is_named_and_leaves_the_model_as_it_was(change, message):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_question_is_named(call, message):
+def test_a_misuse_of_a_model_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(trained(X, Y, "polynomial"))
 
