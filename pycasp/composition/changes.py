@@ -50,8 +50,9 @@ _OWN_STREAM = (
 class Watch:
     """Finds which of these parts change from now on."""
 
-    def __init__(self, parts: list[Any]) -> None:
+    def __init__(self, parts: list[Any], ignores: Callable[[Any], bool] = lambda _: False) -> None:
         self.parts, self.n_bytes = parts, 0
+        self._ignores = ignores
         self._numbers = {id(part): number for number, part in enumerate(parts)}
         self._stamps = list(map(self._stamp, parts))
 
@@ -65,6 +66,8 @@ class Watch:
         return {number: _content(self.parts[number]) for number in self.changed()}
 
     def _stamp(self, part: Any) -> object:
+        if self._ignores(part):
+            return None
         if isinstance(part, np.ndarray) and not part.dtype.hasobject:
             self.n_bytes += part.nbytes
             return checksum(part), _is_masked(part) and checksum(np.ma.getmaskarray(part))
@@ -432,11 +435,12 @@ def _watch(shared: Any) -> Watch:
         module = _module_of(value)
         return module in ("builtins", "collections", "types", "numpy") or is_users_module(module)
 
-    def is_watched(part: Any) -> bool:
-        is_applications = _module_of(part).startswith("pycasp_apps")
-        return not (is_applications or isinstance(part, types.FunctionType | Model))
+    def ignores(part: Any) -> bool:
+        return _module_of(part).startswith("pycasp_apps") or isinstance(
+            part, types.FunctionType | Model
+        )
 
-    return Watch(list(filter(is_watched, parts_of(shared, may_open))))
+    return Watch(parts_of(shared, may_open), ignores)
 
 
 def _state(stream: Any) -> bytes | None:

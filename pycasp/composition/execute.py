@@ -404,10 +404,9 @@ class _WorkerPool:
                 self._total += seconds * (seconds >= _WORTH_SENDING)
                 if self._total >= _WORTH_STARTING and not self._are_started:
                     self._are_started = True
+                    start = functools.partial(_start_worker, self._idle)
                     for _ in range(self._n_wanted):
-                        threading.Thread(
-                            None, _start_worker, args=[self._idle], daemon=True
-                        ).start()
+                        threading.Thread(target=start, daemon=True).start()
 
     def run(self, chain: Chain, thread: str) -> bool:
         """Whether a worker has run the chain, with no error and no warning."""

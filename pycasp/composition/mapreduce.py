@@ -262,7 +262,7 @@ def _brought_back(answer: bytes, index: int, item: Any, sent: changes.SentItems)
     value, contents = outcome.value
     try:
         sent.apply(index, contents)
-    except ValueError as error:
+    except Exception as error:  # A part's own __setstate__ may raise anything.
         return replace(outcome, value=None, error=error)
     return replace(outcome, value=value)
 

@@ -20,11 +20,10 @@ from pycasp.composition.runners import Options
 from support import ROOT, python
 
 INLINE = [pytest.param({}, id="inline"), pytest.param({"options": {"workers": 2}}, id="workers")]
-LOCAL = pytest.param({"runner": "local", "options": {"workers": 1}}, id="local")
 
 
 @pytest.mark.usefixtures("reused_workers")
-@pytest.mark.parametrize("where", [*INLINE, LOCAL])
+@pytest.mark.parametrize("where", INLINE)
 def test_numpy_values_go_out_and_come_back_in_order_with_every_bit(where):
     rng = np.random.default_rng(0)
     items = [rng.random((2, 3), np.float32), rng.random(70_000), np.float32("nan"), np.int8(-3)]
@@ -205,11 +204,7 @@ def test_resume_never_writes_over_another_file(tmp_path):
 def test_the_configuration_chooses_the_runner_and_an_argument_overrides_it():
     pycasp.configure(ROOT / "configs/mapreduce.yaml")
     assert Options.check(None, None).runner == "local"
-    pycasp.configure(
-        {"MapReduce": {"Runner": "local", "cmdenv": {"WORD": "é $x"}, "hadoop_bin": "h"}}
-    )
-    assert pycasp.map(os.getenv, ["WORD"]) == ["é $x"]
-    assert pycasp.map(os.getenv, ["WORD"], runner="inline") == [None]
+    assert Options.check("inline", None).runner == "inline"
 
 
 @pytest.mark.parametrize(

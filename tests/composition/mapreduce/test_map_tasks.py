@@ -89,25 +89,31 @@ def test_a_task_has_the_caller_s_settings_and_its_own_cores_and_says_that_it_is_
 
 
 @pytest.mark.parametrize("runner", ["inline", "local"])
-def test_tasks_on_one_node_share_out_its_cores_and_gpus(runner, tmp_path, monkeypatch):
+def test_tasks_on_one_node_share_its_cores_and_gpus_and_send_every_bit(
+    runner, tmp_path, monkeypatch
+):
     names = [f"GPU-{k}" for k in range(64)]  # More than other tests may be holding slots for.
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '%s\\n' {' '.join(names)}")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    pycasp.configure({"threads": 6, "cuda_device_id": 5})
+    engine = {"Runner": runner, "cmdenv": {"WORD": "é $x"}, "hadoop_bin": "unused"}
+    pycasp.configure({"threads": 6, "cuda_device_id": 5, "MapReduce": engine})
+    rows = np.random.default_rng(0).random(70_000)
 
-    def look(item):
-        (tmp_path / str(item)).touch()
+    def look(pair):
+        (tmp_path / str(item := pair[0])).touch()
         while not (tmp_path / str(1 - item)).exists():
             time.sleep(0.01)
         own = config.settings("GMM")
-        variables = map(os.getenv, ["OPENBLAS_NUM_THREADS", "CUDA_VISIBLE_DEVICES"])
-        return own.threads, own.cuda_device_id, *variables
+        variables = map(os.getenv, ["OPENBLAS_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "WORD"])
+        return own.threads, own.cuda_device_id, *variables, -pair[1]
 
-    a, b = pycasp.map(look, [0, 1], runner=runner, options={"workers": 2, "timeout": 100})
+    a, b = pycasp.map(look, enumerate([rows] * 2), options={"workers": 2, "timeout": 100})
     assert a[:3] == b[:3] == (3, 0, "3")
     assert len({a[3], b[3]} & set(names)) == 2
+    assert a[4] == ("é $x" if runner == "local" else None)
+    assert a[5].tobytes() == (-rows).tobytes()
 
 
 def test_one_warning_names_the_nodes_that_fell_back_to_numpy(monkeypatch):
