@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import pycasp
+from pycasp_apps.verification import Speakers
 from support import DEMO, ROOT
 
 # Made from the demo: turns 0 to 2 are the background, "John Doe" is turn 4 and "Zoë" turn 5.
@@ -31,3 +32,11 @@ def turn(number):
 
 def stored_copy(folder, version=1):
     return shutil.copyfile(STORED.with_name(f"speakers-{version}.store"), folder / "store")
+
+
+def store_with_john(tmp_path_factory):
+    """A neural store with John from the demo's second half. Tests share it, so only read it."""
+    if not (path := tmp_path_factory.getbasetemp() / "john.store").exists():
+        speakers = Speakers.create(path, demo(), rate=16000, method="neural")
+        speakers.enroll("John", demo(), rate=16000, turns=TURNS[6:], label="john")
+    return path

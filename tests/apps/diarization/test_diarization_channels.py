@@ -19,6 +19,7 @@ from pycasp_apps.speech.microphones import separate
 from pycasp_apps.verification import Speakers
 from speech_support import RATE, labelled, leaked, opening, speakers_of, stems, write_tracks
 from support import invoke
+from verification_support import store_with_john
 
 SECONDS = 54  # The demo's first six turns end here.
 
@@ -101,7 +102,7 @@ def test_people_who_swap_channels_keep_their_labels(long_talk, write, method):
 def test_ordinary_stereo_gives_what_its_mix_gives(talk, write, gains):
     path = write(*(np.array(gains) @ talk[0]))
     mix = diarize(pycasp.load_audio(path), rate=RATE, method="hmm")
-    assert diarize(path, method="hmm") == diarize(path, method="hmm", channels="mix") == mix
+    assert diarize(path, method="hmm") == mix
 
 
 @pytest.fixture
@@ -144,9 +145,11 @@ def test_channels_are_judged_by_the_whole_recording_and_not_by_its_opening(
     assert_right(turns, [Turn(start + 30, end + 30, who) for start, end, who in reference])
 
 
-def test_channels_can_be_chosen_or_kept_apart(talk, write):
+def test_channels_can_be_chosen_mixed_or_kept_apart(talk, write):
     (a, b, _), reference = talk
-    assert_right(diarize(write(a, b), method="hmm", channels=2), reference[1::3])
+    assert_right(diarize(path := write(a, b), method="hmm", channels=2), reference[1::3])
+    mix = diarize(pycasp.load_audio(path), rate=RATE, method="hmm")
+    assert diarize(path, method="hmm", channels="mix") == mix != diarize(path, method="hmm")
     path = write(a + 0.6 * b, b + 0.6 * a)
     assert (separate([path]), len(separate([path], force=True).microphones)) == (None, 2)
     turns = diarize(path, method="hmm", channels="separate")
@@ -221,7 +224,7 @@ def test_unrelated_recordings_are_refused_unless_they_are_kept_apart(unrelated, 
     files = [write(samples, name=f"{n}.wav") for n, samples in enumerate(unrelated)]
     with pytest.raises(ValueError, match=r"0\.wav and .*1\.wav are not microphones.*--together"):
         diarize(files, method="hmm")
-    assert len(microphones_of(diarize(files, method="hmm", channels="separate"))) == 2
+    assert len(microphones_of(diarize(files, method="hmm", channels="separate", speakers=2))) == 2
 
 
 def test_an_unrelated_file_is_found_among_true_microphones(long_talk, conversation, write):
@@ -235,7 +238,7 @@ def test_an_unrelated_file_is_found_among_true_microphones(long_talk, conversati
 def test_recordings_too_short_to_be_sure_of_get_a_warning(unrelated, write):
     files = write(unrelated[0], name="long.wav"), write(unrelated[1][: 15 * RATE])
     with pytest.warns(PyCASPWarning, match="may not be microphones"):
-        assert diarize(files, method="hmm")
+        assert diarize(files, method="hmm", speakers=1)
 
 
 @pytest.mark.parametrize(
@@ -254,7 +257,7 @@ def test_true_microphones_are_not_refused_even_a_second_out_of_step(
         "hardly speaks": lambda: (a + b + c - word, word + np.roll(word, 12 * RATE)),
         "faint television": lambda: (a + b + c - word, word + television),
     }[kind]()
-    assert diarize([write(host, name="host.wav"), write(guest[RATE:])], method="hmm")
+    assert diarize([write(host, name="host.wav"), write(guest[RATE:])], method="hmm", speakers=1)
 
 
 def test_resume_notices_a_change_in_any_of_the_files(talk, write, tmp_path):
@@ -278,10 +281,8 @@ def test_a_pipe_is_read_once_and_damage_is_told_once(talk, write, tmp_path):
 
 
 @pytest.mark.models
-def test_an_enrolled_person_is_named_on_any_track(long_talk, conversation, networks, tmp_path):
-    samples, turns = conversation
-    speakers = Speakers.create(tmp_path / "voices", samples, rate=RATE)
-    speakers.enroll("John", samples, rate=RATE, turns=turns[6:], label="john")
+def test_an_enrolled_person_is_named_on_any_track(long_talk, networks, tmp_path, tmp_path_factory):
+    speakers = Speakers(store_with_john(tmp_path_factory))
     path = write_tracks(tmp_path / "talk.mkv", *long_talk[0])
     named = speakers.name_turns(path, diarize(path))
     assert speakers_of(named) == ["unknown_1", "John", "unknown_2"]

@@ -19,9 +19,9 @@ from pycasp_apps.speech.frames import log_spectra, mask_of, stretches
 from pycasp_apps.speech.methods import Options, overlapping_turns
 from pycasp_apps.speech.neural import Analysis, analyse, cluster_sample
 from pycasp_apps.speech.segmentation import Chunk, Segmentation, place_windows
-from pycasp_apps.verification import Speakers
 from speech_support import RATE, labelled, speakers_of, voices
-from support import DEMO, command, encode
+from support import encode, invoke
+from verification_support import store_with_john
 
 with_models = pytest.mark.usefixtures("networks")
 
@@ -207,16 +207,14 @@ def seconds_of_overlap(turns):
 
 @pytest.mark.models
 @with_models
-def test_overlap_reaches_every_output(interrupted, conversation, tmp_path):
+def test_overlap_reaches_every_output(interrupted, tmp_path, tmp_path_factory):
     soundfile.write(tmp_path / "a.wav", interrupted, RATE)
     turns = diarize(tmp_path / "a.wav")
     assert (len(speakers_of(turns)), seconds_of_overlap(turns)) == (2, pytest.approx(2, abs=0.7))
-    assert command("diarize", tmp_path / "a.wav").stdout == pycasp.format_rttm({"a": turns})
+    assert invoke("diarize", tmp_path / "a.wav").stdout == pycasp.format_rttm({"a": turns})
 
-    store = Speakers.create(tmp_path / "store", DEMO)
-    store.enroll("John", voices(conversation, "john")[14 * RATE :], rate=RATE)
-    options = "--known", "store", "--format", "json", "--plot", "a.png"
-    rows = json.loads(command("diarize", "a.wav", *options, cwd=tmp_path).stdout)
+    options = "--known", store_with_john(tmp_path_factory), "--plot", tmp_path / "a.png"
+    rows = json.loads(invoke("diarize", tmp_path / "a.wav", "--format", "json", *options).stdout)
     names = {"speaker_1": "John", "speaker_2": "unknown_1"}
     found = [(row["start"], row["end"], row["speaker"]) for row in rows]
     assert found == [(start, end, names[speaker]) for start, end, speaker in turns]

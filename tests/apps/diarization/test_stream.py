@@ -18,9 +18,9 @@ from media_support import zeroed
 from pycasp.io.audio import stream_live
 from pycasp_apps.diarization import Stream, der, diarize
 from pycasp_apps.diarization.live import GMMClusterer
-from pycasp_apps.verification import Speakers
 from speech_support import RATE, dialogue, labelled, opening, speakers_of
 from support import DEMO
+from verification_support import store_with_john
 
 
 def streamed(samples, rate=RATE, length=1600, **options):
@@ -99,11 +99,11 @@ def test_mistakes_are_refused():
 
 
 @pytest.mark.models
-def test_an_enrolled_person_is_named_from_their_first_turn(conversation, networks, tmp_path):
+def test_an_enrolled_person_is_named_from_their_first_turn(
+    conversation, networks, tmp_path_factory
+):
     samples, reference = conversation
-    speakers = Speakers.create(tmp_path / "voices", samples, rate=RATE)
-    speakers.enroll("John", samples, rate=RATE, turns=reference[6:], label="john")
-    turns, _ = streamed(samples[: 45 * RATE], known=tmp_path / "voices")
+    turns, _ = streamed(samples[: 45 * RATE], known=store_with_john(tmp_path_factory))
     assert speakers_of(turns) == ["unknown_1", "John", "unknown_2"]
     assert der(reference[:5], turns).rate < 0.01
 
