@@ -211,7 +211,7 @@ class CUDABackend(DeviceBackend[Library]):
 
     def __init__(self, settings: Settings) -> None:
         device, nvcc = card(settings.cuda_device_id), find_nvcc()
-        super().__init__(settings, device, nvcc, nvcc_flags(nvcc, device.architecture))
+        super().__init__(settings, device, nvcc, _nvcc_flags(nvcc, device.architecture))
         self._card = device
 
     def _start(self, kernels: Library, name: str, grid: Grid, values: Sequence[Value]) -> str:
@@ -245,7 +245,7 @@ def find_nvcc() -> Compiler:
     raise CompilerError(f"The CUDA back end needs nvcc, which was not found. {fix}")
 
 
-def nvcc_flags(nvcc: Compiler, architecture: int) -> tuple[str, ...]:
+def _nvcc_flags(nvcc: Compiler, architecture: int) -> tuple[str, ...]:
     """The run-time library is linked in. In NVIDIA's wheels, nvcc must be told where it is."""
     libraries = Path(nvcc.command[0]).resolve().parent.parent / "lib"
     code = f"-gencode=arch=compute_{architecture},code=sm_{architecture}"

@@ -71,7 +71,7 @@ class Rows:
     ) -> "Rows":
         """All the rows of `data`, or those in `intervals`. Raises ValueError for bad input."""
         source = open_source(data, n_features)
-        rows = cls(source, first_rows(source.n_rows), source.n_rows)
+        rows = cls(source, _first_rows(source.n_rows), source.n_rows)
         if intervals is not ...:
             rows = rows.within(as_intervals(intervals, source.n_rows))
         return rows if sample_weight is None else rows._weighted(sample_weight)
@@ -104,7 +104,7 @@ class Rows:
         copies = self.source.read(intervals for _, intervals in parts)
         for (place, intervals), x in zip(parts, copies, strict=True):
             self._check(x, intervals)
-            yield Piece(place, x, first_rows(len(x)))
+            yield Piece(place, x, _first_rows(len(x)))
 
     def check_any(self) -> None:
         if self.count == 0:
@@ -241,7 +241,7 @@ class Source(ABC):
         if self.whole is not None:
             copy.write(self.whole)
         else:
-            parts = list(split(first_rows(self.n_rows), MAX_BYTES_COPIED // row_bytes + 1))
+            parts = list(split(_first_rows(self.n_rows), MAX_BYTES_COPIED // row_bytes + 1))
             for (place, _), x in zip(parts, self.read(piece for _, piece in parts), strict=True):
                 copy[place].write(x)
         copy.read_only = True
@@ -252,7 +252,7 @@ class Source(ABC):
 
     def _copy_if_small(self) -> None:
         if self.n_rows * self.n_features * self.dtype.itemsize <= MAX_BYTES_COPIED:
-            (self.whole,) = self.read([first_rows(self.n_rows)])
+            (self.whole,) = self.read([_first_rows(self.n_rows)])
 
 
 def open_source(data: Data, n_features: int | None) -> Source:
@@ -405,7 +405,7 @@ def _check_shape(name: str, shape: tuple[int, ...], n_features: int | None) -> N
 # Intervals
 
 
-def first_rows(count: int) -> Intervals:
+def _first_rows(count: int) -> Intervals:
     return np.array([[0, count]], np.int64)
 
 

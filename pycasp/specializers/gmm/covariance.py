@@ -41,12 +41,8 @@ class Covariance(ABC):
         """The shape of one component's covariance."""
 
     @abstractmethod
-    def n_products(self, n_features: int) -> int:
-        """How many distinct numbers one covariance holds."""
-
     def n_cells(self, n_features: int) -> int:
         """How many sums one component has: its first moments, its products and its count."""
-        return n_features + self.n_products(n_features) + 1
 
     @abstractmethod
     def checked(self, covars: Doubles) -> Doubles:
@@ -58,7 +54,7 @@ class Covariance(ABC):
 
     @abstractmethod
     def unpack(self, products: Doubles, n_features: int) -> Doubles:
-        """The kernels' (M, n_products) sums, in the covariances' shape."""
+        """The kernels' sums of products, in the covariances' shape."""
 
     @abstractmethod
     def covariances(self, second: Doubles, counts: Doubles, offsets: Doubles) -> Doubles:
@@ -94,8 +90,8 @@ class Diagonal(Covariance):
     def shape(self, n_features: int) -> tuple[int, ...]:
         return (n_features,)
 
-    def n_products(self, n_features: int) -> int:
-        return n_features
+    def n_cells(self, n_features: int) -> int:
+        return 2 * n_features + 1
 
     def checked(self, covars: Doubles) -> Doubles:
         if covars.min() <= 0:
@@ -138,8 +134,8 @@ class Full(Covariance):
     def shape(self, n_features: int) -> tuple[int, ...]:
         return (n_features, n_features)
 
-    def n_products(self, n_features: int) -> int:
-        return n_features * (n_features + 1) // 2
+    def n_cells(self, n_features: int) -> int:
+        return n_features + n_features * (n_features + 1) // 2 + 1
 
     def checked(self, covars: Doubles) -> Doubles:
         deviations = np.sqrt(DIAGONAL.checked(_diagonals(covars)))

@@ -86,7 +86,7 @@ class GMMSpec:
         return TYPES[self.covariance].n_cells(n_features)
 
     def _rules(self, target: Hardware) -> "_CPURules | gpu.Rules":
-        return _rules(target, self.covariance, self.itemsize, self.n_features or _WIDE)
+        return Shape(self.covariance, self.itemsize, self.n_features or _WIDE, 1)._rules(target)
 
 
 @dataclass(frozen=True)
@@ -134,13 +134,8 @@ class Shape:
         return n_rows * self._rules(backend.target).trial_scale(trials_in_a_launch)
 
     def _rules(self, target: Hardware) -> "_CPURules | gpu.Rules":
-        return _rules(target, self.covariance, self.itemsize, self.n_features)
-
-
-def _rules(
-    target: Hardware, covariance: str, itemsize: int, n_features: int
-) -> "_CPURules | gpu.Rules":
-    return target.dispatch(_CPURules, gpu.Rules, covariance, itemsize, n_features)
+        shape = self.covariance, self.itemsize, self.n_features
+        return target.dispatch(_CPURules, gpu.Rules, *shape)
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,7 @@ class Twins(ABC):
         """(M, cells), from (M, n) posteriors and (n, D) rows."""
 
 
-class DiagonalTwins(Twins):
+class _DiagonalTwins(Twins):
     form = DIAGONAL
 
     def costs(self, g: Mixture, rows: Matrix) -> Matrix:
@@ -170,7 +170,7 @@ class DiagonalTwins(Twins):
         return np.hstack([z, z * z, np.ones_like(z[:, :1])])
 
 
-class FullTwins(Twins):
+class _FullTwins(Twins):
     form = FULL
 
     def costs(self, g: Mixture, rows: Matrix) -> Matrix:
@@ -186,7 +186,7 @@ class FullTwins(Twins):
         return np.column_stack([posteriors @ z, products, posteriors.sum(axis=1)])
 
 
-TWINS = {"diag": DiagonalTwins(), "full": FullTwins()}
+TWINS = {"diag": _DiagonalTwins(), "full": _FullTwins()}
 
 
 def _blocks(

@@ -123,7 +123,7 @@ _ROUNDER = 3.0 * 2**27
 
 
 @dataclass(frozen=True)
-class ViterbiSpec:
+class _ViterbiSpec:
     template, twins = "viterbi", twins
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
@@ -134,7 +134,7 @@ def _viterbi(
     backend: Backend, x: NDArray[Any], transitions: Doubles, initial: Doubles, durations: Indices
 ) -> Indices:
     """For log-likelihoods x (N, K), with N > 0. Raises ValueError for a bad value, or no path."""
-    (N, K), spec = x.shape, ViterbiSpec()
+    (N, K), spec = x.shape, _ViterbiSpec()
     durations = durations if durations.min() <= N else np.full(K, N, np.int64)
     fits = durations <= N
     durations = np.where(fits, durations, durations.min())  # The others are never entered.

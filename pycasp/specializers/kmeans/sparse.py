@@ -16,7 +16,7 @@ from pycasp.specializers.shapes import number_variables
 _MIN_WIDTH = 8  # Centres: the lanes of the widest vector.
 
 
-class SparseTwins:
+class _SparseTwins:
     """The NumPy twins of `sparse_kmeans.c.mako`."""
 
     @staticmethod
@@ -38,8 +38,8 @@ class SparseTwins:
 
 
 @dataclass(frozen=True)
-class SparseSpec:
-    template, twins = "sparse_kmeans", SparseTwins
+class _SparseSpec:
+    template, twins = "sparse_kmeans", _SparseTwins
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
         return number_variables(target, 8)
@@ -61,7 +61,7 @@ class SparseLloyd:
         shares = self._weights / np.where(counts > 0, counts, 1)[labels]
         out = backend.empty((D, M), np.float64)
         given = map(backend.upload, (labels, shares))
-        backend.launch(SparseSpec(), "average_columns", *self._columns, *given, out)
+        backend.launch(_SparseSpec(), "average_columns", *self._columns, *given, out)
         means = backend.download(out).T
         means[counts == 0] = centres[counts == 0]
         return Step(float(((least + self._norms).clip(0) * self._weights).sum()), means, counts)
@@ -113,5 +113,5 @@ class SparseLloyd:
         at_once = backend.work_per_launch // (64 * width * (self._x.nnz // N + 1)) + 1
         for first in range(0, N, at_once):
             span = first, min(first + at_once, N)
-            backend.launch(SparseSpec(), "label_rows", *span, *self._rows, *model, *results)
+            backend.launch(_SparseSpec(), "label_rows", *span, *self._rows, *model, *results)
         return backend.download(results[0]), backend.download(results[1])
