@@ -1,7 +1,6 @@
 """The kernels' tests again: under clang, under the sanitizers and on Arm. Missing tools fail."""
 
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -16,17 +15,12 @@ ON_THE_CPU = "not (simulated or opencl or oclgrind or gpu or large or models)"
 
 
 def assert_tests_pass(names, markers, *more, left_out="", **variables):
-    """In two processes, of about equal work."""
-
-    def run(some):
-        files = find_tests(*some)
-        options = ["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-m", markers, *more]
-        options += ["-k", f"not (numpy or separate{left_out})"]
-        return python("-m", "pytest", *options, *files, cwd=ROOT, timeout=1200, **variables)
-
-    with ThreadPoolExecutor(2) as pool:
-        for result in pool.map(run, [names[:2], names[2:]]):
-            assert result.returncode == 0, result.stdout + result.stderr
+    """In two processes, either of which takes tests from the other when it has run out."""
+    options = ["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-m", markers, *more]
+    options += ["-n", "2", "--dist", "worksteal", "-k", f"not (numpy or separate{left_out})"]
+    files = find_tests(*names)
+    result = python("-m", "pytest", *options, *files, cwd=ROOT, timeout=1200, **variables)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.fixture(scope="module")
@@ -36,10 +30,10 @@ def sanitized(tmp_path_factory):
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so.6")  # It must find C++'s exceptions at start-up.
     ]
-    # The last -O wins. At -O1 a build takes half as long, and fewer accesses are optimised away.
+    # The last -O wins. -Og builds much faster than -O1, and keeps every kind of check.
     # The compiler itself is not under test, and is slow on the sanitizer's malloc.
     compiler = tmp_path_factory.mktemp("sanitized") / "gcc"
-    compiler.write_text('#!/bin/sh\nLD_PRELOAD= exec gcc "$@" -O1\n')
+    compiler.write_text('#!/bin/sh\nLD_PRELOAD= exec gcc "$@" -Og\n')
     compiler.chmod(0o755)
     return {
         "CC": f"{compiler} -fsanitize=address,undefined -fno-sanitize-recover=all",
@@ -51,8 +45,10 @@ def sanitized(tmp_path_factory):
 
 
 def test_the_kernels_build_without_a_warning_and_pass_under_clang():
+    """Full covariances are slow to build, so they meet each variant but not each tile size."""
     warnings = "-Wall -Werror -Wno-unused-function -Wno-psabi -Wno-pass-failed"
-    assert_tests_pass([*KERNELS, "processes"], ON_THE_CPU, CC=f"clang {warnings}")
+    options = {"left_out": " or (whatever_tuning and full)", "CC": f"clang {warnings}"}
+    assert_tests_pass([*KERNELS, "processes"], ON_THE_CPU, **options)
 
 
 def test_the_kernels_pass_on_arm():

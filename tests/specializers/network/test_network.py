@@ -236,8 +236,8 @@ for run in (network, lambda x: list(network.map([x] * 9))):
 
 @pytest.mark.slow
 def test_ctrl_c_stops_a_run_that_would_take_minutes_and_leaves_it_usable(tmp_path, engine):
-    nodes = [("MatMul", f"h{n} w", f"h{n + 1}") for n in range(1000)]
-    shapes = {"h0": ["N", 500]}, {"h1000": ["N", 500]}
+    nodes = [("MatMul", f"h{n} w", f"h{n + 1}") for n in range(3000)]
+    shapes = {"h0": ["N", 500]}, {"h3000": ["N", 500]}
     path = save(tmp_path / "deep.onnx", nodes, *shapes, w=np.eye(500, dtype=np.float32))
     assert python("-c", INTERRUPTED, path, timeout=60).stdout == "500.0\n500.0\n"
 
