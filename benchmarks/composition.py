@@ -81,7 +81,7 @@ def cases(device: Device) -> Iterator[tuple[str, list[Callable[[], object] | Non
 
 def main() -> None:
     name = sys.argv[1] if sys.argv[1:] else "cuda-sim"
-    pycasp.configure({"name_of_backend_to_use": name})
+    pycasp.configure({"backend": name})
     sound = pycasp.load_audio(DEMO).nbytes
     title = f"kB up, besides {sound / 1e3:,.0f} of samples, and down, on {name}"
     table = Table(title, "work", *(way.ljust(30) for way in ("apart", "plain calls", "composed")))

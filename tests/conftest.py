@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+from threadpoolctl import threadpool_limits
 
 import pycasp
 from pycasp import backends
@@ -26,6 +27,13 @@ def _own_folders(tmp_path_factory):
         settings = "PYCASP_BACKEND", "PYCASP_CONFIG", "PYCASP_ENCODING", "OMP_NUM_THREADS"
         for name in (*settings, *MODEL_VARIABLES, "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
             patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _blas_on_one_thread():
+    """Its threads only spin on the tests' small products, for seconds if tests share the cores."""
+    with threadpool_limits(1, "blas"):
         yield
 
 

@@ -170,6 +170,18 @@ class Backend(ABC):
         """The bytes that a component may keep for its work, given what it may keep on the host."""
         return on_the_host
 
+    def max_upload(self, on_the_host: int) -> int:
+        """The bytes that may be copied for one launch, given how many may be on the host."""
+        return min(on_the_host, self.device.capacity // 16) if self.device else on_the_host
+
+    def in_place(self, array: NDArray[Any] | None) -> NDArray[Any] | None:
+        """The same array if kernels read it where it lies, or None if they would need a copy."""
+        return None if self.device else array
+
+    def place(self, copy_to: Callable[[Device], DeviceArray | None]) -> DeviceArray | None:
+        """What `copy_to` puts on this back end's device. A back end without one needs no copy."""
+        return copy_to(self.device) if self.device else None
+
     def holds(self, array: object) -> TypeGuard[DeviceArray]:
         """Whether an array is on this back end's device, and so is a buffer as it is."""
         return isinstance(array, DeviceArray) and array.device is self.device

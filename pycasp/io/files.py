@@ -184,9 +184,20 @@ def content_digest(source: Path | str, earlier: FileStamp | None) -> str | None:
 
 
 def _folder_digest(folder: Path) -> str | None:
-    below = (Path(place, name) for place, _, names in os.walk(folder) for name in names)
-    files = sorted(itertools.islice(below, _MAX_FILES_IN_FOLDER))
+    files = sorted(itertools.islice(_files_below(folder), _MAX_FILES_IN_FOLDER))
     if len(files) == _MAX_FILES_IN_FOLDER:
         return None
     listing = [(file.relative_to(folder).as_posix(), file_stamp(file)) for file in files]
     return xxhash.xxh3_128_hexdigest(ascii(listing).encode())
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
+    """Links to folders are followed, but each folder is entered only once."""
+    entered = set()
+    for place, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(place)) in entered:
+            folders.clear()
+        else:
+            entered.add(real)
+            folders.sort()
+            yield from (Path(place, name) for name in names)

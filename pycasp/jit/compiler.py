@@ -146,7 +146,12 @@ def _write_interface(source: str, path: Path) -> None:
     import cffi
 
     ffi, prototypes = cffi.FFI(), [f"{prototype};" for prototype in _EXPORT.findall(source)]
-    ffi.cdef("\n".join([*_ARRAY_TYPE.findall(source), *prototypes]))
+    try:
+        ffi.cdef("\n".join([*_ARRAY_TYPE.findall(source), *prototypes]))
+    except cffi.CDefError as error:
+        raise CompilerError(
+            f"The parameters of an EXPORT function must have C's own types, not typedefs: {error}"
+        ) from error
     ffi.set_source(path.stem, None)
     ffi.compile(str(path.parent))
 

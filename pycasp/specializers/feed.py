@@ -120,13 +120,19 @@ class Feed:
         self, spec: Spec, kernel: str, model: Sequence[Buffer], n_columns: int
     ) -> NDArray[Any] | DeviceArray:
         """Like `for_each_row`, for several results a row. They stay on a device that has room."""
-        device, n_rows, dtype = self.backend.device, self.rows.count, self.rows.source.dtype
-        if device is not None and device.might_hold(8 * n_rows * n_columns * dtype.itemsize):
-            with contextlib.suppress(DeviceFullError):
-                table = device.empty((n_rows, n_columns), dtype)
-                for place, rows, _ in self:
-                    self.backend.launch(spec, kernel, *rows, *model, Buffer(table[place]))
-                return table
+        n_rows, dtype = self.rows.count, self.rows.source.dtype
+
+        def filled(device: Device) -> DeviceArray | None:
+            if device.might_hold(8 * n_rows * n_columns * dtype.itemsize):
+                with contextlib.suppress(DeviceFullError):
+                    table = device.empty((n_rows, n_columns), dtype)
+                    for place, rows, _ in self:
+                        self.backend.launch(spec, kernel, *rows, *model, Buffer(table[place]))
+                    return table
+            return None
+
+        if (table := self.backend.place(filled)) is not None:
+            return table
         return self.for_each_row(spec, kernel, model, (-1, n_columns), dtype)
 
     def _upload(self) -> Iterator[Launch]:

@@ -84,7 +84,8 @@ class Rows:
 
     def are_resident(self, backend: Backend) -> bool:
         """Whether kernels can read them all from one array, and not from a copy of each piece."""
-        return (self.source.on(backend) if backend.device else self.source.whole) is not None
+        source = self.source
+        return source.on(backend) is not None or backend.in_place(source.whole) is not None
 
     def pieces(self, backend: Backend, edges: Sequence[int]) -> Iterator[Piece]:
         """The rows between each two edges, from 0 to the count. Raises ValueError unless finite."""
@@ -96,7 +97,7 @@ class Rows:
                 self._check_in_parts(self.intervals)
             yield from (Piece(place, placed, intervals) for place, intervals in parts)
             return
-        if backend.device is None and (whole := self.source.whole) is not None:
+        if (whole := backend.in_place(self.source.whole)) is not None:
             for place, intervals in parts:
                 self._check_in_place(whole, intervals, place.stop - place.start)
                 yield Piece(place, whole, intervals)
@@ -188,9 +189,7 @@ def _is_finite(x: Matrix) -> bool:
 
 
 def max_bytes_copied(backend: Backend) -> int:
-    """`MAX_BYTES_COPIED`, or less if the back end's device is small."""
-    device = backend.device
-    return MAX_BYTES_COPIED if device is None else min(MAX_BYTES_COPIED, device.capacity // 16)
+    return backend.max_upload(MAX_BYTES_COPIED)
 
 
 def precision(given: np.dtype[Any]) -> np.dtype[Any]:
@@ -215,8 +214,9 @@ class Source(ABC):
 
     def on(self, backend: Backend) -> DeviceArray | None:
         """All the rows on the back end's device, or None if it has none or they do not fit."""
-        if (device := backend.device) is None:
-            return None
+        return backend.place(self._on_device)
+
+    def _on_device(self, device: Device) -> DeviceArray | None:
         if self._placed is None or self._placed[0] is not device:
             self._placed = device, None
             with contextlib.suppress(DeviceFullError):

@@ -311,3 +311,9 @@ def test_templates_in_template_path_take_the_place_of_ours(tmp_path):
         model.score([[0]])
     (tmp_path / "mine" / name).write_text(text.replace("vlog(total[v]) - least[v]", "splat(7)"))
     assert model.score([[0]]) == [7]
+
+
+def test_a_typedef_among_a_kernel_s_parameters_is_explained(tmp_path, mock):
+    source = "#define EXPORT\ntypedef float real;\nEXPORT int answer(real x) { return 42; }\n"
+    with pytest.raises(CompilerError, match="not typedefs"):
+        load(tmp_path / "cache", mock, source)

@@ -398,18 +398,20 @@ def _detect_in_index(
     from pycasp_apps.events.index import Store
 
     places = {str(video.source): k for k, video in enumerate(videos)}
-    for path, heard in Store(index).descriptions(model.features, batch.fail):
+    for path, description in Store(index).descriptions(model.features, batch.fail):
         if path in places:
-            yield places[path], _events_and_levels(heard, model, **how)
+            yield places[path], _events_and_levels(description, model, **how)
 
 
 def _events_and_levels(
-    heard: "Description", model: "Model", threshold: float, with_times: bool
+    description: "Description", model: "Model", threshold: float, with_times: bool
 ) -> "tuple[list[Event], Any]":
     """The levels are for a plot."""
     from pycasp_apps.events.classifier import clip_events, timeline
 
-    return (timeline if with_times else clip_events)(model, heard, threshold), heard.levels
+    return (timeline if with_times else clip_events)(
+        model, description, threshold
+    ), description.levels
 
 
 def _row(file: Input, event: "Event", with_times: bool) -> Row:

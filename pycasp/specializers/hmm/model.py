@@ -10,13 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from pycasp import backends, config
 from pycasp.backends.base import Backend, Hardware
 from pycasp.deferral import Constant, deferrable
-from pycasp.specializers.arguments import (
-    Doubles,
-    Indices,
-    finite_doubles,
-    real_array,
-    whole_number,
-)
+from pycasp.specializers.arguments import Doubles, Indices, finite_doubles, real_array, whole_number
 from pycasp.specializers.hmm import twins
 from pycasp.specializers.shapes import number_variables
 
