@@ -20,7 +20,7 @@ from pycasp_apps.transcripts import Transcript
 from pycasp_apps.verification import evaluation
 from support import DEMO, ROOT
 
-N_ROUNDS = 200
+N_ROUNDS = 300
 MAX_BYTES = 1 << 25
 SPLICES = [
     *(bytes([byte]) for byte in b'\0\n\r\t ";,#:-[{<'),

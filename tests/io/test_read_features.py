@@ -271,7 +271,7 @@ def test_any_corruption_gives_matrices_or_an_error_that_names_the_file(write, co
     chardet.detect("Привет всем".encode("cp1251"))  # Its tables are loaded once, whatever the file.
     rng = np.random.default_rng(0)
     scraps = [b"", b"\0", b"\xff\xff\xff\x7f", b"\xff" * 4, b"9" * 30, b"-", b"\n", b"[", b"]"]
-    for _ in range(200):
+    for _ in range(400):
         changed = bytearray(content)
         for start in rng.integers(len(content), size=rng.integers(1, 4)) // rng.integers(1, 4):
             scrap = scraps[rng.integers(len(scraps))] if rng.random() < 0.6 else rng.bytes(1)
