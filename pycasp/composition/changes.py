@@ -130,13 +130,8 @@ def _content(part: Any) -> Any:
 def _can_restore(part: Any, content: Any) -> bool:
     if isinstance(part, np.ndarray):
         return part.flags.writeable and (part.shape, part.dtype) == (content.shape, content.dtype)
-    is_pickle = isinstance(content, bytes)
-    return (
-        not is_pickle
-        or hasattr(part, "__setstate__")
-        or isinstance(part, Model)
-        or _is_sparse(part)
-    )
+    has_state = hasattr(part, "__setstate__") or isinstance(part, Model) or _is_sparse(part)
+    return has_state or not isinstance(content, bytes)
 
 
 def _restore(part: Any, content: Any) -> None:
@@ -172,9 +167,8 @@ def _restore(part: Any, content: Any) -> None:
 def _is_ordinary(value: Any) -> bool:
     """Whether it is an instance that is pickled as its attributes."""
     kind = type(value)
-    if kind is types.SimpleNamespace or (
-        dataclasses.is_dataclass(kind) and "__slots__" in vars(kind)
-    ):
+    has_slots = dataclasses.is_dataclass(kind) and "__slots__" in vars(kind)
+    if has_slots or kind is types.SimpleNamespace:
         return True
     methods = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
     return (
@@ -315,9 +309,8 @@ class SharedValues:
     def __init__(
         self, function: Any, loaded: list[Any], modules: Iterable[str], *, is_seeded: bool
     ) -> None:
-        self._function = (
-            function if type(function) is functools.partial else functools.partial(function)
-        )
+        is_partial = type(function) is functools.partial
+        self._function = function if is_partial else functools.partial(function)
         self._is_seeded = is_seeded
         self._functions = [  # Those that were copied. An imported one's globals have a __spec__.
             each
@@ -337,9 +330,8 @@ class SharedValues:
         self._watched = {key: (value, _watch(value)) for key, value in self._named_values()}
         self._ignored: set[tuple[int, str]] = set()
         parts = (part for _, watch in self._watched.values() for part in watch.parts)
-        self.locked = [
-            part for part in parts if isinstance(part, np.ndarray) and part.flags.writeable
-        ]
+        arrays = (part for part in parts if isinstance(part, np.ndarray))
+        self.locked = [array for array in arrays if array.flags.writeable]
         for array in self.locked:
             array.flags.writeable = False
 
@@ -436,9 +428,8 @@ def _watch(shared: Any) -> Watch:
         return module in ("builtins", "collections", "types", "numpy") or is_users_module(module)
 
     def ignores(part: Any) -> bool:
-        return _module_of(part).startswith("pycasp_apps") or isinstance(
-            part, types.FunctionType | Model
-        )
+        is_of_application = _module_of(part).startswith("pycasp_apps")
+        return is_of_application or isinstance(part, types.FunctionType | Model)
 
     return Watch(parts_of(shared, may_open), ignores)
 

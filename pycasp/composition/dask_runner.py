@@ -17,14 +17,7 @@ from distributed.comm.core import FatalCommClosedError
 
 from pycasp.composition import tasks
 from pycasp.composition.runners import Options
-from pycasp.composition.tasks import (
-    Entry,
-    JobSpec,
-    Work,
-    load_partition,
-    open_once,
-    visit_partition,
-)
+from pycasp.composition.tasks import Entry, JobSpec, Work
 from pycasp.composition.workers import Outcome, Payload, decode
 from pycasp.errors import BackendError
 
@@ -99,18 +92,18 @@ def _open(job: _Opaque) -> Callable[[Any], Any]:
     if sender == _PROCESS:  # A worker among the caller's threads must not configure it again.
         return pickle.loads(payload.function)  # type: ignore[no-any-return]
     with _opening:
-        return open_once(payload, 1, None)
+        return tasks.open_once(payload, 1, None)
 
 
 def _load(job: _Opaque, group: _Opaque) -> _Opaque:
     from dask.sizeof import sizeof
 
-    records = list(load_partition(functools.partial(_open, job), group.value))
+    records = list(tasks.load_partition(functools.partial(_open, job), group.value))
     return _Opaque(records, sizeof([getattr(record, "value", record) for record in records]))
 
 
 def _visit(job: _Opaque, work: Work, part: _Opaque) -> list[bytes]:
-    return visit_partition(functools.partial(_open, job), work, part.value)
+    return tasks.visit_partition(functools.partial(_open, job), work, part.value)
 
 
 @contextlib.contextmanager

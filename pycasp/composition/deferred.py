@@ -26,7 +26,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, ModuleType, TracebackType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NoReturn, TypeVar, overload
 
 import cloudpickle
@@ -50,12 +50,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _MAX_TASKS, _BYTES_PER_CORE = 2048, 16 << 20
 # A call on more data than this is made at once, since it can keep the cores busy by itself and a
 # snapshot would slow it.
-_MAX_ARRAY_BYTES, _MAX_FILE_BYTES, _MAX_ITEMS, _MAX_PICKLED_OBJECTS = (
-    8 << 20,
-    64 << 20,
-    4096,
-    20_000,
-)
+_MAX_ARRAY_BYTES, _MAX_FILE_BYTES = 8 << 20, 64 << 20
+_MAX_ITEMS, _MAX_PICKLED_OBJECTS = 4096, 20_000
 
 _IMMUTABLE = (
     *(type(None), type(...), int, float, complex, str, bytes, range, slice, type),
@@ -97,9 +93,7 @@ class _Block(AbstractContextManager["Graph"]):
         self._token = deferral.current.set(self._graph)
         return self._graph
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         deferral.current.reset(self._token)
         self._graph.close(error)
 
@@ -254,8 +248,7 @@ class Graph:
         elif not operation.is_users:  # A repeated call copies the result of the first.
             first = self._results.setdefault((id(operation.function), *capture.key), result)
             if first is not result and not first.is_exposed:
-                operation, inputs = Operation(copy.deepcopy), [first]
-                call = Recipe(_tuple, (None, Recipe(_tuple, (first,)), {}))
+                operation, call, inputs = Operation(copy.deepcopy), (None, (first,), {}), [first]
         for model, _, new in versions:
             self._hide(model, new)
         for cell in inputs:
@@ -264,9 +257,8 @@ class Graph:
         after = sorted({cell.maker for cell in inputs} - {-1})
         record = Record(number, _task_name(operation, arguments), site, after)
         context = contextvars.copy_context()
-        self._add(
-            Task(operation, record, call, inputs, result, versions, context, capture.is_portable)
-        )
+        task = Task(operation, record, call, inputs, result, versions, context, capture.is_portable)
+        self._add(task)
         return versions[0][0] if operation.gives_model else self._proxy(result)
 
     def _add(self, task: Task) -> None:
@@ -407,26 +399,25 @@ class _Capture:
 
     def call(
         self, operation: Operation, arguments: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> Recipe:
-        """The recipe of a tuple: the user's function or None, the arguments and the keywords."""
+    ) -> Any:
         if operation.is_users:
             self.is_portable = False
             return _SnapshotPickler(self).recipe((operation.function, arguments, keywords))
         if not arguments or keywords.get("out") is not None or keywords.get("progress"):
             raise _CannotWait
-        # isinstance would wait for a proxy.
-        if operation.reads_file and issubclass(type(arguments[0]), str | os.PathLike):
-            arguments = self._file(arguments[0]), *arguments[1:]
-        return Recipe(_tuple, (None, self.value(arguments), self.value(keywords)))
+        first = arguments[0]
+        is_known = type(first) is not Proxy or not self.is_pending(first)
+        if operation.reads_file and is_known and isinstance(first, str | os.PathLike):
+            arguments = self._file(resolved(first)), *arguments[1:]
+        return None, self.value(arguments), self.value(keywords)
 
     def value(self, given: Any) -> Any:
         kind = type(given)
         if kind is Recipe:
             return given
         if kind is Proxy:
-            return (
-                self._input(given._cell) if self.is_pending(given) else self.value(given._result())
-            )
+            cell = given._cell
+            return self._input(cell) if self.is_pending(given) else self.value(given._result())
         if is_plain_array(given) and given.nbytes <= _MAX_ARRAY_BYTES:
             stamp = checksum(given), given.strides
             return self._input(self._graph.snapshot(stamp, lambda: given.copy("K"), given.nbytes))
@@ -435,8 +426,9 @@ class _Capture:
         if isinstance(given, Model):
             _, cell = self.models.setdefault(id(given), (given, self._graph.version(given)))
             return self._input(cell)
-        if kind in (list, tuple, dict) or (isinstance(given, tuple) and hasattr(kind, "_make")):
-            return self._container(given)
+        if execute.is_container(given) and len(given) <= _MAX_ITEMS:
+            self.key.append((kind, tuple(given) if kind is dict else len(given)))
+            return execute.map_container(self.value, given)
         if isinstance(given, Constant):
             given, self.is_portable = given._as_it_is(), False
             self.key.append(id(given))  # The task keeps the object, so its id is not used again.
@@ -453,16 +445,6 @@ class _Capture:
         self.inputs.append(cell)
         self.key.append(id(cell))
         return cell
-
-    def _container(self, given: Any) -> Recipe:
-        if len(given) > _MAX_ITEMS:
-            raise _CannotWait
-        self.key.append((kind := type(given), len(given)))
-        if kind is dict:
-            self.key.append(keys := tuple(given))
-            return Recipe(functools.partial(_dictionary, keys), (*map(self.value, given.values()),))
-        make = _tuple if kind is tuple else functools.partial(_sequence, kind)
-        return Recipe(make, (*map(self.value, given),))
 
     def _file(self, name: str | os.PathLike[str]) -> Recipe:
         """Read the file now, since it may be gone or changed by the time that the task runs."""
@@ -496,7 +478,7 @@ class _SnapshotPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.dump(value)
         except Exception:  # It holds something that cannot be copied, such as a lock.
             raise _CannotWait from None
-        return Recipe(unpickled, (self._file.getvalue(), Recipe(_tuple, (*self._parts,))))
+        return Recipe(unpickled, (self._file.getvalue(), self._parts))
 
     def persistent_id(self, value: Any) -> int | None:
         self._n_objects += 1
@@ -525,18 +507,6 @@ class _SnapshotPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is FunctionType and is_users_module(value.__module__):
             return self._dynamic_function_reduce(value)  # Or an importable one would go by name.
         return super().reducer_override(value)
-
-
-def _tuple(*parts: Any) -> tuple[Any, ...]:
-    return parts
-
-
-def _sequence(kind: Any, *values: Any) -> Any:
-    return getattr(kind, "_make", kind)(values)
-
-
-def _dictionary(keys: tuple[Any, ...], *values: Any) -> dict[Any, Any]:
-    return dict(zip(keys, values, strict=True))
 
 
 def _named_file(content: bytes, name: str) -> io.BytesIO:

@@ -84,7 +84,7 @@ class Task:
     operation: Operation
     record: Record
     call: Any
-    """The `Recipe` of a tuple: the user's function or None, the arguments and the keywords."""
+    """Once it is `_filled`, the user's function or None, the arguments and the keywords."""
     inputs: list[Cell]
     result: Cell
     versions: list[tuple[Model, Cell | None, Cell]]
@@ -124,10 +124,8 @@ class Scheduler:
     def start(self, tasks: Sequence[Task]) -> None:
         if self._batch is not None:
             self._batch.join()
-        self._cores = threads.Cores(self.n_cores)
-        self._batch = threading.Thread(
-            target=self._run, args=(_chains(tasks), self._cores), daemon=True
-        )
+        self._cores = cores = threads.Cores(self.n_cores)
+        self._batch = threading.Thread(target=self._run, args=(_chains(tasks), cores), daemon=True)
         self._batch.start()
 
     def wait(self, task: Task) -> None:
@@ -172,7 +170,8 @@ class Scheduler:
             n_left -= 1
             self._finish(chain)
 
-        keys = {chain[-1].record.number: _key(chain[0].record.number) for chain in chains}
+        # Dask breaks ties by running the greatest key first, so give that to the earliest call.
+        keys = {c[-1].record.number: f"task-{10**12 - 1 - c[0].record.number}" for c in chains}
         graph = {}
         for chain, key in zip(chains, keys.values(), strict=True):
             before = (TaskRef(keys[k]) for k in _awaited_by(chain[0]) if k in keys)
@@ -194,11 +193,6 @@ class Scheduler:
                 each.is_done = True
             if self._awaited is not None and self._awaited.is_done:
                 self._changed.notify_all()
-
-
-def _key(number: int) -> str:
-    """Dask breaks ties by running the greatest key first, so give that to the earliest call."""
-    return f"task-{10**12 - 1 - number}"
 
 
 # Fusing and chaining.
@@ -230,7 +224,7 @@ def _fused(tasks: Sequence[Task]) -> dict[int, Task]:
     """Move a compiled function into the kernel of the next, if nothing else needs its result."""
     left = {task.record.number: task for task in tasks}
     for task in filter(_may_fuse, tasks):
-        last = task.call.parts[1].parts[-1]
+        last = task.call[1][-1]
         if type(last) is Cell and last.n_readers == 1 and not last.is_held:
             earlier = left.get(last.maker)
             if earlier is not None and _may_fuse(earlier):
@@ -241,7 +235,7 @@ def _fused(tasks: Sequence[Task]) -> dict[int, Task]:
 
 def _may_fuse(task: Task) -> bool:
     """The task's input must be its last positional argument, as a Pipeline's stage's is."""
-    return pipeline.may_fuse(task.operation.function) and len(task.call.parts[1].parts) > 1
+    return pipeline.may_fuse(task.operation.function) and len(task.call[1]) > 1
 
 
 # Running one task.
@@ -330,8 +324,21 @@ def _filled(given: Any, value_of: Callable[[Cell], Any]) -> Any:
     if type(given) is Cell:
         return value_of(given)
     if type(given) is Recipe:
-        return given.make(*(_filled(part, value_of) for part in given.parts))
+        return given.make(*_filled(given.parts, value_of))
+    if is_container(given):
+        return map_container(lambda part: _filled(part, value_of), given)
     return given
+
+
+def is_container(value: Any) -> bool:
+    kind = type(value)
+    return kind in (list, tuple, dict) or (issubclass(kind, tuple) and hasattr(kind, "_make"))
+
+
+def map_container(function: Callable[[Any], Any], container: Any) -> Any:
+    if (kind := type(container)) is dict:
+        return {key: function(value) for key, value in container.items()}
+    return getattr(kind, "_make", kind)(map(function, container))
 
 
 def _is_unchanged(a: Any, b: Any) -> bool:

@@ -126,9 +126,8 @@ class Fingerprint:
         steps = list(_instructions(code))
         names = dict.fromkeys(step.argval for step in steps if step.opcode in dis.hasname)
         imports = (step.argval for step in steps if step.opname == "IMPORT_NAME")
-        modules = filter(
-            None, (_own_module(name, namespace.get("__package__")) for name in imports)
-        )
+        package = namespace.get("__package__")
+        modules = filter(None, (_own_module(name, package) for name in imports))
         used = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         pending = [*(namespace[name] for name in sorted(used & namespace.keys())), *modules]
         seen = set()
@@ -141,17 +140,14 @@ class Fingerprint:
 
     def _release(self, module: str | None) -> str | None:
         """What stands for a module's code, unless it is the user's own."""
-        package = (module or "").partition(".")[0]
-        if package in OUR_PACKAGES:
+        if _is_users_module(module := module or ""):
+            return None
+        if (package := module.partition(".")[0]) in OUR_PACKAGES:
             self.code_files.update(_our_files())
             return f"{module} {_our_source()}"
-        top = sys.modules.get(package)
-        file = getattr(sys.modules.get(module or ""), "__file__", getattr(top, "__file__", None))
-        is_standard = package in sys.stdlib_module_names
-        if package == "__main__" or not (is_installed(file) if file else is_standard):
-            return None
+        top, file = sys.modules.get(package), _file_of(module)
         self.code_files.update(filter(None, [file]))
-        if is_standard or not file:
+        if package in sys.stdlib_module_names or not file:
             return module
         source = _source(file) if file.endswith(".py") else None
         return f"{module} {source} {getattr(top, '__dict__', {}).get('__version__')}"
@@ -208,10 +204,14 @@ def is_users_module(name: object) -> bool:
 
 @functools.cache
 def _is_users_module(name: str) -> bool:
-    if (package := name.partition(".")[0]) in OUR_PACKAGES or package in sys.stdlib_module_names:
-        return False
-    file = getattr(sys.modules.get(name) or sys.modules.get(package), "__file__", None)
-    return package == "__main__" or not (file and is_installed(file))
+    package, file = name.partition(".")[0], _file_of(name)
+    is_library = is_installed(file) if file else package in sys.stdlib_module_names
+    return package == "__main__" or not (is_library or package in OUR_PACKAGES)
+
+
+def _file_of(module: str) -> str | None:
+    package_file = getattr(sys.modules.get(module.partition(".")[0]), "__file__", None)
+    return getattr(sys.modules.get(module), "__file__", package_file)
 
 
 def is_installed(path: str) -> bool:

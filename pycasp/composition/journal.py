@@ -28,9 +28,8 @@ import platformdirs
 from pycasp import config
 from pycasp.composition.fingerprint import Fingerprint
 from pycasp.composition.workers import Outcome, decode, encode, pickled
-from pycasp.config import user_folder
-from pycasp.io.files import FileStamp, content_digest, file_digest, file_stamp, file_stamps
-from pycasp.io.hdfs import is_hdfs
+from pycasp.io import content_digest, file_digest, file_stamp, file_stamps, is_hdfs
+from pycasp.io.files import MAX_FILES_IN_FOLDER, FileStamp, files_below
 from pycasp.io.rttm import Turn
 
 _Function = Callable[[Any], Any]
@@ -45,7 +44,6 @@ _ADDED_IN_2 = (
     "CREATE TABLE format_1 (modified_ns INTEGER)",  # When `done` was last written.
 )
 _KEY_BYTES = 32
-_MAX_FILES_IN_FOLDER = 100_000
 
 
 class _Job:
@@ -65,9 +63,9 @@ class _Job:
             if own and is_hdfs(name):
                 self.stamps[name] = own
             elif own and Path(name).is_dir():
-                inside = list(itertools.islice(_files_in(name, journal), _MAX_FILES_IN_FOLDER))
+                inside = list(itertools.islice(_files_in(name, journal), MAX_FILES_IN_FOLDER))
                 self.stamps |= {file: file_stamp(file) for file in sorted(inside)}
-                is_known &= len(inside) < _MAX_FILES_IN_FOLDER
+                is_known &= len(inside) < MAX_FILES_IN_FOLDER
             elif own and own.size and os.access(name, os.R_OK):  # An empty one may become a log.
                 self.files[name] = own.size, file_digest(name)
         listing = [ascii(self.stamps)] if self.stamps else []
@@ -83,16 +81,12 @@ class _Job:
 
 
 def _files_in(folder: str, journal: Path) -> Iterator[str]:
-    """At any depth and through links, except for the journal and SQLite's files beside it."""
-    visited, home = set(), journal.resolve().parent
-    own = {journal.resolve().name + suffix for suffix in ("", "-journal")}
-    for place, folders, names in os.walk(folder, followlinks=True):
-        folders.sort()
-        if (real := Path(place).resolve()) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        yield from (f"{place}/{name}" for name in names if not (name in own and real == home))
+    """All but the journal, and SQLite's file beside it."""
+    journal = journal.resolve()
+    own = journal.name, f"{journal.name}-journal"
+    for file in files_below(folder):
+        if not (file.endswith(own) and Path(file).resolve() in map(journal.with_name, own)):
+            yield file
 
 
 class Journal:
@@ -108,7 +102,7 @@ class Journal:
         self._path, self._function, self._items, self._hadoop = path, function, items, hadoop
         if isinstance(function, functools.partial):
             pickled(function.keywords, "A keyword")
-        self._job, self._signer = _Job(function, path, hadoop), _Signer()
+        self._job, self._secret = _Job(function, path, hadoop), _signing_key()
         self._fingerprints = {}
         for index, item in items.items():
             pickled(item, f"Item {index}")  # Or else only its type would be known.
@@ -121,10 +115,8 @@ class Journal:
             self._database = sqlite3.connect(path, timeout=60, isolation_level=None)
             try:
                 self._prepare(written.modified_ns if written else 0)
-                self._name = self._one(
-                    "SELECT before FROM aliases WHERE after = ?", self._job.digest
-                )
-                self._name = self._name or self._job.digest
+                alias = self._one("SELECT before FROM aliases WHERE after = ?", self._job.digest)
+                self._name = alias or self._job.digest
             except BaseException:
                 self._database.close()
                 raise
@@ -139,12 +131,12 @@ class Journal:
         files, message, signature = row
         if files != self._files(index):
             return None
-        is_ours = self._signer.has_signed(key + message, signature)
+        is_ours = hmac.compare_digest(self._signature(key + message), signature)
         return self._decoded(index, message, pickle.loads if is_ours else load_data)
 
     def keep(self, outcome: Outcome) -> None:
         key, message = self._key(outcome.index), encode(replace(outcome, warnings=()))
-        row = key, self._files(outcome.index), message, self._signer.signature(key + message)
+        row = key, self._files(outcome.index), message, self._signature(key + message)
         with self._explained():
             self._database.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", row)
 
@@ -164,10 +156,9 @@ class Journal:
             if not self._one("SELECT 1 FROM done"):
                 return
             written = self._one("SELECT modified_ns FROM format_1")
-            files = file_stamps(
-                [*self._job.code_files, *self._job.files, *self._job.stamps], self._hadoop
-            )
-            if not all(own and own.modified_ns <= written for own in files):
+            files = [*self._job.code_files, *self._job.files, *self._job.stamps]
+            stamps = file_stamps(files, self._hadoop)
+            if not all(own and own.modified_ns <= written for own in stamps):
                 return
             job = _job_in_format_1(function)
             for index, item in self._items.items():
@@ -182,6 +173,9 @@ class Journal:
 
     def _key(self, index: int) -> bytes:
         return hashlib.sha256(self._name + self._fingerprints[index][0]).digest()
+
+    def _signature(self, message: bytes) -> bytes:
+        return hmac.digest(self._secret, message, "sha256")
 
     def _files(self, index: int) -> bytes | None:
         """A digest of the files that the item names, or None if one has changed during the job.
@@ -248,29 +242,21 @@ def _item_in_format_1(item: Any) -> bytes:
     return pickled((item, [own and tuple(own) for own in found]), "An item")
 
 
-class _Signer:
-    """Its key lies among the user's own files. If that is impossible, it is temporary."""
-
-    def __init__(self) -> None:
-        self._key = secrets.token_bytes(_KEY_BYTES)
-        path = user_folder(platformdirs.user_state_path) / "resume.key"
-        if not path.is_absolute():  # With no home, it would lie in the working folder.
-            return
+def _signing_key() -> bytes:
+    """The key lies among the user's own files. If that is impossible, it is temporary."""
+    key = secrets.token_bytes(_KEY_BYTES)
+    path = config.user_folder(platformdirs.user_state_path) / "resume.key"
+    if path.is_absolute():  # With no home, it would lie in the working folder.
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             # Appending lets jobs that start together all agree on the first key.
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
             with os.fdopen(descriptor, "a+b", buffering=0) as file:
                 if file.tell() < _KEY_BYTES:
-                    file.write(self._key)
+                    file.write(key)
                 file.seek(0)
-                self._key = (file.read(_KEY_BYTES) + self._key)[:_KEY_BYTES]
-
-    def signature(self, message: bytes) -> bytes:
-        return hmac.digest(self._key, message, "sha256")
-
-    def has_signed(self, message: bytes, signature: bytes) -> bool:
-        return hmac.compare_digest(self.signature(message), signature)
+                key = (file.read(_KEY_BYTES) + key)[:_KEY_BYTES]
+    return key
 
 
 def load_data(message: bytes) -> Any:

@@ -21,7 +21,7 @@ from pycasp.backends.threads import thread_count
 from pycasp.composition import changes, runners
 from pycasp.composition.runners import Options
 from pycasp.composition.tasks import Entry, JobSpec, localised, staged, uris_in
-from pycasp.composition.workers import Outcome, Payload, decode, pickled, unpickled
+from pycasp.composition.workers import Outcome, Payload, attempt, decode, pickled, unpickled
 from pycasp.deferral import resolved
 from pycasp.errors import BackendError, FallbackWarning, MapError, warn
 
@@ -81,9 +81,9 @@ def _outcomes(
     function: _Function, items: list[Any], options: Options, *, is_eager: bool = False
 ) -> _Outcomes:
     """`is_eager` promises that none of the user's code runs between one outcome and the next."""
-    job = function, dict(enumerate(items)), options
-    stream = _resumed(*job, is_eager) if options.resume else _fresh(*job)
-    return _reported(stream, len(items), options.progress)
+    job = _prepared(function, items), dict(enumerate(items)), options
+    stream = _resumed(function, *job, is_eager) if options.resume else _run(*job)
+    yield from _reported(stream, len(items), options.progress)
 
 
 def _reported(stream: _Outcomes, count: int, progress: bool) -> _Outcomes:
@@ -167,15 +167,14 @@ def _reduced(reduce: Callable[..., Any], results: list[Any]) -> Any:
 
 
 def _resumed(
-    function: _Function, items: dict[int, Any], options: Options, is_eager: bool
+    given: _Function, prepared: _Function, items: dict[int, Any], options: Options, is_eager: bool
 ) -> _Outcomes:
     from pycasp.composition.journal import Journal  # Most jobs do without it.
 
     assert options.resume is not None
-    prepared = _prepared(function, list(items.values()))
     journal = Journal(options.resume, prepared, items, options.hadoop_command)
     with contextlib.closing(journal):
-        journal.adopt_format_1(function)
+        journal.adopt_format_1(given)
         left = {}
         for index, item in items.items():
             if (outcome := journal.find(index)) is None:
@@ -195,10 +194,6 @@ def _resumed(
                 journal.note_side_effects()
 
 
-def _fresh(function: _Function, items: dict[int, Any], options: Options) -> _Outcomes:
-    yield from _run(_prepared(function, list(items.values())), items, options)
-
-
 def _prepared(function: _Function, items: list[Any]) -> _Function:
     """Add any keywords that the function wants computed once, in the caller, for all the items.
 
@@ -212,7 +207,10 @@ def _prepared(function: _Function, items: list[Any]) -> _Function:
 def _run(function: _Function, items: dict[int, Any], options: Options) -> _Outcomes:
     n_workers, hadoop = min(options.workers, len(items)), options.hadoop_command
     if not items or options.is_in_process:
-        yield from runners.run_here(function, items, hadoop)
+        copies = staged([uris_in(item) for item in items.values()], hadoop)
+        for own, (index, item) in zip(copies, items.items(), strict=True):
+            outcome = attempt(lambda pair: function(localised(*pair)), index, (item, own))
+            yield replace(outcome, item=item)
         return
     changes.check_keywords(getattr(function, "keywords", {}))
     in_function: list[Any] = []

@@ -60,9 +60,8 @@ class _MemoryMap:
     def put(self, owner: object, key: Hashable, value: object, stamp: Hashable = None) -> None:
         """`value` must not refer to `owner`, or neither would ever be freed."""
         place, entries = (id(owner), key), self._entries
-        entries[place] = _Entry(
-            weakref.ref(owner, lambda _: entries.pop(place, None)), stamp, value
-        )
+        reference = weakref.ref(owner, lambda _: entries.pop(place, None))
+        entries[place] = _Entry(reference, stamp, value)
 
     def _evict(self) -> bool:
         with contextlib.suppress(KeyError):
@@ -204,8 +203,14 @@ def resident(*arrays: Any) -> Iterator[None]:
                 f"resident takes arrays of numbers, and was given a {type(array).__name__}. "
                 "Convert it with np.asarray, and use the result inside the block."
             )
+    held = [_Resident(array, checksum(array)) for array in arrays if isinstance(array, np.ndarray)]
     with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(_held(a)) for a in arrays if isinstance(a, np.ndarray)]
+        for each in held:
+            if each.array.flags.writeable and _unlock(each.array):
+                each.array.flags.writeable = False
+                stack.callback(_unlock, each.array)
+            _residents[token := object()] = each
+            stack.callback(_residents.pop, token)
         yield
         for each in held:
             each.check()
@@ -219,21 +224,6 @@ def transfers() -> Iterator[Transfers]:
         yield counter
     finally:
         device.counters.remove(counter)
-
-
-@contextlib.contextmanager
-def _held(array: NDArray[Any]) -> Iterator[_Resident]:
-    token = object()
-    _residents[token] = _Resident(array, checksum(array))
-    is_ours_to_lock = array.flags.writeable and _unlock(array)
-    if is_ours_to_lock:
-        array.flags.writeable = False
-    try:
-        yield _residents[token]
-    finally:
-        del _residents[token]
-        if is_ours_to_lock:
-            _unlock(array)
 
 
 def _unlock(array: NDArray[Any]) -> bool:

@@ -20,7 +20,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,11 +53,22 @@ class Job(MRJob):  # type: ignore[misc]
     def stream(self, _: None, line: str) -> Iterator[tuple[None, str]]:
         job_spec = tasks.from_text(Path(self.options.job_spec).read_text())
         threads = int(os.environ.get("mapreduce_map_cpu_vcores", 1))  # noqa: SIM112
-        with _status_lines(job_spec.status_seconds) as count_item:
+        n_done, ended = 0, threading.Event()
+
+        def report() -> None:
+            """Hadoop kills a task that has been silent for ten minutes."""
+            while not ended.wait(job_spec.status_seconds):
+                # It begins a new line, as the worker may have left one open.
+                os.write(2, f"\nreporter:status:{n_done} items done\n".encode())
+
+        threading.Thread(target=report, daemon=True).start()
+        try:
             for record in tasks.run(job_spec, line, threads):
-                count_item()
+                n_done += 1
                 yield None, record
                 self.stdout.flush()
+        finally:
+            ended.set()
 
     def on_spark(self, source: str, destination: str) -> None:
         from pyspark import SparkContext
@@ -70,32 +81,13 @@ class Job(MRJob):  # type: ignore[misc]
             context.parallelize(lines, len(lines)).flatMap(run).saveAsTextFile(destination)
 
 
-@contextlib.contextmanager
-def _status_lines(interval: float) -> Iterator[Callable[[], None]]:
-    """Hadoop kills a task that has been silent for ten minutes."""
-    n_done, ended = 0, threading.Event()
-
-    def count_item() -> None:
-        nonlocal n_done
-        n_done += 1
-
-    def report() -> None:
-        while not ended.wait(interval):  # On a new line, as the worker may have left one open.
-            os.write(2, f"\nreporter:status:{n_done} items done\n".encode())
-
-    threading.Thread(target=report, daemon=True).start()
-    try:
-        yield count_item
-    finally:
-        ended.set()
-
-
 # The launcher.
 
 
 def launch() -> None:
     folder = Path.cwd()
     plan = json.loads((folder / "plan.json").read_text())
+    sys.path[:] = filter(None, sys.path)  # "" would come to mean the user's working folder.
     os.chdir(plan["working_folder"])
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[jobs := _HadoopJobs()])
     # The user's mrjob.conf goes between our defaults and the options of this call.

@@ -15,13 +15,6 @@ _P = ParamSpec("_P")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class _Stage(NamedTuple):
-    call: Callable[..., Any]
-    """It may return a DeviceArray."""
-    takes_device_arrays: bool = True
-    hands_on_its_input: bool = False
-
-
 class Call(NamedTuple):
     """A stage, as a plain function and what it is given besides its input, which goes last."""
 
@@ -32,7 +25,8 @@ class Call(NamedTuple):
 
 _Fuser = Callable[[Sequence[Call], Any], tuple[Any, int]]
 
-_offers: dict[object, _Stage] = {}
+_offers: dict[object, Callable[..., Any]] = {}  # The forms that may return a DeviceArray.
+_trainers: set[object] = set()
 _fusers: dict[object, _Fuser] = {}
 _public: dict[object, Callable[..., Any]] = {}  # By the function that a deferred call runs.
 
@@ -44,7 +38,8 @@ def consumer(function: _Function) -> _Function:
 
 def trainer(function: _Function) -> _Function:
     """Marks a consumer that changes its model, and has nothing else for a next stage."""
-    return _offer(function, changes_models=True)
+    _trainers.add(public := _offer(function, changes_models=True))
+    return public
 
 
 def producer(function: Callable[_P, NDArray[Any] | DeviceArray]) -> Callable[_P, NDArray[Any]]:
@@ -70,8 +65,7 @@ def _offer(function: _Function, **effects: bool) -> _Function:
         return _on_host(function(*arguments, **keywords))
 
     public = deferrable(on_device=function, **effects)(plain)
-    _offers[public] = _Stage(function, hands_on_its_input=effects.get("changes_models", False))
-    _public[plain] = public
+    _offers[public], _public[plain] = function, public
     return cast("_Function", public)
 
 
@@ -133,12 +127,12 @@ def _run(calls: list[Call], X: Any) -> Any:
         key = function if inspect.isfunction(function) else None
         if key in _fusers:
             result, count = _fusers[key](calls, X)
-            X = result
+        elif key in _offers:
+            result = _offers[key](*arguments, X, **keywords)
         else:
-            stage = _offers.get(key) or _Stage(function, takes_device_arrays=False)
-            X = X if stage.takes_device_arrays else _on_host(X)
-            result = stage.call(*arguments, X, **keywords)
-            X = X if stage.hands_on_its_input else result
+            X = _on_host(X)
+            result = function(*arguments, X, **keywords)
+        X = X if key in _trainers else result
         del calls[:count]
     return result
 

@@ -16,9 +16,9 @@ import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
 from subprocess import PIPE, Popen
@@ -27,10 +27,9 @@ from typing import Any, NamedTuple
 from pycasp import config
 from pycasp.backends.threads import thread_count
 from pycasp.composition import tasks
-from pycasp.composition.tasks import Entry, JobSpec, Supervisor, localised, staged, uris_in
-from pycasp.composition.workers import Outcome, attempt
+from pycasp.composition.tasks import Entry, JobSpec, Supervisor, staged
 from pycasp.errors import BackendError, ConfigurationError, how_to_install
-from pycasp.io import hdfs
+from pycasp.io.files import find_hadoop
 
 _RUNNERS = ("inline", "local", "dask", "hadoop", "spark")
 
@@ -170,15 +169,6 @@ def _for_mrjob(runner: str, values: dict[str, Any]) -> dict[str, Any]:
 # The inline runner.
 
 
-def run_here(
-    function: Callable[[Any], Any], items: Mapping[int, Any], hadoop: list[str] | None
-) -> Iterator[Outcome]:
-    copies = staged([uris_in(item) for item in items.values()], hadoop)
-    for own, (index, item) in zip(copies, items.items(), strict=True):
-        outcome = attempt(lambda pair: function(localised(*pair)), index, (item, own))
-        yield replace(outcome, item=item)
-
-
 def run_in_workers(
     job_spec: JobSpec, entries: Sequence[Entry], n_workers: int
 ) -> Iterator[tuple[int, bytes]]:
@@ -275,7 +265,7 @@ def _check_programs(options: Options) -> None:
         raise BackendError(f"The {options.runner} runner needs Linux or macOS. Use inline.")
     if options.runner == "spark":
         check_java()
-    if options.runner == "hadoop" and not ("hadoop_bin" in options.engine or hdfs.find_command()):
+    if options.runner == "hadoop" and not ("hadoop_bin" in options.engine or find_hadoop()):
         raise BackendError(
             "The hadoop runner needs the hadoop command. Set HADOOP_HOME, put it on PATH, or give "
             "the option hadoop_bin."

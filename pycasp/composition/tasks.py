@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 from pycasp.composition.changes import SharedValues, Watch, parts_of
 from pycasp.composition.workers import Outcome, Payload, Worker, attempt, decode, encode
 from pycasp.errors import PyCASPWarning
-from pycasp.io import hdfs
+from pycasp.io.files import fetch_from_hdfs, is_hdfs
 
 GPUS = "CUDA_VISIBLE_DEVICES"
 
@@ -209,7 +209,7 @@ def _slot() -> Iterator[int]:
 
 
 def uris_in(item: Any) -> list[str]:
-    return [part for part in (item if isinstance(item, tuple) else [item]) if hdfs.is_hdfs(part)]
+    return [part for part in (item if isinstance(item, tuple) else [item]) if is_hdfs(part)]
 
 
 def staged(uris: Sequence[list[str]], command: Sequence[str] | None) -> Iterator[_Copies]:
@@ -220,7 +220,7 @@ def staged(uris: Sequence[list[str]], command: Sequence[str] | None) -> Iterator
             yield from ({} for _ in some)
             continue
         with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
-            copies = hdfs.fetch([uri for own in some for uri in own], Path(folder), command)
+            copies = fetch_from_hdfs([uri for own in some for uri in own], Path(folder), command)
             yield from ({uri: copies[uri] for uri in own} for own in some)
 
 
@@ -233,7 +233,7 @@ def localised(item: Any, copies: _Copies) -> Any:
             raise copy
     if not isinstance(item, tuple):
         return copies[item]
-    parts = [copies[part] if hdfs.is_hdfs(part) else part for part in item]
+    parts = [copies[part] if is_hdfs(part) else part for part in item]
     return getattr(item, "_make", tuple)(parts)
 
 

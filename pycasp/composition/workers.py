@@ -115,6 +115,7 @@ class Worker:
 
 def serve() -> None:
     """The worker's main function."""
+    sys.path[:] = filter(None, sys.path)  # "" would come to mean the user's working folder.
     # The pipes move aside, so that nothing which the user's function prints or reads touches them.
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -20,9 +20,10 @@ from .files import (
     file_sha256 as file_sha256,
     file_stamp as file_stamp,
     file_stamps as file_stamps,
+    hdfs_files as hdfs_files,
+    is_hdfs as is_hdfs,
     is_path_or_file as is_path_or_file,
 )
-from .hdfs import hdfs_files as hdfs_files, is_hdfs as is_hdfs
 from .rewriting import TurnFile as TurnFile
 from .rttm import (
     TurnsByRecording as TurnsByRecording,

@@ -22,14 +22,8 @@ from numpy.typing import NDArray
 
 from pycasp import errors, limits
 from pycasp.deferral import deferrable
-from pycasp.io.containers import (
-    MAX_FAILURES_IN_A_ROW,
-    begins_bare_stream,
-    check_track,
-    decode_frames,
-    open_container,
-    original_tracks,
-)
+from pycasp.io import containers
+from pycasp.io.containers import open_container
 from pycasp.io.files import File, display_name, opened_at_start
 from pycasp.io.timing import Block, Samples, synchronised, window_length
 
@@ -98,7 +92,7 @@ def sound_tracks(path: File) -> list[int]:
     Dubs, commentaries and other versions of the main track are left out.
     """
     with _open(path) as file, contextlib.suppress(av.FFmpegError), open_container(file) as opened:
-        return original_tracks(opened) or [1]
+        return containers.original_tracks(opened) or [1]
     return [1]  # Reading it will say what is wrong.
 
 
@@ -168,11 +162,11 @@ def _decoded_audio(
             has_length = sound.frames or os.fstat(file.fileno()).st_size < _MAX_BARE_HEADER
             # In MPEG audio, libsndfile would stop at the first hole.
             if has_length and not sound.subtype.startswith("MPEG"):
-                check_track(name, track, 1)
+                containers.check_track(name, track, 1)
                 return _from_libsndfile(sound, name, faults)
             sound.close()
         file.seek(0)
-    return synchronised(decode_frames(file, name, faults, track), name, faults)
+    return synchronised(containers.decode_frames(file, name, faults, track), name, faults)
 
 
 def _from_libsndfile(
@@ -225,41 +219,36 @@ def mix_down(blocks: Iterable[Block]) -> Iterator[Block]:
     sound is judged by itself, so that neither a long silence nor a loud opening outweighs what
     follows. Samples that are not finite stay so.
     """
-    for (rate, n_channels), run in itertools.groupby(blocks, lambda b: (b[1], b[0].shape[1])):
-        length = window_length(rate, n_channels)
-        windows = _concatenated((channels for channels, _ in run), length)
+    for (rate, n_channels), run in itertools.groupby(_in_windows(blocks), _rate_and_channels):
+        windows = (window for window, _ in run)
         if n_channels == 1:
             yield from ((window[:, 0], rate) for window in windows)
         else:
-            yield from ((mono, rate) for mono in _mixed_windows(windows, length, rate))
+            yield from ((mono, rate) for mono in _mixed_windows(windows, rate))
 
 
 def _in_windows(blocks: Iterable[Block]) -> Iterator[Block]:
-    """The same (samples, channels), in blocks that are long enough to be processed quickly."""
-    for (rate, n_channels), run in itertools.groupby(blocks, lambda b: (b[1], b[0].shape[1])):
-        for window in _concatenated(
-            (channels for channels, _ in run), window_length(rate, n_channels)
-        ):
-            yield window, rate
+    """The same samples, in blocks of a window or more. A codec's blocks are far shorter."""
+    for (rate, n_channels), run in itertools.groupby(blocks, _rate_and_channels):
+        held, count, length = [], 0, window_length(rate, n_channels)
+        for block, _ in run:
+            held.append(block)
+            count += len(block)
+            if count >= length:
+                yield block if len(held) == 1 else np.concatenate(held), rate
+                held, count = [], 0
+        if count:
+            yield np.concatenate(held), rate
 
 
-def _concatenated(blocks: Iterable[Samples], length: int) -> Iterator[Samples]:
-    """Blocks of `length` samples or more, except the last. A codec's blocks are far shorter."""
-    held, count = [], 0
-    for block in blocks:
-        held.append(block)
-        count += len(block)
-        if count >= length:
-            yield block if len(held) == 1 else np.concatenate(held)
-            held, count = [], 0
-    if count:
-        yield np.concatenate(held)
+def _rate_and_channels(block: Block) -> tuple[int, int]:
+    return block[1], block[0].shape[1]
 
 
-def _mixed_windows(windows: Iterator[Samples], length: int, rate: int) -> Iterator[Samples]:
+def _mixed_windows(windows: Iterator[Samples], rate: int) -> Iterator[Samples]:
     """Mix each window. A change of sign fades in during the window before, to lose no onset."""
-    if (window := next(windows, None)) is None:
-        return
+    window = next(windows)
+    length = window_length(rate, window.shape[1])
     signs = _channel_signs(window, np.ones(window.shape[1]), length)
     for following in windows:
         mono, next_signs = _average(window, signs), _channel_signs(following, signs, length)
@@ -393,7 +382,7 @@ class _PeekedPipe:
 
 def _decoded_pipe(descriptor: int, rate: int, raw_rate: int | None) -> Iterator[Samples]:
     pipe, options, format = _PeekedPipe(descriptor), _PIPE_OPTIONS, None
-    if raw_rate and not (_SIGNATURES.match(pipe.head) or begins_bare_stream(pipe.head)):
+    if raw_rate and not (_SIGNATURES.match(pipe.head) or containers.begins_bare_stream(pipe.head)):
         options, format = options | {"sample_rate": str(raw_rate), "probesize": "32"}, "s16le"
     try:
         container = av.open(pipe, "r", format, container_options=options)
@@ -414,7 +403,7 @@ def _decoded_pipe(descriptor: int, rate: int, raw_rate: int | None) -> Iterator[
                 try:
                     frames, n_failures = packet.decode(), 0
                 except av.FFmpegError:
-                    if (n_failures := n_failures + 1) > MAX_FAILURES_IN_A_ROW:
+                    if (n_failures := n_failures + 1) > containers.MAX_FAILURES_IN_A_ROW:
                         raise
                     # A failure at the start is no damage: a broadcast may be joined mid-frame.
                     if seconds_read and not has_warned:

@@ -213,12 +213,10 @@ class _Track:
                 yield Frame(samples, frame.sample_rate, time, *self._bounds(has_failed))
                 self.seconds += frame.samples / max(frame.sample_rate, 1)
                 has_failed = False
+        n_unread = (self._container.size or 0) - self._expected
         if is_cut_short := self._is_cut_short():
             self._faults["it is shorter than its header says"] = None
-        elif (
-            self._format == "ogg"
-            and (self._container.size or 0) - self._expected > _MAX_TRAILER_BYTES
-        ):
+        elif self._format == "ogg" and n_unread > _MAX_TRAILER_BYTES:
             self._faults["its end is missing"] = None  # It has no header that gives a length.
         # Bytes are passed over in a whole file too, such as those of an index.
         first_loss = min(first_failure, first_skip if is_cut_short else math.inf)

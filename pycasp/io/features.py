@@ -93,17 +93,20 @@ def read_features(path: str | os.PathLike[str]) -> Utterances:
     path = Path(path).absolute()
     with _open_regular(path) as file:
         size, head = _bytes_left(file), file.read(_HEAD_BYTES)
-    if head.startswith(npy_format.MAGIC_PREFIX):
-        return _read_npy(path)
-    if _is_ark(head):
-        return _read_ark(path)
-    if _is_sphinx(head, size):
-        raise ValueError(
-            f"{path} holds CMU Sphinx cepstra, which do not say how many values make a frame. "
-            "Save them as an array of (frames, features) with np.save."
-        )
-    if _find_htk_header(head, size):
-        return _read_htk(path)
+        file.seek(0)
+        if head.startswith(npy_format.MAGIC_PREFIX):
+            _npy_header(file, str(path))
+            return Utterances([(path.stem, partial(_npy_frames, path))])
+        if (key := _KEY.match(head)) and _starts_matrix(head[key.end() :]):
+            return Utterances(_ark_entries(file, path))
+        if _is_sphinx(head, size):
+            raise ValueError(
+                f"{path} holds CMU Sphinx cepstra, which do not say how many values make a frame. "
+                "Save them as an array of (frames, features) with np.save."
+            )
+        if _find_htk_header(head, size):
+            hop_seconds = _htk_header(file, str(path)).hop_ticks / _TICKS_PER_SECOND
+            return Utterances([(path.stem, partial(_htk_frames, path))], hop_seconds or None)
     if _is_scp(head, path):
         return Utterances(_scp_entries(path))
     raise FormatError(
@@ -167,12 +170,6 @@ class _HTKHeader(NamedTuple):
     def accounts_for(self, size: int) -> bool:
         spare = size - _HTK_HEADER_BYTES - self.n_rows * self.row_bytes
         return spare == 0 or (spare == 2 and bool(self.kind & _CHECKSUM))
-
-
-def _read_htk(path: Path) -> Utterances:
-    with _open_regular(path) as file:
-        hop_seconds = _htk_header(file, str(path)).hop_ticks / _TICKS_PER_SECOND
-    return Utterances([(path.stem, partial(_htk_frames, path))], hop_seconds or None)
 
 
 def _htk_frames(path: Path) -> NDArray[Any]:
@@ -240,12 +237,6 @@ _MAX_NPY_HEADER = 1 << 14
 _MAX_BYTES_LOADED = 1 << 26  # A larger array is mapped, so it need not fit in memory.
 
 
-def _read_npy(path: Path) -> Utterances:
-    with _open_regular(path) as file:
-        _npy_header(file, str(path))
-    return Utterances([(path.stem, partial(_npy_frames, path))])
-
-
 def _npy_frames(path: Path) -> NDArray[Any]:
     with _open_regular(path) as file:
         shape, by_column, dtype = _npy_header(file, str(path))
@@ -301,18 +292,8 @@ class _MatrixHeader(NamedTuple):
         return self.n_columns * column
 
 
-def _is_ark(head: bytes) -> bool:
-    key = _KEY.match(head)
-    return key is not None and _starts_matrix(head[key.end() :])
-
-
 def _starts_matrix(head: bytes) -> bool:
     return bool(_BINARY.match(head) or _TEXT_NUMBERS.match(head))
-
-
-def _read_ark(path: Path) -> Utterances:
-    with _open_regular(path) as file:
-        return Utterances(_ark_entries(file, path))
 
 
 def _read_matrix(path: Path, offset: int, where: str) -> NDArray[Any]:
@@ -368,9 +349,8 @@ def _matrix_header(file: BufferedReader, where: str) -> _MatrixHeader | None:
         low, span, *shape = struct.unpack("<ffii", _read_array(file, where, "u1", 16).data)
         header = _MatrixHeader(kind, shape[0], shape[1], low, span)
     else:  # Each count follows a byte that gives its width.
-        header = _MatrixHeader(
-            kind, *struct.unpack("<xixi", _read_array(file, where, "u1", 10).data)
-        )
+        shape = list(struct.unpack("<xixi", _read_array(file, where, "u1", 10).data))
+        header = _MatrixHeader(kind, *shape)
     if min(header.n_rows, header.n_columns) < 0 or (header.n_rows and not header.n_columns):
         raise ValueError(f"{where} is damaged: it claims {header.n_rows} x {header.n_columns}.")
     _check_bytes_left(file, where, header.n_bytes)
@@ -447,10 +427,8 @@ def _is_scp(head: bytes, path: Path) -> bool:
         text = decode_text(head, str(path)).strip()
     except ValueError:
         return False
-    line = (
-        None if _CONTROL.search(text) else _SCP_LINE.fullmatch(re.split("[\r\n]", text)[0].strip())
-    )
-    if line is None:
+    line = _SCP_LINE.fullmatch(re.split("[\r\n]", text)[0].strip())
+    if line is None or _CONTROL.search(text):
         return False
     if line["file"].endswith("|") or (line["offset"] and re.search("[./]", line["file"])):
         return True

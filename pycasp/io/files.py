@@ -1,4 +1,4 @@
-"""Opening files, writing them atomically, and telling whether they have changed.
+"""Files on disk and in HDFS: opening them, writing them, and telling whether they have changed.
 
 A file's stamp is its size and its time of change. A stamp costs no reading, and says whether a file
 must be looked at again. Only a digest of the content proves that a file is the one that a result
@@ -12,15 +12,15 @@ import os
 import re
 import shutil
 import stat
+import subprocess
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, BinaryIO, NamedTuple, TypeGuard
 
 import xxhash
-
-from pycasp.io import hdfs
 
 File = str | os.PathLike[str] | IO[Any]
 """A path, or a file object. A file object that can seek is read from its start."""
@@ -93,7 +93,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 # Telling whether a file has changed
 
-_MAX_FILES_IN_FOLDER = 100_000
+MAX_FILES_IN_FOLDER = 100_000
 _CLOCK_TICK_NS = 2_000_000_000  # Some file systems give two changes this close the same time.
 
 
@@ -112,8 +112,8 @@ def file_stamps(
     `hadoop` is the command that reaches HDFS, and by default it is looked for.
     """
     sources = list(sources)
-    remote = hdfs.sizes_and_times([str(each) for each in sources if hdfs.is_hdfs(each)], hadoop)
-    return [FileStamp(*remote[each]) if each in remote else file_stamp(each) for each in sources]
+    remote = _hdfs_stamps([str(each) for each in sources if is_hdfs(each)], hadoop)
+    return [remote.get(str(each)) or file_stamp(each) for each in sources]
 
 
 def file_stamp(path: Path | str) -> FileStamp | None:
@@ -174,7 +174,7 @@ def content_digest(source: Path | str, earlier: FileStamp | None) -> str | None:
     It is None if the file has changed since then, or cannot be read. For a folder, or a file in
     HDFS, the digest is made from stamps alone.
     """
-    if earlier is None or hdfs.is_hdfs(source):
+    if earlier is None or is_hdfs(source):
         return earlier and repr(tuple(earlier))
     try:
         found = _folder_digest(Path(source)) if Path(source).is_dir() else file_digest(source)
@@ -184,14 +184,14 @@ def content_digest(source: Path | str, earlier: FileStamp | None) -> str | None:
 
 
 def _folder_digest(folder: Path) -> str | None:
-    files = sorted(itertools.islice(_files_below(folder), _MAX_FILES_IN_FOLDER))
-    if len(files) == _MAX_FILES_IN_FOLDER:
+    files = sorted(map(Path, itertools.islice(files_below(folder), MAX_FILES_IN_FOLDER)))
+    if len(files) == MAX_FILES_IN_FOLDER:
         return None
     listing = [(file.relative_to(folder).as_posix(), file_stamp(file)) for file in files]
     return xxhash.xxh3_128_hexdigest(ascii(listing).encode())
 
 
-def _files_below(folder: Path) -> Iterator[Path]:
+def files_below(folder: Path | str) -> Iterator[str]:
     """Links to folders are followed, but each folder is entered only once."""
     entered = set()
     for place, folders, names in os.walk(folder, followlinks=True):
@@ -200,4 +200,111 @@ def _files_below(folder: Path) -> Iterator[Path]:
         else:
             entered.add(real)
             folders.sort()
-            yield from (Path(place, name) for name in names)
+            yield from (f"{place}/{name}" for name in names)
+
+
+# Files in HDFS. The `hadoop` command reaches them, since every node has it ready configured.
+
+_LISTED_FILE = re.compile(rb"^-\S+ .*? \d{4}-\d\d-\d\d \d\d:\d\d (.+?)\r?$", re.MULTILINE)
+_STATUS = re.compile(rb"^(\d+) (\d+) (.*?)\r?$", re.MULTILINE)
+_FILES_AT_ONCE = 2000  # Their names must fit a command line.
+
+
+def is_hdfs(value: object) -> bool:
+    """Whether `value` is a string that begins with `hdfs://`."""
+    return isinstance(value, str) and value.startswith("hdfs://")
+
+
+def find_hadoop() -> list[str] | None:
+    home = os.environ.get("HADOOP_HOME")
+    found = (home and shutil.which("hadoop", path=Path(home, "bin"))) or shutil.which("hadoop")
+    return [found] if found else None
+
+
+def hdfs_files(uri: str, command: Sequence[str] | None = None) -> list[str]:
+    """The sorted URIs of the files in an HDFS folder and its subfolders, or of the one file `uri`.
+
+    `command` is the `hadoop` command, and by default it is looked for.
+    """
+    done = _hadoop(command, "-ls", "-R", _literal(uri))
+    if done.returncode:
+        raise OSError(f"Cannot list {uri}: {_complaint(done, '')}")
+    authority = "/".join(uri.split("/")[:3])
+    paths = (os.fsdecode(path) for path in _LISTED_FILE.findall(done.stdout))
+    return sorted(authority + re.sub("^hdfs:(//[^/]*)?", "", path) for path in paths)
+
+
+def _hdfs_stamps(uris: Sequence[str], command: Sequence[str] | None) -> dict[str, FileStamp]:
+    """Those of the files that exist. Each command starts a JVM, so one asks about many files."""
+    found: dict[str, FileStamp] = {}
+    for first in range(0, len(uris), _FILES_AT_ONCE):
+        some = uris[first : first + _FILES_AT_ONCE]
+        try:
+            done = _hadoop(command, "-stat", "%b %Y %n", *map(_literal, some))
+        except OSError:  # Fetching them will say why.
+            break
+        asked, told = defaultdict(list), defaultdict(list)
+        for uri in some:
+            asked[_base_name(uri)].append(uri)
+        for size, milliseconds, name in _STATUS.findall(done.stdout):
+            told[os.fsdecode(name)].append(FileStamp(int(size), int(milliseconds) * 10**6))
+        for name, namesakes in asked.items():  # Hadoop prints only base names, in the order asked.
+            if len(told[name]) == len(namesakes):
+                found |= zip(namesakes, told[name], strict=True)
+    return found
+
+
+def fetch_from_hdfs(
+    uris: Sequence[str], folder: Path, command: Sequence[str] | None
+) -> dict[str, str | OSError]:
+    """Copy files into `folder`. Each URI gives the path of its copy, or else the error.
+
+    A copy has the name of its original. Each command starts a JVM, so one command copies all the
+    files whose names differ.
+    """
+    calls: list[dict[str, str]] = []
+    for uri in dict.fromkeys(uris):
+        name = _base_name(uri)
+        if (call := next((call for call in calls if name not in call), None)) is None:
+            calls.append(call := {})
+        call[name] = uri
+
+    copies: dict[str, str | OSError] = {}
+    for number, call in enumerate(calls):
+        (place := folder / str(number)).mkdir()
+        arguments = *map(_literal, call.values()), place.absolute().as_uri()
+        try:
+            done = _hadoop(command, "-get", *arguments)
+        except OSError as error:
+            return dict.fromkeys(uris, error)
+        for name, uri in call.items():
+            copies[uri] = os.fspath(place / name)
+            if not (place / name).exists():
+                copies[uri] = OSError(f"Cannot copy {uri} from HDFS: {_complaint(done, name)}")
+    return copies
+
+
+def _hadoop(command: Sequence[str] | None, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+    if not (command := command or find_hadoop()):
+        raise OSError("Files in HDFS need the hadoop command. Set HADOOP_HOME, or put it on PATH.")
+    # Java takes the encoding of file names from the locale, and YARN gives a task none.
+    environment = os.environ | {"LC_ALL": "C.UTF-8"}
+    return subprocess.run(
+        [*command, "fs", *arguments], stdin=subprocess.DEVNULL, capture_output=True, env=environment
+    )
+
+
+def _base_name(uri: str) -> str:
+    return uri.rstrip("/").rpartition("/")[2]
+
+
+def _literal(uri: str) -> str:
+    """Escape the characters that Hadoop would take for a glob pattern."""
+    return re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", uri)
+
+
+def _complaint(done: subprocess.CompletedProcess[bytes], name: str) -> str:
+    """The line of Hadoop's errors that best explains why it failed on the file `name`."""
+    lines = done.stderr.decode(errors="replace").splitlines()
+    own = [line.partition(": ")[2] for line in lines if re.match("-?(get|ls): ", line)]
+    return [f"status {done.returncode}", *lines, *own, *(x for x in own if name in x)][-1]

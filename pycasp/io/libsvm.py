@@ -32,11 +32,7 @@ _MAX_DENSE_BYTES = 1 << 32
 
 
 def read_libsvm(
-    path: File,
-    n_features: int | None = None,
-    *,
-    sparse: bool = False,
-    zero_based: bool = False,
+    path: File, n_features: int | None = None, *, sparse: bool = False, zero_based: bool = False
 ) -> tuple[Any, NDArray[Any]]:
     """The float64 rows and the labels of a LIBSVM table, which may be compressed.
 

@@ -417,9 +417,8 @@ class _JSON(_Table):
 
     def _read(self, text: str) -> Iterator[_Row | str]:
         for row in json_values(text, self._id):
-            yield _Row(
-                {key.lower(): row[key] for key in row} if _has_distinct_keys(row) else row, row
-            )
+            cells = {key.lower(): cell for key, cell in row.items()}
+            yield _Row(cells if len(cells) == len(row) else row, row)  # Keys may differ in case.
 
     def _time(self, seconds: float, like: Any) -> Any:
         return seconds
@@ -435,11 +434,6 @@ class _JSON(_Table):
         if self._text.lstrip().startswith("["):
             return format_json(list(map(self._object, rows)))
         return "".join(map(self._line, rows))
-
-
-def _has_distinct_keys(row: Mapping[str, Any]) -> bool:
-    """Whether no two keys differ only in case."""
-    return len(set(map(str.lower, row))) == len(row)
 
 
 class _Audacity(_Table):
@@ -498,11 +492,8 @@ class _RTTM(_Table):
             if cells.get("id") != self._own[0].cells["id"] or cells.get("speaker") not in old:
                 continue
             name = old[cells["speaker"]]
-            if (
-                cells["type"] == "SPKR-INFO"
-                and "%" in cells["spelling"]
-                and name not in self._spelled
-            ):
+            is_spelled_out = cells["type"] == "SPKR-INFO" and "%" in cells["spelling"]
+            if is_spelled_out and name not in self._spelled:
                 self._parts[k] = ""  # An earlier release spelled out the name there.
             elif name in edits.names:
                 cells["speaker"], _ = self._spelled[edits.names[name]]
@@ -542,6 +533,12 @@ class _Tier:
 
     def has_room(self, new: _Interval) -> bool:
         return not any(old.start < new.end and new.start < old.end for old in self.intervals)
+
+
+class _Position(NamedTuple):
+    tier: _Tier
+    start: float
+    end: float
 
 
 class _Tiered(_Layout):
@@ -679,9 +676,8 @@ class _EAF(_Tiered):
 
     def __init__(self, text: str, path: Path, recordings: TurnsByRecording, id: str) -> None:
         start, end = text.index("<ANNOTATION_DOCUMENT"), text.rindex("</ANNOTATION_DOCUMENT")
-        self._before = re.sub(
-            r"""encoding=["'].*?["']""", 'encoding="UTF-8"', text[:start], count=1
-        )
+        declared = r"""encoding=["'].*?["']"""
+        self._before = re.sub(declared, 'encoding="UTF-8"', text[:start], count=1)
         self._after = text[end:].partition(">")[2]
         builder = ElementTree.TreeBuilder(insert_comments=True, insert_pis=True)
         self._root = ElementTree.fromstring(text[start:], ElementTree.XMLParser(target=builder))
@@ -715,23 +711,15 @@ class _EAF(_Tiered):
         return super().is_annotated() or self._root.find("TIER[@PARENT_REF]/*") is not None
 
     def rewritten(self, turns: Sequence[Turn]) -> str:
-        was = {
-            each: (tier, each.start, each.end) for tier in self._tiers for each in tier.intervals
-        }
+        was = self._positions()
         edits = self._edit(turns)
-        now = {
-            each: (tier, each.start, each.end) for tier in self._tiers for each in tier.intervals
-        }
+        now = self._positions()
         changed = [each for each in was if now.get(each) != was[each]]
         for each in changed:
             self._check_dependents(each, was[each], now.get(each))
-            was[each][0].source.remove(each.source)
-        self._used = {
-            value
-            for node in self._root.iter()
-            for key, value in node.items()
-            if key.endswith("_ID")
-        }
+            was[each].tier.source.remove(each.source)
+        attributes = (pair for node in self._root.iter() for pair in node.items())
+        self._used = {value for key, value in attributes if key.endswith("_ID")}
         self._rename(edits.names)
         for tier in self._tiers:
             if tier.source is None:
@@ -739,9 +727,8 @@ class _EAF(_Tiered):
             for k, each in enumerate(tier.intervals):
                 if was.get(each) != now[each]:
                     tier.source.insert(k, self._annotation(each))
-                for value in (
-                    each.source.iter("ANNOTATION_VALUE") if each.source is not None else ()
-                ):
+                assert each.source is not None
+                for value in each.source.iter("ANNOTATION_VALUE"):
                     value.text = each.text
         parents = {node.get("PARENT_REF") for node in self._root.iterfind("TIER")}
         for tier in self._emptied:
@@ -750,27 +737,25 @@ class _EAF(_Tiered):
         ElementTree.indent(self._root, "    ")
         return self._before + ElementTree.tostring(self._root, "unicode") + self._after
 
-    def _check_dependents(
-        self,
-        interval: _Interval,
-        was: tuple[_Tier, float, float],
-        now: tuple[_Tier, float, float] | None,
-    ) -> None:
+    def _positions(self) -> dict[_Interval, _Position]:
+        return {x: _Position(tier, x.start, x.end) for tier in self._tiers for x in tier.intervals}
+
+    def _check_dependents(self, interval: _Interval, was: _Position, now: _Position | None) -> None:
         """Refuse an edit that would strand the annotations that depend on this one.
 
         An annotation with dependents cannot leave its tier, and cannot move if they have times too.
         """
         assert interval.source is not None
         id = next(interval.source.iter("ALIGNABLE_ANNOTATION")).get("ANNOTATION_ID")
-        stays = now is not None and now[0] is was[0]
+        stays = now is not None and now.tier is was.tier
         for child in self._root.iterfind("TIER"):
-            if child.get("PARENT_REF") != was[0].source.get("TIER_ID"):
+            if child.get("PARENT_REF") != was.tier.source.get("TIER_ID"):
                 continue
             slots = [
                 x.get(key, "") for x in child.iter("ALIGNABLE_ANNOTATION") for key in self.SLOTS
             ]
             times = [(self._slots[x] + self._origin) / 1000 for x in slots if x in self._slots]
-            inside = [seconds for seconds in times if was[1] <= seconds <= was[2]]
+            inside = [seconds for seconds in times if was.start <= seconds <= was.end]
             refers = any(x.get("ANNOTATION_REF") == id for x in child.iter("REF_ANNOTATION"))
             if inside or (refers and not stays):
                 raise _CannotHoldError

@@ -86,30 +86,27 @@ def parse_rttm(text: str, file: str) -> TurnsByRecording:
             )
     recordings = defaultdict(list)
     times = parse_times({line.where: row.times for line, row in rows.items()})
-    for row, name, (start, duration) in zip(
-        rows.values(), _speaker_names(rows), times, strict=True
-    ):
+    names = _speaker_names(rows)
+    for row, name, (start, duration) in zip(rows.values(), names, times, strict=True):
         speaker = spelled.get((row.recording, name), name)
         recordings[row.recording].append(Turn(start, round(start + duration, 9), speaker))
     return dict(recordings)
 
 
 def parse_uem(text: str, file: str) -> Regions:
-    lines = _content_lines(text, file)
-    rows = {
-        line: split_cells(line.text, _is_region, lambda cells: len(cells) == 4) for line in lines
-    }
-    for line, cells in rows.items():
+    rows = {}
+    for line in _content_lines(text, file):
+        rows[line.where] = cells = split_cells(line.text, _is_region, lambda row: len(row) == 4)
         if len(cells) != 4:
             raise ValueError(
                 f"{line.where}: expected `id channel start end`, with no spaces in the id, but "
                 f"found {quoted_excerpt(line.text)}."
             )
     recordings = defaultdict(list)
-    times = parse_times({line.where: cells[2:] for line, cells in rows.items()})
-    for (line, cells), (start, end) in zip(rows.items(), times, strict=True):
+    times = parse_times({where: cells[2:] for where, cells in rows.items()})
+    for (where, cells), (start, end) in zip(rows.items(), times, strict=True):
         if end < start:
-            raise ValueError(f"{line.where}: the region ends, at {end:g}, before it starts.")
+            raise ValueError(f"{where}: the region ends, at {end:g}, before it starts.")
         recordings[cells[0]].append((start, end))
     return dict(recordings)
 

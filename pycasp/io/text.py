@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pycasp.errors import warn
-from pycasp.io.files import File, display_name, opened_at_start
-from pycasp.io.hdfs import is_hdfs
+from pycasp.io.files import File, display_name, is_hdfs, opened_at_start
 
 # Encodings
 
@@ -237,9 +236,8 @@ def split_cells(
     ways = list(_ways_to_split(text, around))
     if len(ways) == 1:
         return ways[0]
-    return next(
-        (cells for fits in tests for cells in ways if fits(cells)), max(ways[::-1], key=len)
-    )
+    fitting = (cells for fits in tests for cells in ways if fits(cells))
+    return next(fitting, max(ways[::-1], key=len))
 
 
 def _lines(text: str, name: str) -> Iterator[Line]:
@@ -316,11 +314,9 @@ def read_path_list(file: File, *, before: int = 0, after: int = 0) -> list[PathL
         return " " not in "".join(cells[:before]) and exists(cells)
 
     def cells_of(text: str) -> Cells:
-        return (
-            [text]
-            if exists([text])
-            else split_cells(text, is_plain, exists, is_complete, around=(before, after))
-        )
+        if exists([text]):
+            return [text]
+        return split_cells(text, is_plain, exists, is_complete, around=(before, after))
 
     def might_be_row(text: str) -> bool:
         return bool(_LIKE_A_PATH.search(text)) or exists(cells_of(text))

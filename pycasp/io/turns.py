@@ -12,7 +12,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -142,11 +142,9 @@ def format_turns(
     id, turns = next(iter(checked.items()), ("", []))
     if format == "audacity":
         return "".join(f"{start:.3f}\t{end:.3f}\t{speaker}\n" for start, end, speaker in turns)
-    return (
-        _format_textgrid(turns)
-        if format == "textgrid"
-        else _format_eaf(turns, media.get(id), folder)
-    )
+    if format == "textgrid":
+        return _format_textgrid(turns)
+    return _format_eaf(turns, media.get(id), folder)
 
 
 def format_of(text: str) -> str:
@@ -178,9 +176,8 @@ def looks_like_turns_with_words(text: str) -> bool:
     if (format := format_of(text)) == "json":
         return {*Turn._fields, "text"} <= _first_keys(text)
     if format == "csv":
-        return any(
-            has_columns(text[:_HEAD_CHARACTERS], ["speaker", each]) for each in ("text", "word")
-        )
+        head = text[:_HEAD_CHARACTERS]
+        return any(has_columns(head, ["speaker", each]) for each in ("text", "word"))
     first = itertools.islice(filled_lines(text, ""), 1)
     return format == "audacity" and any(line.text.strip().count("\t") > 2 for line in first)
 
@@ -385,9 +382,8 @@ def _from_audacity(text: str, name: str, unnamed: str | None = None) -> TurnsByR
             )
     times = parse_times({line.where: cells[:2] for line, cells in rows.items()})
     pairs = zip(rows.items(), times, strict=True)
-    return {
-        _id_of(name): [_checked_at(line.where, a, b, cells[2]) for (line, cells), (a, b) in pairs]
-    }
+    turns = [_checked_at(line.where, a, b, cells[2]) for (line, cells), (a, b) in pairs]
+    return {_id_of(name): turns}
 
 
 def _label_cells(row: str) -> Cells:
@@ -452,14 +448,13 @@ def parse_textgrid(text: str, name: str) -> tuple[float, float, list[TextGridTie
     return start, end, tiers
 
 
-def _textgrid_turns(text: str, name: str) -> list[Turn]:
-    return _turns_of_tiers(
-        [
-            (tier.name, [Turn(a, b, said.strip()) for a, b, said in tier.items if said.strip()])
-            for tier in parse_textgrid(text, name)[2]
-            if tier.kind == "IntervalTier"
-        ]
-    )
+def _from_textgrid(text: str, name: str) -> TurnsByRecording:
+    tiers = [
+        (tier.name, [Turn(a, b, said.strip()) for a, b, said in tier.items if said.strip()])
+        for tier in parse_textgrid(text, name)[2]
+        if tier.kind == "IntervalTier"
+    ]
+    return _one_recording(_turns_of_tiers(tiers), name)
 
 
 def _format_textgrid(turns: Sequence[Turn]) -> str:
@@ -473,7 +468,7 @@ def _format_textgrid(turns: Sequence[Turn]) -> str:
     return str(textgrid_io.getTextgridAsStr({"tiers": tiers, **span}, "long_textgrid", True))
 
 
-def _eaf_turns(text: str, name: str) -> list[Turn]:
+def _from_eaf(text: str, name: str) -> TurnsByRecording:
     """The turns of the independent tiers. A dependent tier only annotates another tier."""
     try:
         document = ElementTree.fromstring(re.sub(r"^\s*<\?xml.*?\?>", "", text))
@@ -491,7 +486,7 @@ def _eaf_turns(text: str, name: str) -> list[Turn]:
                 tiers.append((eaf_speaker(tier), intervals))
     except (ElementTree.ParseError, KeyError, ValueError):
         raise ValueError(f"{name} is a damaged ELAN file. Save it again from ELAN.") from None
-    return _turns_of_tiers(tiers)
+    return _one_recording(_turns_of_tiers(tiers), name)
 
 
 def eaf_speaker(tier: ElementTree.Element) -> str:
@@ -600,10 +595,8 @@ def _without_silences(name: str, intervals: list[Turn]) -> list[Turn]:
     return [turn for turn in intervals if turn.speaker.casefold() in _SOUNDING]
 
 
-def _from_tiers(parse: Callable[[str, str], list[Turn]]) -> Callable[[str, str], TurnsByRecording]:
-    return lambda text, name: {
-        _id_of(name): [_checked_at(name, *turn) for turn in parse(text, name)]
-    }
+def _one_recording(turns: list[Turn], name: str) -> TurnsByRecording:
+    return {_id_of(name): [_checked_at(name, *turn) for turn in turns]}
 
 
 _READERS = {
@@ -611,6 +604,6 @@ _READERS = {
     "json": _from_json,
     "csv": _from_csv,
     "audacity": _from_audacity,
-    "textgrid": _from_tiers(_textgrid_turns),
-    "eaf": _from_tiers(_eaf_turns),
+    "textgrid": _from_textgrid,
+    "eaf": _from_eaf,
 }

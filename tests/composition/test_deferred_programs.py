@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 from numpy.testing import assert_equal
 
 import pycasp
@@ -352,6 +353,15 @@ def a_thread_uses_a_result():
 
 
 @program
+def a_file_whose_name_is_behind_a_proxy_is_rewritten():
+    name, results = pure(str)("sound.wav"), []
+    for column in X.T:
+        soundfile.write(str(name), column, 16000, "FLOAT")
+        results.append(pycasp.load_audio(name))
+    return results
+
+
+@program
 def a_function_exits():
     pure(sys.exit)(3)
     return "went on"
@@ -370,3 +380,14 @@ def outcome(function, block):
 def test_the_block_gives_the_plain_result_when(function, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert_equal(outcome(function, pycasp.deferred), outcome(function, contextlib.nullcontext))
+
+
+def test_a_module_is_the_user_s_although_a_standard_one_has_its_name(tmp_path, monkeypatch):
+    (tmp_path / "tabnanny.py").write_text("def read(): return gain")
+    monkeypatch.syspath_prepend(tmp_path)
+    module, results = __import__("tabnanny"), []
+    with pycasp.deferred():
+        for module.gain in range(3):
+            results.append(pure(module.read)())
+    del sys.modules["tabnanny"]
+    assert results == [0, 1, 2]

@@ -241,3 +241,14 @@ def test_only_the_other_runners_need_mrjob():
     assert result.stdout == "[1, 2]\n"
     assert "0/2" in result.stderr
     assert result.stderr.endswith('run: pip install ".[cluster]"\n')
+
+
+@pytest.mark.parametrize("runner", ["inline", "local"])
+def test_a_worker_imports_nothing_from_the_working_folder(runner, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
+    (tmp_path / "colorsys.py").write_text("raise ImportError('the working folder')")
+    (name,) = pycasp.map(
+        lambda name: __import__(name).__name__, ["colorsys"], runner=runner, options={"timeout": 60}
+    )
+    assert name == "colorsys"

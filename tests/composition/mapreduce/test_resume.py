@@ -162,7 +162,7 @@ def test_a_keyword_s_file_in_hdfs_counts_by_its_size_and_time(monkeypatch):
         return pycasp.map(lambda _, model: os.urandom(8), [1], options=OPTIONS, model="hdfs:///m")
 
     listing = {"hdfs:///m": (5, 1)}
-    monkeypatch.setattr("pycasp.io.hdfs.sizes_and_times", lambda *_: listing)
+    monkeypatch.setattr("pycasp.io.files._hdfs_stamps", lambda *_: listing)
     assert (first := run()) == run()
     listing["hdfs:///m"] = 5, 2
     assert run() != first
