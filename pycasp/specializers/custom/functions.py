@@ -5,7 +5,6 @@ A function is lowered when it is decorated, and again whenever a value that it r
 
 import contextlib
 import functools
-import inspect
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
@@ -19,39 +18,12 @@ from pycasp.composition.pipeline import Call, consumer, fuser, producer
 from pycasp.deferral import Constant
 from pycasp.errors import CompilerError
 from pycasp.specializers.arguments import is_number, one_of
-from pycasp.specializers.custom import launches, source
-from pycasp.specializers.custom.launches import MAX_INPUTS, Array, Axes, Operands
-from pycasp.specializers.custom.lowering import (
-    Callee,
-    Context,
-    Reads,
-    Undefined,
-    lower,
-    signature_of,
-)
-from pycasp.specializers.custom.program import Builder, Lowered
+from pycasp.specializers.custom.launches import Array, Axes, Launch, Operands
+from pycasp.specializers.custom.lowering import Callee, Reads, Snapshot, Undefined, lower, trees
+from pycasp.specializers.custom.program import MAX_INPUTS, Builder, Lowered
+from pycasp.specializers.custom.twins import KINDS
 
 _BOUNDARIES = ("mirror", "clamp", "repeat", "constant")
-
-
-class _Snapshot(NamedTuple):
-    """A function as it was when it was lowered, and the means to tell if it still is."""
-
-    lowered: Lowered
-    signature: inspect.Signature
-    n_dimensions: int | None
-    reads: Reads
-    trees: dict[Any, source.Tree]
-
-    def bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-        """What each parameter is given, in order. Raises TypeError as a plain call would."""
-        bound = self.signature.bind(*arguments, **keywords)
-        bound.apply_defaults()
-        return bound.arguments
-
-    def take_output(self, keywords: dict[str, Any]) -> Any:
-        """Remove `out` from the keywords, unless the function has a parameter of that name."""
-        return None if "out" in self.signature.parameters else keywords.pop("out", None)
 
 
 class Function(Constant):
@@ -60,13 +32,13 @@ class Function(Constant):
     __name__: str
     __wrapped__: Any  # A FunctionType, which mypy would take for a method.
     _is_stencil: ClassVar[bool] = False
-    _pinned: "tuple[_Snapshot, Function] | None" = None
+    _pinned: "tuple[Snapshot, Function] | None" = None
 
     def __init_subclass__(cls) -> None:
         # With cloudpickle, the function goes in the same pickle as its callers, to share globals.
         cloudpickle.Pickler.dispatch_table[cls] = cls._reduce_for_cloudpickle
 
-    def __init__(self, function: Callable[..., Any], backend: str | None) -> None:
+    def __init__(self, function: Callable[..., Any], *, backend: str | None = None) -> None:
         if not isinstance(function, FunctionType):
             raise ValueError(
                 f"Only a function that is written with def or lambda can be compiled, not "
@@ -74,7 +46,7 @@ class Function(Constant):
             )
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
         self._backend = None if backend is None else config.backend_name(backend)
-        self._snapshot: _Snapshot | None = None
+        self._snapshot: Snapshot | None = None
         try:
             self._current()
         except CompilerError as error:
@@ -93,31 +65,10 @@ class Function(Constant):
             self._pinned = snapshot, own
         return self._pinned[1]
 
-    def _current(self) -> _Snapshot:
+    def _current(self) -> Snapshot:
         if (snapshot := self._snapshot) is None or not snapshot.reads.are_current():
-            snapshot = self._snapshot = self._lower()
+            snapshot = self._snapshot = lower(self.__wrapped__, as_stencil=self._is_stencil)
         return snapshot
-
-    def _lower(self) -> _Snapshot:
-        function, context = self.__wrapped__, Context()
-        signature = signature_of(function)
-        try:
-            lowered = lower(function, context, as_stencil=self._is_stencil)
-        except RecursionError:
-            raise self._unsupported(
-                "it is nested too deeply. Split its longest expression."
-            ) from None
-        if not 0 < len(signature.parameters) <= MAX_INPUTS:
-            raise self._unsupported(f"it must have from 1 to {MAX_INPUTS} parameters.")
-        if self._is_stencil and context.n_dimensions is None:
-            raise self._unsupported(
-                "it indexes no array, as in a[-1]. Make it elementwise instead."
-            )
-        return _Snapshot(lowered, signature, context.n_dimensions, context.reads, context.trees)
-
-    def _unsupported(self, reason: str) -> CompilerError:
-        line = self.__wrapped__.__code__.co_firstlineno
-        return CompilerError(source.error_message(self.__wrapped__, line, reason))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain pickle would look the wrapped function up by name, and find this wrapper."""
@@ -125,12 +76,12 @@ class Function(Constant):
 
     def _reduce_for_cloudpickle(self) -> tuple[Any, ...]:
         """Its syntax trees go with it, since the other process may have no source."""
-        trees = self._current().trees
-        return _revive, (type(self), trees), vars(self) | {"_snapshot": None, "_pinned": None}
+        own = self._current().trees
+        return _revive, (type(self), own), vars(self) | {"_snapshot": None, "_pinned": None}
 
 
-def _revive(kind: type[Function], trees: dict[Any, source.Tree]) -> Function:
-    source.trees.update(trees)
+def _revive(kind: type[Function], own_trees: dict[Any, Any]) -> Function:
+    trees.update(own_trees)
     return kind.__new__(kind)
 
 
@@ -143,38 +94,36 @@ class Elementwise(Function, Callee):
     A call writes to the array `out`, if it is given one.
     """
 
-    def __init__(self, function: Callable[..., Any], *, backend: str | None = None) -> None:
-        super().__init__(function, backend)
-
     @producer
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         out = self._current().take_output(keywords) if keywords else None
-        return self._chain(arguments, keywords).write(out)
+        return self._chain(arguments, keywords).launch().map_values(out)
 
     @consumer
     def sum(
         self, /, *arguments: Any, axis: Axes = None, keepdims: bool = False, **keywords: Any
     ) -> Any:
         """The float64 sum of the results along `axis`, without an array of them."""
-        return self._chain(arguments, keywords).run(launches.reduce_values, "sum", axis, keepdims)
+        return self._chain(arguments, keywords).launch().reduce_values("sum", axis, keepdims)
 
     @consumer
     def min(
         self, /, *arguments: Any, axis: Axes = None, keepdims: bool = False, **keywords: Any
     ) -> Any:
         """The least of the results along `axis`, or NaN if there is one."""
-        return self._chain(arguments, keywords).run(launches.reduce_values, "min", axis, keepdims)
+        return self._chain(arguments, keywords).launch().reduce_values("min", axis, keepdims)
 
     @consumer
     def max(
         self, /, *arguments: Any, axis: Axes = None, keepdims: bool = False, **keywords: Any
     ) -> Any:
         """The greatest of the results along `axis`, or NaN if there is one."""
-        return self._chain(arguments, keywords).run(launches.reduce_values, "max", axis, keepdims)
+        return self._chain(arguments, keywords).launch().reduce_values("max", axis, keepdims)
 
     def _chain(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> "_Chain":
         snapshot = self._current()
-        return _Chain.of(snapshot.lowered, snapshot.bind(arguments, keywords), self._backend)
+        operands = Operands.check(snapshot.bind(arguments, keywords))
+        return _Chain(snapshot.lowered, operands, self._backend)
 
 
 @overload
@@ -231,7 +180,7 @@ class Stencil(Function):
                 f"boundary is {boundary!r}."
             )
         self._fill = float(fill)
-        super().__init__(function, backend)
+        super().__init__(function, backend=backend)
 
     @producer
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Array:
@@ -250,10 +199,8 @@ class Stencil(Function):
                     f"{names[k]} is indexed, so it must have the shape of the result, "
                     f"{operands.shape}, and not {operands.arrays[k].shape}."
                 )
-        if out is not None:
-            operands.check_output(out)
-        backend = operands.backend(self._backend)
-        return launches.apply_stencil(backend, lowered, operands, self._boundary, self._fill, out)
+        launch = operands.launch(lowered, self._backend)
+        return launch.apply_stencil(self._boundary, self._fill, out)
 
 
 @overload
@@ -296,17 +243,8 @@ class _Chain(NamedTuple):
     operands: Operands
     backend: str | None
 
-    @classmethod
-    def of(cls, lowered: Lowered, given: Mapping[str, Any], backend: str | None) -> "_Chain":
-        return cls(lowered, Operands.check(given), backend)
-
-    def run(self, launch: Callable[..., Any], *options: object) -> Any:
-        return launch(self.operands.backend(self.backend), self.lowered, self.operands, *options)
-
-    def write(self, out: Any) -> Any:
-        if out is not None:
-            self.operands.check_output(out)
-        return self.run(launches.map_values, out)
+    def launch(self) -> Launch:
+        return self.operands.launch(self.lowered, self.backend)
 
     def then(
         self, lowered: Lowered, given: Mapping[str, Any], backend: str | None
@@ -334,11 +272,7 @@ def _fuse(first: Lowered, second: Lowered, slot: int) -> Lowered:
     return builder.finish(builder.inline(second, others), n_inputs)
 
 
-_METHODS: dict[object, str] = {
-    Elementwise.sum: "sum",
-    Elementwise.min: "min",
-    Elementwise.max: "max",
-}
+_METHODS: dict[object, str] = {getattr(Elementwise, kind): kind for kind in KINDS}
 _OF_NUMPY = [(np.sum, "sum"), (np.min, "min"), (np.amin, "min"), (np.max, "max"), (np.amax, "max")]
 
 
@@ -357,21 +291,21 @@ def _run_fused(calls: Sequence[Call], X: Any) -> tuple[Any, int]:
                 snapshot = self._current()
                 given = snapshot.bind([*arguments[1:], chain], keywords)
                 if (longer := chain.then(snapshot.lowered, given, self._backend)) is None:
-                    return chain.run(launches.map_values), count
+                    return chain.launch().map_values(), count
                 chain = longer
             if kind:
-                return chain.run(launches.reduce_values, kind, *how), count + 1
+                return chain.launch().reduce_values(kind, *how), count + 1
             if out is not None:
-                return chain.write(out), count + 1
+                return chain.launch().map_values(out), count + 1
             continue
 
         assert chain is not None
         kind = next((kind for reduction, kind in _OF_NUMPY if reduction is function), None)
         if kind is None or arguments or not keywords.keys() <= {"axis", "keepdims"}:
-            return chain.run(launches.map_values), count
+            return chain.launch().map_values(), count
         how = keywords.get("axis"), keywords.get("keepdims", False)
         with np.errstate(over="ignore"):
-            result = chain.run(launches.reduce_values, kind, *how).astype(chain.operands.dtype)
+            result = chain.launch().reduce_values(kind, *how).astype(chain.operands.dtype)
         return result, count + 1
     assert chain is not None
-    return chain.run(launches.map_values), len(calls)
+    return chain.launch().map_values(), len(calls)

@@ -6,8 +6,8 @@ A call's arguments are checked, and are then broadcast by strides, without being
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -26,13 +26,11 @@ from pycasp.specializers.rows import precision
 Array = NDArray[Any] | DeviceArray
 Axes = int | tuple[int, ...] | None
 
-MAX_INPUTS = 32  # A kernel keeps a tile of each on its stack.
 _MAX_EXACT = 1 << 53
 _TRIAL_COLUMNS, _TRIAL_WORK = 4096, 1 << 27
 
 
-@dataclass(frozen=True)
-class Operands:
+class Operands(NamedTuple):
     """The arguments of one call."""
 
     arrays: list[Array]
@@ -47,9 +45,8 @@ class Operands:
         try:
             shape = np.broadcast_shapes(*(array.shape for array in arrays))
         except ValueError:
-            shapes = ", ".join(
-                f"{name} is {a.shape}" for name, a in zip(given, arrays, strict=True)
-            )
+            named = zip(given, arrays, strict=True)
+            shapes = ", ".join(f"{name} is {array.shape}" for name, array in named)
             raise ValueError(
                 f"The arguments cannot be broadcast together: {shapes}. From the last axis back, "
                 "their lengths must be equal or 1."
@@ -58,9 +55,9 @@ class Operands:
         sizes = (precision(a.dtype).itemsize for a, v in pairs if type(v) not in (bool, int, float))
         return cls(arrays, shape, np.dtype(f"f{max(sizes, default=8)}"))
 
-    def backend(self, name: str | None) -> Backend:
+    def launch(self, lowered: Lowered, backend: str | None) -> "Launch":
         devices = (array.device for array in self.arrays if isinstance(array, DeviceArray))
-        return backends.select_near(next(devices, None), "Custom", name)
+        return Launch(backends.select_near(next(devices, None), "Custom", backend), lowered, self)
 
     def memory_order(self) -> list[int]:
         """The axes, from the slowest to the fastest, as the largest array lies in memory."""
@@ -79,119 +76,119 @@ class Operands:
         if out.shape != self.shape:
             raise ValueError(f"out must have the result's shape, {self.shape}, not {out.shape}.")
 
-    def output(
-        self, backend: Backend, out: NDArray[Any], order: Sequence[int], shape: tuple[int, ...]
-    ) -> Buffer | None:
+
+class Launch(NamedTuple):
+    """A program with its operands, and the back end that runs it. Only tuning gives a `spec`."""
+
+    backend: Backend
+    lowered: Lowered
+    operands: Operands
+    spec: FunctionSpec | None = None
+
+    def map_values(self, out: NDArray[Any] | None = None) -> Any:
+        """Returns `out`, a scalar, or a new array in the memory order of the largest argument."""
+        backend, shape, dtype = self.backend, self.operands.shape, self.operands.dtype
+        if out is not None:
+            self.operands.check_output(out)
+        if not (size := math.prod(shape)):
+            return np.empty(shape, dtype) if out is None else out
+        is_strided = backend.target.reads_any_strides
+        order = self.operands.memory_order() if is_strided else range(len(shape))
+        spec, direct = self._spec(), self._output(out, order, (size,))
+        values = backend.empty((size,), dtype) if direct is None else direct
+        given = self._arguments(order)
+        for span in spans(size, self._max_elements()):
+            backend.launch(spec, "map_values", *span, values, *given)
+        if direct is not None:
+            return out
+        if not shape:
+            value = backend.download(values)[0]
+            return value if out is None else _stored(value, out)
+        result = backend.result(values) if out is None else backend.download(values)
+        result = result.reshape(*(shape[axis] for axis in order))
+        result = result.transpose(np.argsort(order)) if isinstance(result, np.ndarray) else result
+        return result if out is None else _stored(result, out)
+
+    def reduce_values(self, kind: str, axis: Axes, keepdims: bool) -> Any:
+        """Sums are float64, and the others have the operands' precision."""
+        backend, shape, order = self.backend, self.operands.shape, self.operands.memory_order()
+        reduced = _axes(axis, len(shape))
+        kept = [axis for axis in order if axis not in reduced]
+        n_outer = max((order.index(axis) + 1 - len(reduced) for axis in reduced), default=0)
+        parts = kept[:n_outer], [axis for axis in order if axis in reduced], kept[n_outer:]
+        outer, length, inner = (math.prod(shape[axis] for axis in part) for part in parts)
+        if not length and kind != "sum":
+            raise ValueError(f"There is no {kind} of no values, and the shape is {shape}.")
+
+        if outer * length * inner:
+            spec = self._spec()
+            plan = Plan.of(outer, length, inner, spec.tile)
+            out = backend.empty((plan.n_slices, outer * inner), np.float64)
+            task = KINDS.index(kind), backend.upload(np.array(plan, np.int64))
+            given = self._arguments([axis for part in parts for axis in part])
+            step = self._max_elements() // (plan.group * plan.rows * plan.columns)
+            for span in spans(plan.n_pieces, max(step, backend.threads)):
+                backend.launch(spec, "reduce_values", *task, *span, out, *given)
+            slices = backend.download(out)
+            with np.errstate(all="ignore"):
+                totals = slices[0] if len(slices) == 1 else UFUNCS[kind].reduce(slices)
+        else:
+            totals = np.zeros(outer * inner)
+        result = totals.reshape([shape[axis] for axis in kept]).transpose(np.argsort(kept))
+        result = np.expand_dims(result, reduced) if keepdims else result
+        return result.astype(np.float64 if kind == "sum" else self.operands.dtype, copy=False)[()]
+
+    def apply_stencil(self, boundary: str, fill: float, out: NDArray[Any] | None) -> Array:
+        """The operands have one or two axes, and those that are indexed have the full shape."""
+        backend, shape, dtype = self.backend, self.operands.shape, self.operands.dtype
+        if out is not None:
+            self.operands.check_output(out)
+        if not math.prod(shape):
+            return np.empty(shape, dtype) if out is None else out
+        height, width = (1, *shape)[-2:]
+        spec, order, limit = self._spec(boundary), range(len(shape)), self._max_elements()
+        given, direct = self._arguments(order), self._output(out, order, (height, width))
+        values = backend.empty((height, width), dtype) if direct is None else direct
+        for rows in spans(height, limit // width):
+            for columns in spans(width, limit):
+                backend.launch(spec, "apply_stencil", fill, *rows, *columns, values, *given)
+        if out is None:
+            return backend.result(values).reshape(*shape)
+        return _stored(backend.download(values).reshape(shape), out) if direct is None else out
+
+    def _spec(self, boundary: str | None = None) -> FunctionSpec:
+        shape = Shape(self.lowered.program, self.operands.dtype.itemsize, boundary)
+        return self.spec or self.backend.best(shape, partial(trial, self.backend, self.lowered))
+
+    def _max_elements(self) -> int:
+        """Python sees Ctrl-C between launches. Memory costs an element some tens of operations."""
+        return self.backend.work_per_launch // (self.lowered.program.cost + 32)
+
+    def _output(self, out: Any, order: Sequence[int], shape: tuple[int, ...]) -> Buffer | None:
         """`out` in this shape, if a kernel can write straight to it while it reads the arrays."""
-        view = np.asarray(out).transpose(order)
-        hosted = (array for array in self.arrays if isinstance(array, np.ndarray))
+        if out is None:
+            return None
+        view, dtype = np.asarray(out).transpose(order), self.operands.dtype
+        hosted = (array for array in self.operands.arrays if isinstance(array, np.ndarray))
         is_apart = not any(np.may_share_memory(out, array) for array in hosted)
-        is_plain = view.dtype == self.dtype and view.flags.c_contiguous and view.flags.aligned
-        return backend.borrow(view.reshape(shape)) if is_apart and is_plain else None
+        is_plain = view.dtype == dtype and view.flags.c_contiguous and view.flags.aligned
+        return self.backend.borrow(view.reshape(shape)) if is_apart and is_plain else None
 
-    def place(
-        self, backend: Backend, order: Sequence[int], packed: Sequence[int] = ()
-    ) -> list[Buffer]:
-        """A table of layouts, and then each array as a vector. `operands.h.mako` describes them.
+    def _arguments(self, order: Sequence[int]) -> list[Buffer]:
+        """The captured numbers, a table of layouts and the arrays, as `operands.h.mako` describes.
 
-        Elements are counted through the axes in `order`. The `packed` arrays are made row-major.
+        Elements are counted through the axes in `order`. Arrays that a stencil taps are row-major.
         """
-        buffers, layouts = [], np.zeros((len(self.arrays), 2 + 2 * max(len(order), 1)), np.int64)
-        for k, array in enumerate(self.arrays):
-            buffer, first, strides = _place(backend, array, self.dtype, k in packed)
-            strides = [0] * (len(self.shape) - len(strides)) + strides
-            axes = _merge([(self.shape[axis], strides[axis]) for axis in reversed(order)])
+        (arrays, shape, dtype), (program, captured) = self.operands, self.lowered
+        buffers, layouts = [], np.zeros((len(arrays), 2 + 2 * max(len(order), 1)), np.int64)
+        for k, array in enumerate(arrays):
+            buffer, first, strides = _place(self.backend, array, dtype, k in program.tapped_inputs)
+            strides = [0] * (len(shape) - len(strides)) + strides
+            axes = _merge([(shape[axis], strides[axis]) for axis in reversed(order)])
             layouts[k, : 2 + len(axes)] = first, len(axes) // 2, *axes
             buffers.append(buffer)
-        return [backend.upload(layouts), *buffers]
-
-
-def map_values(
-    backend: Backend,
-    lowered: Lowered,
-    operands: Operands,
-    out: NDArray[Any] | None = None,
-    spec: FunctionSpec | None = None,
-) -> Any:
-    """Returns `out`, a scalar, or a new array in the memory order of the largest argument."""
-    shape, dtype = operands.shape, operands.dtype
-    if not (size := math.prod(shape)):
-        return np.empty(shape, dtype) if out is None else out
-    order = operands.memory_order() if backend.target.reads_any_strides else [*range(len(shape))]
-    spec = spec or _spec(backend, lowered, operands)
-    direct = None if out is None else operands.output(backend, out, order, (size,))
-    values = backend.empty((size,), dtype) if direct is None else direct
-    given = _arguments(backend, lowered, operands, order)
-    for span in spans(size, _elements_per_launch(backend, lowered)):
-        backend.launch(spec, "map_values", *span, values, *given)
-    if direct is not None:
-        return out
-    if not shape:
-        value = backend.download(values)[0]
-        return value if out is None else _stored(value, out)
-    result = backend.result(values) if out is None else backend.download(values)
-    result = result.reshape(*(shape[axis] for axis in order))
-    result = result.transpose(np.argsort(order)) if isinstance(result, np.ndarray) else result
-    return result if out is None else _stored(result, out)
-
-
-def reduce_values(
-    backend: Backend, lowered: Lowered, operands: Operands, kind: str, axis: Axes, keepdims: bool
-) -> Any:
-    """Sums are float64, and the others have the operands' precision."""
-    shape, reduced = operands.shape, _axes(axis, len(operands.shape))
-    order = operands.memory_order()
-    kept = [axis for axis in order if axis not in reduced]
-    n_outer = max((order.index(axis) + 1 - len(reduced) for axis in reduced), default=0)
-    parts = kept[:n_outer], [axis for axis in order if axis in reduced], kept[n_outer:]
-    outer, length, inner = (math.prod(shape[axis] for axis in part) for part in parts)
-    if not length and kind != "sum":
-        raise ValueError(f"There is no {kind} of no values, and the shape is {shape}.")
-
-    if outer * length * inner:
-        spec = _spec(backend, lowered, operands)
-        plan = Plan.of(outer, length, inner, spec.tile)
-        out = backend.empty((plan.n_slices, outer * inner), np.float64)
-        task = KINDS.index(kind), backend.upload(np.array(plan, np.int64))
-        given = _arguments(backend, lowered, operands, [axis for part in parts for axis in part])
-        step = _elements_per_launch(backend, lowered) // (plan.group * plan.rows * plan.columns)
-        for span in spans(plan.n_pieces, max(step, backend.threads)):
-            backend.launch(spec, "reduce_values", *task, *span, out, *given)
-        slices = backend.download(out)
-        with np.errstate(all="ignore"):
-            totals = slices[0] if len(slices) == 1 else UFUNCS[kind].reduce(slices)
-    else:
-        totals = np.zeros(outer * inner)
-    result = totals.reshape([shape[axis] for axis in kept]).transpose(np.argsort(kept))
-    result = np.expand_dims(result, reduced) if keepdims else result
-    return result.astype(np.float64 if kind == "sum" else operands.dtype, copy=False)[()]
-
-
-def apply_stencil(
-    backend: Backend,
-    lowered: Lowered,
-    operands: Operands,
-    boundary: str,
-    fill: float,
-    out: NDArray[Any] | None = None,
-    spec: FunctionSpec | None = None,
-) -> Array:
-    """The operands have one or two axes, and those that are indexed have the full shape."""
-    shape, dtype, order = operands.shape, operands.dtype, [*range(len(operands.shape))]
-    if not math.prod(shape):
-        return np.empty(shape, dtype) if out is None else out
-    height, width = (1, *shape)[-2:]
-    spec = spec or _spec(backend, lowered, operands, boundary)
-    given = _arguments(backend, lowered, operands, order, lowered.program.tapped_inputs)
-    direct = None if out is None else operands.output(backend, out, order, (height, width))
-    values = backend.empty((height, width), dtype) if direct is None else direct
-    limit = _elements_per_launch(backend, lowered)
-    for rows in spans(height, limit // width):
-        for columns in spans(width, limit):
-            backend.launch(spec, "apply_stencil", fill, *rows, *columns, values, *given)
-    if out is None:
-        return backend.result(values).reshape(*shape)
-    return _stored(backend.download(values).reshape(shape), out) if direct is None else out
+        with np.errstate(over="ignore"):
+            return [*map(self.backend.upload, (np.array(captured, dtype), layouts)), *buffers]
 
 
 def trial(backend: Backend, lowered: Lowered, spec: FunctionSpec) -> Callable[[], object]:
@@ -199,40 +196,16 @@ def trial(backend: Backend, lowered: Lowered, spec: FunctionSpec) -> Callable[[]
     program, dtype = lowered.program, np.dtype(f"f{spec.itemsize}")
     shape = _TRIAL_WORK // (_TRIAL_COLUMNS * (program.cost + 32)) + 1, _TRIAL_COLUMNS
     x, out = np.random.default_rng(0).random(shape, dtype), np.empty(shape, dtype)
-    operands = Operands([x] * program.n_inputs, shape, dtype)
+    launch = Launch(backend, lowered, Operands([x] * program.n_inputs, shape, dtype), spec)
     if isinstance(spec, StencilSpec):
-        return lambda: apply_stencil(backend, lowered, operands, spec.boundary, 0.0, out, spec)
-    return lambda: map_values(backend, lowered, operands, out, spec)
-
-
-def _spec(
-    backend: Backend, lowered: Lowered, operands: Operands, boundary: str | None = None
-) -> FunctionSpec:
-    shape = Shape(lowered.program, operands.dtype.itemsize, boundary)
-    return backend.best(shape, lambda spec: trial(backend, lowered, spec))
+        return lambda: launch.apply_stencil(spec.boundary, 0.0, out)
+    return lambda: launch.map_values(out)
 
 
 def _stored(result: Any, out: NDArray[Any]) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         out[...] = result
     return out
-
-
-def _arguments(
-    backend: Backend,
-    lowered: Lowered,
-    operands: Operands,
-    order: list[int],
-    packed: list[int] | None = None,
-) -> list[Buffer]:
-    with np.errstate(over="ignore"):
-        captured = backend.upload(np.array(lowered.captured, operands.dtype))
-    return [captured, *operands.place(backend, order, packed or [])]
-
-
-def _elements_per_launch(backend: Backend, lowered: Lowered) -> int:
-    """Python sees Ctrl-C between launches. Memory costs an element some tens of operations."""
-    return backend.work_per_launch // (lowered.program.cost + 32)
 
 
 def _axes(axis: Axes, n_axes: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Lowering a function from its syntax tree to a program, by partial evaluation.
+"""Lowering a Python function to a program, by partial evaluation of its syntax tree.
 
 Whatever is the same for every element is worked out now, by Python, and the rest becomes steps.
 Loops are unrolled and calls are inlined. Branches become selects (if-conversion): elements part
@@ -9,27 +9,35 @@ is selected by the path that its element took.
 import ast
 import builtins
 import contextlib
+import copy
 import functools
 import inspect
+import linecache
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycasp.errors import CompilerError
-from pycasp.specializers.custom import source
-from pycasp.specializers.custom.program import GUARDED, TRUTHS, Builder, Lowered
+from pycasp.errors import CompilerError, recorded_warnings
+from pycasp.specializers.custom.program import GUARDED, MAX_INPUTS, TRUTHS, Builder, Lowered
 
 _MAX_STEPS = 20_000  # A compiler takes some tens of seconds over so many.
 _MAX_ITERATIONS = 20_000
 _MAX_OFFSET = 1 << 40
+_MAX_HISTORY = 300  # Lines typed at the prompt.
 
 _SEQUENCES = (tuple, list, range, np.ndarray)
+
+Tree = ast.FunctionDef | ast.Lambda
+
+trees: dict[Hashable, Tree] = {}
+"""The trees found so far and those that came in pickles, by their bytecode and line numbers."""
 
 
 class Unsupported(Exception):
@@ -80,30 +88,61 @@ Value = Known | Varying | Window | tuple["Value", ...]
 TRUE, FALSE = Known(True), Known(False)
 
 
-class Context:
+class Snapshot(NamedTuple):
+    """A function as it was when it was lowered, and the means to tell if it still is."""
+
+    lowered: Lowered
+    signature: inspect.Signature
+    n_dimensions: int | None
+    """How many offsets a stencil's arrays are indexed by."""
+    reads: "Reads"
+    trees: dict[Hashable, Tree]
+
+    def bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """What each parameter is given, in order. Raises TypeError as a plain call would."""
+        bound = self.signature.bind(*arguments, **keywords)
+        bound.apply_defaults()
+        return bound.arguments
+
+    def take_output(self, keywords: dict[str, Any]) -> Any:
+        """Remove `out` from the keywords, unless the function has a parameter of that name."""
+        return None if "out" in self.signature.parameters else keywords.pop("out", None)
+
+
+def lower(function: FunctionType, *, as_stencil: bool) -> Snapshot:
+    """Raises CompilerError, with the file, the line and the reason, if it cannot be done."""
+    context, signature = _Context(), inspect.signature(function, follow_wrapped=False)
+    names: dict[str, Value] = {
+        name: Window(k) if as_stencil else context.steps.add("input", detail=k)
+        for k, name in enumerate(signature.parameters)
+    }
+    try:
+        result = _Body(context, function, names, TRUE).run()
+    except RecursionError:
+        reason = "it is nested too deeply. Split its longest expression."
+        raise _cannot_compile(function, reason) from None
+    if not 0 < len(signature.parameters) <= MAX_INPUTS:
+        raise _cannot_compile(function, f"it must have from 1 to {MAX_INPUTS} parameters.")
+    if as_stencil and context.n_dimensions is None:
+        reason = "it indexes no array, as in a[-1]. Make it elementwise instead."
+        raise _cannot_compile(function, reason)
+    lowered = context.steps.builder.finish(context.steps.number(result), len(signature.parameters))
+    return Snapshot(lowered, signature, context.n_dimensions, context.reads, context.trees)
+
+
+def _cannot_compile(function: FunctionType, reason: str, line: int | None = None) -> CompilerError:
+    place = f"{function.__code__.co_filename}, line {line or function.__code__.co_firstlineno}"
+    return CompilerError(f"{place}: cannot compile {function.__name__}: {reason}")
+
+
+class _Context:
     """What the lowering of a function shares with that of each function which it calls."""
 
     def __init__(self) -> None:
         self.steps, self.reads = _Steps(), Reads()
-        self.trees: dict[Any, source.Tree] = {}
+        self.trees: dict[Hashable, Tree] = {}
         self.callers: list[FunctionType] = []
         self.n_dimensions: int | None = None
-        """How many offsets a stencil's arrays are indexed by."""
-
-
-def lower(function: FunctionType, context: Context, *, as_stencil: bool) -> Lowered:
-    """Raises CompilerError, with the file, the line and the reason, if it cannot be done."""
-    steps, parameters = context.steps, signature_of(function).parameters
-    names: dict[str, Value] = {
-        name: Window(k) if as_stencil else steps.add("input", detail=k)
-        for k, name in enumerate(parameters)
-    }
-    result = _Body(context, function, names, TRUE).run()
-    return steps.builder.finish(steps.number(result), len(parameters))
-
-
-def signature_of(function: FunctionType) -> inspect.Signature:
-    return inspect.signature(function, follow_wrapped=False)
 
 
 class _Path(NamedTuple):
@@ -115,7 +154,7 @@ class _Body:
     """One call of a function. Each kind of syntax node has a method, under its own name."""
 
     def __init__(
-        self, context: Context, function: FunctionType, names: dict[str, Value], live: Value
+        self, context: _Context, function: FunctionType, names: dict[str, Value], live: Value
     ) -> None:
         self.context, self.steps, self.function = context, context.steps, function
         self.is_outermost = not context.callers
@@ -132,12 +171,15 @@ class _Body:
         context, function = self.context, self.function
         for part in ("__code__", "__defaults__", "__kwdefaults__"):  # IPython's reload sets them.
             context.reads.attribute(function, part)
-        tree = context.trees[source.key_of(function.__code__)] = source.tree_of(function)
-        for node, reason in source.unsupported_syntax(tree):
-            raise self._error(node, reason)
+        key = _bytecode(function.__code__), tuple(function.__code__.co_lines())
+        tree = context.trees[key] = trees[key] = trees.get(key) or _find_tree(function)
+        if tree.args.vararg or tree.args.kwarg:
+            raise self._error(tree, "*args and **kwargs are not supported. Name each parameter.")
         body = tree.body
         if not isinstance(body, list):
             body = [ast.copy_location(ast.Return(body), body)]
+        for statement in body:
+            self._check_syntax(statement, statement)
 
         context.callers.append(function)
         self._block(body)
@@ -154,9 +196,20 @@ class _Body:
 
     def _error(self, node: ast.stmt | ast.expr, reason: object) -> CompilerError:
         text = ast.unparse(node).partition("\n")[0][:100]
-        return CompilerError(
-            source.error_message(self.function, node.lineno, f"{reason}\n    {text}")
-        )
+        return _cannot_compile(self.function, f"{reason}\n    {text}", node.lineno)
+
+    def _check_syntax(self, node: ast.AST, place: ast.stmt | ast.expr) -> None:
+        """Refuse any node that cannot be compiled, even if it would never run."""
+        place, kind = node if isinstance(node, ast.stmt | ast.expr) else place, type(node).__name__
+        if not isinstance(node, _ALLOWED):
+            raise self._error(place, _REASONS.get(kind, f"`{kind.lower()}` is not supported."))
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            raise self._error(place, "only local variables can be assigned to. Return the result.")
+        if isinstance(node, ast.keyword) and node.arg is None:
+            raise self._error(place, "unpacking with ** is not supported. Name each value.")
+        for child in ast.iter_child_nodes(node):
+            if child is not getattr(node, "annotation", None):
+                self._check_syntax(child, place)
 
     # ---- Statements ----
 
@@ -344,11 +397,8 @@ class _Body:
 
     def _boolop(self, node: ast.BoolOp) -> Value:
         """`a and b` is b if a is true, and otherwise a itself."""
-        steps, is_and, result = (
-            self.steps,
-            isinstance(node.op, ast.And),
-            self._value(node.values[0]),
-        )
+        steps, is_and = self.steps, isinstance(node.op, ast.And)
+        result = self._value(node.values[0])
         for operand in node.values[1:]:
             goes_on = steps.truth(result) if is_and else steps.negate(steps.truth(result))
             if goes_on is FALSE:
@@ -391,7 +441,7 @@ class _Body:
             raise Unsupported(_why_not(function))
         if function in self.context.callers:
             raise Unsupported("recursion is not supported. Use a for loop over a constant range.")
-        signature = signature_of(function)
+        signature = inspect.signature(function, follow_wrapped=False)
         try:
             given = signature.bind(*values, **keywords).arguments
         except TypeError as error:
@@ -522,12 +572,12 @@ class _Steps:
             if not self.is_truth(value):
                 return value.place
             return self.builder.add("select", value.place, *map(self.builder.literal, (1.0, 0.0)))
-        if not (isinstance(value, Known) and _is_constant(value)):
+        if not (isinstance(value, Known) and isinstance(value.value, Real)):
             raise Unsupported(f"a number is needed here, not {_describe(value)}.")
         try:
             number = float(value.value)
         except OverflowError:
-            number = math.inf if value.value > 0 else -math.inf
+            number = -math.inf if value.value < 0 else math.inf
         if not value.is_captured:
             return self.builder.literal(number)
         if value not in self._captured:
@@ -574,10 +624,6 @@ class _Steps:
         return self.add("select", self.place_of(truth), self.number(a), self.number(b))
 
 
-def _is_constant(value: Value) -> bool:
-    return isinstance(value, Known) and isinstance(value.value, Real)
-
-
 def _describe(value: Value) -> str:
     if isinstance(value, Varying | Window):
         return "a number that varies from element to element"
@@ -593,7 +639,7 @@ def _describe(value: Value) -> str:
 def _are_one_literal(a: Value, b: Value) -> bool:
     if not (isinstance(a, Known) and isinstance(b, Known)) or a.is_captured or b.is_captured:
         return False
-    return _is_constant(a) and repr(a.value) == repr(b.value)
+    return isinstance(a.value, Real) and repr(a.value) == repr(b.value)
 
 
 # ---- What a function reads from outside ----
@@ -652,17 +698,118 @@ def _stamp(value: object) -> object:
         return type(value), [_stamp(each) for each in value]
     if isinstance(value, dict):
         return type(value), {key: _stamp(each) for key, each in value.items()}
-    return _Same(value)
+    # Any other object is compared by identity, and is held so that its id is not given to another.
+    # Each attribute that is read from it has its own stamp.
+    return id(value), value
 
 
-class _Same:
-    """An object, compared by identity. Each attribute that is read from it has its own stamp."""
+# ---- Finding a function's syntax tree ----
+# Text is never trusted, since a file may have been edited since it was imported and a line may hold
+# two lambdas. A tree is taken only if it compiles to the very bytecode that the function runs.
 
-    def __init__(self, value: object) -> None:
-        self._value = value
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other._value is self._value
+def _find_tree(function: FunctionType) -> Tree:
+    """The tree, with the running code's line numbers. Raises CompilerError if there is none."""
+    code = function.__code__
+    for text in _texts(function):
+        with recorded_warnings():  # Python has already given any about this text.
+            if (tree := _match(text, code)) is not None:
+                return ast.increment_lineno(copy.deepcopy(tree), code.co_firstlineno - _start(tree))
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        reason = "it is async. Write a plain function."
+    elif linecache.getlines(code.co_filename):
+        reason = (
+            "the source there is not what Python is running. If the file has changed, reload it. "
+            "If pytest has rewritten an assert in the function, remove the assert."
+        )
+    else:
+        reason = "Python has not kept its source. Define it in a file, or in IPython or a notebook."
+    raise _cannot_compile(function, reason)
+
+
+def _texts(function: FunctionType) -> Iterator[str]:
+    """The texts that may hold the function's definition, the likeliest first."""
+    file = function.__code__.co_filename
+    yield "".join(linecache.getlines(file, function.__globals__))
+    with contextlib.suppress(OSError):  # This reads a changed file again.
+        yield "".join(inspect.findsource(function)[0])
+    if file == "<string>":  # python -c
+        yield from sys.orig_argv[1:]
+    if file == "<stdin>" and (readline := sys.modules.get("readline")):  # The prompt, until 3.13.
+        last = readline.get_current_history_length()
+        numbers = range(max(last - _MAX_HISTORY, 0) + 1, last + 1)
+        lines = [readline.get_history_item(number) or "" for number in numbers]
+        starts = [k for k, line in enumerate(lines) if not line[:1].isspace()]
+        for start, stop in reversed(list(zip(starts, [*starts[1:], None], strict=False))):
+            yield "\n".join(lines[start:stop])
+            above = lines[start - 1] if start and lines[start - 1].startswith("@") else ""
+            yield "\n".join([above, *lines[start:stop]])
+
+
+def _match(text: str, code: CodeType) -> Tree | None:
+    module, definitions = _parse(text)
+    named = definitions.get(code.co_name, [])
+    for tree, statement in sorted(named, key=lambda d: abs(_start(d[0]) - code.co_firstlineno)):
+        # Bytecode depends on what was imported in the same unit: a file, or in IPython a statement.
+        for unit in (module, statement):
+            with contextlib.suppress(SyntaxError):
+                if _bytecode(_compile(tree, _imports(unit), code.co_freevars)) == _bytecode(code):
+                    return tree
+    return None
+
+
+@functools.lru_cache(maxsize=4)
+def _parse(text: str) -> tuple[ast.Module, dict[str, list[tuple[Tree, ast.stmt]]]]:
+    """The module, and its functions by name, each with the top-level statement that holds it."""
+    try:
+        module = ast.parse(text)
+    except (SyntaxError, ValueError):
+        module = ast.Module([], [])
+    definitions: dict[str, list[tuple[Tree, ast.stmt]]] = {}
+    for statement in module.body:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.FunctionDef | ast.Lambda):
+                name = getattr(node, "name", "<lambda>")
+                definitions.setdefault(name, []).append((node, statement))
+    return module, definitions
+
+
+def _imports(node: ast.AST) -> Iterator[ast.stmt]:
+    """The imports that bind global names."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        yield from [node] * (getattr(node, "module", "") != "__future__")
+    elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
+        for child in ast.iter_child_nodes(node):
+            yield from _imports(child)
+
+
+def _compile(tree: Tree, imports: Iterator[ast.stmt], closure: tuple[str, ...]) -> CodeType:
+    """The tree's code, as if within a function that holds its closure. Nothing is run."""
+    outer = ast.parse(f"def _outer({', '.join(closure)}): pass").body[0]
+    assert isinstance(outer, ast.FunctionDef)
+    if isinstance(tree, ast.Lambda):
+        outer.body = [ast.copy_location(ast.Expr(tree), tree)]
+    else:
+        outer.body = [tree] if tree.name in closure else [ast.Global([tree.name]), tree]
+    module = ast.fix_missing_locations(ast.Module([*imports, outer], []))
+    code: CodeType = compile(module, "", "exec", dont_inherit=True)
+    for _ in range(2):
+        code = [each for each in code.co_consts if isinstance(each, CodeType)][-1]
+    return code
+
+
+def _bytecode(code: CodeType) -> Hashable:
+    constants = tuple(
+        _bytecode(each) if isinstance(each, CodeType) else repr(each)
+        for each in code.co_consts
+        if not (isinstance(each, str) and "<locals>" in each)  # 3.10's names of inner functions.
+    )
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    return code.co_code, constants, code.co_names, code.co_varnames, code.co_freevars, counts
+
+
+def _start(tree: Tree) -> int:
+    return min(node.lineno for node in [tree, *getattr(tree, "decorator_list", [])])
 
 
 # ---- Python's operators, built-ins and math functions ----
@@ -768,6 +915,38 @@ _OPERATORS: dict[type, Any] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
+}
+
+_ALLOWED = (
+    *(ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr, ast.Pass),
+    *(ast.If, ast.For, ast.Break, ast.Continue),
+    *(ast.Constant, ast.Name, ast.Attribute, ast.Subscript, ast.Tuple, ast.Call, ast.keyword),
+    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp),
+    *(ast.Not, ast.And, ast.Or, *_OPERATORS, ast.expr_context),
+)
+
+_LOOP = "Use a for loop over a constant range."
+_REFUSED = [
+    ("While", "a while loop", f"{_LOOP} It may break."),
+    ("ListComp SetComp DictComp GeneratorExp", "a comprehension", _LOOP),
+    ("List Set Dict", "a list, set or dict", "Use a tuple, or make it outside the function."),
+    ("Slice", "a slice", "Take one element at a time."),
+    ("Lambda FunctionDef AsyncFunctionDef ClassDef", "an inner definition", "Move it outside."),
+    ("Import ImportFrom", "an import", "Move it outside the function."),
+    ("Global Nonlocal", "global or nonlocal", "Names outside can be read without it."),
+    ("Try TryStar Raise Assert", "try, raise or assert", "Test with if, and return math.nan."),
+    ("BitAnd BitOr BitXor Invert LShift RShift", "a bitwise operator", "Use and, or and not."),
+    ("Is IsNot In NotIn", "is or in", "Compare with == or !=."),
+    ("NamedExpr", "the := operator", "Assign in a statement of its own."),
+    ("Starred", "unpacking with *", "Name each value."),
+    ("Yield YieldFrom", "yield", "Return one number."),
+    ("MatMult", "the @ operator", _LOOP),
+    ("JoinedStr", "an f-string", "Compute only with numbers."),
+]
+_REASONS = {
+    kind: f"{what} is not supported. {fix}"
+    for kinds, what, fix in _REFUSED
+    for kind in kinds.split()
 }
 
 

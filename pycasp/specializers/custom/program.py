@@ -11,7 +11,7 @@ the other. None of the user's text, not even a name, gets into the source.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ GUARDED = {
 """The costly functions of `math`, and how many numbers each takes. One more operand is a truth, the
 guard. Where that is false, the result is not used and need not be worked out."""
 
+MAX_INPUTS = 32  # A kernel keeps a tile of each on its stack.
 _GUARDED_COST = 30
 
 Values = NDArray[Any]
@@ -100,6 +101,10 @@ class Program:
     def cost(self) -> int:
         """Roughly, in instructions."""
         return len(self.steps) + _GUARDED_COST * self.n_calls
+
+    @cached_property
+    def last_uses(self) -> dict[int, int]:
+        return {k: place for place, step in enumerate(self.steps) for k in step.operands}
 
     @cached_property
     def taps(self) -> list[tuple[int, int, int]]:
@@ -175,7 +180,6 @@ class Builder:
 def interpret(program: Program, dtype: np.dtype[Any], fetch: Callable[[Step], Any]) -> Any:
     """`fetch` gives the values of an input, a tap or a captured number, which must broadcast."""
     values: dict[int, Any] = {}
-    last_uses = _last_uses(program)
     for place, step in enumerate(program.steps):
         operation, operands = step.operation, [values[k] for k in step.operands]
         if operation == "literal":
@@ -187,21 +191,15 @@ def interpret(program: Program, dtype: np.dtype[Any], fetch: Callable[[Step], An
             values[place] = result if result.dtype == bool else result.astype(dtype, copy=False)
         else:
             values[place] = fetch(step)
-        for done in {k for k in step.operands if last_uses[k] == place}:
+        for done in {k for k in step.operands if program.last_uses[k] == place}:
             del values[done]
     return values[len(program.steps) - 1]
 
 
-@functools.lru_cache(maxsize=64)
-def _last_uses(program: Program) -> dict[int, int]:
-    return {k: place for place, step in enumerate(program.steps) for k in step.operands}
-
-
 @functools.cache
 def _numpy_function(operation: str) -> Callable[..., Any]:
-    own: dict[str, Callable[..., Any]] = {"remainder": _remainder, "pow": _pow}
-    if operation in own:
-        return own[operation]
+    if own := {"remainder": _remainder, "pow": _pow}.get(operation):
+        return own
     if operation in ("erf", "erfc", "gamma", "lgamma"):
         from scipy import special
 
@@ -231,17 +229,16 @@ def _remainder(x: Values, y: Values) -> Any:
 def c_variables(program: Program, itemsize: int, copies: int = 1) -> dict[str, object]:
     """What `common/function.h.mako` is rendered with, in a kernel that inlines it so many times."""
     return {
-        "statements": list(_statements(program, itemsize)),
+        "statements": [_statement(k, step, itemsize) for k, step in enumerate(program.steps)],
         "result": f"v{len(program.steps) - 1}",
         "guarded": GUARDED,
         "inline_maths": program.n_calls * copies <= _MAX_INLINED_CALLS,
     }
 
 
-def _statements(program: Program, itemsize: int) -> Iterator[str]:
-    for place, step in enumerate(program.steps):
-        kind = "truth" if step.operation in TRUTHS else "number"
-        yield f"const {kind} v{place}{{way}} = {_expression(step, itemsize)};"
+def _statement(place: int, step: Step, itemsize: int) -> str:
+    kind = "truth" if step.operation in TRUTHS else "number"
+    return f"const {kind} v{place}{{way}} = {_expression(step, itemsize)};"
 
 
 def _expression(step: Step, itemsize: int) -> str:

@@ -21,21 +21,15 @@ class ElementwiseSpec:
     """The elements that are worked out at once: by a GPU's block, or in a core's nearest cache."""
     ways: int
     """The vectors that go through the function in step."""
+    template = "elementwise"
+    launchers = gpu.ElementwiseLaunchers()
 
     def __str__(self) -> str:
         return f"tiles of {self.tile}, {self.ways} in step"
 
     @property
-    def template(self) -> str:
-        return "elementwise"
-
-    @property
     def twins(self) -> object:
         return ElementwiseTwins(self.program)
-
-    @property
-    def launchers(self) -> object:
-        return gpu.ElementwiseLaunchers()
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
         return _template_variables(self, target) | {"n_ways": self.ways}
@@ -47,13 +41,10 @@ class StencilSpec:
     itemsize: int
     tile: int
     boundary: str
+    template = "stencil"
 
     def __str__(self) -> str:
         return f"tiles of {self.tile}"
-
-    @property
-    def template(self) -> str:
-        return "stencil"
 
     @property
     def twins(self) -> object:

@@ -70,13 +70,13 @@ def spans(count: int, step: int) -> Iterator[tuple[int, int]]:
 class ElementwiseTwins:
     program: Program
 
-    def map_values(self, first: int, last: int, out: Values, *operands: Values) -> None:
+    def map_values(self, first: int, last: int, out: Values, *given: Values) -> None:
         for start, stop in spans(last - first, _BLOCK):
             positions = np.arange(first + start, first + stop)
-            out[first + start : first + stop] = self._values(operands, positions)
+            out[first + start : first + stop] = self._values(given, positions)
 
     def reduce_values(
-        self, kind: int, shape: Values, first: int, last: int, out: Values, *operands: Values
+        self, kind: int, shape: Values, first: int, last: int, out: Values, *given: Values
     ) -> None:
         plan, ufunc = Plan(*shape.tolist()), UFUNCS[KINDS[kind]]
         for outer, rows, columns in map(plan.piece, range(first, last)):
@@ -85,14 +85,13 @@ class ElementwiseTwins:
             for start, stop in spans(len(rows), _BLOCK // (len(o) * len(c))):
                 r = np.arange(rows.start + start, rows.start + stop)
                 positions = (o[:, None] * plan.length + r)[..., None] * plan.inner + c
-                values = np.broadcast_to(self._values(operands, positions), positions.shape)
+                values = np.broadcast_to(self._values(given, positions), positions.shape)
                 part = ufunc.reduce(values, axis=1, dtype=np.float64)
                 total = part if total is None else ufunc(total, part)
             out[rows.start // plan.rows, o[:, None] * plan.inner + c] = total
 
-    def _values(self, operands: Sequence[Values], positions: Values) -> Any:
-        fetch = functools.partial(_fetch, operands, positions)
-        return interpret(self.program, operands[0].dtype, fetch)
+    def _values(self, given: Sequence[Values], positions: Values) -> Any:
+        return interpret(self.program, given[0].dtype, functools.partial(_fetch, given, positions))
 
 
 @dataclass(frozen=True)
@@ -101,37 +100,23 @@ class StencilTwins:
     boundary: str
 
     def apply_stencil(
-        self,
-        fill: float,
-        top: int,
-        bottom: int,
-        left: int,
-        right: int,
-        out: Values,
-        *operands: Values,
+        self, fill: float, top: int, bottom: int, left: int, right: int, out: Values, *given: Values
     ) -> None:
+        def fetch(i: Values, j: Values, step: Step) -> Any:
+            if step.operation != "tap":
+                return _fetch(given, i[:, None] * out.shape[1] + j, step)
+            k, down, across = step.detail
+            return self._tap(given[2 + k].reshape(out.shape), i + down, j + across, fill)
+
         for a, b in spans(bottom - top, _BLOCK // (right - left)):
             for c, d in spans(right - left, _BLOCK):
-                rows, columns = range(top + a, top + b), range(left + c, left + d)
-                fetch = functools.partial(self._fetch, operands, out.shape, fill, rows, columns)
-                values = interpret(self.program, out.dtype, fetch)
-                out[rows.start : rows.stop, columns.start : columns.stop] = values
+                rows, columns = np.arange(top + a, top + b), np.arange(left + c, left + d)
+                values = interpret(self.program, out.dtype, functools.partial(fetch, rows, columns))
+                out[top + a : top + b, left + c : left + d] = values
 
-    def _fetch(
-        self,
-        operands: Sequence[Values],
-        shape: tuple[int, ...],
-        fill: float,
-        rows: range,
-        columns: range,
-        step: Step,
-    ) -> Any:
-        k, down, across = step.detail if step.operation == "tap" else (0, 0, 0)
-        i = np.arange(rows.start + down, rows.stop + down)
-        j = np.arange(columns.start + across, columns.stop + across)
-        if step.operation != "tap":
-            return _fetch(operands, i[:, None] * shape[1] + j, step)
-        values = operands[2 + k].reshape(shape)
+    def _tap(self, values: Values, i: Values, j: Values, fill: float) -> Any:
+        """The values in the rows i and the columns j, which may lie beyond the array."""
+        shape = values.shape
         inside = [(index >= 0) & (index < n) for index, n in zip((i, j), shape, strict=True)]
         values = values[:, j[0] : j[-1] + 1] if inside[1].all() else values
         values = values[i[0] : i[-1] + 1] if inside[0].all() else values[self._fold(i, shape[0])]
@@ -149,8 +134,8 @@ class StencilTwins:
         return index.clip(0, n - 1)
 
 
-def _fetch(operands: Sequence[Values], positions: Values, step: Step) -> Any:
-    captured, layouts, *vectors = operands
+def _fetch(given: Sequence[Values], positions: Values, step: Step) -> Any:
+    captured, layouts, *vectors = given
     if step.operation == "captured":
         return captured[step.detail]
     first, n_axes, *axes = layouts[step.detail].tolist()
