@@ -26,8 +26,6 @@ _FEW_TERMS = 500_000
 _MAX_TARGET, _MAX_COST = 1e100, 1e30  # No coefficient could reach so high a cost.
 _SAMPLED_ROWS, _MAX_ASYMMETRY = 32, 1e-6
 
-_ALTERED = "The internal representation of {} was altered"
-
 
 class _SVM(_Base):  # type: ignore[misc]
     """What the three have in common. It comes before scikit-learn's class among their bases."""
@@ -132,14 +130,13 @@ class _SVM(_Base):  # type: ignore[misc]
         degree = self.degree if self.kernel == "poly" else 1
         return Kernel.check(self.kernel, gamma, self.coef0, degree)
 
-    def _each(self, X: Any, finish: Callable[[Doubles], Any]) -> NDArray[Any]:
-        return np.concatenate([finish(values) for values in self._decisions(X)])
-
-    def _decisions(self, X: Any) -> Iterator[Doubles]:
-        """(rows, pairs), for each part of the rows in turn."""
+    def _each(self, X: Any, finish: Callable[[Doubles], NDArray[Any]]) -> NDArray[Any]:
+        """What `finish` makes of the (rows, pairs) decision values, taken a part at a time."""
         support, counts = np.asarray(self.support_, np.int64), self._counts()
-        altered, k = ValueError(_ALTERED.format(type(self).__name__)), len(counts)
-        table, biases = _dense(self._dual_coef_), np.array(self._intercept_, np.float64)
+        altered = ValueError(f"The internal representation of {type(self).__name__} was altered")
+        given, k = self._dual_coef_, len(counts)
+        table = np.asarray(given.toarray() if scipy.sparse.issparse(given) else given, np.float64)
+        biases = np.array(self._intercept_, np.float64)
         expected = (k - 1, len(support)), (k * (k - 1) // 2,), len(support)
         if (table.shape, biases.shape, counts.sum()) != expected:  # Users can set any of these.
             raise altered
@@ -151,15 +148,15 @@ class _SVM(_Base):  # type: ignore[misc]
                     "number of samples at training time"
                 )
             parts = weights.values, support[weights.columns], weights.starts
-            yield X @ scipy.sparse.csr_array(parts, (len(biases), X.shape[1])).T + biases
-            return
+            matrix = scipy.sparse.csr_array(parts, (len(biases), X.shape[1]))
+            return finish(X @ matrix.T + biases)
         vectors = TableReader(self.support_vectors_).whole()
         if len(vectors) != len(support):
             raise altered
         machine = Machine(self._kernel(), np.arange(k), vectors, counts, support, weights, biases)
         reader = TableReader(X, vectors.n_features)
         decide = DecisionFunction(backends.select("SVM"), machine, reader.dtype, reader.is_sparse)
-        yield from (values for _, values in decide(reader))
+        return np.concatenate([finish(values) for _, values in decide(reader)])
 
 
 class SVC(_SVM, _SVC):  # type: ignore[misc]
@@ -193,9 +190,8 @@ class SVC(_SVM, _SVC):  # type: ignore[misc]
         if self._is_left_to_libsvm:
             return super()._dense_predict_proba(X)
         sigmoids, k = -np.column_stack([self._probA, self._probB]), len(self.classes_)
-        return self._each(
-            self._compute_kernel(X), lambda values: probabilities(values, sigmoids, k)
-        )
+        rows = self._compute_kernel(X)
+        return self._each(rows, lambda values: probabilities(values, sigmoids, k))
 
     def _sparse_predict_proba(self, X: Any) -> Any:
         if self._is_left_to_libsvm:
@@ -257,7 +253,3 @@ def _with_zeros(table: Doubles) -> Any:
     (height, width), places = table.shape, np.arange(table.size + 1)
     parts = table.ravel(), places[:-1] % width, places[::width]
     return scipy.sparse.csr_array(parts, (height, width))
-
-
-def _dense(table: Any) -> Doubles:
-    return np.asarray(table.toarray() if scipy.sparse.issparse(table) else table, np.float64)

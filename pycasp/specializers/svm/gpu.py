@@ -60,9 +60,8 @@ class Rules:
 def _block_variables(gpu: GPU) -> int:
     """The most variables that one block keeps in its registers. It is a power of 2."""
     fit = shared_budget(gpu) // _SHARED_BYTES_FOR_A_VARIABLE
-    return max(
-        min(_VARIABLES_FOR_A_THREAD * gpu.threads, 1 << fit.bit_length() - 1), _MIN_VARIABLES
-    )
+    most = min(_VARIABLES_FOR_A_THREAD * gpu.threads, 1 << fit.bit_length() - 1)
+    return max(most, _MIN_VARIABLES)
 
 
 def _pivots_of_a_warp(itemsize: int) -> int:
@@ -111,10 +110,9 @@ class Launchers:
 
     def svm_planes(self, call: Call, planes: Array, offsets: Array, *arguments: Array) -> None:
         *z, members, out = arguments
-        threads, rows = len(members) * len(planes) * call.gpu.warp, (members, len(members))
-        call.run_threads(
-            "sum_planes", threads, planes, *planes.shape, offsets, _points(*z), rows, out
-        )
+        threads = len(members) * len(planes) * call.gpu.warp
+        of_members = _points(*z), (members, len(members))
+        call.run_threads("sum_planes", threads, planes, *planes.shape, offsets, *of_members, out)
 
     def _tiling(self, call: Call) -> tuple[int, int]:
         """The rows and the pivots that a block multiplies at once."""

@@ -1,7 +1,7 @@
 """The kernel function K(x, z): one of LIBSVM's four, a precomputed matrix, or the user's own."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,8 @@ from pycasp.specializers.custom.program import Builder, Lowered, Program, interp
 from pycasp.specializers.custom.twins import spans
 from pycasp.specializers.svm.table import Table
 
-if TYPE_CHECKING:
-    from pycasp.specializers.custom.functions import Elementwise
-
-_NAMES = ("linear", "polynomial", "gaussian", "sigmoid")
 _SYNONYMS = {"rbf": "gaussian", "poly": "polynomial"}
+_NAMES = ("linear", "polynomial", "gaussian", "sigmoid", *_SYNONYMS)
 _PLAIN = ("linear", "precomputed")
 _MAX_DEGREE = 1000
 
@@ -26,18 +23,14 @@ _ROUNDING = 1e-9  # What another order of operations may change, relative to the
 
 class Kernel(NamedTuple):
     name: str
-    gamma: float
-    coef0: float
-    degree: int
+    gamma: float = 1.0
+    coef0: float = 0.0
+    degree: int = 1
     custom: "CustomKernel | None" = None
 
     @classmethod
-    def of_custom(cls, custom: "CustomKernel") -> "Kernel":
-        return cls("custom", 1.0, 0.0, 1, custom)
-
-    @classmethod
     def check(cls, name: str, gamma: float, coef0: float, degree: int) -> "Kernel":
-        name = one_of("kernel", name, [*_NAMES, *_SYNONYMS])
+        name = one_of("kernel", name, _NAMES)
         if (degree := whole_number("degree", degree, 1)) > _MAX_DEGREE:
             raise ValueError(f"degree must be at most {_MAX_DEGREE}, not {degree}.")
         gamma, coef0 = finite_number("gamma", gamma, above=0), finite_number("coef0", coef0)
@@ -81,7 +74,7 @@ class Kernel(NamedTuple):
             return math.inf
 
 
-PRECOMPUTED = Kernel("precomputed", 1.0, 0.0, 1)
+PRECOMPUTED = Kernel("precomputed")
 """For training on the host. The table is the kernel matrix, and its norms are the diagonal."""
 
 
@@ -90,7 +83,7 @@ def check_kernel_type(kernel: object) -> None:
     if callable(kernel):
         _lowered(kernel)
     else:
-        one_of("kernel", kernel, [*_NAMES, *_SYNONYMS])
+        one_of("kernel", kernel, _NAMES)
 
 
 def _raise_to(x: NDArray[Any], degree: int) -> None:
@@ -115,11 +108,10 @@ class CustomKernel(NamedTuple):
     """The greatest |K| that was seen, which for a valid kernel is on the diagonal."""
 
     @classmethod
-    def of(cls, function: "Elementwise", table: Table) -> "CustomKernel":
+    def of(cls, function: Any, table: Table) -> "CustomKernel":
         """Raises ValueError unless K is finite and symmetric on a sample of the rows."""
         lowered, name = _lowered(function), function.__name__
-        rows = _sample(table)
-        given = custom_values(_frozen(lowered, in_order=False), rows, rows)
+        given = _sampled_values(_frozen(lowered, in_order=False), table)
         kernel = cls(name, _frozen(lowered, in_order=True), 0.0)
         seen = np.append(given, kernel.diagonal(table))
         kernel.check_finite(seen)
@@ -144,8 +136,7 @@ class CustomKernel(NamedTuple):
 
     def fingerprint(self, vectors: Table) -> Doubles:
         """K among some of the support vectors. A saved model recognises its function by this."""
-        rows = _sample(vectors)
-        return custom_values(self.program, rows, rows)
+        return _sampled_values(self.program, vectors)
 
     def restored(
         self, function: object, vectors: Table, fingerprint: Doubles
@@ -191,9 +182,10 @@ def _frozen(lowered: Lowered, *, in_order: bool) -> Program:
     return builder.finish(builder.inline(lowered, inputs, freeze=True), 2).program
 
 
-def _sample(table: Table) -> Doubles:
-    """Saved fingerprints depend on this choice of rows."""
-    return _dense(table, np.arange(0, len(table), len(table) // _SAMPLED_ROWS + 1))
+def _sampled_values(program: Program, table: Table) -> Doubles:
+    """K among a sample of the rows. Saved fingerprints depend on this choice of rows."""
+    rows = _dense(table, np.arange(0, len(table), len(table) // _SAMPLED_ROWS + 1))
+    return custom_values(program, rows, rows)
 
 
 def _dense(table: Table, rows: NDArray[np.int64]) -> Doubles:

@@ -180,11 +180,10 @@ class Sums:
     """f[s](z) = offsets[s] + the sum over p of weights[s, p] K(x[pivots[p]], z)."""
 
     def __init__(
-        self, backend: Backend, layout: Layout, offsets: Doubles, work: int, *launch: Any
+        self, backend: Backend, layout: Layout, n_sums: int, work: int, *launch: Any
     ) -> None:
-        self.backend, self.layout, self._n_sums = backend, layout, len(offsets)
-        self._launch = launch
-        rows = min(backend.work_per_launch // max(work, 1), _MAX_RESULTS // len(offsets))
+        self._backend, self._spec, self._n_sums, self._launch = backend, layout.spec, n_sums, launch
+        rows = min(backend.work_per_launch // max(work, 1), _MAX_RESULTS // n_sums)
         unit = _ROWS_FOR_A_THREAD * backend.threads
         self.rows_per_launch = max(rows // unit, 1) * unit
 
@@ -200,22 +199,23 @@ class Sums:
         offsets: Doubles,
     ) -> "Sums":
         arrays = map(backend.upload, (pivots, *weights, offsets))
-        work = len(pivots) * layout.work + 2 * len(weights.values)
-        return cls(backend, layout, offsets, work, "svm_sum", *kernel.arguments, *x, *arrays)
+        cost = (layout.terms + 32) * layout.spec.itemsize // 4  # Of a value, in float32 operations.
+        work = len(pivots) * cost + 2 * len(weights.values)
+        return cls(backend, layout, len(offsets), work, "svm_sum", *kernel.arguments, *x, *arrays)
 
     @classmethod
     def linear(cls, backend: Backend, layout: Layout, planes: Doubles, offsets: Doubles) -> "Sums":
-        arrays = map(backend.upload, (planes, offsets))
-        return cls(backend, layout, offsets, 8 * len(planes) * layout.terms, "svm_planes", *arrays)
+        arrays, work = map(backend.upload, (planes, offsets)), 8 * len(planes) * layout.terms
+        return cls(backend, layout, len(offsets), work, "svm_planes", *arrays)
 
     def at(self, z: Points, members: Indices) -> Doubles:
         """(members, sums): the value of each sum at these rows of z."""
         parts = []
         for start in range(0, len(members), self.rows_per_launch):
             some = members[start : start + self.rows_per_launch]
-            out = self.backend.empty((len(some), self._n_sums), np.float64)
-            self.backend.launch(self.layout.spec, *self._launch, *z, self.backend.upload(some), out)
-            parts.append(self.backend.download(out))
+            out = self._backend.empty((len(some), self._n_sums), np.float64)
+            self._backend.launch(self._spec, *self._launch, *z, self._backend.upload(some), out)
+            parts.append(self._backend.download(out))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

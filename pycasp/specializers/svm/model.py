@@ -1,7 +1,7 @@
-"""The public class, with its saved files, its pickles and its model files for LIBSVM."""
+"""The public class, with its checks of labels and weights, its saved files and its pickles."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
 from pycasp.backends.device import DeviceArray
-from pycasp.composition.memory import adopt, cached
+from pycasp.composition.memory import adopt, cached, is_on_device
 from pycasp.composition.pipeline import consumer, trainer
 from pycasp.deferral import Model
 from pycasp.io import libsvm, saved
@@ -19,8 +19,11 @@ from pycasp.specializers.arguments import (
     Indices,
     finite_doubles,
     finite_number,
+    greatest_weight,
     one_of,
+    one_weight_each,
     read_only,
+    real_array,
     whole_number,
 )
 from pycasp.specializers.custom.program import Program, Step
@@ -34,18 +37,13 @@ from pycasp.specializers.svm.machine import (
     vote,
 )
 from pycasp.specializers.svm.smo import HEURISTICS, Classes
-from pycasp.specializers.svm.table import (
-    ClassWeight,
-    TableReader,
-    as_labels,
-    csr_parts,
-    encode_labels,
-    row_costs,
-)
+from pycasp.specializers.svm.table import MAX_CLASSES, TableReader, csr_parts
 from pycasp.specializers.svm.training import MAX_STEPS, Options, Training
 
 if TYPE_CHECKING:
     from pycasp.specializers.custom.functions import Elementwise
+
+ClassWeight = Mapping[Any, float] | str | None
 
 _VERSION = 1
 
@@ -109,15 +107,15 @@ class SVM(Model):
         )
         check_kernel_type(kernel)
         reader = TableReader(X)
-        classes, codes = encode_labels(as_labels(y, reader.n_rows))
-        own, costs = row_costs(classes, codes, cost, class_weight, sample_weight)
+        classes, codes = _encode_labels(_as_labels(y, reader.n_rows))
+        own, costs = _row_costs(classes, codes, cost, class_weight, sample_weight)
         backend = backends.select_near(reader.device, "SVM", self._backend)
         table = reader.whole(backend)
         if not callable(kernel):
             gamma = 1 / table.n_features if gamma is None else gamma
             function = Kernel.check(kernel, gamma, coef0, degree)
         elif (gamma, coef0, degree) == (None, 0, 3):
-            function = Kernel.of_custom(CustomKernel.of(kernel, table))
+            function = Kernel("custom", custom=CustomKernel.of(kernel, table))
         else:
             raise ValueError(
                 "gamma, coef0 and degree mean nothing to a kernel of your own. Leave them out, and "
@@ -142,7 +140,7 @@ class SVM(Model):
         An (M, D) array, such as a GMM's means, is one row if the model has M x D features.
         """
         classes, reader = self._trained().classes, self._open(X)
-        truth = None if y is None else as_labels(y, reader.n_rows)
+        truth = None if y is None else _as_labels(y, reader.n_rows)
         found = classes[self._for_each_row(reader, lambda values: vote(values, len(classes)))]
         return found if truth is None else _accuracy(found, truth, classes)
 
@@ -205,7 +203,13 @@ class SVM(Model):
         return self._signed(hyperplanes(machine.vectors, machine.weights))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        _write(path, self._trained())
+        facts, arrays = _to_arrays(machine := self._trained())
+        if arrays["classes"].dtype.hasobject:
+            facts["classes"] = [_to_json(label) for label in arrays.pop("classes")]
+        if kernel := machine.kernel.custom:
+            del facts["kernel"]["steps"]  # A file holds no code.
+            arrays["fingerprint"] = kernel.fingerprint(machine.vectors)
+        saved.write(path, "SVM", _VERSION, facts, arrays)
 
     @classmethod
     def load(
@@ -225,7 +229,31 @@ class SVM(Model):
 
         Its labels are whole numbers, so any others are written as their places in `classes`.
         """
-        _export(path, self._trained())
+        machine = self._trained()
+        name, gamma, coef0, degree, own_kernel = machine.kernel
+        if own_kernel:
+            raise ValueError(
+                f"LIBSVM has no kernel like {own_kernel.name}, so it could not use this model. Use "
+                "save, or train with one of the named kernels."
+            )
+        labels = machine.classes.tolist()
+        if not all(isinstance(c, int | float) and abs(c) < 2**31 and c == int(c) for c in labels):
+            labels = range(len(labels))
+        header = {
+            "svm_type": ["c_svc"],
+            "kernel_type": ["rbf" if name == "gaussian" else name],
+            "degree": [degree] * (name == "polynomial"),
+            "gamma": [gamma] * (name != "linear"),
+            "coef0": [coef0] * (name in ("polynomial", "sigmoid")),
+            "nr_class": [len(machine.classes)],
+            "total_sv": [len(machine.vectors)],
+            "rho": (-machine.biases).tolist(),
+            "label": list(map(int, labels)),
+            "probA": [] if machine.sigmoids is None else (-machine.sigmoids[:, 0]).tolist(),
+            "probB": [] if machine.sigmoids is None else (-machine.sigmoids[:, 1]).tolist(),
+            "nr_sv": machine.counts.tolist(),
+        }
+        libsvm.write_model(path, header, machine.sv_coef().T, *csr_parts(machine.vectors.x))
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds what a saved file does, so that it too opens in later releases.
@@ -274,17 +302,120 @@ def _accuracy(found: NDArray[Any], truth: NDArray[Any], classes: NDArray[Any]) -
     return float(np.mean(found == truth))
 
 
+# ---- Labels and costs ----
+
+
+def _as_labels(y: Any, n_rows: int) -> NDArray[Any]:
+    """One label for each row. Labels of mixed types keep their types."""
+    if is_on_device(y):
+        labels = real_array("y", y)
+    elif hasattr(y, "__array__"):
+        if isinstance(y, np.ma.MaskedArray) and np.any(y.mask):
+            raise ValueError("y has masked labels. Remove those rows first.")
+        labels = np.asarray(y)
+    elif isinstance(y, Iterable) and not isinstance(y, str | bytes | Mapping | Set):
+        labels = _as_array(list(y))
+    else:
+        raise ValueError(f"y must be a sequence of labels, not a {type(y).__name__}.")
+    if labels.shape not in ((n_rows,), (n_rows, 1)):
+        advice = " For one-hot rows, pass y.argmax(axis=1)." * (labels.ndim == 2)
+        raise ValueError(
+            f"y must have one label for each of the {n_rows} rows of X, not the shape "
+            f"{labels.shape}.{advice}"
+        )
+    return labels.ravel()
+
+
+def _encode_labels(labels: NDArray[Any]) -> tuple[NDArray[Any], Indices]:
+    """The distinct labels in order, and for each row the index of its label."""
+    try:
+        if labels.dtype == object:
+            classes, codes = _unique_objects(labels)
+        else:
+            classes, codes = np.unique(labels, return_inverse=True)
+        missing = np.flatnonzero(classes != classes)
+    except TypeError as error:
+        raise ValueError(f"y has a label that cannot be compared with others: {error}.") from None
+    if len(missing):
+        row = np.flatnonzero(np.isin(codes, missing))[0]
+        raise ValueError(f"y has NaN in row {row}. Remove the rows that have no label.")
+    if len(classes) < 2:
+        found = f"only the class {classes.tolist()[0]!r}" if len(classes) else "no rows"
+        raise ValueError(f"Training needs at least two classes, but y has {found}.")
+    if len(classes) > MAX_CLASSES:
+        raise ValueError(
+            f"y has {len(classes)} different labels, and the limit is {MAX_CLASSES}. If they are "
+            "measurements, put them in bins. Otherwise train one model for each against the rest."
+        )
+    return classes, codes
+
+
+def _row_costs(
+    classes: NDArray[Any],
+    codes: Indices,
+    cost: float,
+    class_weight: ClassWeight,
+    sample_weight: ArrayLike | None,
+) -> tuple[Doubles, Doubles]:
+    """Each row's sample weight, and its C: the product of that, its class's weight and `cost`."""
+    own = np.ones(len(codes))
+    if sample_weight is not None:
+        greatest_weight(own := one_weight_each(sample_weight, len(codes)).astype(np.float64))
+    totals = np.bincount(codes, own)
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        factors = totals.mean() / np.where(totals > 0, totals, np.inf)
+    elif class_weight is None or isinstance(class_weight, Mapping):
+        factors = _class_factors(classes, class_weight or {})
+    else:
+        raise ValueError(
+            f'class_weight must map labels to weights, or be "balanced", not {class_weight!r}.'
+        )
+    with np.errstate(over="ignore"):
+        costs = own * factors[codes] * cost
+    for label in classes[np.bincount(codes, costs) == 0].tolist():
+        raise ValueError(
+            f"Every row of the class {label!r} has a weight of 0. Give it some weight, or leave "
+            "its rows out."
+        )
+    return own, costs
+
+
+def _as_array(items: list[Any]) -> NDArray[Any]:
+    """An array of one of NumPy's own types, or of objects if that would change a label."""
+    kinds = set(map(type, items))
+    if len(kinds) == 1 and isinstance(items[0], np.generic):
+        return np.array(items)
+    if kinds <= {int, float} or kinds in ({str}, {bytes}, {bool}, {list}):
+        labels = np.array(items)
+        if labels.tolist() == items:
+            return labels
+    return np.fromiter(items, object, len(items))
+
+
+def _unique_objects(labels: NDArray[Any]) -> tuple[NDArray[Any], Indices]:
+    try:
+        ordered = sorted(set(labels))
+    except TypeError:  # Any order will do, so long as the order of the rows plays no part in it.
+        ordered = sorted(set(labels), key=lambda label: (type(label).__name__, repr(label)))
+    places = {label: place for place, label in enumerate(ordered)}
+    codes = np.fromiter(map(places.__getitem__, labels), np.int64, len(labels))
+    return np.fromiter(ordered, object, len(ordered)), codes
+
+
+def _class_factors(classes: NDArray[Any], class_weight: Mapping[Any, float]) -> Doubles:
+    factors = np.ones(len(classes))
+    places = {label: place for place, label in enumerate(classes)} if class_weight else {}
+    for label, weight in class_weight.items():
+        if label not in places:
+            raise ValueError(
+                f"class_weight has the label {label!r}, which is not in y. Its classes include "
+                f"{', '.join(map(repr, classes[:5].tolist()))}."
+            )
+        factors[places[label]] = finite_number(f"class_weight[{label!r}]", weight, minimum=0)
+    return factors
+
+
 # ---- Saved files and pickles ----
-
-
-def _write(path: str | os.PathLike[str], machine: Machine) -> None:
-    facts, arrays = _to_arrays(machine)
-    if arrays["classes"].dtype.hasobject:
-        facts["classes"] = [_to_json(label) for label in arrays.pop("classes")]
-    if kernel := machine.kernel.custom:
-        del facts["kernel"]["steps"]  # A file holds no code.
-        arrays["fingerprint"] = kernel.fingerprint(machine.vectors)
-    saved.write(path, "SVM", _VERSION, facts, arrays)
 
 
 def _read(path: str | os.PathLike[str], function: object) -> Machine:
@@ -296,13 +427,12 @@ def _read(path: str | os.PathLike[str], function: object) -> Machine:
         if isinstance(facts["kernel"], dict):
             facts["kernel"].pop("steps", None)  # Code is never taken from a file.
         machine = _from_arrays(facts, arrays)
-        fingerprint = (
-            finite_doubles("fingerprint", arrays["fingerprint"]) if machine.kernel.custom else None
-        )
+        if kernel := machine.kernel.custom:
+            fingerprint = finite_doubles("fingerprint", arrays["fingerprint"])
     except (KeyError, TypeError, ValueError, IndexError, OverflowError, RecursionError) as error:
         raise saved.damaged(path, "SVM", error) from error
-    kernel, name = machine.kernel.custom, os.fspath(path)
-    if kernel is None or fingerprint is None:
+    name = os.fspath(path)
+    if kernel is None:
         if function is None:
             return machine
         raise ValueError(f"{name} has the {machine.kernel.name} kernel. Load it without kernel=.")
@@ -316,7 +446,7 @@ def _read(path: str | os.PathLike[str], function: object) -> Machine:
             f"{name} was trained with a function {kernel.name} that gave other values than this "
             "kernel does. Give the same function, with the same constants."
         )
-    return replace(machine, kernel=Kernel.of_custom(restored))
+    return replace(machine, kernel=Kernel("custom", custom=restored))
 
 
 def _to_arrays(machine: Machine) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
@@ -368,7 +498,7 @@ def _kernel(name: str, **facts: Any) -> Kernel:
         return Kernel.check(name, **facts)
     program = Program(tuple(Step(*step) for step in facts.get("steps", ())), 2)
     bound = finite_number("bound", facts["bound"], minimum=0)
-    return Kernel.of_custom(CustomKernel(str(facts["function"]), program, bound))
+    return Kernel(name, custom=CustomKernel(str(facts["function"]), program, bound))
 
 
 def _indices(arrays: Mapping[str, NDArray[Any]], name: str) -> Indices:
@@ -393,36 +523,3 @@ def _to_json(label: object) -> object:
 
 def _from_json(label: object) -> object:
     return tuple(map(_from_json, label)) if isinstance(label, list) else label
-
-
-# ---- LIBSVM's model files ----
-
-
-def _export(path: str | os.PathLike[str], machine: Machine) -> None:
-    name, gamma, coef0, degree, own_kernel = machine.kernel
-    if own_kernel:
-        raise ValueError(
-            f"LIBSVM has no kernel like {own_kernel.name}, so it could not use this model. Use "
-            "save, or train with one of the named kernels."
-        )
-    header = {
-        "svm_type": ["c_svc"],
-        "kernel_type": ["rbf" if name == "gaussian" else name],
-        "degree": [degree] * (name == "polynomial"),
-        "gamma": [gamma] * (name != "linear"),
-        "coef0": [coef0] * (name in ("polynomial", "sigmoid")),
-        "nr_class": [len(machine.classes)],
-        "total_sv": [len(machine.vectors)],
-        "rho": (-machine.biases).tolist(),
-        "label": _whole_numbers(machine.classes.tolist()),
-        "probA": [] if machine.sigmoids is None else (-machine.sigmoids[:, 0]).tolist(),
-        "probB": [] if machine.sigmoids is None else (-machine.sigmoids[:, 1]).tolist(),
-        "nr_sv": machine.counts.tolist(),
-    }
-    libsvm.write_model(path, header, machine.sv_coef().T, *csr_parts(machine.vectors.x))
-
-
-def _whole_numbers(classes: list[Any]) -> list[int]:
-    if all(isinstance(c, int | float) and abs(c) < 2**31 and c == int(c) for c in classes):
-        return [int(label) for label in classes]
-    return list(range(len(classes)))

@@ -87,9 +87,8 @@ class Classes:
         """The first member of each class, and every `step`th after it."""
         kept = np.concatenate([np.arange(*span, step) for span in itertools.pairwise(self.starts)])
         others = (None if each is None else each[kept] for each in (self.targets, self.betas))
-        return Classes(
-            self.members[kept], kept.searchsorted(self.starts), self.costs[kept], *others
-        )
+        starts = kept.searchsorted(self.starts)
+        return Classes(self.members[kept], starts, self.costs[kept], *others)
 
 
 class State(NamedTuple):
@@ -108,9 +107,8 @@ class State(NamedTuple):
 class _WorkSpace:
     """The workers' memory, kept from one problem to the next, since fresh pages are slow."""
 
-    def __init__(self) -> None:
-        self._shape: tuple[int, int] = 0, 0
-        self._buffer: Buffer | None = None
+    _shape = 0, 0
+    _buffer: Buffer | None = None
 
     def get(self, backend: Backend, workers: int, words: int) -> Buffer:
         if self._buffer is None or workers != self._shape[0] or words > self._shape[1]:
@@ -294,14 +292,10 @@ class _Solver:
         progress = backend.zeros((3,), np.int64)
         result = backend.empty((2, len(start.beta)), np.float64)
         steps = backend.empty((len(pairs),), np.int64)
+        inputs = *task.kernel.arguments, *task.points, *self._groups, *given, *settings
+        work = _rows_at_once(task.layout), _SECONDS_FOR_A_LAUNCH, *self._room, works
         while True:
-            backend.launch(
-                task.layout.spec,
-                "svm_solve",
-                *(*task.kernel.arguments, *task.points, *self._groups, *given, *settings),
-                *(_rows_at_once(task.layout), _SECONDS_FOR_A_LAUNCH, *self._room, works),
-                *(progress, result, steps),
-            )
+            backend.launch(task.layout.spec, "svm_solve", *inputs, *work, progress, result, steps)
             if backend.download(progress)[0] == len(pairs):
                 break
         (beta, gradient), taken = backend.download(result), backend.download(steps)
@@ -332,13 +326,6 @@ def solve_in_sets(
     return problem.solve(), np.array([problem.steps])
 
 
-class _Shrunk(NamedTuple):
-    """Variables that shrinking has made inactive, and every beta as it was at the time."""
-
-    positions: Indices
-    beta: Doubles
-
-
 class _WorkingSets:
     """One problem, whose variables in `state` belong to the rows `members`."""
 
@@ -349,7 +336,8 @@ class _WorkingSets:
         self.steps = 0
         self._active = np.arange(len(members))
         self._all = self._state = state.take(self._active)
-        self._shrunk: list[_Shrunk] = []
+        self._shrunk: list[tuple[Indices, Doubles]] = []
+        """The variables that each shrinking made inactive, and every beta as it was then."""
         self._rng = np.random.default_rng(0)
 
     def warm_start(self, other: "_WorkingSets") -> None:
@@ -418,7 +406,7 @@ class _WorkingSets:
 
     def _shrink(self, kept: NDArray[np.bool_]) -> None:
         self._write_back()
-        self._shrunk.append(_Shrunk(self._active[~kept], self._all.beta.copy()))
+        self._shrunk.append((self._active[~kept], self._all.beta.copy()))
         self._active = self._active[kept]
         self._state = self._all.take(self._active)
 

@@ -6,7 +6,7 @@ candidates for the size of a working set.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,14 +64,11 @@ class SVMSpec:
     """How many rows SMO works on at a time, or None for all. One library serves any."""
     term: Program | None = None
     """What a custom kernel sums over the features."""
-    float64_user: ClassVar[str] = "The SVM"
+    template = "svm"
+    float64_user = "The SVM"
 
     def __str__(self) -> str:
         return f"working sets of {self.working_set}" if self.working_set else "plain SMO"
-
-    @property
-    def template(self) -> str:
-        return "svm"
 
     @property
     def twins(self) -> object:
@@ -82,9 +79,8 @@ class SVMSpec:
         return gpu.Launchers(self.itemsize)
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
-        tiling, copies = self.rules(target).variables(
-            self.n_features, self.product, bool(self.term)
-        )
+        rules = self.rules(target)
+        tiling, copies = rules.variables(self.n_features, self.product, bool(self.term))
         term = c_variables(self.term, self.itemsize, copies) if self.term else {}
         return {"kernel": self.kernel, "csr": self.csr, **tiling, **term}
 
@@ -151,11 +147,6 @@ class Layout:
         csr = sparse or self.used_columns is not None
         product, D = ("sparse", None) if csr else ("dense", fixed_features(self.n_features))
         return replace(self, spec=SVMSpec("linear", D, dtype.itemsize, product, csr))
-
-    @property
-    def work(self) -> int:
-        """What one kernel value costs, in float32 multiply-adds."""
-        return (self.terms + 32) * self.spec.itemsize // 4
 
     def upload(self, backend: Backend, table: Table, *, pivots: bool, tiles: bool) -> Points:
         """Upload the forms that the rows need in order to serve as pivots, in tiles, or both."""

@@ -21,7 +21,7 @@ from pycasp.specializers.arguments import (
 from pycasp.specializers.shapes import parts_of
 from pycasp.specializers.svm.kernel import Kernel
 from pycasp.specializers.svm.machine import Machine, Weights, all_pairs, sigmoid
-from pycasp.specializers.svm.smo import Classes, Solutions, Task, solve_pairs
+from pycasp.specializers.svm.smo import Classes, Task, solve_pairs
 from pycasp.specializers.svm.spec import (
     MAX_TRIAL_ROWS,
     WORKING_SET_SIZES,
@@ -144,9 +144,11 @@ class Training:
         )
         values = np.empty(len(folds))
         for solved in batches:
-            for number, members, y, decisions in _each_problem(solved):
+            arrays = solved.members, solved.y, solved.y - solved.state.gradient
+            parts = solved.numbers, solved.biases, *(np.split(a, solved.firsts[1:]) for a in arrays)
+            for number, bias, members, y, sums in zip(*parts, strict=True):
                 out = folds[members] == number % _FOLDS
-                values[members[out]] = decisions[out]
+                values[members[out]] = sums[out] + bias
                 if number % _FOLDS == _FOLDS - 1:
                     sigmoids.append(fit_sigmoid(values[members], y, weights[members]))
         return np.array(sigmoids)
@@ -249,11 +251,3 @@ def _stratified_folds(starts: Indices, seed: int | None) -> Indices:
     order = np.random.default_rng(seed).random(starts[-1])
     classes = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
     return np.lexsort((order, classes)).argsort() % _FOLDS
-
-
-def _each_problem(solved: Solutions) -> Iterator[tuple[int, Indices, Doubles, Doubles]]:
-    """Each problem's number, members, y and decision values."""
-    decisions, edges = solved.y - solved.state.gradient, solved.firsts[1:]
-    parts = (np.split(array, edges) for array in (solved.members, solved.y, decisions))
-    for number, bias, members, y, values in zip(solved.numbers, solved.biases, *parts, strict=True):
-        yield number, members, y, values + bias

@@ -1,7 +1,7 @@
 """The SVM's kernels in NumPy. The templates' headers describe their arguments."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,9 +23,8 @@ class _Points(NamedTuple):
     norms: Array
 
     @classmethod
-    def of(
-        cls, dense: Array, starts: Array, columns: Array, values: Array, norms: Array
-    ) -> "_Points":
+    def of(cls, arguments: Sequence[Array]) -> "_Points":
+        dense, starts, columns, values, norms = arguments
         if len(dense) == len(norms):
             return cls(dense, norms)
         from scipy.sparse import csr_array
@@ -45,7 +44,7 @@ class Twins:
     def svm_sum(self, gamma: float, coef0: float, degree: int, *arguments: Array) -> None:
         kernel = Kernel(self.kernel, gamma, coef0, degree)
         pivots, starts, columns, values, offsets = arguments[5:10]
-        x, z = _Points.of(*arguments[:5]), _Points.of(*arguments[10:15])
+        x, z = _Points.of(arguments[:5]), _Points.of(arguments[10:15])
         members, out = arguments[15:]
         sums = np.repeat(np.arange(len(offsets)), np.diff(starts))
         out[:] = offsets
@@ -61,12 +60,12 @@ class Twins:
                 out[start : start + step, used] += self._values(kernel, rows, some) @ weights
 
     def svm_planes(self, planes: Array, offsets: Array, *arguments: Array) -> None:
-        z, (members, out) = _Points.of(*arguments[:5]), arguments[5:]
+        z, (members, out) = _Points.of(arguments[:5]), arguments[5:]
         out[:] = z.x[members] @ planes.T + offsets
 
     def svm_solve(self, gamma: float, coef0: float, degree: int, *arguments: Any) -> None:
         """Solves every problem in one launch, with no shrinking. "adaptive" is second-order."""
-        kernel, x = Kernel(self.kernel, gamma, coef0, degree), _Points.of(*arguments[:5])
+        kernel, x = Kernel(self.kernel, gamma, coef0, degree), _Points.of(arguments[:5])
         members, groups, problems, start, *settings = arguments[5:13]
         works, progress, result, steps = arguments[-4:]
         for number, (a, b, offset, max_steps) in enumerate(problems):
