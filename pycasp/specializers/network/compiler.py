@@ -1,17 +1,19 @@
 """From an ONNX model to a program: tracing, fusion, memory planning and emitting kernels."""
 
-import itertools
 import math
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+import onnx.inliner
 import xxhash
 from numpy.typing import NDArray
 
+from pycasp.jit.render import digest
 from pycasp.specializers.network import operators
 from pycasp.specializers.network.layers import Layers, Matrix, Recurrence
 from pycasp.specializers.network.spec import (
@@ -51,13 +53,20 @@ _ELEMENT_WORK = 16  # An element of a plain loop takes about as long as so many 
 _MIN_WEIGHT_USES, _BATCH_FOR_REUSE = 8, 48
 
 
-def compile_model(
-    model: onnx.ModelProto, shapes: dict[str, Shape], row_wise: bool, options: Options
-) -> tuple[Program, bytes]:
-    """The program for inputs of these shapes, and its packed weights. Raises Unsupported.
+def load_model(content: bytes, folder: Path) -> onnx.ModelProto:
+    """The model, with any external weights loaded and its functions inlined."""
+    model = onnx.load_from_string(content)
+    try:
+        onnx.load_external_data_for_model(model, str(folder))
+    except (onnx.checker.ValidationError, ValueError) as error:
+        reason = f"its weights could not be read: {error}".rstrip(".")
+        raise Unsupported(reason, is_final=True) from None
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
 
-    If it is to be `row_wise`, each shape's first length is 1.
-    """
+
+def compile_model(model: onnx.ModelProto, options: Options) -> tuple[Program, bytes]:
+    """The program, and its packed weights. Raises Unsupported."""
+    shapes, row_wise = dict(options.inputs), options.row_wise
     graph, batch_axis = Graph(), 0 if row_wise else None
     inputs, given = _side_by_side(shapes.values())
     tensors = {
@@ -81,7 +90,7 @@ def compile_model(
         calls += [kernels.setdefault((kernel, len(call.values)), len(kernels)), *call.values]
     weights = memory.weights.joined()
     program = Program(
-        NetworkSpec(tuple(kernels)),
+        NetworkSpec(tuple(kernels), digest(tuple(kernels))),
         np.array(calls, np.int64),
         memory.constants.joined(),
         f"weights-{xxhash.xxh3_128_hexdigest(weights)[:24]}",
@@ -121,10 +130,8 @@ def _drop_dead_stages(stages: Sequence[Stage], outputs: Buffer) -> list[Stage]:
 
 def _fuse_epilogues(stages: list[Stage], outputs: Buffer) -> list[Stage]:
     """A product whose result only one stage reads is worked out inside that stage."""
-    n_reads = defaultdict[Buffer, int](int, {outputs: 2})
-    for stage in stages:
-        for view in stage.reads():
-            n_reads[view.buffer] += 1
+    n_reads = Counter(view.buffer for stage in stages for view in stage.reads())
+    n_reads[outputs] += 2  # The outputs must be stored.
     products: dict[Buffer, Loops] = {}
     absorbed: set[Stage] = set()
     for stage in stages:
@@ -148,8 +155,7 @@ def _absorb(stage: Loops, view: View, producer: Loops) -> bool:
     if not (moved := _reindexing(view, stage.shape, producer.out, producer.shape)):
         return False
     # The product's columns must all be taken, in order, by one loop that is not reduced.
-    assert producer.product is not None
-    _, columns = _operands(producer.product)
+    _, columns = producer.factors
     before = [(n, s) for n, s in zip(producer.shape, columns.strides, strict=True) if s]
     after = zip(stage.shape, moved(columns).strides, stage.out.strides, strict=True)
     if [(n, s * bool(out)) for n, s, out in after if s] != before:
@@ -168,7 +174,7 @@ def _elide_copies(stages: list[Stage], fixed: set[Buffer]) -> list[Stage]:
             fixed |= touched
             continue
         if stage.product:  # Its packed weights follow the layout of its rows.
-            fixed.add(_operands(stage.product)[0].buffer)
+            fixed.add(stage.factors[0].buffer)
         for buffer in touched:
             users[buffer].append(stage)
 
@@ -237,7 +243,7 @@ def _reindexing(
     return lambda v: View(v.buffer, v.at(first), tuple(v.at(step) - v.offset for step in steps))
 
 
-# ---- _MemoryPlan planning ----
+# ---- Memory planning ----
 
 
 class _ConstantPool:
@@ -246,8 +252,7 @@ class _ConstantPool:
     def __init__(self) -> None:
         self._content, self._offsets = bytearray(), dict[bytes, int]()
 
-    def place(self, values: NDArray[Any] | None) -> int:
-        assert values is not None
+    def place(self, values: NDArray[Any]) -> int:
         if (key := xxhash.xxh3_128_digest(values.data)) not in self._offsets:
             self._offsets[key] = len(self._content)
             self._content += values.tobytes() + bytes(-values.nbytes % LINE)
@@ -261,11 +266,8 @@ class _MemoryPlan:
     """Places each activation by first fit, and frees its place after its last use."""
 
     def __init__(self, stages: Sequence[Stage], inputs: Buffer, outputs: Buffer) -> None:
-        self.constants, self.weights, self.offsets = (
-            _ConstantPool(),
-            _ConstantPool(),
-            dict[Buffer, int](),
-        )
+        self.constants, self.weights = _ConstantPool(), _ConstantPool()
+        self.offsets: dict[Buffer, int] = {}
         touched = [[view.buffer for view in (*s.reads(), *s.writes())] for s in stages]
         touched = [[inputs], *touched, [outputs]]
         last_uses = {buffer: k for k, buffers in enumerate(touched) for buffer in buffers}
@@ -305,7 +307,7 @@ class _Call:
         kept = [loop for loop in nest if loop.strides[stage.out]]
         reduced = nest[len(kept) :]
         single = _Loop(1, dict.fromkeys([stage.out, *stage.reads()], 0))
-        rows, columns = _operands(product) if product else (None, None)
+        rows, columns = stage.factors or (None, None)
         if columns:
             across = next((loop for loop in kept if loop.strides[columns]), single)
             others = [loop for loop in kept if loop is not across]
@@ -324,9 +326,7 @@ class _Call:
 
         reads = [view for view in stage.reads() if view not in (rows, columns)]
         is_fixed = [loop is lane or bool(product and k >= len(kept)) for k, loop in enumerate(nest)]
-        counts = [
-            self._number(each.length, fixed=f) for each, f in zip(nest, is_fixed, strict=True)
-        ]
+        counts = [self._number(loop.length, fixed=is_fixed[k]) for k, loop in enumerate(nest)]
         multiplied = None
         if product and rows:
             row_stride = kept[-2].strides[rows] if len(kept) > 1 else None
@@ -353,7 +353,7 @@ class _Call:
             n_units,
             stage.first_reversed,
             *(x, peaks, hidden, cell, out),
-            self._number(self._memory.constants.place(stage.terms.values)),
+            self._number(self._memory.constants.place(stage.terms)),
             self._product(stage.from_input, x, stage.x.strides[0]),
             self._product(stage.from_state, hidden, state_stride),
             stage.state.levels,
@@ -362,17 +362,15 @@ class _Call:
 
     def _product(self, matrix: Matrix, rows: Access, row_stride: int | None) -> Product:
         row_bytes = row_stride and fixed_features(abs(row_stride) * np.dtype(matrix.dtype).itemsize)
-        is_fixed = row_bytes and row_stride and row_stride > 0
+        fixed = row_bytes if row_bytes and row_stride and row_stride > 0 else None
         numbers = (
-            self._memory.weights.place(matrix.packed.values),
-            matrix.panel_bytes,
-            self._memory.constants.place(matrix.runs.values),
+            self._memory.weights.place(matrix.packed),
+            matrix.packed[0].nbytes,
+            self._memory.constants.place(matrix.runs),
             matrix.runs.size,
             matrix.n_steps,
         )
-        multiplier = Multiplier(
-            matrix.dtype, matrix.block, matrix.mirror, row_bytes if is_fixed else None
-        )
+        multiplier = Multiplier(matrix.dtype, matrix.block, matrix.mirror, fixed)
         return Product(multiplier, rows, *map(self._number, numbers))
 
     def _access(self, view: View, strides: Sequence[int], lane_loop: int | None = None) -> Access:
@@ -410,13 +408,6 @@ class _Call:
         return f"p{len(self.values) - 1}"
 
 
-def _operands(product: Op) -> tuple[View, View]:
-    rows, columns = product.operands
-    assert isinstance(rows, View)
-    assert isinstance(columns, View)
-    return rows, columns
-
-
 def _loop_nest(stage: Loops) -> list[_Loop]:
     """The loops that are kept and then those that are reduced, in memory order, and merged."""
     views, main = [stage.out, *stage.reads()], main_view(stage.value, stage.shape)
@@ -441,7 +432,7 @@ def _matrices(stage: Stage) -> list[tuple[Matrix, int]]:
         return [(stage.from_input, n_rows), (stage.from_state, n_rows)]
     if not (product := stage.product):
         return []
-    pairs = zip(stage.shape, _operands(product)[1].strides, strict=True)
+    pairs = zip(stage.shape, stage.factors[1].strides, strict=True)
     return [(product.matrix, math.prod(n for n, is_column in pairs if not is_column))]
 
 
@@ -452,7 +443,7 @@ def _work(stage: Stage) -> int:
 
 def _batch(stages: Sequence[Stage]) -> int:
     """One sample stays in the cache best. More go together if they can share weights' loads."""
-    products = list(itertools.chain(*map(_matrices, stages)))
+    products = [each for stage in stages for each in _matrices(stage)]
     n_weights = sum(matrix.n_weights for matrix, _ in products)
     if sum(matrix.n_weights * n_rows for matrix, n_rows in products) < _MIN_WEIGHT_USES * n_weights:
         return _BATCH_FOR_REUSE

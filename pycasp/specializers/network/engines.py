@@ -15,9 +15,9 @@ import pickle
 import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,10 +30,7 @@ from pycasp.errors import BackendError, CompilerError, FallbackWarning, warn
 from pycasp.io import files
 from pycasp.jit.cache import Cache
 from pycasp.jit.render import digest
-from pycasp.specializers.network.spec import LINE, Options, Program, Shape, Unsupported
-
-if TYPE_CHECKING:
-    import onnx
+from pycasp.specializers.network.spec import LINE, Options, Program, Unsupported
 
 # ONNX Runtime's official builds report their use to Microsoft, unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -51,9 +48,7 @@ TOLERANCES = {"float32": 1e-3, "int8": 0.25}
 _WORK_FOR_A_THREAD = 1 << 22  # In a stage. With less, the threads would mostly wait for each other.
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_FATAL = (
-    4  # The log level. At a lower one, ONNX Runtime would also print each error that it raises.
-)
+_FATAL = 4  # The log level. At a lower one, ONNX Runtime also prints each error that it raises.
 _LOCATION = "location"  # The key under which a tensor names the file that holds its values.
 
 # What ONNX Runtime puts before the cause of an error: codes, and places in its own source.
@@ -95,32 +90,25 @@ class Compiled:
         self._edges = [0, *accumulate(map(math.prod, program.output_shapes))]
 
     def __call__(
-        self,
-        inputs: Sequence[Floats],
-        batch: int = 1,
-        threads: int = 1,
-        cancelled: NDArray[np.int64] | None = None,
+        self, inputs: Sequence[Floats], batch: int, threads: int, cancellation: Cancellation
     ) -> list[Floats]:
-        """`batch` samples go through each stage together. Setting `cancelled[0]` stops the run."""
-        program = self.program
+        """`batch` samples go through each stage together."""
+        program, edges = self.program, self._edges
         n = len(inputs[0]) if program.row_wise else 1
         flat = [each.reshape(n, -1) for each in inputs]
-        outputs, batch = np.empty((n, self._edges[-1]), np.float32), min(batch, n)
+        outputs, batch = np.empty((n, edges[-1]), np.float32), min(batch, n)
         team = min(max(batch * program.work // program.n_stages // _WORK_FOR_A_THREAD, 1), threads)
         arena = self._arena(n_bytes := batch * program.sample_bytes)
         arguments = (
             *(team, program.calls, self._constants, self._weights),
             *(arena[:n_bytes].reshape(batch, -1), program.input_offset, program.output_offset),
-            *(np.hstack(flat) if len(flat) > 1 else flat[0], outputs),
-            np.zeros(1, np.int64) if cancelled is None else cancelled,
+            *(np.hstack(flat) if len(flat) > 1 else flat[0], outputs, cancellation.flag),
         )
         self._backend.launch(program.spec, "network_run", *map(Buffer, arguments))
         self._arenas.append(arena)
         return [
             outputs[:, start:stop].reshape((n, *shape[1:]) if program.row_wise else shape)
-            for (start, stop), shape in zip(
-                pairwise(self._edges), program.output_shapes, strict=True
-            )
+            for shape, start, stop in zip(program.output_shapes, edges, edges[1:], strict=False)
         ]
 
     def _arena(self, n_bytes: int) -> Bytes:
@@ -142,22 +130,16 @@ class Programs:
         self._arenas: list[Bytes] = []
 
     def get(
-        self,
-        backend: OpenMPBackend,
-        shapes: dict[str, Shape],
-        row_wise: bool,
-        options: Options,
-        before_building: Callable[[], object],
+        self, backend: OpenMPBackend, options: Options, before_building: Callable[[], object]
     ) -> Compiled | Refusal:
-        key = backend, *shapes.values(), row_wise, options
-        if key not in self._found:
+        if (key := (backend, options)) not in self._found:
             cache = Cache(config.settings("Network").cache_dir)
-            parts = self._sessions.sha256, self._external_digests(cache), shapes, row_wise, options
+            parts = self._sessions.sha256, self._external_digests(cache), options
             name = f"program-{digest((parts, backend.toolchain_digest(), _compiler_digest()))}"
             if (found := self._load(cache, name, backend)) is None:
                 before_building()
                 try:
-                    found = self._build(cache, name, backend, shapes, row_wise, options)
+                    found = self._build(cache, name, backend, options)
                 except CompilerError as error:
                     if (self._named_backend or config.settings("Network").backend) == backend.name:
                         raise
@@ -179,27 +161,20 @@ class Programs:
         return Compiled(backend, program, weights, self._arenas)
 
     def _build(
-        self,
-        cache: Cache,
-        name: str,
-        backend: OpenMPBackend,
-        shapes: dict[str, Shape],
-        row_wise: bool,
-        options: Options,
+        self, cache: Cache, name: str, backend: OpenMPBackend, options: Options
     ) -> Compiled | Refusal:
         """The tolerance for integers could hide a small mistake, so float32 is checked first."""
-        from pycasp.specializers.network.compiler import compile_model
+        from pycasp.specializers.network.compiler import compile_model, load_model
 
         try:
-            model, twin = self._model(), None
+            model, twin = load_model(*self._sessions.without_links()), None
             for precision in dict.fromkeys(["float32", options.precision]):
-                own = options._replace(precision=precision)
-                program, packed = compile_model(model, shapes, row_wise, own)
+                program, packed = compile_model(model, options._replace(precision=precision))
                 compiled = Compiled(backend, program, _aligned_copy(packed), self._arenas)
-                twin = twin or self._reference_run(shapes, row_wise)
-                self._check(compiled(twin[0], program.batch), twin[1], precision)
+                twin = twin or self._reference_run(options)
+                self._check(compiled(twin[0], program.batch, 1, Cancellation()), twin[1], precision)
         except Unsupported as error:
-            refusal = Refusal(str(error), row_wise and not error.is_final)
+            refusal = Refusal(str(error), options.row_wise and not error.is_final)
             cache.write_data(name, pickle.dumps(refusal))
             return refusal
         if cache.read_data(program.weights) is None:
@@ -207,12 +182,11 @@ class Programs:
         cache.write_data(name, pickle.dumps(program))
         return compiled
 
-    def _reference_run(
-        self, shapes: dict[str, Shape], row_wise: bool
-    ) -> tuple[list[Floats], list[Floats]]:
+    def _reference_run(self, options: Options) -> tuple[list[Floats], list[Floats]]:
         """Inputs, and ONNX Runtime's outputs for them. Some networks take only positive values."""
         rng, session = np.random.default_rng(0), self._sessions.plain()
-        full = [(2, *shape[1:]) if row_wise else shape for shape in shapes.values()]
+        shapes = dict(options.inputs)
+        full = [(2, *shape[1:]) if options.row_wise else shape for shape in shapes.values()]
         noise = [np.asarray(rng.standard_normal(shape), np.float32) for shape in full]
         for inputs in (noise, [np.asarray(abs(each) + 0.1, np.float32) for each in noise]):
             try:
@@ -225,12 +199,10 @@ class Programs:
 
     def _check(self, ours: list[Floats], theirs: list[Floats], precision: str) -> None:
         for found, wanted in zip(ours, theirs, strict=True):
-            error = math.inf
+            error: Any = math.inf
             if found.shape == wanted.shape:
                 exact = wanted.astype(np.float64).ravel()
-                error = float(
-                    np.linalg.norm(found.ravel() - exact) / (np.linalg.norm(exact) + 1e-6)
-                )
+                error = np.linalg.norm(found.ravel() - exact) / (np.linalg.norm(exact) + 1e-6)
             if not error <= TOLERANCES[precision]:
                 reason = f"its {precision} build differed from ONNX Runtime by {error:.1%}"
                 warn(f"{self._path} runs on ONNX Runtime, because {reason}.", FallbackWarning)
@@ -247,20 +219,6 @@ class Programs:
             cache.write_data(name, listed := pickle.dumps(places))
         paths = [self._path.parent / place for place in pickle.loads(listed)]
         return [files.content_digest(path, files.file_stamp(path)) for path in paths]
-
-    def _model(self) -> "onnx.ModelProto":
-        """The model, with any external weights loaded and its functions inlined."""
-        import onnx
-        import onnx.inliner
-
-        content, folder = self._sessions.without_links()
-        model = onnx.load_from_string(content)
-        try:
-            onnx.load_external_data_for_model(model, str(folder))
-        except (onnx.checker.ValidationError, ValueError) as error:
-            reason = f"its weights could not be read: {error}".rstrip(".")
-            raise Unsupported(reason, is_final=True) from None
-        return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
 @functools.cache
@@ -377,11 +335,6 @@ class Sessions:
             entry.value = files[entry.value].relative_to(folder).as_posix()
         return model.SerializeToString(), folder
 
-    def abandon(self) -> None:
-        """A forked child lacks their threads, and would wait for them even to free a session."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._open))
-        self._open = {}
-
     def _weights_file(self, name: str) -> Path:
         if Path(name).anchor or ".." in Path(name).parts:
             raise ValueError(
@@ -455,8 +408,10 @@ def _cause(error: Exception) -> str:
 
 
 def _after_fork() -> None:
+    """A forked child lacks the sessions' threads, and would wait for them even to free one."""
     for sessions in _all_sessions:
-        sessions.abandon()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(sessions._open))
+        sessions._open = {}
 
 
 _all_sessions: "weakref.WeakSet[Sessions]" = weakref.WeakSet()

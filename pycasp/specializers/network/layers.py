@@ -23,6 +23,7 @@ from pycasp.specializers.network.tensors import Buffer, Graph, Op, Tensor, View,
 from pycasp.specializers.shapes import RegisterBlock, lanes, parts_of
 
 Floats = NDArray[np.floating[Any]]
+Words = NDArray[np.int32]
 
 _WORD_BYTES = 4  # What one lane takes from a row in one step: a float, or 2 or 4 integers.
 _LEVELS_16 = 8191  # Of an activation, at most. Two can then be added in 16 bits.
@@ -46,22 +47,17 @@ class Matrix:
     A panel starts with the sums' first values, and has a line of words for each step of each run.
     """
 
-    packed: Buffer
+    packed: Words
     scales: Floats
     """What turns a column's sums into the true ones, for activations whose peak is 1."""
     dtype: str
     block: RegisterBlock
     mirror: Mirror | None
-    runs: Buffer
+    runs: NDArray[np.int64]
     """Where each run starts in a row, in bytes."""
     n_steps: int
     """The steps in a run."""
     n_weights: int
-
-    @property
-    def panel_bytes(self) -> int:
-        assert self.packed.values is not None
-        return int(self.packed.values[0].nbytes)
 
 
 class Convolution(NamedTuple):
@@ -85,7 +81,7 @@ class Recurrence:
     hidden: View
     cell: View
     out: View
-    terms: Buffer
+    terms: Floats
     """For each direction, the scales of the two products and the bias, as (3, 4 gates, units)."""
     from_input: Matrix
     from_state: Matrix
@@ -108,7 +104,8 @@ class Layers:
 
     def linear(self, x: Tensor, weights: Floats) -> Tensor:
         """x @ weights.T"""
-        rows, peaks, format = self._rows(x, self._format(x, weights, math.prod(x.varying[:-1])))
+        format = self._format(x, weights, math.prod(x.varying[:-1]))
+        rows, peaks = self._rows(x, format)
         return self._product(rows, weights, format, peaks)
 
     def convolve(self, x: Tensor, weights: Floats, geometry: Convolution) -> Tensor:
@@ -135,7 +132,7 @@ class Layers:
         if x.batch_axis not in (1, None):
             raise Unsupported("it runs along the rows of the batch")
         format = self._format(x, weights[0].reshape(-1, n_inputs), n_steps * n_sequences)
-        rows, peaks, format = self._rows(x, format)
+        rows, peaks = self._rows(x, format)
         low, high = bounds(states[0].value)
         state = self._narrowest((-1, 1)) if -1 <= low <= high <= 1 else Format()
 
@@ -149,8 +146,8 @@ class Layers:
             for each in gates
         )
         block = self.options.block(4 * n_padded, divides=True)
-        from_input = self._matrix(w.reshape(-1, n_inputs), [1], format, block)
-        from_state = self._matrix(r.reshape(-1, n_units), [1], state, block)
+        from_input = self._matrix(w.reshape(-1, n_inputs), (1,), format, block, may_fold=False)
+        from_state = self._matrix(r.reshape(-1, n_units), (1,), state, block, may_fold=False)
         terms = [each.reshape(n_directions, -1) for each in (from_input.scales, from_state.scales)]
         table = np.stack([*terms, bias.reshape(n_directions, -1)], axis=1, dtype=np.float32)
 
@@ -167,7 +164,7 @@ class Layers:
             hidden=_with_axis(hidden.view, 0),
             cell=_with_axis(cell.view, 0),
             out=out,
-            terms=Buffer(table.size, values=table),
+            terms=table,
             from_input=from_input,
             from_state=from_state,
             state=state,
@@ -208,14 +205,14 @@ class Layers:
         scaled = x * (format.levels / (peaks + 1e-30))
         return scaled + format.zero if format.zero else scaled, peaks
 
-    def _rows(self, x: Tensor, format: Format) -> tuple[Tensor, Tensor | None, Format]:
+    def _rows(self, x: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
         """Stored with their features adjacent, and with a peak for each."""
         x, peaks = self._scaled(x, format, [x.ndim - 1])
         if not _is_dense(x):
             order = [*(k for k in x.order() if k != x.ndim - 1), x.ndim - 1]
             varies = x.varying[-1] == x.extents[-1]
             x = x.computed(order, dtype=format.dtype) if varies else x.copy(order, format.dtype)
-        return x, peaks, format
+        return x, peaks
 
     def _product(
         self, rows: Tensor, weights: Floats, format: Format, peaks: Tensor | None
@@ -233,13 +230,7 @@ class Layers:
         return sums if peaks is None else sums * matrix.scales * peaks
 
     def _matrix(
-        self,
-        weights: Floats,
-        strides: Sequence[int],
-        format: Format,
-        block: RegisterBlock,
-        *,
-        may_fold: bool = False,
+        self, weights: Floats, strides: Shape, format: Format, block: RegisterBlock, may_fold: bool
     ) -> Matrix:
         """`strides` are those of a row, along each axis of a column's weights."""
         if not np.isfinite(weights).all():
@@ -264,8 +255,8 @@ class Layers:
             self.graph.memo[key] = self._packed(table, format, block)
         packed, steps = self.graph.memo[key]
         n_steps = parts_of(table.shape[2] * itemsize, _WORD_BYTES)
-        scales, places = steps / np.float32(levels), Buffer(runs.size, values=runs)
-        return Matrix(packed, scales, format.dtype, block, mirror, places, n_steps, table.size)
+        scales = steps / np.float32(levels)
+        return Matrix(packed, scales, format.dtype, block, mirror, runs, n_steps, table.size)
 
     def _symmetry(self, table: Floats, block: RegisterBlock) -> tuple[bool, ...]:
         """Whether each column of a panel is even, if every filter is even or odd in time.
@@ -281,7 +272,7 @@ class Layers:
         is_alike = (np.resize(panel, len(table)) == is_even).all() and (is_even | is_odd).all()
         return tuple(panel.tolist()) if is_alike and table.shape[2] >= _MIN_DEPTH else ()
 
-    def _packed(self, table: Floats, format: Format, block: RegisterBlock) -> tuple[Buffer, Floats]:
+    def _packed(self, table: Floats, format: Format, block: RegisterBlock) -> tuple[Words, Floats]:
         """Also returns each column's quantization step. `table` is (columns, runs, elements)."""
         n_columns, _, run = table.shape
         values: NDArray[Any] = table
@@ -295,7 +286,7 @@ class Layers:
         words = np.pad(values, [(0, 0), (0, 0), (0, spare)]).view(np.int32).reshape(n_columns, -1)
         words = np.pad(np.column_stack([firsts, words]), [(0, -n_columns % panel), (0, 0)])
         packed = np.ascontiguousarray(words.reshape(-1, panel, words.shape[1]).swapaxes(1, 2))
-        return Buffer(packed.size, "int32", values=packed), steps
+        return packed, steps
 
     def _quantized(self, table: Floats, format: Format) -> tuple[NDArray[Any], Floats]:
         """Integer weights with which no sum can overflow, and each column's quantization step."""
@@ -321,10 +312,8 @@ def _with_sums_kept(exact: Floats) -> Floats:
     rounded = np.rint(exact)
     excess = np.rint((rounded - exact).sum(axis=1, keepdims=True))
     closest = np.argsort((exact - rounded) * np.sign(excess), axis=1)
-    changes = np.zeros_like(rounded)
-    np.put_along_axis(
-        changes, closest, np.sign(excess) * (np.arange(exact.shape[1]) < abs(excess)), 1
-    )
+    changes, is_flipped = np.zeros_like(rounded), np.arange(exact.shape[1]) < abs(excess)
+    np.put_along_axis(changes, closest, np.sign(excess) * is_flipped, 1)
     return rounded - changes
 
 

@@ -1,6 +1,5 @@
 """The public class: checking inputs, choosing an engine, and sharing batches among threads."""
 
-import functools
 import itertools
 import math
 import os
@@ -8,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy as copy_of
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -149,12 +149,12 @@ class Network(Constant):
         program, threads = compiled.program, placement.threads
         n_rows = len(feed[0]) if program.row_wise else 1
         if n_rows * program.work <= _JOB_WORK:
-            return _result(compiled(feed, program.batch))
+            return _result(compiled(feed, program.batch, 1, Cancellation()))
         # Each thread takes rows of its own. Only threads that are left over share a stage.
         step = max(min(program.batch, parts_of(n_rows, threads)), _JOB_WORK // program.work)
         parts = [[x[k : k + step] for x in feed] for k in range(0, n_rows, step)]
         team, parts = max(threads // len(parts), 1), parts if program.row_wise else [feed]
-        done = list(_in_order((_job(compiled, x, program.batch, team) for x in parts), threads))
+        done = _in_order((partial(compiled, x, program.batch, team) for x in parts), threads)
         return _result([np.concatenate(x) if x[1:] else x[0] for x in zip(*done, strict=True)])
 
     def map(self, batches: Iterable[Any], *, same_shapes: bool = False) -> Iterator[Any]:
@@ -166,7 +166,7 @@ class Network(Constant):
         """
         placement, seen = self._placement(), list[Shapes]()
 
-        @functools.lru_cache(maxsize=1)
+        @lru_cache(maxsize=1)
         def compiled_for(shapes: Shapes) -> Compiled | None:
             if same_shapes:
                 seen.append(shapes)
@@ -176,7 +176,7 @@ class Network(Constant):
         def job(batch: Any) -> Job:
             feed = self._feed(batch)
             if compiled := compiled_for(tuple(each.shape for each in feed)):
-                return _job(compiled, feed, compiled.program.batch, 1)
+                return partial(compiled, feed, compiled.program.batch, 1)
             return self._runtime_job(feed, placement._replace(threads=1), same_shapes)
 
         return (_result(each) for each in _in_order(map(job, batches), placement.threads))
@@ -228,12 +228,14 @@ class Network(Constant):
         elif not shapes or not all(map(math.prod, shapes)):
             found = Refusal("its input is empty")
         elif isinstance(backend := backends.select_host("Network", self._backend), OpenMPBackend):
-            options = Options.of(backend.target, precision, width)
+            # The rule's width, with six rows, fills three quarters of the registers with sums.
+            width = width or backend.target.vector_registers // 8
             for row_wise in (True, False)[not self._is_batch(shapes) :]:
                 if isinstance(found, Refusal) and found.is_about_rows:
                     own = [(1, *shape[1:]) if row_wise else shape for shape in shapes]
-                    named = dict(zip(self.inputs, own, strict=True))
-                    found = self._programs.get(backend, named, row_wise, options, on_compile)
+                    named = tuple(zip(self.inputs, own, strict=True))
+                    options = Options(backend.target, precision, width, named, row_wise)
+                    found = self._programs.get(backend, options, on_compile)
         else:
             found = Refusal(f"the back end is {backend.name}")
         self._latest = found
@@ -255,7 +257,7 @@ class Network(Constant):
             if same_shapes and isinstance(axis, str)
         }
         named = dict(zip(self.inputs, feed, strict=True))
-        return functools.partial(self._sessions.run, self._sessions.on(placement, lengths), named)
+        return partial(self._sessions.run, self._sessions.on(placement, lengths), named)
 
     # ---- Rows ----
 
@@ -305,7 +307,8 @@ class Network(Constant):
             for number in itertools.count():
                 room, n = np.empty((step, *problem.row), self._dtypes[0]), 0
                 for n, row in enumerate(itertools.islice(rows, step), 1):
-                    _require_one_shape("rows", problem.row, (array := self._array(0, row)).shape)
+                    array = real_array(self._input_name(0), row)
+                    _require_one_shape("rows", problem.row, array.shape)
                     self._copy(0, array, room[n - 1, ...])
                 if not n:
                     return
@@ -314,7 +317,7 @@ class Network(Constant):
                 feed = [room[:n] if problem.takes_any_batch and (compiled or is_all) else room]
                 counts.append((n, len(feed[0])))
                 if compiled:
-                    yield _job(compiled, feed, batch, placement.threads if is_all else 1)
+                    yield partial(compiled, feed, batch, placement.threads if is_all else 1)
                 else:
                     yield self._runtime_job(feed, placement._replace(threads=1), True)
 
@@ -332,15 +335,12 @@ class Network(Constant):
         if len(given) == 1 != len(self._inputs) and isinstance(given[0], tuple):
             (given,) = given
         self._check_count(len(given))
-        arrays = list(itertools.starmap(self._array, enumerate(given)))
+        arrays = [real_array(self._input_name(k), each) for k, each in enumerate(given)]
         self._check_shapes([each.shape for each in arrays])
         feed = list(map(np.empty, (each.shape for each in arrays), self._dtypes))
         for k, array in enumerate(arrays):
             self._copy(k, array, feed[k])
         return feed
-
-    def _array(self, k: int, given: Any) -> NDArray[Any]:
-        return real_array(self._input_name(k), given)
 
     def _copy(self, k: int, array: NDArray[Any], copy: NDArray[Any]) -> None:
         with np.errstate(all="ignore"):
@@ -363,8 +363,9 @@ class Network(Constant):
 
     def _check_shapes(self, shapes: Sequence[Shape]) -> None:
         for k, (wanted, shape) in enumerate(zip(self.inputs.values(), shapes, strict=True)):
+            fits = all(length in (n, None) for n, length in zip(shape, wanted, strict=False))
             # A model that does not state an input's axes looks like one that takes a scalar.
-            if wanted and not _fits(shape, wanted):
+            if wanted and not (fits and len(shape) == len(wanted)):
                 raise ValueError(
                     f"{self._input_name(k)} has the shape {wanted}, where None is any length, "
                     f"but was given {shape}."
@@ -387,14 +388,10 @@ def tuned() -> Mapping[str, str]:
     return _tuner(config.settings("Network").cache_dir, Placement.configured(None)).tuned()
 
 
-@functools.cache
+@cache
 def _tuner(cache_dir: Path | None, placement: Placement) -> Tuner:
     """ONNX Runtime needs no back end, so networks have records of their own."""
     return Tuner(Records(Cache(cache_dir), (this_processor(), placement)), Target(0, 0))
-
-
-def _job(compiled: Compiled, feed: Arrays, batch: int, threads: int) -> Job:
-    return lambda cancellation: compiled(feed, batch, threads, cancellation.flag)
 
 
 def _in_order(
@@ -426,8 +423,3 @@ def _require_one_shape(what: str, first: object, shape: object) -> None:
 
 def _shapes(tensors: Iterable[Port]) -> dict[str, FreeShape]:
     return {t.name: tuple(n if isinstance(n, int) else None for n in t.axes) for t in tensors}
-
-
-def _fits(found: Shape, wanted: FreeShape) -> bool:
-    pairs = zip(found, wanted, strict=False)
-    return len(found) == len(wanted) and all(length in (n, None) for n, length in pairs)

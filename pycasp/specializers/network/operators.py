@@ -251,10 +251,8 @@ class Operators:
         return taken.reshape([*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]])
 
     def Split(self, x: Value, split: Value = None, *, axis: int = 0, num_outputs: int) -> Value:
-        sizes = (
-            [parts_of(x.shape[axis], num_outputs)] * num_outputs if split is None else _ints(split)
-        )
-        edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        sizes = [parts_of(x.shape[axis], num_outputs)] * num_outputs if split is None else split
+        edges = itertools.pairwise([0, *itertools.accumulate(_ints(sizes))])
         return [_sliced(x, axis, *each) for each in edges]
 
     def Concat(self, *values: Value, axis: int) -> Value:
@@ -550,10 +548,8 @@ class Operators:
             raise Unsupported(f"its weights take {group * weights.shape[1]} channels")
         if 1 < group == n_channels == len(weights):  # Depthwise: no sum runs over channels.
             each = weights.reshape([-1, *[1] * len(taps), *taps])
-            by_tap = np.ascontiguousarray(np.moveaxis(each, 0, -1))
-            products = self._windows(x, taps, geometry, 0) * _moved(
-                self._graph.tensor(by_tap), -1, 0
-            )
+            by_tap = self._graph.tensor(np.ascontiguousarray(np.moveaxis(each, 0, -1)))
+            products = self._windows(x, taps, geometry, 0) * _moved(by_tap, -1, 0)
             y = self._over_windows("sum", products)
         else:
             inputs = self.Split(x, axis=1, num_outputs=group)
@@ -608,12 +604,10 @@ def _geometry(
     ceil_mode: int = 0,
 ) -> tuple[Convolution, list[int]]:
     """Also gives how much of each axis's last pad `ceil_mode` has added."""
-    ones = [1] * len(sizes)
-    geometry = Convolution(strides or ones, dilations or ones, both := list[tuple[int, int]]())
-    beyond = []
-    for k, (n, size, step, dilation) in enumerate(
-        zip(x.shape[2:], sizes, *geometry[:2], strict=True)
-    ):
+    strides, dilations = strides or [1] * len(sizes), dilations or [1] * len(sizes)
+    both, beyond = [], []
+    axes = zip(x.shape[2:], sizes, strides, dilations, strict=True)
+    for k, (n, size, step, dilation) in enumerate(axes):
         span, (before, after) = (size - 1) * dilation + 1, pads[k :: len(sizes)] or (0, 0)
         if auto_pad.startswith("SAME"):
             total = max((n - 1) // step * step + span - n, 0)
@@ -622,4 +616,4 @@ def _geometry(
         more = -(n + before + after - span) % step if ceil_mode else 0
         beyond.append(more if after + more < span else 0)  # No window starts in the padding.
         both.append((before, after + beyond[-1]))
-    return geometry, beyond
+    return Convolution(strides, dilations, both), beyond

@@ -5,16 +5,14 @@ builds as quickly as a shallow one, and another length of input seldom needs ano
 The last two classes have the rule for running it, and the candidates that tuning times.
 """
 
-import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, cast
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.backends.base import Choice, Hardware, Target
-from pycasp.jit.render import digest
 from pycasp.specializers.shapes import RegisterBlock, lanes, number_variables, parts_of
 
 Shape = tuple[int, ...]
@@ -37,15 +35,15 @@ class Unsupported(Exception):
 
 
 class Options(NamedTuple):
+    """What a model is compiled for."""
+
     target: Target
     precision: str
     width: int
     """How many vectors of columns a product takes at once, unless another number wastes fewer."""
-
-    @classmethod
-    def of(cls, target: Target, precision: str, width: int | None) -> "Options":
-        """The rule's width, with six rows, fills three quarters of the registers with sums."""
-        return cls(target, precision, width or target.vector_registers // 8)
+    inputs: tuple[tuple[str, Shape], ...]
+    """Each input's name and shape. If the program is to be `row_wise`, the first length is 1."""
+    row_wise: bool
 
     @property
     def integer_products(self) -> str | None:
@@ -139,27 +137,19 @@ class RecurrentKernel(NamedTuple):
 Kernel = LoopKernel | RecurrentKernel
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class NetworkSpec:
-    kernels: tuple[tuple[Kernel, int], ...]
+    kernels: tuple[tuple[Kernel, int], ...] = field(compare=False)
     """Each with the count of its arguments."""
-    template: ClassVar[str] = "network"
-    twins: ClassVar[None] = None  # ONNX Runtime is the twin of the whole network.
+    digest: str
+    """That of the kernels, which would be slow to hash and compare at each launch."""
+    template = "network"
+    twins = None  # ONNX Runtime is the twin of the whole network.
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
         products = cast("Target", target).integer_products  # Networks compile only for CPUs.
         own = {"kernels": self.kernels, "integer_products": products}
         return number_variables(target, 4) | own | {"inline_maths": True}
-
-    @functools.cached_property
-    def _digest(self) -> str:
-        return digest(self.kernels)
-
-    def __hash__(self) -> int:
-        return hash(self._digest)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, NetworkSpec) and self._digest == other._digest
 
 
 class Program(NamedTuple):

@@ -121,6 +121,11 @@ class Loops:
     def product(self) -> Op | None:
         return next((t for t in terms(self.value) if isinstance(t, Op) and t.matrix), None)
 
+    @property
+    def factors(self) -> list[View]:
+        """The views of its product's rows and columns."""
+        return views(self.product) if self.product else []
+
     def reads(self) -> list[View]:
         return views(self.value)
 
@@ -314,12 +319,7 @@ class Tensor(NDArrayOperatorsMixin):
         return self.computed(self.order(), reduction=reduction, axes=tuple(axes))
 
     def computed(
-        self,
-        order: Sequence[int],
-        *,
-        reduction: str | None = None,
-        axes: Shape = (),
-        **facts: Any,
+        self, order: Sequence[int], *, reduction: str | None = None, axes: Shape = (), **facts: Any
     ) -> "Tensor":
         """The result of a stage. Along an axis that only repeats a value, it is worked out once."""
         loops = tuple(self.extents[k] if k in axes else n for k, n in enumerate(self.varying))
