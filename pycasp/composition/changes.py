@@ -120,7 +120,7 @@ def _content(part: Any) -> Any:
     if isinstance(part, np.ndarray):
         return part.view()
     if _is_random(part) and hasattr(part, "bit_generator"):
-        return part.bit_generator.state
+        return {"state": part.bit_generator.state, "n_spawned": _n_spawned(part)}
     if isinstance(part, _CONTAINERS):
         elements = part.items() if isinstance(part, dict) else part
         return bytes(part) if isinstance(part, bytearray) else list(elements), _attributes(part)
@@ -140,7 +140,9 @@ def _restore(part: Any, content: Any) -> None:
         if _is_masked(part):
             part.mask = content.mask  # type: ignore[attr-defined]
     elif isinstance(content, dict):
-        part.bit_generator.state = content
+        part.bit_generator.state = content["state"]
+        if (n_new := content["n_spawned"] - _n_spawned(part)) > 0:
+            part.spawn(n_new)  # Or its next children would repeat those that the worker made.
     elif isinstance(content, bytes) and hasattr(part, "__setstate__"):
         part.__setstate__(pickle.loads(content).__reduce_ex__(5)[2])
     elif isinstance(content, bytes):
@@ -162,6 +164,10 @@ def _restore(part: Any, content: Any) -> None:
                 object.__setattr__(part, name, value)
             else:
                 vars(part)[name] = value
+
+
+def _n_spawned(generator: Any) -> int:
+    return getattr(generator.bit_generator.seed_seq, "n_children_spawned", 0)
 
 
 def _is_ordinary(value: Any) -> bool:

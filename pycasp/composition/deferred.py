@@ -246,7 +246,8 @@ class Graph:
             before = self._hidden.get(id(arguments[0]), (None, arguments[0]))[1]
             versions = [(before._shallow_copy(), None, result)]
         elif not operation.is_users:  # A repeated call copies the result of the first.
-            first = self._results.setdefault((id(operation.function), *capture.key), result)
+            key = id(operation.function), *np.geterr().values(), *capture.key
+            first = self._results.setdefault(key, result)
             if first is not result and not first.is_exposed:
                 operation, call, inputs = Operation(copy.deepcopy), (None, (first,), {}), [first]
         for model, _, new in versions:

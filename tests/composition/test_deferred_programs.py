@@ -391,3 +391,11 @@ def test_a_module_is_the_user_s_although_a_standard_one_has_its_name(tmp_path, m
             results.append(pure(module.read)())
     del sys.modules["tabnanny"]
     assert results == [0, 1, 2]
+
+
+@pytest.mark.skipif(np.__version__ < "2", reason="NumPy 1 keeps these settings for each thread")
+def test_a_call_is_made_again_once_numpy_is_told_to_raise():
+    with np.errstate(all="ignore"), pytest.raises(FloatingPointError), pycasp.deferred():  # noqa: PT012
+        np.sqrt(scores := trained().score(X))
+        np.seterr(all="raise")
+        np.sqrt(scores)

@@ -74,6 +74,12 @@ def each_item_is_a_generator_of_its_own(run):
 
 
 @program
+def the_function_spawns_from_its_item_s_generator(run):
+    run(lambda rng: rng.spawn(2), [rng := np.random.default_rng(0)])
+    return rng.spawn(1)[0].random()
+
+
+@program
 def the_function_seeds_numpy_for_each_item(run):
     def draw(seed):
         np.random.seed(seed)  # noqa: NPY002
