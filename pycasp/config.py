@@ -139,29 +139,23 @@ def _layers(config: str) -> tuple[list[_Layer], list[Path]]:
 
 
 @functools.lru_cache(maxsize=64)
-def _resolve(
-    component: str,
-    threads: str,
-    compiler: str,
-    backend: str,
-    config: str,
-    encoding: str,
-    *paths: str,
-) -> Settings:
-    layers, files = _layers(config)
+def _resolve(component: str, *variables: str) -> Settings:
+    """The values of `_VARIABLES` are arguments, so that the cache follows changes to them."""
+    environment = dict(zip(_VARIABLES, variables, strict=True))
+    layers, files = _layers(environment["PYCASP_CONFIG"])
     values: dict[str, Any] = {}
     for layer in layers:
         values |= layer.get("", {}) | layer.get(component, {})
-    if backend:
+    if backend := environment["PYCASP_BACKEND"]:
         values["backend"] = _check("PYCASP_BACKEND", backend_name, backend)
-    if encoding:
+    if encoding := environment["PYCASP_ENCODING"]:
         values["encoding"] = _check("PYCASP_ENCODING", _encoding, encoding)
-    for (key, variable), path in zip(PATH_VARIABLES.items(), paths, strict=True):
-        if path:
+    for key, variable in PATH_VARIABLES.items():
+        if path := environment[variable]:
             values[key] = _check(variable, _path, path).absolute()
-    if threads:  # OpenMP allows a list, with one count for each level of nesting.
+    if threads := environment["OMP_NUM_THREADS"]:  # It may list a count for each level of nesting.
         values["threads"] = _check("OMP_NUM_THREADS", _thread_count, threads.split(",")[0])
-    return Settings(**values, compiler=compiler or None, files=tuple(files))
+    return Settings(**values, compiler=environment["CC"] or None, files=tuple(files))
 
 
 class _Loader(yaml.SafeLoader):

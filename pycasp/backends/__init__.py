@@ -6,7 +6,7 @@ The back end called `x-y` is the class `BACKEND` in `x_y_backend.py`, imported w
 import functools
 import importlib
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from pycasp import config
 from pycasp.backends.base import Backend, HostBackend
@@ -37,10 +37,8 @@ def select_host(component: str, name: str | None = None) -> Backend:
     return select(component, name if is_host else "auto")
 
 
-def _class(name: str) -> type:
-    return cast(
-        "type", importlib.import_module(f"{__name__}.{name.replace('-', '_')}_backend").BACKEND
-    )
+def _class(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name.replace('-', '_')}_backend").BACKEND
 
 
 @functools.cache

@@ -9,31 +9,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import (
-    Any,
-    ClassVar,
-    Concatenate,
-    Generic,
-    NewType,
-    ParamSpec,
-    Protocol,
-    TypeGuard,
-    TypeVar,
-    cast,
-)
+from typing import Any, ClassVar, Concatenate, Generic, NewType, Protocol, TypeGuard, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pycasp.backends.device import GPU, Device, DeviceArray
+from pycasp.backends.device import GPU, Arguments, Device, DeviceArray, Result
 from pycasp.errors import BackendError
 
 Buffer = NewType("Buffer", object)
 """An array in a device's memory. Only the back end that made it can read it."""
-
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -65,12 +50,12 @@ class Target:
 
     def dispatch(
         self,
-        cpu: Callable[Concatenate["Target", _Arguments], _Result],
-        gpu: Callable[Concatenate[GPU, _Arguments], object],
+        cpu: Callable[Concatenate["Target", Arguments], Result],
+        gpu: Callable[Concatenate[GPU, Arguments], object],
         /,
-        *arguments: _Arguments.args,
-        **keywords: _Arguments.kwargs,
-    ) -> _Result:
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
         return cpu(self, *arguments, **keywords)
 
     def vector_variables(self, itemsize: int) -> dict[str, object]:

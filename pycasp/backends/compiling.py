@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from pycasp import __version__
-from pycasp.backends.base import Backend, Choice, Hardware, Problem, Spec, SpecT
+from pycasp.backends.base import Backend, Choice, Hardware, Problem, Spec, SpecT, Trial
 from pycasp.backends.threads import available_cores
 from pycasp.config import Settings
 from pycasp.jit.cache import Cache
@@ -23,7 +23,7 @@ class Tuner:
     """Chooses among a problem's candidates, by timing them or from an earlier record."""
 
     def __init__(self, records: Records, target: Hardware) -> None:
-        self.records, self._target = records, target
+        self._records, self._target = records, target
         self._choices: dict[Problem[Any], Choice[Any]] = {}
 
     def choose(self, problem: Problem[SpecT]) -> Choice[SpecT]:
@@ -33,10 +33,7 @@ class Tuner:
         return choice
 
     def tune(
-        self,
-        problem: Problem[SpecT],
-        trial: Callable[[SpecT], Callable[[], object]],
-        build: Callable[[Sequence[SpecT]], None],
+        self, problem: Problem[SpecT], trial: Trial[SpecT], build: Callable[[Sequence[SpecT]], None]
     ) -> Choice[SpecT]:
         candidates = self._candidates(problem)
         build(list(candidates.values()))
@@ -44,22 +41,21 @@ class Tuner:
 
         ruled, winner = str(problem.rule(self._target).spec), min(seconds, key=seconds.__getitem__)
         gain = seconds[ruled] / seconds[winner]
-        reason = (
-            f"tuned: the fastest of {len(seconds)}, {gain:.2f} times as fast as the rule's choice"
-        )
+        reason = f"the fastest of {len(seconds)}, {gain:.2f} times as fast as the rule's choice"
         if len(seconds) == 1:
-            reason = "tuned: the rule's choice is the only candidate"
+            reason = "the rule's choice is the only candidate"
         elif gain <= _NOISE:
-            winner, reason = ruled, f"tuned: none of {len(seconds)} clearly beat the rule's choice"
-        self.records.keep(Record(str(problem), winner, reason, seconds))
+            winner, reason = ruled, f"none of {len(seconds)} clearly beat the rule's choice"
+        reason = f"tuned: {reason}"
+        self._records.keep(Record(str(problem), winner, reason, seconds))
         choice = self._choices[problem] = Choice(candidates[winner], reason, seconds)
         return choice
 
     def tuned(self) -> Mapping[str, str]:
-        return {r.problem: f"{r.winner} ({r.reason})" for r in self.records.every()}
+        return {r.problem: f"{r.winner} ({r.reason})" for r in self._records.every()}
 
     def _look_up(self, problem: Problem[SpecT]) -> Choice[SpecT]:
-        record = self.records.find(str(problem))
+        record = self._records.find(str(problem))
         if record and (spec := self._candidates(problem).get(record.winner)):
             return Choice(spec, record.reason, record.seconds)
         return problem.rule(self._target)
@@ -96,9 +92,7 @@ class CompilingBackend(Backend, Generic[LibraryT]):
     def choose(self, problem: Problem[SpecT]) -> Choice[SpecT]:
         return self._tuner.choose(problem)
 
-    def tune(
-        self, problem: Problem[SpecT], trial: Callable[[SpecT], Callable[[], object]]
-    ) -> Choice[SpecT]:
+    def tune(self, problem: Problem[SpecT], trial: Trial[SpecT]) -> Choice[SpecT]:
         return self._tuner.tune(problem, trial, self._build_together)
 
     def tuned(self) -> Mapping[str, str]:

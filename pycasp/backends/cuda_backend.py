@@ -234,11 +234,8 @@ def find_nvcc() -> Compiler:
     else:
         wheels = getattr(importlib.util.find_spec("nvidia"), "submodule_search_locations", ())
         homes = [*(f"{folder}/cu13" for folder in wheels), os.environ.get("CUDA_HOME")]
-        places = [
-            *(f"{home}/bin/nvcc" for home in homes if home),
-            "nvcc",
-            "/usr/local/cuda/bin/nvcc",
-        ]
+        in_homes = [f"{home}/bin/nvcc" for home in homes if home]
+        places = [*in_homes, "nvcc", "/usr/local/cuda/bin/nvcc"]
         fix = f"Set CUDACXX to its path, or install it. {how_to_install('cuda')}"
     for path in filter(None, map(shutil.which, places)):
         return Compiler.of([path], "kernel.cu")

@@ -26,8 +26,8 @@ class NoFloat64Error(BackendError):
     """The work needs float64, and the device has none."""
 
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -44,19 +44,17 @@ class GPU:
     has_float64: bool = True
 
     shares_host_memory: ClassVar[bool] = False
-    reads_any_strides: ClassVar[bool] = (
-        False  # Neighbouring threads must read neighbouring numbers.
-    )
+    reads_any_strides: ClassVar[bool] = False  # Adjacent threads must read adjacent numbers.
     has_cheap_branches: ClassVar[bool] = False  # The threads of a warp move in step.
 
     def dispatch(
         self,
         cpu: Callable[..., object],
-        gpu: Callable[Concatenate["GPU", _Arguments], _Result],
+        gpu: Callable[Concatenate["GPU", Arguments], Result],
         /,
-        *arguments: _Arguments.args,
-        **keywords: _Arguments.kwargs,
-    ) -> _Result:
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
         return gpu(self, *arguments, **keywords)
 
     def vector_variables(self, itemsize: int) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """The CPU back end: vectorised OpenMP C, built for this processor."""
 
+import contextlib
 import os
 import platform
 import sys
@@ -47,9 +48,8 @@ class OpenMPBackend(CompilingBackend[Library], HostBackend):
             flags, self._probe = _find_flags(compiler, Cache(settings.cache_dir))
             self._probe.call("start_openmp")
         bits, registers = self._probe.call("vector_bits"), self._probe.call("vector_registers")
-        self.target = Target(
-            bits, registers, INTEGER_PRODUCTS[self._probe.call("integer_products")]
-        )
+        products = INTEGER_PRODUCTS[self._probe.call("integer_products")]
+        self.target = Target(bits, registers, products)
         if "-fopenmp" in flags:
             self.threads = settings.threads or threads.available_cores()
             threads.stop_before_fork(lambda: bool(self._probe.call("stop_threads")))
@@ -101,10 +101,8 @@ def _find_flags(compiler: Compiler, cache: Cache) -> tuple[tuple[str, ...], Libr
         if probe := cache.find("probe", source, compiler, flags):
             return flags, probe
     for flags in choices[:-1]:
-        try:
+        with contextlib.suppress(CompilerError):
             return flags, cache.load("probe", source, compiler, flags)
-        except CompilerError:
-            continue
     return choices[-1], cache.load("probe", source, compiler, choices[-1])
 
 

@@ -51,12 +51,10 @@ def memory_threads(n_pieces: int) -> Iterator[Callable[..., Iterator[Any]]]:
 @functools.cache
 def _quota(cgroups: Path) -> int | None:
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
-        try:
+        with contextlib.suppress(OSError, ValueError):
             quota, period = " ".join((cgroups / name).read_text() for name in names).split()
             if int(quota) > 0:  # No limit is "max" in v2, and -1 in v1.
                 return math.ceil(int(quota) / int(period))
-        except (OSError, ValueError):
-            continue
     return None
 
 
@@ -182,11 +180,9 @@ def detect_inherited_threads() -> None:
     """Call this before loading OpenMP. Another library may have used it, in an unguarded parent."""
     global threads_would_hang
     if not _stoppers and _was_forked():
-        try:
+        with contextlib.suppress(OSError):
             ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)  # LLVM's starts afresh in a child.
-        except OSError:
-            return
-        threads_would_hang = True
+            threads_would_hang = True
 
 
 def _was_forked() -> bool:

@@ -123,15 +123,13 @@ class Cache:
         if not self.folder.is_absolute():  # No code is ever loaded from the working folder.
             return None
         entry = self.folder / _entry_name(name, source, compiler, flags)
-        try:
+        with contextlib.suppress(OSError):
             # The loader would crash on a library that was cut short, so it must not see one.
             text = _text(entry / compiler.source_name)
             if _checksum(entry, source, text, compiler) == (entry / _CHECKSUM).read_bytes():
                 with contextlib.suppress(OSError):  # The cache may be read-only.
                     os.utime(entry)
                 return compiler.load(entry, text, flags)
-        except OSError:
-            pass
         return None
 
     def load(
@@ -185,13 +183,11 @@ class Cache:
 
     def _scratch_folder(self) -> Path:
         name = _scratch_name()
-        try:
+        with contextlib.suppress(OSError):
             if self.folder.is_absolute():  # With no home, the default is "~/...", unexpanded.
                 self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 (self.folder / name).mkdir()
                 return self.folder / name
-        except OSError:
-            pass
         scratch = _temporary_cache(self.folder) / name
         scratch.mkdir(parents=True)
         return scratch

@@ -27,9 +27,8 @@ def time_trials(trials: Mapping[str, Callable[[], object]]) -> Seconds:
             trials[name]()
             seconds[name] = min(seconds[name], time.perf_counter() - start)
         if rounds >= 3:
-            running = [
-                name for name in running if seconds[name] < _MAX_SLOWDOWN * min(seconds.values())
-            ]
+            limit = _MAX_SLOWDOWN * min(seconds.values())
+            running = [name for name in running if seconds[name] < limit]
         enough = _ENOUGH_SECONDS if rounds >= _MIN_ROUNDS else _PLENTY_SECONDS
         if rounds > 1 and time.perf_counter() - began > enough:
             break
@@ -74,9 +73,8 @@ class Records:
             fields = json.loads(text)
             seconds = {name: float(value) for name, value in fields["seconds"].items()}
             if fields["machine"] == self._machine and fields["winner"] in seconds:
-                return Record(
-                    str(fields["problem"]), fields["winner"], str(fields["reason"]), seconds
-                )
+                problem, reason = str(fields["problem"]), str(fields["reason"])
+                return Record(problem, fields["winner"], reason, seconds)
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             pass
         return None
