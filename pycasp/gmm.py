@@ -1,7 +1,6 @@
 """Gaussian mixture models: the class, the records that it gives, and calls on many at once."""
 
-from pycasp.specializers.gmm.distributed import train_distributed
-from pycasp.specializers.gmm.model import GMM, Step, score_many, train_many
+from pycasp.specializers.gmm.model import GMM, Step, score_many, train_distributed, train_many
 from pycasp.specializers.gmm.records import Parameters, Statistics
 
 __all__ = [

@@ -76,7 +76,7 @@ def usual(gpu):
         SVMSpec("gaussian", None, 8, "dense", False),
         SVMSpec("linear", None, 8, "dense", False),
         ruled(spec.Shape(512, 4), gpu),
-        spec.TrajectoriesSpec(),
+        spec.TRAJECTORIES,
         ArraysSpec(),
         ruled(
             custom.Shape(program(elementwise(lambda a, b: math.log(a) if a > b else a % b)), 4), gpu

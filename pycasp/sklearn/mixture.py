@@ -27,16 +27,8 @@ from pycasp import backends, limits
 from pycasp.backends.threads import blas_threads
 from pycasp.sklearn.cluster import Clustering, warn_if_coincident
 from pycasp.specializers.arguments import Doubles
+from pycasp.specializers.gmm import em
 from pycasp.specializers.gmm.covariance import DIAGONAL, FULL, Covariance, Factors
-from pycasp.specializers.gmm.em import (
-    Active,
-    Evaluation,
-    Passes,
-    StoppingRule,
-    TrainingSet,
-    choose,
-    run_em,
-)
 from pycasp.specializers.gmm.mixtures import Mixtures, members
 from pycasp.specializers.gmm.records import Parameters, Statistics
 from pycasp.specializers.rows import Rows
@@ -402,11 +394,11 @@ class _Mixture(_Base):  # type: ignore[misc]
         X = validate_data(self, X, dtype=_PRECISIONS, order="C", reset=False)
         return np.asarray(X, np.promote_types(X.dtype, np.asarray(self.means_).dtype))
 
-    def _evaluation(self, X: NDArray[Any]) -> Evaluation:
+    def _evaluation(self, X: NDArray[Any]) -> em.Evaluation:
         mixtures, backend = self._state.from_attributes(self), backends.select("GMM")
         rows = Rows.check(X, mixtures.params.means.shape[1])
-        spec = choose(backend, mixtures, rows, None, may_tune=False)
-        return Evaluation(backend, spec, rows, mixtures)
+        spec = em.choose(backend, mixtures, rows, None, may_tune=False)
+        return em.Evaluation(backend, spec, rows, mixtures)
 
 
 class GaussianMixture(_Mixture, _Gaussian):  # type: ignore[misc]
@@ -463,7 +455,7 @@ def _kmeans_labels(X: NDArray[Any], n_clusters: int, random_state: Any) -> NDArr
     return labels
 
 
-class _Run(TrainingSet):
+class _Run(em.TrainingSet):
     """EM from one start, as a training set for the EM loop.
 
     scikit-learn judges a step by the likelihood that it began with, and keeps the step at which it
@@ -474,8 +466,8 @@ class _Run(TrainingSet):
     def __init__(self, mixtures: _Regularised, rows: Rows, bound: float) -> None:
         self.mixtures, self.bounds, self.converged = _unless_singular(mixtures), [bound], False
         backend, self._has_begun = backends.select("GMM"), False
-        spec = choose(backend, mixtures, rows, None, may_tune=True)
-        self._passes = Passes(backend, spec, rows, mixtures.sizes, [rows.count])
+        spec = em.choose(backend, mixtures, rows, None, may_tune=True)
+        self._passes = em.Passes(backend, spec, rows, mixtures.sizes, [rows.count])
 
     def iterate(self, max_iter: int, tol: float, report: Callable[[int, float], None]) -> None:
         def goes_on(number: int, mixtures: Mixtures, likelihoods: Doubles) -> bool:
@@ -483,13 +475,12 @@ class _Run(TrainingSet):
             self.converged = bool(abs(change) < tol)
             return True
 
-        run_em(self.mixtures, self, StoppingRule(1, max_iter, tol), goes_on)
+        em.run_em(self.mixtures, self, em.StoppingRule(1, max_iter, tol), goes_on)
 
-    def improve(self, mixtures: Mixtures, active: Active) -> tuple[Doubles, Mixtures]:
+    def improve(self, mixtures: Mixtures, active: em.Active) -> tuple[Doubles, Mixtures]:
         if self._has_begun:
-            self.mixtures = _unless_singular(
-                cast("_Regularised", self._passes.improve(mixtures, None)[1])
-            )
+            _, estimate = self._passes.improve(mixtures, None)
+            self.mixtures = _unless_singular(cast("_Regularised", estimate))
             self.bounds.append(self.mixtures.bound)
         self._has_begun = True
         return np.array(self.bounds[-1:]), self.mixtures

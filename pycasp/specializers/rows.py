@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import EllipsisType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,16 +19,8 @@ from numpy.typing import ArrayLike, NDArray
 from pycasp.backends.base import Backend
 from pycasp.backends.device import Device, DeviceArray, DeviceFullError
 from pycasp.composition import memory
-from pycasp.specializers.arguments import (
-    Indices,
-    Intervals,
-    as_intervals,
-    greatest_weight,
-    not_finite,
-    one_weight_each,
-    real_array,
-    row_numbers,
-)
+from pycasp.specializers import arguments
+from pycasp.specializers.arguments import Indices, Intervals
 
 Matrix = NDArray[np.floating[Any]]
 Data = ArrayLike | Iterable[ArrayLike] | DeviceArray
@@ -38,13 +30,8 @@ MAX_BYTES_COPIED = 1 << 24
 
 _CHECKED_AT_ONCE = 1 << 17  # Elements; few enough to stay in the cache.
 
-
-class Piece(NamedTuple):
-    """The rows at the positions `place`, which are those in the `intervals` of `x`."""
-
-    place: slice
-    x: Matrix | DeviceArray
-    intervals: Intervals
+Piece = tuple[slice, Matrix | DeviceArray, Intervals]
+"""Some positions, and an array with the intervals of it that hold their rows."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +60,7 @@ class Rows:
         source = open_source(data, n_features)
         rows = cls(source, _first_rows(source.n_rows), source.n_rows)
         if intervals is not ...:
-            rows = rows.within(as_intervals(intervals, source.n_rows))
+            rows = rows.within(arguments.as_intervals(intervals, source.n_rows))
         return rows if sample_weight is None else rows._weighted(sample_weight)
 
     def within(self, intervals: Intervals) -> "Rows":
@@ -95,17 +82,17 @@ class Rows:
         if (placed := self.source.on(backend)) is not None:
             if not memory.is_finite(backend, placed):  # It may be a row that is left out.
                 self._check_in_parts(self.intervals)
-            yield from (Piece(place, placed, intervals) for place, intervals in parts)
+            yield from ((place, placed, intervals) for place, intervals in parts)
             return
         if (whole := backend.in_place(self.source.whole)) is not None:
             for place, intervals in parts:
                 self._check_in_place(whole, intervals, place.stop - place.start)
-                yield Piece(place, whole, intervals)
+                yield place, whole, intervals
             return
         copies = self.source.read(intervals for _, intervals in parts)
         for (place, intervals), x in zip(parts, copies, strict=True):
             self._check(x, intervals)
-            yield Piece(place, x, _first_rows(len(x)))
+            yield place, x, _first_rows(len(x))
 
     def check_any(self) -> None:
         if self.count == 0:
@@ -151,17 +138,16 @@ class Rows:
         return x, weights
 
     def _weighted(self, sample_weight: ArrayLike) -> "Rows":
-        given = one_weight_each(sample_weight, self.source.n_rows)
+        given = arguments.one_weight_each(sample_weight, self.source.n_rows)
         if self.count == 0:
             return self
         weights = gather(given, self.intervals).astype(np.float64)
-        greatest = greatest_weight(weights)
+        greatest = arguments.greatest_weight(weights)
         weights /= greatest
         mean = weights.mean()
         weights /= mean
-        return replace(
-            self, weights=weights.astype(self.source.dtype), mean_weight=float(mean * greatest)
-        )
+        scaled = weights.astype(self.source.dtype)
+        return replace(self, weights=scaled, mean_weight=float(mean * greatest))
 
     def _check_in_parts(self, intervals: Intervals) -> None:
         max_rows = _CHECKED_AT_ONCE // self.source.n_features + 1
@@ -179,8 +165,8 @@ class Rows:
         """`x` holds the rows of these intervals, and no others."""
         if not _is_finite(x):
             position, column = np.argwhere(~np.isfinite(x))[0]
-            name, row = self.source.locate(row_numbers(intervals)[position])
-            raise not_finite(name, row, column, x[position, column])
+            name, row = self.source.locate(arguments.row_numbers(intervals)[position])
+            raise arguments.not_finite(name, row, column, x[position, column])
 
 
 def _is_finite(x: Matrix) -> bool:
@@ -227,9 +213,9 @@ class Source(ABC):
     def read(self, pieces: Iterable[Intervals]) -> Iterator[Matrix]:
         """The rows of each piece, as a kernel takes them."""
 
-    @abstractmethod
     def locate(self, row: int) -> tuple[str, int]:
         """What the user calls the array that holds a row, and the row's number there."""
+        return "X", row
 
     def copy_to(self, device: Device) -> DeviceArray:
         """A new copy of all the rows. Raises DeviceFullError unless it leaves room for work."""
@@ -287,9 +273,6 @@ class _OneArray(Source):
         for piece in pieces:
             yield np.require(gather(self._x, piece), self.dtype, ["C", "ALIGNED"])
 
-    def locate(self, row: int) -> tuple[str, int]:
-        return "X", row
-
     def _place(self, device: Device) -> DeviceArray:
         if self._own is None or not device.might_hold(self._own.size * self.dtype.itemsize):
             return self.copy_to(device)
@@ -310,9 +293,6 @@ class OnDevice(Source):
 
     def read(self, pieces: Iterable[Intervals]) -> Iterator[Matrix]:
         return (gather(self.whole, piece) for piece in pieces)
-
-    def locate(self, row: int) -> tuple[str, int]:
-        return "X", row
 
     def _place(self, device: Device) -> DeviceArray:
         return self._x if device is self.device else self.copy_to(device)
@@ -384,7 +364,7 @@ def _holds_matrices(data: Iterable[Any]) -> bool:
 
 
 def _as_matrix(name: str, data: ArrayLike, n_features: int | None) -> NDArray[Any]:
-    x = real_array(name, data)
+    x = arguments.real_array(name, data)
     _check_shape(name, x.shape, n_features)
     return x
 
@@ -417,7 +397,7 @@ def gather(x: NDArray[Any], intervals: Intervals) -> NDArray[Any]:
     """The rows themselves: a view for one interval, and otherwise a copy."""
     if len(intervals) == 1:
         return x[intervals[0, 0] : intervals[0, 1]]
-    rows = row_numbers(intervals)
+    rows = arguments.row_numbers(intervals)
     # take is the faster, but first copies the whole of an array that has any other layout.
     return x.take(rows, axis=0) if x.flags.c_contiguous and x.flags.aligned else x[rows]
 

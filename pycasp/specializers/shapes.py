@@ -12,7 +12,6 @@ from pycasp.backends.device import GPU, DeviceArray
 if TYPE_CHECKING:  # Every command imports this module, and few use a GPU.
     from pycasp.backends.gpu import Call
 
-
 _MAX_FIXED_FEATURES = 128  # Wider models share one library, which takes the count at run time.
 _MAX_SLAB = 32
 
@@ -54,6 +53,19 @@ def number_variables(target: Hardware, itemsize: int) -> dict[str, object]:
     return {"real": "float" if itemsize == 4 else "double", **target.vector_variables(itemsize)}
 
 
+@dataclass(frozen=True)
+class PlainSpec:
+    """The spec of kernels that depend on nothing but their precision."""
+
+    template: str
+    twins: object
+    itemsize: int
+    launchers: object = None
+
+    def variables(self, target: Hardware) -> dict[str, object]:
+        return number_variables(target, self.itemsize)
+
+
 def row_variables(
     target: Target, itemsize: int, n_features: int | None, tile_rows: int
 ) -> dict[str, object]:
@@ -83,9 +95,8 @@ def tile_variables(
     besides, result = 8 * (tile_rows + gpu.threads) + 256, tile_rows * gpu.warps * itemsize
     room = min(shared_budget(gpu) - 3 * result, gpu.shared_bytes - height * result)
     widest = (room - besides) // column
-    slab = (
-        n_features if n_features and n_features <= widest else min(widest - widest % 8, _MAX_SLAB)
-    )
+    fits = n_features and n_features <= widest
+    slab = n_features if fits else min(widest - widest % 8, _MAX_SLAB)
     tiling = {"n_features": n_features, "tile_rows": tile_rows, "height": height, "slab": slab}
     return number_variables(gpu, itemsize) | tiling
 

@@ -63,17 +63,13 @@ def _tune_kmeans(sizes: Sizes) -> Tuned:
 
 def _tune_svm(sizes: Sizes) -> Tuned:
     """Two classes, of four overlapping clusters each."""
-    rng = np.random.default_rng(0)
+    backend, rng = backends.select("SVM"), np.random.default_rng(0)
     for D in sizes.features:
         clusters = np.arange(sizes.rows) % 8
         x = rng.normal(rng.normal(0, 2 / math.sqrt(D), (8, D))[clusters]).astype(sizes.dtype)
-        kernel, classes = (
-            Kernel("gaussian", 1 / D, 0.0, 3),
-            Classes.of(clusters % 2, np.ones(len(x))),
-        )
-        yield from Training(
-            backends.select("SVM"), Table.of(x), kernel, classes, _SVM_OPTIONS
-        ).tune()
+        classes = Classes.of(clusters % 2, np.ones(len(x)))
+        kernel = Kernel("gaussian", 1 / D, 0.0, 3)
+        yield from Training(backend, Table.of(x), kernel, classes, _SVM_OPTIONS).tune()
 
 
 def _tune_features(sizes: Sizes) -> Tuned:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,11 +12,10 @@ from pycasp import backends, config
 from pycasp.backends.base import Backend, Buffer
 from pycasp.backends.device import DeviceArray
 from pycasp.composition import memory
-from pycasp.composition.memory import share_constant
 from pycasp.composition.pipeline import analyser
 from pycasp.io.files import File, is_path_or_file
 from pycasp.specializers.arguments import is_number, real_array, whole_number
-from pycasp.specializers.features.spec import Analysis, Shape, SpectraSpec, TrajectoriesSpec
+from pycasp.specializers.features.spec import TRAJECTORIES, Analysis, Shape, SpectraSpec
 from pycasp.specializers.rows import max_bytes_copied, precision
 
 Samples = ArrayLike | File
@@ -50,7 +49,7 @@ def spectrogram(
     """
     waveform = _Waveform(samples, rate, progress)
     analysis = Analysis.check(waveform.rate, window_seconds, hop_seconds, window)
-    return _extract(waveform, analysis, _Postprocessing(0, 0), backend)
+    return _extract(waveform, analysis, 0, None, backend)
 
 
 @analyser
@@ -72,12 +71,8 @@ def fbank(
     `window` is "povey", "hamming" or "hann". The other arguments are those of `mfcc`.
     """
     waveform = _Waveform(samples, rate, progress)
-    analysis = Analysis.check(waveform.rate, window_seconds, hop_seconds, window).with_filters(
-        n_filters
-    )
-    return _extract(
-        waveform, analysis, _Postprocessing.check(analysis, deltas, warp_seconds), backend
-    )
+    analysis = Analysis.check(waveform.rate, window_seconds, hop_seconds, window)
+    return _extract(waveform, analysis.with_filters(n_filters), deltas, warp_seconds, backend)
 
 
 @analyser
@@ -106,9 +101,7 @@ def mfcc(
     waveform = _Waveform(samples, rate, progress)
     analysis = Analysis.check(waveform.rate, window_seconds, hop_seconds, "hamming")
     analysis = analysis.with_cepstra("mel", n_coefficients, include_c0)
-    return _extract(
-        waveform, analysis, _Postprocessing.check(analysis, deltas, warp_seconds), backend
-    )
+    return _extract(waveform, analysis, deltas, warp_seconds, backend)
 
 
 @analyser
@@ -129,14 +122,15 @@ def lfcc(
     waveform = _Waveform(samples, rate, progress)
     analysis = Analysis.check(waveform.rate, window_seconds, hop_seconds, "hamming")
     analysis = analysis.with_cepstra("linear", n_coefficients, include_c0)
-    return _extract(
-        waveform, analysis, _Postprocessing.check(analysis, deltas, warp_seconds), backend
-    )
+    return _extract(waveform, analysis, deltas, warp_seconds, backend)
 
 
 def _extract(
-    waveform: "_Waveform", analysis: Analysis, after: "_Postprocessing", name: str | None
+    waveform: "_Waveform", analysis: Analysis, deltas: int, warp: float | None, name: str | None
 ) -> Features:
+    if (deltas := whole_number("deltas", deltas, 0)) > _MAX_DELTAS:
+        raise ValueError(f"deltas counts orders, from 0 to {_MAX_DELTAS}, and is {deltas}.")
+    warp_frames = 0 if warp is None else _warp_frames(warp, analysis.hop / analysis.rate)
     name = None if name is None else config.backend_name(name)
     backend = backends.select_near(waveform.device, "Features", name)
     shape, tables = Shape(analysis.n_fft, waveform.dtype.itemsize), analysis.tables(waveform.dtype)
@@ -155,7 +149,7 @@ def _extract(
     waveform.check_from(backend, len(features) * analysis.hop * is_covered)
     if not finite:
         raise ValueError("The samples are so large that their power overflows. Scale them down.")
-    return after.apply(backend, features)
+    return _postprocessed(backend, features, warp_frames, deltas)
 
 
 def trial(backend: Backend, analysis: Analysis, spec: SpectraSpec) -> Callable[[], object]:
@@ -179,9 +173,8 @@ class _Waveform:
     def __init__(self, given: Any, rate: int | None, progress: bool) -> None:
         self._progress = progress
         self._path = given if is_path_or_file(given) else None
-        self._samples = samples = _as_samples(
-            np.empty(0, np.float32) if self._path is not None else given
-        )
+        samples = _as_samples(given) if self._path is None else np.empty(0, np.float32)
+        self._samples = samples
         self.dtype = precision(samples.dtype)
         self.device = samples.device if isinstance(samples, DeviceArray) else None
         if rate is None and self._path is None:
@@ -196,9 +189,12 @@ class _Waveform:
             self._samples = self._samples.read()
         room = max_bytes_copied(backend) // (self.dtype.itemsize * hop)
         limit = max(min(backend.work_per_launch // work, room), 1)
-        stretches = (
-            [self._samples] if self._path is None else _overlapping(self._blocks(), window, hop)
-        )
+        stretches: Iterable[NDArray[Any] | DeviceArray] = [self._samples]
+        if self._path is not None:
+            from pycasp.io.audio import stream_audio  # Its decoders are slow to import.
+
+            blocks = stream_audio(self._path, self.rate, progress=self._progress)
+            stretches = _overlapping(blocks, window, hop)
         for samples in stretches:
             n_frames = _count_frames(len(samples), window, hop)
             for first in range(0, n_frames, limit):
@@ -226,12 +222,6 @@ class _Waveform:
             return Buffer(piece)
         piece = np.require(piece, self.dtype, ["C", "ALIGNED"])
         return memory.share(backend, piece) if self._path is None else backend.upload(piece)
-
-    def _blocks(self) -> Iterator[NDArray[np.float32]]:
-        from pycasp.io.audio import stream_audio  # Its decoders are slow to import.
-
-        assert self._path is not None
-        return stream_audio(self._path, self.rate, progress=self._progress)
 
 
 def _as_samples(given: Any) -> NDArray[Any] | DeviceArray:
@@ -265,46 +255,33 @@ def _overlapping(blocks: Iterable[NDArray[Any]], window: int, hop: int) -> Itera
         yield np.concatenate(held)
 
 
-class _Postprocessing(NamedTuple):
-    """What is done to features along time: warping, and then deltas."""
+def _warp_frames(seconds: float, hop_seconds: float) -> int:
+    """The odd number of frames in the window of warping."""
+    low, high = 2 * hop_seconds, (_MAX_WARP - 1) * hop_seconds
+    if not (is_number(seconds) and low <= seconds <= high):
+        raise ValueError(
+            f"warp_seconds must be None, or from {low:g} to {high:g}, not {seconds!r}. 3 is usual."
+        )
+    return 2 * round(float(seconds) / hop_seconds / 2) + 1
 
-    deltas: int
-    warp_frames: int
-    """An odd number, or 0 for no warping."""
 
-    @classmethod
-    def check(
-        cls, analysis: Analysis, deltas: int, warp_seconds: float | None
-    ) -> "_Postprocessing":
-        if (deltas := whole_number("deltas", deltas, 0)) > _MAX_DELTAS:
-            raise ValueError(f"deltas counts orders, from 0 to {_MAX_DELTAS}, and is {deltas}.")
-        if warp_seconds is None:
-            return cls(deltas, 0)
-        step = analysis.hop / analysis.rate
-        low, high = 2 * step, (_MAX_WARP - 1) * step
-        if not (is_number(warp_seconds) and low <= warp_seconds <= high):
-            raise ValueError(
-                f"warp_seconds must be None, or from {low:g} to {high:g}, not {warp_seconds!r}. "
-                "3 is usual."
-            )
-        return cls(deltas, 2 * round(float(warp_seconds) / step / 2) + 1)
-
-    def apply(self, backend: Backend, x: NDArray[Any] | DeviceArray) -> NDArray[Any] | DeviceArray:
-        (N, D), spec = x.shape, TrajectoriesSpec()
-        if N == 0:
-            return np.empty((0, D * (1 + self.deltas)), np.float32)
-        if not any(self):
-            return x
-        result = Buffer(x) if isinstance(x, DeviceArray) else backend.upload(x)
-        if self.warp_frames:
-            table = share_constant(backend, _quantiles(min(self.warp_frames, N)))
-            before, result = result, backend.empty((N, D), np.float32)
-            backend.launch(spec, "warp_features", before, table, result)
-        if self.deltas:
-            table = share_constant(backend, _taps(self.deltas))
-            before, result = result, backend.empty((N, D * (1 + self.deltas)), np.float32)
-            backend.launch(spec, "add_deltas", before, table, result)
-        return backend.result(result)
+def _postprocessed(backend: Backend, x: Features, warp_frames: int, deltas: int) -> Features:
+    """What is done to features along time: warping, and then deltas. 0 leaves either out."""
+    N, D = x.shape
+    if N == 0:
+        return np.empty((0, D * (1 + deltas)), np.float32)
+    if not (warp_frames or deltas):
+        return x
+    result = Buffer(x) if isinstance(x, DeviceArray) else backend.upload(x)
+    if warp_frames:
+        table = memory.share_constant(backend, _quantiles(min(warp_frames, N)))
+        before, result = result, backend.empty((N, D), np.float32)
+        backend.launch(TRAJECTORIES, "warp_features", before, table, result)
+    if deltas:
+        table = memory.share_constant(backend, _taps(deltas))
+        before, result = result, backend.empty((N, D * (1 + deltas)), np.float32)
+        backend.launch(TRAJECTORIES, "add_deltas", before, table, result)
+    return backend.result(result)
 
 
 @functools.lru_cache(maxsize=16)

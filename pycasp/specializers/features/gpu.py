@@ -32,9 +32,8 @@ class SpectraLaunchers:
     def spectra(self, call: Call, samples: Array, hop: int, taper: Array, *others: Array) -> None:
         *tables, dct, out = others
         blocks, space = min(parts_of(len(out), self.frames), 8 * call.gpu.full_grid), 0
-        if not _fit_in_shared(
-            call.gpu, self.frames, self.n_fft, itemsize := samples.dtype.itemsize
-        ):
+        itemsize = samples.dtype.itemsize
+        if not _fit_in_shared(call.gpu, self.frames, self.n_fft, itemsize):
             space = (self.frames | 1) * self.n_fft
             blocks = min(blocks, call.gpu.full_grid, parts_of(_MAX_SPACE_BYTES, space * itemsize))
         analysis = hop, len(taper), *dct.shape, taper, *tables, dct

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pycasp.backends.base import Choice, Hardware, Target
 from pycasp.specializers.arguments import Doubles, is_number, one_of, whole_number
 from pycasp.specializers.features import gpu, twins
-from pycasp.specializers.shapes import lanes, number_variables
+from pycasp.specializers.shapes import PlainSpec, lanes, number_variables
 
 _MIN_HZ = 20.0
 _MIN_CEPSTRAL_FILTERS = 24
@@ -68,7 +68,7 @@ class Analysis:
     def n_columns(self) -> int:
         return len(self.orders) or self.n_filters or self.n_fft // 2 + 1
 
-    @functools.lru_cache(maxsize=16)  # noqa: B019 (a Analysis is a few numbers)
+    @functools.lru_cache(maxsize=16)  # noqa: B019 (an Analysis is a few numbers)
     def tables(self, dtype: np.dtype[Any]) -> Tables:
         """Raises ValueError if a filter would be empty."""
         half = self.n_fft // 2
@@ -159,9 +159,8 @@ class Shape:
         return f"Features, float{8 * self.itemsize}, transforms of {self.n_fft} samples"
 
     def rule(self, target: Hardware) -> Choice[SpectraSpec]:
-        return Choice(
-            self.candidates(target)[0], "by rule: as many frames at once as there is room for"
-        )
+        reason = "by rule: as many frames at once as there is room for"
+        return Choice(self.candidates(target)[0], reason)
 
     def candidates(self, target: Hardware) -> list[SpectraSpec]:
         """Fewer frames can be faster, if they then fit in the nearest cache."""
@@ -181,11 +180,5 @@ def _cpu_variables(
     return {"lanes": frames, "share": share}
 
 
-@dataclass(frozen=True)
-class TrajectoriesSpec:
-    """The kernels that warp features and add their deltas."""
-
-    template, twins, launchers = "trajectories", twins, gpu.TrajectoryLaunchers()
-
-    def variables(self, target: Hardware) -> Mapping[str, object]:
-        return number_variables(target, 4)
+TRAJECTORIES = PlainSpec("trajectories", twins, itemsize=4, launchers=gpu.TrajectoryLaunchers())
+"""The kernels that warp features and add their deltas."""

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,83 +30,39 @@ class Factors(NamedTuple):
     """Each feature's variance over its variance given the others."""
 
 
-class Covariance(ABC):
-    """Arrays have a first axis of M components. A vector is then (M, D)."""
+class Diagonal:
+    """Variances alone. Arrays have a first axis of M components, so a vector is (M, D)."""
 
-    name: ClassVar[str]
-
-    @abstractmethod
-    def shape(self, n_features: int) -> tuple[int, ...]:
-        """The shape of one component's covariance."""
-
-    @abstractmethod
-    def n_cells(self, n_features: int) -> int:
-        """How many sums one component has: its first moments, its products and its count."""
-
-    @abstractmethod
-    def checked(self, covars: Doubles) -> Doubles:
-        """A user's finite covariances, as they are kept. Raises ValueError if one is invalid."""
-
-    @abstractmethod
-    def outer(self, a: Doubles, b: Doubles) -> Doubles:
-        """The products of two vectors' elements, in the covariances' shape."""
-
-    @abstractmethod
-    def unpack(self, products: Doubles, n_features: int) -> Doubles:
-        """The kernels' sums of products, in the covariances' shape."""
-
-    @abstractmethod
-    def covariances(self, second: Doubles, counts: Doubles, offsets: Doubles) -> Doubles:
-        """From second moments, (M, 1) counts, and the means' offsets from the moments' origin."""
-
-    @abstractmethod
-    def floored(self, covars: Doubles, floors: Doubles) -> Doubles:
-        """The likeliest covariances with no variance below the (M, 1) floors, in any direction."""
-
-    @abstractmethod
-    def factors(self, covars: Doubles) -> Factors: ...
-
-    @abstractmethod
-    def apply(self, scale: Doubles, vectors: Doubles) -> Doubles:
-        """Each component's scale times its vector."""
-
-    @abstractmethod
-    def scatter(self, z: Doubles, weights: Doubles) -> Doubles:
-        """The weighted sum of the products of the (n, D) rows, as one covariance."""
-
-    @abstractmethod
-    def colour(self, noise: Doubles, covar: Doubles) -> Doubles:
-        """Rows with one covariance, from (n, D) rows of standard normal noise."""
-
-    @abstractmethod
-    def uncorrelated(self, variances: Doubles) -> Doubles:
-        """One covariance, with these (D,) variances."""
-
-
-class Diagonal(Covariance):
     name = "diag"
 
     def shape(self, n_features: int) -> tuple[int, ...]:
+        """The shape of one component's covariance."""
         return (n_features,)
 
     def n_cells(self, n_features: int) -> int:
+        """How many sums one component has: its first moments, its products and its count."""
         return 2 * n_features + 1
 
     def checked(self, covars: Doubles) -> Doubles:
+        """A user's finite covariances, as they are kept. Raises ValueError if one is invalid."""
         if covars.min() <= 0:
             raise ValueError(f"covars must be variances above 0, but one is {covars.min():g}.")
         return covars
 
     def outer(self, a: Doubles, b: Doubles) -> Doubles:
+        """The products of two vectors' elements, in the covariances' shape."""
         return a * b
 
     def unpack(self, products: Doubles, n_features: int) -> Doubles:
+        """The kernels' sums of products, in the covariances' shape."""
         return products
 
     def covariances(self, second: Doubles, counts: Doubles, offsets: Doubles) -> Doubles:
+        """From second moments, (M, 1) counts, and the means' offsets from the moments' origin."""
         return second / counts - offsets * offsets
 
     def floored(self, covars: Doubles, floors: Doubles) -> Doubles:
+        """The likeliest covariances with no variance below the (M, 1) floors, in any direction."""
         return np.maximum(covars, floors)
 
     def factors(self, covars: Doubles) -> Factors:
@@ -116,19 +71,25 @@ class Diagonal(Covariance):
         return Factors(scale, scale, precisions, 1.0)
 
     def apply(self, scale: Doubles, vectors: Doubles) -> Doubles:
+        """Each component's scale times its vector."""
         return scale * vectors
 
     def scatter(self, z: Doubles, weights: Doubles) -> Doubles:
+        """The weighted sum of the products of the (n, D) rows, as one covariance."""
         return np.asarray(np.einsum("i,id,id->d", weights, z, z))
 
     def colour(self, noise: Doubles, covar: Doubles) -> Doubles:
+        """Rows with one covariance, from (n, D) rows of standard normal noise."""
         return np.asarray(noise * np.sqrt(covar))
 
     def uncorrelated(self, variances: Doubles) -> Doubles:
+        """One covariance, with these (D,) variances."""
         return variances
 
 
-class Full(Covariance):
+class Full:
+    """Whole matrices. It has the same methods as `Diagonal`, which describes them."""
+
     name = "full"
 
     def shape(self, n_features: int) -> tuple[int, ...]:
@@ -204,9 +165,10 @@ class Full(Covariance):
         return np.diag(variances)
 
 
+Covariance = Diagonal | Full
 DIAGONAL: Diagonal = Diagonal()
 FULL: Full = Full()
-TYPES = {form.name: form for form in (DIAGONAL, FULL)}
+TYPES: dict[str, Covariance] = {DIAGONAL.name: DIAGONAL, FULL.name: FULL}
 
 
 def type_of(covars: Doubles) -> Covariance:

@@ -12,7 +12,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,15 +24,7 @@ from pycasp.composition.memory import is_finite, share_constant
 from pycasp.errors import CompilerError
 from pycasp.specializers.arguments import Doubles, check_tolerance, whole_number
 from pycasp.specializers.feed import Feed, Job, Progress, no_progress
-from pycasp.specializers.gmm.mixtures import (
-    BIAS,
-    MIN_COUNT,
-    ORIGIN,
-    Mixtures,
-    Terms,
-    refined_terms,
-    terms_of,
-)
+from pycasp.specializers.gmm.mixtures import BIAS, MIN_COUNT, ORIGIN, Mixtures, Terms
 from pycasp.specializers.gmm.records import Statistics, as_rows, from_rows
 from pycasp.specializers.gmm.spec import GMMSpec, Shape
 from pycasp.specializers.rows import Matrix, Rows, max_bytes_copied
@@ -43,9 +34,6 @@ Active = NDArray[np.bool_] | None
 
 Outcome = tuple[Doubles, Mixtures]
 """The result of a pass: the (K,) mean log-likelihoods, and the mixtures after the M-step."""
-
-# Overflow is reported once, from the results, and a weight of 0 has a logarithm that works.
-_QUIETLY: dict[str, Any] = {"all": "ignore"}
 
 _MAX_STEPS_AT_ONCE, _MAX_ESTIMATES_SIZE = 16, 1 << 20
 
@@ -187,8 +175,7 @@ class Passes(TrainingSet):
 
     def first_moments(self, mixtures: Mixtures) -> Statistics:
         """The E-step alone. Its second moments may have lost digits."""
-        terms = self._terms(mixtures)
-        return self._expect(mixtures, terms, None, self._advance)[1]
+        return self._expect(mixtures, self._terms(mixtures), None, self._advance)[1]
 
     def adapted(
         self, prior: Mixtures, relevance: float, n_steps: int, which: Sequence[str]
@@ -213,15 +200,14 @@ class Passes(TrainingSet):
         return backend.result(means)
 
     def _terms(self, mixtures: Mixtures) -> Terms:
-        with np.errstate(**_QUIETLY):
-            return terms_of(mixtures, self._rows.source.dtype)
+        return mixtures.terms_of(self._rows.source.dtype)
 
     def _maximise(
         self, mixtures: Mixtures, terms: Terms, stats: Statistics, active: Active
     ) -> tuple[Statistics, Mixtures]:
-        with np.errstate(**_QUIETLY):
+        with np.errstate(all="ignore"):  # Overflow is reported once, from the results.
             estimate = mixtures.maximised(stats)
-            if refined := refined_terms(mixtures, terms, stats.counts, estimate):
+            if refined := mixtures.refined_terms(terms, stats.counts, estimate):
                 again = self._expect(mixtures, refined, active, no_progress)[1]
                 stats = replace(again, log_likelihood=stats.log_likelihood)
                 estimate = mixtures.maximised(stats)
@@ -297,7 +283,8 @@ class _CompiledSteps(Passes):
         if not self._use_multistep_kernel or (launch := self._feed.whole()) is None:
             return []
         params = as_rows(mixtures.params)
-        at_once = min(self._steps_in_a_launch, _MAX_ESTIMATES_SIZE // params.size + 1)
+        in_a_launch = backend.work_per_launch // self._feed.work + 1
+        at_once = min(in_a_launch, _MAX_STEPS_AT_ONCE, _MAX_ESTIMATES_SIZE // params.size + 1)
         model = map(backend.upload, (params, mixtures.floors))
         stop = max(rule.min_em_iters - n_done, 1), float(rule.tolerance)
         results = (
@@ -314,15 +301,10 @@ class _CompiledSteps(Passes):
         proposals = (_from_rows(mixtures, rows.reshape(params.shape)) for rows in estimates)
         return [(each, next(proposals, mixtures)) for each in made]
 
-    @cached_property
-    def _steps_in_a_launch(self) -> int:
-        return min(self.backend.work_per_launch // self._feed.work + 1, _MAX_STEPS_AT_ONCE)
-
     def _terms(self, mixtures: Mixtures) -> Terms:
         backend, params, D = self._host, as_rows(mixtures.params), self._rows.source.n_features
-        out = backend.zeros(
-            (len(params), ORIGIN + D + params.shape[1] - 1), self._rows.source.dtype
-        )
+        width = ORIGIN + D + params.shape[1] - 1
+        out = backend.zeros((len(params), width), self._rows.source.dtype)
         given = map(backend.upload, (self._feed.jobs, params))
         backend.launch(self._host_spec, "gmm_terms", *given, out)
         table, far = backend.download(out), None
@@ -379,8 +361,7 @@ class Evaluation:
         feed = Feed(backend, rows, [Job.sliced(sum(sizes), rows.count, work)])
         jobs = feed.jobs.repeat(len(sizes), axis=0)
         jobs[:, 0] = sizes
-        with np.errstate(**_QUIETLY):
-            terms = terms_of(self._mixtures, rows.source.dtype)
+        terms = self._mixtures.terms_of(rows.source.dtype)
         return feed, (backend.upload(jobs), share_constant(backend, terms.table))
 
 

@@ -9,21 +9,9 @@ import numpy as np
 
 from pycasp.backends.device import GPU, DeviceArray as Array
 from pycasp.backends.gpu import Call
+from pycasp.specializers import shapes
 from pycasp.specializers.gmm.covariance import TYPES
-from pycasp.specializers.shapes import (
-    MAX_ROWS,
-    Batch,
-    Cut,
-    RegisterBlock,
-    View,
-    batches,
-    fixed_features,
-    fold,
-    parts_of,
-    shared_budget,
-    tile_variables,
-    warp_rows,
-)
+from pycasp.specializers.shapes import Batch, Cut, RegisterBlock, View, parts_of
 
 _LARGE_SHARED_BYTES, _NARROW_FEATURES = 160 << 10, 40
 _MAX_STAGE = 32
@@ -48,7 +36,7 @@ class Rules:
 
     def tiling(self) -> tuple[int, RegisterBlock]:
         """A thread's block is so many components by so many rows."""
-        tile_rows = warp_rows(self.gpu, self.itemsize)
+        tile_rows = shapes.warp_rows(self.gpu, self.itemsize)
         return tile_rows, RegisterBlock(self._height(), tile_rows // self.gpu.warp)
 
     def tilings(self) -> list[tuple[int, RegisterBlock]]:
@@ -64,9 +52,9 @@ class Rules:
 
     def variables(self, tile_rows: int, costs: RegisterBlock, row_parts: int) -> dict[str, object]:
         staged = 3 * costs.height if self.covariance == "diag" else 9  # As in `Costs`.
-        shape = self.itemsize, fixed_features(self.n_features), tile_rows
+        shape = self.itemsize, shapes.fixed_features(self.n_features), tile_rows
         panels = Panels.of(self.gpu, self.itemsize, TYPES[self.covariance].n_cells(self.n_features))
-        return tile_variables(self.gpu, *shape, costs.height, staged) | {"panels": panels}
+        return shapes.tile_variables(self.gpu, *shape, costs.height, staged) | {"panels": panels}
 
     def _height(self) -> int:
         """The components of a warp. With more, a wide tile is loaded less often."""
@@ -88,7 +76,7 @@ class Panels(NamedTuple):
     def of(cls, gpu: GPU, itemsize: int, n_cells: int) -> "Panels":
         """The fewest panels that fit the registers and shared memory, at their narrowest."""
         besides = gpu.warps * (_MAX_STAGE * (_DEPTH_BYTES + 4) + _DEPTH_BYTES)
-        fit = (shared_budget(gpu) - besides) // (_MAX_STAGE * gpu.warp * itemsize)
+        fit = (shapes.shared_budget(gpu) - besides) // (_MAX_STAGE * gpu.warp * itemsize)
         n_panels = parts_of(n_cells, gpu.warp * min(fit, _MAX_SPAN))
         return cls(gpu, itemsize, parts_of(n_cells, n_panels * gpu.warp))
 
@@ -112,10 +100,9 @@ class Panels(NamedTuple):
         tile_bytes = tile * width * self.itemsize
         wanted = max(_WORK_BYTES // tile_bytes // gpu.full_grid, 1) * gpu.full_grid
         tiles = max(min(wanted, capacity // _WORK_SHARE // tile_bytes), 1)
-        slices = (
-            2 * self.resident_blocks * gpu.multiprocessors // self.blocks(n_cells, n_components)
-        )
-        return Cut(min(tiles * tile, MAX_ROWS), min(max(slices, 1), gpu.full_grid), width)
+        at_once = self.resident_blocks * gpu.multiprocessors
+        slices = 2 * at_once // self.blocks(n_cells, n_components)
+        return Cut(min(tiles * tile, shapes.MAX_ROWS), min(max(slices, 1), gpu.full_grid), width)
 
     def _n_panels(self, n_cells: int) -> int:
         return parts_of(n_cells, self.gpu.warp * self.span)
@@ -162,7 +149,7 @@ class Launchers:
         view, has_slots = View.of(call, x, intervals), self.variant in ("fused", "V4")
         n_cells = sums.shape[1] if len(sums) and has_slots else 0
         cut_of = cache(partial(self._cut, call, view.n_features))  # Many jobs share a size.
-        if not (planned := batches(view, offset, jobs, self.tile, n_cells, cut_of)):
+        if not (planned := shapes.batches(view, offset, jobs, self.tile, n_cells, cut_of)):
             return
         tables = [call.table(batch.parts) for batch in planned]
         n_rows = max(batch.n_rows for batch in planned)
@@ -186,7 +173,7 @@ class Launchers:
             elif len(sums):
                 into = slots if has_slots else sums
                 self._sum_chunks(call, given, batch, norms, spare, sums.shape[1], into)
-            fold(call, batch, parts, n_cells, slots, tile_totals, sums, totals)
+            shapes.fold(call, batch, parts, n_cells, slots, tile_totals, sums, totals)
 
     def gmm_adapt(
         self, call: Call, terms: Array, sums: Array, prior: Array, relevance: float,
@@ -200,7 +187,7 @@ class Launchers:
         self, call: Call, view: View, offset: int, jobs: Array, terms: Array, *,
         scores: Array | None = None, labels: Array | None = None, table: Array | None = None,
     ) -> None:  # fmt: skip
-        planned = batches(view, offset, jobs, self.tile, 0, lambda _: Cut())
+        planned = shapes.batches(view, offset, jobs, self.tile, 0, lambda _: Cut())
         tables, given = [call.table(batch.parts) for batch in planned], (view, terms, None)
         n_norms = 0 if table is None else max((batch.n_rows for batch in planned), default=0)
         norms = call.take(2 * n_norms, terms.dtype)

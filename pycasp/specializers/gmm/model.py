@@ -1,42 +1,28 @@
-"""The public GMM, its k-means start, and the calls that train or score many models at once."""
+"""The public GMM, and the calls that train or score many models at once or over many files."""
 
 import copy
+import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+import pycasp
 from pycasp import backends, config, limits
 from pycasp.backends.base import Backend
 from pycasp.backends.device import DeviceArray
 from pycasp.composition.pipeline import adapter, consumer, producer, trainer
 from pycasp.deferral import Model, deferrable
 from pycasp.io import saved
-from pycasp.specializers.arguments import (
-    Doubles,
-    as_intervals,
-    finite_doubles,
-    is_number,
-    one_of,
-    read_only,
-    whole_number,
-)
+from pycasp.specializers import arguments
+from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.feed import fit_with_offload, progress_bar
-from pycasp.specializers.gmm import covariance
-from pycasp.specializers.gmm.covariance import Covariance
-from pycasp.specializers.gmm.em import (
-    Evaluation,
-    Passes,
-    StoppingRule,
-    TrainingSet,
-    choose,
-    run_em,
-    training_passes,
-)
+from pycasp.specializers.gmm import covariance, em
+from pycasp.specializers.gmm.em import Evaluation, Passes, StoppingRule, TrainingSet
 from pycasp.specializers.gmm.mixtures import Mixtures, members
 from pycasp.specializers.gmm.records import Parameters, Statistics
 from pycasp.specializers.gmm.spec import VARIANTS, GMMSpec
@@ -46,7 +32,7 @@ from pycasp.specializers.rows import Data, Matrix, Rows
 _LLOYD_STEPS = 5
 
 _FORMAT_VERSION = 1
-_WEIGHT_SUM_TOLERANCE = 1e-3  # Room for weights that were printed to a few places.
+_SUM_TOLERANCE = 1e-3  # Room for weights that were printed to a few places.
 
 
 @dataclass(frozen=True)
@@ -92,14 +78,14 @@ class GMM(Model):
             raise ValueError(f"cvtype must be 'diag' or 'full', not {cvtype!r}.")
         if variant not in (None, *VARIANTS):
             raise ValueError(f"variant must be None or one of {VARIANTS}, not {variant!r}.")
-        if not (is_number(variance_floor) and 0 < variance_floor < math.inf):
+        if not (arguments.is_number(variance_floor) and 0 < variance_floor < math.inf):
             raise ValueError(f"variance_floor must be a number above 0, not {variance_floor!r}.")
-        self._n_components = whole_number("n_components", n_components, 1)
-        self._n_features = whole_number("n_features", n_features, 1)
+        self._n_components = arguments.whole_number("n_components", n_components, 1)
+        self._n_features = arguments.whole_number("n_features", n_features, 1)
         limits.check_model(self._n_components, self._n_features, is_full=cvtype == "full")
         self._cvtype, self._variant = cvtype, variant
         self._variance_floor = float(variance_floor)
-        self._seed = None if seed is None else whole_number("seed", seed, 0)
+        self._seed = None if seed is None else arguments.whole_number("seed", seed, 0)
         self._backend = None if backend is None else config.backend_name(backend)
 
         given = {"weights": weights, "means": means, "covars": covars}
@@ -169,7 +155,7 @@ class GMM(Model):
         """(weights, means, covars). Raises ValueError unless the model has all three."""
         if missing := self._missing():
             raise ValueError(f"The model has no {', '.join(missing)}. Train it, or assign them.")
-        return Parameters(*(read_only(self._values[name]) for name in Parameters._fields))
+        return Parameters(*(arguments.read_only(self._values[name]) for name in Parameters._fields))
 
     @trainer
     def train(
@@ -239,8 +225,9 @@ class GMM(Model):
 
     def sample(self, n: int, *, seed: int | None = None) -> Doubles:
         """(n, D): rows drawn from the model, with this seed or else with its own."""
-        rng = np.random.default_rng(self._seed if seed is None else whole_number("seed", seed, 0))
-        return self._mixtures().sample(whole_number("n", n, 0), rng)
+        seed = self._seed if seed is None else arguments.whole_number("seed", seed, 0)
+        rng = np.random.default_rng(seed)
+        return self._mixtures().sample(arguments.whole_number("n", n, 0), rng)
 
     @consumer
     def statistics(self, X: Data, *, sample_weight: ArrayLike | None = None) -> Statistics:
@@ -273,9 +260,9 @@ class GMM(Model):
         """
         is_several = isinstance(parameters, Iterable) and not isinstance(parameters, str)
         names: list[Any] = (list(parameters) if is_several else []) or [parameters]
-        which = [one_of("parameters", name, Parameters._fields) for name in names]
+        which = [arguments.one_of("parameters", name, Parameters._fields) for name in names]
         passes = self._adaptation(X, relevance)
-        n_steps = whole_number("iterations", iterations, 1)
+        n_steps = arguments.whole_number("iterations", iterations, 1)
         return copy.copy(self)._take(passes.adapted(self._mixtures(), relevance, n_steps, which))
 
     @producer
@@ -284,7 +271,7 @@ class GMM(Model):
     ) -> Doubles | DeviceArray:
         """(1, M x D): the means that `adapt` would give, as one row for an SVM."""
         passes, prior = self._adaptation(X, relevance), self._mixtures()
-        n_steps = whole_number("iterations", iterations, 1)
+        n_steps = arguments.whole_number("iterations", iterations, 1)
         before_last = passes.adapted(prior, relevance, n_steps - 1, ["means"])
         return passes.adapted_means(before_last, prior, float(relevance))
 
@@ -300,15 +287,9 @@ class GMM(Model):
         facts, arrays = saved.read(path, "GMM", _FORMAT_VERSION)
         try:
             n_components, n_features = arrays["means"].shape
-            return cls(
-                n_components,
-                n_features,
-                (arrays["weights"], arrays["means"], arrays["covars"]),
-                cvtype=facts["cvtype"],
-                variance_floor=facts["variance_floor"],
-                seed=facts["seed"],
-                backend=backend,
-            )
+            params = arrays["weights"], arrays["means"], arrays["covars"]
+            settings = {name: facts[name] for name in ("cvtype", "variance_floor", "seed")}
+            return cls(n_components, n_features, params, **settings, backend=backend)
         except (KeyError, ValueError) as error:
             raise saved.damaged(path, "GMM", error) from error
 
@@ -319,7 +300,7 @@ class GMM(Model):
         callback: Callable[[Step], object] | None,
         progress: bool,
     ) -> float:
-        check_callback(callback)
+        _check_callback(callback)
         rows.check_any()
         total_weight = rows.count * rows.mean_weight
 
@@ -327,7 +308,7 @@ class GMM(Model):
             with progress_bar(progress, "EM", (rule.max_em_iters + 1) * rows.count) as advance:
                 mixtures = self._start(rows)
                 kernels = self._kernels(mixtures, rows, may_tune=True)
-                passes = training_passes(*kernels, rows, mixtures.sizes, [rows.count], advance)
+                passes = em.training_passes(*kernels, rows, mixtures.sizes, [rows.count], advance)
                 return self._fit(mixtures, passes, rule, callback, lambda: total_weight)
 
         work = 2 * self.n_components * covariance.TYPES[self.cvtype].n_cells(self.n_features)
@@ -352,14 +333,14 @@ class GMM(Model):
 
         before = self._values, self._stack
         try:
-            mixtures, likelihoods = run_em(mixtures, training_set, rule, goes_on)
+            mixtures, likelihoods = em.run_em(mixtures, training_set, rule, goes_on)
         finally:
             self._values, self._stack = before
         self._take(mixtures)
         return float(likelihoods[0]) * total_weight()
 
     def _adaptation(self, X: Data, relevance: float) -> Passes:
-        if not (is_number(relevance) and 0 <= relevance < math.inf):
+        if not (arguments.is_number(relevance) and 0 <= relevance < math.inf):
             raise ValueError(f"relevance must be a number, 0 or more, not {relevance!r}.")
         return self._passes(self._mixtures(), Rows.check(X, self.n_features))
 
@@ -369,18 +350,41 @@ class GMM(Model):
     def _start(self, rows: Rows) -> Mixtures:
         if not self._missing():
             return self._mixtures()
+        return Mixtures.of(self._kmeans_start(rows)._replace(**self._values), self._variance_floor)
+
+    def _kmeans_start(self, rows: Rows) -> Parameters:
+        """The parameters of k-means clusters in a seeded sample, or of those around given means."""
         backend, form = self._select(rows), covariance.TYPES[self.cvtype]
-        floor = self._variance_floor
-        params = _kmeans_start(
-            backend, rows, self.n_components, form, floor, self._seed, self.means
-        )
-        return Mixtures.of(params._replace(**self._values), floor)
+        n_components, means = self.n_components, self.means
+        sample = Sample(backend, rows, n_components, self._seed)
+        lloyd = Lloyd(backend, sample.rows, n_components)
+        if means is None:
+            means = sample.seeds("components")
+            for _ in range(_LLOYD_STEPS - 1):
+                means = lloyd.step(means).means
+        labels = lloyd.predict(means)
+
+        x, weights = sample.x, sample.weights.astype(np.float64)
+        spread = form.uncorrelated(x.var(axis=0, dtype=np.float64))
+        counts = np.bincount(labels, weights, n_components)
+        means, covars = means.copy(), np.empty((n_components, *spread.shape))
+        for m, own in enumerate(members(labels, n_components)):
+            covars[m] = spread
+            if len(own):
+                shares = weights[own] / counts[m]
+                means[m] = np.einsum("i,id->d", shares, x[own])
+                if len(own) > 1:
+                    covars[m] = form.scatter(x[own] - means[m], shares)
+
+        counts[counts == 0] = weights.mean()
+        floors = np.full((n_components, 1), self._variance_floor)
+        return Parameters(counts / counts.sum(), means, form.floored(covars, floors))
 
     def _kernels(
         self, mixtures: Mixtures, rows: Rows, *, may_tune: bool
     ) -> tuple[Backend, GMMSpec]:
         backend = self._select(rows)
-        return backend, choose(backend, mixtures, rows, self._variant, may_tune=may_tune)
+        return backend, em.choose(backend, mixtures, rows, self._variant, may_tune=may_tune)
 
     def _passes(self, mixtures: Mixtures, rows: Rows) -> Passes:
         kernels = self._kernels(mixtures, rows, may_tune=True)
@@ -403,7 +407,7 @@ class GMM(Model):
         return [name for name in Parameters._fields if name not in self._values]
 
     def _view(self, name: str) -> Doubles | None:
-        return read_only(self._values[name]) if name in self._values else None
+        return arguments.read_only(self._values[name]) if name in self._values else None
 
     def _shape(self, name: str) -> tuple[int, ...]:
         covars = covariance.TYPES[self.cvtype].shape(self.n_features)
@@ -417,16 +421,14 @@ class GMM(Model):
     def _checked(self, given: dict[str, Any]) -> dict[str, Doubles]:
         values = {}
         for name, value in given.items():
-            values[name] = array = finite_doubles(name, value)
+            values[name] = array = arguments.finite_doubles(name, value)
             if array.shape != (shape := self._shape(name)):
                 raise ValueError(
                     f"{name} must have the shape {shape} for {self!r}, not {array.shape}."
                 )
             if name == "covars":
                 values[name] = covariance.TYPES[self.cvtype].checked(array)
-            if name == "weights" and (
-                array.min() < 0 or abs(array.sum() - 1) > _WEIGHT_SUM_TOLERANCE
-            ):
+            if name == "weights" and (array.min() < 0 or abs(array.sum() - 1) > _SUM_TOLERANCE):
                 raise ValueError(
                     f"weights must be 0 or more and add up to 1, but the least is {array.min():g} "
                     f"and the sum is {array.sum():g}."
@@ -434,7 +436,7 @@ class GMM(Model):
         return values
 
 
-def check_callback(callback: object) -> None:
+def _check_callback(callback: object) -> None:
     if not (callback is None or callable(callback)):
         raise ValueError(f"callback must be a function of one Step, not {callback!r}.")
 
@@ -443,41 +445,6 @@ def _named(params: object) -> dict[str, Any]:
     if not isinstance(params, tuple | list) or len(params) != 3:
         raise ValueError("params must be (weights, means, covars), as in another's params.")
     return dict(zip(Parameters._fields, params, strict=True))
-
-
-def _kmeans_start(
-    backend: Backend,
-    rows: Rows,
-    n_components: int,
-    form: Covariance,
-    variance_floor: float,
-    seed: int | None,
-    means: Doubles | None,
-) -> Parameters:
-    """The parameters of k-means clusters in a seeded sample, or of the rows nearest to `means`."""
-    sample = Sample(backend, rows, n_components, seed)
-    lloyd = Lloyd(backend, sample.rows, n_components)
-    if means is None:
-        means = sample.seeds("components")
-        for _ in range(_LLOYD_STEPS - 1):
-            means = lloyd.step(means).means
-    labels = lloyd.predict(means)
-
-    x, weights = sample.x, sample.weights.astype(np.float64)
-    spread = form.uncorrelated(x.var(axis=0, dtype=np.float64))
-    counts = np.bincount(labels, weights, n_components)
-    means, covars = means.copy(), np.empty((n_components, *spread.shape))
-    for m, own in enumerate(members(labels, n_components)):
-        covars[m] = spread
-        if len(own):
-            shares = weights[own] / counts[m]
-            means[m] = np.einsum("i,id->d", shares, x[own])
-            if len(own) > 1:
-                covars[m] = form.scatter(x[own] - means[m], shares)
-
-    counts[counts == 0] = weights.mean()
-    floors = np.full((n_components, 1), variance_floor)
-    return Parameters(counts / counts.sum(), means, form.floored(covars, floors))
 
 
 # Many models in one call, which share the cost of calling
@@ -524,7 +491,7 @@ def train_many(
             f"intervals must have a list of (start, stop) pairs for each of the {len(models)} "
             f"models, but has {len(given)}."
         )
-    subsets = [everything.within(as_intervals(each, everything.count)) for each in given]
+    subsets = [everything.within(arguments.as_intervals(each, everything.count)) for each in given]
     for k, rows in enumerate(subsets):
         if rows.count == 0:
             raise ValueError(f"intervals[{k}] has no rows to train on. Leave that model out.")
@@ -536,8 +503,8 @@ def train_many(
         mixtures = Mixtures.concatenate([stacks[k] for k in group])
         rows = everything.within(np.concatenate([subsets[k].intervals for k in group]))
         counts = [subsets[k].count for k in group]
-        passes = training_passes(*kernels, rows, mixtures.sizes, counts)
-        mixtures, means = run_em(mixtures, passes, rule)
+        passes = em.training_passes(*kernels, rows, mixtures.sizes, counts)
+        mixtures, means = em.run_em(mixtures, passes, rule)
         likelihoods[group] = means * counts
         trained.update(zip(group, mixtures.split(), strict=True))
     for k, params in trained.items():
@@ -567,3 +534,92 @@ def _grouped(
             alike[kind] = groups.setdefault(kernels, [])
         alike[kind].append(k)
     return groups
+
+
+# EM over more files than one machine holds: map them to statistics, add those, and update
+
+_MIN_SAMPLED, _SAMPLED_PER_COMPONENT = 50_000, 200
+
+
+def train_distributed(
+    model: GMM,
+    data: Iterable[Any],
+    *,
+    load: Callable[[Any], Data] | None = None,
+    runner: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    min_em_iters: int = 1,
+    max_em_iters: int = 10,
+    tolerance: float = 1e-4,
+    callback: Callable[[Step], object] | None = None,
+) -> float:
+    """`model.train` on the rows of `load(item)` for all the items, which no process holds at once.
+
+    `load` is `read_features` unless it is given, and `runner` and `options` are those of `map`.
+    If any item cannot be used, its error is raised and the model is left as it was.
+    """
+    from pycasp.composition.mapreduce import items_in, partitioned
+    from pycasp.composition.runners import Options
+
+    rule = StoppingRule(min_em_iters, max_em_iters, tolerance)
+    _check_callback(callback)
+    if not isinstance(model, GMM):
+        raise ValueError(f"The first argument must be a GMM, not {type(model).__name__}.")
+    if not (load is None or callable(load)):
+        raise ValueError(f"load must be a function, such as pycasp.mfcc, not {load!r}.")
+    if not (items := items_in(data)):
+        raise ValueError("There are no files to train on. Pass at least one.")
+
+    arrays = functools.partial(_arrays, load or pycasp.read_features)
+    with partitioned(arrays, items, Options.check(runner, options)) as total:
+        training_set = _DistributedSet(model, total)
+        start = training_set.start() if model.params is None else model._mixtures()
+        return model._fit(start, training_set, rule, callback, lambda: training_set.n_rows)
+
+
+def _arrays(load: Callable[[Any], Data], item: Any) -> Any:
+    """Read the whole item now, since its file may be a copy that is about to be removed."""
+    loaded = load(item)
+    return list(loaded) if isinstance(loaded, pycasp.Utterances) else loaded
+
+
+class _DistributedSet(TrainingSet):
+    """A training set of rows that lie in other processes."""
+
+    def __init__(self, model: GMM, total: Callable[[Callable[[int, Any], Any]], Any]) -> None:
+        self._model, self._total = model, total
+        self.n_rows = 0
+
+    def start(self) -> Mixtures:
+        """Start from an even sample, which is the same however the files are shared out."""
+        M, D, seed = self._model.n_components, self._model.n_features, self._model._seed
+        n_rows = self._total(functools.partial(_count, D))
+        share = max(_MIN_SAMPLED, _SAMPLED_PER_COMPONENT * M) / max(n_rows, 1)
+        sample = self._total(functools.partial(_sample, D, share, seed))
+        rows = Rows.check(np.concatenate(sample), D)
+        rows.check_any()
+        return self._model._start(rows)
+
+    def improve(self, mixtures: Mixtures, active: em.Active) -> tuple[Doubles, Mixtures]:
+        model = copy.copy(self._model)._take(mixtures)
+        stats: Statistics = self._total(functools.partial(_statistics, model))
+        if stats.n_rows == 0:
+            raise ValueError("The files hold no rows to train on.")
+        self.n_rows = stats.n_rows
+        return np.array([stats.log_likelihood / stats.n_rows]), mixtures.maximised(stats)
+
+
+def _count(n_features: int, _: int, X: Data) -> int:
+    return Rows.check(X, n_features).count
+
+
+def _sample(n_features: int, share: float, seed: int | None, index: int, X: Data) -> list[Matrix]:
+    rows = Rows.check(X, n_features)
+    rng = np.random.default_rng(None if seed is None else [seed, index])
+    if (count := rng.binomial(rows.count, min(share, 1))) == 0:
+        return [np.empty((0, n_features), np.float32)]
+    return [rows.sample(backends.select("GMM", "numpy"), count, rng)[0]]
+
+
+def _statistics(model: GMM, _: int, X: Data) -> Statistics:
+    return model.statistics(X)

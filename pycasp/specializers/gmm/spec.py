@@ -5,20 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from pycasp.backends.base import Backend, Choice, Hardware, Target
+from pycasp.specializers import shapes
 from pycasp.specializers.feed import Job, whole_tiles
 from pycasp.specializers.gmm import gpu
 from pycasp.specializers.gmm.covariance import TYPES
 from pycasp.specializers.gmm.mixtures import limits
 from pycasp.specializers.gmm.twins import TWINS
-from pycasp.specializers.shapes import (
-    RegisterBlock,
-    bucket,
-    bucket_name,
-    fixed_features,
-    lanes,
-    parts_of,
-    row_variables,
-)
+from pycasp.specializers.shapes import RegisterBlock, parts_of
 
 VARIANTS = ("fused", "V1", "V2", "V3", "V4")
 
@@ -100,10 +93,10 @@ class Shape:
 
     @classmethod
     def of(cls, covariance: str, itemsize: int, n_features: int, n_components: int) -> "Shape":
-        return cls(covariance, itemsize, n_features, bucket(n_components))
+        return cls(covariance, itemsize, n_features, shapes.bucket(n_components))
 
     def __str__(self) -> str:
-        precision, components = f"float{8 * self.itemsize}", bucket_name(self.max_components)
+        precision, components = f"float{8 * self.itemsize}", shapes.bucket_name(self.max_components)
         return f"GMM, {self.covariance}, {precision}, D = {self.n_features}, M = {components}"
 
     def rule(self, target: Hardware) -> Choice[GMMSpec]:
@@ -124,7 +117,7 @@ class Shape:
     @functools.lru_cache(maxsize=256)  # noqa: B019 (a Shape is four numbers)
     def spec(self, variant: str, target: Hardware) -> GMMSpec:
         """One variant, with the rule's tile sizes."""
-        n_features, tiling = fixed_features(self.n_features), self._rules(target).tiling()
+        n_features, tiling = shapes.fixed_features(self.n_features), self._rules(target).tiling()
         return GMMSpec(self.covariance, n_features, self.itemsize, variant, *tiling)
 
     def trial_rows(self, backend: Backend, work: int) -> int:
@@ -151,7 +144,7 @@ class _CPURules:
     def has_m_step(self) -> bool:
         if self.covariance == "full":
             return self.n_features <= _MAX_FACTORED_FEATURES
-        return fixed_features(self.n_features) is not None
+        return shapes.fixed_features(self.n_features) is not None
 
     def prefers_v4(self, n_components: int) -> bool:
         return self.covariance == "full" and n_components <= 2 and self.n_features >= 16
@@ -163,7 +156,7 @@ class _CPURules:
     def tilings(self) -> list[tuple[int, RegisterBlock]]:
         """Those that tuning times."""
         block, rival = self._blocks()
-        low = _MIN_TILE_VECTORS * lanes(self.target, self.itemsize)
+        low = _MIN_TILE_VECTORS * shapes.lanes(self.target, self.itemsize)
         return [*((n, block) for n in (32, 64, 128) if n >= low), (64, rival)]
 
     def row_parts(self, n_components: int) -> set[int]:
@@ -176,13 +169,15 @@ class _CPURules:
 
     def variables(self, tile_rows: int, costs: RegisterBlock, row_parts: int) -> dict[str, object]:
         target, n_cells = self.target, TYPES[self.covariance].n_cells(self.n_features)
-        sums, panel_vectors = _panel(parts_of(n_cells - 1, lanes(target, self.itemsize)), target)
+        n_features = shapes.fixed_features(self.n_features)
+        n_vectors = parts_of(n_cells - 1, shapes.lanes(target, self.itemsize))
+        sums, panel_vectors = _panel(n_vectors, target)
         # In cycles for one posterior. Picking rows is bound by loads or by one addition's latency.
         dense, sparse = panel_vectors / 2, max((panel_vectors + 2) / 2, 4) + 1
         overhead = (30 + panel_vectors) / tile_rows
         return {
             "row_parts": row_parts,
-            **row_variables(target, self.itemsize, fixed_features(self.n_features), tile_rows),
+            **shapes.row_variables(target, self.itemsize, n_features, tile_rows),
             "costs": costs,
             "limits": limits(self.itemsize) if self.has_m_step else {},
             "sums": sums,
@@ -210,7 +205,7 @@ def _panel(needed: int, target: Target) -> tuple[RegisterBlock, int]:
         # Eight products must be in flight to hide their latency. Loads cost a little, and so
         # does each further panel, most of all when rows are picked.
         step = max(products, loads, 8) + loads / 4
-        return -(-needed // panel_vectors) * (panel_vectors / products * step + 2)
+        return parts_of(needed, panel_vectors) * (panel_vectors / products * step + 2)
 
     # A register for each accumulator, for each line of the shorter side, and for one of the other.
     blocks = [

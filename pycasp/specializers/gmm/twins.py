@@ -12,16 +12,7 @@ from numpy.typing import NDArray
 
 from pycasp.specializers.arguments import Doubles, Intervals
 from pycasp.specializers.gmm.covariance import DIAGONAL, FULL, Covariance
-from pycasp.specializers.gmm.mixtures import (
-    BIAS,
-    FAR,
-    ORIGIN,
-    Mixtures,
-    Terms,
-    map_means,
-    refined_terms,
-    terms_of,
-)
+from pycasp.specializers.gmm.mixtures import BIAS, FAR, ORIGIN, Mixtures, Terms, map_means
 from pycasp.specializers.gmm.records import Statistics, as_rows, from_rows
 from pycasp.specializers.rows import Matrix, count_rows, cut, gather
 
@@ -85,7 +76,7 @@ class Twins(ABC):
             sums[components] += part
 
     def gmm_terms(self, jobs: Jobs, params: Doubles, terms: Matrix) -> None:
-        terms[:] = terms_of(self._mixtures(jobs, params, terms, np.empty(0)), terms.dtype).table
+        terms[:] = self._mixtures(jobs, params, terms, np.empty(0)).terms_of(terms.dtype).table
         if terms[:, FAR].any():
             terms[:, BIAS] = np.nan
 
@@ -97,9 +88,8 @@ class Twins(ABC):
         origin = terms[:, ORIGIN : ORIGIN + mixtures.params.means.shape[1]].astype(np.float64)
         found = mixtures.maximised(Statistics._of_sums(0, 0, sums, origin, self.form))
         found = mixtures.replaced(found, jobs[:, 1] < jobs[:, 2])
-        falls_back = far.any() or refined_terms(
-            mixtures, Terms(terms, origin, None), sums[:, -1], found
-        )
+        used = Terms(terms, origin, None)
+        falls_back = far.any() or mixtures.refined_terms(used, sums[:, -1], found)
         estimate[:] = np.nan if falls_back else as_rows(found.params)
 
     def gmm_steps(

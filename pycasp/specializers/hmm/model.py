@@ -1,18 +1,16 @@
 """The public HMM, and Viterbi decoding with minimum durations. `viterbi.c.mako` has the maths."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
-from pycasp.backends.base import Backend, Hardware
+from pycasp.backends.base import Backend
 from pycasp.deferral import Constant, deferrable
 from pycasp.specializers.arguments import Doubles, Indices, finite_doubles, real_array, whole_number
 from pycasp.specializers.hmm import twins
-from pycasp.specializers.shapes import number_variables
+from pycasp.specializers.shapes import PlainSpec
 
 _MAX_STATES = 1 << 14  # A backpointer keeps a state and a flag in 16 bits.
 _SUM_TOLERANCE = 1e-4  # Enough for probabilities that were worked out in float32.
@@ -115,20 +113,14 @@ _MAX_BLOCK = 16  # The states that a kernel takes at once: two vectors of 512 bi
 # -2^29, in any order, so every back end sees the same ties.
 _ROUNDER = 3.0 * 2**27
 
-
-@dataclass(frozen=True)
-class _ViterbiSpec:
-    template, twins = "viterbi", twins
-
-    def variables(self, target: Hardware) -> Mapping[str, object]:
-        return number_variables(target, 8)
+_SPEC = PlainSpec("viterbi", twins, itemsize=8)
 
 
 def _viterbi(
     backend: Backend, x: NDArray[Any], transitions: Doubles, initial: Doubles, durations: Indices
 ) -> Indices:
     """For log-likelihoods x (N, K), with N > 0. Raises ValueError for a bad value, or no path."""
-    (N, K), spec = x.shape, _ViterbiSpec()
+    N, K = x.shape
     durations = durations if durations.min() <= N else np.full(K, N, np.int64)
     fits = durations <= N
     durations = np.where(fits, durations, durations.min())  # The others are never entered.
@@ -142,19 +134,19 @@ def _viterbi(
     ready, entries = backend.empty((K,), np.float64), backend.empty((longest, K), np.float64)
     back, path = backend.empty((N, K), np.int16), backend.empty((N,), np.int64)
 
-    backend.launch(spec, "viterbi_start", starts, ready, entries)
+    backend.launch(_SPEC, "viterbi_start", starts, ready, entries)
     step = max(_VALUES_AT_ONCE // K + 1, longest)
     for first in range(0, N, step):
         stop = min(first + step, N)
         rows = backend.upload(_relative(x, first - longest + 1, stop))
         windows = backend.empty((K, stop - first), np.float64)
-        backend.launch(spec, "viterbi_windows", rows, lengths, windows)
-        backend.launch(spec, "viterbi_advance", rows, windows, first, *model, ready, entries, back)
+        backend.launch(_SPEC, "viterbi_windows", rows, lengths, windows)
+        backend.launch(_SPEC, "viterbi_advance", rows, windows, first, *model, ready, entries, back)
 
     scores = backend.download(ready)
     if scores.max() == -np.inf:
         raise _no_path(x)
-    backend.launch(spec, "viterbi_trace", back, lengths, int(scores.argmax()), path)
+    backend.launch(_SPEC, "viterbi_trace", back, lengths, int(scores.argmax()), path)
     return backend.download(path)
 
 

@@ -6,30 +6,20 @@ import numpy as np
 
 from pycasp.backends.device import GPU, DeviceArray as Array
 from pycasp.backends.gpu import Call
-from pycasp.specializers.shapes import (
-    MAX_SLOTS,
-    Cut,
-    RegisterBlock,
-    View,
-    batches,
-    bucket,
-    fold,
-    parts_of,
-    tile_variables,
-    warp_rows,
-)
+from pycasp.specializers import shapes
+from pycasp.specializers.shapes import Cut, RegisterBlock, View, parts_of
 
 
 def tilings(gpu: GPU, itemsize: int) -> list[tuple[int, RegisterBlock]]:
     """The rows in a tile, and the centres and rows of one thread. There is only one candidate."""
-    rows = warp_rows(gpu, itemsize)
+    rows = shapes.warp_rows(gpu, itemsize)
     return [(rows, RegisterBlock(4, rows // gpu.warp))]
 
 
 def variables(
     gpu: GPU, itemsize: int, n_features: int | None, tile_rows: int, block: RegisterBlock
 ) -> dict[str, object]:
-    tiling = tile_variables(gpu, itemsize, n_features, tile_rows, block.height, block.height)
+    tiling = shapes.tile_variables(gpu, itemsize, n_features, tile_rows, block.height, block.height)
     return tiling | {"direct": True}
 
 
@@ -43,7 +33,7 @@ class Launchers:
         origin: Array, labels: Array,
     ) -> None:  # fmt: skip
         view = View.of(call, x, intervals)
-        for batch in batches(view, offset, jobs, self.tile, 0, lambda _: Cut()):
+        for batch in shapes.batches(view, offset, jobs, self.tile, 0, lambda _: Cut()):
             (part,), tiles = batch.parts, batch.n_rows // self.tile
             call.run("label_rows", tiles, view, part, centres, None, labels[part.start :], None)
 
@@ -53,8 +43,8 @@ class Launchers:
     ) -> None:  # fmt: skip
         """Each slice is scanned by as few blocks as will fill the card, with the slots that fit."""
         view, (M, n_cells), gpu = View.of(call, x, intervals), sums.shape, call.gpu
-        cut = Cut(slices=min(gpu.full_grid, parts_of(MAX_SLOTS, M * n_cells)))
-        if not (planned := batches(view, offset, jobs, self.tile, n_cells, lambda _: cut)):
+        cut = Cut(slices=min(gpu.full_grid, parts_of(shapes.MAX_SLOTS, M * n_cells)))
+        if not (planned := shapes.batches(view, offset, jobs, self.tile, n_cells, lambda _: cut)):
             return
         tables = [call.table(batch.parts) for batch in planned]
         labels = call.take(planned[0].n_rows, np.int64)
@@ -64,9 +54,9 @@ class Launchers:
             (part,), tiles = batch.parts, batch.n_rows // self.tile
             given = view, part, centres, weights, labels
             call.run("label_rows", tiles, *given, tile_totals)
-            blocks = bucket(min(parts_of(gpu.full_grid, part.n_slices), parts_of(M, gpu.warps)))
-            call.run("sum_clusters", (blocks, part.n_slices), *given, slots)
-            fold(call, batch, parts, n_cells, slots, tile_totals, sums, total)
+            blocks = min(parts_of(gpu.full_grid, part.n_slices), parts_of(M, gpu.warps))
+            call.run("sum_clusters", (shapes.bucket(blocks), part.n_slices), *given, slots)
+            shapes.fold(call, batch, parts, n_cells, slots, tile_totals, sums, total)
 
     def kmeans_seed(
         self, call: Call, x: Array, weights: Array, uniforms: Array, first: int, stop: int,

@@ -14,22 +14,9 @@ from pycasp.composition.memory import share
 from pycasp.composition.pipeline import consumer, trainer
 from pycasp.deferral import Model
 from pycasp.errors import warn
-from pycasp.specializers.arguments import (
-    Doubles,
-    Indices,
-    check_tolerance,
-    finite_doubles,
-    read_only,
-    whole_number,
-)
-from pycasp.specializers.feed import (
-    Feed,
-    Job,
-    Progress,
-    fit_with_offload,
-    no_progress,
-    progress_bar,
-)
+from pycasp.specializers import arguments, feed
+from pycasp.specializers.arguments import Doubles, Indices
+from pycasp.specializers.feed import Feed, Job, Progress
 from pycasp.specializers.kmeans.spec import KMeansSpec, Shape
 from pycasp.specializers.rows import Data, Matrix, Rows
 
@@ -56,9 +43,9 @@ class KMeans(Model):
         centers: ArrayLike | None = None,
         backend: str | None = None,
     ) -> None:
-        self._n_clusters = whole_number("n_clusters", n_clusters, 1)
+        self._n_clusters = arguments.whole_number("n_clusters", n_clusters, 1)
         limits.check_model(self._n_clusters, 1)
-        self._seed = None if seed is None else whole_number("seed", seed, 0)
+        self._seed = None if seed is None else arguments.whole_number("seed", seed, 0)
         self._backend = None if backend is None else config.backend_name(backend)
         self.centers = centers
 
@@ -72,17 +59,14 @@ class KMeans(Model):
     @property
     def centers(self) -> Doubles | None:
         """(M, D), or None until set or trained. Assign, do not edit."""
-        return None if self._centers is None else read_only(self._centers)
+        return None if self._centers is None else arguments.read_only(self._centers)
 
     @centers.setter
     def centers(self, value: ArrayLike | None) -> None:
-        centers = None if value is None else finite_doubles("centers", value)
-        if centers is not None and not (
-            centers.ndim == 2 and centers.size and len(centers) == self.n_clusters
-        ):
-            raise ValueError(
-                f"centers must have the shape ({self.n_clusters}, features), not {centers.shape}."
-            )
+        centers = None if value is None else arguments.finite_doubles("centers", value)
+        M = self.n_clusters
+        if centers is not None and not (centers.ndim == 2 and centers.size and len(centers) == M):
+            raise ValueError(f"centers must have the shape ({M}, features), not {centers.shape}.")
         self._centers = centers
 
     @trainer
@@ -101,15 +85,15 @@ class KMeans(Model):
         lowers the inertia by no more than the share `tolerance`. If it fails or is interrupted,
         the model is left as it was.
         """
-        max_iters = whole_number("max_iters", max_iters, 0)
-        check_tolerance(tolerance)
+        max_iters = arguments.whole_number("max_iters", max_iters, 0)
+        arguments.check_tolerance(tolerance)
         centers = self._centers
         rows = Rows.check(X, None if centers is None else centers.shape[1], ..., sample_weight)
         rows.check_any()
         limits.check_model(self.n_clusters, rows.source.n_features)
         fit = partial(self._fit, max_iters=max_iters, tolerance=tolerance, progress=progress)
         work = self.n_clusters * rows.source.n_features
-        return fit_with_offload(fit, rows, "KMeans", self._backend, work, max_iters)
+        return feed.fit_with_offload(fit, rows, "KMeans", self._backend, work, max_iters)
 
     @consumer
     def predict(self, X: Data) -> NDArray[np.int64]:
@@ -123,7 +107,7 @@ class KMeans(Model):
     def _fit(self, rows: Rows, max_iters: int, tolerance: float, progress: bool) -> float:
         backend = backends.select_near(rows.source.device, "KMeans", self._backend)
         centers = self._centers
-        with progress_bar(progress, "k-means", (max_iters + 1) * rows.count) as advance:
+        with feed.progress_bar(progress, "k-means", (max_iters + 1) * rows.count) as advance:
             if centers is None:
                 centers = Sample(backend, rows, self.n_clusters, self._seed).seeds("clusters")
             lloyd = Lloyd(backend, rows, self.n_clusters, advance)
@@ -154,7 +138,7 @@ class Lloyd:
         backend: Backend,
         rows: Rows,
         n_centres: int,
-        advance: Progress = no_progress,
+        advance: Progress = feed.no_progress,
         spec: KMeansSpec | None = None,
     ) -> None:
         self._backend, self._rows, self._advance = backend, rows, advance

@@ -1,17 +1,15 @@
 """Lloyd's algorithm on sparse rows, on the host: the passes, their spec and their twins."""
 
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from pycasp.backends.base import Backend, Buffer, Hardware
+from pycasp.backends.base import Backend, Buffer
 from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.kmeans.model import Step
-from pycasp.specializers.shapes import number_variables
+from pycasp.specializers.shapes import PlainSpec
 
 _MIN_WIDTH = 8  # Centres: the lanes of the widest vector.
 
@@ -37,12 +35,7 @@ class _SparseTwins:
         means[:] = np.bincount(cells, shares[places] * values, means.size).reshape(means.shape)
 
 
-@dataclass(frozen=True)
-class _SparseSpec:
-    template, twins = "sparse_kmeans", _SparseTwins
-
-    def variables(self, target: Hardware) -> Mapping[str, object]:
-        return number_variables(target, 8)
+_SPEC = PlainSpec("sparse_kmeans", _SparseTwins, itemsize=8)
 
 
 class SparseLloyd:
@@ -61,7 +54,7 @@ class SparseLloyd:
         shares = self._weights / np.where(counts > 0, counts, 1)[labels]
         out = backend.empty((D, M), np.float64)
         given = map(backend.upload, (labels, shares))
-        backend.launch(_SparseSpec(), "average_columns", *self._columns, *given, out)
+        backend.launch(_SPEC, "average_columns", *self._columns, *given, out)
         means = backend.download(out).T
         means[counts == 0] = centres[counts == 0]
         return Step(float(((least + self._norms).clip(0) * self._weights).sum()), means, counts)
@@ -113,5 +106,5 @@ class SparseLloyd:
         at_once = backend.work_per_launch // (64 * width * (self._x.nnz // N + 1)) + 1
         for first in range(0, N, at_once):
             span = first, min(first + at_once, N)
-            backend.launch(_SparseSpec(), "label_rows", *span, *self._rows, *model, *results)
+            backend.launch(_SPEC, "label_rows", *span, *self._rows, *model, *results)
         return backend.download(results[0]), backend.download(results[1])

@@ -4,15 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pycasp.backends.base import Choice, Hardware, Target
+from pycasp.specializers import shapes
 from pycasp.specializers.kmeans import gpu, twins
-from pycasp.specializers.shapes import (
-    RegisterBlock,
-    bucket,
-    bucket_name,
-    fixed_features,
-    lanes,
-    row_variables,
-)
+from pycasp.specializers.shapes import RegisterBlock
 
 
 @dataclass(frozen=True)
@@ -51,31 +45,30 @@ class Shape:
 
     @classmethod
     def of(cls, itemsize: int, n_features: int, n_centres: int) -> "Shape":
-        return cls(itemsize, n_features, bucket(n_centres))
+        return cls(itemsize, n_features, shapes.bucket(n_centres))
 
     def __str__(self) -> str:
-        centres = bucket_name(self.max_centres)
+        centres = shapes.bucket_name(self.max_centres)
         return f"KMeans, float{8 * self.itemsize}, D = {self.n_features}, M = {centres}"
 
     def rule(self, target: Hardware) -> Choice[KMeansSpec]:
-        return Choice(
-            self.candidates(target)[0], "by rule: the largest block that the registers hold"
-        )
+        reason = "by rule: the largest block that the registers hold"
+        return Choice(self.candidates(target)[0], reason)
 
     def candidates(self, target: Hardware) -> list[KMeansSpec]:
         tilings = target.dispatch(_cpu_tilings, gpu.tilings, self.itemsize)
-        n_features = fixed_features(self.n_features)
+        n_features = shapes.fixed_features(self.n_features)
         return [KMeansSpec(n_features, self.itemsize, *tiling) for tiling in tilings]
 
 
 def _cpu_tilings(target: Target, itemsize: int) -> list[tuple[int, RegisterBlock]]:
     """Pairs of the rows in a tile and a block, with the rule's choice first."""
     vectors = 4 if target.vector_registers >= 32 else 2
-    tiles = [n for n in (64, 32, 128) if n >= vectors * lanes(target, itemsize)]
+    tiles = [n for n in (64, 32, 128) if n >= vectors * shapes.lanes(target, itemsize)]
     return [(n, RegisterBlock(height, vectors)) for height in (6, 4) for n in tiles]
 
 
 def _cpu_variables(
     target: Target, itemsize: int, n_features: int | None, tile_rows: int, block: RegisterBlock
 ) -> dict[str, object]:
-    return row_variables(target, itemsize, n_features, tile_rows) | {"block": block}
+    return shapes.row_variables(target, itemsize, n_features, tile_rows) | {"block": block}

@@ -6,7 +6,6 @@ import soundfile
 
 from map_support import feature_files
 from pycasp import GMM, gmm, mfcc
-from pycasp.specializers.gmm import distributed
 from support import assert_same_parameters, gmm_of, steps
 
 
@@ -42,7 +41,7 @@ def test_it_starts_stops_and_calls_back_as_train_does(tmp_path):
 
 
 def test_the_start_is_drawn_from_all_the_files_however_they_are_shared_out(monkeypatch):
-    monkeypatch.setattr(distributed, "_MIN_SAMPLED", 1)
+    monkeypatch.setattr("pycasp.specializers.gmm.model._MIN_SAMPLED", 1)
 
     def load(centre):
         return np.random.default_rng(centre).normal(centre, 1, (2000 + 20 * centre, 2))
