@@ -12,9 +12,9 @@ from pycasp_apps.events.augmentation import background_pieces
 from support import ROOT
 
 
-def train_briefly(labels, minutes, negatives_step=4):
+def train_briefly(labels, minutes):
     """With so many minutes of degraded copies in all, and only some of the shipped negatives."""
-    every, some = augmentation.negatives_for(None), slice(None, None, negatives_step)
+    every, some = augmentation.negatives_for(None), slice(None, None, 4)
     fewer = every._replace(pieces=every.pieces[some], kinds=every.kinds[some])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "_MAX_HOURS", minutes / 60)
@@ -133,11 +133,10 @@ def test_the_folds_are_the_lists_own(tmp_path):
 
 @pytest.fixture(scope="module")
 def esc_10(data, tmp_path_factory):
-    """Trained on two folds, and the clips of the third."""
+    """A detector trained on two folds with the real defaults, and the clips of the third fold."""
     clips, path = videos.clips_of(data / "events"), tmp_path_factory.mktemp("esc") / "labels.csv"
     videos.write_list(path, [clip for clip in clips if clip[2] != "3"])
-    detector = train_briefly(path, minutes=110, negatives_step=1)
-    return detector, sorted(clip[:2] for clip in clips if clip[2] == "3")
+    return Detector.train(path), sorted(clip[:2] for clip in clips if clip[2] == "3")
 
 
 @pytest.mark.slow
