@@ -30,7 +30,6 @@ from pycasp_apps.transcripts.transcript import Transcript, phrases
 STATUSES: dict[type[Exception], int] = {ConflictError: 409}
 
 _PEAKS_PER_SECOND = 50
-
 _MAX_SAMPLES = (1 << 31) - 1024  # What the header of a WAV file can count.
 
 
@@ -54,9 +53,8 @@ class Playback(NamedTuple):
             source: Path | Samples = files[0]
             if found or len(files) > 1:
                 chosen = microphones.chosen(files, None, None)
-                source = microphones.mean(
-                    found.samples if found else microphones.read(files, chosen)
-                )
+                signals = found.samples if found else microphones.read(files, chosen)
+                source = microphones.mean(signals)
             blocks = sample_blocks(source, None if source is files[0] else RATE, progress)
             path, peaks = folder / "sound.wav", [np.zeros(0, np.float32)]
             with _writing(path) as sound:
@@ -70,9 +68,8 @@ class Playback(NamedTuple):
             raise ValueError(f"{files[0]} holds no sound.")
         heights = np.concatenate(peaks)
         heights = (heights / max(float(np.quantile(heights, 0.995)), 1e-4)).clip(0, 1)
-        return cls(
-            path, seconds, np.uint8(255 * heights).tobytes(), found.clock if found else clock
-        )
+        clock = found.clock if found else clock
+        return cls(path, seconds, np.uint8(255 * heights).tobytes(), clock)
 
 
 @contextlib.contextmanager
@@ -98,9 +95,8 @@ def routes(
         version, turns, is_annotated = document.read()
         names = {"recording": recording.name, "file": document.path.name}
         facts = {"key": key, "seconds": playback.seconds, "hasTranscript": transcript is not None}
-        return web.json_response(
-            names | facts | {"version": version, "turns": turns, "isAnnotated": is_annotated}
-        )
+        content = {"version": version, "turns": turns, "isAnnotated": is_annotated}
+        return web.json_response(names | facts | content)
 
     async def edits(request: Request) -> tuple[Any, list[Turn]]:
         try:
@@ -120,9 +116,8 @@ def routes(
 
     async def save_copy(request: Request) -> Response:
         _, turns = await edits(request)
-        return web.json_response(
-            {"file": (await run_in_threadpool(document.save_copy, turns)).name}
-        )
+        path = await run_in_threadpool(document.save_copy, turns)
+        return web.json_response({"file": path.name})
 
     async def words(request: Request) -> Response:
         turns = with_clock((await edits(request))[1], playback.clock)

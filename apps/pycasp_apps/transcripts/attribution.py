@@ -21,8 +21,6 @@ from pycasp_apps.transcripts.cues import Cue, Part, Word, continues_word, ends_s
 # The edges of a word and of a turn are each commonly off by a quarter of a second, which is the
 # collar that scoring allows. Within their sum, the end of a sentence is the better evidence.
 _SLACK_SECONDS = 0.5
-
-
 _MAX_WORDS_MOVED = 3
 
 _Span = tuple[float, float]
@@ -32,24 +30,14 @@ class Timeline:
     """Who speaks when. Turns may overlap and come in any order, and there is at least one."""
 
     def __init__(self, turns: Iterable[Turn]) -> None:
-        self._turns = sorted(Turn(*turn) for turn in turns)
-        for start, end, _ in self._turns:
+        self.turns = sorted(Turn(*turn) for turn in turns)
+        for start, end, _ in self.turns:
             if not -math.inf < start <= end < math.inf:
                 raise ValueError(f"A turn needs start <= end, in seconds, not {start} and {end}.")
-        self._starts = [turn.start for turn in self._turns]
-        self._reach = list(itertools.accumulate((turn.end for turn in self._turns), max))
+        self._starts = [turn.start for turn in self.turns]
+        self._reach = list(itertools.accumulate((turn.end for turn in self.turns), max))
         self.span = self._starts[0], self._reach[-1]
         """From the start of the first turn to the end of the last."""
-
-    def n_changes(self) -> int:
-        """How often the speaker changes."""
-        return sum(a.speaker != b.speaker for a, b in itertools.pairwise(self._turns))
-
-    def twice(self) -> "Timeline":
-        """These turns, and then the same again."""
-        length = self.span[1] - self.span[0]
-        again = (Turn(start + length, end + length, name) for start, end, name in self._turns)
-        return Timeline([*self._turns, *again])
 
     def speaker(self, word: _Span, sentence: _Span) -> str:
         """The speaker who talks most during the word or, if nobody does, nearest to it.
@@ -89,7 +77,7 @@ class Timeline:
         """The turns during the span, with at least the one before it and the one after."""
         before = max(bisect_left(self._reach, span[0]) - 1, 0)
         first = bisect_left(self._reach, self._reach[before])
-        return self._turns[first : bisect_left(self._starts, span[1]) + 1]
+        return self.turns[first : bisect_left(self._starts, span[1]) + 1]
 
 
 def _overlap(turn: Turn, span: _Span) -> float:
@@ -104,13 +92,10 @@ def _seconds_by_speaker(turns: Iterable[Turn], span: _Span) -> dict[str, float]:
     return seconds
 
 
-def attribute(
-    cues: Sequence[Cue], turns: Iterable[Turn], clock: MediaClock | None
-) -> list[list[Part]]:
+def attribute(cues: Sequence[Cue], timeline: Timeline | None) -> list[list[Part]]:
     """The parts of each cue. Without any turns, cues stay whole and keep the speakers they had."""
-    if not (turns := list(turns)):
+    if timeline is None:
         return [[Part(cue.start, cue.end, cue.text, cue.speaker)] for cue in cues]
-    timeline = timeline_on_transcript_clock(turns, clock, cues)
     by_cue = [_by_word(_with_pauses_restored(cue, timeline), timeline) for cue in cues]
     groups = _whole_words(by_cue)
     words = [_as_one_word(pieces, timeline) for pieces in groups]
@@ -161,11 +146,9 @@ def _by_word(cue: Cue, timeline: Timeline) -> list[Part]:
     parts = []
     for first, last in itertools.pairwise([0, *ends, len(words)]):
         sentence = words[first].start, words[last - 1].end
-        for (offset, token, start, end), text in zip(
-            words[first:last], texts[first:last], strict=True
-        ):
+        for n, (offset, token, start, end) in enumerate(words[first:last], first):
             speaker = timeline.speaker((start, end), sentence)
-            parts.append(Part(start, end, text, speaker, offset, token))
+            parts.append(Part(start, end, texts[n], speaker, offset, token))
     return parts
 
 
@@ -178,12 +161,7 @@ def _move_changes_to_sentence_ends(words: list[Part]) -> None:
         if ends_sentence(words[change - 1].text):
             continue
         moves = [
-            (
-                _seconds_to_move(
-                    words[min(edge, change) : max(edge, change)], is_back=edge < change
-                ),
-                edge,
-            )
+            (_seconds_to_move(words, change, edge), edge)
             for edge in range(change - _MAX_WORDS_MOVED, change + _MAX_WORDS_MOVED + 1)
             if edges[n - 1] < edge < edges[n + 1] and ends_sentence(words[edge - 1].text)
         ]
@@ -195,11 +173,12 @@ def _move_changes_to_sentence_ends(words: list[Part]) -> None:
             edges[n] = edge
 
 
-def _seconds_to_move(moved: Sequence[Part], *, is_back: bool) -> float:
-    """How far a change of speaker must move to pass the middle of each of these words."""
+def _seconds_to_move(words: Sequence[Part], change: int, edge: int) -> float:
+    """How far a change of speaker must move to pass the middle of each word up to `edge`."""
+    moved = words[min(edge, change) : max(edge, change)]
     if any(len(word.text.split()) > 1 for word in moved):  # A whole cue, whose words have no times.
         return math.inf
-    farthest = moved[0] if is_back else moved[-1]
+    farthest = moved[0] if edge < change else moved[-1]
     return moved[-1].end - moved[0].start - (farthest.end - farthest.start) / 2
 
 
@@ -221,29 +200,22 @@ def _speaker_runs(cue: Cue, words: Iterable[Part]) -> list[Part]:
 _MIN_ADVANTAGE = 1.02
 
 
-def timeline_on_transcript_clock(
+def on_transcript_clock(
     turns: Sequence[Turn], clock: MediaClock | None, cues: Sequence[Cue]
-) -> Timeline:
-    """The turns on the transcript's clock."""
-    if clock and is_on_decoded_clock(turns, clock, cues):
-        return _decoded_timeline(turns, clock)
-    return Timeline(turns)
+) -> tuple[Timeline | None, bool]:
+    """Any turns on the transcript's clock, and whether that clock counts only decoded sound.
 
-
-def is_on_decoded_clock(turns: Sequence[Turn], clock: MediaClock, cues: Sequence[Cue]) -> bool:
-    """Whether the cues count decoded sound, with no late start and no gaps, as Whisper does.
-
-    Subtitles may since have been retimed to the picture. Then they fit the unchanged turns better.
+    Whisper's does, so it leaves out a late start and any gaps. But subtitles may since have been
+    retimed to the picture. Then they fit the unchanged turns better.
     """
+    if not (turns and clock):
+        return Timeline(turns) if turns else None, bool(clock)
+    own = Timeline(turns)
+    decoded = Timeline(Turn(clock.to_decoded(a), clock.to_decoded(b), name) for a, b, name in turns)
     own_fit, decoded_fit = (
-        sum(timeline.longest_share((cue.start, cue.end)) for cue in cues)
-        for timeline in (Timeline(turns), _decoded_timeline(turns, clock))
+        sum(each.longest_share((cue.start, cue.end)) for cue in cues) for each in (own, decoded)
     )
-    return own_fit <= _MIN_ADVANTAGE * decoded_fit
-
-
-def _decoded_timeline(turns: Sequence[Turn], clock: MediaClock) -> Timeline:
-    return Timeline(Turn(clock.to_decoded(a), clock.to_decoded(b), name) for a, b, name in turns)
+    return (decoded, True) if own_fit <= _MIN_ADVANTAGE * decoded_fit else (own, False)
 
 
 def _with_pauses_restored(cue: Cue, timeline: Timeline) -> Cue:
@@ -340,12 +312,9 @@ def _share(some: Sequence[Cue], cues: Sequence[Cue]) -> float:
 
 def _are_too_slow(cues: Sequence[Cue]) -> bool:
     """Whether the cues last far longer than it takes to say them."""
-    lengths = [cue.end - cue.start for cue in cues]
-    paces = [length / len(cue.text) for length, cue in zip(lengths, cues, strict=True)]
-    return (
-        statistics.median(lengths) > _MAX_CUE_SECONDS
-        and statistics.median(paces) > _MAX_SECONDS_PER_CHARACTER
-    )
+    length = statistics.median(cue.end - cue.start for cue in cues)
+    pace = statistics.median((cue.end - cue.start) / len(cue.text) for cue in cues)
+    return length > _MAX_CUE_SECONDS and pace > _MAX_SECONDS_PER_CHARACTER
 
 
 def _follow_turns(cues: Sequence[Cue], timeline: Timeline) -> bool:
@@ -355,12 +324,15 @@ def _follow_turns(cues: Sequence[Cue], timeline: Timeline) -> bool:
     """
     first, last = timeline.span
     spans = [(cue.start, cue.end) for cue in cues if first <= cue.start and cue.end <= last]
-    if min(len(spans), timeline.n_changes()) < _MIN_COMPARED:
+    n_changes = sum(a.speaker != b.speaker for a, b in itertools.pairwise(timeline.turns))
+    if min(len(spans), n_changes) < _MIN_COMPARED:
         return True
-    twice = timeline.twice()
+    length = last - first
+    again = (Turn(start + length, end + length, name) for start, end, name in timeline.turns)
+    twice = Timeline([*timeline.turns, *again])
     own_fit, *fits = (
         math.fsum(twice.longest_share((start + shift, end + shift)) for start, end in spans)
-        for shift in np.linspace(0, last - first, _N_SHIFTS, endpoint=False).tolist()
+        for shift in np.linspace(0, length, _N_SHIFTS, endpoint=False).tolist()
     )
     return sum(fit > own_fit + 1e-6 for fit in fits) <= _MAX_BETTER_SHIFTS
 

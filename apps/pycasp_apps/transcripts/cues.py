@@ -84,11 +84,10 @@ def continues_word(before: str, text: str) -> bool:
 def join_lines(texts: Iterable[str]) -> str:
     """Join the texts' lines into one, with spaces between them unless their script has none."""
     pieces: list[str] = []
-    for line in (line.strip() for text in texts for line in text.splitlines()):
-        if line and pieces and not (_UNSPACED.match(pieces[-1][-1]) and _UNSPACED.match(line)):
+    for line in filter(None, (line.strip() for text in texts for line in text.splitlines())):
+        if pieces and not (_UNSPACED.match(pieces[-1][-1]) and _UNSPACED.match(line)):
             pieces.append(" ")
-        if line:
-            pieces.append(line)
+        pieces.append(line)
     return "".join(pieces)
 
 

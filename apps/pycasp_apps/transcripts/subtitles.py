@@ -200,9 +200,8 @@ def _shown(
         if (place := _underline(subtitle)) is not None:
             part = parts[bisect_right(places, place) - 1]
         block, own = subtitle.block, subtitle.markup.plain
-        start, stop = (
-            _offset_in(i, text, own) for i in (part.offset, part.offset + len(part.text))
-        )
+        start = _offset_in(part.offset, text, own)
+        stop = _offset_in(part.offset + len(part.text), text, own)
         yield subtitle, [Part(block.start, block.end, own[start:stop], part.speaker, start)]
 
 
@@ -312,6 +311,10 @@ class _Piece(NamedTuple):
     plain: str
     offset: int
 
+    @property
+    def is_time(self) -> bool:
+        return not self.plain and self.raw[1].isdigit()
+
 
 def labelled(text: str, speaker: str | None, format: str) -> str:
     """Marked-up text with its speaker's label before it."""
@@ -348,9 +351,7 @@ class _Markup:
 
     def times(self) -> list[tuple[int, float]]:
         """The offset and the seconds of each inline timestamp."""
-        return [
-            (piece.offset, _seconds(piece.raw[1:-1])) for piece in self._pieces if _is_time(piece)
-        ]
+        return [(each.offset, _seconds(each.raw[1:-1])) for each in self._pieces if each.is_time]
 
     def underlined(self) -> slice | None:
         """The plain text's one underlined stretch, if it has exactly one."""
@@ -366,24 +367,17 @@ class _Markup:
         kept: list[str] = []
         open_tags: list[str] = []
         for piece in self._pieces:
-            if piece.offset >= stop:
+            raw, plain, offset = piece
+            if offset >= stop:
                 break
-            if piece.plain and piece.offset + len(piece.plain) > start:
-                inside = piece.raw[max(start - piece.offset, 0) : stop - piece.offset]
-                kept += [*([] if kept else open_tags), inside if _is_text(piece) else piece.raw]
-            elif not piece.plain:
-                kept += [piece.raw] if kept else []
-                if piece.raw.startswith("</"):
+            if plain and offset + len(plain) > start:
+                inside = raw[max(start - offset, 0) : stop - offset] if raw == plain else raw
+                kept += [*([] if kept else open_tags), inside]
+            elif not plain:
+                kept += [raw] if kept else []
+                if raw.startswith("</"):
                     del open_tags[-1:]
-                elif piece.raw.startswith("<") and not _is_time(piece):
-                    open_tags.append(piece.raw)
+                elif raw.startswith("<") and not piece.is_time:
+                    open_tags.append(raw)
         closing = (re.sub(r"<(\w+).*", r"</\1>", tag) for tag in reversed(open_tags))
         return "".join([*kept, *closing])
-
-
-def _is_text(piece: _Piece) -> bool:
-    return piece.raw == piece.plain
-
-
-def _is_time(piece: _Piece) -> bool:
-    return not piece.plain and piece.raw[1].isdigit()

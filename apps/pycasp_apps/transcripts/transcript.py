@@ -17,12 +17,7 @@ from pycasp.io import (
     watch_media_clock,
 )
 from pycasp_apps.common.turns import clock_of
-from pycasp_apps.transcripts.attribution import (
-    attribute,
-    check_times,
-    is_on_decoded_clock,
-    timeline_on_transcript_clock,
-)
+from pycasp_apps.transcripts.attribution import attribute, check_times, on_transcript_clock
 from pycasp_apps.transcripts.cues import Part, continues_word, ends_sentence, join_lines, timestamp
 from pycasp_apps.transcripts.subtitles import Subtitles, as_srt_text, labelled, timing_line
 from pycasp_apps.transcripts.whisper import WhisperJSON, dump_json, with_whole_characters
@@ -63,19 +58,17 @@ class Transcript:
         a timecode, in milliseconds or of another recording.
         """
         if format is not None and format not in _WRITERS:
-            raise ValueError(
-                f"format must be one of {', '.join(_WRITERS)} or None, not {format!r}."
-            )
-        clock, seconds = (
-            (clock_of(turns), None) if recording is None else _clock_and_length(recording)
-        )
-        cues, turns = self._document.cues, list(turns)
-        if turns:
-            check_times(cues, timeline_on_transcript_clock(turns, clock, cues), seconds, self._name)
-        parts = attribute(cues, turns, clock)
+            formats = ", ".join(_WRITERS)
+            raise ValueError(f"format must be one of {formats} or None, not {format!r}.")
+        clock, seconds = (clock_of(turns), None) if recording is None else _measure(recording)
+        cues = self._document.cues
+        timeline, _ = on_transcript_clock(list(turns), clock, cues)
+        if timeline:
+            check_times(cues, timeline, seconds, self._name)
+        parts = attribute(cues, timeline)
         if format is None or format == self.format:
             return self._document.write(parts)
-        return _WRITERS[format]([part for of_cue in parts for part in of_cue])
+        return _WRITERS[format](_in_phrases(parts))
 
 
 def phrases(
@@ -86,8 +79,9 @@ def phrases(
     The turns may be in the middle of an edit, so the transcript need not lie within them.
     """
     cues, clock = transcript._document.cues, clock_of(turns)
-    parts = _in_phrases([part for of_cue in attribute(cues, turns, clock) for part in of_cue])
-    if clock and is_on_decoded_clock(turns, clock, cues):
+    timeline, is_decoded = on_transcript_clock(turns, clock, cues)
+    parts = _in_phrases(attribute(cues, timeline))
+    if clock and is_decoded:
         convert = clock.to_file_time
         parts = [p._replace(start=convert(p.start), end=convert(p.end)) for p in parts]
     return [part[:4] for part in parts]
@@ -126,13 +120,12 @@ def _read(file: File) -> Subtitles | WhisperJSON:
     return document
 
 
-def _clock_and_length(recording: File) -> tuple[MediaClock, float]:
+def _measure(recording: File) -> tuple[MediaClock, float]:
     """Decode a recording to find its clock, and its length in seconds."""
     from pycasp.io import stream_blocks  # Its decoders are slow to import.
 
     with watch_media_clock() as clock:
-        blocks = stream_blocks(recording)
-        seconds = sum(len(samples) / rate for samples, rate in blocks)
+        seconds = sum(len(samples) / rate for samples, rate in stream_blocks(recording))
     return clock, seconds
 
 
@@ -148,7 +141,7 @@ _PARAGRAPH_CHARACTERS = 600
 
 def _write_srt(parts: Sequence[Part]) -> str:
     blocks = []
-    for number, part in enumerate(_in_phrases(parts), 1):
+    for number, part in enumerate(parts, 1):
         text = labelled(as_srt_text(part.text), part.speaker, "srt")
         blocks.append(f"{number}\n{timing_line(part, 'srt')}\n{text}\n\n")
     return "".join(blocks)
@@ -156,35 +149,27 @@ def _write_srt(parts: Sequence[Part]) -> str:
 
 def _write_vtt(parts: Sequence[Part]) -> str:
     blocks = ["WEBVTT"]
-    for part in _in_phrases(parts):
+    for part in parts:
         text = labelled(html.escape(part.text, quote=False), part.speaker, "vtt")
         blocks.append(f"{timing_line(part, 'vtt')}\n{text}")
     return "\n\n".join(blocks) + "\n\n"
 
 
 def _write_json(parts: Sequence[Part]) -> str:
-    phrases = _in_phrases(parts)
     segments = [
-        {
-            "id": n,
-            "start": p.start,
-            "end": p.end,
-            "text": join_lines([p.text]),
-            "speaker": p.speaker,
-        }
-        for n, p in enumerate(phrases)
+        {"id": n, "start": start, "end": end, "text": join_lines([text]), "speaker": speaker}
+        for n, (start, end, text, speaker, *_) in enumerate(parts)
     ]
-    return dump_json({"text": join_lines(part.text for part in phrases), "segments": segments})
+    return dump_json({"text": join_lines(part.text for part in parts), "segments": segments})
 
 
 def _write_txt(parts: Sequence[Part]) -> str:
     def is_full(run: list[Part], _: Part) -> bool:
         return ends_sentence(run[-1].text) and _length(run) > _PARAGRAPH_CHARACTERS
 
-    phrases = _in_phrases(parts)
-    hours = any(part.start >= 3600 for part in phrases)
+    hours = any(part.start >= 3600 for part in parts)
     paragraphs = []
-    for run in _runs(phrases, is_full):
+    for run in _runs(parts, is_full):
         clock = timestamp(run[0].start, ".", hours=hours).partition(".")[0]
         name = f"{printable(join_lines([run[0].speaker]))}: " if run[0].speaker else ""
         paragraphs.append(f"[{clock}] {name}{join_lines(part.text for part in run)}\n")
@@ -194,7 +179,7 @@ def _write_txt(parts: Sequence[Part]) -> str:
 _WRITERS = {"srt": _write_srt, "vtt": _write_vtt, "json": _write_json, "txt": _write_txt}
 
 
-def _in_phrases(parts: Sequence[Part]) -> list[Part]:
+def _in_phrases(by_cue: Sequence[Sequence[Part]]) -> list[Part]:
     """The parts that have text, trimmed. If each is a single word, they are made into phrases."""
 
     def is_full(run: list[Part], word: Part) -> bool:
@@ -204,7 +189,7 @@ def _in_phrases(parts: Sequence[Part]) -> list[Part]:
             or word.start - run[-1].end > _PAUSE_SECONDS
         ) and not (are_spaced and continues_word(run[-1].text, word.text))
 
-    parts = [part for part in parts if part.text.strip()]
+    parts = [part for of_cue in by_cue for part in of_cue if part.text.strip()]
     n_brief = sum(part.end - part.start < _PAUSE_SECONDS for part in parts)
     if 2 * n_brief > len(parts) and all(len(part.text.split()) == 1 for part in parts):
         # Where words bring their own spaces, one without any is the rest of the word before.

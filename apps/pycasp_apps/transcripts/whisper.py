@@ -76,9 +76,7 @@ class WhisperJSON:
             if key != self._key and isinstance(self._root.get(key), list) and self._root[key]
         }
         tokens = [_tokens(self._words(n)) for n in range(len(texts))]
-        words = [
-            find_words(t, own, locate_tokens(t, own)) for t, own in zip(texts, tokens, strict=True)
-        ]
+        words = list(map(find_words, texts, tokens, map(locate_tokens, texts, tokens)))
         times = list(map(_segment_times, self._segments, words))
         speakers = [segment.get("speaker") for segment in self._segments]
         cues = [

@@ -9,6 +9,8 @@ import pytest
 import soundfile
 
 from pycasp import PyCASPWarning, Turn
+from pycasp.io import MediaClock
+from pycasp_apps.common.turns import with_clock
 from pycasp_apps.transcripts import Transcript
 from pycasp_apps.transcripts.transcript import phrases
 
@@ -106,3 +108,9 @@ def test_words_that_whisper_invents_in_a_long_silence_are_no_obstacle():
 def test_the_phrases_of_the_review_page_survive_any_edit_of_the_turns():
     found = phrases(Transcript(segments(TURNS)), [Turn(500, 501, "Cy")])
     assert [speaker for *_, speaker in found] == ["Cy"] * len(TURNS)
+
+
+def test_the_phrases_survive_deleting_every_turn_of_a_recording_whose_sound_starts_late():
+    (clock := MediaClock())._shift(0, 2)
+    found = phrases(Transcript(segments(TURNS)), with_clock([], clock))
+    assert [start for start, *_ in found] == pytest.approx([turn.start + 2 for turn in TURNS])
