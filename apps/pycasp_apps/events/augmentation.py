@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import av
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import NDArray
 from scipy import fft
 
@@ -21,8 +22,6 @@ from pycasp_apps.common.numerics import in_threads
 from pycasp_apps.events.features import Features, Rows
 from pycasp_apps.speech import simulation
 from pycasp_apps.speech.frames import RATE, Frames, Mask, Samples
-
-Generator = np.random.Generator
 
 BACKGROUNDS = Path(__file__).with_name("backgrounds")
 KINDS = "speech", "music", "effects", "noise"
@@ -41,7 +40,7 @@ def background_pieces(kind: str) -> Samples:
     return np.resize(samples, (round(len(samples) / length), length))
 
 
-def recorder_noise(length: int, rng: np.random.Generator) -> Samples:
+def recorder_noise(length: int, rng: Generator) -> Samples:
     """A recorder's hiss, from white to brown, perhaps with the hum of the mains."""
     hertz = fft.rfftfreq(length, 1 / RATE)
     gains = hertz.clip(rng.uniform(20, 200)) ** rng.choice([0, -0.5, rng.uniform(-1.2, 0.2)])
@@ -107,9 +106,8 @@ def degrade(clip: Samples, recipe: Recipe, rng: Generator, other: Samples | None
         under *= _gain(*_UNDER_DECIBELS, rng)
     samples = event + under
     if rng.random() < 0.5:
-        samples += _looped(_random_piece("noise", rng), len(event), rng) * _gain(
-            *_NOISE_DECIBELS, rng
-        )
+        noise = _looped(_random_piece("noise", rng), len(event), rng)
+        samples += noise * _gain(*_NOISE_DECIBELS, rng)
     if recipe.channel == "narrow":
         samples = simulation.low_pass(samples, rng.uniform(3400, 4400))
     elif recipe.channel in av.codecs_available:
@@ -141,17 +139,15 @@ def _looped(sound: Samples, length: int, rng: Generator) -> Samples:
 def _normalised(sound: Samples) -> Samples:
     """The sound at a standard level, which is measured without its pauses."""
     squares = np.square(sound[: len(sound) // _BLOCK * _BLOCK]).reshape(-1, _BLOCK).mean(axis=1)
-    return np.asarray(
-        sound * (_LEVEL / np.sqrt(squares[squares >= squares.max() / 100].mean() + 1e-20))
-    )
+    level = np.sqrt(squares[squares >= squares.max() / 100].mean() + 1e-20)
+    return np.asarray(sound * (_LEVEL / level))
 
 
 def _perturbed(sound: Samples, rng: Generator) -> Samples:
     """The sound at a random speed and pitch, with a random equaliser, and sometimes in a room."""
     before = fft.next_fast_len(len(sound) + RATE // 2, True)
-    after = fft.next_fast_len(
-        round(before * np.exp(rng.uniform(-_MAX_LOG_SPEED, _MAX_LOG_SPEED))), True
-    )
+    stretch = np.exp(rng.uniform(-_MAX_LOG_SPEED, _MAX_LOG_SPEED))
+    after = fft.next_fast_len(round(before * stretch), True)
     spectrum = fft.rfft(sound, before)[: after // 2 + 1]
     places = np.log1p(np.arange(len(spectrum), dtype=np.float32) * (RATE / after / 200))
     colour = np.interp(places, np.linspace(0, places[-1], 6), rng.normal(0, _COLOUR_DECIBELS, 6))
@@ -226,14 +222,13 @@ def negatives_for(network: bytes | None) -> Negatives:
         pieces = (shipped["codes"] * shipped["steps"] + shipped["centre"]).astype(np.float16)
         kinds = np.array(KINDS).repeat(shipped["counts"].astype(int))
         return Negatives(pieces, kinds, shipped["centre"], shipped["projection"])
-    sounds = [(kind, piece) for kind in KINDS for piece in background_pieces(kind)]
-    features = Features(network)
-    pieces = np.array(
-        in_threads(lambda k: negative_rows(sounds[k][1], features, k), range(len(sounds)))
-    )
+    sounds = [piece for kind in KINDS for piece in background_pieces(kind)]
+    kinds = np.array([kind for kind in KINDS for _ in background_pieces(kind)])
+    features, seeds = Features(network), range(len(sounds))
+    pieces = np.array(in_threads(lambda k: negative_rows(sounds[k], features, k), seeds))
     rows = np.concatenate(pieces, dtype=np.float32)
     scales = 1 / (rows.std(axis=0) + rows.std(axis=0).mean() + 1e-12)
-    return Negatives(pieces, np.array([kind for kind, _ in sounds]), rows.mean(axis=0), scales)
+    return Negatives(pieces, kinds, rows.mean(axis=0), scales)
 
 
 def negative_rows(sound: Samples, features: Features, seed: int) -> Rows:

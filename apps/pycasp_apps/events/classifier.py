@@ -155,17 +155,13 @@ class Calibration(NamedTuple):
         from scipy.optimize import minimize  # Slow to import, and only training needs it.
 
         evidences, covers, truths, weights = cases.T
-        x, default = (
-            np.column_stack([evidences, np.ones(len(cases)), covers]),
-            [*DEFAULT_SIGMOID, 0],
-        )
+        x = np.column_stack([evidences, np.ones(len(cases)), covers])
+        default = [*DEFAULT_SIGMOID, 0]
 
         def loss(own: Doubles) -> tuple[float, Doubles]:
             logits, pull = x @ own, _PRIOR * (own - default)
-            value = (
-                weights @ (np.logaddexp(0, logits) - truths * logits) + pull @ (own - default) / 2
-            )
-            return value, weights * (expit(logits) - truths) @ x + pull
+            cost = weights @ (np.logaddexp(0, logits) - truths * logits)
+            return cost + pull @ (own - default) / 2, weights * (expit(logits) - truths) @ x + pull
 
         best = minimize(loss, default, jac=True, bounds=[(0.1, None), *[(None, None)] * 2]).x
         return cls(best[:2], best[2:] / best[0], np.empty(0))
@@ -201,9 +197,7 @@ class Model(NamedTuple):
 
 _CANDIDATE_LOGIT = -2.0
 MAX_PAUSE = 2  # Windows. A dog that barks every three seconds is one event.
-_MAX_COUNTED = (
-    8  # Windows. Going on for longer is no more evidence, since music and noise do that too.
-)
+_MAX_COUNTED = 8  # Windows. Going on for longer is no evidence, since music and noise do that too.
 
 # A window far quieter than those around it holds their echo or the recorder's noise. So it loses
 # log-odds for each decibel beyond this margin.
@@ -235,17 +229,14 @@ class Candidate(NamedTuple):
         return self._replace(evidence=self.evidence + self.cover * calibration.for_cover.item())
 
 
-def candidates(
-    classifier: Classifier, rows: Rows, penalties: Frames | float = 0
-) -> Iterator[Candidate]:
-    """There is always at least one. `penalties` are subtracted from each window's log-odds."""
-    logits, shares = (
-        classifier.logits(rows) - np.reshape(penalties, (-1, 1)),
-        foreground_shares(rows),
+def candidates(classifier: Classifier, sound: Description | Rows) -> Iterator[Candidate]:
+    """There is always at least one. A negative has only rows, so no window of it is penalised."""
+    rows, penalties = (
+        (sound.rows, level_penalties(sound)) if isinstance(sound, Description) else (sound, 0)
     )
-    for code in np.flatnonzero(
-        logits.max(axis=0) >= (least := min(_CANDIDATE_LOGIT, logits.max()))
-    ).tolist():
+    logits = classifier.logits(rows) - np.reshape(penalties, (-1, 1))
+    shares, least = foreground_shares(rows), min(_CANDIDATE_LOGIT, logits.max())
+    for code in np.flatnonzero(logits.max(axis=0) >= least).tolist():
         for first, stop in bridged(runs(logits[:, code] >= least), MAX_PAUSE).tolist():
             better_half = first + np.argsort(-logits[first:stop, code])[: (stop - first + 1) // 2]
             evidence = logits[better_half, code].mean() + np.log(min(stop - first, _MAX_COUNTED))
@@ -263,12 +254,10 @@ def level_penalties(description: Description) -> Frames:
 
 def timeline(model: Model, description: Description, threshold: float) -> list[Event]:
     """The events whose evidence reaches the threshold, in order of time."""
-    found = (each for each in _candidates(model, description) if each.evidence >= threshold)
     events = sorted(
-        Event(
-            *edges(description, first, stop), model.labels[code], model.calibration.score(evidence)
-        )
-        for evidence, code, first, stop, _ in found
+        Event(*edges(description, first, stop), model.labels[code], model.calibration.score(own))
+        for own, code, first, stop, _ in _candidates(model, description)
+        if own >= threshold
     )
     # Windows cannot tell so brief an overlap from one event giving way to the next.
     for k in range(len(events) - 1):
@@ -292,7 +281,7 @@ def clip_events(model: Model, description: Description, threshold: float) -> lis
 def _candidates(model: Model, description: Description) -> list[Candidate]:
     if not len(description.rows) or description.levels.max() < SILENCE:
         return []
-    found = candidates(model.classifier, description.rows, level_penalties(description))
+    found = candidates(model.classifier, description)
     return [each.calibrated(model.calibration) for each in found if model.labels[each.code] != NONE]
 
 

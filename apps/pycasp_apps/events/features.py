@@ -21,7 +21,6 @@ from scipy import fft
 from scipy.ndimage import uniform_filter1d
 
 import pycasp
-from pycasp import single_threaded_blas
 from pycasp_apps.speech import detector
 from pycasp_apps.speech.detector import CONTEXT, STEP
 from pycasp_apps.speech.frames import (
@@ -265,7 +264,7 @@ def _textures(power: Frames, starts: Starts) -> Frames:
         frames = starts[first : first + _TEXTURES_AT_ONCE, None] + np.arange(WINDOW)
         windows = power.take(frames, axis=0, mode="clip")
         windows[(frames < 0) | (frames >= len(power))] = 0
-        with single_threaded_blas():
+        with pycasp.single_threaded_blas():
             parts = [part.reshape(len(windows), -1) for part in _statistics(windows)]
         rows[first : first + _TEXTURES_AT_ONCE] = np.hstack(parts)
     return rows
@@ -411,6 +410,5 @@ def _beat(power: Frames, starts: Starts) -> Frames:
     rises = np.diff(np.log(power @ _BEAT_BANDS), axis=0).T.clip(-2, 2)
     spectra = fft.rfft([in_windows(region, starts) for region in rises], 2 * WINDOW)
     products = fft.irfft(np.square(abs(spectra)))
-    return np.vstack(
-        [products[..., lags].max(axis=2) / (products[..., 0] + 1) for lags in _BEATS]
-    ).T
+    peaks = [products[..., lags].max(axis=2) / (products[..., 0] + 1) for lags in _BEATS]
+    return np.vstack(peaks).T

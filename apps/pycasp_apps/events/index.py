@@ -11,7 +11,7 @@ import sqlite3
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from pycasp_apps.common import database
 from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.database import FileTable, Format, column, pack, unpack
 from pycasp_apps.common.files import files_in, hdfs_media_files, media_files
-from pycasp_apps.events import migrations
+from pycasp_apps.events import migrations, search
 from pycasp_apps.events.features import (
     Description,
     Features,
@@ -28,15 +28,8 @@ from pycasp_apps.events.features import (
     check_audible,
     samples_of,
 )
-from pycasp_apps.events.migrations import Passages
-from pycasp_apps.events.search import (
-    METHODS,
-    Clusters,
-    Match,
-    Soundtrack,
-    Vocabulary,
-    find_clusters,
-)
+from pycasp_apps.events.migrations import SOUNDTRACK_ARRAYS_IN_1, Passages
+from pycasp_apps.events.search import METHODS, Clusters, Match, Soundtrack, Vocabulary
 from pycasp_apps.speech.frames import Source
 
 FORMAT = Format(
@@ -61,9 +54,6 @@ FORMAT = Format(
 )
 _VOCABULARY_ARRAYS = "sound_scale", "centres", "rarities"  # The stored names of its fields.
 _NOTHING = Description(np.empty((0, 0), np.float16), *np.empty((2, 0), np.int8))
-
-Videos = Iterator[tuple[str, Soundtrack]]
-Result = TypeVar("Result")
 
 
 class Index:
@@ -137,7 +127,7 @@ class Changes(NamedTuple):
 def soundtrack(source: Source, rate: int | None, features: Features) -> Soundtrack:
     description = features.describe(samples := samples_of(source, rate))
     check_audible(description.levels)
-    return Soundtrack(find_clusters(samples), description)
+    return Soundtrack(search.find_clusters(samples), description)
 
 
 def _blobs(source: Path | str, *, features: Features) -> tuple[bytes, bytes]:
@@ -219,13 +209,6 @@ class Store:
             vocabulary = _store_vocabulary(database)
         return len(vocabulary.centres) if vocabulary else 0
 
-    def read(self, reader: Callable[[Vocabulary, Videos], Result]) -> Result:
-        """Call `reader` in one transaction, with a stream of the videos that have sound."""
-        with FORMAT.transaction(self.path) as database:
-            if vocabulary := _stored_vocabulary(database) or _new_vocabulary(database):
-                return reader(vocabulary, ((path, own) for path, own in _videos(database) if own))
-        raise ValueError(f"{self.path} holds no videos with sound. Add some with `{FORMAT.maker}`.")
-
     def descriptions(
         self, features: Features, fail: Callable[[str, Exception], None]
     ) -> Iterator[tuple[str, Description]]:
@@ -246,17 +229,18 @@ class Store:
 
 
 def closest(store: Store, queries: Sequence[Soundtrack], top: int, method: str) -> list[Match]:
-    features = store.features()
-
-    def read(vocabulary: Vocabulary, videos: Videos) -> list[Match]:
-        comparison, matches = METHODS[method](queries, features, vocabulary), []
-        scored = ((path, *comparison.score(video)) for path, video in videos)
+    """The videos with sound that score best. They are read one at a time, in one transaction."""
+    with FORMAT.transaction(store.path) as database:
+        if not (vocabulary := _stored_vocabulary(database) or _new_vocabulary(database)):
+            advice = f"Add some with `{FORMAT.maker}`."
+            raise ValueError(f"{store.path} holds no videos with sound. {advice}")
+        compare, threshold = METHODS[method](queries, _features(database), vocabulary)
+        scored = ((path, *compare(video)) for path, video in _videos(database) if video)
+        matches = []
         for path, score, times in heapq.nlargest(top, scored, key=lambda row: row[1]):
             matches.append(Match(path, round(score, 4), times()))
-            matches[-1].is_good = score >= comparison.threshold
+            matches[-1].is_good = score >= threshold
         return matches
-
-    return store.read(read)
 
 
 def _count(name: str, value: object) -> int:
@@ -278,7 +262,7 @@ def _videos(database: sqlite3.Connection) -> Iterator[tuple[str, Soundtrack | No
     for path, blob, stored in database.execute(query):
         video = None
         if blob:
-            arrays = unpack(blob, migrations.SOUNDTRACK_ARRAYS_IN_1)
+            arrays = unpack(blob, SOUNDTRACK_ARRAYS_IN_1)
             own = unpack(stored, ()).record(Description) if stored else arrays.record(Passages)
             video = Soundtrack(arrays.record(Clusters), own)
         yield files.absolute(path), video
@@ -293,9 +277,7 @@ def _stored_vocabulary(database: sqlite3.Connection) -> Vocabulary | None:
 
 def _new_vocabulary(database: sqlite3.Connection) -> Vocabulary | None:
     rows = database.execute("SELECT soundtrack FROM videos WHERE length(soundtrack) ORDER BY path")
-    clusters = [
-        unpack(blob, migrations.SOUNDTRACK_ARRAYS_IN_1).record(Clusters) for (blob,) in rows
-    ]
+    clusters = [unpack(blob, SOUNDTRACK_ARRAYS_IN_1).record(Clusters) for (blob,) in rows]
     n_words = column(database, "SELECT words_asked_for FROM vocabulary")[0]
     return Vocabulary.learn(clusters, n_words) if clusters else None
 

@@ -110,19 +110,15 @@ def _read(source: Path) -> Iterator[Listed]:
 
 def _in_table(file: Path, text: str) -> Iterator[Listed]:
     rows = parse_table(text, str(file), ["path", "label"], ["fold", "start", "end", "duration"])
-    for where, (path, label, _, start, *ends) in rows.items():
-        is_whole = not (start or any(ends))
-        for name, value in {
-            "path": path,
-            "label": label,
-            "start": start or is_whole,
-            "end": any(ends) or is_whole,
-        }.items():
+    timed = {}
+    for where, (path, label, _, start, end, length) in rows.items():
+        needed = {"path": path, "label": label}
+        if start or end or length:
+            needed |= {"start": start, "end": end or length}
+            timed[where] = [start, end or length]
+        for name, value in needed.items():
             if not value:
                 raise ValueError(f"{where}: the {name} is empty. Fill it in, or delete the row.")
-    timed = {
-        where: [start, end or length] for where, (*_, start, end, length) in rows.items() if start
-    }
     times = dict(zip(timed, parse_times(timed), strict=True))
     for where, (path, label, fold, _, end, _) in rows.items():
         span = None

@@ -15,6 +15,7 @@ from pycasp_apps.speech.frames import HOP_SECONDS
 
 RANGE_DECIBELS = 50
 STRIP_ROWS, GAP_ROWS = 2.0, 0.3  # The loudness, and the space under it.
+BASE = -0.5 - GAP_ROWS  # The row on which the loudness stands.
 POINTS = 1500  # Of loudness in a panel: about one a pixel.
 SCORE_WIDTH = 0.035  # Of a panel. An event that is narrower has its score beside it, if it fits.
 
@@ -33,11 +34,9 @@ def timeline(events: Sequence[Event], levels: Doubles, title: str) -> Figure:
     for axes in figure.axes:
         figure.set_figheight(figure.get_figheight() + (STRIP_ROWS + GAP_ROWS) * plot.ROW_INCHES)
         axes.set_axis_on()
-        axes.set_yticks(
-            [-0.5 - GAP_ROWS - STRIP_ROWS / 2, *range(len(names))], ["loudness", *names]
-        )
+        axes.set_yticks([BASE - STRIP_ROWS / 2, *range(len(names))], ["loudness", *names])
         axes.get_yticklabels()[0].set_color("0.45")
-        axes.set_ylim(top=-0.5 - GAP_ROWS - STRIP_ROWS)
+        axes.set_ylim(top=BASE - STRIP_ROWS)
         _loudness(axes, heights, events, rows)
         _scores(axes, events, rows)
     return figure
@@ -47,14 +46,14 @@ def _loudness(axes: Axes, heights: Doubles, events: Sequence[Event], rows: dict[
     """Draw the loudness in grey, and during each event in the colour of the event's row."""
     first, stop = (min(round(time / HOP_SECONDS), len(heights)) for time in axes.get_xlim())
     frames = np.arange(first, stop, (stop - first) // POINTS + 1)
-    times, base = frames * HOP_SECONDS, -0.5 - GAP_ROWS
-    tops = base - STRIP_ROWS * np.maximum.reduceat(heights[:stop], frames)
-    axes.fill_between(times, base, tops, color="0.85", linewidth=0)
+    times = frames * HOP_SECONDS
+    tops = BASE - STRIP_ROWS * np.maximum.reduceat(heights[:stop], frames)
+    axes.fill_between(times, BASE, tops, color="0.85", linewidth=0)
     for label, row in rows.items():
         inside = np.zeros(len(times), bool)
         for event in (event for event in events if event.label == label):
             inside[slice(*times.searchsorted([event.start, event.end]))] = True
-        axes.fill_between(times, base, tops, where=inside.tolist(), color=f"C{row}", linewidth=0)
+        axes.fill_between(times, BASE, tops, where=inside.tolist(), color=f"C{row}", linewidth=0)
 
 
 def _scores(axes: Axes, events: Sequence[Event], rows: dict[str, int]) -> None:

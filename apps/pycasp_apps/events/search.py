@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-import pycasp
-from pycasp import KMeans
+from pycasp import KMeans, Pipeline, lfcc
 from pycasp_apps.common.numerics import n_distinct, unit
 from pycasp_apps.diarization import thesis
 from pycasp_apps.events.augmentation import negatives_for
@@ -49,8 +48,8 @@ class Clusters(NamedTuple):
 
 
 def find_clusters(samples: Samples) -> Clusters:
-    lfcc = partial(pycasp.lfcc, rate=RATE, window_seconds=WINDOW_SECONDS, **_LFCC)
-    clusters: Clusters = pycasp.Pipeline(lfcc, _cluster)(samples)
+    extract = partial(lfcc, rate=RATE, window_seconds=WINDOW_SECONDS, **_LFCC)
+    clusters: Clusters = Pipeline(extract, _cluster)(samples)
     return clusters
 
 
@@ -83,7 +82,8 @@ class Vocabulary(NamedTuple):
         """There must be at least one video. If `n_words` is None, it depends on their clusters."""
         parts = list(map(_points, videos))
         points = np.vstack(parts)
-        sound_scale = _scale(points.mean(axis=0, dtype=float), points.var(axis=0, dtype=float))
+        deviations = np.sqrt(points.var(axis=0, dtype=float).clip(_MIN_UNIT**2))
+        sound_scale = np.array([points.mean(axis=0, dtype=float), deviations], np.float32)
         points = (points - sound_scale[0]) / sound_scale[1]
         wanted = n_words or min(round(2 * math.sqrt(len(points))), _MAX_WORDS)
         kmeans = KMeans(n_distinct(points, wanted))
@@ -111,10 +111,6 @@ def _points(clusters: Clusters) -> Frames:
     """Variances span many decades, so k-means is given their logarithms."""
     means, variances = np.hsplit(clusters.supervectors, 2)
     return np.hstack([means, np.log(variances + 1e-4)])
-
-
-def _scale(means: Doubles, variances: Doubles) -> Frames:
-    return np.array([means, np.sqrt(variances.clip(_MIN_UNIT**2))], np.float32)
 
 
 # Comparing videos with queries.
@@ -176,9 +172,8 @@ def _by_texture(queries: Sequence[Soundtrack], features: Features, _: Vocabulary
             cosines = (project(description.rows(negatives)) @ wanted.T).clip(0, 1)
             return score(cosines), lambda: _joined(description.spans, cosines.max(axis=1))
         directions = _smoothed(project(description.rows), description.peaks)
-        cosines = (directions @ wanted.T).clip(0, 1) * np.exp(-level_penalties(description) / 4)[
-            :, None
-        ]
+        audibility = np.exp(-level_penalties(description) / 4)
+        cosines = (directions @ wanted.T).clip(0, 1) * audibility[:, None]
         return score(cosines), lambda: _moments(description, cosines)
 
     pieces = _smoothed(project(negatives.pieces), np.zeros(negatives.pieces.shape[:2], np.float32))
@@ -191,13 +186,10 @@ def _passages(
 ) -> Iterator[Frames]:
     """The mean direction of each few seconds of one sound, where the query's foreground is loud."""
     assert isinstance(description, Description)
-    is_salient, directions = (
-        description.peaks >= description.peaks.max() - _SALIENT_DB,
-        project(description.rows),
-    )
-    smoothed = _smoothed(directions, description.peaks)
+    directions, peaks = project(description.rows), description.peaks
+    smoothed = _smoothed(directions, peaks)
     passage: list[int] = []
-    for k in np.flatnonzero(is_salient).tolist():
+    for k in np.flatnonzero(peaks >= peaks.max() - _SALIENT_DB).tolist():
         is_other = passage and unit(directions[passage].mean(axis=0)) @ smoothed[k] < _SAME_SOUND
         if is_other or len(passage) == _MAX_PASSAGE:
             yield directions[passage].mean(axis=0)

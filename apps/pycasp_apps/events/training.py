@@ -20,15 +20,7 @@ from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.numerics import in_threads
 from pycasp_apps.events import augmentation
 from pycasp_apps.events.augmentation import N_WINDOWS, RECIPES, LabelsOfKind, Negatives, Recipe
-from pycasp_apps.events.classifier import (
-    NONE,
-    Calibration,
-    Candidate,
-    Classifier,
-    Model,
-    candidates,
-    level_penalties,
-)
+from pycasp_apps.events.classifier import NONE, Calibration, Classifier, Model, candidates
 from pycasp_apps.events.features import (
     RELIABLE_SECONDS,
     WINDOW,
@@ -164,7 +156,7 @@ def _fit(labels: Sequence[str], given: Sequence[Example], features: Features) ->
     fair = [example for example in given if not is_unfair[example.code]]
     cases = np.array(list(_calibration_rows(held_out, fair, negative_set, negatives, of_kind)))
     calibration = Calibration.fit(cases[~np.isnan(cases).any(axis=1)])
-    clean = (_candidates(held_out[each.fold], each.samples[0]) for each in given)
+    clean = (candidates(held_out[each.fold], each.samples[0].description) for each in given)
     best = [max(one.calibrated(calibration) for one in own) for own in clean]
     evidences, found = np.array([each.evidence for each in best]), np.array([b.code for b in best])
     calibration = calibration._replace(evidences=np.sort(evidences[found == codes]))
@@ -174,10 +166,6 @@ def _fit(labels: Sequence[str], given: Sequence[Example], features: Features) ->
     confusion = np.zeros((len(labels),) * 2, np.int64)
     np.add.at(confusion, (codes, found), 1)
     return Model(tuple(labels), features, classifier, calibration, confusion, n_folds)
-
-
-def _candidates(classifier: Classifier, sample: Sample) -> Iterator[Candidate]:
-    return candidates(classifier, sample.description.rows, level_penalties(sample.description))
 
 
 def _calibration_rows(
@@ -190,8 +178,8 @@ def _calibration_rows(
     """A row for `Calibration.fit` from each candidate in the held-out samples and negatives."""
     for example in given:
         for sample in example.samples:
-            truth = _truth(sample, example, of_kind)
-            for evidence, code, *_, cover in _candidates(held_out[example.fold], sample):
+            truth, classifier = _truth(sample, example, of_kind), held_out[example.fold]
+            for evidence, code, *_, cover in candidates(classifier, sample.description):
                 yield evidence, cover, truth[code], 1
     n_samples, counts = max(sum(len(each.samples) for each in given), 1), Counter(negatives.kinds)
     for k, (piece, kind) in enumerate(zip(negatives.pieces, negatives.kinds, strict=True)):
@@ -220,8 +208,7 @@ def _training_set(sample: Sample, example: Example, of_kind: LabelsOfKind) -> Tr
 
 
 def _folds(clips: Sequence[Clip], codes: Codes) -> Codes:
-    """The folds that the list gives, or else runs of each label's clips in the order of their
-    paths.
+    """The list's own folds, or else runs of each label's clips in the order of their paths.
 
     Clips from one recording tend to be neighbours in that order, and must not be split up.
     """
@@ -247,10 +234,7 @@ def _runs(groups: NDArray[np.generic], count: int) -> Codes:
 def _others(codes: Codes, folds: Codes) -> list[int]:
     """For each clip, one of another label in its fold, or else -1."""
     rng = np.random.default_rng(0)
-    each = (
-        np.flatnonzero((codes != code) & (folds == fold))
-        for code, fold in zip(codes, folds, strict=True)
-    )
+    each = (np.flatnonzero((codes != codes[k]) & (folds == folds[k])) for k in range(len(codes)))
     return [int(rng.choice(fitting)) if len(fitting) else -1 for fitting in each]
 
 
@@ -276,10 +260,9 @@ def cut(recording: tuple[Path, Sequence[Span | None]]) -> list[Samples | ValueEr
         try:
             clip = _shortened(samples if span is None else _part(samples, span))
             check_audible(levels(powers(clip)))
+            clips.append(clip)
         except ValueError as error:
             clips.append(error)
-        else:
-            clips.append(clip)
     return clips
 
 
@@ -312,11 +295,8 @@ def samples_for(tasks: Sequence[Task], *, features: Features) -> list[list[Sampl
 def _samples(task: Task, features: Features) -> list[Sample]:
     """The clip and then its copies. The seed is a hash of the sound, so order does not matter."""
     rng = np.random.default_rng(xxhash.xxh3_64_intdigest(task.clip.data))
-    samples = [
-        _sample(
-            description := features.describe(task.clip), description.levels, description.levels, ""
-        )
-    ]
+    original = features.describe(task.clip)
+    samples = [_sample(original, original.levels, original.levels, "")]
     for k in rng.integers(len(RECIPES)) + np.arange(task.n_copies):
         recipe = RECIPES[k % len(RECIPES)]
         other = task.other if recipe.under == "event" else None
@@ -329,13 +309,9 @@ def _samples(task: Task, features: Features) -> list[Sample]:
 
 def _sample(description: Description, event: Levels, other: Levels, under: str) -> Sample:
     own, others = (in_windows(x - np.float32(x.max()), description.starts) for x in (event, other))
-    has_event, has_other = (
-        each[:, _EDGE_FRAMES:-_EDGE_FRAMES].max(axis=1) for each in (own, others)
-    )
-    is_salient = has_event >= min(-_SALIENT_DB, has_event.max())
-    return Sample(
-        description, is_salient, own.max(axis=1) < -_ABSENT_DB, has_other >= -_SALIENT_DB, under
-    )
+    peak, other_peak = (each[:, _EDGE_FRAMES:-_EDGE_FRAMES].max(axis=1) for each in (own, others))
+    has_event, lacks_event = peak >= min(-_SALIENT_DB, peak.max()), own.max(axis=1) < -_ABSENT_DB
+    return Sample(description, has_event, lacks_event, other_peak >= -_SALIENT_DB, under)
 
 
 def _listed(labels: set[str]) -> str:

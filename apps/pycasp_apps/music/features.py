@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 import pycasp
 
 Floats = NDArray[np.float32]
+Ids = NDArray[np.int64]
 Landmarks = NDArray[np.uint32]
 """(2, N): the landmarks' keys, sorted, and their frames."""
 
@@ -204,7 +205,7 @@ def _dynamics(blocks: Floats, level: float) -> Floats:
 # two peaks of the spectrogram: their frequencies and the time between them. Two files hold one
 # recording if the shorter has many of the other's landmarks, throughout and at one delay.
 
-_WINDOW_SECONDS, _HOP_SECONDS = 0.128, 0.032
+_LANDMARK_FRAMING: dict[str, Any] = {"window_seconds": 0.128, "hop_seconds": 0.032}
 _BINS = slice(12, 524)  # From 100 Hz to 4 kHz, which every encoder keeps.
 _REACHES = 8, 16  # The frames and bins within which a peak is the highest. Powers of two.
 _BLOCK, _PEAKS_IN_A_BLOCK = 31, 6  # A second.
@@ -216,15 +217,9 @@ _MIN_SHARED, _MIN_SHARE = 16, 0.1
 _N_PARTS, _MIN_PARTS = 5, 4  # Songs that only share a sample, or an introduction, fail here.
 
 
-def find_landmarks(samples: NDArray[np.float32], rate: int) -> Landmarks:
-    power = np.asarray(
-        pycasp.spectrogram(
-            samples[: _MAX_SECONDS * rate],
-            rate,
-            window_seconds=_WINDOW_SECONDS,
-            hop_seconds=_HOP_SECONDS,
-        )
-    )[:, _BINS]
+def find_landmarks(samples: Floats, rate: int) -> Landmarks:
+    spectra = pycasp.spectrogram(samples[: _MAX_SECONDS * rate], rate, **_LANDMARK_FRAMING)
+    power = np.asarray(spectra)[:, _BINS]
     # How far a bin has risen. That marks the start of a note, whose middle has no clear peak.
     rises = power[3:] - power[:-3]
     is_peak = (rises == _highest_around(rises)) & (rises > _RANGE * power.max())
@@ -245,7 +240,7 @@ def find_landmarks(samples: NDArray[np.float32], rate: int) -> Landmarks:
     return found[:, found[0].argsort(kind="stable")]
 
 
-def _highest_around(values: NDArray[np.float32]) -> NDArray[np.float32]:
+def _highest_around(values: Floats) -> Floats:
     """A maximum filter. Doubling its span at each step is much faster than SciPy's filter."""
     values = np.pad(values, [(reach, reach - 1) for reach in _REACHES])
     for reach in _REACHES:
@@ -274,9 +269,8 @@ class Recordings:
             return False
         counts = np.bincount(self._owners[_matching_keys(song[0], self._keys)[1]])
         others = zip(self._songs, counts.tolist(), strict=False)
-        return any(
-            n >= _min_shared(song, other) and _are_one_recording(song, other) for other, n in others
-        )
+        likely = (other for other, count in others if count >= _min_shared(song, other))
+        return any(_are_one_recording(song, other) for other in likely)
 
 
 def _min_shared(a: Landmarks, b: Landmarks) -> float:
@@ -295,9 +289,7 @@ def _are_one_recording(a: Landmarks, b: Landmarks) -> bool:
     return len(shared) >= _min_shared(a, b) and n_parts >= _MIN_PARTS
 
 
-def _matching_keys(
-    keys: Landmarks, sorted_keys: Landmarks
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _matching_keys(keys: Landmarks, sorted_keys: Landmarks) -> tuple[Ids, Ids]:
     """The places of every pair of keys that are equal, give or take a frame between the peaks."""
     firsts = sorted_keys.searchsorted(keys - 1)
     counts = sorted_keys.searchsorted(keys + 1, "right") - firsts

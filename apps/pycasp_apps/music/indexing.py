@@ -7,10 +7,10 @@ queries until the new one is ready.
 """
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -22,11 +22,11 @@ from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.database import FileTable, column, pack, unpack
 from pycasp_apps.common.numerics import unit
 from pycasp_apps.music import migrations, reading, store
-from pycasp_apps.music.features import SUMMARY, Floats
+from pycasp_apps.music.features import SUMMARY
 from pycasp_apps.music.model import Model
 from pycasp_apps.music.reading import Kind
-from pycasp_apps.music.searches import Exact, Faiss, Hashes, Search
-from pycasp_apps.music.store import FORMAT, Database, Ids
+from pycasp_apps.music.searches import Exact, Faiss, Hashes
+from pycasp_apps.music.store import FORMAT, Database
 
 _METHODS = ("auto", "exact", "faiss", "lsh")
 LARGE = 50_000
@@ -36,6 +36,7 @@ _MIN_FOR_FAISS = 1000  # It cannot be trained on many fewer.
 _SOUNDS_LEARNED_FROM = 1000
 _SOUNDS_PER_TRANSACTION = 500
 _STORED: dict[str, type[Faiss | Hashes]] = {"faiss": Faiss, "lsh": Hashes}
+_bar = partial(tqdm, unit="song", leave=False)
 
 
 @dataclass
@@ -121,13 +122,12 @@ def _prepare(library: Path, files: Sequence[Path], search: str | None) -> Kind:
     with FORMAT.transaction(library, write=True) as database:
         if not files or database.execute("SELECT 1 FROM sounds").fetchone():
             kind = store.kind(database)
-        if files and kind not in kinds:
-            raise reading.wrong_kind(str(files[0]) if len(files) == 1 else "These files", kind)
-        if files:
+        if kind in kinds:
             reading.check_readable(kind)
-        database.execute(
-            "UPDATE settings SET kind = ?, search = coalesce(?, search)", [kind, search]
-        )
+        elif files:
+            raise reading.wrong_kind(str(files[0]) if len(files) == 1 else "These files", kind)
+        statement = "UPDATE settings SET kind = ?, search = coalesce(?, search)"
+        database.execute(statement, [kind, search])
     return kind
 
 
@@ -157,10 +157,22 @@ def _forget_unused_sounds(database: Database) -> None:
 # The model, the vectors and the search index.
 
 
-class Loaded(NamedTuple):
-    search: Search
-    last_sound: int
+@dataclass
+class Loaded:
+    """The search over the vectors of one version of the model, in memory."""
+
+    version: int
+    search: Exact | Faiss | Hashes
+    last_sound: int = 0
     """The id of the last sound that the search holds."""
+
+    def extend(self, database: Database, report: Callable[[int], object] | None = None) -> None:
+        """Give the search the vectors that it lacks. `report` is told the size of each block."""
+        for ids, vectors in store.vectors_after(database, self.version, self.last_sound):
+            self.search.add(ids, unit(vectors))
+            self.last_sound = int(ids[-1])
+            if report:
+                report(len(ids))
 
 
 def _refresh(path: Path, *, relearn: bool, progress: bool) -> bool:
@@ -171,8 +183,7 @@ def _refresh(path: Path, *, relearn: bool, progress: bool) -> bool:
         is_learned = relearn or _is_outgrown(database)
     if is_learned:
         _learn(path)
-    version = _adapt(path, progress)
-    update_search(path, version, progress)
+    update_search(path, _adapt(path, progress), progress)
     return is_learned
 
 
@@ -190,31 +201,18 @@ def add_model(database: Database, model: Model) -> None:
 
 
 def load_search(database: Database, version: int) -> Loaded:
-    """The stored search, or else an empty exact one. Pass it to `extended`."""
-    row = database.execute("SELECT * FROM searches WHERE model = ?", [version]).fetchone()
-    if row is None:
-        return Loaded(Exact(), 0)
-    _, method, last_sound, blob = row
-    if method == "faiss" and not extras.is_installed("faiss"):
-        _warn_of_exact("FAISS is not installed")
-        return Loaded(Exact(), 0)
-    arrays = unpack(blob, migrations.ARRAYS_IN_1[method])
-    try:
-        return Loaded(_STORED[method].from_arrays(arrays), last_sound)
-    except RuntimeError:
-        _warn_of_exact("This FAISS is older than the one that indexed the library")
-        return Loaded(Exact(), 0)
-
-
-def extended(database: Database, version: int, loaded: Loaded, progress: bool = False) -> Loaded:
-    """The same search, once it has been given the vectors that it lacked."""
-    search, last_sound = loaded
-    for ids, vectors in _with_progress(
-        store.vectors_after(database, version, last_sound), progress
-    ):
-        search.add(ids, unit(vectors))
-        last_sound = int(ids[-1])
-    return Loaded(search, last_sound)
+    """The stored search, or else an empty exact one. Either may lack the latest vectors."""
+    if row := database.execute("SELECT * FROM searches WHERE model = ?", [version]).fetchone():
+        _, method, last_sound, blob = row
+        if method == "faiss" and not extras.is_installed("faiss"):
+            _warn_of_exact("FAISS is not installed")
+        else:
+            arrays = unpack(blob, migrations.ARRAYS_IN_1[method])
+            try:
+                return Loaded(version, _STORED[method].from_arrays(arrays), last_sound)
+            except RuntimeError:
+                _warn_of_exact("This FAISS is older than the one that indexed the library")
+    return Loaded(version, Exact())
 
 
 def update_search(path: Path, version: int, progress: bool = False) -> None:
@@ -228,10 +226,11 @@ def update_search(path: Path, version: int, progress: bool = False) -> None:
         if method != "exact":
             loaded = load_search(database, version) if stored == method else None
             if loaded is None or isinstance(loaded.search, Exact):
-                loaded = Loaded(_new_search(database, version, method), 0)
-            search, last_sound = extended(database, version, loaded, progress)
-            assert isinstance(search, Faiss | Hashes)
-            row = version, method, last_sound, pack(search.arrays())
+                loaded = Loaded(version, _new_search(database, version, method))
+            with _bar(desc="building the search", disable=not progress) as bar:
+                loaded.extend(database, bar.update)
+            assert isinstance(loaded.search, Faiss | Hashes)
+            row = version, method, loaded.last_sound, pack(loaded.search.arrays())
     with FORMAT.transaction(path, write=True) as database:
         database.execute("DELETE FROM searches WHERE model = ?", [version])
         if row is not None:
@@ -263,7 +262,7 @@ def _learn(path: Path) -> None:
 
 def _adapt(path: Path, progress: bool) -> int:
     """Give every sound a vector under the newest model, drop the others, and return its version."""
-    with tqdm(desc="adapting", unit="song", leave=False, disable=not progress) as bar:
+    with _bar(desc="adapting", disable=not progress) as bar:
         while True:
             with FORMAT.transaction(path, write=True) as database:
                 (version,) = column(database, "SELECT max(version) FROM models")
@@ -311,18 +310,6 @@ def _new_search(database: Database, version: int, method: str) -> Faiss | Hashes
     query = f"SELECT id FROM sounds ORDER BY fingerprint LIMIT {Faiss.sample_size(count)}"
     blocks = store.vectors_of(database, version, np.array(column(database, query)))
     return Faiss.train(np.concatenate([unit(vectors) for _, vectors in blocks]), count)
-
-
-def _with_progress(
-    blocks: Iterable[tuple[Ids, Floats]], progress: bool
-) -> Iterator[tuple[Ids, Floats]]:
-    if not progress:
-        yield from blocks
-        return
-    with tqdm(desc="building the search", unit="song", leave=False) as bar:
-        for block in blocks:
-            yield block
-            bar.update(len(block[0]))
 
 
 def _warn_of_exact(cause: str) -> None:

@@ -23,11 +23,11 @@ from pycasp_apps.common.database import Kept
 from pycasp_apps.common.files import media_files
 from pycasp_apps.common.numerics import unit
 from pycasp_apps.music import indexing, migrations, reading, store
-from pycasp_apps.music.features import Floats, Landmarks, Outline, Recordings
-from pycasp_apps.music.indexing import Changes
+from pycasp_apps.music.features import Floats, Ids, Landmarks, Outline, Recordings
+from pycasp_apps.music.indexing import Changes, Loaded
 from pycasp_apps.music.model import Adapted, Model
 from pycasp_apps.music.reading import Tags, fold, spellings, words
-from pycasp_apps.music.store import FORMAT, IN_ORDER, Database, Ids, SongRow
+from pycasp_apps.music.store import FORMAT, IN_ORDER, Database, SongRow
 
 PathLike = str | os.PathLike[str]
 
@@ -50,15 +50,9 @@ def index(
     `options` are those of `pycasp.map`, except that "workers" is "auto" unless it is given.
     """
     batch = Batch(runner, {"workers": "auto", **(options or {})}, report=lambda *_: None)
+    named, files = list(map(Path, paths)), media_files(paths)
     return indexing.update(
-        Path(library),
-        list(map(Path, paths)),
-        media_files(paths),
-        batch,
-        prune=prune,
-        force=force,
-        relearn=relearn,
-        search=search,
+        Path(library), named, files, batch, prune=prune, force=force, relearn=relearn, search=search
     )
 
 
@@ -168,24 +162,20 @@ class NotFoundError(ValueError):
     """No song in the library is the one that was asked for."""
 
 
-class Page(NamedTuple):
-    songs: list[SongRow]
-    total: int
-
-
 def list_songs(
     database: Database, text: str = "", *, offset: int = 0, limit: int = -1, **fields: str
-) -> Page:
-    """The songs with every word of the text, and of each field in that field, by artist and album.
+) -> tuple[list[SongRow], int]:
+    """A page of the songs that match, by artist and album, and the number that match in all.
 
-    A word may be cut short. If none begins like it, it is looked for inside other words too.
+    A song must have every word of the text, and of each field in that field. A word may be cut
+    short. If none begins like it, it is looked for inside other words too.
     """
     clause, values, total = _matching(database, {"": text, **fields})
     index = "NOT INDEXED" if total < _MANY else ""
     clause = clause if index else clause.replace("id IN", "+id IN")
     page = f"SELECT id FROM songs {index} WHERE {clause} ORDER BY {IN_ORDER} LIMIT ? OFFSET ?"
     found = store.songs(database, f"songs.id IN ({page})", [*values, limit, min(offset, total)])
-    return Page(sorted(found, key=_place), total)
+    return sorted(found, key=_place), total
 
 
 def _named_songs(
@@ -249,7 +239,7 @@ def _having(
         near = store.songs(database, f"songs.id IN (SELECT id FROM songs WHERE {clause})", values)
     by_name: dict[str, list[SongRow]] = {}
     for song in near if among is None else among:
-        for own in _names(song.tags, field):
+        for own in {getattr(song.tags, field), *(song.tags.artists if field == "artist" else [])}:
             by_name.setdefault(own, []).append(song)
 
     fitting = [own for own in by_name if _joined(own) == _joined(name)]
@@ -263,14 +253,10 @@ def _having(
     raise NotFoundError(f"{message} Did you mean {quoted}?" if quoted else message)
 
 
-def _nearest(key: str, keys: list[str], count: int = 3) -> list[str]:
-    """The folded names that contain `key`, and then those that are spelt like it."""
+def _nearest(key: str, keys: list[str]) -> list[str]:
+    """Up to three folded names: those that contain `key`, and then those that are spelt like it."""
     containing = sorted((other for other in keys if key in other), key=len)
-    return list(dict.fromkeys(containing + difflib.get_close_matches(key, keys, count)))[:count]
-
-
-def _names(tags: Tags, field: Field) -> set[str]:
-    return {getattr(tags, field), *(tags.artists if field == "artist" else [])}
+    return list(dict.fromkeys(containing + difflib.get_close_matches(key, keys, 3)))[:3]
 
 
 def _joined(name: str) -> str:
@@ -300,6 +286,7 @@ def _resembling(database: Database, field: Field, key: str) -> list[str]:
 # Recommending.
 
 _WIDENING, _SONGS_AT_ONCE = 4, 32
+Scored = tuple[SongRow, float]
 
 
 @dataclass(frozen=True)
@@ -335,12 +322,10 @@ class _Seed(NamedTuple):
     adapted: Adapted
 
 
-@dataclass
-class _Space:
-    version: int
+class _Space(NamedTuple):
     digest: bytes
     model: Model
-    loaded: indexing.Loaded
+    loaded: Loaded
 
 
 class Recommender:
@@ -360,12 +345,12 @@ class Recommender:
         with self.transaction() as database:
             self._current(database)
 
-    def recommend(self, database: Database, query: Query) -> list[tuple[SongRow, float]]:
+    def recommend(self, database: Database, query: Query) -> list[Scored]:
         """Songs and their cosines with the query, nearest first."""
         space = self._current(database)
         seeds = self._seeds(database, space, query)
         vector = unit(space.model.pool([seed.adapted for seed in seeds]))
-        ranked = self._ranked(database, space, vector, query.top + len(seeds))
+        ranked = self._ranked(database, space.loaded, vector, query.top + len(seeds))
         return list(itertools.islice(_filtered(database, ranked, seeds, query), query.top))
 
     def _current(self, database: Database) -> _Space:
@@ -374,14 +359,12 @@ class Recommender:
             raise self._unfinished(database)
         version, digest = row
         with self._lock:
-            space = self._space
-            if space is None or (space.version, space.digest) != row:
+            if self._space is None or (self._space.loaded.version, self._space.digest) != row:
                 self._space = None  # So that two are never in memory.
                 model = indexing.load_model(database, version)
-                loaded = indexing.load_search(database, version)
-                space = self._space = _Space(version, digest, model, loaded)
-            space.loaded = indexing.extended(database, version, space.loaded)
-            return space
+                self._space = _Space(digest, model, indexing.load_search(database, version))
+            self._space.loaded.extend(database)
+            return self._space
 
     def _unfinished(self, database: Database) -> ValueError:
         if database.execute("SELECT 1 FROM songs").fetchone():
@@ -399,7 +382,7 @@ class Recommender:
         return list({(seed.outline, seed.tags): seed for seed in seeds}.values())
 
     def _stored(self, database: Database, space: _Space, song: SongRow) -> _Seed:
-        if (adapted := store.adapted(database, space.version, song.sound)) is None:
+        if (adapted := store.adapted(database, space.loaded.version, song.sound)) is None:
             raise self._unfinished(database)
         return _Seed(song.tags, song.outline, store.landmarks(database)(song.sound), adapted)
 
@@ -414,18 +397,18 @@ class Recommender:
         return self._stored(database, space, song)
 
     def _ranked(
-        self, database: Database, space: _Space, vector: Floats, count: int
-    ) -> Iterator[tuple[SongRow, float]]:
+        self, database: Database, loaded: Loaded, vector: Floats, count: int
+    ) -> Iterator[Scored]:
         """Every song, nearest first. The search is widened for as long as more are wanted."""
         seen: set[int] = set()
         is_last = False
         while not is_last:
             with self._lock:
-                count = min(count, space.loaded.last_sound)
-                candidates = space.loaded.search.candidates(vector, count)
-            if is_last := len(candidates) < count or count == space.loaded.last_sound:
-                candidates = np.arange(1, space.loaded.last_sound + 1)
-            ids, scores = _scores(database, space.version, candidates, vector)
+                count = min(count, loaded.last_sound)
+                candidates = loaded.search.candidates(vector, count)
+            if is_last := len(candidates) < count or count == loaded.last_sound:
+                candidates = np.arange(1, loaded.last_sound + 1)
+            ids, scores = _scores(database, loaded.version, candidates, vector)
             order = np.argsort(-scores, kind="stable")[: None if is_last else count]
             ranked = zip(ids[order].tolist(), scores[order].tolist(), strict=True)
             unseen = ((sound, score) for sound, score in ranked if sound not in seen)
@@ -446,11 +429,8 @@ def _scores(database: Database, version: int, sounds: Ids, vector: Floats) -> tu
 
 
 def _filtered(
-    database: Database,
-    ranked: Iterable[tuple[SongRow, float]],
-    seeds: Sequence[_Seed],
-    query: Query,
-) -> Iterator[tuple[SongRow, float]]:
+    database: Database, ranked: Iterable[Scored], seeds: Sequence[_Seed], query: Query
+) -> Iterator[Scored]:
     """The songs that repeat no seed or earlier song, within the query's limits on artists."""
     outlines, recordings, names = list[Outline](), Recordings(), set[tuple[str, str]]()
 

@@ -22,8 +22,7 @@ from tinytag import TinyTag, TinyTagException
 import pycasp
 from pycasp.io import decode_text, open_container
 from pycasp_apps.common import extras
-from pycasp_apps.music import features
-from pycasp_apps.music.features import Sound
+from pycasp_apps.music.features import RATE, Sound, analyse
 
 Kind = Literal["audio", "msd"]
 _KINDS = {"audio": "audio files", "msd": "Million Song Dataset files"}
@@ -86,10 +85,8 @@ def read(path: Path, *, kind: Kind, known: Container[int], roots: Collection[Pat
         return _read_msd(path)
     in_container, fingerprint = _identify(path)
     names = read_tags(path, roots, in_container)
-    if fingerprint in known:
-        return Reading(names, fingerprint, None)
-    samples = pycasp.load_audio(path, features.RATE)
-    return Reading(names, fingerprint, features.analyse(samples, str(path)))
+    sound = None if fingerprint in known else analyse(pycasp.load_audio(path, RATE), str(path))
+    return Reading(names, fingerprint, sound)
 
 
 def _identify(path: Path) -> tuple[dict[str, str], int]:
@@ -121,15 +118,12 @@ def _hash_packets(container: av.container.InputContainer, stream: av.stream.Stre
 def _read_msd(path: Path) -> Reading:
     import h5py
 
-    with path.open("rb"):  # For the usual error, if it cannot be opened.
-        pass
+    path.open("rb").close()  # For the usual error, if it cannot be opened.
     try:
         with h5py.File(path, "r", locking=False) as file:
             songs = file["metadata/songs"]
-            n_songs, song = len(songs), songs[0]
-            names = [
-                song[key].decode(errors="replace") for key in ("artist_name", "title", "release")
-            ]
+            n_songs, song, keys = len(songs), songs[0], ("artist_name", "title", "release")
+            names = [song[key].decode(errors="replace") for key in keys]
             seconds = float(file["analysis/songs"][0]["duration"])
             timbre = np.array(file["analysis/segments_timbre"], np.float64)
     except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:

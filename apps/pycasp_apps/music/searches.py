@@ -1,24 +1,18 @@
-"""Three ways to find the vectors near a query. The caller ranks what they find exactly."""
+"""Three ways to find the vectors near a query, all of which have unit length.
+
+`candidates(query, count)` gives ids in any order, among which the nearest `count` should be. The
+caller ranks those exactly.
+"""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from pycasp_apps.music import migrations
-from pycasp_apps.music.features import Floats
-from pycasp_apps.music.store import Ids
+from pycasp_apps.music.features import Floats, Ids
 
 _HASH_ARRAYS = "slopes", "offsets", "mixers", "ids", "keys"
-
-
-class Search(Protocol):
-    """A nearest-neighbour search over vectors of unit length."""
-
-    def add(self, ids: Ids, vectors: Floats) -> None: ...
-
-    def candidates(self, query: Floats, count: int) -> Ids:
-        """In any order, ids among which the nearest `count` should be."""
 
 
 class Exact:

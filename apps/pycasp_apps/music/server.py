@@ -46,15 +46,11 @@ def serve(library: Path, host: str, port: int, announce: Callable[[str, bool], o
         web.listen(host, port) as listener,
         tempfile.TemporaryDirectory(prefix="pycasp-") as folder,
     ):
-        routes = [
-            *web.page(Path(__file__).parent / "page"),
-            *_queries(recommender),
-            *_files(recommender, Converter(Path(folder))),
-        ]
+        routes = _routes(recommender, _Converter(Path(folder)))
         web.serve(listener, host, routes, {NotFoundError: 404}, announce)
 
 
-def _queries(recommender: Recommender) -> list[Route]:
+def _routes(recommender: Recommender, converter: "_Converter") -> list[Route]:
     def about(request: Request) -> Response:
         with recommender.transaction() as database:
             (count,) = database.execute("SELECT count(*) FROM songs").fetchone()
@@ -62,12 +58,10 @@ def _queries(recommender: Recommender) -> list[Route]:
             return web.json_response(facts | {"revision": str(file_stamp(recommender.path))})
 
     def songs(request: Request) -> Response:
-        given, limit = request.query_params, _count(request, "limit") or 100
-        offset = _whole("offset", given.get("offset", "0"))
+        text, limit = request.query_params.get("q", ""), _count(request, "limit") or 100
+        offset = _whole("offset", request.query_params.get("offset", "0"))
         with recommender.transaction() as database:
-            found, total = library.list_songs(
-                database, given.get("q", ""), offset=offset, limit=limit
-            )
+            found, total = library.list_songs(database, text, offset=offset, limit=limit)
         response = web.json_response(list(map(_described, found)))
         response.headers["X-Total-Count"] = str(total)
         return response
@@ -90,19 +84,9 @@ def _queries(recommender: Recommender) -> list[Route]:
         )
         with recommender.transaction() as database:
             found = recommender.recommend(database, query)
-        return web.json_response(
-            [_described(song) | {"score": round(score, 4)} for song, score in found]
-        )
+        scored = [_described(song) | {"score": round(score, 4)} for song, score in found]
+        return web.json_response(scored)
 
-    return [
-        Route("/api/library", about),
-        Route("/api/recommend", recommend),
-        Route("/api/songs", songs),
-        Route("/api/songs/{song:int}", song),
-    ]
-
-
-def _files(recommender: Recommender, converter: "Converter") -> list[Route]:
     def file(request: Request) -> Path:
         with recommender.transaction() as database:
             song = library.song_by_id(database, request.path_params["song"])
@@ -124,7 +108,8 @@ def _files(recommender: Recommender, converter: "Converter") -> list[Route]:
         return sound(converter.flac(file(request)))
 
     def picture_of(request: Request) -> Response:
-        picture = cover(file(request))
+        path = file(request)
+        picture = _cover(path, file_stamp(path), path.parent.stat().st_mtime_ns)
         return Response(picture, 200 if picture else 204, web.HEADERS, "image/jpeg")
 
     def playlist(request: Request) -> Response:
@@ -133,18 +118,19 @@ def _files(recommender: Recommender, converter: "Converter") -> list[Route]:
             files = store.files(database, songs)
         # Another machine cannot open this one's paths.
         is_here = request.client is None or ipaddress.ip_address(request.client.host).is_loopback
-        content = library.m3u(
-            library.Entry(
-                path if is_here else str(request.url_for("audio", song=song.id)),
-                *song.tags[:2],
-                song.outline.seconds,
-            )
-            for path, song in zip(files, songs, strict=True)
-        )
+        entries = []
+        for path, song in zip(files, songs, strict=True):
+            place = path if is_here else str(request.url_for("audio", song=song.id))
+            entries.append(library.Entry(place, *song.tags[:2], song.outline.seconds))
         headers = web.HEADERS | {"Content-Disposition": 'attachment; filename="playlist.m3u"'}
-        return Response(content, 200, headers, "audio/x-mpegurl")
+        return Response(library.m3u(entries), 200, headers, "audio/x-mpegurl")
 
     return [
+        *web.page(Path(__file__).parent / "page"),
+        Route("/api/library", about),
+        Route("/api/recommend", recommend),
+        Route("/api/songs", songs),
+        Route("/api/songs/{song:int}", song),
         Route("/api/playlist", playlist),
         Route("/api/songs/{song:int}/audio", audio),
         Route("/api/songs/{song:int}/flac", flac),
@@ -190,7 +176,7 @@ _MONO_RATE = 44100
 _COVER_PIXELS, _MAX_PIXELS = 256, 50_000_000
 
 
-class Converter:
+class _Converter:
     """Keeps the latest few songs in a folder as FLAC, whole, so that a player can seek in them."""
 
     def __init__(self, folder: Path) -> None:
@@ -220,13 +206,9 @@ def _write(path: Path, sound: AudioStream) -> None:
             write(block)
 
 
-def cover(song: Path) -> bytes | None:
-    """A small JPEG. It is made afresh, so nothing of the file's own reaches the browser."""
-    return _cover(song, file_stamp(song), song.parent.stat().st_mtime_ns)
-
-
 @functools.lru_cache(_COVERS_KEPT)
 def _cover(song: Path, *stamps: FileStamp | int | None) -> bytes | None:
+    """A small JPEG. It is made afresh, so nothing of the file's own reaches the browser."""
     if not (picture := reading.cover(song)):
         return None
     decoder = av.VideoCodecContext.create("png" if picture.startswith(b"\x89PNG") else "mjpeg", "r")

@@ -4,24 +4,21 @@ A *song* is a file with its tags, and a *sound* is what was decoded. They are se
 file can move, be copied or be retagged and keep its sound.
 """
 
-import functools
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pycasp_apps.common import database
 from pycasp_apps.common.database import Entry, FileTable, Format, column, pack, unpack
 from pycasp_apps.music import migrations
-from pycasp_apps.music.features import NO_LANDMARKS, Features, Floats, Landmarks, Outline, Sound
+from pycasp_apps.music.features import NO_LANDMARKS, Features, Floats, Ids, Landmarks, Outline
 from pycasp_apps.music.model import Adapted
 from pycasp_apps.music.reading import Kind, Reading, Tags, fold, searchable
 
 Database = sqlite3.Connection
-Ids = NDArray[np.int64]
 
 IN_ORDER = "artist_key = '', artist_key, album_key, path"
 """The order of a listing. Files' names mostly begin with their tracks' numbers."""
@@ -109,20 +106,23 @@ def files(database: Database, of: Iterable[SongRow]) -> list[Path]:
 
 def put_song(database: Database, entry: Entry, reading: Reading) -> bool:
     """Store a song. Returns False if its sound is neither in the reading nor in the library."""
-    found = find_sound(database, reading.fingerprint)
-    if found is None:
-        if reading.sound is None:
+    tags, fingerprint, sound = reading
+    if (found := _find_sound(database, fingerprint)) is None:
+        if sound is None:
             return False
-        found = _add_sound(database, reading.fingerprint, reading.sound)
-    if reading.sound is not None and kind(database) == "audio":
-        blob = reading.sound.landmarks.astype("<u4").tobytes()
+        row = fingerprint, *sound.outline
+        found = database.execute("INSERT INTO sounds VALUES (NULL, ?, ?, ?)", row).lastrowid
+        halves = {name: array.astype(_HALF) for name, array in sound.features._asdict().items()}
+        database.execute("INSERT INTO features VALUES (?, ?)", [found, pack(halves)])
+    if sound is not None and kind(database) == "audio":
+        blob = sound.landmarks.astype("<u4").tobytes()
         database.execute("REPLACE INTO landmarks VALUES (?, ?)", [found, blob])
     cursor = database.execute(
         "INSERT OR REPLACE INTO songs VALUES"
         " ((SELECT id FROM songs WHERE path = ?1), ?1, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        [*entry.values, found, *reading.tags, *map(fold, reading.tags)],
+        [*entry.values, found, *tags, *map(fold, tags)],
     )
-    put_words(database, cast(int, cursor.lastrowid), reading.tags)
+    put_words(database, cast(int, cursor.lastrowid), tags)
     return True
 
 
@@ -135,28 +135,18 @@ def landmarks(database: Database) -> Callable[[int], Landmarks]:
     """A function from a sound's id to its landmarks."""
     if kind(database) != "audio" or not migrations.has_words_and_landmarks(database):
         return lambda sound: NO_LANDMARKS
-    return functools.partial(_landmarks, database)
+
+    def of_sound(sound: int) -> Landmarks:
+        query = "SELECT keys_and_frames FROM landmarks WHERE sound = ?"
+        (blob,) = database.execute(query, [sound]).fetchone() or (b"",)
+        return np.frombuffer(blob, "<u4", len(blob) // 8 * 2).reshape(2, -1)
+
+    return of_sound
 
 
-def _landmarks(database: Database, sound: int) -> Landmarks:
-    query = "SELECT keys_and_frames FROM landmarks WHERE sound = ?"
-    row = database.execute(query, [sound]).fetchone()
-    return (
-        np.frombuffer(row[0], "<u4", len(row[0]) // 8 * 2).reshape(2, -1) if row else NO_LANDMARKS
-    )
-
-
-def find_sound(database: Database, fingerprint: int) -> int | None:
+def _find_sound(database: Database, fingerprint: object) -> int | None:
     row = database.execute("SELECT id FROM sounds WHERE fingerprint = ?", [fingerprint]).fetchone()
     return None if row is None else int(row[0])
-
-
-def _add_sound(database: Database, fingerprint: int, sound: Sound) -> int:
-    row = fingerprint, *sound.outline
-    number = cast(int, database.execute("INSERT INTO sounds VALUES (NULL, ?, ?, ?)", row).lastrowid)
-    arrays = pack({name: array.astype(_HALF) for name, array in sound.features._asdict().items()})
-    database.execute("INSERT INTO features VALUES (?, ?)", [number, arrays])
-    return number
 
 
 def features(blob: bytes) -> Features:
@@ -217,4 +207,4 @@ class Fingerprints:
         self._database = database
 
     def __contains__(self, fingerprint: object) -> bool:
-        return find_sound(self._database, cast(int, fingerprint)) is not None
+        return _find_sound(self._database, fingerprint) is not None
