@@ -160,12 +160,10 @@ class Cohort:
         clip_of_excerpt = chosen[np.arange(len(self.owners)) * MAX_CHANNELS // len(self.owners)]
         step = self._n_frames * HOP
         rows = sliding_window_view(self._samples, step + self._front_end.window - HOP)[::step]
-        parts = [
-            simulate_channel(
-                rows[clip_of_excerpt == k], self._front_end.of_voice(clips[k]), self._front_end
-            )
-            for k in np.unique(clip_of_excerpt)
-        ]
+        parts = []
+        for k in np.unique(clip_of_excerpt):
+            target = self._front_end.of_voice(clips[k])
+            parts.append(simulate_channel(rows[clip_of_excerpt == k], target, self._front_end))
         return np.concatenate(parts)
 
     @functools.cached_property

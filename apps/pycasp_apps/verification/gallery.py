@@ -37,7 +37,6 @@ from pycasp_apps.verification.verifier import (
     name_for_label,
 )
 
-_METHODS = ("auto", "neural", "thesis")
 MIN_SECONDS_TO_ENROLL = 2
 MIN_SECOND_VOICE_SECONDS = 1.5  # A shorter one cannot be told from a cough or a laugh.
 
@@ -132,7 +131,7 @@ class Speakers:
             turns, enrolled = list(turns), self.enrolled()
             name = name_for_label(name, enrolled)
             label = _label_in(turns, label or name, list(enrolled))
-            new_clips = _NewClip.of_speakers(sources[0], rate, turns, [label])
+            new_clips = [_NewClip.of_speakers(sources[0], rate, turns, [label])[label]]
         self._gallery.add({name: new_clips}, force)
 
     def enroll_all(
@@ -144,18 +143,18 @@ class Speakers:
         if not labels:
             raise ValueError("No turn has a name. Replace labels such as speaker_1 with names.")
         new_clips: dict[str, list[_NewClip]] = {}
-        for label, new in zip(
-            labels, _NewClip.of_speakers(source, rate, turns, labels), strict=True
-        ):
+        for label, new in _NewClip.of_speakers(source, rate, turns, labels).items():
             new_clips.setdefault(name_for_label(label, enrolled), []).append(new)
         self._gallery.add(new_clips, force)
 
     def remove(self, name: str, *, clip: str | os.PathLike[str] | None = None) -> None:
         """Forget a speaker, or one of their clips by its id or its source, and wipe the speech."""
-        if clip is None:
-            self._gallery.remove(name)
-        else:
-            self._gallery.remove_clip(name, os.fspath(clip))
+        if clip is not None:
+            return self._gallery.remove_clip(name, os.fspath(clip))
+        with self._store.transaction(write=True) as tables:
+            for digest in tables.digests(name := enrolled_name(name, tables.seconds())):
+                tables.remove_clip(name, digest)
+            tables.reset_speaker(name, [])
 
     def update(self) -> None:
         """Compute and save any missing voiceprints, so that later uses need not."""
@@ -302,12 +301,6 @@ class Gallery:
                 if speech := self._add(tables, name, clips, force):
                     _warn_if_confusable(name, Embeddings.joined(speech), before)
 
-    def remove(self, name: str) -> None:
-        with self.store.transaction(write=True) as tables:
-            for digest in tables.digests(name := enrolled_name(name, tables.seconds())):
-                tables.remove_clip(name, digest)
-            tables.reset_speaker(name, [])
-
     def remove_clip(self, name: str, id_or_source: str) -> None:
         with self.changing() as tables:
             clips = tables.clips(name := enrolled_name(name, tables.seconds()))
@@ -413,7 +406,7 @@ def network_for(method: str) -> Network | None:
 
 
 def _checked_method(method: str) -> str:
-    if method not in _METHODS:
+    if method not in ("auto", "neural", "thesis"):
         raise ValueError(f"method must be 'auto', 'neural' or 'thesis', not {method!r}.")
     return method
 
@@ -451,12 +444,13 @@ class _NewClip(NamedTuple):
     @classmethod
     def of_speakers(
         cls, source: Source, rate: int | None, turns: Sequence[Turn], labels: Sequence[str]
-    ) -> list["_NewClip"]:
+    ) -> dict[str, "_NewClip"]:
         """A clip for each label. The turns are trusted to give one voice to each."""
         recording = Utterance.of(source, rate)
         features = Features.of(recording.samples)
-        parts = [recording.part_of(label, turns).checked() for label in labels]
-        return [cls(p.name, StoredClip.of(_source_name(source), features.cut(p))) for p in parts]
+        parts = {label: recording.part_of(label, turns).checked() for label in labels}
+        name = _source_name(source)
+        return {k: cls(p.name, StoredClip.of(name, features.cut(p))) for k, p in parts.items()}
 
 
 def _source_name(source: Source) -> str | None:

@@ -115,10 +115,8 @@ class Neural:
         residual = shift @ shift - np.sum((nuisance @ shift) ** 2)
         owners, cohort = self._cohort.owners, project_out(cohort, nuisance)
         scores = fisher_z((cohort @ cohort.T)[owners[:, None] != owners])
-        weight, prior = (
-            shrinkage_weight(len(set(owners))),
-            PRIOR_DEVIATION * (1 + WIDENING * (shift @ shift)),
-        )
+        weight = shrinkage_weight(len(set(owners)))
+        prior = PRIOR_DEVIATION * (1 + WIDENING * (shift @ shift))
         deviation = math.sqrt(weight * scores.var() + (1 - weight) * prior**2)
         bias = BIAS_PER_RESIDUAL * max(residual - EXPECTED_RESIDUAL, 0)
         return TAIL_FACTOR * max(deviation, PRIOR_DEVIATION), float(bias)

@@ -151,10 +151,6 @@ class UBMs(NamedTuple):
             models.append(model)
         return cls(tuple(models))
 
-    @property
-    def n_components(self) -> int:
-        return self.models[0].n_components
-
     def supervectors(self, pieces: Iterable[Views]) -> Frames:
         """A supervector of length 1 for each piece, in which the views have equal shares."""
         pairs = zip(self.models, zip(*pieces, strict=True), strict=True)

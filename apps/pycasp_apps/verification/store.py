@@ -70,7 +70,7 @@ class Tables:
     """A store within one transaction."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
-        self._execute = database.execute
+        self.database, self._execute = database, database.execute
 
     def seconds(self) -> dict[str, float]:
         return dict(self._execute("SELECT name, seconds FROM speakers ORDER BY name"))
@@ -122,7 +122,8 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path, self._identity = path.absolute(), b""
         self._background: Background | None = None
-        with self._connection() as database:
+        with self.transaction() as tables:
+            database = tables.database
             (self.n_voices,) = column(database, "SELECT count(*) FROM voices")
             (self.method,) = database.execute("SELECT name FROM method").fetchone() or ["auto"]
             (self._identity,) = column(database, _MAIN_MODELS)
@@ -133,20 +134,15 @@ class Store:
     def background(self) -> Background:
         """The background never changes, so it is read only once."""
         if self._background is None:
-            with self._connection() as database:
-                blobs = column(database, "SELECT pieces FROM voices ORDER BY number")
-                _, *folds = column(database, "SELECT models FROM spaces ORDER BY number")
+            with self.transaction() as tables:
+                blobs = column(tables.database, "SELECT pieces FROM voices ORDER BY number")
+                _, *folds = column(tables.database, "SELECT models FROM spaces ORDER BY number")
                 voices = list(map(_unpack_pieces, blobs))
                 self._background = Background(voices, self.ubms, list(map(_unpack_ubms, folds)))
         return self._background
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[Tables]:
-        with self._connection(write=write) as database:
-            yield Tables(database)
-
-    @contextlib.contextmanager
-    def _connection(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
         with FORMAT.transaction(self.path, write=write) as database:
             database.execute("PRAGMA secure_delete = ON")  # A removed voice is overwritten.
             if self._identity and column(database, _MAIN_MODELS) != [self._identity]:
@@ -154,7 +150,7 @@ class Store:
             if write and column(database, "PRAGMA integrity_check") != ["ok"]:
                 raise sqlite3.DatabaseError("it fails SQLite's integrity check")
             migrations.add_missing_tables(database)
-            yield database
+            yield Tables(database)
 
 
 @contextlib.contextmanager

@@ -105,7 +105,8 @@ class Thesis:
         nuisance = orthonormal_basis(rows.mean(axis=0))
         mine = project_out(speech.vectors, nuisance)
         shift = float(np.sum((rows - self._as_stored[others]).mean(axis=0) ** 2))
-        weight, size = shrinkage_weight(len(set(owners[others]))), self._ubms.n_components
+        weight = shrinkage_weight(len(set(owners[others])))
+        size = self._ubms.models[0].n_components
         prior = PRIOR_DEVIATION / size ** (1 / 3)
         deviation = math.sqrt(weight * scores[others].var() + (1 - weight) * prior**2)
         margin = min(max(shift - EXPECTED_SHIFT * size**-0.45, 0) / prior, MAX_MARGIN)
@@ -183,9 +184,8 @@ class Thesis:
         """The cohort in the clips' channels, with the errors of synthesis taken out again."""
         cohort = self._cohort
         own = np.concatenate([_normalised(CEPSTRAL.of_piece(p)) for clip in clips for p in clip])
-        return _views_with_mean(
-            own.mean(axis=0), cohort.in_channels_of(clips) + cohort.stored - cohort.synthesised
-        )
+        excerpts = cohort.in_channels_of(clips) + cohort.stored - cohort.synthesised
+        return _views_with_mean(own.mean(axis=0), excerpts)
 
 
 def _views_with_mean(mean: Frames, excerpts: Frames) -> list[Views]:

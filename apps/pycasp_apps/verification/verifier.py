@@ -88,12 +88,9 @@ class Voiceprint(NamedTuple):
 
 
 class Method(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def model(self) -> str:
-        """The name of what makes the vectors. Vectors of two models are never compared."""
+    name: str
+    model: str
+    """The name of what makes the vectors. Vectors of two models are never compared."""
 
     def embed(self, voices: Sequence[Voice]) -> list[Embeddings]: ...
 
@@ -141,9 +138,8 @@ class Calibration(NamedTuple):
     def fit(cls, impostors: Sequence[Score], false_accept: float) -> "Calibration":
         values = sorted(score.value for score in impostors)
         limit = values[-cls.rank(len(values), false_accept)]
-        return cls(
-            limit - impostor_quantile(false_accept), max(score.margin for score in impostors)
-        )
+        widest = max(score.margin for score in impostors)
+        return cls(limit - impostor_quantile(false_accept), widest)
 
     @staticmethod
     def rank(n_impostors: int, false_accept: float) -> int:
@@ -186,11 +182,8 @@ class Verifier:
 
     def threshold(self, score: Score, false_accept: float, n_speakers: int = 1) -> float:
         offset, known_margin = self.calibration
-        return (
-            impostor_quantile(false_accept, n_speakers)
-            + offset
-            + max(score.margin - known_margin, 0)
-        )
+        margin = max(score.margin - known_margin, 0)
+        return impostor_quantile(false_accept, n_speakers) + offset + margin
 
     def decide(
         self,
