@@ -12,13 +12,12 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pycasp import Network, Turn, single_threaded_blas
-from pycasp.io import is_path_or_file
+from pycasp import Network, Turn, io, single_threaded_blas
 from pycasp_apps.diarization import diarizer
 from pycasp_apps.speech import hmm, neural
 from pycasp_apps.speech.clustering import Pieces, cluster
@@ -46,11 +45,7 @@ from pycasp_apps.speech.methods import (
     Models,
     nearest_label,
 )
-from pycasp_apps.speech.neural import Analysis
 from pycasp_apps.speech.segmentation import WINDOW_FRAMES, Segmentation, segment
-
-if TYPE_CHECKING:
-    from pycasp_apps.verification.verifier import OnlineIdentifier
 
 STEP_FRAMES = 200
 # A frame's label is final once this much sound has followed it. With a step, and the pause that
@@ -58,6 +53,7 @@ STEP_FRAMES = 200
 LOOKAHEAD_FRAMES = 200
 N_WINDOWS = 6  # The segmentation network's windows, a step apart, that cover the recent sound.
 RECENT_FRAMES = WINDOW_FRAMES + (N_WINDOWS - 1) * STEP_FRAMES
+LONG_ENOUGH_FRAMES = EMBEDDED_FRAMES * 3 // 4  # Shorter pieces are the first to be forgotten.
 
 
 class Stream:
@@ -81,7 +77,7 @@ class Stream:
         if method == "thesis":
             raise ValueError("The thesis method needs a whole recording. Use neural or hmm.")
         _, self._max_speakers = diarizer.speaker_bounds(None, None, max_speakers, None)
-        self._names: OnlineIdentifier | None = None
+        self._names = None
         if known is not None:
             from pycasp_apps.verification import gallery, verifier  # Slow to import.
 
@@ -104,7 +100,7 @@ class Stream:
         """Return the turns that are now final. How the samples are divided makes no difference."""
         if self._is_closed:
             raise ValueError("The stream is closed. Make a new Stream for more sound.")
-        if is_path_or_file(samples):
+        if io.is_path_or_file(samples):
             raise ValueError("feed takes samples. For a file, use diarize.")
         block = np.asarray(checked_source(samples, self._rate))
         turns, length = [], STEP_FRAMES * HOP
@@ -178,9 +174,8 @@ class Stream:
 
     def _ended(self, horizon: int) -> list[Turn]:
         over = [k for k, (_, stop) in self._open.items() if horizon - stop > MAX_PAUSE_IN_TURN]
-        return [
-            turn for k in sorted(over, key=lambda k: self._open[k][1]) for turn in self._turn(k)
-        ]
+        over.sort(key=lambda k: self._open[k][1])
+        return [turn for k in over for turn in self._turn(k)]
 
     def _turn(self, label: int) -> Iterator[Turn]:
         """Close the label's turn, which is dropped if it is very short."""
@@ -198,11 +193,8 @@ class _Resampler:
     """Lets a caller push blocks into `resample`, which pulls them from an iterator."""
 
     def __init__(self, rate: int) -> None:
-        self._waiting, self._results = deque[Samples](), None
-        if rate != RATE:
-            from pycasp.io import resample  # The decoders are slow to import.
-
-            self._results = resample(self._blocks(), int(rate), RATE)
+        self._waiting = deque[Samples]()
+        self._results = None if rate == RATE else io.resample(self._blocks(), int(rate), RATE)
 
     def convert(self, block: Samples) -> Samples:
         if self._results is None:
@@ -265,11 +257,8 @@ class OnlineClusterer(ABC):
             ((label, _),) = Counter(piece.label for piece in self.remembered).most_common(1)
             own = [k for k, piece in enumerate(self.remembered) if piece.label == label]
             older = own[: len(own) // 2 + 1]
-            del self.remembered[min(older, key=lambda k: self._usefulness(self.remembered[k]))]
-
-    @staticmethod
-    def _usefulness(piece: _Piece) -> int:
-        return min(len(piece.frames), EMBEDDED_FRAMES * 3 // 4)
+            lengths = [min(len(self.remembered[k].frames), LONG_ENOUGH_FRAMES) for k in older]
+            del self.remembered[older[lengths.index(min(lengths))]]
 
 
 class NeuralClusterer(OnlineClusterer):
@@ -304,7 +293,7 @@ class NeuralClusterer(OnlineClusterer):
         first = np.where(audio.speech, nearest_label(labels), NOBODY)
         return FrameLabels(first, neural.second_speakers(audio, labels, first))
 
-    def _analysed(self, samples: Samples, offset: int) -> Analysis:
+    def _analysed(self, samples: Samples, offset: int) -> neural.Analysis:
         spectra = log_spectra(samples, RATE).astype(np.float16)
         start = max(-((WINDOW_FRAMES - len(spectra)) // STEP_FRAMES), 0) * STEP_FRAMES
         if offset + start == self._latest:  # The first window is run again as it fills.
@@ -315,7 +304,7 @@ class NeuralClusterer(OnlineClusterer):
         offsets = STEP_FRAMES * np.arange(len(self._windows))
         segmentation = Segmentation(np.array(self._windows), offsets, 0, len(spectra))
         banks = filter_banks(samples)[: len(spectra)]
-        return Analysis.of_frames(spectra, banks, voice_activity(spectra), segmentation)
+        return neural.Analysis.of_frames(spectra, banks, voice_activity(spectra), segmentation)
 
 
 def _as_pieces(pieces: list[_Piece]) -> Pieces:
@@ -354,9 +343,8 @@ class GMMClusterer(OnlineClusterer):
             if clusters.max() >= self._max_speakers:
                 clusters = hmm.merge_clusters(blocks, clusters, 1, self._max_speakers)
             by_frame = clusters.repeat(hmm.BLOCK_FRAMES)[: len(frames)]
-            labels[rows] = hmm.resegment_frames(
-                recent, hmm.train_speaker_gmms(frames, by_frame, None), 1
-            )
+            models = hmm.train_speaker_gmms(frames, by_frame, None)
+            labels[rows] = hmm.resegment_frames(recent, models, 1)
         for k, piece in enumerate(pieces):
             own = by_frame[k * EMBEDDED_FRAMES :][:EMBEDDED_FRAMES]
             piece.cluster = int(np.bincount(own).argmax())

@@ -53,10 +53,8 @@ def _label_frames(recording: SpeechFeatures, options: Options) -> Labels:
     if min(room, max_speakers) <= 1:
         return np.zeros(len(frames), np.int64)
     options.begin("merging")
-    usual = max(
-        min(CLUSTERS, len(frames) // FRAMES_PER_CLUSTER),
-        2 * min_speakers if min_speakers > 1 else 1,
-    )
+    fewest = 2 * min_speakers if min_speakers > 1 else 1
+    usual = max(min(CLUSTERS, len(frames) // FRAMES_PER_CLUSTER), fewest)
     n_first = min(options.clusters or usual, room)
     labels = np.empty(len(frames), np.int64)
     clusters = find_clusters(frames, n_first, options.components, min_speakers, max_speakers)
@@ -74,30 +72,24 @@ def find_clusters(
     centre, unit = standard_units(frames)
     frames = (frames - centre) / unit
     with resident(frames):  # On a GPU, only intervals and models are sent after this.
-        return _clusters(frames, n_first, n_components, min_speakers, max_speakers)
+        masks = _masks(np.arange(len(frames)) * n_first // len(frames))
+        sizes = [n_distinct(frames[mask], n_components) for mask in masks]
+        models = [GMM(size, frames.shape[1], variance_floor=VARIANCE_FLOOR) for size in sizes]
+        clusters = _train(frames, models, [runs(mask) for mask in masks])
+        for _ in range(FIRST_RESEGMENTATIONS):
+            clusters = _resegment(frames, clusters, min_speakers)
+
+        while len(clusters := _resegment(frames, clusters, min_speakers)) > min_speakers:
+            merge = _best_merge(frames, clusters)
+            if merge.gain <= 0 and len(clusters) <= max_speakers:
+                break
+            clusters = [merge.merged, *(c for k, c in enumerate(clusters) if k not in merge.pair)]
+    return clusters
 
 
 def standard_units(frames: Frames) -> tuple[Frames, Frames]:
     """Each column's mean and deviation."""
     return frames.mean(axis=0), np.maximum(frames.std(axis=0), 1e-6)
-
-
-def _clusters(
-    frames: Frames, n_first: int, n_components: int, min_speakers: int, max_speakers: int
-) -> list[Cluster]:
-    masks = _masks(np.arange(len(frames)) * n_first // len(frames))
-    sizes = [n_distinct(frames[mask], n_components) for mask in masks]
-    models = [GMM(size, frames.shape[1], variance_floor=VARIANCE_FLOOR) for size in sizes]
-    clusters = _train(frames, models, [runs(mask) for mask in masks])
-    for _ in range(FIRST_RESEGMENTATIONS):
-        clusters = _resegment(frames, clusters, min_speakers)
-
-    while len(clusters := _resegment(frames, clusters, min_speakers)) > min_speakers:
-        merge = _best_merge(frames, clusters)
-        if merge.gain <= 0 and len(clusters) <= max_speakers:
-            break
-        clusters = [merge.merged, *(c for k, c in enumerate(clusters) if k not in merge.pair)]
-    return clusters
 
 
 def _train(frames: Frames, models: list[GMM], intervals: list[Intervals]) -> list[Cluster]:
@@ -152,9 +144,8 @@ def _merges(frames: Frames, clusters: list[Cluster], pairs: list[tuple[int, int]
 
 def _union(a: Cluster, b: Cluster) -> GMM:
     p, q = a.model.get_parameters(), b.model.get_parameters()
-    counts = np.append(
-        p.weights * np.diff(a.intervals).sum(), q.weights * np.diff(b.intervals).sum()
-    )
+    n_a, n_b = np.diff(a.intervals).sum(), np.diff(b.intervals).sum()
+    counts = np.append(p.weights * n_a, q.weights * n_b)
     params = counts / counts.sum(), np.vstack([p.means, q.means]), np.vstack([p.covars, q.covars])
     return GMM(len(counts), a.model.n_features, params, variance_floor=VARIANCE_FLOOR)
 
@@ -165,9 +156,8 @@ def _pairs_by_divergence(models: list[GMM]) -> list[tuple[int, int]]:
     The unscented transform replaces each Gaussian by 2 D points with the same mean and variances.
     The expectation of ln p - ln q under p is then a short weighted sum.
     """
-    weights, means, covars = map(
-        np.concatenate, zip(*(m.get_parameters() for m in models), strict=True)
-    )
+    parameters = [model.get_parameters() for model in models]
+    weights, means, covars = map(np.concatenate, zip(*parameters, strict=True))
     D = means.shape[1]
     points = means.astype(np.float32).repeat(2 * D, axis=0)
     steps = np.sqrt(D * covars)[:, None] * [[1], [-1]]

@@ -236,9 +236,8 @@ def _sums_of(rows: Doubles, groups: list[Labels]) -> Doubles:
 def mutual_best(scores: NDArray[Any], threshold: float) -> list[Pair]:
     """The pairs that score above the threshold, and higher than either does with anyone else."""
     best = scores.argmax(axis=1).tolist()
-    return [
-        (j, k) for j, k in enumerate(best) if j < k and best[k] == j and scores[j, k] > threshold
-    ]
+    mutual = ((j, k) for j, k in enumerate(best) if j < k and best[k] == j)
+    return [pair for pair in mutual if scores[pair] > threshold]
 
 
 def merge_labels(pairs: Iterable[Pair], n_speakers: int) -> Labels:
@@ -286,9 +285,8 @@ def find_channel_change(labels: Labels, times: Labels) -> ChannelChange | None:
     scores = changed * (lesser >= MIN_SIDE_SHARE * len(labels))
     if not scores[best := scores.argmax()]:
         return None
-    return ChannelChange(
-        int(times[best + 1]), is_before[best], is_after[best], changed[best] / len(labels)
-    )
+    share = changed[best] / len(labels)
+    return ChannelChange(int(times[best + 1]), is_before[best], is_after[best], share)
 
 
 def _link_across_change(rows: Doubles, labels: Labels, times: Labels) -> Labels:

@@ -101,22 +101,17 @@ def _median_levels(levels: Frames, n_confirmed: NDArray[np.int64]) -> Frames:
     """For each sound, the median level of the confirmed speech around it."""
     sampled = levels.repeat(n_confirmed)[::_LEVEL_STEP]
     width = min(LEVEL_WINDOW_FRAMES // _LEVEL_STEP, len(sampled))
-    firsts = ((n_confirmed.cumsum() - n_confirmed // 2) // _LEVEL_STEP - width // 2).clip(
-        0, len(sampled) - width
-    )
+    middles = (n_confirmed.cumsum() - n_confirmed // 2) // _LEVEL_STEP
+    firsts = (middles - width // 2).clip(0, len(sampled) - width)
     return np.asarray(np.median(sliding_window_view(sampled, width)[firsts], axis=1))
 
 
 def _audible(turns: Mask, clear: Mask) -> Mask:
     """The clear frames of each stretch, or the whole stretch if few of its frames are clear."""
     stretches = runs(turns)
-    is_unclear = (
-        reduce_runs(np.add, clear, stretches) < _MIN_AUDIBLE_SHARE * np.diff(stretches)[:, 0]
-    )
+    n_clear = reduce_runs(np.add, clear, stretches)
+    is_unclear = n_clear < _MIN_AUDIBLE_SHARE * np.diff(stretches)[:, 0]
     return (turns & clear) | mask_of(stretches[is_unclear], len(turns))
-
-
-# The network.
 
 
 def voice_activity(spectra: Frames | FilterBanks) -> Activity:
@@ -147,7 +142,8 @@ def in_stretches(
     def one(first: int) -> None:
         count = min(stretch, len(spectra) - first)
         rows = np.arange(first - MARGIN, first + count + -count % STEP + MARGIN)
-        around = np.asarray(spectra[_reflected(rows, len(spectra))], np.float32)
+        rows %= 2 * len(spectra)  # Beyond its ends, the recording is mirrored.
+        around = np.asarray(spectra[np.minimum(rows, 2 * len(spectra) - 1 - rows)], np.float32)
         steps, peaks = relative_steps(around)
         work(slice(first, first + count), steps[_LEVEL_STEPS:-_LEVEL_STEPS], peaks[margin:-margin])
 
@@ -174,9 +170,3 @@ def forward(weights: Mapping[str, Any], steps: Any) -> Any:
         x = sums.clip(0)
         x += here
     return x @ weights["last"] + weights["last_bias"]
-
-
-def _reflected(rows: Any, n_rows: int) -> Any:
-    """Map row numbers beyond the ends of a recording to its mirror image."""
-    rows = rows % (2 * n_rows)
-    return np.minimum(rows, 2 * n_rows - 1 - rows)

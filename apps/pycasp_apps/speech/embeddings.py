@@ -22,6 +22,7 @@ from pycasp_apps.speech.frames import (
     Samples,
     Source,
     at_16_khz,
+    dilated,
     filter_centres,
     frames_in,
     log_spectra,
@@ -80,8 +81,7 @@ class Utterance(NamedTuple):
 
     def around_speech(self) -> Mask:
         """The speech, with its short pauses and a margin."""
-        near = np.convolve(self.speech.turns, np.ones(2 * MARGIN_FRAMES + 1, bool))
-        return np.asarray(near[MARGIN_FRAMES:-MARGIN_FRAMES] & self.allowed)
+        return dilated(self.speech.turns, MARGIN_FRAMES) & self.allowed
 
     def seconds(self) -> float:
         return round(np.count_nonzero(self.audible()) * HOP_SECONDS, 2)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pycasp
-from pycasp import single_threaded_blas
+from pycasp import io, single_threaded_blas  # `io` imports its slow decoders at first use.
 from pycasp.io import File, is_path_or_file
 
 Frames = NDArray[np.float32]
@@ -87,13 +87,11 @@ def sample_blocks(source: Source, rate: int | None, progress: bool) -> Iterator[
     """The samples at `RATE`, a block at a time."""
     if isinstance(source, Decoding):
         return source.blocks
-    from pycasp.io import resample, stream_audio  # The decoders are slow to import.
-
     sound = checked_source(source, rate)
     if not isinstance(sound, np.ndarray):
-        return stream_audio(sound, RATE, progress=progress)
+        return io.stream_audio(sound, RATE, progress=progress)
     blocks = (sound[n : n + _SAMPLES_AT_ONCE] for n in range(0, len(sound), _SAMPLES_AT_ONCE))
-    return blocks if rate in (RATE, None) else resample(blocks, round(rate), RATE)
+    return blocks if rate in (RATE, None) else io.resample(blocks, round(rate), RATE)
 
 
 def checked_source(source: Source, rate: int | None) -> File | Samples:
@@ -134,9 +132,6 @@ def stretches(blocks: Iterable[Samples], length: int, step: int) -> Iterator[Sam
             held, count = [samples], len(samples)
     if count > n_covered:
         yield np.concatenate(held)
-
-
-# Seconds, masks and intervals.
 
 
 def start_seconds(frame: int) -> float:

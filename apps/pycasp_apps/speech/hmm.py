@@ -142,9 +142,7 @@ COMPARED_COLUMNS, SIGN_COLUMNS = 16, 10  # The features that are compared, and i
 SIGN_GAP = 12  # A fingerprint has the signs of two frames that are this far apart.
 COMPARED_OFFSETS = np.arange(-16, 41, 8)
 MIN_CORRELATION = 0.7  # A word that is said again seldom reaches this.
-REPLAY_REACH = (
-    50  # A match marks this many frames on each side, as most fingerprints have an error.
-)
+REPLAY_REACH = 50  # A match marks so many frames on each side, as most fingerprints have an error.
 
 _MATCHES_AT_ONCE = 1000
 
@@ -168,9 +166,8 @@ def replayed(frames: Frames) -> Mask:
 
     found = np.zeros(len(frames), bool)
     for some in np.array_split(matches, len(matches) // _MATCHES_AT_ONCE + 1):
-        now, then = (
-            slopes.take(places[each, None] + COMPARED_OFFSETS, 0) for each in (some, some - 1)
-        )
+        now = slopes.take(places[some, None] + COMPARED_OFFSETS, 0)
+        then = slopes.take(places[some - 1, None] + COMPARED_OFFSETS, 0)
         agreement, power = _dots(now, then), (_dots(now, now) + _dots(then, then)) / 2
         found[places[some[agreement > MIN_CORRELATION * power]] + SLOPE_FRAMES] = True
     return dilated(found, REPLAY_REACH)
@@ -378,7 +375,7 @@ def _purified(blocks: Blocks, labels: Labels, min_speakers: int) -> tuple[Labels
     Also returns the blocks' scores under the models that are left.
     """
     scores = blocks.held_out_scores(labels)
-    moved = _turn_hmm(scores.shape[1], MIN_TURN_BLOCKS, BLOCK_CHANGE_COST).decode(scores)
+    moved = turn_hmm(scores.shape[1], MIN_TURN_BLOCKS, BLOCK_CHANGE_COST).decode(scores)
     left, moved = np.unique(moved, return_inverse=True)
     return (moved, scores[:, left]) if len(left) >= min_speakers else (labels, scores)
 
@@ -407,13 +404,10 @@ class _Supervectors(NamedTuple):
 
     @classmethod
     def of(cls, blocks: Blocks) -> "_Supervectors":
-        starts = np.arange(
-            0, len(blocks) - 2 * SUPERVECTOR_BLOCKS, max(len(blocks) // MAX_PIECES, 2)
-        )
-        own, later = (
-            unit(blocks.supervectors(starts + n, SUPERVECTOR_BLOCKS))
-            for n in (0, SUPERVECTOR_BLOCKS)
-        )
+        step = max(len(blocks) // MAX_PIECES, 2)
+        starts = np.arange(0, len(blocks) - 2 * SUPERVECTOR_BLOCKS, step)
+        own = unit(blocks.supervectors(starts, SUPERVECTOR_BLOCKS))
+        later = unit(blocks.supervectors(starts + SUPERVECTOR_BLOCKS, SUPERVECTOR_BLOCKS))
         return cls(starts, own, float(np.einsum("ij,ij", own, later)) / len(starts))
 
     def cosines(self, labels: Labels) -> Frames:
@@ -463,14 +457,11 @@ def _pairs_across_change(
     if change is None or change.share < MIN_CHANGED_SHARE:
         return []
     pairs = _pairs_by_contrast(blocks.cluster_supervectors(labels), change)
-    if (
-        recording.spectra is None
-        or (masked := _noise_masked(recording.spectra, times, change)) is None
-    ):
+    spectra = recording.spectra
+    if spectra is None or (masked := _noise_masked(spectra, times, change.time)) is None:
         return pairs
     frames = whitened(cepstra_of(masked, DIM))
-    scores = Blocks(frames, ubm_for(frames)).held_out_scores(labels)
-    distances = d_primes(scores, labels)
+    distances = d_primes(Blocks(frames, ubm_for(frames)).held_out_scores(labels), labels)
     return max(change.matches(-distances, -MIN_D_PRIME), pairs, key=len)
 
 
@@ -486,21 +477,17 @@ def _pairs_by_contrast(shifts: Frames, change: ChannelChange) -> list[Pair]:
     return pairs if cosine > MIN_CONTRAST else []
 
 
-def _noise_masked(
-    spectra: Frames | FilterBanks, times: Labels, change: ChannelChange
-) -> Frames | None:
+def _noise_masked(spectra: Frames | FilterBanks, times: Labels, change_time: int) -> Frames | None:
     """The spectra at these times with the same noise throughout, or None if it hardly changes.
 
     This is noise masking (Klatt, 1976). Each band gets twice the louder side's noise.
     """
-    sides = np.split(spectra, [change.time])
-    floors = np.array(
-        [np.quantile(side[::4].astype(float), NOISE_QUANTILE, axis=0) for side in sides]
-    )
+    sides = (side[::4].astype(float) for side in np.split(spectra, [change_time]))
+    floors = np.array([np.quantile(side, NOISE_QUANTILE, axis=0) for side in sides])
     if np.ptp(floors, axis=0).max() < MIN_NOISE_CHANGE:
         return None
     added = (2 * np.exp(floors.max(axis=0)) - np.exp(floors)).astype(np.float32)
-    power = np.exp(spectra[times], dtype=np.float32) + added[(times >= change.time).astype(int)]
+    power = np.exp(spectra[times], dtype=np.float32) + added[(times >= change_time).astype(int)]
     return np.asarray(np.log(power), np.float32)
 
 
@@ -530,13 +517,13 @@ def resegment_frames(frames: Frames, models: list[GMM], min_speakers: int) -> La
     if (K := len(models)) == 1:
         return np.zeros(len(frames), np.int64)
     score = Pipeline(functools.partial(gmm.score_many, models), np.transpose)
-    labels: Labels = Pipeline(score, _turn_hmm(K, MIN_TURN_FRAMES, CHANGE_COST).decode)(frames)
+    labels: Labels = Pipeline(score, turn_hmm(K, MIN_TURN_FRAMES, CHANGE_COST).decode)(frames)
     if np.count_nonzero(np.bincount(labels)) < min_speakers:  # More were asked for than speak.
-        labels = Pipeline(score, _turn_hmm(K, 1, CHANGE_COST / 10).decode)(frames)
+        labels = Pipeline(score, turn_hmm(K, 1, CHANGE_COST / 10).decode)(frames)
     return labels
 
 
-def _turn_hmm(n_states: int, min_frames: int, change_cost: float) -> HMM:
-    """An HMM in which any change of state costs this much log-likelihood."""
+def turn_hmm(n_states: int, min_frames: int | list[int], change_cost: float | Doubles) -> HMM:
+    """An HMM in which a change of state costs this much log-likelihood, or a matrix of costs."""
     transitions = np.where(np.eye(n_states), 1, np.exp(-change_cost))
     return HMM(transitions / transitions.sum(axis=1, keepdims=True), min_duration=min_frames)

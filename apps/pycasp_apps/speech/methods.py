@@ -124,9 +124,8 @@ class SpeechFeatures(NamedTuple):
         if spans is None:
             return cls.of_spectra(spectra, detect_speech(spectra), dim)
         turns, audible = given_speech(spectra, frames_in(spans, len(spectra)))
-        return cls.of_spectra(
-            spectra, Speech(turns, audible & _differs_from_previous(spectra)), dim
-        )
+        audible &= _differs_from_previous(spectra)
+        return cls.of_spectra(spectra, Speech(turns, audible), dim)
 
     @classmethod
     def of_features(
@@ -217,11 +216,9 @@ def turns_of(speech: Speech, labels: Labels, min_frames: int, max_pause: int) ->
     A turn under `min_frames` joins its neighbour in unbroken speech. One speaker's turns are joined
     if no more than `max_pause` lies between them.
     """
-    audible = np.flatnonzero(speech.audible)
-    changes = np.flatnonzero(np.diff(labels)) + 1
-    middles = (audible[changes - 1] + audible[changes] + 1) // 2
-    lengths = np.diff(middles, prepend=0, append=len(speech.turns))
-    by_frame = np.append(labels[:1] if len(labels) else [0], labels[changes]).repeat(lengths)
+    by_frame = np.full(len(speech.turns), NOBODY)
+    by_frame[speech.audible] = labels
+    by_frame = nearest_label(by_frame)
 
     spans: list[list[int]] = []
     for offset, end in runs(speech.turns).tolist():

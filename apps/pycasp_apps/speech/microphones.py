@@ -10,13 +10,13 @@ import itertools
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp import PyCASPWarning
+from pycasp import PyCASPWarning, io  # `io` imports its slow decoders at first use.
 from pycasp.io import File, MediaClock, display_name, watch_media_clock
 from pycasp_apps.speech.detector import MAX_PAUSE_FRAMES, speech_in, voice_activity
 from pycasp_apps.speech.frames import (
@@ -50,7 +50,7 @@ LOUD_ABOVE_FLOOR_DB, LOUD_BELOW_PEAK_DB = 12.0, 25.0
 ECHO_FRAMES, LEAD_FRAMES, DECAY_DB = 30, 3, 0.4  # Leakage lingers, and falls by DECAY_DB a frame.
 MAX_DELAY_FRAMES = 60
 SAME_SOUND_CORRELATION = 0.7
-# Shares of all the speech. People take turns, but a dub foregrounds whenever its original does.
+# Shares of all the speech. People take turns, but a dub speaks whenever its original does.
 MAX_SIMULTANEOUS, MAX_SHARED = 0.5, 0.4
 MIN_SPEECH_FRAMES = 100
 
@@ -142,7 +142,7 @@ def mix(
 
 
 def mix_unless_separate(
-    files: Sequence[File], track: int | None, clock: MediaClock, *, force: bool, progress: bool
+    files: Sequence[File], track: int | None, clock: MediaClock, force: bool, progress: bool
 ) -> Iterator[Samples]:
     """Like `mix`, but raises SeparateError at the end if `separate` would find anything.
 
@@ -152,8 +152,6 @@ def mix_unless_separate(
     one that the caller is watching. Without `force`, files that plainly were not recorded together
     are a ValueError.
     """
-    from pycasp.io import mix_down, resample_stream, stream_blocks
-
     if len(tracks := _tracks(files, track)) > 1:
         found = separate(files, track, force=force, progress=progress)
         if not found and len(files) == 1:
@@ -169,17 +167,17 @@ def mix_unless_separate(
         return
 
     meter, opening, kept = _LevelMeter(tracks[0]), [], dict[Microphone, Samples]()
-    rest = map(meter.add, stream_blocks(files[0], mono=False, progress=progress, track=track))
+    rest = map(meter.add, io.stream_blocks(files[0], mono=False, progress=progress, track=track))
     while meter.is_needed and meter.seconds < _OPENING_SECONDS and (block := next(rest, None)):
         opening.append(block)
     blocks, early = itertools.chain(opening, rest), meter.levels()
     if len(early) == 2 and not _seem_alike(early, force):
         *copies, last = itertools.tee(blocks, 3)
         picked = [_select_channel(*each, files) for each in zip(copies, early, strict=True)]
-        *channels, held = _spooled_in_step([*picked, mix_down(last)])
+        *channels, held = _spooled_in_step([*picked, io.mix_down(last)])
         kept = dict(zip(early, channels, strict=True))
     else:
-        mixed, judged = resample_stream(mix_down(blocks), RATE), 0.0
+        mixed, judged = io.resample_stream(io.mix_down(blocks), RATE), 0.0
         for samples in mixed:
             yield samples
             if meter.seconds > 2 * judged:
@@ -204,9 +202,7 @@ def mix_unless_separate(
 
 def chosen(files: Sequence[File], track: int | None, channel: int | None) -> list[Microphone]:
     """One microphone for each file, on its main track unless another is named."""
-    from pycasp.io import sound_tracks
-
-    return [Microphone(n, track or sound_tracks(file)[0], channel) for n, file in enumerate(files)]
+    return [Microphone(n, track or io.sound_tracks(f)[0], channel) for n, f in enumerate(files)]
 
 
 def read(
@@ -217,24 +213,17 @@ def read(
     warn: Callable[[str], object] | None = None,
 ) -> list[Samples]:
     """Each microphone's samples at `RATE`, all of one length, mapped from temporary files."""
-    from pycasp.io import stream_blocks
-
     with ExitStack() as stack:
         spools = [stack.enter_context(tempfile.TemporaryFile()) for _ in microphones]
         groups = itertools.groupby(microphones, lambda each: (*each[:2], each.channel is None))
         for k, ((n, track, mono), group) in enumerate(groups):  # Each track is decoded once.
-            with ExitStack() as first_only:
-                if k:  # Only the first track may add to the caller's clock.
-                    first_only.enter_context(watch_media_clock())
-                own = list(group)
-                blocks = stream_blocks(
-                    files[n], mono=mono, progress=progress, track=track, warn=warn
-                )
-                copies = zip(itertools.tee(blocks, len(own)), own, strict=True)
-                _write_in_step(
-                    [_select_channel(*each, files) for each in copies],
-                    [spools[microphones.index(each)] for each in own],
-                )
+            file, own = files[n], list(group)
+            blocks = io.stream_blocks(file, mono=mono, progress=progress, track=track, warn=warn)
+            copies = zip(itertools.tee(blocks, len(own)), own, strict=True)
+            streams = [_select_channel(*each, files) for each in copies]
+            # Only the first track may add to the caller's clock.
+            with watch_media_clock() if k else nullcontext():
+                _write_in_step(streams, [spools[microphones.index(each)] for each in own])
         return _memory_mapped(spools)
 
 
@@ -255,9 +244,7 @@ def spooled(blocks: Iterable[Samples]) -> Samples:
 
 
 def _tracks(files: Sequence[File], track: int | None) -> list[_Track]:
-    from pycasp.io import sound_tracks
-
-    numbers = ([track] if track else sound_tracks(file) for file in files)
+    numbers = ([track] if track else io.sound_tracks(file) for file in files)
     return [(n, number) for n, some in enumerate(numbers) for number in some]
 
 
@@ -270,9 +257,7 @@ def _spooled_in_step(streams: Sequence[Iterable[_Block]]) -> list[Samples]:
 
 def _write_in_step(streams: Sequence[Iterable[_Block]], spools: Sequence[IO[bytes]]) -> None:
     """Write the streams at `RATE`. They share a decoder, so none may get far ahead."""
-    from pycasp.io import resample_stream
-
-    for blocks in zip(*(resample_stream(each, RATE) for each in streams), strict=True):
+    for blocks in zip(*(io.resample_stream(each, RATE) for each in streams), strict=True):
         for spool, block in zip(spools, blocks, strict=True):
             spool.write(block.data)
 
@@ -331,12 +316,10 @@ def _measure_levels(
     files: Sequence[File], tracks: Sequence[_Track], progress: bool
 ) -> _LevelsByMicrophone:
     """The levels of every channel. A recording with only one channel is not read."""
-    from pycasp.io import stream_blocks
-
     levels: _LevelsByMicrophone = {}
     for n, track in tracks:
         meter = _LevelMeter((n, track), len(tracks))
-        blocks = stream_blocks(files[n], mono=False, progress=progress, track=track, warn=ignore)
+        blocks = io.stream_blocks(files[n], mono=False, progress=progress, track=track, warn=ignore)
         try:
             for block in blocks:
                 meter.add(block)
@@ -365,23 +348,23 @@ def _find_separation(
         return None
 
     samples, clock = samples_of(candidates)
-    own = _OwnSpeech([log_spectra(each, RATE).astype(np.float16) for each in samples])
-    kept = np.flatnonzero(own.masks.any(axis=1))
+    speech, loudness, n_shared = _own_speech(samples)
+    kept = np.flatnonzero(speech.any(axis=1))
     if [candidates[k][:2] for k in kept] in ([], [main_track]):
         return None
-    if not force and (dub := _dubbed_track(own, candidates)):
+    if not force and (dub := _dubbed_track(speech, candidates)):
         rest = {each: level for each, level in levels.items() if each[:2] != dub}
         return _find_separation(rest, main_track, force, samples_of)
-    if not force and len(kept) > 1 and own.is_mostly_shared():
-        return None
+    if not force and len(kept) > 1 and n_shared > MAX_SHARED * speech.any(axis=0).sum():
+        return None  # It is ordinary stereo.
     microphones, samples = [candidates[k] for k in kept], [samples[k] for k in kept]
-    return Separation(microphones, samples, own.masks[kept], own.loudness[kept], clock)
+    return Separation(microphones, samples, speech[kept], loudness[kept], clock)
 
 
-def _dubbed_track(own: "_OwnSpeech", microphones: Sequence[Microphone]) -> _Track | None:
-    """A track that foregrounds at the same times as an earlier one of its file."""
+def _dubbed_track(speech: Mask, microphones: Sequence[Microphone]) -> _Track | None:
+    """A track that has speech at the same times as an earlier one of its file."""
     by_track: dict[_Track, Mask] = {}
-    for microphone, mask in zip(microphones, own.masks, strict=True):
+    for microphone, mask in zip(microphones, speech, strict=True):
         by_track[microphone[:2]] = by_track.get(microphone[:2], mask) | mask
     for (j, a), (k, b) in itertools.combinations(by_track.items(), 2):
         if j[0] == k[0] and (a & b).sum() > MAX_SIMULTANEOUS * (a | b).sum():
@@ -419,36 +402,29 @@ def _is_silent(levels: Levels) -> Mask:
 # Telling a microphone's own speech from crosstalk.
 
 
-class _OwnSpeech:
-    """When each microphone's own speakers talk, from log spectra that are all of one length."""
+def _own_speech(samples: Sequence[Samples]) -> tuple[Mask, Levels, int]:
+    """When each microphone's own speakers talk, from samples that are all of one length.
 
-    def __init__(self, spectra: Sequence[FilterBanks]) -> None:
-        levels = np.array([_frame_levels(each) for each in spectra])
-        self.loudness = levels - _peaks(levels, 100)[:, None]
-        masks = []
-        for each, is_own in zip(spectra, _above_leakage(levels), strict=True):
-            activity = voice_activity(each)
-            activity.logits[~is_own] = -np.inf
-            masks.append(speech_in(activity).turns)
-        self.masks: Mask = np.array(masks)
-        """(microphones, frames)."""
-        self._n_shared = 0
-        for pair in itertools.combinations(range(len(spectra)), 2):
-            self._settle_shared(spectra, *pair)
-        self.masks[self.masks.sum(axis=1) < MIN_SPEECH_FRAMES] = False
-
-    def is_mostly_shared(self) -> bool:
-        """Whether two microphones share so much of the speech that they are ordinary stereo."""
-        return bool(self._n_shared > MAX_SHARED * self.masks.any(axis=0).sum())
-
-    def _settle_shared(self, spectra: Sequence[FilterBanks], j: int, k: int) -> None:
-        """Give the speech of someone who sits between two microphones to just one of them."""
-        for start, stop in runs(self.masks[j] & self.masks[k]).tolist():
+    Also returns each one's loudness, and how many frames of speech two microphones shared.
+    """
+    spectra = [log_spectra(each, RATE).astype(np.float16) for each in samples]
+    levels = np.array([_frame_levels(each) for each in spectra])
+    loudness = levels - _peaks(levels, 100)[:, None]
+    masks, n_shared = np.empty(levels.shape, bool), 0
+    for k, is_own in enumerate(_above_leakage(levels)):
+        activity = voice_activity(spectra[k])
+        activity.logits[~is_own] = -np.inf
+        masks[k] = speech_in(activity).turns
+    # The speech of someone who sits between two microphones goes to just one of them.
+    for j, k in itertools.combinations(range(len(spectra)), 2):
+        for start, stop in runs(masks[j] & masks[k]).tolist():
             both = slice(start, stop)
             if _correlation(spectra[j][both], spectra[k][both]) > SAME_SOUND_CORRELATION:
-                lead = np.median(self.loudness[k, both] - self.loudness[j, both])
-                self.masks[j if lead > ABOVE_FLOOR_DB else k, both] = False
-                self._n_shared += stop - start
+                lead = np.median(loudness[k, both] - loudness[j, both])
+                masks[j if lead > ABOVE_FLOOR_DB else k, both] = False
+                n_shared += stop - start
+    masks[masks.sum(axis=1) < MIN_SPEECH_FRAMES] = False
+    return masks, loudness, n_shared
 
 
 def _above_leakage(levels: Levels) -> Mask:
@@ -516,9 +492,9 @@ def _check_simultaneous(
     """Refuse unrelated files. Microphones at one event have the same sound, or take turns."""
     if len({each.file for each in microphones}) < 2:
         return
-    foregrounds = [_Foreground.of(log_spectra(each, RATE).astype(np.float16)) for each in samples]
+    foregrounds = [_foreground(each) for each in samples]
     conflicts = [
-        (*_conflicting_frames(a, b), j.file, k.file)
+        (*_conflicting_frames(*a, *b), j.file, k.file)
         for (j, a), (k, b) in itertools.combinations(zip(microphones, foregrounds, strict=True), 2)
         if j.file != k.file
     ]
@@ -541,33 +517,27 @@ def _check_simultaneous(
             return
 
 
-class _Foreground(NamedTuple):
-    """One microphone's spectra up to the end of its file, and its speech that is not faint."""
-
-    spectra: FilterBanks
-    speech: Mask
-
-    @classmethod
-    def of(cls, spectra: FilterBanks) -> "_Foreground":
-        """The digital silence that pads a shorter file is left out."""
-        spectra = spectra[: np.flatnonzero(np.ptp(spectra, axis=1)).max(initial=0) + 1]
-        activity = voice_activity(spectra)
-        if (speech := speech_in(activity).turns).any():
-            (peak,) = _peaks(activity.decibels[None, speech], 100)
-            speech = speech & dilated(activity.decibels > peak - FOREGROUND_DB, MAX_PAUSE_FRAMES)
-        return cls(spectra, speech)
+def _foreground(samples: Samples) -> tuple[FilterBanks, Mask]:
+    """A microphone's spectra, and its speech that is not faint. A short file's padding is cut."""
+    spectra = log_spectra(samples, RATE).astype(np.float16)
+    spectra = spectra[: np.flatnonzero(np.ptp(spectra, axis=1)).max(initial=0) + 1]
+    activity = voice_activity(spectra)
+    if (speech := speech_in(activity).turns).any():
+        (peak,) = _peaks(activity.decibels[None, speech], 100)
+        speech = speech & dilated(activity.decibels > peak - FOREGROUND_DB, MAX_PAUSE_FRAMES)
+    return spectra, speech
 
 
-def _conflicting_frames(a: _Foreground, b: _Foreground) -> tuple[int, int]:
+def _conflicting_frames(a: FilterBanks, in_a: Mask, b: FilterBanks, in_b: Mask) -> tuple[int, int]:
     """Count the frames in which both have speech that differs, and in which either has speech."""
-    n_frames = min(len(a.spectra), len(b.spectra))
-    x, y = a.speech[:n_frames], b.speech[:n_frames]
+    n_frames = min(len(a), len(b))
+    x, y = in_a[:n_frames], in_b[:n_frames]
     edges = np.linspace(0, n_frames, max(n_frames // COMPARED_FRAMES, 1) + 1, dtype=int)
     n_conflicting = sum(
         int(count)
         for part in map(slice, edges, edges[1:])
         if (count := (x[part] & y[part]).sum()) >= MIN_SPEECH_FRAMES
-        and _coherence(a.spectra[part], b.spectra[part]) < SAME_SOUND_DEVIATIONS
+        and _coherence(a[part], b[part]) < SAME_SOUND_DEVIATIONS
     )
     return n_conflicting, int((x | y).sum())
 

@@ -14,23 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp import HMM, Network, Turn, gmm, single_threaded_blas
+from pycasp import Turn, gmm, single_threaded_blas
 from pycasp_apps.common.numerics import in_background, in_threads
 from pycasp_apps.common.pretrained import SPEAKER, preparing
-from pycasp_apps.speech import embeddings, hmm
+from pycasp_apps.speech import detector, embeddings, hmm
 from pycasp_apps.speech.clustering import Pieces, cluster, uncertainty
-from pycasp_apps.speech.detector import (
-    CONFIRM_LOGIT,
-    MARGIN,
-    MAX_PAUSE_FRAMES,
-    OFFSET_LOGIT,
-    ONSET_LOGIT,
-    Activity,
-    Speech,
-    speech_in,
-    speech_logits,
-    voice_activity,
-)
 from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES, embed_pieces
 from pycasp_apps.speech.frames import (
     HOP,
@@ -54,7 +42,6 @@ from pycasp_apps.speech.frames import (
     sample_blocks,
     stretches,
 )
-from pycasp_apps.speech.hmm import train_speaker_gmms, whitened
 from pycasp_apps.speech.methods import (
     NOBODY,
     Options,
@@ -74,10 +61,15 @@ def diarize(source: Source, rate: int | None, options: Options) -> list[Turn]:
         if not audio.speech.any():
             return []
         options = options.feasible(int(audio.solo.sum()))
-        if network is None or not audio.solo.any():
-            labels = _label_by_gmms(audio, options)
+        if network is None or not audio.solo.any():  # The hmm method tells the voices apart.
+            labels = np.full(len(audio), NOBODY)
+            labels[audio.solo] = hmm.label_frames(audio.for_gmms(), options)
         else:
-            clusters = _embed_and_cluster(audio, network, options)
+            options.begin("embedding the voices")
+            embed = partial(embed_pieces, audio.banks, network=network)
+            bounds = options.min_speakers, options.max_speakers
+            turns = cut_turns(audio, options.min_speakers)
+            clusters = cluster_sample(turns, embed, audio.clear, *bounds)
             labels = _resegment_sections(audio, clusters, options)
         masks = _assign_overlap(audio, labels)
     return overlapping_turns(masks, options)
@@ -91,7 +83,7 @@ MAX_DISTANCE_FRAMES = 1000  # Speech that only the network finds must be this ne
 CLEARLY_SOLO = 0.7  # A probability.
 NEAR_SPEECH_FRAMES = 100  # The network skips frames that are farther from any possible speech.
 
-_FRAMES_AT_ONCE = 4096 - 2 * MARGIN
+_FRAMES_AT_ONCE = 4096 - 2 * detector.MARGIN
 
 
 @dataclass(frozen=True)
@@ -115,41 +107,35 @@ class Analysis:
         cls,
         spectra: FilterBanks,
         banks: FilterBanks,
-        activity: Activity,
+        activity: detector.Activity,
         segmentation: Segmentation,
         spans: Spans | None = None,
     ) -> "Analysis":
         nobody, one, two = segmentation.counts().T
         voiced = nobody < 0.5
-        clear = (activity.logits > CONFIRM_LOGIT) & (one > CLEARLY_SOLO)
-        speech = (
-            _combined_speech(voiced, activity) if spans is None else frames_in(spans, len(voiced))
-        )
+        clear = (activity.logits > detector.CONFIRM_LOGIT) & (one > CLEARLY_SOLO)
+        n_frames = len(voiced)
+        speech = _combined_speech(voiced, activity) if spans is None else frames_in(spans, n_frames)
         overlap = speech & (two > 0.5)
         solo = speech & voiced & ~overlap
         return cls(spectra, banks, speech, overlap, solo, clear, segmentation)
 
     def for_gmms(self) -> SpeechFeatures:
         """The cepstra of the solo frames."""
-        return SpeechFeatures.of_spectra(self.spectra, Speech(self.speech, self.solo))
+        return SpeechFeatures.of_spectra(self.spectra, detector.Speech(self.speech, self.solo))
 
     def sections(self) -> list[slice]:
         """Slices that cover the recording, with equal shares of its solo frames."""
         rows = np.flatnonzero(self.solo)
-        starts = [
-            int(part[0]) for part in np.array_split(rows, len(rows) // SECTION_FRAMES + 1)[1:]
-        ]
+        parts = np.array_split(rows, len(rows) // SECTION_FRAMES + 1)
+        starts = [int(part[0]) for part in parts[1:]]
         return list(map(slice, [0, *starts], [*starts, len(self)]))
 
     def __len__(self) -> int:
         return len(self.speech)
 
     def __getitem__(self, frames: slice) -> "Analysis":
-        parts: dict[str, Any] = {
-            name: value[frames]
-            for name, value in vars(self).items()
-            if isinstance(value, np.ndarray)
-        }
+        parts = {name: rows[frames] for name, rows in vars(self).items() if name != "segmentation"}
         return replace(self, **parts, segmentation=self.segmentation.section(frames))
 
 
@@ -166,13 +152,12 @@ def analyse(source: Source, rate: int | None, options: Options) -> Analysis:
     def analysed(stretch: tuple[Samples, slice]) -> tuple[Chunk, list[NDArray[Any]]]:
         samples, own = stretch
         around = log_spectra(samples, RATE).astype(np.float16)
-        activity = voice_activity(around)
+        activity = detector.voice_activity(around)
         parts: list[NDArray[Any]] = [around[own], np.column_stack(activity)[own]]
         if options.models.speaker is not None:
             parts.append(embeddings.filter_banks(samples)[: len(around)][own])
-        wanted = dilated(activity.logits > OFFSET_LOGIT, NEAR_SPEECH_FRAMES) | (
-            options.speech is not None
-        )
+        wanted = dilated(activity.logits > detector.OFFSET_LOGIT, NEAR_SPEECH_FRAMES)
+        wanted |= options.speech is not None
         hops = slice(own.start * HOP, own.stop and own.stop * HOP)
         return Chunk(samples[hops], wanted[own]), parts
 
@@ -188,7 +173,7 @@ def analyse(source: Source, rate: int | None, options: Options) -> Analysis:
             yield samples
 
     probabilities = segment(windows(), network)
-    activity = Activity(*np.frombuffer(logits, np.float32).reshape(-1, 3).T)
+    activity = detector.Activity(*np.frombuffer(logits, np.float32).reshape(-1, 3).T)
     return Analysis.of_frames(
         np.frombuffer(spectra, np.float16).reshape(-1, N_FILTERS),
         np.frombuffer(banks, np.float16).reshape(-1, embeddings.N_FILTERS),
@@ -200,28 +185,28 @@ def analyse(source: Source, rate: int | None, options: Options) -> Analysis:
 
 def _with_margins(blocks: Iterator[Samples]) -> Iterator[tuple[Samples, slice]]:
     """Overlapping stretches of samples, each with the slice of its frames that is not context."""
-    length = (_FRAMES_AT_ONCE + 2 * MARGIN) * HOP + WINDOW - HOP
+    length = (_FRAMES_AT_ONCE + 2 * detector.MARGIN) * HOP + WINDOW - HOP
     found = itertools.chain(stretches(blocks, length, _FRAMES_AT_ONCE * HOP), [None])
     for number, (samples, following) in enumerate(itertools.pairwise(found)):
         assert samples is not None
-        stop = None if following is None else MARGIN + _FRAMES_AT_ONCE
-        yield samples, slice(MARGIN if number else 0, stop)
+        stop = None if following is None else detector.MARGIN + _FRAMES_AT_ONCE
+        yield samples, slice(detector.MARGIN if number else 0, stop)
 
 
-def _combined_speech(voiced: Mask, activity: Activity) -> Mask:
+def _combined_speech(voiced: Mask, activity: detector.Activity) -> Mask:
     """What the detector or the segmentation network takes for speech, unless the other objects.
 
     The segmentation network is better with distant and overlapping voices. The detector knows
     better where speech ends, and what is a dog, an engine or a tune.
     """
-    detected, segmented = runs(speech_in(activity).turns), bridged(runs(voiced), MAX_PAUSE_FRAMES)
-    detected = detected[
-        reduce_runs(np.add, voiced, detected) > MIN_AGREEMENT * np.diff(detected)[:, 0]
-    ]
-    is_likely = reduce_runs(np.maximum, speech_logits(activity), segmented) > ONSET_LOGIT
+    detected = runs(detector.speech_in(activity).turns)
+    segmented = bridged(runs(voiced), detector.MAX_PAUSE_FRAMES)
+    is_agreed = reduce_runs(np.add, voiced, detected) > MIN_AGREEMENT * np.diff(detected)[:, 0]
+    detected = detected[is_agreed]
+    peaks = reduce_runs(np.maximum, detector.speech_logits(activity), segmented)
     n_begun = detected[:, 0].searchsorted(segmented[:, 1] + MAX_DISTANCE_FRAMES)
     n_ended = detected[:, 1].searchsorted(segmented[:, 0] - MAX_DISTANCE_FRAMES)
-    segmented = segmented[is_likely & (n_begun > n_ended)]
+    segmented = segmented[(peaks > detector.ONSET_LOGIT) & (n_begun > n_ended)]
     return mask_of(detected, len(voiced)) | (voiced & mask_of(segmented, len(voiced)))
 
 
@@ -246,20 +231,6 @@ class _Clustered(NamedTuple):
     """The speaker of each piece."""
     cosines: Frames
     """The cosine of each piece with each speaker."""
-
-
-def _embed_and_cluster(audio: Analysis, network: Network, options: Options) -> _Clustered:
-    options.begin("embedding the voices")
-    embed = partial(embed_pieces, audio.banks, network=network)
-    turns = cut_turns(audio, options.min_speakers)
-    return cluster_sample(turns, embed, audio.clear, options.min_speakers, options.max_speakers)
-
-
-def _label_by_gmms(audio: Analysis, options: Options) -> Labels:
-    """Without the speaker network, the hmm method tells the voices apart."""
-    labels = np.full(len(audio), NOBODY)
-    labels[audio.solo] = hmm.label_frames(audio.for_gmms(), options)
-    return labels
 
 
 def cut_turns(audio: Analysis, min_pieces: int) -> Iterator[_TurnPieces]:
@@ -335,9 +306,9 @@ def cluster_sample(
         sample = all_pieces.take(is_embedded)
         speakers, cosines = cluster(sample, min_speakers, max_speakers)
         nearest = _nearest_embedded(is_embedded, turn_numbers)
-        if is_embedded.all() or not len(
-            wanted := _still_needed(sample, speakers, nearest, is_embedded)
-        ):
+        if is_embedded.all():
+            break
+        if not len(wanted := _still_needed(sample, speakers, nearest, is_embedded)):
             break
     return _Clustered(pieces, speakers[nearest], cosines[nearest])
 
@@ -347,9 +318,7 @@ def _still_needed(sample: Pieces, speakers: Labels, nearest: Labels, is_embedded
     targets = (uncertainty(sample, speakers) * MIN_IF_UNCERTAIN).clip(MIN_FOR_A_SPEAKER)
     shortfalls = np.ceil(targets - np.bincount(speakers, sample.sizes)).astype(int)
     owners = np.where(is_embedded, -1, speakers[nearest])
-    return np.concatenate(
-        [_evenly_spaced(owners == k, count) for k, count in enumerate(shortfalls)]
-    )
+    return np.concatenate([_evenly_spaced(owners == k, n) for k, n in enumerate(shortfalls)])
 
 
 def _evenly_spaced(mask: Mask, count: int) -> Labels:
@@ -398,10 +367,9 @@ def resegment(audio: Analysis, owners: Labels, speakers: Labels, cosines: Frames
     if (K := len(present)) < 2:
         return np.where(solo, present[0] if K else NOBODY, NOBODY)
 
-    frames = whitened(audio.for_gmms().frames)
-    likelihoods = gmm.score_many(
-        train_speaker_gmms(frames[in_piece[solo]], labels[in_piece], None), frames
-    ).T
+    frames = hmm.whitened(audio.for_gmms().frames)
+    models = hmm.train_speaker_gmms(frames[in_piece[solo]], labels[in_piece], None)
+    likelihoods = gmm.score_many(models, frames).T
     scores = ACTIVITY_WEIGHT * np.log(audio.segmentation.activities(labels, K) + MIN_ACTIVITY)
     scores[in_piece] += EMBEDDING_WEIGHT * cosines[:, present][owners[in_piece]]
     scores[solo] += (likelihoods - likelihoods.max(axis=1, keepdims=True)).clip(-MAX_GMM_PENALTY)
@@ -409,9 +377,7 @@ def resegment(audio: Analysis, owners: Labels, speakers: Labels, cosines: Frames
     # State K is a pause, which only frames without a lone voice can be in.
     scores = np.column_stack([scores * solo[:, None], np.where(solo, -np.inf, 0)])
     costs = np.pad(np.full((K, K), CHANGE_COST), (0, 1), constant_values=PAUSE_COST)
-    transitions = np.exp(-costs * (1 - np.eye(K + 1)))
-    transitions /= transitions.sum(axis=1, keepdims=True)
-    path = HMM(transitions, min_duration=[MIN_TURN] * K + [MIN_PAUSE]).decode(scores)
+    path = hmm.turn_hmm(K + 1, [MIN_TURN] * K + [MIN_PAUSE], costs).decode(scores)
     return np.where(solo, np.append(present, [NOBODY])[path], NOBODY)
 
 
