@@ -28,8 +28,8 @@ from events_videos import (
 from scipy.signal import fftconvolve, resample_poly
 
 import pycasp
-from pycasp_apps.common.adaptation import supervectors
 from pycasp_apps.common.files import media_files
+from pycasp_apps.common.numerics import supervectors
 from pycasp_apps.events import Detector, Index
 from pycasp_apps.events.search import Vocabulary, find_clusters
 from pycasp_apps.speech.simulation import room_response

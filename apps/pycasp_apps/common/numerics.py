@@ -1,4 +1,4 @@
-"""The applications' shared NumPy work: operations on rows of features, and running on threads."""
+"""The NumPy work that the applications share: rows of features, MAP adaptation, and threads."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+import pycasp
 from pycasp import single_threaded_blas, thread_count
 
 
@@ -38,6 +39,34 @@ def moving_sums(rows: NDArray[np.float32], width: int) -> NDArray[np.float32]:
             total += rows[done:][:count]
             done += span
     return total
+
+
+# MAP adaptation of a background GMM's means.
+
+
+def mean_shifts(sums: NDArray[Any], counts: NDArray[Any], relevance: float) -> NDArray[Any]:
+    """How far MAP adaptation moves each mean (Reynolds et al., 2000).
+
+    `sums` are of the posterior times the frame less the mean, and `counts` are of the posterior.
+    This is for callers that keep such statistics. From frames, `supervectors` is quicker.
+    """
+    return np.asarray(sums / (counts + relevance))
+
+
+def kl_scales(background: "pycasp.GMM") -> NDArray[Any]:
+    """(M x D,): sqrt(weight / variance), the factor for each element of a supervector.
+
+    With it, the distance between two supervectors bounds the Kullback-Leibler divergence of their
+    models (Campbell et al., 2006).
+    """
+    weights, _, variances = background.get_parameters()
+    return np.asarray(np.sqrt(weights[:, None] / variances).ravel())
+
+
+def supervectors(background: "pycasp.GMM", recordings: Iterable[NDArray[Any]]) -> NDArray[Any]:
+    """A row for each array of frames: the shifts of the means, times `kl_scales`."""
+    adapted = np.concatenate([background.supervector(frames) for frames in recordings])
+    return np.asarray((adapted - background.get_parameters().means.ravel()) * kl_scales(background))
 
 
 # Threads.

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycasp import GMM
-from pycasp_apps.common.adaptation import kl_scales, mean_shifts
-from pycasp_apps.common.numerics import n_distinct, unit
+from pycasp_apps.common.numerics import kl_scales, mean_shifts, n_distinct, unit
 from pycasp_apps.music.features import Features, Floats, evenly
 
 N_COMPONENTS = 64

@@ -20,8 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import GMM, HMM, KMeans, Pipeline, Turn, gmm
-from pycasp_apps.common.adaptation import mean_shifts
-from pycasp_apps.common.numerics import in_threads, moving_sums, n_distinct, unit
+from pycasp_apps.common.numerics import in_threads, mean_shifts, moving_sums, n_distinct, unit
 from pycasp_apps.speech.clustering import (
     ChannelChange,
     Doubles,

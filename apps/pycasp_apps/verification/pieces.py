@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import pycasp
 from pycasp import GMM, Pipeline, Turn
-from pycasp_apps.common import adaptation
+from pycasp_apps.common import numerics
 from pycasp_apps.common.numerics import unit
 from pycasp_apps.speech import embeddings
 from pycasp_apps.speech.embeddings import MIN_SECONDS, Utterance, without_empty_bands
@@ -154,7 +154,7 @@ class UBMs(NamedTuple):
     def supervectors(self, pieces: Iterable[Views]) -> Frames:
         """A supervector of length 1 for each piece, in which the views have equal shares."""
         pairs = zip(self.models, zip(*pieces, strict=True), strict=True)
-        return unit(np.hstack([unit(adaptation.supervectors(*pair)) for pair in pairs]))
+        return unit(np.hstack([unit(numerics.supervectors(*pair)) for pair in pairs]))
 
 
 def views_of(pieces: Iterable[Piece]) -> Iterator[Views]:
