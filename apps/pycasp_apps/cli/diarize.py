@@ -118,7 +118,7 @@ def _channels(context: click.Context, option: click.Parameter, value: str) -> st
     "--method",
     type=click.Choice(["auto", "neural", "hmm", "thesis"]),
     help="neural is the most accurate and finds overlapping speech, but downloads 34 MB "
-    "once. hmm is the fastest, and thesis is the method of Gonina (2013). auto "
+    "once. hmm is much faster, and thesis is the method of Gonina (2013). auto "
     "(default) uses neural if it can run, and otherwise hmm.",
 )
 @click.option(
