@@ -100,17 +100,22 @@ class Results:
         known = _known_origins(self._entries(file))
         return known[-1] if known else self._origin_of(file)._replace(path="-")
 
-    def are_finished(self, paths: Sequence[Path], recipe: Callable[[], str | None]) -> bool:
+    def are_finished(
+        self, paths: Sequence[Path], recipe: Callable[[], str | None], tell: Callable[[str], None]
+    ) -> bool:
         """Whether this recipe made all these files. One that was corrected since still counts."""
         if not all(path.is_file() and self._entries(path) for path in paths):
             return False
-        wanted = recipe()
+        wanted, corrected = recipe(), []
         for path in paths:
-            entries = self._entries(path)
-            is_corrected = not (self._force or self.is_ours(path))
-            content = entries[-1].content if is_corrected else file_digest(path)
+            entries, content = self._entries(path), file_digest(path)
+            if not self._force and not any(entry.content == content for entry in entries):
+                corrected.append(path)
+                content = entries[-1].content
             if not any(entry[:2] == (content, wanted) for entry in entries):
                 return False
+        for path in corrected:
+            tell(f"Keeping {path}, which has been changed since it was written.")
         return True
 
     @contextlib.contextmanager
@@ -270,12 +275,7 @@ class Build:
 
     def _is_finished(self, file: Input) -> bool:
         paths, recipe = self._outputs(file), functools.partial(self.recipe, file)
-        if not (paths and self._results.are_finished(paths, recipe)):
-            return False
-        for path in paths:
-            if not self._results.is_ours(path):
-                self._tell(f"Keeping {path}, which has been changed since it was written.")
-        return True
+        return bool(paths) and self._results.are_finished(paths, recipe, self._tell)
 
     def _outputs(self, file: Input) -> Sequence[Path]:
         return self._rules[file].outputs if file in self._rules else []
