@@ -1,4 +1,4 @@
-"""Diarization of calls with a channel for each side, as they are and with simulated crosstalk.
+"""Diarization of calls with a channel for each side, as they are, with crosstalk and out of step.
 
 REFERENCES is a folder with an RTTM file for each call.
 """
@@ -31,6 +31,12 @@ def with_crosstalk(sides: list[np.ndarray], decibels: float) -> list[np.ndarray]
     return [noisy(a + leak_b, 35), noisy(b + leak_a, 35) / 4]
 
 
+def out_of_step(channels: list[np.ndarray], seconds: float) -> list[np.ndarray]:
+    """The second is late by this much, or early if it is negative."""
+    (first, second), n = channels, round(seconds * RATE)
+    return [first, np.pad(second, (max(n, 0), max(-n, 0)))[max(-n, 0) :][: len(first)]]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("references", type=Path)
@@ -42,6 +48,10 @@ if __name__ == "__main__":
     rows |= {
         f"crosstalk at {d} dB": [as_file(with_crosstalk(s, d)) for s in sides] for d in (-20, -10)
     }
+    for name, seconds in {"0.3 s late": 0.3, "1 s early": -1}.items():
+        calls = [out_of_step(with_crosstalk(s, -20), seconds) for s in sides]
+        rows[f"channels, {name}"] = [as_file(call) for call in calls]
+        rows[f"files, {name}"] = [[as_file([side]) for side in call] for call in calls]
     table = Table("DER", "calls", *(f"{m}, {c}" for m in METHODS for c in ("mix", "auto")))
     for name, files in rows.items():
         cells = []

@@ -1,9 +1,10 @@
 """The microphones of one recording (its channels, tracks and files), and who is on which.
 
 A first pass measures each channel's level ten times a second, to find those that differ. If two
-or more do, a second pass finds when each one's own speakers talk. Every microphone also picks up
-the others' speakers, more faintly. That crosstalk, or leakage, is measured from the recording
-itself, so gains do not matter. Levels are in dB, with a row for each microphone.
+or more do, a second pass aligns them and finds when each one's own speakers talk. Every microphone
+also picks up the others' speakers, more faintly. That crosstalk, or leakage, is measured from the
+recording itself, so gains do not matter. Its delay shows how far the microphones are out of step.
+Levels are in dB, with a row for each microphone.
 """
 
 import itertools
@@ -20,9 +21,12 @@ from pycasp import PyCASPWarning, io  # `io` imports its slow decoders at first 
 from pycasp.io import File, MediaClock, display_name, watch_media_clock
 from pycasp_apps.speech.detector import MAX_PAUSE_FRAMES, speech_in, voice_activity
 from pycasp_apps.speech.frames import (
+    HOP,
     HOP_SECONDS,
+    N_FILTERS,
     RATE,
     FilterBanks,
+    Frames,
     Mask,
     Samples,
     dilated,
@@ -48,7 +52,12 @@ MARGIN_SHARE, MAX_MARGIN_DB = 0.35, 12.0
 ABOVE_FLOOR_DB = 6.0
 LOUD_ABOVE_FLOOR_DB, LOUD_BELOW_PEAK_DB = 12.0, 25.0
 ECHO_FRAMES, LEAD_FRAMES, DECAY_DB = 30, 3, 0.4  # Leakage lingers, and falls by DECAY_DB a frame.
-MAX_DELAY_FRAMES = 60
+MAX_LINE_DELAY_FRAMES = 60  # The latest that the echo of a telephone line is taken to come.
+MAX_DELAY_FRAMES = 100 + MAX_LINE_DELAY_FRAMES  # Clocks may also differ by a second, either way.
+# When both people talk, loud leakage in one direction looks like faint leakage in the other. In
+# simulated rooms, such a false path had up to 0.2 of the true one's strength, and a real one 0.29
+# or more.
+MIN_RETURN_SHARE = 0.25
 SAME_SOUND_CORRELATION = 0.7
 # Shares of all the speech. People take turns, but a dub speaks whenever its original does.
 MAX_SIMULTANEOUS, MAX_SHARED = 0.5, 0.4
@@ -61,7 +70,8 @@ MAX_CONFLICT_SHARE, MAX_CONFLICT_FRAMES = 0.4, 2500
 WARNING_CONFLICT_FRAMES = 500  # Less may be one interruption.
 FOREGROUND_DB = 20.0  # Talk that is further below a microphone's loudest second is background.
 # `_coherence` was at most 5.4 in 467 half-minutes of unrelated recordings, and 23 or more for two
-# microphones in one simulated room, with noise 10 dB down.
+# microphones in one simulated room, with noise 10 dB down. The peak in `_path` was at most 4.6 in
+# 840 comparisons of unrelated recordings, and 20 or more for leakage at -30 dB.
 SAME_SOUND_DEVIATIONS = 7.0
 COMPARED_FRAMES, MAX_OFFSET_FRAMES = 3000, 1000
 
@@ -93,7 +103,7 @@ class Separation(NamedTuple):
     """The frames in which the microphone's own speakers talk."""
     loudness: Levels
     clock: MediaClock
-    """The clock of the first microphone."""
+    """The clock of the first file, with which the samples and frames are aligned."""
 
 
 class SeparateError(Exception):
@@ -134,7 +144,7 @@ def separate(
 def mix(
     files: Sequence[File], track: int | None, channel: int | None, progress: bool
 ) -> Iterator[Samples]:
-    """The mean of the `chosen` microphones, at `RATE` and a block at a time."""
+    """The mean of the `chosen` microphones once aligned, at `RATE` and a block at a time."""
     if len(files) == 1 and track is None and channel is None:
         return sample_blocks(files[0], None, progress)
     samples = mean(read(files, chosen(files, track, channel), progress=progress))
@@ -148,9 +158,9 @@ def mix_unless_separate(
 
     A file with one sound track is measured while it is decoded. Its mix is yielded at once for as
     long as its channels seem alike, and the rest waits in a temporary file. Channels that differ
-    from the start are kept in temporary files too, which saves decoding them again. `clock` is the
-    one that the caller is watching. Without `force`, files that plainly were not recorded together
-    are a ValueError.
+    or are out of step from the start are kept in temporary files too, which saves decoding them
+    again. `clock` is the one that the caller is watching. Without `force`, files that plainly were
+    not recorded together are a ValueError.
     """
     if len(tracks := _tracks(files, track)) > 1:
         found = separate(files, track, force=force, progress=progress)
@@ -170,12 +180,12 @@ def mix_unless_separate(
     rest = map(meter.add, io.stream_blocks(files[0], mono=False, progress=progress, track=track))
     while meter.is_needed and meter.seconds < _OPENING_SECONDS and (block := next(rest, None)):
         opening.append(block)
-    blocks, early = itertools.chain(opening, rest), meter.levels()
-    if len(early) == 2 and not _seem_alike(early, force):
+    blocks, early, is_shifted = itertools.chain(opening, rest), meter.levels(), False
+    if len(early) == 2 and not (_seem_alike(early, force) and _seem_in_step(*early.values())):
         *copies, last = itertools.tee(blocks, 3)
         picked = [_select_channel(*each, files) for each in zip(copies, early, strict=True)]
         *channels, held = _spooled_in_step([*picked, io.mix_down(last)])
-        kept = dict(zip(early, channels, strict=True))
+        kept, is_shifted = dict(zip(early, channels, strict=True)), _align(channels, list(early))
     else:
         mixed, judged = io.resample_stream(io.mix_down(blocks), RATE), 0.0
         for samples in mixed:
@@ -194,7 +204,7 @@ def mix_unless_separate(
 
     if found := _find_separation(meter.levels(), tracks[0], force, samples_of):
         raise SeparateError(found)
-    yield from sample_blocks(held, RATE, progress=False)
+    yield from sample_blocks(mean(channels) if is_shifted else held, RATE, progress=False)
 
 
 # Reading the samples.
@@ -212,7 +222,13 @@ def read(
     progress: bool = False,
     warn: Callable[[str], object] | None = None,
 ) -> list[Samples]:
-    """Each microphone's samples at `RATE`, all of one length, mapped from temporary files."""
+    """Each microphone's samples at `RATE`, aligned with the first file and all of one length.
+
+    They are mapped from temporary files.
+    """
+    if microphones[0].file:  # The first file sets the time, even if its sound is not wanted.
+        first = chosen(files[:1], None, None)
+        return read(files, [*first, *microphones], progress=progress, warn=warn)[1:]
     with ExitStack() as stack:
         spools = [stack.enter_context(tempfile.TemporaryFile()) for _ in microphones]
         groups = itertools.groupby(microphones, lambda each: (*each[:2], each.channel is None))
@@ -224,7 +240,9 @@ def read(
             # Only the first track may add to the caller's clock.
             with watch_media_clock() if k else nullcontext():
                 _write_in_step(streams, [spools[microphones.index(each)] for each in own])
-        return _memory_mapped(spools)
+        samples = _memory_mapped(spools)
+    _align(samples, microphones)
+    return samples
 
 
 def mean(microphones: Sequence[Samples]) -> Samples:
@@ -333,6 +351,15 @@ def _measure_levels(
     return levels
 
 
+def _levels_of(samples: Samples) -> Levels:
+    """What `_LevelMeter` measures, for a microphone that has been read."""
+    meter = _LevelMeter((0, 1), n_tracks=2)
+    for block in sample_blocks(samples, RATE, progress=False):
+        meter.add((block[:, None], RATE))
+    (levels,) = meter.levels().values()
+    return levels
+
+
 def _find_separation(
     levels: _LevelsByMicrophone,
     main_track: _Track,
@@ -344,10 +371,16 @@ def _find_separation(
     table, candidates = _distinct(levels, force)
     # The main track may have only silence or music, with all the speech on another.
     main = table[[each[:2] == main_track for each in levels]]
-    if len(candidates) < (1 if _is_silent(main).all() else 2):
+    if len(candidates) < (least := 1 if _is_silent(main).all() else 2):
         return None
 
     samples, clock = samples_of(candidates)
+    # Microphones with the same sound seem to differ for as long as they are out of step.
+    aligned = dict(zip(candidates, samples, strict=True))
+    _, candidates = _distinct({each: _levels_of(x) for each, x in aligned.items()}, force)
+    if len(candidates) < least:
+        return None
+    samples = [aligned[each] for each in candidates]
     speech, loudness, n_shared = _own_speech(samples)
     kept = np.flatnonzero(speech.any(axis=1))
     if [candidates[k][:2] for k in kept] in ([], [main_track]):
@@ -381,6 +414,12 @@ def _seem_alike(levels: _LevelsByMicrophone, force: bool) -> bool:
     return len(distinct) < 2 and not is_one_sided
 
 
+def _seem_in_step(a: Levels, b: Levels) -> bool:
+    """Whether two channels' levels rise and fall together. It is far cheaper than `_align`."""
+    sums = np.correlate(np.diff(a, prepend=a[0]), np.diff(b, prepend=b[0]), "full")
+    return bool(sums[len(a) - 1] == sums.max())
+
+
 def _distinct(levels: _LevelsByMicrophone, force: bool) -> tuple[Levels, list[Microphone]]:
     """The levels as a table, and the microphones that are neither silent nor like a louder one."""
     table = np.full((len(levels), max(map(len, levels.values()))), 10 * np.log10(_SILENCE), "f")
@@ -399,6 +438,110 @@ def _is_silent(levels: Levels) -> Mask:
     return _peaks(levels, _FRAMES_PER_SECOND) < _floors(levels) + LOUD_ABOVE_FLOOR_DB
 
 
+# Aligning microphones that are out of step.
+
+
+class _Fingerprint(NamedTuple):
+    """What is needed to find one microphone's sound in another, frame by frame."""
+
+    signs: NDArray[np.int8]
+    """(N, 40): the result of `_spectral_signs`."""
+    loudness: Levels
+    """The level, relative to that of the loudest second."""
+
+
+class _Path(NamedTuple):
+    """The way by which one microphone's speakers reach another microphone."""
+
+    delay: int
+    """In frames. It is negative if the leakage seems to come before its source."""
+    strength: float
+    """The correlation of the leakage with its source."""
+
+
+_NO_PATH = _Path(0, 0.0)
+_Paths = dict[tuple[int, int], _Path]
+
+
+def _align(samples: Sequence[Samples], microphones: Sequence[Microphone]) -> bool:
+    """Shift the samples in place to the first microphone's time, and say whether any moved.
+
+    Each microphone is aligned with the one that it shares most sound with, along a maximum spanning
+    tree (Prim, 1957), so it need not share any with the first.
+    """
+    if len(samples) < 2 or len(samples[0]) < MIN_SPEECH_FRAMES * HOP:
+        return False
+    paths = _paths([_fingerprint(log_spectra(each, RATE)) for each in samples])
+    offsets = {0: 0}
+    while pairs := [(j, k) for j, k in paths if j in offsets and k not in offsets]:
+        j, k = max(pairs, key=lambda pair: paths[pair].strength + paths[pair[::-1]].strength)
+        is_one_file = microphones[j].file == microphones[k].file
+        offsets[k] = offsets[j] + _offset(paths[j, k], paths[k, j], is_one_file)
+        if (n := offsets[k] * HOP) > 0:
+            samples[k][:-n], samples[k][-n:] = samples[k][n:], 0
+        elif n < 0:
+            samples[k][-n:], samples[k][:-n] = samples[k][:n], 0
+    return any(offsets.values())
+
+
+def _offset(there: _Path, back: _Path, is_one_file: bool) -> int:
+    """By how many frames a second microphone is late, from the paths to it and back from it.
+
+    An offset adds to one path's delay what it takes from the other's, so half their difference is
+    the offset, and an echo that is equally late both ways cancels. A single path could show either.
+    The tracks of one file normally share a clock, so they stay in place if echoes explain them.
+    """
+    is_echo = all(-LEAD_FRAMES <= path.delay <= MAX_LINE_DELAY_FRAMES for path in (there, back))
+    if is_one_file and is_echo:
+        return 0
+    return round((there.delay - back.delay) / (2 if there.strength and back.strength else 1))
+
+
+def _fingerprint(spectra: FilterBanks | Frames) -> _Fingerprint:
+    levels = _frame_levels(spectra)
+    return _Fingerprint(_spectral_signs(spectra), levels - _peaks(levels[None], 100))
+
+
+def _spectral_signs(spectra: FilterBanks | Frames) -> NDArray[np.int8]:
+    """Whether each band rises more than the average. This survives another gain, filter or room."""
+    changes = np.subtract(spectra, np.roll(spectra, _SMOOTHING_FRAMES, axis=0), dtype=np.float32)
+    changes -= changes.mean(axis=1, keepdims=True)
+    return np.sign(changes, out=changes).astype(np.int8)
+
+
+def _paths(fingerprints: Sequence[_Fingerprint]) -> _Paths:
+    """The path from each microphone to each other one."""
+    paths = {}
+    for (j, a), (k, b) in itertools.combinations(enumerate(fingerprints), 2):
+        there, back = _path(a, b), _path(b, a)
+        least = MIN_RETURN_SHARE * max(there.strength, back.strength)
+        paths[j, k], paths[k, j] = (p if p.strength > least else _NO_PATH for p in (there, back))
+    return paths
+
+
+def _path(source: _Fingerprint, other: _Fingerprint) -> _Path:
+    """Cross-correlate the fingerprints over the frames in which the source is the louder."""
+    loud = np.flatnonzero(source.loudness > -LOUD_BELOW_PEAK_DB)
+    loud = loud[:: len(loud) // COMPARED_FRAMES + 1]  # An hour then costs no more than a minute.
+    lags = np.arange(-MAX_DELAY_FRAMES, MAX_DELAY_FRAMES + 1)
+    heard = (loud + lags[:, None]) % len(other.signs)
+    is_own = source.loudness[loud] >= other.loudness[heard]
+    products = np.einsum("fb,lfb->lf", source.signs[loud], other.signs.take(heard, axis=0))
+    sums = (products * is_own).sum(axis=1) / N_FILTERS
+    sums -= np.median(sums)
+    best = sums.argmax()
+    n_own = max(is_own[best].sum(), 1)
+    # Digital silence hides how much the sums vary by chance: at least as much as random signs do.
+    if _deviations(sums, np.sqrt(n_own / N_FILTERS)) < SAME_SOUND_DEVIATIONS:
+        return _NO_PATH
+    return _Path(int(lags[best]), float(sums[best] / n_own))
+
+
+def _deviations(correlations: NDArray[np.float64], least_deviation: float = 1) -> float:
+    """The peak of a cross-correlation, in robust standard deviations of its other values."""
+    return float(correlations.max() / max(1.48 * np.median(abs(correlations)), least_deviation))
+
+
 # Telling a microphone's own speech from crosstalk.
 
 
@@ -410,16 +553,19 @@ def _own_speech(samples: Sequence[Samples]) -> tuple[Mask, Levels, int]:
     spectra = [log_spectra(each, RATE).astype(np.float16) for each in samples]
     levels = np.array([_frame_levels(each) for each in spectra])
     loudness = levels - _peaks(levels, 100)[:, None]
+    paths = _paths([_fingerprint(each) for each in spectra])
     masks, n_shared = np.empty(levels.shape, bool), 0
-    for k, is_own in enumerate(_above_leakage(levels)):
+    for k, is_own in enumerate(_above_leakage(levels, paths)):
         activity = voice_activity(spectra[k])
         activity.logits[~is_own] = -np.inf
         masks[k] = speech_in(activity).turns
-    # The speech of someone who sits between two microphones goes to just one of them.
+    # A loud echo, or the speech of someone who sits between two microphones, goes to just one.
     for j, k in itertools.combinations(range(len(spectra)), 2):
+        lags = {0, paths[j, k].delay, -paths[k, j].delay}
         for start, stop in runs(masks[j] & masks[k]).tolist():
-            both = slice(start, stop)
-            if _correlation(spectra[j][both], spectra[k][both]) > SAME_SOUND_CORRELATION:
+            both = np.arange(start, stop)
+            sources = (spectra[j].take(both - lag, axis=0, mode="clip") for lag in lags)
+            if any(_correlation(x, spectra[k][both]) > SAME_SOUND_CORRELATION for x in sources):
                 lead = np.median(loudness[k, both] - loudness[j, both])
                 masks[j if lead > ABOVE_FLOOR_DB else k, both] = False
                 n_shared += stop - start
@@ -427,10 +573,10 @@ def _own_speech(samples: Sequence[Samples]) -> tuple[Mask, Levels, int]:
     return masks, loudness, n_shared
 
 
-def _above_leakage(levels: Levels) -> Mask:
+def _above_leakage(levels: Levels, paths: _Paths) -> Mask:
     thresholds = np.broadcast_to(_floors(levels)[:, None] + ABOVE_FLOOR_DB, levels.shape).copy()
     for j, k in itertools.permutations(range(len(levels)), 2):
-        source = _delayed(levels[j], _delay(levels[j], levels[k]))
+        source = _delayed(levels[j], paths[j, k].delay)
         (_, leakage), (back, _) = _leakage(np.array([source, levels[k]]), 100)
         margin = np.clip(MARGIN_SHARE * -(leakage + back), 0, MAX_MARGIN_DB)
         for lag in range(-LEAD_FRAMES, ECHO_FRAMES + 1):
@@ -451,13 +597,6 @@ def _leakage(levels: Levels, frames_per_second: int) -> Levels:
     return leakage
 
 
-def _delay(source: Levels, other: Levels) -> int:
-    """By how many frames the source's sound is late in the other, as over a telephone line."""
-    rises, later = np.diff(source).clip(0, 10), np.diff(other).clip(0, 10)
-    rises *= (source - source.max() > other - other.max())[1:]
-    return max(range(MAX_DELAY_FRAMES + 1), key=lambda lag: np.mean(_delayed(rises, lag) * later))
-
-
 def _delayed(values: Levels, lag: int) -> Levels:
     return np.pad(values, (max(lag, 0), max(-lag, 0)), "edge")[max(-lag, 0) :][: len(values)]
 
@@ -471,7 +610,7 @@ def _floors(levels: Levels) -> Levels:
     return np.asarray(np.quantile(levels, 0.03, axis=-1), np.float32)
 
 
-def _frame_levels(spectra: FilterBanks) -> Levels:
+def _frame_levels(spectra: FilterBanks | Frames) -> Levels:
     power = np.exp(spectra[:, _LOWEST_BAND:], dtype=np.float32).sum(axis=1)
     smooth = np.convolve(power, np.ones(_SMOOTHING_FRAMES, np.float32))
     return np.asarray(10 * np.log10(smooth[_SMOOTHING_FRAMES // 2 :][: len(power)]))
@@ -543,17 +682,8 @@ def _conflicting_frames(a: FilterBanks, in_a: Mask, b: FilterBanks, in_b: Mask) 
 
 
 def _coherence(a: FilterBanks, b: FilterBanks) -> float:
-    """The peak of the cross-correlation of two sounds, in deviations of its other values.
-
-    It compares how the spectrum's shape changes, which survives another gain, filter or room.
-    """
-    transforms = []
-    for spectra in (a, b):
-        changes = spectra[_SMOOTHING_FRAMES:].astype(np.float32) - spectra[:-_SMOOTHING_FRAMES]
-        signs = np.sign(changes - changes.mean(axis=1, keepdims=True))
-        transforms.append(np.fft.rfft(signs.T, 2 * COMPARED_FRAMES))
-    sums = np.fft.irfft((transforms[0] * transforms[1].conj()).sum(axis=0))
+    """The peak of the cross-correlation of two sounds, in deviations of its other values."""
+    x, y = (np.fft.rfft(_spectral_signs(each).T, 2 * COMPARED_FRAMES) for each in (a, b))
+    sums = np.fft.irfft((x * y.conj()).sum(axis=0))
     reach = min(MAX_OFFSET_FRAMES, len(a) // 2)
-    sums = sums[np.arange(-reach, reach + 1)]
-    deviation = 1.48 * np.median(abs(sums))  # A robust estimate, which ignores the peak.
-    return float(sums.max() / max(deviation, 1))
+    return _deviations(sums[np.arange(-reach, reach + 1)])

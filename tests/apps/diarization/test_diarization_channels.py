@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import soundfile
+from scipy import signal
 
 import pycasp
 from pycasp import PyCASPWarning, Turn
@@ -15,7 +16,8 @@ from pycasp.io import audio
 from pycasp_apps.cli.diarize import Request, diarize_file
 from pycasp_apps.common.turns import microphones_of
 from pycasp_apps.diarization import der, diarize
-from pycasp_apps.speech.microphones import separate
+from pycasp_apps.diarization.diarizer import keeping_samples
+from pycasp_apps.speech.microphones import Microphone, chosen, mix, read, separate
 from pycasp_apps.verification import Speakers
 from speech_support import RATE, labelled, leaked, opening, speakers_of, stems, write_tracks
 from support import invoke
@@ -79,7 +81,7 @@ def test_crosstalk_at_any_gain_and_two_people_on_one_channel(
 def test_someone_between_two_microphones_is_one_person(talk, write, method):
     (a, b, c), reference = talk
     path = write(a + leaked(b, -15) + 0.6 * c, b + leaked(a, -15) + 0.6 * c)
-    assert_right(diarize(path, method=method), reference)
+    assert_right(diarize(path, method=method), reference, 0.03)  # A gap of 0.7 s may split a turn.
 
 
 def test_people_who_swap_channels_keep_their_labels(long_talk, write, method):
@@ -101,8 +103,8 @@ def test_people_who_swap_channels_keep_their_labels(long_talk, write, method):
 )
 def test_ordinary_stereo_gives_what_its_mix_gives(talk, write, gains):
     path = write(*(np.array(gains) @ talk[0]))
-    mix = diarize(pycasp.load_audio(path), rate=RATE, method="hmm")
-    assert diarize(path, method="hmm") == mix
+    mixed = diarize(pycasp.load_audio(path), rate=RATE, method="hmm")
+    assert diarize(path, method="hmm") == mixed
 
 
 @pytest.fixture
@@ -148,8 +150,8 @@ def test_channels_are_judged_by_the_whole_recording_and_not_by_its_opening(
 def test_channels_can_be_chosen_mixed_or_kept_apart(talk, write):
     (a, b, _), reference = talk
     assert_right(diarize(path := write(a, b), method="hmm", channels=2), reference[1::3])
-    mix = diarize(pycasp.load_audio(path), rate=RATE, method="hmm")
-    assert diarize(path, method="hmm", channels="mix") == mix != diarize(path, method="hmm")
+    mixed = diarize(pycasp.load_audio(path), rate=RATE, method="hmm")
+    assert diarize(path, method="hmm", channels="mix") == mixed != diarize(path, method="hmm")
     path = write(a + 0.6 * b, b + 0.6 * a)
     assert (separate([path]), len(separate([path], force=True).microphones)) == (None, 2)
     turns = diarize(path, method="hmm", channels="separate")
@@ -182,11 +184,11 @@ def test_speech_is_found_when_the_main_track_has_none(talk, tmp_path):
 
 @pytest.mark.parametrize("kind", ["dub", "marked", "copy"])
 def test_a_dubbed_track_is_not_a_second_person(talk, tmp_path, kind):
-    mix = sum(talk[0])
+    mixed = sum(talk[0])
     tracks = {
-        "dub": (mix, np.roll(mix, 10 * RATE)),
+        "dub": (mixed, np.roll(mixed, 10 * RATE)),
         "marked": (talk[0][0], talk[0][1]),
-        "copy": (mix / 2, mix),
+        "copy": (mixed / 2, mixed),
     }[kind]
     path = write_tracks(tmp_path / "t.mkv", *tracks, languages=["eng", "fra"] * (kind == "marked"))
     with pytest.warns(PyCASPWarning, match="only track 1 is used.*--track"):
@@ -211,6 +213,79 @@ def test_a_file_for_each_microphone_at_any_rate_and_length(talk, write, tmp_path
     ((id, turns),) = pycasp.read_rttm(io.StringIO(result.stdout)).items()
     assert (id, result.stderr) == ("host", "")
     assert_right(turns, reference)
+
+
+def late(samples, seconds):
+    """As a recorder has them that was started so much earlier. The length stays the same."""
+    n = round(seconds * RATE)
+    return np.pad(samples, (max(n, 0), max(-n, 0)))[max(-n, 0) :][: len(samples)]
+
+
+def lag_seconds(samples, original):
+    return (signal.correlate(samples, original, method="fft").argmax() - len(original) + 1) / RATE
+
+
+@pytest.fixture(scope="module")
+def brief(talk):
+    """Three seconds of each speaker alone, with 1.2 s of silence at either end."""
+    speech = [stem[int(turn.start * RATE) :][: 3 * RATE] for stem, turn in zip(*talk, strict=True)]
+    return np.pad(np.kron(np.eye(3), np.ones(3 * RATE)) * np.hstack(speech), [(0,), (19200,)])
+
+
+@pytest.mark.parametrize(("kind", "seconds"), [("files", -1), ("files", 0.4), ("channels", -0.7)])
+def test_tracks_that_are_out_of_step_give_the_times_of_the_first(talk, write, kind, seconds):
+    (a, b, c), reference = talk
+    tracks = a + c + leaked(b, -12), late(b + leaked(a + c, -12), seconds) / 4
+    files = [write(x, name=f"{n}.wav") for n, x in enumerate(tracks)]
+    assert_right(diarize(files if kind == "files" else write(*tracks), method="hmm"), reference)
+
+
+@pytest.mark.parametrize(
+    ("kind", "there", "back", "moved"),
+    [
+        ("channels", 0.3, -0.3, -0.3),  # An offset shows in both directions.
+        ("channels", -0.3, None, 0.3),  # No echo comes before its source.
+        ("channels", 0.3, None, 0),  # A telephone line has an echo.
+        ("channels", 0.9, None, -0.9),  # That is too late for an echo.
+        ("channels", None, None, 0),
+        ("files", 0.3, None, -0.3),
+        ("files", 0.7, -0.3, -0.5),  # Each also hears the other 0.2 s late.
+        ("files", None, None, 0),
+    ],
+)
+def test_the_delays_of_the_leakage_tell_an_offset_from_an_echo(
+    brief, write, kind, there, back, moved
+):
+    a, b, _ = brief
+    first = a if back is None else a + late(leaked(b, -15), back)
+    second = b if there is None else b + late(leaked(a, -15), there)
+    if kind == "files":
+        files = [write(first, name="first.wav"), write(second)]
+        samples = read(files, chosen(files, None, None))
+    else:
+        samples = read([write(first, second)], [Microphone(0, 1, 1), Microphone(0, 1, 2)])
+    assert lag_seconds(samples[0], first) == 0
+    assert lag_seconds(samples[1], second) == pytest.approx(moved, abs=0.011)  # One frame.
+
+
+def test_a_microphone_is_aligned_through_another_even_if_the_first_is_not_wanted(brief, write):
+    a, b, c = brief
+    tracks = a, late(b + leaked(a + c, -15), 0.8), late(c, -0.2)
+    files = [write(x, name=f"{n}.wav") for n, x in enumerate(tracks)]
+    samples = read(files, chosen(files, None, None)[1:])
+    lags = [lag_seconds(*pair) for pair in zip(samples, (b, c), strict=True)]
+    assert lags == pytest.approx([0, 0], abs=0.011)  # One frame.
+
+
+def test_the_same_sound_out_of_step_is_mixed_without_an_echo(brief, write):
+    sound = brief.sum(axis=0)
+    files = [write(sound, name="first.wav"), write(late(sound, 0.5))]
+    mixes = [np.concatenate(list(mix(files, None, None, False)))]
+    for source in (files, write(sound, late(sound, -0.5), name="stereo.wav")):
+        with keeping_samples() as kept:
+            diarize(source, method="hmm", speakers=1)
+        mixes.append(np.frombuffer(kept, np.float32))
+    np.testing.assert_allclose(mixes, [sound] * 3, atol=2e-3)  # The files have hiss.
 
 
 @pytest.fixture(scope="module")
@@ -316,3 +391,10 @@ def test_real_calls_and_tracks_meet_the_target(data, method):
     assert len(cases) == 4
     for file, reference in cases:
         assert_right(diarize(file, method=method), reference, 0.03)
+
+
+def test_a_microphone_that_hears_the_system_sound_early_adds_no_speaker(data, method):
+    ((file, reference, _),) = labelled([data.parent / "cases/voices/echo_first_mic.opus"])
+    turns = diarize([file, file.with_name("echo_first_system.opus")], method=method)
+    assert_right(turns, reference, 0.07)  # The reference counts pauses within a turn as speech.
+    assert der(reference, turns).confusion == 0
