@@ -31,6 +31,7 @@ class Part(NamedTuple):
 
 
 _ASTERISK = tuple(f"asterisk-core-sounds-{code}-g722" for code in ("en", "es", "fr", "it", "ru"))
+_NOT_WORDS = "silence|beep|tone|monkeys"
 _GAMES = ("colobot-common-sounds", "flare-game", "hedgewars-data", "widelands-data")
 _HAS_WORDS = "voices|merchant|tavern|inn|Market|Resid|School|Univ|Sports|Shanty|Health|Commune"
 _MORE_GAMES = ("btanks-data", "extremetuxracer-data", "naev-data")
@@ -40,7 +41,7 @@ _IS_MUSIC = "(?i)music|theme|tunes"
 
 PARTS = (
     Part("speech", 3, ("fillets-ng-data-cs", "fillets-ng-data-nl"), r"-(m|v|hs|c)-"),
-    Part("speech", 1, _ASTERISK, unwanted="silence|beep|tone|monkeys"),
+    Part("speech", 1, _ASTERISK, unwanted=_NOT_WORDS),
     Part("speech", 1, ("tuxpaint-stamps-default",), "_desc"),
     Part("speech", 1, ("ktuberling-data",)),
     Part("speech", 0.3, ("klettres-data",)),
@@ -65,6 +66,31 @@ MORE_PARTS = (
     Part("effect", 1.5, ("scratch", "tuxpaint-stamps-default"), "(?i)animal|human", "_desc|Party"),
 )
 """The speech detector has not learned from these."""
+
+
+def _people(package: str, pattern: str, names: str, unwanted: str = "^$") -> list[Part]:
+    return [Part("speech", 1, (package,), pattern.format(x), unwanted) for x in names.split()]
+
+
+PEOPLE = (
+    *_people("fillets-ng-data-cs", "-{}-", "m v hs"),
+    *_people("fillets-ng-data-nl", "-{}-", "m v"),
+    # One person recorded both the English and the Spanish prompts.
+    *(Part("speech", 1, (x,), "", _NOT_WORDS) for x in _ASTERISK if "-es-" not in x),
+    Part("speech", 1, ("asterisk-prompt-it-menardi-wav",), "", _NOT_WORDS),
+    Part("speech", 1, ("festvox-ru",), "ru_00"),
+    *_people("pocketsphinx-testdata", "/{}/", "librivox"),
+    *_people("tuxpaint-stamps-default", r"_desc_{}\.", "fr ru ro ca bg es be el da lt nl"),
+    *_people("ktuberling-data", "/sounds/{}/", "en uk de ga wa nn gl sl"),
+    *_people("hedgewars-data", "/voices/{}/", "British Default_pl Default_ru Mobster Pirate"),
+)
+"""Each of these is taken to be one person."""
+MEETING_SOUNDS = (
+    Part("music", 1, _ALBUMS[:3]),
+    Part("music", 1, ("fillets-ng-data", "flare-game", "hedgewars-data"), _IS_MUSIC),
+    Part("effect", 2, ("scratch",), "Cough|Laugh|Sneeze|Slurp|Footsteps"),
+    Part("effect", 1, ("scratch",), "Effects|Percussion"),
+)
 
 Corpus = dict[str, list[tuple[float, list[Samples]]]]
 """For each kind, the weight and the clips of each part."""

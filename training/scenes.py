@@ -17,9 +17,45 @@ _HERTZ = fft.rfftfreq(_N_FFT, 1 / RATE).astype(np.float32)
 _PLACES = np.log1p(_HERTZ / 100) / np.log1p(RATE / 200)  # From 0 to 1, much as the ear hears.
 
 
-class Scenes:
+class RandomSounds:
+    """What scenes and meetings both draw at random."""
+
     def __init__(self, corpus: Corpus, seed: int) -> None:
         self._corpus, self._rng = corpus, np.random.default_rng(seed)
+
+    def _recording(self, kind: str) -> Samples:
+        weights = np.array([weight for weight, _ in self._corpus[kind]])
+        _, clips = self._corpus[kind][self._rng.choice(len(weights), p=weights / weights.sum())]
+        return clips[self._rng.integers(len(clips))]
+
+    def _colour(self, decibels: float) -> Samples:
+        """A gain for each frequency: a slope, with hills and dips of about this size."""
+        knots = np.linspace(0, 1, self._rng.integers(3, 14))
+        gains = self._rng.normal(size=len(knots)) * self._rng.random()
+        gains += knots * self._rng.normal(-1.5, 2)
+        return np.exp(
+            np.interp(_PLACES, knots, (gains - gains.mean()) * decibels / 8.686), dtype="f4"
+        )
+
+    def _microphone(self) -> Samples:
+        gains = self._colour(5)
+        if self._chance(0.35):
+            gains /= 1 + (self._rng.uniform(80, 350) / (_HERTZ + 1)) ** 4
+        if self._chance(0.3):
+            edge = self._rng.choice([3400, 3800, 4000, 5500, 7000]).item()
+            gains /= 1 + np.exp(((_HERTZ - edge) / self._rng.uniform(20, 150)).clip(-20, 20))
+        return gains
+
+    def _gain(self, least_decibels: float, most_decibels: float) -> float:
+        return 10 ** (self._rng.uniform(least_decibels, most_decibels) / 20)
+
+    def _chance(self, probability: float) -> bool:
+        return self._rng.random() < probability
+
+
+class Scenes(RandomSounds):
+    def __init__(self, corpus: Corpus, seed: int) -> None:
+        super().__init__(corpus, seed)
         self._white = self._rng.standard_normal(50 * LENGTH, np.float32)
         self._noises = [self._filtered(self._hiss(LENGTH), self._colour(12)) for _ in range(300)]
 
@@ -51,7 +87,7 @@ class Scenes:
             clip = clip[: min(round(self._rng.uniform(0.4, 9) * RATE), LENGTH - first * HOP)]
             if len(clip) < 2 * WINDOW:
                 continue
-            level, mask = _speech_in(clip)
+            level, mask = speech_in(clip)
             voices[first * HOP :][: len(clip)] += clip * (self._gain(-spread, 0) / level)
             speaking[first:][: len(mask)] |= mask
             overlap = self._rng.uniform(0, 0.8) if self._chance(0.15) else 0
@@ -114,9 +150,7 @@ class Scenes:
 
     def _clip(self, kind: str, slowest: float, fastest: float) -> Samples:
         """Part of a recording, at another speed and so at another pitch."""
-        weights = np.array([weight for weight, _ in self._corpus[kind]])
-        _, clips = self._corpus[kind][self._rng.choice(len(weights), p=weights / weights.sum())]
-        clip = clips[self._rng.integers(len(clips))]
+        clip = self._recording(kind)
         spare = len(clip) - (4 * RATE if kind == "speech" else LENGTH)
         clip = clip[self._rng.integers(max(spare, 1)) :][:LENGTH]
         if self._chance(0.3):
@@ -147,24 +181,6 @@ class Scenes:
         places = np.linspace(0, n_points - 1, length)
         return np.interp(places, range(n_points), self._rng.normal(size=n_points)).astype("f4")
 
-    def _colour(self, decibels: float) -> Samples:
-        """A gain for each frequency: a slope, with hills and dips of about this size."""
-        knots = np.linspace(0, 1, self._rng.integers(3, 14))
-        gains = self._rng.normal(size=len(knots)) * self._rng.random()
-        gains += knots * self._rng.normal(-1.5, 2)
-        return np.exp(
-            np.interp(_PLACES, knots, (gains - gains.mean()) * decibels / 8.686), dtype="f4"
-        )
-
-    def _microphone(self) -> Samples:
-        gains = self._colour(5)
-        if self._chance(0.35):
-            gains /= 1 + (self._rng.uniform(80, 350) / (_HERTZ + 1)) ** 4
-        if self._chance(0.3):
-            edge = self._rng.choice([3400, 3800, 4000, 5500, 7000]).item()
-            gains /= 1 + np.exp(((_HERTZ - edge) / self._rng.uniform(20, 150)).clip(-20, 20))
-        return gains
-
     def _room(self, chance: float) -> NDArray[np.complex64] | float:
         if not self._chance(chance):
             return 1.0
@@ -175,14 +191,8 @@ class Scenes:
     def _filtered(self, samples: Samples, gains: NDArray[np.inexact]) -> Samples:
         return fft.irfft(fft.rfft(samples, _N_FFT) * gains)[:LENGTH]
 
-    def _gain(self, least_decibels: float, most_decibels: float) -> float:
-        return 10 ** (self._rng.uniform(least_decibels, most_decibels) / 20)
 
-    def _chance(self, probability: float) -> bool:
-        return self._rng.random() < probability
-
-
-def _speech_in(clip: Samples) -> tuple[float, NDArray[np.bool_]]:
+def speech_in(clip: Samples) -> tuple[float, NDArray[np.bool_]]:
     """The level of a clean utterance, and its frames of speech, judged by loudness.
 
     A weak sound counts only beside a strong one, which leaves out breaths. Short gaps count too.
