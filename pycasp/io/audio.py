@@ -325,9 +325,9 @@ def resample(blocks: Iterable[Samples], source_rate: int, rate: int) -> Iterator
 # Live streams
 
 _MAX_BLOCKS_WAITING = 4096  # A minute or more. Past that, the writer waits.
-# FFmpeg would otherwise hold back five seconds, and believe a length that a WAV header made up.
-# With no protocol, a playlist cannot make it open files or the network.
-_PIPE_OPTIONS = {"protocol_whitelist": "none", "analyzeduration": "500000", "ignore_length": "1"}
+# FFmpeg would otherwise hold back five seconds. With no protocol, a playlist cannot make it open
+# files or the network.
+_PIPE_OPTIONS = {"protocol_whitelist": "none", "analyzeduration": "500000"}
 _HEAD_BYTES = 4096  # Three frames of MP3 at 320 kbit/s, and a quarter of a second at 8 kHz.
 # How the formats that are piped begin. FFmpeg's own guess may take raw samples for any format.
 _SIGNATURES = re.compile(
@@ -384,6 +384,8 @@ def _decoded_pipe(descriptor: int, rate: int, raw_rate: int | None) -> Iterator[
     pipe, options, format = _PeekedPipe(descriptor), _PIPE_OPTIONS, None
     if raw_rate and not (_SIGNATURES.match(pipe.head) or containers.begins_bare_stream(pipe.head)):
         options, format = options | {"sample_rate": str(raw_rate), "probesize": "32"}, "s16le"
+    elif pipe.head[8:12] == b"WAVE":  # Whatever wrote its header could not know the length.
+        options = options | {"ignore_length": "1"}
     try:
         container = av.open(pipe, "r", format, container_options=options)
     except av.FFmpegError as error:

@@ -205,7 +205,8 @@ class _Track:
             for frame in decoded:
                 while holes and self._position >= holes[0].position:
                     passed.append((self.seconds + lost, hole := holes.popleft()))
-                    n_samples = max(frame.samples, self._stream.frame_size)  # It may be trimmed.
+                    # The frame may be trimmed.
+                    n_samples = max(frame.samples, self._stream.codec_context.frame_size)
                     lost += hole.n_frames * n_samples / max(frame.sample_rate, 1)
                     has_failed = True
                 time = None if frame.time is None else frame.time - zero + start + lost
