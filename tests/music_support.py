@@ -11,7 +11,7 @@ from support import serving
 RATE = 16000
 # The harmonics' strengths, the lowest note in Hz, notes a second, and a note's decay.
 ARTISTS = {
-    "Björk Flute": ([1, 0.05], 500, 2, 0.5),
+    "Björk Flute": ([1, 0.05], 500, 5, 0.5),
     "The Saws": (1 / np.arange(1, 20), 110, 8, 3),
     "Bells": ([1, 0, 0, 0.8, 0, 0, 0, 0, 0.6], 300, 4, 20),
 }
