@@ -82,7 +82,7 @@ PEOPLE = (
     *_people("pocketsphinx-testdata", "/{}/", "librivox"),
     *_people("tuxpaint-stamps-default", r"_desc_{}\.", "fr ru ro ca bg es be el da lt nl"),
     *_people("ktuberling-data", "/sounds/{}/", "en uk de ga wa nn gl sl"),
-    *_people("hedgewars-data", "/voices/{}/", "British Default_pl Default_ru Mobster Pirate"),
+    *_people("hedgewars-data", "/voices/{}/", "British"),  # Its other voices all sound like this.
 )
 """Each of these is taken to be one person."""
 MEETING_SOUNDS = (

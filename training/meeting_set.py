@@ -11,7 +11,6 @@ import numpy as np
 from corpus import RATE
 from meetings import Meetings, Voice
 
-from pycasp import Turn
 from pycasp_apps.common.numerics import unit
 from pycasp_apps.speech import embeddings, neural
 from pycasp_apps.speech.frames import Frames, Mask
@@ -19,6 +18,15 @@ from pycasp_apps.speech.methods import Options, load_models
 
 SPEEDS = (88, 94, 100, 106, 112)  # In percent. Each gives a person another voice.
 MAX_VOICE_FRAMES = 60_000
+
+
+class Role(NamedTuple):
+    """Who plays a speaker in a meeting, and with which frames of their speech."""
+
+    person: int
+    speed: int
+    start: int
+    n_frames: int
 
 
 class Heard(NamedTuple):
@@ -79,27 +87,40 @@ class MeetingSet:
         def make() -> Heard:
             meetings = Meetings(self.sounds, number)
             turns, conditions = meetings.turns(), meetings.conditions()
-            voices = self._cast(turns, np.random.default_rng([number, 1]))
+            voices = {name: self._voice(role) for name, role in self.cast(number).items()}
             samples, speaking = meetings.simulate(turns, voices, conditions)
             audio = neural.analyse(samples, RATE, Options(models=self.models))
             return Heard(audio, speaking[:, 1 : 1 + len(audio)], conditions)
 
         return self.kept(str(number), make)
 
-    def _cast(self, turns: list[Turn], rng: np.random.Generator) -> dict[str, Voice]:
-        """Voices that seldom run out. In most meetings they are chosen to be alike, which is hard."""
+    def pieces(self, number: int) -> neural.Pieces:
+        def make() -> neural.Pieces:
+            # These meetings are short, and must also teach the long pieces of long recordings.
+            longest = np.random.default_rng([number, 2]).uniform(100, 400)
+            longest = int(np.clip(longest, *neural.MAX_PIECE))
+            return neural.embedded_pieces(self.heard(number).audio, self.models.speaker, longest)
+
+        return self.kept(f"{number} pieces", make)
+
+    def cast(self, number: int) -> dict[str, Role]:
+        """Voices that seldom run out. In most meetings, they are chosen to be alike."""
+        turns, rng = Meetings({}, number).turns(), np.random.default_rng([number, 1])
         needs = dict.fromkeys((turn.speaker for turn in turns), 0)
         for start, end, speaker in turns:
             needs[speaker] += round(100 * (end - start))
         lengths = np.array([len(person.speaking) for person in self.people])
         is_free, alike = np.ones(len(lengths), bool), np.ones(self.voiceprints.shape[:2])
-        voices, sharpness = {}, rng.choice([0, 6, 12])
+        roles, sharpness = {}, rng.choice([0, 6, 12])
         for speaker, need in sorted(needs.items(), key=lambda item: -item[1]):
             odds = alike * (is_free * (lengths / need).clip(max=1) ** 6)[:, None]
             person, speed = divmod(rng.choice(odds.size, p=odds.ravel() / odds.sum()), len(SPEEDS))
             n_frames = min(need * 5 // 4 + 200, lengths[person])
-            excerpt = self.people[person].excerpt(rng.integers(lengths[person]), n_frames)
-            voices[speaker], is_free[person] = excerpt.at_speed(SPEEDS[speed]), False
+            roles[speaker] = Role(person, SPEEDS[speed], rng.integers(lengths[person]), n_frames)
+            is_free[person] = False
             cosines = self.voiceprints @ self.voiceprints[person, speed]
             alike = np.maximum(alike, np.exp(sharpness * cosines))
-        return voices
+        return roles
+
+    def _voice(self, role: Role) -> Voice:
+        return self.people[role.person].excerpt(role.start, role.n_frames).at_speed(role.speed)

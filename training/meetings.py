@@ -20,12 +20,12 @@ CONDITIONS = {
     "moving about": 0.3,
     "telephone": 0.2,
     "codec": 0.3,
-    "change of channel": 0.2,
+    "change of channel": 0.25,
     "echo": 0.1,
     "music": 0.12,
     "laughs and knocks": 0.3,
     "whispering": 0.12,
-    "raised voices": 0.25,
+    "raised voices": 0.35,
 }
 """The share of the training meetings that has each."""
 CHANNELS = ("room", "microphone", "telephone", "codec", "hiss", "hum", "clipping")
@@ -70,27 +70,31 @@ class Meeting(NamedTuple):
 
 class Meetings(RandomSounds):
     def turns(self) -> list[Turn]:
-        """Made-up turn-taking, from a monologue to a crowded argument, with guests who speak once."""
+        """Made-up turn-taking, from a monologue to an argument, with guests who speak once."""
         rng = self._rng
-        n_people = rng.choice(np.arange(1, 11), p=np.array([10, 28, 16, 16, 9, 7, 5, 4, 3, 2]) / 100)
+        n_people = rng.choice(
+            np.arange(1, 11), p=np.array([10, 28, 16, 16, 9, 7, 5, 4, 3, 2]) / 100
+        )
         seconds = min(np.exp(rng.uniform(np.log(25), np.log(200))) * n_people**0.35, 420)
         shares = rng.dirichlet(np.full(n_people, rng.choice([0.7, 2, 6])))
         usual, pause = np.exp(rng.uniform(np.log(1.5), np.log(10))), rng.choice([0.15, 0.4, 1])
         interruptions, guests = rng.choice([0, 0.15, 0.35, 0.6]), rng.choice([0, 0, 0, 0.05, 0.3])
+        answers = rng.choice([0, 0, 0.15, 0.5])  # The share of the turns that are a single word.
 
         turns, time, person, n_guests = [], rng.uniform(0, 2), -1, 0
         while time < seconds:
             others = shares * np.where(np.arange(n_people) == person, 0.05, 1) + 1e-9
             person = rng.choice(n_people, p=others / others.sum())
             name, length = str(person), np.clip(usual * rng.lognormal(0, 0.9), 0.4, 30)
+            length = rng.uniform(0.45, 0.9) if person % 2 and self._chance(answers) else length
             if turns and n_guests < 7 and self._chance(guests):
                 name, length, n_guests = f"guest {n_guests}", rng.uniform(2, 8), n_guests + 1
             turns.append(Turn(time, time + length, name))
             for _ in range(rng.poisson(interruptions * length / 5) * (n_people > 1)):
                 start, who = rng.uniform(time, time + length), rng.choice(n_people, p=shares)
                 if str(who) != name:
-                    turns.append(Turn(start, start + rng.lognormal(-0.2, 0.6) + 0.1, str(who)))
-            overlap = min(rng.exponential(0.8), length / 2) * self._chance(interruptions)
+                    turns.append(Turn(start, start + min(rng.lognormal(0, 0.8) + 0.1, 8), str(who)))
+            overlap = min(rng.exponential(1.2), length / 2) * self._chance(interruptions)
             time += length - overlap + (not overlap) * rng.exponential(pause)
         return sorted(turns)
 
@@ -182,13 +186,18 @@ class Meetings(RandomSounds):
         seats = [self._equaliser() if reverberation is None else self._seat(reverberation)]
         if "moving about" in conditions:
             seats += [self._seat(reverberation or 0.2) for _ in range(2)]
-        moods = [x for x in ("whispering", "raised voices") if x in conditions and self._chance(0.5)]
-        share, effort, liveliness = rng.uniform(0.1, 0.5), rng.uniform(0.3, 1), rng.integers(4)
+        moods = [
+            x for x in ("whispering", "raised voices") if x in conditions and self._chance(0.5)
+        ]
+        share, effort, liveliness = rng.uniform(0.1, 0.5), rng.uniform(0.15, 1), rng.integers(5)
         place, gain = rng.integers(len(voice.speaking)), self._gain(-10, 0)
+        word, habit = rng.choice(np.flatnonzero(voice.speaking)), rng.choice([0, 0.9])
         for start, end, _ in turns:
             first, n_frames = round(100 * start), max(round(100 * (end - start)), 2)
             speed = 100 + rng.integers(-liveliness, liveliness + 1)
-            said = voice.excerpt(place, n_frames * speed // 100 + 2).at_speed(speed)
+            is_habit = n_frames < 90 and self._chance(habit)  # Such as "yes", again and again.
+            said = voice.excerpt(word if is_habit else place, n_frames * speed // 100 + 2)
+            said = said.at_speed(speed)
             samples, place = said.samples[: n_frames * HOP], place + len(said.speaking)
             if moods and n_frames > 30 and self._chance(share):
                 is_whisper = rng.choice(moods) == "whispering"

@@ -30,7 +30,7 @@ from pycasp.composition.fingerprint import Fingerprint
 from pycasp.composition.workers import Outcome, decode, encode, pickled
 from pycasp.io import content_digest, file_digest, file_stamp, file_stamps, is_hdfs
 from pycasp.io.files import MAX_FILES_IN_FOLDER, FileStamp, files_below
-from pycasp.io.rttm import Turn
+from pycasp.io.rttm import Diarization, Turn
 
 _Function = Callable[[Any], Any]
 
@@ -294,6 +294,7 @@ _MAKERS: dict[str, Any] = {
     "pathlib.PurePosixPath": PurePosixPath,
     "pathlib.PureWindowsPath": PureWindowsPath,
     "pycasp.Turn": Turn,
+    "pycasp.Diarization": Diarization,
     "numpy.dtype": _DataType,
     "numpy.scalar": lambda kind, data: _DataType.array(kind, data)[0],
     "numpy._frombuffer": lambda data, kind, shape, order: _DataType.array(kind, data).reshape(

@@ -26,6 +26,7 @@ from .files import (
 )
 from .rewriting import TurnFile as TurnFile
 from .rttm import (
+    Diarization as Diarization,
     TurnsByRecording as TurnsByRecording,
     parse_times as parse_times,
     rttm_id as rttm_id,

@@ -234,7 +234,7 @@ class _Track:
             if self._file.tell() > farthest:
                 farthest, n_failures = self._file.tell(), 0
             try:
-                for packet in self._container.demux(streams):
+                for packet in self._container.demux(*streams):
                     n_failures = 0
                     yield packet
                 return

@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from pycasp.io.files import File, atomic_write, display_name
@@ -18,6 +18,9 @@ from pycasp.io.text import (
     read_text,
     split_cells,
 )
+
+if TYPE_CHECKING:
+    from pycasp.io.timing import MediaClock
 
 # The other kinds of line that NIST's specification defines. They say nothing about turns.
 _OTHER_TYPES = {
@@ -36,6 +39,52 @@ class Turn(NamedTuple):
     start: float
     end: float
     speaker: str
+
+
+class Diarization(list[Turn]):
+    """A list of turns, with what diarization knows about them. A slice of it is a plain list."""
+
+    def __init__(self, turns: Iterable[Turn] = ()) -> None:
+        super().__init__(turns)
+        self._confidences: dict[Turn, float] = {}
+        self.voices: dict[str, Any] = {}
+        """For each speaker, the statistics by which voices are compared, if the method has any."""
+        self.clock: MediaClock | None = None
+        """How the recording's times differ from a count of its samples."""
+        self.microphones: Sequence[Any] = ()
+        """The microphones that were diarized, unless that was just the main track's mix."""
+
+    @property
+    def confidences(self) -> list[float]:
+        """For each turn, the probability that its speaker is right. Empty without the networks.
+
+        They follow the turns if the list is sorted or edited. A turn that was added has NaN.
+        """
+        return [self._confidences.get(turn, math.nan) for turn in self if self._confidences]
+
+    @confidences.setter
+    def confidences(self, values: Iterable[float]) -> None:
+        self._confidences = dict(zip(self, values, strict=False))
+
+    @classmethod
+    def of(cls, turns: Iterable[Turn]) -> "Diarization":
+        """A copy, which keeps whatever the turns know."""
+        copy = cls(turns)
+        if isinstance(turns, cls):
+            vars(copy).update(vars(turns))
+        return copy
+
+    def renamed(self, names: Mapping[str, str]) -> "Diarization":
+        """A copy in which speakers have the new names that `names` gives."""
+        copy, names = (
+            self.of(self),
+            {x: x for x in [*self.voices, *(t.speaker for t in self)]} | {**names},
+        )
+        copy[:] = (turn._replace(speaker=names[turn.speaker]) for turn in self)
+        copy.confidences, copy.voices = self.confidences, {}
+        for label, voice in self.voices.items():
+            copy.voices[names[label]] = copy.voices.get(names[label], 0) + voice
+        return copy
 
 
 TurnsByRecording = dict[str, list[Turn]]

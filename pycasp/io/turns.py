@@ -21,7 +21,15 @@ from xml.etree import ElementTree
 from pycasp.errors import warn
 from pycasp.io import rttm
 from pycasp.io.files import File, atomic_write, display_name
-from pycasp.io.rttm import Regions, Turn, TurnsByRecording, is_number, parse_times, rttm_id
+from pycasp.io.rttm import (
+    Diarization,
+    Regions,
+    Turn,
+    TurnsByRecording,
+    is_number,
+    parse_times,
+    rttm_id,
+)
 from pycasp.io.text import (
     Cells,
     below_heading,
@@ -129,6 +137,9 @@ def format_turns(
     # Ids that could be mistaken for row numbers are repeated in a column called file.
     again = ["file"] * _are_distinct_numbers(rows)
     if format == "json":
+        for id, turns in recordings.items():
+            checked[str(id)] = own = Diarization(checked[str(id)])
+            own.confidences = getattr(turns, "confidences", [])
         found = [row for id in checked for row in turns_as_dicts(id, checked[id], media.get(id))]
         return format_json([row | dict.fromkeys(again, row["id"]) for row in found])
     if format == "csv":
@@ -219,7 +230,10 @@ def turns_as_dicts(
 ) -> list[dict[str, Any]]:
     """The rows that the JSON format has for one recording. `media` is its audio or video file."""
     place = {"id": id} if media is None else {"path": str(media), "id": id}
-    return [place | Turn(round(a, 3), round(b, 3), name)._asdict() for a, b, name in turns]
+    rows = [place | Turn(round(a, 3), round(b, 3), name)._asdict() for a, b, name in turns]
+    for row, confidence in zip(rows, getattr(turns, "confidences", ()), strict=False):
+        row |= {} if math.isnan(confidence) else {"confidence": confidence}
+    return rows
 
 
 def read_recording_paths(file: File) -> dict[str, Path | str]:

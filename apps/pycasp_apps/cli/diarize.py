@@ -547,10 +547,11 @@ def _run_live(raw_rate: int | None, format: str, **options: Any) -> None:
 
 
 def _print_live(turns: Iterable[Turn], format: str) -> None:
+    if format == "json":
+        emit(format_json(turns_as_dicts(_LIVE_ID, turns, None), lines=True))
+        return
     for turn in turns:
-        if format == "json":
-            emit(format_json(turns_as_dicts(_LIVE_ID, [turn], None), lines=True))
-        elif format == "rttm":
+        if format == "rttm":
             emit(format_turns({_LIVE_ID: [turn._replace(speaker=rttm_id(turn.speaker))]}, format))
         else:
             emit(format_turns({_LIVE_ID: [turn]}, format).splitlines(keepends=True)[-1])

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -39,6 +39,31 @@ def moving_sums(rows: NDArray[np.float32], width: int) -> NDArray[np.float32]:
             total += rows[done:][:count]
             done += span
     return total
+
+
+def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
+    """As SciPy's `expit`, which is slow to import."""
+    return np.asarray((1 + np.tanh(logits / 2)) / 2)
+
+
+def softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Of each row."""
+    powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=1, keepdims=True))
+
+
+class Perceptron(NamedTuple):
+    """A small network with one hidden layer."""
+
+    hidden: NDArray[np.float32]
+    hidden_bias: NDArray[np.float32]
+    last: NDArray[np.float32]
+    last_bias: NDArray[np.float32]
+
+    def logits(self, rows: NDArray[Any]) -> NDArray[np.float32]:
+        """(rows, outputs)."""
+        hidden = rows.astype(np.float32) @ self.hidden + self.hidden_bias
+        return np.asarray(np.maximum(hidden, 0) @ self.last + self.last_bias)
 
 
 # MAP adaptation of a background GMM's means.

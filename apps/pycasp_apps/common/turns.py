@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pycasp import PyCASPWarning, Turn, read_turns
 from pycasp.io import (
     TURN_SUFFIXES,
+    Diarization,
     TurnsByRecording,
     looks_like_turns,
     looks_like_turns_with_words,
@@ -29,32 +30,17 @@ if TYPE_CHECKING:  # The command imports this module before NumPy may be loaded.
     from pycasp.io import MediaClock
 
 
-class TimedTurns(list[Turn]):
-    """Turns that know how their recording was read: its clock, and which of its microphones."""
-
-    clock: "MediaClock | None"
-    """How the recording's times differ from a count of its samples."""
-    microphones: Sequence[Any] = ()
-    """The microphones that were diarized, unless that was just the main track's mix."""
-
-
 def with_clock(
-    turns: list[Turn], clock: "MediaClock | None", microphones: Sequence[Any] = ()
-) -> list[Turn]:
-    """For nearly all recordings there is nothing to know, and the list stays a plain one."""
-    if not clock and not microphones:
-        return turns
-    timed = TimedTurns(turns)
-    timed.clock, timed.microphones = clock, microphones
+    turns: Iterable[Turn], clock: "MediaClock | None", microphones: Sequence[Any] = ()
+) -> Diarization:
+    """Turns that know how their recording was read. Few recordings have a clock of their own."""
+    timed = Diarization.of(turns)
+    timed.clock, timed.microphones = clock or None, microphones
     return timed
 
 
 def clock_of(turns: Iterable[Turn]) -> "MediaClock | None":
-    return turns.clock if isinstance(turns, TimedTurns) else None
-
-
-def microphones_of(turns: Iterable[Turn]) -> Sequence[Any]:
-    return turns.microphones if isinstance(turns, TimedTurns) else ()
+    return turns.clock if isinstance(turns, Diarization) else None
 
 
 # Files of turns.

@@ -19,19 +19,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycasp import Network, Turn, io  # `io` imports its slow decoders at first use.
-from pycasp.io import File, MediaClock, is_hdfs, is_path_or_file, watch_media_clock
+from pycasp import Turn, io  # `io` imports its slow decoders at first use.
+from pycasp.io import Diarization, File, MediaClock, is_hdfs, is_path_or_file, watch_media_clock
 from pycasp_apps.common.files import files_in
 from pycasp_apps.common.turns import with_clock
 from pycasp_apps.diarization import thesis
 from pycasp_apps.speech import hmm, microphones, neural
-from pycasp_apps.speech.clustering import Doubles, Pieces, similarities
 from pycasp_apps.speech.detector import given_speech
-from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES, embed_pieces, filter_banks
+from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES
 from pycasp_apps.speech.frames import (
     HOP,
     RATE,
     Decoding,
+    Doubles,
     Mask,
     Samples,
     Source,
@@ -43,12 +43,14 @@ from pycasp_apps.speech.frames import (
     runs,
     start_seconds,
 )
+from pycasp_apps.speech.linking import odds_of_one_person
 from pycasp_apps.speech.methods import (
     DIM,
     MIN_FRAMES_PER_SPEAKER,
     Method,
     Models,
     Options,
+    Person,
     Spans,
     SpeechFeatures,
     features_in,
@@ -81,12 +83,13 @@ def diarize(
     dim: int | None = None,
     clusters: int | None = None,
     progress: bool = False,
-) -> list[Turn]:
+) -> Diarization:
     """Who spoke when in an audio, video or feature file, or in mono samples at `rate` Hz.
 
     Returns turns in order of their starts, with speakers named `speaker_1`, `speaker_2`, ... as
     they first speak; a recording without speech gives none. `speakers` is their number, if it is
-    known. `speech`, as (start, end) in seconds, takes the place of speech detection.
+    known. `speech`, as (start, end) in seconds, takes the place of speech detection. With the
+    networks, the list's `confidences` give the probability that each turn's speaker is right.
 
     `method` is "neural", whose turns may overlap, or "hmm" or "thesis", which need no download.
     "auto" is "neural" if that can run. `models` are its networks, by default from `load_models`.
@@ -113,7 +116,7 @@ def diarize(
     with watch_media_clock() as clock, _progress_line(progress) as begin, ExitStack() as stack:
         options = Options(*bounds, spans, networks, clusters, components, dim, progress, begin)
         if not files:
-            return run(source, rate, options)
+            return Diarization.of(run(source, rate, options))
         files = [stack.enter_context(io.as_seekable(file)) for file in files]
         return _diarize_files(files, channels, track, run, options, clock)
 
@@ -125,7 +128,7 @@ def _diarize_files(
     method: Method,
     options: Options,
     clock: MediaClock,
-) -> list[Turn]:
+) -> Diarization:
     """Diarize each microphone by itself if they hold different people, and else their mix."""
     channel = None if isinstance(channels, str) else channels
     is_main_mix = len(files) == 1 and track is None and channel is None
@@ -188,7 +191,6 @@ def _progress_line(shown: bool) -> Iterator[Callable[[str], None]]:
 # Microphones that hold different people.
 
 CONTEXT_FRAMES = 25  # What a method gets on each side of the speech.
-SAME_PERSON_SIMILARITY = 0.85  # Of embeddings. Two people on one telephone line reach 0.7.
 # Without the speaker network, voices are compared by the hmm method's d'. It was up to 2 between
 # most speakers' first and second halves, and about 4 between one speaker's chat and dictation. Most
 # microphones have one person, so it takes a higher d' than usual to show a second.
@@ -203,6 +205,8 @@ class _Voice(NamedTuple):
     samples: Samples
     """All of the microphone's samples."""
     frames: Mask
+    person: Person | None = None
+    """What the fitted model says of this speech, if the networks have heard it."""
 
 
 def _diarize_separately(separation: Separation, method: Method, options: Options) -> list[Turn]:
@@ -234,7 +238,7 @@ def _diarize_each(whole: list[_Voice], method: Method, options: Options) -> list
 
     free = options._replace(min_speakers=1, max_speakers=options.max_speakers - len(whole) + 1)
     found = [_diarize_one(each, method, free) for each in whole]
-    if options.models.speaker is None:
+    if options.models.segmentation is None:
         found = list(map(_merge_similar, found))
     while sum(map(len, found)) > options.max_speakers:  # The one who says least goes first.
         shared = (k for k, own in enumerate(found) if len(own) > 1)
@@ -248,7 +252,8 @@ def _diarize_each(whole: list[_Voice], method: Method, options: Options) -> list
 
 def _diarize_one(whole: _Voice, method: Method, options: Options) -> list[_Voice]:
     """Find the people on one microphone. The time in which others talk is cut out first."""
-    if options.max_speakers == 1 or whole.frames.sum() < 2 * MIN_FRAMES_PER_SPEAKER:
+    is_alone = options.max_speakers == 1 or whole.frames.sum() < 2 * MIN_FRAMES_PER_SPEAKER
+    if is_alone and options.models.segmentation is None:
         return [whole]
     padded = (runs(whole.frames) + np.array([-1, 1]) * CONTEXT_FRAMES).clip(0, len(whole.frames))
     parts = bridged(padded, 0)
@@ -256,11 +261,15 @@ def _diarize_one(whole: _Voice, method: Method, options: Options) -> list[_Voice
     excerpts = (whole.samples[a * HOP : (b + 2 * (b == parts.max())) * HOP] for a, b in parts)
     samples = microphones.spooled(excerpts)
     speech = [(start_seconds(a), start_seconds(b)) for a, b in runs(whole.frames[kept]).tolist()]
-    turns, voices = method(samples, RATE, options._replace(speech=speech)), []
+    turns, voices = Diarization.of(method(samples, RATE, options._replace(speech=speech))), []
     for speaker in dict.fromkeys(turn.speaker for turn in turns):
-        frames = np.zeros_like(kept)
-        frames[kept] = frames_in((t for t in turns if t.speaker == speaker), int(kept.sum()))
-        voices.append(whole._replace(frames=frames))
+        talk, own = np.zeros(len(kept), np.float32), np.zeros(kept.sum(), np.float32)
+        for turn, confidence in zip(turns, turns.confidences or [1] * len(turns), strict=True):
+            if turn.speaker == speaker:
+                own[frames_in([turn], len(own))] = confidence
+        talk[kept] = own
+        person = Person(talk, turns.voices.get(speaker)) if turns.confidences else None
+        voices.append(_Voice(whole.samples, talk > 0, person))
     return voices or [whole]
 
 
@@ -275,23 +284,28 @@ def _merge_similar(voices: list[_Voice]) -> list[_Voice]:
     return voices
 
 
-def _link_across_microphones(voices: list[_Voice], options: Options) -> list[Mask]:
-    """Each person's frames, on whichever microphones they spoke."""
-    masks = dict(enumerate(voice.frames for voice in voices))
-    pairs = [
-        (j, k)
-        for j, k in itertools.combinations(masks, 2)
-        if voices[j].samples is not voices[k].samples and _could_be_one(masks[j], masks[k])
-    ]
-    if (network := options.models.speaker) is None:
-        margins = [SAME_PERSON_D_PRIME - _d_primes([voices[j], voices[k]])[0, 1] for j, k in pairs]
-    else:
-        rows = {k: _embedded(voices[k], network) for k in set(itertools.chain(*pairs))}
-        margins = [similarities(rows[j], rows[k]).item() - SAME_PERSON_SIMILARITY for j, k in pairs]
-    for margin, (j, k) in sorted(zip(margins, pairs, strict=True), reverse=True):
-        if margin > 0 and j in masks and k in masks and len(masks) > options.min_speakers:
-            masks[j] = masks[j] | masks.pop(k)
-    return list(masks.values())
+def _link_across_microphones(voices: list[_Voice], options: Options) -> list[Person]:
+    """Each person's speech, on whichever microphones they spoke."""
+    kind = bool if options.models.segmentation is None else np.float32
+    people = {k: x.person or Person(x.frames.astype(kind)) for k, x in enumerate(voices)}
+
+    def margin(j: int, k: int) -> float:
+        """It is positive if the two are one person."""
+        if voices[j].samples is voices[k].samples or not _could_be_one(
+            voices[j].frames, voices[k].frames
+        ):
+            return -math.inf
+        a, b = people[j].voice, people[k].voice
+        if a is None or b is None:
+            return float(SAME_PERSON_D_PRIME - _d_primes([voices[j], voices[k]])[0, 1])
+        return float(odds_of_one_person(a[None], b[None])[0])
+
+    margins = {pair: margin(*pair) for pair in itertools.combinations(people, 2)}
+    for j, k in sorted(margins, key=margins.__getitem__, reverse=True):
+        if margins[j, k] > 0 and j in people and k in people and len(people) > options.min_speakers:
+            (talk, a), (more, b) = people[j], people.pop(k)
+            people[j] = Person(np.maximum(talk, more), None if a is None or b is None else a + b)
+    return list(people.values())
 
 
 def _could_be_one(a: Mask, b: Mask) -> bool:
@@ -305,14 +319,6 @@ def _excerpts(voice: _Voice) -> Samples:
     pieces = np.array_split(rows, max(len(rows) // EMBEDDED_FRAMES, 1))
     rows = np.concatenate(pieces[:: -(-len(pieces) // PIECES_COMPARED)])
     return voice.samples[: len(voice.frames) * HOP].reshape(-1, HOP)[rows].ravel()
-
-
-def _embedded(voice: _Voice, network: Network) -> Doubles:
-    """The speech as one cluster: a row of statistics that `similarities` takes."""
-    banks = filter_banks(_excerpts(voice))
-    pieces = np.array_split(np.arange(len(banks)), round(len(banks) / EMBEDDED_FRAMES))
-    embedded = Pieces.of(pieces, embed_pieces(banks, pieces, network), np.ones(len(banks), bool))
-    return np.asarray(embedded.statistics().sum(axis=0, keepdims=True))
 
 
 def _d_primes(voices: list[_Voice]) -> Doubles:

@@ -12,17 +12,17 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from pycasp import Network, Turn, io, single_threaded_blas
+from pycasp.io import Diarization
 from pycasp_apps.diarization import diarizer
 from pycasp_apps.speech import hmm, neural
-from pycasp_apps.speech.clustering import Pieces, cluster
+from pycasp_apps.speech.clustering import cluster, shipped_model
 from pycasp_apps.speech.detector import detect_speech, voice_activity
-from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES, embed_pieces, filter_banks
+from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES, filter_banks
 from pycasp_apps.speech.frames import (
     HOP,
     RATE,
@@ -45,6 +45,7 @@ from pycasp_apps.speech.methods import (
     Models,
     nearest_label,
 )
+from pycasp_apps.speech.neural import Talk
 from pycasp_apps.speech.segmentation import WINDOW_FRAMES, Segmentation, segment
 
 STEP_FRAMES = 200
@@ -54,6 +55,9 @@ LOOKAHEAD_FRAMES = 200
 N_WINDOWS = 6  # The segmentation network's windows, a step apart, that cover the recent sound.
 RECENT_FRAMES = WINDOW_FRAMES + (N_WINDOWS - 1) * STEP_FRAMES
 LONG_ENOUGH_FRAMES = EMBEDDED_FRAMES * 3 // 4  # Shorter pieces are the first to be forgotten.
+
+_Turn = tuple[Turn, float]
+"""A turn and its confidence."""
 
 
 class Stream:
@@ -92,11 +96,11 @@ class Stream:
         self._samples = np.empty(0, np.float32)  # They start at the frame `_offset`.
         self._offset = self._end = self._horizon = 0
         self._final = np.empty(0, np.int64)  # Each frame's first label, up to the horizon.
-        self._open: dict[int, list[int]] = {}  # By label, the start and stop of its latest turn.
+        self._open: dict[int, _OpenTurn] = {}  # Each label's latest turn.
         self._numbers: dict[int, int] = {}
         self._n_labels = 0
 
-    def feed(self, samples: ArrayLike) -> list[Turn]:
+    def feed(self, samples: ArrayLike) -> Diarization:
         """Return the turns that are now final. How the samples are divided makes no difference."""
         if self._is_closed:
             raise ValueError("The stream is closed. Make a new Stream for more sound.")
@@ -106,27 +110,27 @@ class Stream:
         turns, length = [], STEP_FRAMES * HOP
         for start in range(0, len(block), length):
             turns += self._advance(self._resampler.convert(block[start : start + length]))
-        return turns
+        return self._reported(turns)
 
-    def close(self) -> list[Turn]:
+    def close(self) -> Diarization:
         """Return the turns that remain."""
         if self._is_closed:
-            return []
+            return Diarization()
         self._is_closed, turns = True, self._advance(self._resampler.flush())
         if (n_frames := self._n_frames()) > self._horizon:
             turns += self._step(n_frames, n_frames)
-        return turns + self._ended(n_frames + MAX_PAUSE_IN_TURN + 1)
+        return self._reported(turns + self._ended(n_frames + MAX_PAUSE_IN_TURN + 1))
 
     def _n_frames(self) -> int:
         return self._offset + max((len(self._samples) - WINDOW) // HOP + 1, 0)
 
-    def _advance(self, block: Samples) -> list[Turn]:
+    def _advance(self, block: Samples) -> list[_Turn]:
         self._samples, turns = np.concatenate([self._samples, block]), []
         while self._n_frames() >= (end := self._end + STEP_FRAMES):
             turns += self._step(end, end - LOOKAHEAD_FRAMES)
         return turns
 
-    def _step(self, end: int, horizon: int) -> list[Turn]:
+    def _step(self, end: int, horizon: int) -> list[_Turn]:
         """Analyse the sound up to the frame `end`, and make its labels final up to `horizon`."""
         old = max(end + -end % STEP_FRAMES - RECENT_FRAMES - self._offset, 0)
         self._samples, self._final = self._samples[old * HOP :], self._final[old:]
@@ -138,33 +142,34 @@ class Stream:
         self._clusterer.remember(labels, horizon)
 
         new = slice(self._horizon - self._offset, horizon - self._offset)
-        first, second = (np.array([labels[k] for k in each[new].tolist()], int) for each in found)
-        turns: list[Turn] = []
-        for label in sorted({*first.tolist(), *second.tolist()} - {NOBODY}):
+        talk = Talk(labels[found.speakers[:, new]], found.confidences[:, new])
+        (first, second), turns = talk.speakers, list[_Turn]()
+        for label in sorted(set(talk.speakers.ravel().tolist()) - {NOBODY}):
             if self._names is not None:
                 hops = recent[new.start * HOP : new.stop * HOP].reshape(-1, HOP)
                 self._names.update(label, hops[(first == label) & (second == NOBODY)].ravel())
-            talking = runs((first == label) | (second == label))
-            for start, stop in (self._horizon + talking).tolist():
-                if label in self._open and start - self._open[label][1] > MAX_PAUSE_IN_TURN:
+            for start, stop in runs((first == label) | (second == label)).tolist():
+                own = self._open.get(label)
+                if own and self._horizon + start - own.stop > MAX_PAUSE_IN_TURN:
                     turns += self._turn(label)
-                self._open.setdefault(label, [start, stop])[1] = stop
+                own = self._open.setdefault(label, _OpenTurn(self._horizon + start))
+                own.extend(self._horizon + stop, talk.of(label)[start:stop])
         self._final, self._horizon = np.append(self._final, first), horizon
-        return sorted(turns + self._ended(horizon), key=lambda turn: turn.end)
+        return sorted(turns + self._ended(horizon), key=lambda each: each[0].end)
 
-    def _stable_labels(self, found: "FrameLabels") -> dict[int, int]:
-        """Map each cluster to the label that most of its earlier speech got, or to a new one."""
+    def _stable_labels(self, found: Talk) -> Labels:
+        """For each cluster, and then NOBODY: the label of most of its past speech, or a new one."""
         from scipy.optimize import linear_sum_assignment  # Slow to import.
 
-        n_clusters = 1 + max(found.first.max(), self._clusterer.last_cluster())
+        n_clusters = 1 + max(found.speakers.max(), self._clusterer.last_cluster())
         votes = [(p.cluster, p.label, len(p.frames)) for p in self._clusterer.remembered]
-        votes += zip(found.first.tolist(), self._final.tolist(), itertools.repeat(1))
+        votes += zip(found.speakers[0].tolist(), self._final.tolist(), itertools.repeat(1))
         clusters, labels, weights = np.array([(NOBODY, NOBODY, 0), *votes]).T
         agreement = np.zeros((n_clusters + 1, self._n_labels + 1))  # NOBODY's come last.
         np.add.at(agreement, (clusters, labels), weights)
         rows, columns = linear_sum_assignment(agreement[:-1, :-1], maximize=True)
         pairs = dict(zip(rows.tolist(), columns.tolist(), strict=True))
-        stable = {NOBODY: NOBODY}
+        stable = np.full(n_clusters + 1, NOBODY)
         for k in range(n_clusters):
             if k in pairs and (agreement[k, pairs[k]] or self._n_labels >= self._max_speakers):
                 stable[k] = pairs[k]
@@ -172,21 +177,42 @@ class Stream:
                 stable[k], self._n_labels = self._n_labels, self._n_labels + 1
         return stable
 
-    def _ended(self, horizon: int) -> list[Turn]:
-        over = [k for k, (_, stop) in self._open.items() if horizon - stop > MAX_PAUSE_IN_TURN]
-        over.sort(key=lambda k: self._open[k][1])
+    def _ended(self, horizon: int) -> list[_Turn]:
+        over = [k for k, turn in self._open.items() if horizon - turn.stop > MAX_PAUSE_IN_TURN]
+        over.sort(key=lambda k: self._open[k].stop)
         return [turn for k in over for turn in self._turn(k)]
 
-    def _turn(self, label: int) -> Iterator[Turn]:
+    def _turn(self, label: int) -> Iterator[_Turn]:
         """Close the label's turn, which is dropped if it is very short."""
-        start, stop = self._open.pop(label)
-        if stop - start < MIN_REPORTED_TURN:
+        turn = self._open.pop(label)
+        if turn.stop - turn.start < MIN_REPORTED_TURN:
             return
         if self._names is None:
             name = f"speaker_{self._numbers.setdefault(label, len(self._numbers) + 1)}"
         else:
             name = self._names.name(label)
-        yield Turn(start_seconds(start), start_seconds(stop), name)
+        confidence = round(turn.total_confidence / turn.n_frames, 3)
+        yield Turn(start_seconds(turn.start), start_seconds(turn.stop), name), confidence
+
+    def _reported(self, turns: list[_Turn]) -> Diarization:
+        result = Diarization(turn for turn, _ in turns)
+        if isinstance(self._clusterer, NeuralClusterer):
+            result.confidences = [confidence for _, confidence in turns]
+        return result
+
+
+@dataclass
+class _OpenTurn:
+    """A turn that may still grow. It counts in frames."""
+
+    start: int
+    stop: int = 0
+    total_confidence: float = 0
+    n_frames: int = 0
+
+    def extend(self, stop: int, confidences: Frames) -> None:
+        self.stop, self.n_frames = stop, self.n_frames + len(confidences)
+        self.total_confidence += float(confidences.sum())
 
 
 class _Resampler:
@@ -217,19 +243,18 @@ class _Resampler:
 class _Piece:
     frames: Labels
     """Counted from the start of the stream."""
-    features: Frames
-    n_clear: int = 0
+    features: NDArray[np.floating]
+    """Its row of the clustering's statistics, or else the cepstra of its frames."""
     cluster: int = NOBODY
     """Its cluster at the current step."""
     label: int = NOBODY
     """Its stable label, which it gets when it is remembered."""
 
 
-class FrameLabels(NamedTuple):
-    """The cluster that talks in each recent frame, and any second one that overlaps it."""
-
-    first: Labels
-    second: Labels
+def _one_at_a_time(labels: Labels) -> Talk:
+    """Talk without overlap, from a method that gives no confidence."""
+    speakers = np.array([labels, np.full_like(labels, NOBODY)])
+    return Talk(speakers, np.zeros(speakers.shape, np.float32))
 
 
 class OnlineClusterer(ABC):
@@ -240,17 +265,17 @@ class OnlineClusterer(ABC):
         self._max_speakers, self._newest, self._end = max_speakers, list[_Piece](), 0
 
     @abstractmethod
-    def update(self, samples: Samples, offset: int) -> FrameLabels:
+    def update(self, samples: Samples, offset: int) -> Talk:
         """Label the recent sound, which starts `offset` frames into the stream."""
 
     def last_cluster(self) -> int:
         return max((piece.cluster for piece in self.remembered + self._newest), default=NOBODY)
 
-    def remember(self, labels: dict[int, int], horizon: int) -> None:
+    def remember(self, labels: Labels, horizon: int) -> None:
         """Keep the pieces that end before the horizon, and trim the speaker who has most."""
         for piece in self._newest:
             if piece.frames[-1] < horizon:
-                piece.label, self._end = labels[piece.cluster], int(piece.frames[-1]) + 1
+                piece.label, self._end = int(labels[piece.cluster]), int(piece.frames[-1]) + 1
                 self.remembered.append(piece)
         self._newest = []
         while len(self.remembered) > self.max_pieces:
@@ -269,29 +294,25 @@ class NeuralClusterer(OnlineClusterer):
         self._networks, self._windows = (segmentation, speaker), deque[Frames](maxlen=N_WINDOWS)
         self._latest = -1
 
-    def update(self, samples: Samples, offset: int) -> FrameLabels:
-        audio = self._analysed(samples, offset)
+    def update(self, samples: Samples, offset: int) -> Talk:
+        audio, model = self._analysed(samples, offset), shipped_model()
         new = max(self._end - offset, 0)
-        labels = np.full(len(audio), NOBODY)
-        if audio.solo[new:].any() and (cut := [*neural.cut_turns(audio[new : len(audio)], 0)]):
-            rows = [new + piece for turn in cut for piece in turn]
-            embeddings = embed_pieces(audio.banks, rows, self._networks[1])
-            self._newest = [
-                _Piece(offset + each, embedding, int(audio.clear[each].sum()))
-                for each, embedding in zip(rows, embeddings, strict=True)
-            ]
-        if not audio.speech.any():
-            return FrameLabels(labels, labels)
-        if pieces := self.remembered + self._newest:
-            speakers, cosines = cluster(_as_pieces(pieces), 1, self._max_speakers)
-            owners = np.full(len(audio), NOBODY)
-            for number, piece in enumerate(pieces):
-                piece.cluster = int(speakers[number])
-                owners[piece.frames[piece.frames >= offset] - offset] = number
-            owners[~audio.solo] = NOBODY
-            labels = neural.resegment(audio, owners, speakers, cosines)
-        first = np.where(audio.speech, nearest_label(labels), NOBODY)
-        return FrameLabels(first, neural.second_speakers(audio, labels, first))
+        unheard = audio[new : len(audio)]
+        cut = neural.embedded_pieces(unheard, self._networks[1], EMBEDDED_FRAMES)
+        if cut.frames:
+            rows = cut.statistics(unheard, model, offset + new)
+            self._newest = list(map(_Piece, (offset + new + each for each in cut.frames), rows))
+        if not (pieces := self.remembered + self._newest) or not audio.speech.any():
+            return _one_at_a_time(np.where(audio.speech, 0, NOBODY))
+        owners = np.full(len(audio), NOBODY)
+        for number, piece in enumerate(pieces):
+            owners[piece.frames[piece.frames >= offset] - offset] = number
+        owners[~audio.solo] = NOBODY
+        rows, links = np.array([x.features for x in pieces]), audio.segmentation.links(owners)
+        found = cluster(rows, links, model.judge, 1, self._max_speakers)
+        for piece, speaker in zip(pieces, found.speakers.tolist(), strict=True):
+            piece.cluster = speaker
+        return neural.label_frames(audio, owners, found, model)
 
     def _analysed(self, samples: Samples, offset: int) -> neural.Analysis:
         spectra = log_spectra(samples, RATE).astype(np.float16)
@@ -307,26 +328,17 @@ class NeuralClusterer(OnlineClusterer):
         return neural.Analysis.of_frames(spectra, banks, voice_activity(spectra), segmentation)
 
 
-def _as_pieces(pieces: list[_Piece]) -> Pieces:
-    return Pieces(
-        np.array([piece.features for piece in pieces]),
-        np.array([min(len(piece.frames) / EMBEDDED_FRAMES, 1) for piece in pieces]),
-        np.array([piece.frames[0] for piece in pieces]),
-        np.array([piece.n_clear for piece in pieces]),
-    )
-
-
 class GMMClusterer(OnlineClusterer):
     """The `hmm` method, which needs no network."""
 
     max_pieces = 90
 
-    def update(self, samples: Samples, offset: int) -> FrameLabels:
+    def update(self, samples: Samples, offset: int) -> Talk:
         spectra = log_spectra(samples, RATE)
         speech, nobody = detect_speech(spectra), np.full(len(spectra), NOBODY)
         cepstra, rows = cepstra_of(spectra, DIM), np.flatnonzero(speech.audible)
         if not len(rows):
-            return FrameLabels(nobody, nobody)
+            return _one_at_a_time(nobody)
         new = rows[rows >= self._end - offset]
         parts = np.split(new, range(EMBEDDED_FRAMES, len(new), EMBEDDED_FRAMES))
         newest = [_Piece(offset + each, cepstra[each]) for each in parts if len(each)]
@@ -348,7 +360,7 @@ class GMMClusterer(OnlineClusterer):
         for k, piece in enumerate(pieces):
             own = by_frame[k * EMBEDDED_FRAMES :][:EMBEDDED_FRAMES]
             piece.cluster = int(np.bincount(own).argmax())
-        return FrameLabels(np.where(speech.turns, nearest_label(labels), NOBODY), nobody)
+        return _one_at_a_time(np.where(speech.turns, nearest_label(labels), NOBODY))
 
 
 def _without_short_clusters(blocks: hmm.Blocks, labels: Labels) -> Labels:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from scipy.ndimage import maximum_filter1d
 from scipy.special import expit, logit
 
+from pycasp_apps.common.numerics import Perceptron
 from pycasp_apps.events.features import (
     FINE,
     FOREGROUND,
@@ -38,61 +39,48 @@ _NOISE = 0.8  # Added to the inputs, in their deviations, so that no few feature
 _NO, _YES = np.float32(0.002), np.float32(0.98)  # Smoothed targets.
 
 
-class Perceptron(NamedTuple):
-    """It has one hidden layer and a sigmoid for each label, so a window may have any number."""
+def train_perceptron(rows: Rows, targets: Frames, emphasis: Frames) -> Perceptron:
+    """Train by AdamW. Each label has a sigmoid, so a window may have any number of labels.
 
-    hidden: Frames
-    hidden_bias: Frames
-    last: Frames
-    last_bias: Frames
+    A target is 1, 0, or NaN if it is unknown. Each column is scaled to a deviation of its
+    `emphasis`, and is ignored if that is 0.
+    """
+    z = rows[:, (used := np.flatnonzero(emphasis))].astype(np.float32)
+    centre, unit = z.mean(axis=0), z.std(axis=0)
+    unit += 0.01 * unit.mean() + 1e-12  # A column that barely varies must not dominate.
+    unit /= emphasis[used]
+    z -= centre
+    z /= unit
+    is_known, wanted = ~np.isnan(targets), np.where(targets == 1, _YES, _NO)
 
-    @classmethod
-    def train(cls, rows: Rows, targets: Frames, emphasis: Frames) -> "Perceptron":
-        """Train by AdamW. A target is 1, 0, or NaN if it is unknown.
-
-        Each column is scaled to a deviation of its `emphasis`, and is ignored if that is 0.
-        """
-        z = rows[:, (used := np.flatnonzero(emphasis))].astype(np.float32)
-        centre, unit = z.mean(axis=0), z.std(axis=0)
-        unit += 0.01 * unit.mean() + 1e-12  # A column that barely varies must not dominate.
-        unit /= emphasis[used]
-        z -= centre
-        z /= unit
-        is_known, wanted = ~np.isnan(targets), np.where(targets == 1, _YES, _NO)
-
-        rng, (n_rows, n_features), n_labels = np.random.default_rng(0), z.shape, targets.shape[1]
-        weights = [
-            rng.standard_normal((n_features, _WIDTH), np.float32) * n_features**-0.5,
-            np.zeros(_WIDTH, np.float32),
-            np.zeros((_WIDTH, n_labels), np.float32),
-            np.full(n_labels, -2, np.float32),
-        ]
-        moments = [np.zeros((2, *each.shape), np.float32) for each in weights]
-        noise = rng.standard_normal((16 * _BATCH, n_features), np.float32) * _NOISE
-        # A label with few rows is still seen often.
-        chances = 1 + (targets == 1) @ (0.03 * n_rows / (targets == 1).sum(axis=0).clip(1))
-        n_steps = min(max(_EPOCHS * n_rows // _BATCH, _MIN_STEPS), _MAX_STEPS)
-        batches = rng.choice(n_rows, (n_steps, _BATCH), p=chances / chances.sum())
-        for step, chosen in enumerate(batches):
-            x = z[chosen] + noise[rng.integers(15 * _BATCH) :][:_BATCH]
-            hidden = np.maximum(x @ weights[0] + weights[1], 0)
-            errors = (expit(hidden @ weights[2] + weights[3]) - wanted[chosen]) * is_known[chosen]
-            back = errors @ weights[2].T * (hidden > 0)
-            gradients = x.T @ back, back.sum(axis=0), hidden.T @ errors, errors.sum(axis=0)
-            rate = _LEARNING_RATE * min((step + 1) / _WARM_UP, 1 - step / n_steps)
-            for own, (mean, square), gradient in zip(weights, moments, gradients, strict=True):
-                mean += 0.1 * (gradient - mean)
-                square += 0.01 * (gradient * gradient - square)
-                own *= 1 - rate * _WEIGHT_DECAY * (own.ndim > 1)
-                own -= rate * mean / (np.sqrt(square) + 1e-4)
-        first = np.zeros((len(emphasis), _WIDTH), np.float32)
-        first[used] = weights[0] / unit[:, None]
-        return cls(first, weights[1] - centre @ first[used], *weights[2:])
-
-    def logits(self, rows: Rows) -> Frames:
-        """(windows, labels)."""
-        hidden = rows.astype(np.float32) @ self.hidden + self.hidden_bias
-        return np.asarray(np.maximum(hidden, 0) @ self.last + self.last_bias)
+    rng, (n_rows, n_features), n_labels = np.random.default_rng(0), z.shape, targets.shape[1]
+    weights = [
+        rng.standard_normal((n_features, _WIDTH), np.float32) * n_features**-0.5,
+        np.zeros(_WIDTH, np.float32),
+        np.zeros((_WIDTH, n_labels), np.float32),
+        np.full(n_labels, -2, np.float32),
+    ]
+    moments = [np.zeros((2, *each.shape), np.float32) for each in weights]
+    noise = rng.standard_normal((16 * _BATCH, n_features), np.float32) * _NOISE
+    # A label with few rows is still seen often.
+    chances = 1 + (targets == 1) @ (0.03 * n_rows / (targets == 1).sum(axis=0).clip(1))
+    n_steps = min(max(_EPOCHS * n_rows // _BATCH, _MIN_STEPS), _MAX_STEPS)
+    batches = rng.choice(n_rows, (n_steps, _BATCH), p=chances / chances.sum())
+    for step, chosen in enumerate(batches):
+        x = z[chosen] + noise[rng.integers(15 * _BATCH) :][:_BATCH]
+        hidden = np.maximum(x @ weights[0] + weights[1], 0)
+        errors = (expit(hidden @ weights[2] + weights[3]) - wanted[chosen]) * is_known[chosen]
+        back = errors @ weights[2].T * (hidden > 0)
+        gradients = x.T @ back, back.sum(axis=0), hidden.T @ errors, errors.sum(axis=0)
+        rate = _LEARNING_RATE * min((step + 1) / _WARM_UP, 1 - step / n_steps)
+        for own, (mean, square), gradient in zip(weights, moments, gradients, strict=True):
+            mean += 0.1 * (gradient - mean)
+            square += 0.01 * (gradient * gradient - square)
+            own *= 1 - rate * _WEIGHT_DECAY * (own.ndim > 1)
+            own -= rate * mean / (np.sqrt(square) + 1e-4)
+    first = np.zeros((len(emphasis), _WIDTH), np.float32)
+    first[used] = weights[0] / unit[:, None]
+    return Perceptron(first, weights[1] - centre @ first[used], *weights[2:])
 
 
 NONE = "none"
@@ -125,8 +113,8 @@ class Classifier(NamedTuple):
             plain[FOREGROUND] = 0
             mixed[FINE] = plain[FINE] = _FINE_EMPHASIS
         return cls(
-            Perceptron.train(rows, targets, mixed),
-            Perceptron.train(rows[is_plain], targets[is_plain], plain),
+            train_perceptron(rows, targets, mixed),
+            train_perceptron(rows[is_plain], targets[is_plain], plain),
         )
 
     def logits(self, rows: Rows) -> Frames:

@@ -15,8 +15,9 @@ from pycasp import PyCASPWarning
 from pycasp.io import atomic_write
 from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.database import Format, column, pack, unpack
+from pycasp_apps.common.numerics import Perceptron
 from pycasp_apps.events import classifier, migrations, training
-from pycasp_apps.events.classifier import Calibration, Classifier, Event, Model, Perceptron
+from pycasp_apps.events.classifier import Calibration, Classifier, Event, Model
 from pycasp_apps.events.features import SILENCE, Description, Features, samples_of
 from pycasp_apps.events.index import Index
 from pycasp_apps.events.labels import read_labels

@@ -10,7 +10,7 @@ import numpy as np
 from pycasp import SVM, single_threaded_blas
 from pycasp_apps.common.database import COLUMNS, SCHEMA, Arrays, column, version_of
 from pycasp_apps.events.augmentation import Negatives, negatives_for
-from pycasp_apps.events.classifier import DEFAULT_SIGMOID, Calibration, Classifier, Perceptron
+from pycasp_apps.events.classifier import DEFAULT_SIGMOID, Calibration, Classifier, train_perceptron
 from pycasp_apps.events.features import FOREGROUND, MIXTURE, SHARES, Rows
 from pycasp_apps.speech.frames import Intervals
 
@@ -78,6 +78,6 @@ def classifier_from_svm(
     others, targets = negatives.rows_and_targets(of_kind)
     rows = np.pad(rows, [(0, 0), (0, len(emphasis) - rows.shape[1])]).astype(np.float16)
     with single_threaded_blas():
-        one = Perceptron.train(np.vstack([rows, others]), np.vstack([is_own, targets]), emphasis)
+        one = train_perceptron(np.vstack([rows, others]), np.vstack([is_own, targets]), emphasis)
     evidences = np.sort(one.logits(rows)[is_own]).astype(float)
     return Classifier(one, one), Calibration(DEFAULT_SIGMOID, np.zeros(1), evidences)

@@ -120,7 +120,7 @@ def embed_pieces(
     banks: FilterBanks, pieces: Iterable[NDArray[np.int64]], network: pycasp.Network
 ) -> Frames:
     """An embedding of the middle two seconds of each piece. A piece is a list of frames."""
-    inputs = (_normalised(banks[_middle(piece)]) for piece in pieces)
+    inputs = (_normalised(banks[middle(piece)]) for piece in pieces)
     return unit(np.array(list(pretrained.run(pretrained.SPEAKER, network, inputs))))
 
 
@@ -159,7 +159,7 @@ def without_empty_bands(spectra: NDArray[np.floating], hertz: Frames | None = No
     return np.asarray(np.log(power + floor * ((means < floor) & (hertz > _MIN_EMPTY_HZ))))
 
 
-def _middle(piece: NDArray[np.int64]) -> NDArray[np.int64]:
+def middle(piece: NDArray[np.int64]) -> NDArray[np.int64]:
     """The middle frames of a long piece, or the frames of a short one, repeated."""
     return np.resize(piece[max(len(piece) - EMBEDDED_FRAMES, 0) // 2 :], EMBEDDED_FRAMES)
 

@@ -13,6 +13,7 @@ from pycasp.io import File, is_path_or_file
 
 Frames = NDArray[np.float32]
 Samples = NDArray[np.float32]
+Doubles = NDArray[np.float64]
 FilterBanks = NDArray[np.float16]
 """Log spectra that are kept for a long time. Half precision is ample for logarithms."""
 Labels = NDArray[np.int64]

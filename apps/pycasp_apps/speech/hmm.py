@@ -12,25 +12,18 @@ a studio, in noise and by telephone.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import GMM, HMM, KMeans, Pipeline, Turn, gmm
 from pycasp_apps.common.numerics import in_threads, mean_shifts, moving_sums, n_distinct, unit
-from pycasp_apps.speech.clustering import (
-    ChannelChange,
-    Doubles,
-    Pair,
-    find_channel_change,
-    merge_labels,
-    mutual_best,
-)
 from pycasp_apps.speech.frames import (
     HOP_SECONDS,
+    Doubles,
     FilterBanks,
     Frames,
     Labels,
@@ -46,6 +39,8 @@ from pycasp_apps.speech.methods import (
     SpeechFeatures,
     diarize_by,
 )
+
+Pair = tuple[int, int]
 
 MIN_REPORTED_FRAMES = 30  # A change is placed only to within about this.
 
@@ -69,7 +64,7 @@ def label_frames(recording: SpeechFeatures, options: Options) -> Labels:
 
     options.begin("merging")
     labels = cluster_blocks(blocks, options.clusters, min_speakers)
-    people = merge_labels(_pairs_across_change(recording, rows, blocks, labels), labels.max() + 1)
+    people = _merge_labels(_pairs_across_change(recording, rows, blocks, labels), labels.max() + 1)
     if people.max() + 1 > max_speakers:
         labels = merge_clusters(blocks, people[labels], min_speakers, max_speakers)
     if not min_speakers <= people.max() + 1 <= max_speakers:
@@ -324,7 +319,7 @@ def merge_clusters(blocks: Blocks, labels: Labels, min_speakers: int, max_speake
         labels, scores = _purified(blocks, labels, min_speakers)
         if not (pairs := _pairs_to_merge(d_primes(scores, labels), min_speakers, max_speakers)):
             return labels
-        labels = merge_labels(pairs, scores.shape[1])[labels]
+        labels = _merge_labels(pairs, scores.shape[1])[labels]
 
 
 def d_primes(scores: Frames, labels: Labels) -> Doubles:
@@ -393,6 +388,21 @@ def _pairs_to_merge(distances: Doubles, min_speakers: int, max_speakers: int) ->
     return pairs
 
 
+def _mutual_best(scores: NDArray[Any], threshold: float) -> list[Pair]:
+    """The pairs that score above the threshold, and higher than either does with anyone else."""
+    best = scores.argmax(axis=1).tolist()
+    mutual = ((j, k) for j, k in enumerate(best) if j < k and best[k] == j)
+    return [pair for pair in mutual if scores[pair] > threshold]
+
+
+def _merge_labels(pairs: Iterable[Pair], n_speakers: int) -> Labels:
+    """Each cluster's new number, after the two of each pair are merged."""
+    labels = np.arange(n_speakers)
+    for j, k in pairs:
+        labels[labels == labels[k]] = labels[j]
+    return np.unique(labels, return_inverse=True)[1]
+
+
 class _Supervectors(NamedTuple):
     """Unit supervectors of single seconds, from all over the speech."""
 
@@ -430,18 +440,58 @@ def _cluster_many_speakers(blocks: Blocks, sample: _Supervectors, min_speakers: 
         labels, _ = _purified(blocks, labels, min_speakers)
         cosines = sample.cosines(labels)
         np.fill_diagonal(cosines, -np.inf)
-        pairs = mutual_best(cosines, RUN_THRESHOLD * sample.neighbours)
+        pairs = _mutual_best(cosines, RUN_THRESHOLD * sample.neighbours)
         if not (pairs := pairs[: len(cosines) - min_speakers]):
             return labels
-        labels = merge_labels(pairs, len(cosines))[labels]
+        labels = _merge_labels(pairs, len(cosines))[labels]
 
 
 # A change of channel during the recording.
 
+MAX_WRONG_SIDE_SHARE = 0.1  # Of a speaker's speech, which may lie on the wrong side of a change.
+MIN_SIDE_SHARE = 0.03  # Of all the speech, which each side's own speakers must have.
+MAX_SPEAKERS_EACH_SIDE = 8  # Among more, some would match by chance.
 MIN_CHANGED_SHARE = 0.6  # Of the speech, since a change of channel affects everyone.
 NOISE_QUANTILE = 0.1  # Of a band's power over time.
 MIN_NOISE_CHANGE = 2.3  # In the natural logarithm of that power, in some band: 10 dB.
 MIN_CONTRAST = 0.65  # A cosine. At 0.5, 2 of 15 pairs of different conversations were joined.
+
+
+class _ChannelChange(NamedTuple):
+    """A moment at which some speakers stop for good, and others begin.
+
+    It may also be a real change of people, so the speakers on the two sides are compared.
+    """
+
+    time: int
+    is_before: Mask
+    is_after: Mask
+    share: float
+    """The share of all the speech that belongs to the speakers who stop or begin."""
+
+    def matches(self, scores: NDArray[Any], threshold: float) -> list[Pair]:
+        """(before, after): the speakers on opposite sides who are each other's best match."""
+        across = np.outer(self.is_before, self.is_after)
+        pairs = _mutual_best(np.where(across | across.T, scores, -np.inf), threshold)
+        return [(j, k) if self.is_before[j] else (k, j) for j, k in pairs]
+
+
+def _find_channel_change(labels: Labels, times: Labels) -> _ChannelChange | None:
+    """The clearest such moment, if any. `times` has the time of each label, in order."""
+    sizes = np.bincount(labels)
+    if not 2 <= len(sizes) <= 2 * MAX_SPEAKERS_EACH_SIDE:
+        return None
+    before = (labels[:-1, None] == np.arange(len(sizes))).cumsum(axis=0)
+    misplaced = np.minimum(before, sizes - before)
+    is_before, is_after = (n <= MAX_WRONG_SIDE_SHARE * sizes for n in (sizes - before, before))
+    changed = ((is_before | is_after) * (sizes - misplaced)).sum(axis=1)
+    # At either end of a recording, everybody is on one side. So the smaller side is checked too.
+    lesser = np.minimum((is_before * before).sum(axis=1), (is_after * (sizes - before)).sum(axis=1))
+    scores = changed * (lesser >= MIN_SIDE_SHARE * len(labels))
+    if not scores[best := scores.argmax()]:
+        return None
+    share = changed[best] / len(labels)
+    return _ChannelChange(int(times[best + 1]), is_before[best], is_after[best], share)
 
 
 def _pairs_across_change(
@@ -452,7 +502,7 @@ def _pairs_across_change(
     `rows` are the recording's frames that make up the blocks.
     """
     times = np.flatnonzero(recording.speech.audible)[rows]
-    change = find_channel_change(labels, times[::BLOCK_FRAMES])
+    change = _find_channel_change(labels, times[::BLOCK_FRAMES])
     if change is None or change.share < MIN_CHANGED_SHARE:
         return []
     pairs = _pairs_by_contrast(blocks.cluster_supervectors(labels), change)
@@ -464,7 +514,7 @@ def _pairs_across_change(
     return max(change.matches(-distances, -MIN_D_PRIME), pairs, key=len)
 
 
-def _pairs_by_contrast(shifts: Frames, change: ChannelChange) -> list[Pair]:
+def _pairs_by_contrast(shifts: Frames, change: _ChannelChange) -> list[Pair]:
     """Two or more pairs, if the voices on both sides differ from each other in the same way."""
     for side in (change.is_before, change.is_after):  # A side's mean is mostly its channel.
         shifts[side] -= shifts[side].mean(axis=0)

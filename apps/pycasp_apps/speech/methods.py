@@ -16,11 +16,13 @@ import numpy as np
 
 import pycasp
 from pycasp import Network, PyCASPWarning, Turn
+from pycasp.io import Diarization
 from pycasp_apps.common.pretrained import SEGMENTATION, SPEAKER, load, load_if_possible
 from pycasp_apps.speech.detector import Speech, detect_speech, given_speech
 from pycasp_apps.speech.frames import (
     HOP_SECONDS,
     N_FILTERS,
+    Doubles,
     FilterBanks,
     Frames,
     Labels,
@@ -230,16 +232,32 @@ def turns_of(speech: Speech, labels: Labels, min_frames: int, max_pause: int) ->
     return _named(spans)
 
 
-def overlapping_turns(masks: Iterable[Mask], options: Options) -> list[Turn]:
+class Person(NamedTuple):
+    """One speaker in a recording."""
+
+    talk: Frames | Mask
+    """For each frame, whether they talk. It may be a confidence, which is 0 where they do not."""
+    voice: Doubles | None = None
+    """Their row of the clustering's statistics."""
+
+
+def overlapping_turns(people: Iterable[Person], options: Options) -> Diarization:
     """Turns from the frames in which each person talks. Speech that was given is kept exactly."""
     shortest, pause = (MIN_REPORTED_TURN, MAX_PAUSE_IN_TURN) if options.speech is None else (1, 0)
-    spans = [
-        [start, stop, label]
-        for label, mask in enumerate(masks)
-        for start, stop in bridged(runs(mask), pause).tolist()
-        if stop - start >= shortest
-    ]
-    return _named(sorted(spans))
+    spans, confidences, voices = list[list[int]](), list[float](), list[Doubles | None]()
+    for label, (talk, voice) in enumerate(people):
+        own = bridged(runs(talks := talk > 0), pause)
+        own = own[own[:, 1] - own[:, 0] >= shortest]
+        spans += ([start, stop, label] for start, stop in own.tolist())
+        voices.append(voice)
+        if talk.dtype != bool:
+            confidences += (float(talk[a:b][talks[a:b]].mean()) for a, b in own.tolist())
+    order = sorted(range(len(spans)), key=spans.__getitem__)
+    result = Diarization(_named([spans[k] for k in order]))
+    result.confidences = [round(confidences[k], 3) for k in order if confidences]
+    named = ((turn.speaker, voices[spans[k][2]]) for turn, k in zip(result, order, strict=True))
+    result.voices = {speaker: voice for speaker, voice in named if voice is not None}
+    return result
 
 
 def nearest_label(labels: Labels) -> Labels:

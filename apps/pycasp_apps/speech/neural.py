@@ -2,29 +2,46 @@
 
 The segmentation network is good at how many people speak, but often takes two for one. The speaker
 network is good at who, but needs a second or two of one voice. GMMs are weaker at both, but are
-sharp in time and cost nearly nothing. So each does the step that it is good at.
+sharp in time and cost nearly nothing. So each does the step that it is good at, and a fitted model
+(see `clustering`) weighs what they say.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp import Turn, gmm, single_threaded_blas
-from pycasp_apps.common.numerics import in_background, in_threads
+from pycasp import Network, gmm, single_threaded_blas
+from pycasp.io import Diarization
+from pycasp_apps.common.numerics import (
+    in_background,
+    in_threads,
+    moving_sums,
+    sigmoid,
+    softmax,
+    unit,
+)
 from pycasp_apps.common.pretrained import SPEAKER, preparing
 from pycasp_apps.speech import detector, embeddings, hmm
-from pycasp_apps.speech.clustering import Pieces, cluster, uncertainty
+from pycasp_apps.speech.clustering import (
+    Clustering,
+    SpeakerModel,
+    Traits,
+    cluster,
+    shipped_model,
+    statistics,
+)
 from pycasp_apps.speech.embeddings import EMBEDDED_FRAMES, embed_pieces
 from pycasp_apps.speech.frames import (
     HOP,
+    HOP_SECONDS,
     N_FILTERS,
     RATE,
     WINDOW,
+    Doubles,
     FilterBanks,
     Frames,
     Labels,
@@ -32,6 +49,7 @@ from pycasp_apps.speech.frames import (
     Samples,
     Source,
     bridged,
+    cepstra_of,
     dilated,
     find_peaks,
     frames_in,
@@ -43,36 +61,59 @@ from pycasp_apps.speech.frames import (
     stretches,
 )
 from pycasp_apps.speech.methods import (
+    DIM,
+    MAX_PAUSE_IN_TURN,
     NOBODY,
     Options,
+    Person,
     Spans,
     SpeechFeatures,
     nearest_label,
     overlapping_turns,
 )
-from pycasp_apps.speech.segmentation import Chunk, Segmentation, place_windows, segment
+from pycasp_apps.speech.segmentation import (
+    WINDOW_FRAMES,
+    Chunk,
+    Segmentation,
+    place_windows,
+    segment,
+)
 
 
-def diarize(source: Source, rate: int | None, options: Options) -> list[Turn]:
+def diarize(source: Source, rate: int | None, options: Options) -> Diarization:
     network = options.models.speaker
     with single_threaded_blas():
         with preparing(SPEAKER, network):
             audio = analyse(source, rate, options)
-        if not audio.speech.any():
-            return []
-        options = options.feasible(int(audio.solo.sum()))
-        if network is None or not audio.solo.any():  # The hmm method tells the voices apart.
-            labels = np.full(len(audio), NOBODY)
-            labels[audio.solo] = hmm.label_frames(audio.for_gmms(), options)
-        else:
-            options.begin("embedding the voices")
-            embed = partial(embed_pieces, audio.banks, network=network)
-            bounds = options.min_speakers, options.max_speakers
-            turns = cut_turns(audio, options.min_speakers)
-            clusters = cluster_sample(turns, embed, audio.clear, *bounds)
-            labels = _resegment_sections(audio, clusters, options)
-        masks = _assign_overlap(audio, labels)
-    return overlapping_turns(masks, options)
+        options = options.feasible(int(audio.solo.sum())) if audio.speech.any() else options
+        if not audio.solo.any():
+            return overlapping_turns([Person(audio.speech)], options)
+        options.begin("embedding the voices")
+        longest = int(np.clip(audio.solo.sum() / PIECES_WANTED, *MAX_PIECE))
+        pieces = embedded_pieces(audio, network, longest, options.min_speakers)
+        model = shipped_model(has_network=network is not None)
+        turns = overlapping_turns(people_in(audio, pieces, model, options), options)
+    if network is None:  # Supervectors mean nothing outside their recording.
+        turns.voices = {}
+    return turns
+
+
+def people_in(
+    audio: "Analysis", pieces: "Pieces", model: SpeakerModel, options: Options
+) -> Iterator[Person]:
+    owners = pieces.owners(len(audio))
+    rows, links = pieces.statistics(audio, model), audio.segmentation.links(owners)
+    found = cluster(rows, links, model.judge, options.min_speakers, options.max_speakers)
+    options.parts = in_threads(
+        lambda k: label_frames(audio[k], owners[k], found, model), audio.sections()
+    )
+    talk = Talk._make(map(np.hstack, zip(*parts, strict=True)))
+    kept = np.bincount(talk.speakers[0] + 1, minlength=len(found.rows) + 1)[1:] >= MIN_TURN
+    if kept.sum() < options.min_speakers:  # Resegmentation took away too many.
+        lost = (owners != NOBODY) & ~kept[found.speakers[owners]]
+        talk.speakers[0, lost] = found.speakers[owners[lost]]
+        talk.confidences[0, lost] = 1 - talk.confidences[0, lost].clip(max=0.99)
+    return (Person(talk.of(k), row) for k, row in enumerate(found.rows))
 
 
 # Segmentation, in one pass over the recording.
@@ -95,7 +136,8 @@ class Analysis:
     banks: FilterBanks
     """The input of the speaker network."""
     speech: Mask
-    overlap: Mask
+    counts: Frames
+    """The probabilities that nobody speaks, that one does, and that two do."""
     solo: Mask
     """The frames in which exactly one voice can be heard. Unlike `speech`, it has no pauses."""
     clear: Mask
@@ -111,14 +153,13 @@ class Analysis:
         segmentation: Segmentation,
         spans: Spans | None = None,
     ) -> "Analysis":
-        nobody, one, two = segmentation.counts().T
+        nobody, one, two = (counts := segmentation.counts()).T
         voiced = nobody < 0.5
         clear = (activity.logits > detector.CONFIRM_LOGIT) & (one > CLEARLY_SOLO)
         n_frames = len(voiced)
         speech = _combined_speech(voiced, activity) if spans is None else frames_in(spans, n_frames)
-        overlap = speech & (two > 0.5)
-        solo = speech & voiced & ~overlap
-        return cls(spectra, banks, speech, overlap, solo, clear, segmentation)
+        solo = speech & voiced & (two <= 0.5)
+        return cls(spectra, banks, speech, counts, solo, clear, segmentation)
 
     def for_gmms(self) -> SpeechFeatures:
         """The cepstra of the solo frames."""
@@ -153,17 +194,15 @@ def analyse(source: Source, rate: int | None, options: Options) -> Analysis:
         samples, own = stretch
         around = log_spectra(samples, RATE).astype(np.float16)
         activity = detector.voice_activity(around)
-        parts: list[NDArray[Any]] = [around[own], np.column_stack(activity)[own]]
-        if options.models.speaker is not None:
-            parts.append(embeddings.filter_banks(samples)[: len(around)][own])
+        rows = around, np.column_stack(activity), embeddings.filter_banks(samples)[: len(around)]
         wanted = dilated(activity.logits > detector.OFFSET_LOGIT, NEAR_SPEECH_FRAMES)
         wanted |= options.speech is not None
         hops = slice(own.start * HOP, own.stop and own.stop * HOP)
-        return Chunk(samples[hops], wanted[own]), parts
+        return Chunk(samples[hops], wanted[own]), [each[own] for each in rows]
 
     def chunks() -> Iterator[Chunk]:
         for chunk, parts in in_background(analysed, _with_margins(blocks)):
-            for whole, part in zip((spectra, logits, banks), parts, strict=False):
+            for whole, part in zip((spectra, logits, banks), parts, strict=True):
                 whole.extend(part.data)
             yield chunk
 
@@ -210,192 +249,200 @@ def _combined_speech(voiced: Mask, activity: detector.Activity) -> Mask:
     return mask_of(detected, len(voiced)) | (voiced & mask_of(segmented, len(voiced)))
 
 
-# Embedding and clustering. The speaker network is the slowest step, so it gets only a sample.
+# Pieces of speech, and what the clustering needs to know of them.
 
-_TurnPieces = list[Labels]
-"""The frames of each piece, in a stretch where nothing suggests a change of speaker."""
-
-MIN_PIECE, MAX_PAUSE_IN_PIECE = 40, 30  # In frames.
-CHANGE_THRESHOLD = 0.3  # Low, since a needless cut costs less than a piece with two voices.
-TURN_THRESHOLD = 0.1  # Lower still, since most pieces of a turn are never embedded.
-
-# In pieces. With smaller samples, similar voices were merged in noise, by telephone and in crowds.
-MIN_SAMPLE, MIN_FOR_A_SPEAKER, MIN_IF_UNCERTAIN = 64, 8, 32
-MAX_TURN_PIECES = 8
-MAX_ROUNDS = 3
+MIN_PIECE = 40  # In frames.
+# Short pieces are purer, and long ones are fewer to embed. So they grow with the amount of speech.
+MAX_PIECE, PIECES_WANTED = (150, 340), 100
+CHANGE_THRESHOLD = 0.1  # Low, since a needless cut costs less than a piece with two voices.
+PITCH_FILTERS, PITCH_STEP = 40, 4  # The lowest filters show harmonics. Every fourth frame will do.
+PITCHES = np.linspace(-1, 2.5, 36, dtype=np.float32)  # In octaves above 100 Hz. One more is none.
 
 
-class _Clustered(NamedTuple):
-    pieces: list[Labels]
-    speakers: Labels
-    """The speaker of each piece."""
-    cosines: Frames
-    """The cosine of each piece with each speaker."""
+class Pieces(NamedTuple):
+    frames: list[Labels]
+    """The frames of each piece, in order of time."""
+    embeddings: Frames
+
+    def owners(self, n_frames: int) -> Labels:
+        """Each frame's piece."""
+        owners = np.full(n_frames, NOBODY)
+        for number, piece in enumerate(self.frames):
+            owners[piece] = number
+        return owners
+
+    def qualities(self, audio: Analysis) -> Frames:
+        """The input of `reliability`: each piece's length, and how clearly it is one voice."""
+        lengths, rows = np.array(list(map(len, self.frames))), np.concatenate(self.frames)
+        values = np.column_stack([audio.clear[rows], audio.counts[rows, 2], audio.counts[rows, 0]])
+        means = _means(values, lengths)
+        return np.column_stack([means, np.log(lengths.clip(max=EMBEDDED_FRAMES) * HOP_SECONDS)])
+
+    def statistics(self, audio: Analysis, model: SpeakerModel, offset: int = 0) -> Doubles:
+        """A row for each piece. `audio` starts `offset` frames into the recording."""
+        qualities, heard = self.qualities(audio), [piece[::PITCH_STEP] for piece in self.frames]
+        chances = softmax(model.pitch.logits(harmonics(audio.banks[np.concatenate(heard)])))
+        values = np.column_stack([chances[:, :-1] @ PITCHES, 1 - chances[:, -1]])
+        octaves, voicing = _means(values, np.array(list(map(len, heard)))).T
+        seconds = np.array([(offset + piece[0], len(piece)) for piece in self.frames]) * HOP_SECONDS
+        pitch = (octaves + 0.01) / (voicing + 0.02)
+        traits = Traits(seconds[:, 0] / 60, pitch, voicing, *qualities[:, :2].T)
+        reliability = sigmoid(model.reliability.logits(qualities)[:, 0]).clip(0.1)
+        return statistics(self.embeddings, seconds[:, 1], reliability, traits, model.nuisances)
 
 
-def cut_turns(audio: Analysis, min_pieces: int) -> Iterator[_TurnPieces]:
-    """The turns, in pieces of about two seconds of one person speaking alone."""
-    held: list[_TurnPieces] = []
-    for section in audio.sections():
-        held += ([section.start + piece for piece in turn] for turn in _cut_section(audio[section]))
-        if (count := sum(map(len, held))) >= min_pieces:
-            yield from held
-            held, min_pieces = [], min_pieces - count
-    if min_pieces > 0:
-        yield from ([piece] for piece in np.array_split(np.flatnonzero(audio.solo), min_pieces))
+def embedded_pieces(
+    audio: Analysis,
+    network: Network | None,
+    longest: int,
+    min_pieces: int = 0,
+) -> Pieces:
+    """Cut the solo speech, and embed every piece. If they are too few, it is cut evenly instead."""
+    frames = list[Labels]()
+
+    def pieces() -> Iterator[Labels]:  # The network runs while later pieces are being cut.
+        for section in audio.sections():
+            frames.extend(cut := [section.start + piece for piece in _cut(audio[section], longest)])
+            yield from cut
+
+    def embed(some: Iterable[Labels]) -> Frames:
+        return embed_pieces(audio.banks, some, network) if network else supervectors(audio, [*some])
+
+    found = embed(pieces())
+    if len(frames) < min_pieces:
+        found = embed(frames := np.array_split(np.flatnonzero(audio.solo), min_pieces))
+    return Pieces(frames, found)
 
 
-def _cut_section(audio: Analysis) -> list[_TurnPieces]:
-    """Cut wherever the network, a pause or the GMMs suggest a new speaker."""
-    rows, by_gmms = np.flatnonzero(audio.solo), hmm.label_frames(audio.for_gmms(), Options())
-    changes = audio.segmentation.changes(rows)
-    evidence = changes.copy()
-    evidence[1:] += np.diff(rows) > MAX_PAUSE_IN_PIECE
-    evidence[1:] += CHANGE_THRESHOLD * (np.diff(by_gmms) != 0)
-
-    turns: list[_TurnPieces] = []
-    last_middle, last_voice = 0, NOBODY
-    cuts = find_peaks(evidence, CHANGE_THRESHOLD, MAX_PAUSE_IN_PIECE)
-    for run in np.split(np.arange(len(rows)), cuts):
-        if len(run) < MIN_PIECE:
-            continue
-        for piece in np.array_split(run, max(round(len(run) / EMBEDDED_FRAMES), 1)):
-            middle, voice = piece[len(piece) // 2], int(np.bincount(by_gmms[piece]).argmax())
-            if voice != last_voice or changes[last_middle:middle].max() > TURN_THRESHOLD:
-                turns.append([])
-            turns[-1].append(rows[piece])
-            last_middle, last_voice = middle, voice
-    return turns
+def supervectors(audio: Analysis, pieces: list[Labels]) -> Frames:
+    """What stands in for embeddings when there is no speaker network."""
+    if not pieces:
+        return np.empty(0, np.float32)
+    spectra = audio.spectra[np.concatenate(list(map(embeddings.middle, pieces)))]
+    frames, n = hmm.whitened(cepstra_of(spectra, DIM)), EMBEDDED_FRAMES // hmm.BLOCK_FRAMES
+    rows = hmm.Blocks(frames, hmm.ubm_for(frames)).supervectors(np.arange(len(pieces)) * n, n)
+    # They are centred on the recording's mean, so a lone voice needs a direction of its own.
+    return unit(np.column_stack([unit(rows), np.ones(len(rows))]))
 
 
-def cluster_sample(
-    turns: Iterable[_TurnPieces],
-    embed: Callable[[Iterable[Labels]], Frames],
-    clear: Mask,
-    min_speakers: int,
-    max_speakers: int,
-) -> _Clustered:
-    """Embed and cluster a sample of the pieces.
-
-    One piece of every turn is embedded, so that a brief speaker is found too. More are embedded
-    only where the speakers are uncertain. Any other piece goes with the nearest embedded one in its
-    turn.
-    """
-    pieces, turn_of, firsts = list[Labels](), list[int](), list[int]()
-
-    def one_of_each() -> Iterator[Labels]:  # The network runs while later turns are being found.
-        for turn in turns:
-            for part in np.array_split(np.arange(len(turn)), -(-len(turn) // MAX_TURN_PIECES)):
-                lengths = np.array([min(len(turn[k]), EMBEDDED_FRAMES) for k in part])
-                best = int((lengths - abs(part - part.mean()) / MAX_TURN_PIECES).argmax())
-                turn_of.extend([len(firsts)] * len(part))
-                firsts.append(len(pieces) + best)
-                pieces.extend(turn[k] for k in part)
-                yield pieces[firsts[-1]]
-
-    found = embed(one_of_each())
-    all_pieces = Pieces.of(pieces, np.zeros((len(pieces), found.shape[1]), np.float32), clear)
-    is_embedded, turn_numbers = np.zeros(len(pieces), bool), np.array(turn_of)
-    all_pieces.embeddings[firsts], is_embedded[firsts] = found, True
-
-    wanted = _evenly_spaced(~is_embedded, max(MIN_SAMPLE, min_speakers) - len(firsts))
-    for _ in range(MAX_ROUNDS + 1):
-        if len(wanted):
-            all_pieces.embeddings[wanted] = embed(pieces[k] for k in wanted)
-            is_embedded[wanted] = True
-        sample = all_pieces.take(is_embedded)
-        speakers, cosines = cluster(sample, min_speakers, max_speakers)
-        nearest = _nearest_embedded(is_embedded, turn_numbers)
-        if is_embedded.all():
-            break
-        if not len(wanted := _still_needed(sample, speakers, nearest, is_embedded)):
-            break
-    return _Clustered(pieces, speakers[nearest], cosines[nearest])
+def _cut(audio: Analysis, longest: int) -> Iterator[Labels]:
+    """Cut wherever the network, a pause or GMMs suggest a new speaker, and then in equal parts."""
+    evidence = audio.segmentation.changes(rows := np.flatnonzero(audio.solo))
+    if len(rows) >= 2 * MIN_PIECE:  # The network misses changes that come without a pause.
+        frames = hmm.whitened(audio.for_gmms().frames)
+        voices = hmm.cluster_blocks(hmm.Blocks(frames, hmm.ubm_for(frames)), None, 1)
+        evidence[hmm.BLOCK_FRAMES * (1 + np.flatnonzero(np.diff(voices)))] += 2 * CHANGE_THRESHOLD
+    evidence[1:] += np.diff(rows) > MAX_PAUSE_IN_TURN
+    for run in np.split(rows, find_peaks(evidence, CHANGE_THRESHOLD, MIN_PIECE)):
+        if len(run) >= MIN_PIECE:
+            yield from np.array_split(run, -(-len(run) // longest))
 
 
-def _still_needed(sample: Pieces, speakers: Labels, nearest: Labels, is_embedded: Mask) -> Labels:
-    """The pieces that would bring each speaker's sample up to the size that it needs."""
-    targets = (uncertainty(sample, speakers) * MIN_IF_UNCERTAIN).clip(MIN_FOR_A_SPEAKER)
-    shortfalls = np.ceil(targets - np.bincount(speakers, sample.sizes)).astype(int)
-    owners = np.where(is_embedded, -1, speakers[nearest])
-    return np.concatenate([_evenly_spaced(owners == k, n) for k, n in enumerate(shortfalls)])
+def harmonics(banks: FilterBanks) -> Frames:
+    """The input of `pitch`: the ripple of the low filters, without the slope of the spectrum."""
+    return np.asarray(np.tanh(np.diff(banks[:, :PITCH_FILTERS].astype(np.float32)) / 2))
 
 
-def _evenly_spaced(mask: Mask, count: int) -> Labels:
-    """Up to `count` of the places where the mask is true, evenly spaced."""
-    places = np.flatnonzero(mask)
-    count = min(max(count, 0), len(places))
-    return places.take(np.linspace(0, len(places) - 1, count).round().astype(np.int64))
+def _means(values: Frames, lengths: Labels) -> Frames:
+    return np.asarray(np.add.reduceat(values, lengths.cumsum() - lengths) / lengths[:, None])
 
 
-def _nearest_embedded(is_embedded: Mask, turn_numbers: Labels) -> Labels:
-    """For each piece, the number in the sample of the nearest embedded one in its turn."""
-    places = np.arange(len(is_embedded)) + MAX_TURN_PIECES * turn_numbers
-    own = places[is_embedded]
-    return np.asarray(((own[1:] + own[:-1]) / 2).searchsorted(places))
-
-
-# Resegmentation, and overlapping speech.
+# Resegmentation, overlapping speech and confidence.
 
 MIN_TURN, MIN_PAUSE = 20, 5  # In frames.
 # A frame's score for a speaker is the GMM's log-likelihood, at most MAX_GMM_PENALTY below the best,
 # plus these weights times the cosine of its piece and the log of the network's activity.
-MAX_GMM_PENALTY, EMBEDDING_WEIGHT, ACTIVITY_WEIGHT = 5.0, 3.0, 0.5
+MAX_GMM_PENALTY, EMBEDDING_WEIGHT, ACTIVITY_WEIGHT = 5.0, 1.5, 0.25
 MIN_ACTIVITY = 0.1
 CHANGE_COST, PAUSE_COST = 40.0, 4.0  # The second is paid on the way into a pause, and out of it.
+TALK_STEP = 4  # In frames.
+ECHO_FRAMES, ECHO_DELAYS = 2048, slice(8, 60)
+# Where two people talk, a wrong second name is no more error than none, but it misleads more.
+WRONG_NAME_COST = 0.15
 
 
-def _resegment_sections(audio: Analysis, clusters: _Clustered, options: Options) -> Labels:
-    options.begin("placing the changes")
-    pieces, speakers, cosines = clusters
-    owners = np.full(len(audio), NOBODY)
-    for number, piece in enumerate(pieces):
-        owners[piece] = number
-    labels = np.concatenate(
-        in_threads(lambda k: resegment(audio[k], owners[k], speakers, cosines), audio.sections())
+class Talk(NamedTuple):
+    """Who talks in each frame. Each array has a row for the first speaker and one for a second."""
+
+    speakers: Labels
+    confidences: Frames
+
+    def of(self, speaker: int) -> Frames:
+        """The confidence in each frame where this speaker talks, and 0 elsewhere."""
+        return np.asarray(((self.speakers == speaker) * self.confidences).max(axis=0))
+
+
+def label_frames(audio: Analysis, owners: Labels, found: Clustering, model: SpeakerModel) -> Talk:
+    """Label a section. `owners` gives each frame's piece."""
+    speakers, evidence = candidates(audio, owners, found)
+    chances = softmax(model.talk.logits(evidence)).T.reshape(3, 2, -1)
+    right, someone_else, nobody = chances.repeat(TALK_STEP, axis=2)[:, :, : len(audio)]
+    has_second = (right > nobody + WRONG_NAME_COST * someone_else)[1] & (speakers[1] != NOBODY)
+    is_replaced = has_second & (right[0] < 0.5) & (right[0] < right[1])
+    speakers[:, is_replaced], right[0, is_replaced] = (
+        speakers[1, is_replaced],
+        right[1, is_replaced],
     )
-    if len(np.unique(labels[labels != NOBODY])) < options.min_speakers:  # It dropped too many.
-        return np.where(owners == NOBODY, NOBODY, speakers[owners])
-    return labels
+    speakers[1, is_replaced | ~has_second] = NOBODY
+    return Talk(np.where(audio.speech, speakers, NOBODY), right.clip(0.01))
 
 
-def resegment(audio: Analysis, owners: Labels, speakers: Labels, cosines: Frames) -> Labels:
-    """The speaker of each solo frame, by Viterbi decoding. `owners` gives each frame's piece."""
-    in_piece, solo = owners != NOBODY, audio.solo
-    labels = np.full(len(audio), NOBODY)
-    present, labels[in_piece] = np.unique(speakers[owners[in_piece]], return_inverse=True)
-    if (K := len(present)) < 2:
-        return np.where(solo, present[0] if K else NOBODY, NOBODY)
+def candidates(audio: Analysis, owners: Labels, found: Clustering) -> tuple[Labels, Frames]:
+    """(2, frames): the first speaker and the likeliest second. And the input of `talk` for both."""
+    in_piece, labels = owners != NOBODY, np.full(len(audio), NOBODY)
+    present, labels[in_piece] = np.unique(found.speakers[owners[in_piece]], return_inverse=True)
+    present = present if len(present) else found.speakers[-1:]
+    cosines, K = found.cosines[:, present], len(present)
+    if K > 1:
+        labels = _resegmented(audio, labels, cosines[owners] * in_piece[:, None])
+    first, activities = nearest_label(labels), audio.segmentation.activities(labels, K)
+    second = np.where(first[:, None] == np.arange(K), -1, activities).argmax(axis=1)
 
+    at, two = np.arange(0, len(audio), TALK_STEP), audio.counts[:, 2]
+    overlap_rates = np.bincount(first, two, K) / (np.bincount(first, audio.speech, K) + 100)
+    nearby = [moving_sums(np.pad(two, n, "edge"), 2 * n + 1)[at] / (2 * n + 1) for n in (25, 500)]
+    echoes = np.array([_echo(audio.spectra[audio.speech & (first == k)]) for k in range(K)])
+    shared = [
+        *audio.counts[at].T,
+        *nearby,
+        in_piece[at],
+        overlap_rates[first[at]],
+        echoes[first[at]],
+    ]
+    cosines, rows = cosines[nearest_label(owners)[at]], []
+    for rank, who in enumerate([first[at], second[at]]):
+        is_own, distance = who[:, None] == np.arange(K), np.full(len(at), float(WINDOW_FRAMES))
+        for k in np.unique(labels[labels != NOBODY]):  # From where the speaker is heard alone.
+            nearest = nearest_label(np.where(labels[at] == k, at, NOBODY))
+            distance[who == k] = abs(nearest - at)[who == k].clip(max=WINDOW_FRAMES)
+        own = [activities[at][is_own], cosines[is_own], np.where(is_own, 0, cosines).max(axis=1)]
+        own += [np.log1p(distance), overlap_rates[who], found.doubts[present[who]]]
+        own += [found.rows[present[who], 0] ** -0.5, *np.outer([rank, 1 / K], np.ones(len(at)))]
+        rows.append(np.column_stack(shared + own))
+    return np.array([present[first], np.where(K > 1, present[second], NOBODY)]), np.vstack(rows)
+
+
+def _echo(spectra: FilterBanks) -> float:
+    """How clearly one voice's changes of spectrum come again after a fixed delay."""
+    changes = np.diff(spectra[:ECHO_FRAMES].astype(np.float32), axis=0).clip(-2, 2)
+    power = (abs(np.fft.rfft(changes.T, ECHO_FRAMES)) ** 2).sum(axis=0)
+    correlations = np.fft.irfft(power)
+    peak = correlations[ECHO_DELAYS].max() / (correlations[0] + 1e-9)
+    return float(np.log1p(max(peak, 0) * len(changes) ** 0.5))
+
+
+def _resegmented(audio: Analysis, labels: Labels, cosines: Frames) -> Labels:
+    """The speaker of each solo frame, by Viterbi decoding, from those of the frames in pieces."""
+    in_piece, solo, K = labels != NOBODY, audio.solo, cosines.shape[1]
     frames = hmm.whitened(audio.for_gmms().frames)
     models = hmm.train_speaker_gmms(frames[in_piece[solo]], labels[in_piece], None)
     likelihoods = gmm.score_many(models, frames).T
     scores = ACTIVITY_WEIGHT * np.log(audio.segmentation.activities(labels, K) + MIN_ACTIVITY)
-    scores[in_piece] += EMBEDDING_WEIGHT * cosines[:, present][owners[in_piece]]
+    scores += EMBEDDING_WEIGHT * cosines
     scores[solo] += (likelihoods - likelihoods.max(axis=1, keepdims=True)).clip(-MAX_GMM_PENALTY)
 
     # State K is a pause, which only frames without a lone voice can be in.
     scores = np.column_stack([scores * solo[:, None], np.where(solo, -np.inf, 0)])
     costs = np.pad(np.full((K, K), CHANGE_COST), (0, 1), constant_values=PAUSE_COST)
     path = hmm.turn_hmm(K + 1, [MIN_TURN] * K + [MIN_PAUSE], costs).decode(scores)
-    return np.where(solo, np.append(present, [NOBODY])[path], NOBODY)
-
-
-def _assign_overlap(audio: Analysis, labels: Labels) -> Iterator[Mask]:
-    """From the speaker of each solo frame to all the frames in which each speaker talks."""
-    first = np.where(audio.speech, nearest_label(labels), NOBODY)
-    second = np.concatenate(
-        [second_speakers(audio[each], labels[each], first[each]) for each in audio.sections()]
-    )
-    return ((first == k) | (second == k) for k in range(first.max() + 1))
-
-
-def second_speakers(audio: Analysis, labels: Labels, first: Labels) -> Labels:
-    """Where two talk at once, the speaker whom the network finds likeliest besides the first."""
-    present = np.unique(labels[labels != NOBODY])
-    if len(present) < 2:
-        return np.full(len(audio), NOBODY)
-    local = np.where(labels == NOBODY, NOBODY, present.searchsorted(labels))
-    activities = audio.segmentation.activities(local, len(present))
-    activities[first[:, None] == present] = -1
-    return np.where(audio.overlap, present[activities.argmax(axis=1)], NOBODY)
+    return np.where(solo, path, NOBODY)

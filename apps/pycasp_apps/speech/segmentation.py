@@ -8,15 +8,15 @@ speaker means nothing outside its window. Windows overlap by 3 s, and their answ
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import Network
 from pycasp_apps.common import pretrained
-from pycasp_apps.common.numerics import moving_sums
-from pycasp_apps.speech.frames import HOP, WINDOW, Frames, Mask, Samples
+from pycasp_apps.common.numerics import moving_sums, softmax
+from pycasp_apps.speech.frames import HOP, HOP_SECONDS, WINDOW, Frames, Labels, Mask, Samples
 
 # With under 3 s of overlap, overlapping speech is missed and voices are split. More gains nothing.
 WINDOW_FRAMES, SHARED_FRAMES = 1000, 300
@@ -32,7 +32,7 @@ _WEIGHTS = np.hamming(WINDOW_FRAMES).astype(np.float32)  # Its ends are the leas
 
 _LEVEL = 0.1  # RMS. The network evens out levels itself, but only from about 0.003 up.
 _CHANGE_FRAMES = 25  # Of speech on each side of a possible change of speaker.
-_PRIOR = 0.02  # The weight of a speaker's share of the section, where agreement has a weight of 1.
+_PRIOR = 0.02  # The weight of a speaker's share of the talk, where agreement has a weight of 1.
 
 
 class _Window(NamedTuple):
@@ -40,6 +40,13 @@ class _Window(NamedTuple):
     probabilities: Frames
     """(frames, 7)."""
     weights: Frames
+
+
+class Links(NamedTuple):
+    pairs: Labels
+    """(links, 2): the numbers of two pieces of speech."""
+    seconds: Frames
+    """(links, 2): the speech which says that they are one voice, and that they are two."""
 
 
 class Segmentation(NamedTuple):
@@ -82,24 +89,35 @@ class Segmentation(NamedTuple):
             weights[first + k] += weight
         return np.divide(totals, weights, out=np.ones(len(rows)), where=weights > 0)
 
-    def activities(self, labels: NDArray[np.int64], n_speakers: int) -> Frames:
-        """(frames, speakers): the probability that each speaks, given a label or -1 for each frame.
+    def links(self, owners: Labels) -> Links:
+        """What the local speakers say of pieces that share a window. `owners` has each frame's."""
+        found = [Links(np.empty((0, 2), np.int64), np.empty((0, 2), np.float32))]
+        for frames, probabilities, _ in self._windows():
+            pieces = np.unique(own := owners[frames])
+            pieces = pieces[pieces >= 0]
+            local = (pieces[:, None] == own).astype(np.float32) @ probabilities[:, 1:4]
+            pairs = np.argwhere(np.tri(len(pieces), k=-1))
+            same = _shares(local)[pairs].prod(axis=1).sum(axis=1)
+            seconds = local.sum(axis=1)[pairs].min(axis=1) * HOP_SECONDS
+            found.append(Links(pieces[pairs], np.c_[same, 1 - same] * seconds[:, None]))
+        return Links._make(map(np.concatenate, zip(*found, strict=True)))
 
-        In each window, a local speaker is matched with the label that it agrees with most.
+    def activities(self, labels: Labels, n_speakers: int) -> Frames:
+        """(frames, speakers): how likely each is to speak, given a label or -1 for each frame.
+
+        In each window, a local speaker is shared out among the labels that it agrees with. One that
+        is never heard alone is shared among those who talk around that window.
         """
         labelled = (labels[:, None] == np.arange(n_speakers)).astype(np.float32)
-        presence = _PRIOR * _shares(labelled.sum(axis=0))
+        overall = _shares(np.bincount(labels + 1, minlength=n_speakers + 1)[1:])
 
         def renamed(window: _Window) -> Frames:
-            local = window.probabilities @ _MEMBERS
+            local, own = window.probabilities @ _MEMBERS, window.frames
+            around = labels[max(own.start - WINDOW_FRAMES, 0) : own.stop + WINDOW_FRAMES]
+            presence = overall + _shares(np.bincount(around + 1, minlength=n_speakers + 1)[1:])
             agreement = window.probabilities[:, 1:4].T @ labelled[window.frames]
-            agreement += np.outer(local.sum(axis=0), presence)
-            result = np.zeros((len(local), n_speakers), np.float32)
-            for _ in range(min(agreement.shape)):
-                j, k = divmod(agreement.argmax(), n_speakers)
-                result[:, k] = local[:, j]
-                agreement[j] = agreement[:, k] = -1
-            return result
+            agreement += _PRIOR * np.outer(local.sum(axis=0), presence)
+            return np.asarray(local @ _shares(agreement))
 
         return self._averaged(map(renamed, self._windows()), n_speakers)
 
@@ -132,8 +150,7 @@ class Chunk(NamedTuple):
 def segment(windows: Iterable[Samples], network: Network) -> Frames:
     """(windows, 589, 7): the probabilities for windows of up to 10 s at 16 kHz."""
     logits = pretrained.run(pretrained.SEGMENTATION, network, map(_levelled, windows))
-    powers = (np.exp(each - each.max(axis=1, keepdims=True)) for each in logits)
-    return np.fromiter(map(_shares, powers), np.dtype((np.float32, (589, 7))))
+    return np.fromiter(map(softmax, logits), np.dtype((np.float32, (589, 7))))
 
 
 def place_windows(chunks: Iterable[Chunk]) -> Iterator[tuple[int, Samples]]:
@@ -164,5 +181,5 @@ def _levelled(samples: Samples) -> Samples:
     return window
 
 
-def _shares(values: Frames) -> Frames:
+def _shares(values: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(values / (values.sum(axis=-1, keepdims=True) + 1e-9))

@@ -24,10 +24,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from pycasp import PyCASPWarning, Turn, single_threaded_blas
-from pycasp.io import rttm_ids
+from pycasp.io import Diarization, rttm_ids
 from pycasp_apps.common.files import files_in
 from pycasp_apps.common.numerics import unit
-from pycasp_apps.common.turns import clock_of, microphones_of, with_clock
 from pycasp_apps.speech import microphones
 from pycasp_apps.speech.embeddings import Utterance
 from pycasp_apps.speech.frames import RATE, Frames, Samples, Source, frames_in
@@ -226,18 +225,17 @@ class Verifier:
         turns: Iterable[Turn],
         rate: int | None = None,
         false_accept: float = FALSE_ACCEPT,
-    ) -> list[Turn]:
+    ) -> Diarization:
         """The turns, with each speaker identified, or else called unknown_1, unknown_2, ..."""
         impostor_quantile(false_accept)  # This checks the rate, even if nobody speaks.
-        clock, used, turns = clock_of(turns), microphones_of(turns), list(turns)
-        if used and (files := files_in(source)):
+        turns = Diarization.of(turns)
+        if (used := turns.microphones) and (files := files_in(source)):
             source = microphones.mean(microphones.read(files, used, warn=microphones.ignore))
             rate = RATE
         found = self._identify_labels(Utterance.of(source, rate), turns, false_accept)
         labels = dict.fromkeys(turn.speaker for turn in sorted(turns) if turn.speaker not in found)
         found |= {label: f"unknown_{n}" for n, label in enumerate(labels, 1)}
-        named = [turn._replace(speaker=found[turn.speaker]) for turn in turns]
-        return with_clock(named, clock, used)
+        return turns.renamed(found)
 
     def _identify_labels(
         self, recording: Utterance, turns: Sequence[Turn], false_accept: float

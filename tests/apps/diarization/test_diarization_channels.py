@@ -14,7 +14,6 @@ import pycasp
 from pycasp import PyCASPWarning, Turn
 from pycasp.io import audio
 from pycasp_apps.cli.diarize import Request, diarize_file
-from pycasp_apps.common.turns import microphones_of
 from pycasp_apps.diarization import der, diarize
 from pycasp_apps.diarization.diarizer import keeping_samples
 from pycasp_apps.speech.microphones import Microphone, chosen, mix, read, separate
@@ -143,7 +142,7 @@ def test_channels_are_judged_by_the_whole_recording_and_not_by_its_opening(
         ([noise] * 2, [a + c, b]) if then == "apart" else ([noise, 0 * noise], [a + b + c] * 2)
     )
     turns = diarize(write(*np.hstack([first, rest])), method=method)
-    assert len(microphones_of(turns)) == (2 if then == "apart" else 0)
+    assert len(turns.microphones) == (2 if then == "apart" else 0)
     assert_right(turns, [Turn(start + 30, end + 30, who) for start, end, who in reference])
 
 
@@ -299,7 +298,7 @@ def test_unrelated_recordings_are_refused_unless_they_are_kept_apart(unrelated, 
     files = [write(samples, name=f"{n}.wav") for n, samples in enumerate(unrelated)]
     with pytest.raises(ValueError, match=r"0\.wav and .*1\.wav are not microphones.*--together"):
         diarize(files, method="hmm")
-    assert len(microphones_of(diarize(files, method="hmm", channels="separate", speakers=2))) == 2
+    assert len(diarize(files, method="hmm", channels="separate", speakers=2).microphones) == 2
 
 
 def test_an_unrelated_file_is_found_among_true_microphones(long_talk, conversation, write):
