@@ -11,7 +11,7 @@ validation:
 nav:
   - README.md
   - docs/tutorial.md
-  - Who spoke when: [docs/command.md, docs/diarization.md, docs/live.md]
+  - Who spoke when: [docs/command.md, docs/diarization.md, docs/linking.md, docs/live.md, docs/pyannote.md]
   - Using the turns: [docs/review.md, docs/transcripts.md, docs/turns.md]
   - Other applications: [docs/verification.md, docs/music.md, docs/events.md, docs/denoise.md]
   - Components:

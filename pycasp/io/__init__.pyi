@@ -1,5 +1,6 @@
 # The public names. `__init__.py` reads this file, and imports each when it is first used.
 from .audio import (
+    Progress as Progress,
     as_seekable as as_seekable,
     mix_down as mix_down,
     resample as resample,

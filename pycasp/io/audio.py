@@ -27,6 +27,9 @@ from pycasp.io.containers import open_container
 from pycasp.io.files import File, display_name, opened_at_start
 from pycasp.io.timing import Block, Samples, synchronised, window_length
 
+Progress = bool | Callable[[str, float], object]
+"""Whether to show a bar, or else a function that takes a step's name and the share that is done."""
+
 _RATES = range(1000, 768_001)
 _UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"NIST", b".snd", b"caff")
 _MAX_BARE_HEADER = 8192
@@ -46,7 +49,7 @@ def load_audio(path: File, rate: int = 16000) -> Samples:
     return np.frombuffer(samples, np.float32)
 
 
-def stream_audio(path: File, rate: int, *, progress: bool = False) -> Iterator[Samples]:
+def stream_audio(path: File, rate: int, *, progress: Progress = False) -> Iterator[Samples]:
     """Yield the samples of `load_audio` a block at a time. Any warning of damage comes last."""
     if rate not in _RATES:
         raise ValueError(
@@ -59,7 +62,7 @@ def stream_blocks(
     path: File,
     *,
     mono: bool = False,
-    progress: bool = False,
+    progress: Progress = False,
     track: int | None = None,
     warn: Callable[[str], object] | None = None,
 ) -> Iterator[Block]:
@@ -132,14 +135,18 @@ def _open(source: File) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def _progress_bar(file: IO[bytes], wanted: bool) -> Iterator[Callable[[], object]]:
+def _progress_bar(file: IO[bytes], wanted: Progress) -> Iterator[Callable[[], object]]:
     """Gives a function that moves a bar to the file's position, which works for every format."""
     if not wanted:
         yield lambda: None
         return
+    size = os.fstat(file.fileno()).st_size
+    if callable(wanted):
+        yield lambda: wanted("reading", min(file.tell() / size, 1))
+        wanted("reading", 1)
+        return
     from tqdm import tqdm
 
-    size = os.fstat(file.fileno()).st_size
     with tqdm(desc="reading", total=size, unit="B", unit_scale=True, leave=False) as bar:
         yield lambda: bar.update(file.tell() - bar.n)
 

@@ -10,6 +10,7 @@ import contextlib
 import csv
 import io
 import itertools
+import json
 import re
 import unicodedata
 from abc import ABC, abstractmethod
@@ -35,6 +36,7 @@ from pycasp.io.turns import (
     eaf_speaker,
     format_of,
     format_turns,
+    is_status,
     json_values,
     parse_textgrid,
     parse_turns,
@@ -294,6 +296,7 @@ class _Table(_Layout):
 
     def _rows_of(self, recordings: TurnsByRecording) -> list[_Row]:
         """This recording's rows, by whichever column groups the rows as `recordings` does."""
+        recordings = {id: turns for id, turns in recordings.items() if turns}
         sizes = [len(turns) for turns in recordings.values()]
         for columns in [(), *zip(_RECORDING_COLUMNS), _RECORDING_COLUMNS]:
             groups = defaultdict(list)
@@ -305,7 +308,7 @@ class _Table(_Layout):
 
     def is_annotated(self) -> bool:
         return any(
-            key not in (*_TURN_COLUMNS, *_RECORDING_COLUMNS, "spelling")
+            key not in (*_TURN_COLUMNS, *_RECORDING_COLUMNS, "spelling", "confidence")
             and cell != self._common.get(key, self.BLANK)
             for row in self._own
             for key, cell in row.cells.items()
@@ -417,6 +420,9 @@ class _JSON(_Table):
 
     def _read(self, text: str) -> Iterator[_Row | str]:
         for row in json_values(text, self._id):
+            if is_status(row):
+                yield format_json([row], lines=True)
+                continue
             cells = {key.lower(): cell for key, cell in row.items()}
             yield _Row(cells if len(cells) == len(row) else row, row)  # Keys may differ in case.
 
@@ -430,10 +436,10 @@ class _JSON(_Table):
         return dict(zip(row.source, row.cells.values(), strict=True))
 
     def _joined(self, parts: Iterable[_Row | str]) -> str:
-        rows = [part for part in parts if isinstance(part, _Row)]
+        rows = [self._object(x) if isinstance(x, _Row) else json.loads(x) for x in parts if x]
         if self._text.lstrip().startswith("["):
-            return format_json(list(map(self._object, rows)))
-        return "".join(map(self._line, rows))
+            return format_json(rows)
+        return format_json(rows, lines=True).replace("\n", self._newline)
 
 
 class _Audacity(_Table):

@@ -44,9 +44,13 @@ class Turn(NamedTuple):
 class Diarization(list[Turn]):
     """A list of turns, with what diarization knows about them. A slice of it is a plain list."""
 
+    embeddings: dict[str, Any]
+    """A unit vector for each speaker's voice. It is empty without the speaker network."""
+
     def __init__(self, turns: Iterable[Turn] = ()) -> None:
         super().__init__(turns)
         self._confidences: dict[Turn, float] = {}
+        self.embeddings = {}
         self.voices: dict[str, Any] = {}
         """For each speaker, the statistics by which voices are compared, if the method has any."""
         self.clock: MediaClock | None = None
@@ -76,14 +80,13 @@ class Diarization(list[Turn]):
 
     def renamed(self, names: Mapping[str, str]) -> "Diarization":
         """A copy in which speakers have the new names that `names` gives."""
-        copy, names = (
-            self.of(self),
-            {x: x for x in [*self.voices, *(t.speaker for t in self)]} | {**names},
-        )
-        copy[:] = (turn._replace(speaker=names[turn.speaker]) for turn in self)
-        copy.confidences, copy.voices = self.confidences, {}
-        for label, voice in self.voices.items():
-            copy.voices[names[label]] = copy.voices.get(names[label], 0) + voice
+        copy = self.of(self)
+        copy[:] = (turn._replace(speaker=names.get(turn.speaker, turn.speaker)) for turn in self)
+        copy.confidences, copy.voices, copy.embeddings = self.confidences, {}, {}
+        for own, new in (self.voices, copy.voices), (self.embeddings, copy.embeddings):
+            for label, row in own.items():  # Speakers who get the same name are merged.
+                new[names.get(label, label)] = new.get(names.get(label, label), 0) + row
+        copy.embeddings = {k: row / (row @ row) ** 0.5 for k, row in copy.embeddings.items()}
         return copy
 
 
@@ -158,6 +161,27 @@ def parse_uem(text: str, file: str) -> Regions:
             raise ValueError(f"{where}: the region ends, at {end:g}, before it starts.")
         recordings[cells[0]].append((start, end))
     return dict(recordings)
+
+
+def parse_segments(text: str, file: str) -> Regions:
+    """Kaldi's list of utterances. An end of -1 is the end of the recording."""
+    rows = {line: split_cells(line.text, _is_segment) for line in _content_lines(text, file)}
+    recordings = defaultdict(list)
+    for line, cells in rows.items():
+        if not _is_segment(cells):
+            raise ValueError(
+                f"{line.where}: expected `utterance recording start end`, but found "
+                f"{quoted_excerpt(line.text)}."
+            )
+        start, end = map(_seconds, cells[2:4])
+        if not 0 <= start <= (end := math.inf if end == -1 else end):
+            raise ValueError(f"{line.where}: a segment needs 0 <= start <= end. Correct it.")
+        recordings[cells[1]].append((start, end))
+    return dict(recordings)
+
+
+def _is_segment(cells: Cells) -> bool:
+    return len(cells) in (4, 5) and all(map(is_number, cells[2:4]))  # A fifth is the channel.
 
 
 def parse_times(rows: Mapping[str, Sequence[str]]) -> Iterator[list[float]]:
@@ -290,7 +314,17 @@ def format_rttm(recordings: Mapping[str, Iterable[Turn]]) -> str:
 
     Turns of no length are left out, since scorers refuse them.
     """
-    return _speaker_lines(recordings, {})
+    return _speaker_lines(by_recording(recordings), {})
+
+
+def by_recording(recordings: Mapping[str, Iterable[Turn]]) -> Mapping[str, Iterable[Turn]]:
+    """The argument as it is, unless it lacks the recordings' ids."""
+    if not isinstance(recordings, Mapping):
+        raise ValueError(
+            f"Turns are written by recording, and this is a {type(recordings).__name__}. Give "
+            'them an id, as in {"talk": turns}.'
+        )
+    return recordings
 
 
 def format_rttm_with_any_names(recordings: TurnsByRecording) -> str:

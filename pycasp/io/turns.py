@@ -92,11 +92,15 @@ def write_turns(
 
 
 def read_regions(path: File) -> Regions:
-    """The (start, end) regions of each recording in a UEM file, or in any file of turns."""
+    """The (start, end) regions of each recording in a UEM file, or in any file of turns.
+
+    A file whose name has the word `segments` may also be Kaldi's, whose columns resemble a UEM's.
+    """
     text, name = read_text(path), display_name(path)
     is_rows = format_of(text) in ("rttm", "audacity")
     if is_rows and rttm.is_uem(text):
-        return rttm.parse_uem(text, name)
+        is_kaldi = "segments" in Path(name).name.lower() and Path(name).suffix.lower() != ".uem"
+        return (rttm.parse_segments if is_kaldi else rttm.parse_uem)(text, name)
     if is_rows and not rttm.has_rttm_lines(text):
         recordings = _from_audacity(text, name, unnamed="speech")
     else:
@@ -130,6 +134,7 @@ def format_turns(
     """
     if format not in TURN_SUFFIXES:
         raise ValueError(f"format must be one of {', '.join(TURN_SUFFIXES)}, not {format!r}.")
+    recordings = rttm.by_recording(recordings)
     checked = {str(id): [checked_turn(*t) for t in turns] for id, turns in recordings.items()}
     if format == "rttm":
         return rttm.format_rttm_with_any_names(checked)
@@ -293,8 +298,11 @@ def json_values(text: str, name: str) -> list[Any]:
 
 
 def _from_json(text: str, name: str) -> TurnsByRecording:
-    rows = []
+    rows, silent = [], TurnsByRecording()
     for number, given in enumerate(json_values(text, name), 1):
+        if is_status(given):
+            silent |= {str(given["id"]): []} if given["status"] != "failed" else {}
+            continue
         row = {k.lower(): v for k, v in given.items()} if isinstance(given, dict) else {}
         start, end, speaker = (row.get(key) for key in Turn._fields)
         if not {type(start), type(end)} <= {int, float} or type(speaker) not in (str, int):
@@ -305,7 +313,13 @@ def _from_json(text: str, name: str) -> TurnsByRecording:
         where, id = f"{name}, turn {number}", "" if row.get("id") is None else str(row["id"])
         file = next(filter(None, map(row.get, FILE_COLUMNS)), "")
         rows.append(_Row(id, str(file), where, _checked_at(where, start, end, speaker)))
-    return _by_recording(rows, name)
+    found = _by_recording(rows, name)
+    return found | {id: turns for id, turns in silent.items() if id not in found}
+
+
+def is_status(value: object) -> bool:
+    """Whether an item of our JSON is no turn, but says that a recording is silent or failed."""
+    return isinstance(value, dict) and {"id", "status"} <= value.keys() and "start" not in value
 
 
 def _from_csv(text: str, name: str) -> TurnsByRecording:

@@ -6,6 +6,7 @@ arrays. `Rows` picks intervals of a source, which a kernel then visits without a
 
 import contextlib
 import itertools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -253,6 +254,12 @@ def open_source(data: Data, n_features: int | None) -> Source:
         )
     if isinstance(data, Mapping):
         raise ValueError("X is a mapping. Pass its arrays, as X.values().")
+    first = data[0] if isinstance(data, list | tuple) and data else data
+    if isinstance(first, str | os.PathLike):
+        raise ValueError(
+            f"X must be rows of numbers, not a path such as {os.fspath(first)!r}. For audio, "
+            "pass [pycasp.mfcc(path) for path in paths]. For features, use pycasp.read_features."
+        )
     if isinstance(data, Iterable) and _holds_matrices(data):
         return _Collection(data, n_features)
     return _OneArray(data, n_features)

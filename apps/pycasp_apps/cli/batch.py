@@ -11,7 +11,7 @@ from pycasp.io import read_path_list, resolve_listed_path
 from pycasp_apps.cli.common import tell
 from pycasp_apps.common import extras
 from pycasp_apps.common.batch import Batch, explain, naming
-from pycasp_apps.common.files import Input, inputs_in
+from pycasp_apps.common.files import Input, inputs_in, is_kaldi_list
 
 _FILES_WORTH_WORKERS = 16  # They take about a second to start.
 _RESULT_ENDINGS = {
@@ -96,14 +96,16 @@ def find_inputs(
 
     if not paths and files_from is None:
         raise click.UsageError("Missing argument: give files, folders or --files-from LIST.")
-    inputs: dict[Path, Input] = {}
+    inputs: dict[tuple[Path, str | None], Input] = {}
     for given in [*paths, *([] if files_from is None else _listed(files_from))]:
         for file in inputs_in(os.fspath(given), in_hdfs_too):
-            inputs.setdefault(file.path.absolute(), file)
+            inputs.setdefault((file.path.absolute(), file.id), file)
     return list(inputs.values())
 
 
 def _listed(name: str) -> list[str]:
+    if is_kaldi_list(Path(name)):
+        return [name]
     file = sys.stdin.buffer if name == "-" else name
     if not (rows := read_path_list(file)):
         where = "standard input" if name == "-" else name

@@ -5,7 +5,7 @@ import functools
 import shlex
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +16,7 @@ from pycasp import Turn
 from pycasp.io import (
     SINGLE_RECORDING_FORMATS,
     TURN_SUFFIXES,
+    Diarization,
     format_json,
     format_turns,
     rttm_id,
@@ -45,12 +46,13 @@ from pycasp_apps.cli.common import (
     warn,
 )
 from pycasp_apps.cli.turns import FORMATS, TRANSCRIPT_FORMATS, format_for
-from pycasp_apps.common.files import Input, recording_ids
+from pycasp_apps.common.batch import Batch, explain
+from pycasp_apps.common.files import Input, is_kaldi_segments, recording_ids
 from pycasp_apps.common.results import FAILURE_LIST, Build, Results, Rule
 from pycasp_apps.common.turns import SpeechFile, TranscriptFinder, turns_beside
 
 if TYPE_CHECKING:
-    from pycasp_apps.verification.verifier import Verifier
+    from pycasp_apps.diarization.series import Series
 
 _COUNT: dict[str, Any] = {"metavar": "N", "type": click.IntRange(min=1)}
 _LIVE_OPTIONS = "files live rate format speakers max_speakers method known false_accept"
@@ -87,6 +89,17 @@ def _channels(context: click.Context, option: click.Parameter, value: str) -> st
     help="Name the speakers who are enrolled in STORE. See `pycasp verify`.",
 )
 @false_accept_option
+@click.option(
+    "--link",
+    is_flag=True,
+    help="Give each person the same label in all the recordings. With -o DIR, their voices are "
+    "kept there, and a name that you type in one result spreads to the others at the next run.",
+)
+@click.option(
+    "--embeddings",
+    is_flag=True,
+    help="Also write a vector for each speaker's voice, in <name>.npz beside the result.",
+)
 @click.option(
     "--transcript",
     metavar="FILE|DIR",
@@ -165,6 +178,8 @@ def diarize(
     output: Path | None,
     known: Path | None,
     false_accept: float,
+    link: bool,
+    embeddings: bool,
     transcript: Path | None,
     format: str | None,
     plot: Path | None,
@@ -186,6 +201,7 @@ def diarize(
       pycasp diarize meeting.opus
       pycasp diarize talk.mp3 --transcript talk.json --format txt
       pycasp diarize recordings -o results
+      pycasp diarize episodes -o results --link
       pycasp diarize --together host.wav guest.wav
       arecord -f S16_LE -r 16000 | pycasp diarize --live -
     """
@@ -207,7 +223,12 @@ def diarize(
         raise click.UsageError("--rate is for raw samples with --live. A file gives its own.")
     if resume and output is None:
         raise click.UsageError("--resume looks for results in a folder. Add -o DIR.")
+    if embeddings and output is None:
+        raise click.UsageError("--embeddings writes a file beside each result. Add -o DIR.")
+    if link and is_one_file:
+        raise click.UsageError("--link keeps its voices in a folder of results. Give -o a folder.")
     inputs = find_inputs(files, files_from, in_hdfs_too=True)
+    speech = speech or _kaldi_segments(inputs)
     inputs, others = (inputs[:1], inputs[1:]) if together else (inputs, [])
     if others and any(file.uri for file in [*inputs, *others]):
         raise click.UsageError("--together needs files on a disk, and not in HDFS.")
@@ -222,12 +243,13 @@ def diarize(
     if plot is not None:
         check_plot(plot, len(inputs))
 
-    run = _Run(
+    run = (_LinkedRun if link else _Run)(
         inputs,
         others=tuple(file.path for file in others),
         output=output,
         format=format,
         plot=plot,
+        embeddings=embeddings,
         speech=speech,
         transcript=transcript,
         known=known,
@@ -237,9 +259,18 @@ def diarize(
     )
     if failure_list is None and output and not is_one_file and (running["runner"] or resume):
         failure_list = output / FAILURE_LIST
-    files_left = run.build.unfinished() if resume else inputs
+    files_left = run.unfinished(resume)
     run.claim(files_left, None if files_from is None else Path(files_from), failure_list)
     run.execute(files_left, failure_list, **running)
+
+
+def _kaldi_segments(inputs: Sequence[Input]) -> Path | None:
+    """Kaldi's `segments`, if it named the recordings. It also says where their speech is."""
+    named = {Path(file.named) for file in inputs}
+    segments = next(filter(is_kaldi_segments, named), None)
+    if segments and len(named) > 1:
+        raise click.UsageError(f"{segments} has the speech of its own recordings. Give it alone.")
+    return segments
 
 
 def _check_counts(exact: int | None, min_speakers: int | None, max_speakers: int | None) -> None:
@@ -280,22 +311,13 @@ class Request(NamedTuple):
 
 
 def diarize_file(
-    request: Request,
-    *,
-    verifier: "Verifier | None",
-    false_accept: float,
-    format: str | None,
-    **options: Any,
-) -> tuple[list[Turn], str | None]:
+    request: Request, *, format: str | None, keeps_voices: bool, **options: Any
+) -> tuple[Diarization, str | None]:
     """The turns, and the text of any transcript with their speakers. Nothing is written.
 
-    `options` are those of `diarize`.
+    `options` are those of `diarize`. Voices are biometric, so they travel only if they are wanted.
     """
-    import numpy as np
-
     from pycasp_apps import diarization
-    from pycasp_apps.diarization.diarizer import keeping_samples
-    from pycasp_apps.speech.frames import RATE
 
     path, transcript, speech, others = request
     source: Any = [path, *others] if others else path
@@ -304,12 +326,14 @@ def diarize_file(
         from pycasp_apps.transcripts import Transcript
 
         words = Transcript(transcript)
-    with keeping_samples() if verifier else contextlib.nullcontext(b"") as kept:
-        turns = diarization.diarize(source, speech=speech, **options)
-    if verifier is not None:
-        sound, rate = (np.frombuffer(kept, np.float32), RATE) if kept else (source, None)
-        turns = verifier.name_turns(sound, turns, rate, false_accept)
+    turns = diarization.diarize(source, speech=speech, **options)
+    if not keeps_voices:
+        turns.voices, turns.embeddings = {}, {}
     return turns, None if words is None else words.label(turns, format=format)
+
+
+_Result = tuple[Input, Diarization, str | None]
+"""A recording, its turns, and any transcript with their speakers."""
 
 
 class _Run:
@@ -319,6 +343,8 @@ class _Run:
     the recordings share are read at once, so a fault in one of those stops the run before any work.
     """
 
+    _links = False
+
     def __init__(
         self,
         inputs: Sequence[Input],
@@ -327,6 +353,7 @@ class _Run:
         output: Path | None,
         format: str | None,
         plot: Path | None,
+        embeddings: bool,
         speech: Path | None,
         transcript: Path | None,
         known: Path | None,
@@ -334,7 +361,13 @@ class _Run:
         options: dict[str, Any],
         force: bool,
     ) -> None:
-        self._ids = dict(zip(inputs, recording_ids([file.path for file in inputs]), strict=True))
+        names = [
+            file.path.with_name(file.relative.name) if file.id else file.path for file in inputs
+        ]
+        self._ids = dict(zip(inputs, recording_ids(names), strict=True))
+        if len({file.id for file in inputs} - {None}) == len(inputs):
+            self._ids = {file: str(file.id) for file in inputs}
+        self._writes_embeddings, self._force = embeddings, force
         self._output, self._format, self._plot = output, format, plot
         self._speech = None if speech is None else SpeechFile(speech, len(inputs))
         self._options, self._results = options, Results(force=force)
@@ -342,7 +375,7 @@ class _Run:
         self._false_accept = false_accept
         self._others, self._read = others, [*others, *filter(None, [speech, known])]
         # For standard output, where JSON is one array and CSV one table.
-        self._gathered: dict[Input, list[Turn]] = {}
+        self._gathered: dict[Input, Diarization] = {}
 
         self._endings: dict[Input, str] = {}
         self._requests = {file: self._request(file) for file in inputs}
@@ -350,11 +383,23 @@ class _Run:
         self.build = Build(self._results, rules, [known] if known else [], self._method, tell)
         self._verifier = None if known is None else open_verifier(known, None)
 
+    def unfinished(self, resume: bool) -> list[Input]:
+        """The recordings to diarize. Any fault that all of them would meet is raised now."""
+        if self._writes_embeddings or self._links:
+            self._check_speaker_network()
+        return self.build.unfinished() if resume else list(self._ids)
+
+    def _check_speaker_network(self) -> None:
+        option = "--link" if self._links else "--embeddings"
+        if self._options["method"] in ("hmm", "thesis"):
+            raise click.UsageError(f"{option} needs the neural method. Leave out --method.")
+        self._options["method"] = "neural"
+
     def claim(
         self, files: Sequence[Input], files_from: Path | None, failure_list: Path | None
     ) -> None:
         """Refuse results that would lose anything, and make their folders."""
-        read = [*self._read]
+        read = [*self._read, *(Path(file.named) for file in self._ids if file.id)]
         if self._transcripts:
             read += [path for file in self._ids for path in self._transcripts.matches(file)]
         self.build.claim(files, read, files_from, failure_list)
@@ -377,7 +422,20 @@ class _Run:
 
     def execute(self, files: Sequence[Input], failure_list: Path | None, **where: Any) -> None:
         """Diarize these recordings, and write their results."""
-        batch, requests = start_batch(len(files), **where), {}
+        batch = start_batch(len(files), **where)
+        for file, turns, text in self._diarized(batch, files, where["workers"]):
+            with batch.attempt(file.source):
+                self._write(file, turns, text, self.build.recipe(file))
+        if self._format in ("json", "csv") and not (self._output or self._transcripts):
+            emit(self._formatted(self._gathered, batch.failures))
+        if failure_list is not None:
+            self.build.list_failures(failure_list, batch.failures)
+        finish(batch)
+
+    def _diarized(
+        self, batch: Batch, files: Sequence[Input], workers: int | None
+    ) -> Iterator[_Result]:
+        requests = {}
         for file in files:
             if isinstance(request := self._requests[file], Request):
                 requests[file] = request
@@ -389,20 +447,17 @@ class _Run:
             [file.source for file in files],
             requests.values(),
             in_order=self._output is None,
-            verifier=self._verifier,
+            known=self._verifier,
             false_accept=self._false_accept,
             format=self._format,
-            progress=sys.stderr.isatty() and (where["workers"] or 1) == 1,
+            keeps_voices=self._links or self._writes_embeddings,
+            progress=sys.stderr.isatty() and (workers or 1) == 1,
             **self._options,
             **(self._models if files else {}),
         ):
-            with batch.attempt(files[k].source):
-                self._write(files[k], turns, text)
-        if self._format in ("json", "csv") and not (self._output or self._transcripts):
-            emit(self._formatted(self._gathered))
-        if failure_list is not None:
-            self.build.list_failures(failure_list, batch.failures)
-        finish(batch)
+            if not turns:
+                warn(f"Found no speech in {files[k].source}.")
+            yield files[k], turns, text
 
     def _request(self, file: Input) -> Request | Exception:
         """A recording that lacks its transcript or its regions fails later, when its turn comes."""
@@ -420,7 +475,9 @@ class _Run:
     def _rule(self, file: Input) -> Rule | None:
         if not isinstance(request := self._requests[file], Request):
             return None
-        outputs = filter(None, [self._destination(file), picture(file, self._plot)])
+        outputs = filter(
+            None, [self._destination(file), picture(file, self._plot), self._vectors(file)]
+        )
         sources = filter(None, [request.source, request.transcript, *request.others])
         shown = str(file.source) if self._format in ("json", "eaf") else file.path.name
         details = request.speech, self._ids[file], shown
@@ -430,7 +487,7 @@ class _Run:
         """What all the recordings' results depend on, besides the content of the speaker store."""
         naming = self._verifier and (self._verifier.method.model, self._false_accept)
         formats = self._format, pycasp.settings().encoding
-        return diarize_file, self._options, self._models, formats, naming
+        return diarize_file, self._options, self._models, formats, naming, self._links
 
     @functools.cached_property
     def _models(self) -> dict[str, Any]:
@@ -439,11 +496,8 @@ class _Run:
 
         return prepare_map([file.source for file in self._ids], self._options)
 
-    def _write(self, file: Input, turns: list[Turn], text: str | None) -> None:
-        if not turns:
-            warn(f"Found no speech in {file.source}.")
-        destination, recipe = self._destination(file), self.build.recipe(file)
-        if destination is not None:
+    def _write(self, file: Input, turns: Diarization, text: str | None, recipe: str | None) -> None:
+        if (destination := self._destination(file)) is not None:
             text = self._formatted({file: turns}) if text is None else text
             self._results.write(destination, text, recipe)
         elif text is None and self._format in ("json", "csv"):
@@ -455,24 +509,54 @@ class _Run:
 
             with self._results.writing(png_path, recipe) as png:
                 save_timeline(turns, png, title=file.path.name)
+        if path := self._vectors(file):
+            import numpy as np
 
-    def _formatted(self, results: dict[Input, list[Turn]]) -> str:
+            with self._results.writing(path, recipe) as archive:
+                Path(archive.name).chmod(0o600)
+                speakers, vectors = [*turns.embeddings], [*turns.embeddings.values()]
+                np.savez(archive, speakers=np.array(speakers, str), embeddings=vectors)
+
+    def _formatted(
+        self,
+        results: Mapping[Input, Diarization],
+        failures: Mapping[Path | str, Exception] | None = None,
+    ) -> str:
+        """With `failures`, JSON also lists the recordings that have no turns."""
         if self._format == "json":
-            parts = (
-                turns_as_dicts(self._ids[file], own, file.source) for file, own in results.items()
-            )
-            return format_json([row for rows in parts for row in rows])
+            rows = [
+                row
+                for file, own in results.items()
+                for row in turns_as_dicts(self._ids[file], own, file.source)
+            ]
+            for file, id in self._ids.items() if failures is not None else ():
+                if failures and (error := failures.get(file.source)):
+                    rows.append(
+                        {
+                            "path": str(file.source),
+                            "id": id,
+                            "status": "failed",
+                            "error": explain(error),
+                        }
+                    )
+                elif not results.get(file):
+                    rows.append({"path": str(file.source), "id": id, "status": "no speech"})
+            return format_json(rows)
         recordings = {self._ids[file]: turns for file, turns in results.items()}
-        if self._format not in (None, "rttm"):
+        if self._format not in (None, "rttm") or self._links:
             media, path = {self._ids[f]: f.source for f in results}, None
             if len(results) == 1:
                 path = self._destination(*results)
-            return format_turns(recordings, self._format, media, path and path.parent)
+            return format_turns(recordings, self._format or "rttm", media, path and path.parent)
         ((recording, turns),) = recordings.items()
         # With everyone enrolled, so that a name becomes the same word in every recording.
         enrolled = self._verifier.voiceprints if self._verifier else ()
         ids = rttm_ids([*enrolled, *(turn.speaker for turn in turns)])
         return pycasp.format_rttm({recording: [t._replace(speaker=ids[t.speaker]) for t in turns]})
+
+    def _vectors(self, file: Input) -> Path | None:
+        destination = self._destination(file) if self._writes_embeddings else None
+        return destination and destination.with_suffix(".npz")
 
     def _destination(self, file: Input) -> Path | None:
         if self._output and names_a_result(self._output):
@@ -480,6 +564,77 @@ class _Run:
         ending = self._format or self._endings.get(file, "rttm")
         ending = TURN_SUFFIXES.get(ending, ending).removeprefix(".")
         return self._output and file.mirrored(self._output, ending)
+
+
+class _LinkedRun(_Run):
+    """A run that diarizes only what is new, and writes its results once everyone is labelled."""
+
+    _links = True
+
+    def unfinished(self, resume: bool) -> list[Input]:
+        files = super().unfinished(resume=False)
+        left = [
+            file for file in files if not self._series.has(self._name(file), self._recipe(file))
+        ]
+        if n_kept := len(files) - len(left):
+            tell(f"Using the voices that were kept for {n_kept} of {len(files)} recordings.")
+        return left
+
+    def claim(
+        self, files: Sequence[Input], files_from: Path | None, failure_list: Path | None
+    ) -> None:
+        """Any result may get a new name in it, but a corrected one is never replaced."""
+        files = [file for file in self._ids if not self._is_corrected(file)]
+        super().claim(files, files_from, failure_list)
+
+    def _diarized(
+        self, batch: Batch, files: Sequence[Input], workers: int | None
+    ) -> Iterator[_Result]:
+        for file, turns, _ in super()._diarized(batch, files, workers):
+            self._series.put(
+                self._name(file), turns, self._recipe(file), self.build.content(file.source)
+            )
+        self._series.link(map(self._name, self._ids), self._results)
+        for file, request in self._requests.items():
+            if isinstance(request, Request) and file.source not in batch.failures:
+                yield file, self._series.episodes[self._name(file)].turns, None
+
+    def _write(self, file: Input, turns: Diarization, text: str | None, recipe: str | None) -> None:
+        recipe, request = recipe and pycasp.fingerprint(recipe, list(turns)), self._requests[file]
+        outputs = self.build.outputs(file)
+        if self._is_corrected(file) or (
+            recipe and self._results.are_finished(outputs, lambda: recipe, tell)
+        ):
+            return
+        if isinstance(request, Request) and request.transcript:
+            from pycasp_apps.transcripts import Transcript
+
+            recording = None if file.uri else file.path
+            text = Transcript(request.transcript).label(
+                turns, format=self._format, recording=recording
+            )
+        super()._write(file, turns, text, recipe)
+
+    @functools.cached_property
+    def _series(self) -> "Series":
+        from pycasp_apps.diarization.series import Series
+        from pycasp_apps.speech.clustering import shipped_model
+
+        networks = self._models.get("models")
+        return Series(
+            self._output, pycasp.fingerprint(networks and networks.speaker, shipped_model())
+        )
+
+    def _name(self, file: Input) -> Path:
+        """It is the same in every format, so that a change of format keeps the labels."""
+        return file.mirrored(Path(), "rttm") if self._output else Path(self._ids[file])
+
+    def _recipe(self, file: Input) -> str | None:
+        return self.build.recipe(file) if isinstance(self._requests[file], Request) else None
+
+    def _is_corrected(self, file: Input) -> bool:
+        path = self._destination(file)
+        return path is not None and not self._force and self._results.was_changed(path)
 
 
 # A live run.

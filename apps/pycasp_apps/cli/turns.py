@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -24,10 +25,13 @@ from pycasp_apps.cli.common import Command, aligned, emit, force_option, tell, w
 from pycasp_apps.common.files import Input
 from pycasp_apps.common.results import Results, check_places
 from pycasp_apps.common.turns import (
+    VOICES_FILE,
     FoundTurns,
     TranscriptFinder,
     find_turns,
     id_of,
+    is_anonymous,
+    is_linked,
     place_of,
     turns_of,
 )
@@ -213,7 +217,9 @@ def _recordings(paths: Sequence[Path]) -> TurnsByRecording:
     help="Print a table (txt, the default), CSV or JSON.",
 )
 @click.option(
-    "--total", is_flag=True, help="Add up each named speaker's time over all the recordings."
+    "--total",
+    is_flag=True,
+    help="Add up each named or linked speaker's time over all the recordings.",
 )
 def stats(paths: tuple[Path, ...], format: str, total: bool) -> None:
     """Print how much each speaker talked.
@@ -223,21 +229,25 @@ def stats(paths: tuple[Path, ...], format: str, total: bool) -> None:
     goes on after that person stops.
     """
     from pycasp_apps.diarization.statistics import Talk, talk_by_speaker
-    from pycasp_apps.verification.verifier import is_anonymous
 
+    found = find_turns(paths)
     talks = [
         (id, speaker, talk)
-        for id, turns in _recordings(paths).items()
-        for speaker, talk in talk_by_speaker(turns).items()
+        for id, each in found.items()
+        for speaker, talk in talk_by_speaker(each.turns).items()
     ]
     everyone = defaultdict[str, float](float)
     for id, _, talk in talks:
         everyone["all" if total else id] += talk.seconds
     if total:
-        # Each recording has a speaker_1 of its own, and only a name means one person.
+        # Each recording has a speaker_1 of its own, and each linked folder a person_1.
+        folders = {id: _linked_folder(found[id].file) for id, name, _ in talks if is_linked(name)}
+        if len({*folders.values()}) == 1:
+            folders = dict.fromkeys(folders, "all")
         summed: dict[tuple[str, str], Talk] = {}
         for id, speaker, talk in talks:
-            key = id if is_anonymous(speaker) else "all", speaker
+            place = folders[id] if is_linked(speaker) else id if is_anonymous(speaker) else "all"
+            key = place, speaker
             summed[key] = summed[key].plus(talk) if key in summed else talk
         talks = [(*key, summed[key]) for key in sorted(summed, key=lambda key: key[0] != "all")]
     columns = ["id", "speaker", "seconds", "share", *Talk._fields[1:]]
@@ -257,6 +267,12 @@ def stats(paths: tuple[Path, ...], format: str, total: bool) -> None:
             for id, name, time, share, n, longest, overlap, *counts in rows
         ]
         emit(aligned([header, *shown], numbers=range(2, len(header))))
+
+
+def _linked_folder(file: Path) -> str:
+    """The folder whose recordings were linked with this one. By default, that is its own."""
+    folders = (folder for folder in file.resolve().parents if (folder / VOICES_FILE).exists())
+    return os.path.relpath(next(folders, file.resolve().parent))
 
 
 def _clock(seconds: float) -> str:

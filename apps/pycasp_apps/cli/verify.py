@@ -80,8 +80,10 @@ def init(store: Path, paths: tuple[Path, ...], files_from: str | None, method: s
     files = [file.path for file in find_inputs(paths, files_from)]
     network = gallery.network_for(method or "auto")
     batch = start_batch(len(files), runner="inline")
-    found = batch.map(voices_in, files, in_order=True, rate=None)
-    background = Background.train([voice for _, voices in found for voice in voices])
+    found = batch.map(
+        voices_in, files, in_order=True, rate=None, models=gallery.models_for(network)
+    )
+    background = Background.train([voices for _, voices in found])
     gallery.create(store, background, method or "auto", network)
 
     n_voices, minutes = len(background.voices), sum(map(seconds_in, background.voices)) / 60
@@ -272,7 +274,8 @@ def _decide(
     files = [file.path for file in find_inputs(paths, files_from)]
     is_one_file = len(paths) == 1 and files == list(paths) and files_from is None
 
-    from pycasp_apps.verification.verifier import NOBODY, enrolled_name
+    from pycasp_apps.common.turns import NOBODY
+    from pycasp_apps.verification.verifier import enrolled_name
 
     verifier, rows = open_verifier(store, method), []
     claim = {} if name is None else {"name": enrolled_name(name, verifier.voiceprints)}

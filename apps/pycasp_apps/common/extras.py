@@ -8,13 +8,15 @@ _EXTRAS = {
     "faiss": "faiss",
     "h5py": "msd",
     "matplotlib": "plot",
+    "pyannote.core": "pyannote",
     "starlette": "web",
     "uvicorn": "web",
 }
 
 
 def is_installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+    package = module.rpartition(".")[0]  # Looking inside one that is missing would raise.
+    return (not package or is_installed(package)) and importlib.util.find_spec(module) is not None
 
 
 def advice(module: str) -> str:

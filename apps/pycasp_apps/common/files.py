@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +10,16 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from pycasp import PyCASPWarning
-from pycasp.io import File, hdfs_files, is_hdfs, is_path_or_file, rttm_id
+from pycasp.io import (
+    File,
+    hdfs_files,
+    is_hdfs,
+    is_path_or_file,
+    read_path_list,
+    read_regions,
+    resolve_listed_path,
+    rttm_id,
+)
 
 # What lies beside recordings. Sound comes under too many endings to list those instead, and a
 # recording that is skipped in silence is worse than a stray file that is named in an error.
@@ -25,6 +35,7 @@ _NOT_MEDIA = frozenset(
         "zip gz tgz bz2 xz zst tar 7z rar",  # Archives.
         "py pyc ipynb sh bat exe lnk url",  # Programs.
         "aup aup3 rpp reapeaks pkf sfk asd bak orig tmp part lock",  # From editors and downloads.
+        "segments utt2spk spk2utt utt2dur reco2dur reco2file_and_channel",  # Kaldi's.
         "readme license licence copying notice makefile",  # Whole names.
     )
     for ending in kind.split()
@@ -41,6 +52,8 @@ class Input(NamedTuple):
     """For a file in HDFS, whose `path` only gives it a name."""
     named: str = ""
     """The argument or the line of a list that led to it."""
+    id: str | None = None
+    """The id that a list gave it."""
 
     @property
     def source(self) -> Path | str:
@@ -53,6 +66,9 @@ class Input(NamedTuple):
 
 def inputs_in(given: str, in_hdfs_too: bool) -> Iterator[Input]:
     """The recordings that one argument stands for: a file, or those below a folder."""
+    if is_kaldi_list(Path(given)):
+        yield from _kaldi_inputs(Path(given))
+        return
     # As for rsync, what follows "/./" is the part of a path that is mirrored.
     top, mark, _ = given.rpartition("/./")
     sources: Sequence[Path | str]
@@ -66,6 +82,47 @@ def inputs_in(given: str, in_hdfs_too: bool) -> Iterator[Input]:
         path, root = Path(source), Path(top + mark if mark else given)
         relative = Path(path.name) if path == root else path.relative_to(root)
         yield Input(path, relative, source if isinstance(source, str) else None, given)
+
+
+def is_kaldi_list(path: Path) -> bool:
+    """Whether it is a `wav.scp`, or the `segments` beside one. Any other scp file has features."""
+    name = path.name.lower()
+    return ("wav" in name and name.endswith(".scp")) or is_kaldi_segments(path)
+
+
+def is_kaldi_segments(path: Path) -> bool:
+    return path.name.lower() == "segments" and os.path.isfile(path)  # noqa: PTH113
+
+
+def _kaldi_inputs(given: Path) -> list[Input]:
+    """Each line is an id and a path, which starts from the current folder or else the list's."""
+    listing, found = given.with_name("wav.scp") if is_kaldi_segments(given) else given, {}
+    for where, text, cells in read_path_list(listing, before=1):
+        if text.rstrip().endswith("|") or cells[-1].startswith("|"):
+            raise ValueError(
+                f"{where} is a command, and PyCASP never runs one. Give the path of the recording "
+                "itself, which may be in any format, such as SPHERE, FLAC or MP3."
+            )
+        if len(cells) != 2:
+            raise ValueError(f"{where}: expected an id and a path, but found {text!r}.")
+        id, written = rttm_id(cells[0]), cells[1]
+        if id in found:
+            raise ValueError(f"{where}: the id {id} has come before. Give each recording its own.")
+        path = Path(written if os.path.lexists(written) else resolve_listed_path(listing, written))
+        name = re.sub(r"[/\\:]|^\.", "_", id) + (path.suffix or ".wav")
+        found[id] = Input(path, Path(name), None, str(given), id)
+    if not found:
+        raise ValueError(
+            f"There are no recordings in {listing}. Put an id and a path on each line."
+        )
+    if is_kaldi_segments(given):
+        wanted = {rttm_id(id) for id in read_regions(given)}
+        if missing := wanted - found.keys():
+            raise ValueError(
+                f"{given} has the recording {min(missing)}, which {listing} lacks. Add it."
+            )
+        return [file for id, file in found.items() if id in wanted]
+    return [*found.values()]
 
 
 def media_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:

@@ -151,6 +151,14 @@ class Results:
         """Whether PyCASP wrote the file, and nobody has changed it since."""
         return bool(self._matching(path))
 
+    def has_recipe(self, path: Path) -> bool:
+        """Whether the file is an unchanged result that a batch could make again."""
+        return any(entry.recipe != "-" for entry in self._matching(path))
+
+    def was_changed(self, path: Path) -> bool:
+        """Whether PyCASP wrote the file, and someone has changed it since."""
+        return path.is_file() and bool(self._entries(path)) and not self.is_ours(path)
+
     def _may_replace(self, path: Path) -> bool:
         if self._force or not path.is_file() or not path.stat().st_size:
             return True
@@ -247,16 +255,16 @@ class Build:
             and self._results.is_ours(files_from)
         ):
             kept.append(files_from)
-        written = [(str(file.path), path) for file in self._inputs for path in self._outputs(file)]
+        written = [(str(file.path), path) for file in self._inputs for path in self.outputs(file)]
         check_places(written + ([("the failures", failure_list)] if failure_list else []), kept)
-        wanted = {path: file.source for file in files for path in self._outputs(file)}
+        wanted = {path: file.source for file in files for path in self.outputs(file)}
         self._results.claim([*wanted, *filter(None, [failure_list])], wanted)
 
     def recipe(self, file: Input) -> str | None:
         """A digest of all that a recording's results depend on, or None if a part is unknown."""
         if not (rule := self._rules[file]).sources:
             return None
-        parts = [self._shared_recipe, *map(self._content, rule.sources)]
+        parts = [self._shared_recipe, *map(self.content, rule.sources)]
         return pycasp.fingerprint(parts, rule.details) if all(parts) else None
 
     def list_failures(self, path: Path, errors: Mapping[Path | str, Exception]) -> None:
@@ -274,20 +282,21 @@ class Build:
         self._tell(f"{len(failed)} of {len(self._inputs)} files failed. They are listed in {path}.")
 
     def _is_finished(self, file: Input) -> bool:
-        paths, recipe = self._outputs(file), functools.partial(self.recipe, file)
+        paths, recipe = self.outputs(file), functools.partial(self.recipe, file)
         return bool(paths) and self._results.are_finished(paths, recipe, self._tell)
 
-    def _outputs(self, file: Input) -> Sequence[Path]:
+    def outputs(self, file: Input) -> Sequence[Path]:
         return self._rules[file].outputs if file in self._rules else []
 
     @functools.cached_property
     def _shared_recipe(self) -> str | None:
         """The fingerprint of a function covers PyCASP's own code too."""
-        contents = list(map(self._content, self._shared))
+        contents = list(map(self.content, self._shared))
         return pycasp.fingerprint(contents, self._method()) if all(contents) else None
 
-    def _content(self, source: Path | str) -> str | None:
-        return content_digest(source, self._stamps[source])
+    def content(self, source: Path | str) -> str | None:
+        """A digest of a file that results depend on, as it was at the start."""
+        return content_digest(source, self._stamps[source]) if source in self._stamps else None
 
 
 def encoded(text: str) -> bytes:

@@ -43,6 +43,25 @@ def clock_of(turns: Iterable[Turn]) -> "MediaClock | None":
     return turns.clock if isinstance(turns, Diarization) else None
 
 
+# Speakers' labels.
+
+NOBODY = "nobody"
+LINKED_PREFIX = "person_"
+VOICES_FILE = ".pycasp-voices"
+"""It lies at the top of a folder of linked results."""
+
+
+def is_anonymous(label: str) -> bool:
+    """Whether it is a label that a diarizer gives, ours or another, and so nobody's name."""
+    numbered = rf"{NOBODY}|(speaker|spk|unknown|s)?[-_\s]?\d+|<na>"
+    return is_linked(label) or bool(re.fullmatch(numbered, label.lower()))
+
+
+def is_linked(label: str) -> bool:
+    """Whether it is a label that means one person in all the recordings that were linked."""
+    return bool(re.fullmatch(rf"{LINKED_PREFIX}[0-9]{{1,9}}", label))
+
+
 # Files of turns.
 
 # The endings that only files of turns have, and those that notes and transcripts have too.

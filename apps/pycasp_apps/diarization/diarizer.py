@@ -10,17 +10,26 @@ import itertools
 import math
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from pycasp import Turn, io  # `io` imports its slow decoders at first use.
-from pycasp.io import Diarization, File, MediaClock, is_hdfs, is_path_or_file, watch_media_clock
+from pycasp.io import (
+    Diarization,
+    File,
+    MediaClock,
+    Progress,
+    is_hdfs,
+    is_path_or_file,
+    watch_media_clock,
+)
 from pycasp_apps.common.files import files_in
 from pycasp_apps.common.turns import with_clock
 from pycasp_apps.diarization import thesis
@@ -59,6 +68,9 @@ from pycasp_apps.speech.methods import (
 )
 from pycasp_apps.speech.microphones import Separation
 
+if TYPE_CHECKING:
+    from pycasp_apps.verification.verifier import Verifier
+
 _Regions = Iterable[tuple[float, float] | Turn]
 
 _CHANNELS = ("auto", "mix", "separate")
@@ -82,9 +94,11 @@ def diarize(
     components: int | None = None,
     dim: int | None = None,
     clusters: int | None = None,
-    progress: bool = False,
+    known: "str | os.PathLike[str] | Verifier | None" = None,
+    false_accept: float = 0.01,
+    progress: Progress = False,
 ) -> Diarization:
-    """Who spoke when in an audio, video or feature file, or in mono samples at `rate` Hz.
+    """Who spoke when in an audio, video or feature file, or in samples at `rate` Hz.
 
     Returns turns in order of their starts, with speakers named `speaker_1`, `speaker_2`, ... as
     they first speak; a recording without speech gives none. `speakers` is their number, if it is
@@ -98,27 +112,80 @@ def diarize(
     `channels` is "auto", which notices channels or tracks that hold different people, "separate",
     "mix", or the number of one channel. `track` picks a sound track. Both count from 1. A list of
     files is one recording, with a file for each microphone. Files that plainly were not recorded
-    together are a ValueError, unless `channels` says how to use them.
+    together are a ValueError, unless `channels` says how to use them. Samples may
+    have several channels, along either axis.
+
+    `known` is a store of enrolled speakers, who then get their names. `false_accept` is the share
+    of strangers who may wrongly get one. `progress` may be a function, which is called with the
+    name of a step and the share of it that is done.
     """
     _check_counts(rate=rate, components=components, dim=dim, clusters=clusters, track=track)
     bounds = speaker_bounds(speakers, min_speakers, max_speakers, clusters)
     wants_networks = _wants_networks(method, components=components, dim=dim, clusters=clusters)
     spans = None if speech is None else _checked_spans(speech)
-    source, files = _checked_sources(source, rate, channels, track)
+    verifier = None if known is None else verifier_of(known, false_accept)
 
-    networks = Models(None, None)
-    if wants_networks:
-        networks = _networks_for_source(source, files, method, models)
-    run = neural.diarize if networks.segmentation else hmm.diarize
-    if method == "thesis":
-        run = thesis.diarize
+    with ExitStack() as stack:
+        source, rate = stack.enter_context(_channels_in_a_file(source, rate, channels))
+        source, files = _checked_sources(source, rate, channels, track)
+        networks = Models(None, None)
+        if wants_networks:
+            networks = _networks_for_source(source, files, method, models)
+        run: Method = neural.diarize if networks.segmentation else hmm.diarize
+        if method == "thesis":
+            run = thesis.diarize
 
-    with watch_media_clock() as clock, _progress_line(progress) as begin, ExitStack() as stack:
-        options = Options(*bounds, spans, networks, clusters, components, dim, progress, begin)
-        if not files:
-            return Diarization.of(run(source, rate, options))
-        files = [stack.enter_context(io.as_seekable(file)) for file in files]
-        return _diarize_files(files, channels, track, run, options, clock)
+        report = stack.enter_context(_progress_line(progress))
+        options = Options(*bounds, spans, networks, clusters, components, dim, progress, report)
+        kept = None if verifier is None else stack.enter_context(keeping_samples())
+        if files:
+            files = [stack.enter_context(io.as_seekable(file)) for file in files]
+            with watch_media_clock() as clock:
+                turns = _diarize_files(files, channels, track, run, options, clock)
+        else:
+            turns = Diarization.of(run(source, rate, options))
+        if verifier is None:
+            return turns
+        if kept:
+            source, rate = np.frombuffer(kept, np.float32), RATE
+        return verifier.name_turns(source, turns, rate, false_accept)
+
+
+def verifier_of(known: "str | os.PathLike[str] | Verifier", false_accept: float) -> "Verifier":
+    """Everyone who is enrolled in a store. The rate is checked now, before any slow work."""
+    from pycasp_apps.verification import gallery, verifier  # Slow to import.
+
+    verifier.impostor_quantile(false_accept)
+    if isinstance(known, verifier.Verifier):
+        return known
+    if not isinstance(known, str | os.PathLike):
+        raise ValueError(f"known must be the path of a speaker store, not {known!r}.")
+    return gallery.Gallery(Path(known)).everyone()
+
+
+@contextmanager
+def _channels_in_a_file(
+    source: Any, rate: int | None, channels: object
+) -> Iterator[tuple[Any, int | None]]:
+    """Samples with several channels go into a file, where they are treated as any file's are."""
+    shape: Sequence[int] = getattr(source, "shape", ())
+    if len(shape) != 2 or (min(shape) < 2 and channels in ("auto", "mix")):
+        yield source, rate
+        return
+    if min(shape) > microphones.MAX_MICROPHONES:
+        raise ValueError(
+            f"An array of shape {tuple(shape)} is not samples, which have at most "
+            f"{microphones.MAX_MICROPHONES} channels. To diarize features, save them with np.save."
+        )
+    import soundfile
+
+    rows = np.asarray(source).T if shape[0] > shape[1] else np.asarray(source)
+    samples = np.column_stack([np.asarray(checked_source(row, rate)) for row in rows])
+    samples /= max(samples.max(), -samples.min(), 1)
+    with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
+        soundfile.write(path := Path(folder, "samples"), samples, rate, "FLOAT", format="RF64")
+        del samples
+        yield path, None
 
 
 def _diarize_files(
@@ -174,10 +241,10 @@ def _copied(blocks: Iterator[Samples], kept: bytearray) -> Iterator[Samples]:
 
 
 @contextmanager
-def _progress_line(shown: bool) -> Iterator[Callable[[str], None]]:
-    """Yield a function that shows on standard error which step has begun."""
-    if not shown:
-        yield lambda step: None
+def _progress_line(progress: Progress) -> Iterator[Callable[[str, float], object]]:
+    """Yield the caller's function, or one that shows on standard error which step has begun."""
+    if callable(progress) or not progress:
+        yield progress or (lambda step, done: None)
         return
     from tqdm import tqdm
 
@@ -185,7 +252,7 @@ def _progress_line(shown: bool) -> Iterator[Callable[[str], None]]:
         line = functools.cache(
             lambda: stack.enter_context(tqdm(bar_format="{desc} [{elapsed}]", leave=False))
         )
-        yield lambda step: line().set_description_str(step)
+        yield lambda step, done: line().set_description_str(step)
 
 
 # Microphones that hold different people.
@@ -363,12 +430,15 @@ def networks_for(method: str | None, given: Models | None) -> Models:
 
 
 def prepare_map(sources: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    """Load the models once for `pycasp.map`, so that no worker has to find them."""
+    """Load the models and any store once for `pycasp.map`, so that no worker has to find them."""
     method, options = keywords.get("method"), {name: keywords.get(name) for name in _GMM_OPTIONS}
+    loaded: dict[str, Any] = {}
+    if keywords.get("known") is not None:
+        loaded["known"] = verifier_of(keywords["known"], keywords.get("false_accept", 0.01))
     are_wanted = not keywords.get("models") and _wants_networks(method, **options)
-    if not are_wanted or not any(map(_may_be_audio, sources)):
-        return {}
-    return {"models": load_models(required=method == "neural")}
+    if are_wanted and any(map(_may_be_audio, sources)):
+        loaded["models"] = load_models(required=method == "neural")
+    return loaded
 
 
 diarize.prepare_map = prepare_map  # type: ignore[attr-defined]

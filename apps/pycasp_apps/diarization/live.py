@@ -11,7 +11,6 @@ from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -83,9 +82,9 @@ class Stream:
         _, self._max_speakers = diarizer.speaker_bounds(None, None, max_speakers, None)
         self._names = None
         if known is not None:
-            from pycasp_apps.verification import gallery, verifier  # Slow to import.
+            from pycasp_apps.verification import verifier  # Slow to import.
 
-            enrolled = gallery.Gallery(Path(known)).everyone()
+            enrolled = diarizer.verifier_of(known, false_accept)
             self._names = verifier.OnlineIdentifier(enrolled, false_accept)
         segmentation, speaker = diarizer.networks_for(method, models)
         self._clusterer: OnlineClusterer = GMMClusterer(self._max_speakers)

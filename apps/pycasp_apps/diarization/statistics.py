@@ -1,6 +1,6 @@
 """Who talked how much, and over whom."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -73,10 +73,23 @@ def merged(turns: Iterable[Turn]) -> list[Turn]:
 
 def without_overlap(turns: Sequence[Turn]) -> list[Turn]:
     """The parts of merged turns in which nobody else speaks."""
-    events = sorted((t, t == turn.start, k) for k, turn in enumerate(turns) for t in turn[:2])
-    parts, speaking, since = [], set[int](), 0.0
-    for time, _, k in events:
-        if len(speaking) == 1 and since < time:
-            parts.append(Turn(since, time, turns[min(speaking)].speaker))
-        speaking, since = speaking ^ {k}, time
+    return [Turn(a, b, own[0].speaker) for a, b, own in _stretches(turns) if len(own) == 1]
+
+
+def one_at_a_time(turns: Sequence[Turn]) -> list[Turn]:
+    """Merged turns without overlap. Where several people speak, the last to begin has the time."""
+    parts: list[Turn] = []
+    for start, end, (*_, (_, _, speaker)) in _stretches(turns):
+        goes_on = bool(parts) and parts[-1][1:] == (start, speaker)
+        parts.append(Turn(parts.pop().start if goes_on else start, end, speaker))
     return parts
+
+
+def _stretches(turns: Sequence[Turn]) -> Iterator[tuple[float, float, list[Turn]]]:
+    """The start, end and turns of each stretch of speech in which no turn starts or ends."""
+    events = sorted((t, t == turn.start, k) for k, turn in enumerate(turns) for t in turn[:2])
+    speaking, since = set[int](), 0.0
+    for time, _, k in events:
+        if speaking and since < time:
+            yield since, time, [turns[each] for each in sorted(speaking)]
+        speaking, since = speaking ^ {k}, time

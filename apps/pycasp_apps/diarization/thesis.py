@@ -52,7 +52,7 @@ def _label_frames(recording: SpeechFeatures, options: Options) -> Labels:
     frames, room = recording.frames, len(recording.frames) // MIN_FRAMES_PER_SPEAKER
     if min(room, max_speakers) <= 1:
         return np.zeros(len(frames), np.int64)
-    options.begin("merging")
+    options.report("merging", 0)
     fewest = 2 * min_speakers if min_speakers > 1 else 1
     usual = max(min(CLUSTERS, len(frames) // FRAMES_PER_CLUSTER), fewest)
     n_first = min(options.clusters or usual, room)

@@ -14,7 +14,7 @@ are taken out of x first. They become traits, like the pitch, which may explain 
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -117,6 +117,11 @@ class Clusters(NamedTuple):
     def corrected(self) -> Frames:
         """Vectors whose product is near 1 for one voice, however noisy its pieces (Spearman)."""
         return np.asarray(self.voice / np.sqrt(self.coherence, dtype=np.float32)[:, None])
+
+
+def embeddings_of(voices: Mapping[str, Doubles]) -> dict[str, Frames]:
+    """A unit vector for each speaker's row of statistics."""
+    return {name: unit(Clusters.of(row[None]).voice[0]) for name, row in voices.items()}
 
 
 def evidence(small: Clusters, large: Clusters, *context: Frames | Doubles) -> Frames:

@@ -16,7 +16,17 @@ from numpy.typing import NDArray
 
 from pycasp_apps.common.numerics import in_threads
 from pycasp_apps.common.pretrained import shipped
-from pycasp_apps.speech.frames import FilterBanks, Frames, Mask, mask_of, reduce_runs, runs
+from pycasp_apps.speech.frames import (
+    FilterBanks,
+    Frames,
+    Mask,
+    Source,
+    log_spectra,
+    mask_of,
+    reduce_runs,
+    runs,
+    start_seconds,
+)
 
 # A sound is a run of frames above the offset logit, and counts as speech if it passes the onset
 # logit somewhere. A stretch of such sounds must also have some frames above the confirming logit,
@@ -170,3 +180,9 @@ def forward(weights: Mapping[str, Any], steps: Any) -> Any:
         x = sums.clip(0)
         x += here
     return x @ weights["last"] + weights["last_bias"]
+
+
+def detect(source: Source, rate: int | None = None) -> list[tuple[float, float]]:
+    """The (start, end) in seconds of the speech in a file, or in mono samples at `rate` Hz."""
+    spans = runs(detect_speech(log_spectra(source, rate)).turns).tolist()
+    return [(start_seconds(start), start_seconds(stop)) for start, stop in spans]

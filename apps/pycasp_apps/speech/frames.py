@@ -40,8 +40,10 @@ N_FILTERS = 40
 _SAMPLES_AT_ONCE = 1 << 20
 
 
-def log_spectra(source: Source, rate: int | None, *, progress: bool = False) -> Frames:
+def log_spectra(source: Source, rate: int | None, *, progress: io.Progress = False) -> Frames:
     """(N, 40): the natural logarithm of the power in each mel filter."""
+    if callable(progress):
+        source = Decoding(sample_blocks(source, rate, progress))
     if isinstance(source, Decoding):
         step = _SAMPLES_AT_ONCE // HOP * HOP
         parts = [log_spectra(x, RATE) for x in stretches(source.blocks, step + WINDOW - HOP, step)]
@@ -52,7 +54,7 @@ def log_spectra(source: Source, rate: int | None, *, progress: bool = False) -> 
         n_filters=N_FILTERS,
         window_seconds=WINDOW_SECONDS,
         window="hamming",
-        progress=progress,
+        progress=bool(progress),
     )
 
 
@@ -84,15 +86,21 @@ def at_16_khz(source: Source, rate: int | None) -> File | Samples:
     return np.concatenate([sound[:0], *sample_blocks(sound, rate, progress=False)])
 
 
-def sample_blocks(source: Source, rate: int | None, progress: bool) -> Iterator[Samples]:
+def sample_blocks(source: Source, rate: int | None, progress: io.Progress) -> Iterator[Samples]:
     """The samples at `RATE`, a block at a time."""
     if isinstance(source, Decoding):
         return source.blocks
     sound = checked_source(source, rate)
     if not isinstance(sound, np.ndarray):
         return io.stream_audio(sound, RATE, progress=progress)
-    blocks = (sound[n : n + _SAMPLES_AT_ONCE] for n in range(0, len(sound), _SAMPLES_AT_ONCE))
-    return blocks if rate in (RATE, None) else io.resample(blocks, round(rate), RATE)
+
+    def blocks() -> Iterator[Samples]:
+        for start in range(0, len(sound), _SAMPLES_AT_ONCE):
+            yield sound[start : start + _SAMPLES_AT_ONCE]
+            if callable(progress):
+                progress("reading", min((start + _SAMPLES_AT_ONCE) / len(sound), 1))
+
+    return blocks() if rate in (RATE, None) else io.resample(blocks(), round(rate), RATE)
 
 
 def checked_source(source: Source, rate: int | None) -> File | Samples:
@@ -104,6 +112,7 @@ def checked_source(source: Source, rate: int | None) -> File | Samples:
     if isinstance(source, bytes | bytearray):
         raise ValueError("source is bytes. Wrap a file's content in io.BytesIO, or give an array.")
     samples = np.asarray(source)
+    samples = samples.ravel() if samples.ndim == 2 and 1 in samples.shape else samples
     if samples.ndim != 1 or samples.dtype.kind not in "iuf":
         raise ValueError(
             "source must be a file, or mono samples in one dimension, not values of type "

@@ -54,7 +54,7 @@ def label_frames(recording: SpeechFeatures, options: Options) -> Labels:
     min_speakers, max_speakers = options.min_speakers, options.max_speakers
     if min(len(recording.frames) // MIN_FRAMES_PER_SPEAKER, max_speakers) <= 1:
         return np.zeros(len(recording.frames), np.int64)
-    options.begin("modelling")
+    options.report("modelling", 0)
     frames = whitened(recording.frames)
     rows = np.flatnonzero(~replayed(frames))
     if len(rows) < (needed := max(min_speakers, 2) * MIN_FRAMES_PER_SPEAKER):
@@ -62,7 +62,7 @@ def label_frames(recording: SpeechFeatures, options: Options) -> Labels:
     original = frames[rows]
     blocks = Blocks(original, ubm_for(original, is_mfcc=recording.spectra is not None))
 
-    options.begin("merging")
+    options.report("merging", 0)
     labels = cluster_blocks(blocks, options.clusters, min_speakers)
     people = _merge_labels(_pairs_across_change(recording, rows, blocks, labels), labels.max() + 1)
     if people.max() + 1 > max_speakers:
@@ -70,7 +70,7 @@ def label_frames(recording: SpeechFeatures, options: Options) -> Labels:
     if not min_speakers <= people.max() + 1 <= max_speakers:
         people = np.arange(labels.max() + 1)
 
-    options.begin("placing the changes")
+    options.report("placing the changes", 0)
     by_frame = labels.repeat(BLOCK_FRAMES)[: len(original)]
     models = train_speaker_gmms(original, by_frame, options.components)
     return people[resegment_frames(frames, models, min_speakers)]

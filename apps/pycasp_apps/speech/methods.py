@@ -16,8 +16,9 @@ import numpy as np
 
 import pycasp
 from pycasp import Network, PyCASPWarning, Turn
-from pycasp.io import Diarization
+from pycasp.io import Diarization, Progress
 from pycasp_apps.common.pretrained import SEGMENTATION, SPEAKER, load, load_if_possible
+from pycasp_apps.speech.clustering import embeddings_of
 from pycasp_apps.speech.detector import Speech, detect_speech, given_speech
 from pycasp_apps.speech.frames import (
     HOP_SECONDS,
@@ -83,9 +84,10 @@ class Options(NamedTuple):
     clusters: int | None = None
     components: int | None = None
     dim: int | None = None
-    progress: bool = False
-    begin: Callable[[str], None] = lambda step: None
-    """Called with the name of each step after the reading."""
+    progress: Progress = False
+    """How the reading is shown."""
+    report: Callable[[str, float], object] = lambda step, done: None
+    """Called with the name of each later step, and the share of it that is done."""
 
     def feasible(self, n_frames: int) -> "Options":
         """Lower `min_speakers`, with a warning, to what so many frames of speech can show."""
@@ -257,6 +259,7 @@ def overlapping_turns(people: Iterable[Person], options: Options) -> Diarization
     result.confidences = [round(confidences[k], 3) for k in order if confidences]
     named = ((turn.speaker, voices[spans[k][2]]) for turn, k in zip(result, order, strict=True))
     result.voices = {speaker: voice for speaker, voice in named if voice is not None}
+    result.embeddings = embeddings_of(result.voices)
     return result
 
 

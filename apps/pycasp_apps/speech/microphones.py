@@ -118,7 +118,11 @@ def ignore(message: str) -> None:
 
 
 def separate(
-    files: Sequence[File], track: int | None = None, *, force: bool = False, progress: bool = False
+    files: Sequence[File],
+    track: int | None = None,
+    *,
+    force: bool = False,
+    progress: io.Progress = False,
 ) -> Separation | None:
     """Find the microphones that hold different people.
 
@@ -142,7 +146,7 @@ def separate(
 
 
 def mix(
-    files: Sequence[File], track: int | None, channel: int | None, progress: bool
+    files: Sequence[File], track: int | None, channel: int | None, progress: io.Progress
 ) -> Iterator[Samples]:
     """The mean of the `chosen` microphones once aligned, at `RATE` and a block at a time."""
     if len(files) == 1 and track is None and channel is None:
@@ -152,7 +156,7 @@ def mix(
 
 
 def mix_unless_separate(
-    files: Sequence[File], track: int | None, clock: MediaClock, force: bool, progress: bool
+    files: Sequence[File], track: int | None, clock: MediaClock, force: bool, progress: io.Progress
 ) -> Iterator[Samples]:
     """Like `mix`, but raises SeparateError at the end if `separate` would find anything.
 
@@ -219,7 +223,7 @@ def read(
     files: Sequence[File],
     microphones: Sequence[Microphone],
     *,
-    progress: bool = False,
+    progress: io.Progress = False,
     warn: Callable[[str], object] | None = None,
 ) -> list[Samples]:
     """Each microphone's samples at `RATE`, aligned with the first file and all of one length.
@@ -331,7 +335,7 @@ class _LevelMeter:
 
 
 def _measure_levels(
-    files: Sequence[File], tracks: Sequence[_Track], progress: bool
+    files: Sequence[File], tracks: Sequence[_Track], progress: io.Progress
 ) -> _LevelsByMicrophone:
     """The levels of every channel. A recording with only one channel is not read."""
     levels: _LevelsByMicrophone = {}

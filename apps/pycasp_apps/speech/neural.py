@@ -6,8 +6,9 @@ sharp in time and cost nearly nothing. So each does the step that it is good at,
 (see `clustering`) weighs what they say.
 """
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -88,13 +89,13 @@ def diarize(source: Source, rate: int | None, options: Options) -> Diarization:
         options = options.feasible(int(audio.solo.sum())) if audio.speech.any() else options
         if not audio.solo.any():
             return overlapping_turns([Person(audio.speech)], options)
-        options.begin("embedding the voices")
+        report = functools.partial(options.report, "embedding the voices")
         longest = int(np.clip(audio.solo.sum() / PIECES_WANTED, *MAX_PIECE))
-        pieces = embedded_pieces(audio, network, longest, options.min_speakers)
+        pieces = embedded_pieces(audio, network, longest, options.min_speakers, report)
         model = shipped_model(has_network=network is not None)
         turns = overlapping_turns(people_in(audio, pieces, model, options), options)
     if network is None:  # Supervectors mean nothing outside their recording.
-        turns.voices = {}
+        turns.voices, turns.embeddings = {}, {}
     return turns
 
 
@@ -104,10 +105,10 @@ def people_in(
     owners = pieces.owners(len(audio))
     rows, links = pieces.statistics(audio, model), audio.segmentation.links(owners)
     found = cluster(rows, links, model.judge, options.min_speakers, options.max_speakers)
-    options.parts = in_threads(
-        lambda k: label_frames(audio[k], owners[k], found, model), audio.sections()
-    )
+    options.report("placing the changes", 0)
+    parts = in_threads(lambda k: label_frames(audio[k], owners[k], found, model), audio.sections())
     talk = Talk._make(map(np.hstack, zip(*parts, strict=True)))
+    options.report("placing the changes", 1)
     kept = np.bincount(talk.speakers[0] + 1, minlength=len(found.rows) + 1)[1:] >= MIN_TURN
     if kept.sum() < options.min_speakers:  # Resegmentation took away too many.
         lost = (owners != NOBODY) & ~kept[found.speakers[owners]]
@@ -296,12 +297,14 @@ def embedded_pieces(
     network: Network | None,
     longest: int,
     min_pieces: int = 0,
+    report: Callable[[float], object] = lambda done: None,
 ) -> Pieces:
     """Cut the solo speech, and embed every piece. If they are too few, it is cut evenly instead."""
     frames = list[Labels]()
 
     def pieces() -> Iterator[Labels]:  # The network runs while later pieces are being cut.
         for section in audio.sections():
+            report(section.start / len(audio))
             frames.extend(cut := [section.start + piece for piece in _cut(audio[section], longest)])
             yield from cut
 
@@ -311,6 +314,7 @@ def embedded_pieces(
     found = embed(pieces())
     if len(frames) < min_pieces:
         found = embed(frames := np.array_split(np.flatnonzero(audio.solo), min_pieces))
+    report(1)
     return Pieces(frames, found)
 
 

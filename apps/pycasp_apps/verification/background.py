@@ -8,6 +8,7 @@ synthesised from its spectra.
 import functools
 import io
 import math
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -21,11 +22,13 @@ from scipy.cluster.hierarchy import fcluster, linkage
 
 import pycasp
 from pycasp import PyCASPWarning, single_threaded_blas
+from pycasp.io import Diarization
 from pycasp_apps.common.numerics import unit
-from pycasp_apps.speech import hmm, simulation
+from pycasp_apps.speech import hmm, neural, simulation
 from pycasp_apps.speech.embeddings import Utterance
-from pycasp_apps.speech.frames import HOP, RATE, Frames, Samples, Source
-from pycasp_apps.speech.methods import Options
+from pycasp_apps.speech.frames import HOP, RATE, Doubles, Frames, Samples, Source
+from pycasp_apps.speech.linking import People
+from pycasp_apps.speech.methods import Models, Options
 from pycasp_apps.speech.spectra import overlap_add
 from pycasp_apps.verification.pieces import (
     MAX_PIECES,
@@ -59,16 +62,20 @@ class Background(NamedTuple):
     """Fold f is trained without the voices f, f + len(folds), ..., which are its impostors."""
 
     @classmethod
-    def train(cls, found: Sequence[Voice]) -> "Background":
+    def train(cls, recordings: Sequence[Sequence["Found"]]) -> "Background":
         """Train from the voices of each recording, among which one person may come many times."""
-        seconds = sum(map(seconds_in, found))
+        found = [each for own in recordings for each in own]
+        seconds = sum(seconds_in(each.voice) for each in found)
         if seconds < MIN_SECONDS:
             raise ValueError(
                 f"The background has {seconds:.0f} s of speech, and needs at least "
                 f"{MIN_SECONDS} s. Add recordings, of as many people as you can."
             )
         with single_threaded_blas():
-            voices = _thinned(_merge_same_people(_thinned(found)))
+            if any(each.statistics is not None for each in found):
+                voices = _thinned(_linked(recordings))
+            else:
+                voices = _thinned(_merge_same_people(_thinned([each.voice for each in found])))
             if len(voices) < 2:
                 raise ValueError(
                     "The background seems to be all one voice, so there is nobody to tell a "
@@ -82,7 +89,15 @@ class Background(NamedTuple):
             return cls(voices, UBMs.train(voices, size), folds)
 
 
-def voices_in(source: Source, rate: int | None) -> list[Voice]:
+class Found(NamedTuple):
+    """One speaker of one recording."""
+
+    voice: Voice
+    statistics: Doubles | None
+    """What the fitted model of diarization knows of them, if it has run."""
+
+
+def voices_in(source: Source, rate: int | None, models: Models) -> list[Found]:
     """The speech of each person in a recording."""
     utterance = Utterance.of(source, rate)
     features = Features.of(utterance.samples)
@@ -90,14 +105,33 @@ def voices_in(source: Source, rate: int | None) -> list[Voice]:
         message = f"{utterance.name} has little or no speech, so it is left out of the background."
         warnings.warn(message, PyCASPWarning, stacklevel=2)
         return []
-    if seconds_in(whole) < ONE_VOICE_SECONDS:
-        return [whole]
-    turns = hmm.diarize(utterance.samples, RATE, Options())
-    return [voice for _, voice in features.cut_by_speaker(utterance, turns)]
+    is_one = seconds_in(whole) < ONE_VOICE_SECONDS
+    if None in models:
+        turns = Diarization([] if is_one else hmm.diarize(utterance.samples, RATE, Options()))
+    else:
+        options = Options(max_speakers=1 if is_one else sys.maxsize, models=models)
+        turns = neural.diarize(utterance.samples, RATE, options)
+    if is_one:
+        return [Found(whole, next(iter(turns.voices.values()), None))]
+    return [Found(x, turns.voices.get(k)) for k, x in features.cut_by_speaker(utterance, turns)]
+
+
+def _linked(recordings: Sequence[Sequence[Found]]) -> list[Voice]:
+    """Join the voices that are one person's, as `link` does."""
+    people, voices = People[int](), list[Voice]()
+    for found in recordings:
+        rows = {k: each.statistics for k, each in enumerate(found) if each.statistics is not None}
+        owners = people.owners(rows)
+        for k, each in enumerate(found):
+            if owners.setdefault(k, len(voices)) == len(voices):
+                voices.append([])
+            voices[owners[k]] += each.voice
+        people.add({owners[k]: row for k, row in rows.items()})
+    return voices
 
 
 def _merge_same_people(voices: Sequence[Voice]) -> list[Voice]:
-    """Join the voices that are one person's, by average linkage."""
+    """Join the voices that are one person's, without the networks, by average linkage."""
     if len(voices) < 2:
         return list(voices)
     ubms = UBMs.train(voices, _n_components(voices))

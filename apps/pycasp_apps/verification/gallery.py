@@ -12,6 +12,7 @@ from pycasp import Network, PyCASPWarning, Turn, single_threaded_blas
 from pycasp.io import display_name, is_path_or_file, printable, rttm_ids
 from pycasp_apps.common import pretrained
 from pycasp_apps.common.files import media_files
+from pycasp_apps.common.turns import is_anonymous
 from pycasp_apps.speech import hmm, neural
 from pycasp_apps.speech.embeddings import Utterance
 from pycasp_apps.speech.frames import RATE, Source
@@ -33,7 +34,6 @@ from pycasp_apps.verification.verifier import (
     checked_name,
     composed,
     enrolled_name,
-    is_anonymous,
     name_for_label,
 )
 
@@ -71,13 +71,14 @@ class Speakers:
     ) -> "Speakers":
         """Make a store from unlabelled recordings, or folders of them, of two or more people."""
         store.FORMAT.check_vacant(Path(store_path))
-        network, voices = network_for(method), []
+        network, found = network_for(method), []
+        models = models_for(network)
         for source in sources:
             recordings = (
                 media_files([source]) if isinstance(source, str | os.PathLike) else [source]
             )
-            voices += [voice for recording in recordings for voice in voices_in(recording, rate)]
-        create(Path(store_path), Background.train(voices), method, network)
+            found += [voices_in(recording, rate, models) for recording in recordings]
+        create(Path(store_path), Background.train(found), method, network)
         return cls(store_path)
 
     @property
@@ -403,6 +404,11 @@ def network_for(method: str) -> Network | None:
         "Verifying with the thesis method, which is less accurate (choose it by name to skip this)."
     )
     return pretrained.load_if_possible(pretrained.SPEAKER, fallback)
+
+
+def models_for(network: Network | None) -> Models:
+    """The networks that tell apart the voices in a recording. The thesis's method uses none."""
+    return Models(None, None) if network is None else load_models()
 
 
 def _checked_method(method: str) -> str:

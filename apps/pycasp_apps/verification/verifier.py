@@ -27,6 +27,7 @@ from pycasp import PyCASPWarning, Turn, single_threaded_blas
 from pycasp.io import Diarization, rttm_ids
 from pycasp_apps.common.files import files_in
 from pycasp_apps.common.numerics import unit
+from pycasp_apps.common.turns import NOBODY
 from pycasp_apps.speech import microphones
 from pycasp_apps.speech.embeddings import Utterance
 from pycasp_apps.speech.frames import RATE, Frames, Samples, Source, frames_in
@@ -368,8 +369,6 @@ class OnlineIdentifier:
 
 # What a speaker may be called.
 
-NOBODY = "nobody"
-
 
 def checked_name(name: str) -> str:
     """A valid name in the form that is stored, where an accent is the same however it was typed."""
@@ -401,11 +400,6 @@ def name_for_label(label: str, enrolled: Collection[str]) -> str:
 def names_by_rttm_id(enrolled: Collection[str]) -> dict[str, str]:
     """The names, by the single word that stands for each in RTTM, such as `Ann_Lee`."""
     return {word: name for name, word in rttm_ids(enrolled).items()}
-
-
-def is_anonymous(label: str) -> bool:
-    """Whether it is a label that a diarizer gives, ours or another, and so nobody's name."""
-    return bool(re.fullmatch(rf"{NOBODY}|(speaker|spk|unknown|s)?[-_\s]?\d+|<na>", label.lower()))
 
 
 def composed(text: str) -> str:

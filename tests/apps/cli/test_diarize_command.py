@@ -12,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from pycasp import PyCASPWarning, Turn, read_rttm
+from pycasp.io import Diarization
 from pycasp_apps.cli import main
 from pycasp_apps.diarization.plot import save_timeline, timeline
 from pycasp_apps.verification import Speakers
@@ -30,7 +31,9 @@ def calls(tmp_path, monkeypatch):
         made[str(path)] = options
         if "odd" in path.name:
             warnings.warn("It is odd.", PyCASPWarning, stacklevel=1)
-        return [] if "silent" in path.name else TURNS
+        turns = Diarization([] if "silent" in path.name else TURNS)
+        known = options["known"]
+        return known.name_turns(path, turns, None, options["false_accept"]) if known else turns
 
     monkeypatch.setattr("pycasp_apps.diarization.diarize", diarize)
     monkeypatch.chdir(tmp_path)
@@ -55,6 +58,8 @@ def tree(folder="."):
 def test_options_reach_the_diarizer_and_there_is_no_progress_off_a_terminal(calls):
     assert run("a.wav b.wav --min-speakers 2 --max-speakers 3 --method thesis").stderr == ""
     assert calls["a.wav"] == {
+        "known": None,
+        "false_accept": 0.01,
         **{"speakers": None, "min_speakers": 2, "max_speakers": 3},
         **{"method": "thesis", "speech": None, "progress": False},
         **{"channels": "auto", "track": None},
@@ -77,7 +82,7 @@ def test_results_and_pictures_mirror_a_folder():
 def test_json_is_one_array_that_keeps_any_file_s_name():
     names = ["-é\n.wav", os.fsdecode(b"\xff.wav")]
     rows = json.loads(run(f"--format json -- silent.wav {shlex.join(names)}").stdout_bytes)
-    assert [row["path"] for row in rows[::2]] == names
+    assert [row["path"] for row in rows[::2]] == [*names, "silent.wav"]
     assert rows[1] == {
         "path": names[0],
         "id": "-é_",
@@ -207,7 +212,7 @@ def store(monkeypatch):
 
     def name_turns(source, turns, rate, false_accept):
         found = names if false_accept > 1e-9 else ["unknown_1", "unknown_2"]
-        return [turn._replace(speaker=name) for turn, name in zip(turns, found, strict=False)]
+        return turns.renamed(dict(zip(["speaker_1", "speaker_2"], found, strict=False)))
 
     verifier = SimpleNamespace(voiceprints=names, name_turns=name_turns)
     monkeypatch.setattr("pycasp_apps.cli.diarize.open_verifier", lambda *_: verifier)

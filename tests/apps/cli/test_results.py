@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from events_support import story, write
 from pycasp import Turn
+from pycasp.io import Diarization
 from pycasp_apps.cli import main
 from support import ROOT
 
@@ -25,7 +26,7 @@ def diarized(tmp_path, monkeypatch):
     def diarize(path, **options):
         names.append(path.name)
         Path(path).stat()
-        return [Turn(0, 2, f"speaker_{options['speakers']}")]
+        return Diarization([Turn(0, 2, f"speaker_{options['speakers']}")])
 
     monkeypatch.setattr("pycasp_apps.diarization.diarize", diarize)
     monkeypatch.chdir(tmp_path)

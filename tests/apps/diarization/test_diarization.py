@@ -255,7 +255,7 @@ def test_pairs_are_ranked_by_their_true_divergence():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"source": np.zeros((RATE, 2))}, "mono samples"),
+        ({"source": np.zeros((RATE, 2, 1))}, "mono samples"),
         ({"source": np.full(RATE, np.nan), "rate": 8000}, "Sample 0 is NaN"),
         ({"source": None}, "must be a file"),
         ({"source": "a.wav"}, "rate goes with samples"),

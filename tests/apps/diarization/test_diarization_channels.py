@@ -3,7 +3,6 @@
 import io
 import os
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,11 +12,11 @@ from scipy import signal
 import pycasp
 from pycasp import PyCASPWarning, Turn
 from pycasp.io import audio
-from pycasp_apps.cli.diarize import Request, diarize_file
 from pycasp_apps.diarization import der, diarize
 from pycasp_apps.diarization.diarizer import keeping_samples
 from pycasp_apps.speech.microphones import Microphone, chosen, mix, read, separate
 from pycasp_apps.verification import Speakers
+from pycasp_apps.verification.verifier import Verifier
 from speech_support import RATE, labelled, leaked, opening, speakers_of, stems, write_tracks
 from support import invoke
 from verification_support import store_with_john
@@ -116,14 +115,13 @@ def decodings(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["mono", "stereo", "a channel each"])
 def test_a_recording_is_decoded_once_even_to_name_its_speakers(
-    talk, write, method, decodings, kind
+    talk, write, method, decodings, kind, monkeypatch
 ):
     (a, b, c), reference = talk
     path = write(*{"mono": [a + b + c], "stereo": [a + b + c] * 2}.get(kind, [a + c, b]))
     given = []
-    verifier = SimpleNamespace(name_turns=lambda x, turns, *_: given.append(x) or turns)
-    options = {"verifier": verifier, "false_accept": 0.01, "format": None, "method": method}
-    turns, _ = diarize_file(Request(path, None, None, ()), **options)
+    monkeypatch.setattr(Verifier, "name_turns", lambda _, x, turns, *__: given.append(x) or turns)
+    turns = diarize(path, known=Verifier(None, {}, None), method=method)
     assert_right(turns, reference)
     assert len(decodings) == 1
     np.testing.assert_allclose(given[0], pycasp.load_audio(path), atol=1e-6)
