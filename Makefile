@@ -34,7 +34,8 @@ test: .venv/dev/ready
 test-slow: .venv/dev/ready
 	$(DEV)/pytest $(IN_PARALLEL) -m "slow and not (models or simulated or opencl or gpu or toolchains or cluster or browser)"
 
-# Downloads the two pretrained networks, unless the configuration names files for them.
+# Downloads the two pretrained networks, unless the configuration names files for them, and the
+# smallest Whisper.
 test-models: .venv/dev/ready
 	$(DEV)/pytest $(IN_PARALLEL) -m "models and not (simulated or opencl or gpu)"
 

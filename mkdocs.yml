@@ -12,6 +12,7 @@ nav:
   - README.md
   - docs/tutorial.md
   - Who spoke when: [docs/command.md, docs/diarization.md, docs/linking.md, docs/live.md, docs/pyannote.md]
+  - Who said what: docs/transcribe.md
   - Using the turns: [docs/review.md, docs/transcripts.md, docs/turns.md]
   - Other applications: [docs/verification.md, docs/music.md, docs/events.md, docs/denoise.md]
   - Components:

@@ -33,7 +33,13 @@ PATH_VARIABLES = {
     for key in ("cache_dir", "model_dir", "segmentation_model", "speaker_model")
 }
 # A process that is configured with `as_mapping` must unset these, which would override it.
-OWN_VARIABLES = ("PYCASP_BACKEND", "PYCASP_CONFIG", "PYCASP_ENCODING", *PATH_VARIABLES.values())
+OWN_VARIABLES = (
+    "PYCASP_BACKEND",
+    "PYCASP_CONFIG",
+    "PYCASP_ENCODING",
+    "PYCASP_ASR_MODEL",
+    *PATH_VARIABLES.values(),
+)
 _VARIABLES = ("OMP_NUM_THREADS", "CC", *OWN_VARIABLES)
 _MAX_THREADS = 1024  # OpenMP ends the process when it cannot start the threads asked for.
 
@@ -57,6 +63,8 @@ class Settings:
     model_dir: Path | None = field(default=None, compare=False)
     segmentation_model: Path | None = field(default=None, compare=False)
     speaker_model: Path | None = field(default=None, compare=False)
+    asr_model: str | None = field(default=None, compare=False)
+    """A Whisper repository on the hub, or a folder."""
     files: tuple[Path, ...] = field(default=(), compare=False)
     """The configuration files that were read, weakest first."""
 
@@ -100,7 +108,7 @@ def map_options() -> dict[str, Any]:
 def as_mapping() -> dict[str, Any]:
     """What `configure` needs to run the components as they run here, with a node's own threads."""
     keys = [key for key, _ in _COMPONENT_KEYS.values()]
-    return {key: getattr(settings(), key) for key in ("encoding", *PATH_VARIABLES)} | {
+    return {key: getattr(settings(), key) for key in ("encoding", "asr_model", *PATH_VARIABLES)} | {
         component: {key: getattr(settings(component), key) for key in keys}
         for component in COMPONENTS
     }
@@ -148,6 +156,8 @@ def _resolve(component: str, *variables: str) -> Settings:
         values |= layer.get("", {}) | layer.get(component, {})
     if backend := environment["PYCASP_BACKEND"]:
         values["backend"] = _check("PYCASP_BACKEND", backend_name, backend)
+    if model := environment["PYCASP_ASR_MODEL"]:
+        values["asr_model"] = model
     if encoding := environment["PYCASP_ENCODING"]:
         values["encoding"] = _check("PYCASP_ENCODING", _encoding, encoding)
     for key, variable in PATH_VARIABLES.items():
@@ -262,6 +272,14 @@ def _thread_count(value: object) -> int:
     return _whole_number(value, 1, _MAX_THREADS)
 
 
+def _asr_model(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError(
+            f"Expected a repository such as openai/whisper-base, or a folder, not {value!r}."
+        )
+    return str(value)
+
+
 def _encoding(value: object) -> str:
     name = str(value).strip()
     try:
@@ -294,5 +312,6 @@ _COMPONENT_KEYS: dict[str, tuple[str, Callable[[object], Any]]] = {
 _KEYS = _COMPONENT_KEYS | {
     "threads": ("threads", _thread_count),
     "encoding": ("encoding", _encoding),
+    "asr_model": ("asr_model", _asr_model),
     **{key: (key, _path) for key in PATH_VARIABLES},
 }

@@ -24,7 +24,13 @@ def _own_folders(tmp_path_factory):
         patch.setenv("PYCASP_CACHE_DIR", os.environ.get("PYCASP_TEST_CACHE") or str(run / "cache"))
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
         patch.setenv("HF_HUB_OFFLINE", "1")  # Only `network_files` reaches the real hub.
-        settings = "PYCASP_BACKEND", "PYCASP_CONFIG", "PYCASP_ENCODING", "OMP_NUM_THREADS"
+        settings = (
+            "PYCASP_BACKEND",
+            "PYCASP_CONFIG",
+            "PYCASP_ENCODING",
+            "PYCASP_ASR_MODEL",
+            "OMP_NUM_THREADS",
+        )
         for name in (*settings, *MODEL_VARIABLES, "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
             patch.delenv(name, raising=False)
         yield
@@ -123,6 +129,24 @@ def networks(network_files, monkeypatch):
     """Names the pretrained models, for a test that is marked `models`."""
     for name, path in zip(MODEL_VARIABLES, network_files, strict=False):
         monkeypatch.setenv(name, path)
+
+
+@pytest.fixture(scope="session")
+def _whisper_folder():
+    script, settings = (
+        ROOT / "tests/fetch_models.py",
+        dict.fromkeys(os.environ) | ORIGINAL_ENVIRONMENT,
+    )
+    result = python(script, "whisper", **settings)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()[-1]
+
+
+@pytest.fixture
+def whisper(networks, _whisper_folder, monkeypatch):
+    """Names the smallest Whisper too, for a test that is marked `models`."""
+    monkeypatch.setenv("PYCASP_ASR_MODEL", _whisper_folder)
+    return _whisper_folder
 
 
 @pytest.fixture(params=["hmm", pytest.param("neural", marks=pytest.mark.models)])

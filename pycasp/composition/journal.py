@@ -52,7 +52,9 @@ class _Job:
     def __init__(self, function: _Function, journal: Path, hadoop: Sequence[str] | None) -> None:
         settings = config.settings()
         models = settings.segmentation_model, settings.speaker_model
-        found = Fingerprint((function, *models, *filter(None, [settings.encoding])))
+        found = Fingerprint(
+            (function, *models, *filter(None, [settings.encoding, settings.asr_model]))
+        )
         self.code_files, self._hadoop = found.code_files, hadoop
         self.files: dict[str, tuple[int, str]] = {}
         """The size and the digest of each file that is named."""

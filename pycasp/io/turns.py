@@ -126,11 +126,14 @@ def format_turns(
     format: str,
     media: Mapping[str, Path | str] = {},
     folder: Path | None = None,
+    *,
+    said: Mapping[Turn, str] = {},
 ) -> str:
     """The text that `write_turns` would write in this format. Times are to the millisecond.
 
     `media` gives the audio or video file of each id, which JSON and ELAN record. ELAN also records
-    its path from the `folder` in which the text will be saved.
+    its path from the `folder` in which the text will be saved. In ELAN and TextGrid, a turn's
+    interval holds what was `said` in it, or else its speaker's name.
     """
     if format not in TURN_SUFFIXES:
         raise ValueError(f"format must be one of {', '.join(TURN_SUFFIXES)}, not {format!r}.")
@@ -159,8 +162,8 @@ def format_turns(
     if format == "audacity":
         return "".join(f"{start:.3f}\t{end:.3f}\t{speaker}\n" for start, end, speaker in turns)
     if format == "textgrid":
-        return _format_textgrid(turns)
-    return _format_eaf(turns, media.get(id), folder)
+        return _format_textgrid(_tiers_of_turns(turns, said))
+    return _format_eaf(_tiers_of_turns(turns, said), media.get(id), folder)
 
 
 def format_of(text: str) -> str:
@@ -485,13 +488,13 @@ def _from_textgrid(text: str, name: str) -> TurnsByRecording:
     return _one_recording(_turns_of_tiers(tiers), name)
 
 
-def _format_textgrid(turns: Sequence[Turn]) -> str:
+def _format_textgrid(given: Sequence[_Tier]) -> str:
     from praatio.utilities import textgrid_io
 
-    span = {"xmin": 0, "xmax": max((turn.end for turn in turns), default=0) or 1}
+    span = {"xmin": 0, "xmax": max((own[-1].end for _, own in given), default=0) or 1}
     tiers = [
         {"class": "IntervalTier", "name": name, "entries": own, **span}
-        for name, own in _tiers_of_turns(turns) or [("speakers", [])]
+        for name, own in given or [("speakers", [])]
     ]
     return str(textgrid_io.getTextgridAsStr({"tiers": tiers, **span}, "long_textgrid", True))
 
@@ -549,7 +552,7 @@ def _slot_times(document: ElementTree.Element) -> dict[str, float]:
     return {slot.attrib["TIME_SLOT_ID"]: time for slot, time in zip(slots, times, strict=True)}
 
 
-def _format_eaf(turns: Sequence[Turn], media: Path | str | None, folder: Path | None) -> str:
+def _format_eaf(tiers: Sequence[_Tier], media: Path | str | None, folder: Path | None) -> str:
     """`folder` is where the file will be saved. By default, that is beside the media."""
     from pympi import Elan
 
@@ -565,7 +568,7 @@ def _format_eaf(turns: Sequence[Turn], media: Path | str | None, folder: Path | 
             relative if relative.startswith("../") else f"./{relative}",
             kind or "audio/*",
         )
-    if tiers := _tiers_of_turns(turns):
+    if tiers:
         document.remove_tier("default")
     for name, own in tiers:
         document.add_tier(name)
@@ -574,7 +577,7 @@ def _format_eaf(turns: Sequence[Turn], media: Path | str | None, folder: Path | 
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{Elan.to_string(document).strip()}\n'
 
 
-def _tiers_of_turns(turns: Iterable[Turn]) -> list[_Tier]:
+def _tiers_of_turns(turns: Iterable[Turn], said: Mapping[Turn, str]) -> list[_Tier]:
     """A tier for each speaker. Intervals cannot overlap, so a speaker may need several tiers."""
     turns = [turn for turn in sorted(turns) if turn.start < turn.end]
     tiers: dict[str, list[Turn]] = {turn.speaker: [] for turn in turns}
@@ -582,7 +585,7 @@ def _tiers_of_turns(turns: Iterable[Turn]) -> list[_Tier]:
         name = turn.speaker
         while (own := tiers.setdefault(name, [])) and own[-1].end > turn.start:
             name += "+"
-        own.append(turn)
+        own.append(turn._replace(speaker=said.get(turn, turn.speaker)))
     return list(tiers.items())
 
 

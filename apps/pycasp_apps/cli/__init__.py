@@ -7,7 +7,17 @@ import os
 import click
 
 import pycasp
-from pycasp_apps.cli import denoise, diarize, events, machine, music, review, turns, verify
+from pycasp_apps.cli import (
+    denoise,
+    diarize,
+    events,
+    machine,
+    music,
+    review,
+    transcribe,
+    turns,
+    verify,
+)
 from pycasp_apps.cli.common import Group
 
 
@@ -16,6 +26,7 @@ from pycasp_apps.cli.common import Group
     cls=Group,
     sections={
         "Who spoke when": [diarize.diarize, review.review, verify.verify],
+        "Who said what": [transcribe.transcribe, transcribe.search],
         "Files of speaker turns": [turns.convert, turns.stats, turns.cut, turns.der],
         "Other sound": [events.events, music.music, denoise.denoise],
         "This machine": [machine.info, machine.models, machine.tune, machine.cache],
@@ -24,13 +35,14 @@ from pycasp_apps.cli.common import Group
 )
 @click.version_option(pycasp.__version__, prog_name="pycasp")
 def main() -> None:
-    """Find out who spoke when in a recording.
+    """Find out who spoke when in a recording, and what they said.
 
     PyCASP also recognises voices that you have enrolled, finds sounds in videos and recommends
     music. Your recordings stay on your own machines. To begin, try:
 
     \b
       pycasp diarize meeting.mp3
+      pycasp transcribe meeting.mp3
       pycasp diarize --help
     """
     # Once NumPy is imported, its BLAS's idle threads would spin on the cores that kernels need.

@@ -15,7 +15,7 @@ from pycasp_apps.common.files import Input, inputs_in, is_kaldi_list
 
 _FILES_WORTH_WORKERS = 16  # They take about a second to start.
 _RESULT_ENDINGS = {
-    *("rttm", "json", "csv", "tsv", "txt", "textgrid", "eaf", "srt", "vtt"),
+    *("rttm", "json", "csv", "tsv", "txt", "textgrid", "eaf", "srt", "vtt", "docx"),
     *("wav", "flac", "mp3", "ogg", "png"),
 }
 

@@ -216,7 +216,7 @@ def _width(text: str) -> int:
     return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in spacing)
 
 
-def emit(text: str) -> None:
+def emit(text: str | bytes) -> None:
     """Write UTF-8 to standard output, whatever the terminal's encoding."""
     with _above_bars(sys.stdout):
         click.echo(encoded(text), nl=False)

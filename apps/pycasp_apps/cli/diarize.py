@@ -15,7 +15,6 @@ import pycasp
 from pycasp import Turn
 from pycasp.io import (
     SINGLE_RECORDING_FORMATS,
-    TURN_SUFFIXES,
     Diarization,
     format_json,
     format_turns,
@@ -45,11 +44,11 @@ from pycasp_apps.cli.common import (
     tell,
     warn,
 )
-from pycasp_apps.cli.turns import FORMATS, TRANSCRIPT_FORMATS, format_for
+from pycasp_apps.cli.turns import FORMATS, TRANSCRIPT_FORMATS, ending_of, format_for
 from pycasp_apps.common.batch import Batch, explain
 from pycasp_apps.common.files import Input, is_kaldi_segments, recording_ids
 from pycasp_apps.common.results import FAILURE_LIST, Build, Results, Rule
-from pycasp_apps.common.turns import SpeechFile, TranscriptFinder, turns_beside
+from pycasp_apps.common.turns import SpeechFile, TranscriptFinder, turns_beside, with_clock
 
 if TYPE_CHECKING:
     from pycasp_apps.diarization.series import Series
@@ -111,7 +110,7 @@ def _channels(context: click.Context, option: click.Parameter, value: str) -> st
     "--format",
     type=click.Choice(FORMATS, case_sensitive=False),
     help="The output format. By default, the extension of -o FILE sets it. Otherwise it is rttm, "
-    "or with --transcript the transcript's own format. srt, vtt and txt need --transcript.",
+    "or with --transcript the transcript's own format. srt, vtt, txt and docx need --transcript.",
 )
 @click.option(
     "--plot",
@@ -205,7 +204,7 @@ def diarize(
       pycasp diarize --together host.wav guest.wav
       arecord -f S16_LE -r 16000 | pycasp diarize --live -
     """
-    _check_counts(options["speakers"], options["min_speakers"], options["max_speakers"])
+    check_counts(options["speakers"], options["min_speakers"], options["max_speakers"])
     is_one_file = output is not None and names_a_result(output)
     if output is not None and is_one_file:
         format = format or format_for(output, transcript)
@@ -221,6 +220,8 @@ def diarize(
         return
     if rate is not None:
         raise click.UsageError("--rate is for raw samples with --live. A file gives its own.")
+    if format == "docx" and output is None:
+        raise click.UsageError("A Word file cannot be printed. Add -o DIR or -o FILE.docx.")
     if resume and output is None:
         raise click.UsageError("--resume looks for results in a folder. Add -o DIR.")
     if embeddings and output is None:
@@ -273,7 +274,7 @@ def _kaldi_segments(inputs: Sequence[Input]) -> Path | None:
     return segments
 
 
-def _check_counts(exact: int | None, min_speakers: int | None, max_speakers: int | None) -> None:
+def check_counts(exact: int | None, min_speakers: int | None, max_speakers: int | None) -> None:
     if exact and (min_speakers or max_speakers):
         raise click.UsageError(
             "--speakers gives the exact number, so leave out --min-speakers and --max-speakers."
@@ -285,10 +286,9 @@ def _check_counts(exact: int | None, min_speakers: int | None, max_speakers: int
 
 
 def _check_format(format: str | None, transcript: Path | None) -> None:
-    if transcript is None and format in ("srt", "vtt", "txt"):
+    if transcript is None and format in ("srt", "vtt", "txt", "docx"):
         raise click.UsageError(
-            f"--format {format} needs words, and PyCASP does not recognize them. Transcribe with "
-            "Whisper, and add --transcript FILE."
+            f"--format {format} needs words. Use `pycasp transcribe`, or add --transcript FILE."
         )
     if transcript is not None and format not in (*TRANSCRIPT_FORMATS, None):
         raise click.UsageError(
@@ -312,7 +312,7 @@ class Request(NamedTuple):
 
 def diarize_file(
     request: Request, *, format: str | None, keeps_voices: bool, **options: Any
-) -> tuple[Diarization, str | None]:
+) -> tuple[Diarization, bytes | None]:
     """The turns, and the text of any transcript with their speakers. Nothing is written.
 
     `options` are those of `diarize`. Voices are biometric, so they travel only if they are wanted.
@@ -329,10 +329,10 @@ def diarize_file(
     turns = diarization.diarize(source, speech=speech, **options)
     if not keeps_voices:
         turns.voices, turns.embeddings = {}, {}
-    return turns, None if words is None else words.label(turns, format=format)
+    return turns, None if words is None else words.export(format or words.format, turns)
 
 
-_Result = tuple[Input, Diarization, str | None]
+_Result = tuple[Input, Diarization, bytes | None]
 """A recording, its turns, and any transcript with their speakers."""
 
 
@@ -351,11 +351,11 @@ class _Run:
         *,
         others: tuple[Path, ...],
         output: Path | None,
-        format: str | None,
-        plot: Path | None,
-        embeddings: bool,
-        speech: Path | None,
-        transcript: Path | None,
+        format: str | None = None,
+        plot: Path | None = None,
+        embeddings: bool = False,
+        speech: Path | None = None,
+        transcript: Path | None = None,
         known: Path | None,
         false_accept: float,
         options: dict[str, Any],
@@ -367,7 +367,7 @@ class _Run:
         self._ids = dict(zip(inputs, recording_ids(names), strict=True))
         if len({file.id for file in inputs} - {None}) == len(inputs):
             self._ids = {file: str(file.id) for file in inputs}
-        self._writes_embeddings, self._force = embeddings, force
+        self._writes_embeddings = embeddings
         self._output, self._format, self._plot = output, format, plot
         self._speech = None if speech is None else SpeechFile(speech, len(inputs))
         self._options, self._results = options, Results(force=force)
@@ -423,14 +423,21 @@ class _Run:
     def execute(self, files: Sequence[Input], failure_list: Path | None, **where: Any) -> None:
         """Diarize these recordings, and write their results."""
         batch = start_batch(len(files), **where)
-        for file, turns, text in self._diarized(batch, files, where["workers"]):
-            with batch.attempt(file.source):
-                self._write(file, turns, text, self.build.recipe(file))
+        for _ in self.written(batch, files, where["workers"]):
+            pass
         if self._format in ("json", "csv") and not (self._output or self._transcripts):
             emit(self._formatted(self._gathered, batch.failures))
         if failure_list is not None:
             self.build.list_failures(failure_list, batch.failures)
         finish(batch)
+
+    def written(
+        self, batch: Batch, files: Sequence[Input], workers: int | None
+    ) -> Iterator[_Result]:
+        for file, turns, text in self._diarized(batch, files, workers):
+            with batch.attempt(file.source):
+                self._write(file, turns, text, self.build.recipe(file))
+            yield file, turns, text
 
     def _diarized(
         self, batch: Batch, files: Sequence[Input], workers: int | None
@@ -496,10 +503,12 @@ class _Run:
 
         return prepare_map([file.source for file in self._ids], self._options)
 
-    def _write(self, file: Input, turns: Diarization, text: str | None, recipe: str | None) -> None:
+    def _write(
+        self, file: Input, turns: Diarization, text: bytes | None, recipe: str | None
+    ) -> None:
         if (destination := self._destination(file)) is not None:
-            text = self._formatted({file: turns}) if text is None else text
-            self._results.write(destination, text, recipe)
+            content = self._formatted({file: turns}) if text is None else text
+            self._results.write(destination, content, recipe)
         elif text is None and self._format in ("json", "csv"):
             self._gathered[file] = turns
         else:
@@ -562,8 +571,7 @@ class _Run:
         if self._output and names_a_result(self._output):
             return self._output
         ending = self._format or self._endings.get(file, "rttm")
-        ending = TURN_SUFFIXES.get(ending, ending).removeprefix(".")
-        return self._output and file.mirrored(self._output, ending)
+        return self._output and file.mirrored(self._output, ending_of(ending))
 
 
 class _LinkedRun(_Run):
@@ -599,7 +607,9 @@ class _LinkedRun(_Run):
             if isinstance(request, Request) and file.source not in batch.failures:
                 yield file, self._series.episodes[self._name(file)].turns, None
 
-    def _write(self, file: Input, turns: Diarization, text: str | None, recipe: str | None) -> None:
+    def _write(
+        self, file: Input, turns: Diarization, text: bytes | None, recipe: str | None
+    ) -> None:
         recipe, request = recipe and pycasp.fingerprint(recipe, list(turns)), self._requests[file]
         outputs = self.build.outputs(file)
         if self._is_corrected(file) or (
@@ -607,12 +617,13 @@ class _LinkedRun(_Run):
         ):
             return
         if isinstance(request, Request) and request.transcript:
-            from pycasp_apps.transcripts import Transcript
+            from pycasp_apps.transcripts.transcript import Transcript, measure
 
-            recording = None if file.uri else file.path
-            text = Transcript(request.transcript).label(
-                turns, format=self._format, recording=recording
+            words, clock = (
+                Transcript(request.transcript),
+                None if file.uri else measure(file.path)[0],
             )
+            text = words.export(self._format or words.format, with_clock(turns, clock))
         super()._write(file, turns, text, recipe)
 
     @functools.cached_property
@@ -634,7 +645,34 @@ class _LinkedRun(_Run):
 
     def _is_corrected(self, file: Input) -> bool:
         path = self._destination(file)
-        return path is not None and not self._force and self._results.was_changed(path)
+        return path is not None and not self._results.is_forced and self._results.was_changed(path)
+
+
+def link(
+    inputs: Sequence[Input],
+    others: Sequence[Input],
+    folder: Path,
+    known: Path | None,
+    options: Mapping[str, Any],
+    batch: Batch,
+    workers: int | None,
+) -> dict[Input, list[Turn]]:
+    """Do as `--link` does for another command with its options, and return the turns."""
+    own = {
+        name: options[name]
+        for name in ("speakers", "min_speakers", "max_speakers", "channels", "track")
+    }
+    run = _LinkedRun(
+        inputs,
+        others=tuple(file.path for file in others),
+        output=folder,
+        known=known,
+        false_accept=options["false_accept"],
+        options=own | {"method": None},
+        force=False,
+    )
+    run.claim(files := run.unfinished(resume=True), None, None)
+    return {file: turns for file, turns, _ in run.written(batch, files, workers)}
 
 
 # A live run.

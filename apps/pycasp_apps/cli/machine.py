@@ -173,6 +173,7 @@ def list_models() -> None:
     Nothing is downloaded.
     """
     from pycasp_apps.common import pretrained
+    from pycasp_apps.transcripts import models as whisper
 
     for n, model in enumerate(pretrained.MODELS):
         state = "not downloaded"
@@ -188,15 +189,33 @@ def list_models() -> None:
             "file": path and click.format_filename(path),
             "state": state,
         }
-        click.echo("\n" * bool(n) + model.role)
-        for name, value in facts.items():
-            if value:
-                click.echo(f"  {name:<8}{value}")
+        _show_model("\n" * bool(n) + model.role, facts)
+
+    place = whisper.place_of(name := whisper.chosen(None))
+    facts = {
+        "what": f"{whisper.CREDIT}, for `pycasp transcribe`",
+        "source": name if Path(name).is_absolute() else f"huggingface.co/{name}",
+        "file": click.format_filename(place) if place.is_dir() else None,
+        "state": "ready" if place.is_dir() else "not fetched until it is needed",
+    }
+    _show_model("\nspeech recognition", facts)
+
+
+def _show_model(title: str, facts: dict[str, Any]) -> None:
+    click.echo(title)
+    for name, value in facts.items():
+        if value:
+            click.echo(f"  {name:<8}{value}")
 
 
 @models.command(runs_kernels=False)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), required=False)
-def download(folder: Path | None) -> None:
+@click.option(
+    "--asr",
+    metavar="NAME",
+    help="Also get this Whisper model for `pycasp transcribe`, such as openai/whisper-small.",
+)
+def download(folder: Path | None, asr: str | None) -> None:
     """Download the models that are missing or damaged.
 
     They go in FOLDER, or else in the configured model_dir, or else in the Hugging Face cache, and
@@ -213,5 +232,10 @@ def download(folder: Path | None) -> None:
         except pretrained.ModelError as error:
             has_failed = True
             tell(f"Error: {error}")
+    if asr is not None:
+        from pycasp_apps.transcripts import models as whisper
+
+        path = whisper.download(whisper.chosen(asr), folder or pycasp.settings().model_dir)
+        click.echo(click.format_filename(path))
     if has_failed:
         raise click.exceptions.Exit(1)

@@ -7,32 +7,24 @@ import tempfile
 import threading
 import webbrowser
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from pycasp.io import format_turns, looks_like_turns, read_text, rttm_id, turn_format_for_path
 from pycasp_apps.cli.common import TERMINATING_SIGNALS, Command, tell
 from pycasp_apps.common import extras
-from pycasp_apps.common.files import Input
-from pycasp_apps.common.results import Results, check_places, encoded
-from pycasp_apps.common.turns import TranscriptFinder, turns_beside
-
-if TYPE_CHECKING:
-    from pycasp_apps.transcripts import Transcript
 
 HOST = "127.0.0.1"
 USUAL_PORT = 8001  # A browser keeps unsaved edits by port, so a restart should find the same.
 
 
 @click.command(cls=Command)
-@click.argument("recording", type=Path)
-@click.argument("turns", required=False, type=Path)
+@click.argument("recording", metavar="RECORDING|FOLDER", type=Path)
+@click.argument("turns", metavar="[TURNS|RESULTS]", required=False, type=Path)
 @click.option(
     "--transcript",
     metavar="FILE",
     type=Path,
-    help="Show the words of this transcript, in Whisper's SRT, VTT or JSON.",
+    help="Show and correct the words of this transcript, in Whisper's SRT, VTT or JSON.",
 )
 @click.option(
     "--together",
@@ -60,23 +52,28 @@ def review(
     port: int | None,
     no_browser: bool,
 ) -> None:
-    """Listen to the turns in a browser, correct them and name speakers.
+    """Listen in a browser, name the speakers, and correct turns and words.
 
     By default, TURNS and the transcript are the files beside the recording that have the same name.
-    If there is no file of turns yet, the recording is diarized first.
+    If there is no file of turns yet, the recording is diarized first. Given a FOLDER, the page
+    lists its recordings. RESULTS is the folder that -o named, if the results are not beside them.
+
+    \b
+      pycasp review interview.mp3
+      pycasp review interviews transcripts
     """
     for module in ("starlette", "uvicorn"):
         extras.require(module, "Reviewing")
     from pycasp_apps.common import web
     from pycasp_apps.review import server
-    from pycasp_apps.review.document import Document
+    from pycasp_apps.review.folder import Folder
+    from pycasp_apps.review.session import Session
 
-    files = [recording, *others]
+    files, results = [recording, *others], turns if turns and turns.is_dir() else None
     for file in files:
         file.stat()
-    path = turns or next(iter(turns_beside(recording)), recording.with_suffix(".rttm"))
-    words = _transcript(recording, transcript)
-    check_places([(recording, path)], [*files, *filter(None, [transcript])])
+    if recording.is_dir() and (transcript or others or turns != results):
+        raise click.UsageError("A folder of recordings takes only the folder of their results.")
     with contextlib.ExitStack() as stack:
         try:
             listener = web.listen(HOST, USUAL_PORT if port is None else port, "--port")
@@ -85,15 +82,16 @@ def review(
                 raise
             listener = web.listen(HOST, 0)
         stack.enter_context(listener)
-        if not path.exists():
-            _diarize(files, path)
-        document = Document(path, recording)
-        for copy in document.newer_copies():
-            tell(f"{copy} holds later edits. To go on with those, name it after the recording.")
         for number in TERMINATING_SIGNALS:  # So that the copy of the sound is removed.
             signal.signal(number, lambda *_: sys.exit())
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pycasp-review-"))
-        routes = server.routes(recording, document, server.Playback.of(files, Path(folder)), words)
+        work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pycasp-review-")))
+        if recording.is_dir():
+            path, routes = recording, Folder(recording, results or recording, work, tell).routes()
+        else:
+            place = results / recording.name if results else recording
+            session = Session(files, place, work, tell, None if results else turns, transcript)
+            session.playback()
+            path, routes = session.document.path, server.routes(lambda request: session)
 
         def announce(address: str, _: bool) -> None:
             tell(f"Reviewing {path} at {address} until Ctrl-C.")
@@ -101,34 +99,6 @@ def review(
                 _open_in_browser(address, stack)
 
         web.serve(listener, HOST, routes, server.STATUSES, announce, is_private=True)
-
-
-def _transcript(recording: Path, given: Path | None) -> "Transcript | None":
-    from pycasp_apps.transcripts import Transcript
-
-    if given is not None:
-        return Transcript(given)
-    file = Input(recording, Path(recording.name))
-    for path in TranscriptFinder(recording.parent, [file], Results(force=False)).matches(file):
-        with contextlib.suppress(ValueError):  # It may be turns, or some other JSON.
-            if not looks_like_turns(read_text(path)):
-                transcript = Transcript(path)
-                tell(f"Showing the transcript {path}.")
-                return transcript
-    return None
-
-
-def _diarize(files: list[Path], path: Path) -> None:
-    from pycasp_apps.diarization import diarize
-
-    format, results = turn_format_for_path(path), Results(force=False)
-    results.claim([path], {path: files[0]})
-    tell(f"There is no {path} yet, so diarizing {files[0]} first.")
-    with results.writing(path) as file:  # Opened first, in case the folder is read-only.
-        turns = {rttm_id(files[0].stem): diarize(files, progress=sys.stderr.isatty())}
-        file.write(
-            encoded(format_turns(turns, format, dict.fromkeys(turns, files[0]), path.parent))
-        )
 
 
 def _open_in_browser(address: str, stack: contextlib.ExitStack) -> None:

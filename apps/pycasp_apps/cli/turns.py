@@ -34,12 +34,13 @@ from pycasp_apps.common.turns import (
     is_linked,
     place_of,
     turns_of,
+    with_clock,
 )
 
 if TYPE_CHECKING:
     from pycasp_apps.diarization import Errors
 
-TRANSCRIPT_FORMATS = ("srt", "vtt", "json", "txt")
+TRANSCRIPT_FORMATS = ("txt", "docx", "srt", "vtt", "json", "csv", "eaf", "textgrid")
 FORMATS = list(dict.fromkeys([*TURN_SUFFIXES, *TRANSCRIPT_FORMATS]))
 
 
@@ -49,8 +50,8 @@ FORMATS = list(dict.fromkeys([*TURN_SUFFIXES, *TRANSCRIPT_FORMATS]))
 @click.option(
     "--format",
     type=click.Choice(FORMATS, case_sensitive=False),
-    help="The output format. By default, the extension of OUTPUT sets it. srt, vtt and txt need "
-    "--transcript.",
+    help="The output format. By default, the extension of OUTPUT sets it. srt, vtt, txt and "
+    "docx need --transcript.",
 )
 @click.option(
     "--rename",
@@ -122,19 +123,28 @@ def convert(
     finder = transcript and TranscriptFinder(transcript, inputs, results)
 
     # In a folder of transcripts, one that fails does not stop the others.
-    batch, texts, origins = start_batch(1), list[tuple[object, Path, str]](), {}
+    batch, texts, origins = start_batch(1), list[tuple[object, Path, str | bytes]](), {}
     read = [source, recording, *(each.file for each in found.values())]
     for some, each, file in zip(groups, sources, inputs, strict=True):
         with batch.attempt(each.file) if finder and not is_file else contextlib.nullcontext():
             if finder:
-                from pycasp_apps.transcripts import Transcript
+                from pycasp_apps.transcripts.transcript import Transcript, measure
 
                 read += finder.matches(file)
                 words, turns = Transcript(finder.best(file)), next(iter(some.values()), [])
                 path = (
-                    destination if is_file else file.mirrored(destination, format or words.format)
+                    destination
+                    if is_file
+                    else file.mirrored(destination, ending_of(format or words.format))
                 )
-                text = words.label(turns, format=format, recording=recording)
+                text: str | bytes
+                if format == "docx":
+                    timed = with_clock(turns, measure(recording)[0] if recording else None)
+                    text = words.export(
+                        format, timed, recording=recording or file.path.with_suffix("")
+                    )
+                else:
+                    text = words.label(turns, format=format, recording=recording)
             else:
                 path = (
                     destination if is_file else destination / _file_name(next(iter(some)), format)
@@ -157,6 +167,11 @@ def convert(
     finish(batch)
 
 
+def ending_of(format: str) -> str:
+    """Of the files in a format of turns or transcripts, without the dot."""
+    return TURN_SUFFIXES.get(format, format).removeprefix(".")
+
+
 def _file_name(id: str, format: str | None) -> str:
     from pycasp_apps.diarization.cutting import file_name
 
@@ -168,9 +183,11 @@ def format_for(output: Path, transcript: Path | None, given: str | None = None) 
     if transcript is not None:
         format = given or output.suffix.lower().removeprefix(".") or None
         if format not in (*TRANSCRIPT_FORMATS, None):
-            raise click.UsageError(f"A transcript can be srt, vtt, json or txt, but not {format}.")
+            raise click.UsageError(
+                f"A transcript can be {', '.join(TRANSCRIPT_FORMATS)}, but not {format}."
+            )
         return format
-    if (given or output.suffix.lower()[1:]) in ("srt", "vtt") or given == "txt":
+    if (given or output.suffix.lower()[1:]) in ("srt", "vtt", "docx") or given == "txt":
         raise click.UsageError("Subtitles and text need words. Add --transcript FILE.")
     try:
         return given or (turn_format_for_path(output) if output.suffix else None)
@@ -263,7 +280,7 @@ def stats(paths: tuple[Path, ...], format: str, total: bool) -> None:
     else:
         header = ["Recording", "Speaker", "Time", *map(str.capitalize, columns[3:])]
         shown = [
-            [id, name, _clock(time), f"{share:.1%}", n, _clock(longest), _clock(overlap), *counts]
+            [id, name, clock(time), f"{share:.1%}", n, clock(longest), clock(overlap), *counts]
             for id, name, time, share, n, longest, overlap, *counts in rows
         ]
         emit(aligned([header, *shown], numbers=range(2, len(header))))
@@ -275,7 +292,7 @@ def _linked_folder(file: Path) -> str:
     return os.path.relpath(next(folders, file.resolve().parent))
 
 
-def _clock(seconds: float) -> str:
+def clock(seconds: float) -> str:
     minutes, tenths = divmod(round(seconds * 10), 600)
     hours = f"{minutes // 60}:{minutes % 60:02}" if minutes >= 60 else minutes
     return f"{hours}:{tenths / 10:04.1f}"
@@ -370,7 +387,7 @@ def cut(
     if late:
         raise ValueError(
             f"{recording} ends before {len(late)} of the turns do, from the one at "
-            f"{_clock(min(late).start)} on. Check that {turns_file} belongs to it."
+            f"{clock(min(late).start)} on. Check that {turns_file} belongs to it."
         )
 
     stale = [

@@ -5,7 +5,9 @@ import importlib.util
 from pycasp import PyCASPError, how_to_install
 
 _EXTRAS = {
+    "docx": "asr",
     "faiss": "faiss",
+    "faster_whisper": "asr",
     "h5py": "msd",
     "matplotlib": "plot",
     "pyannote.core": "pyannote",

@@ -8,13 +8,14 @@ import contextlib
 import functools
 import itertools
 import queue
+import re
 import shlex
 import sys
 import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from pathlib import Path
@@ -33,12 +34,13 @@ PATIENT_SECONDS = 30.0  # How long `pycasp models download` waits.
 RATE_LIMIT_SECONDS = 300.0  # The hub's window for a rate limit, which that command waits out.
 
 _QUICK_BYTES = 1_000_000  # A smaller model compiles too quickly to be worth a message.
+_BRIEF_BYTES = 10_000_000
 _MAX_PAUSE_SECONDS = 30
 
 # Xet, the client's own protocol for large files, ignores HF_ENDPOINT and every time-out.
 _CLIENT_SETTINGS = {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}
 _FROM_ELSEWHERE = (
-    "Run `pycasp models download FOLDER` on a machine that reaches the hub, and set "
+    "Run `pycasp models download{} FOLDER` on a machine that reaches the hub, and set "
     "PYCASP_MODEL_DIR to a copy of that folder."
 )
 
@@ -170,10 +172,7 @@ def download(model: Pretrained, folder: Path | None) -> Path:
         replace = cache is None and bool(file_stamp(path))
         path = _from_hub(model, PATIENT_SECONDS, RATE_LIMIT_SECONDS, cache=cache, replace=replace)
         if not is_intact(path):
-            raise ModelError(
-                f"The {model.role} model arrived damaged: its hash is wrong. Try again, and check "
-                "any proxy or HF_ENDPOINT that it came through."
-            )
+            raise _arrived_damaged(model)
         return path
 
     if folder is None:
@@ -186,6 +185,50 @@ def download(model: Pretrained, folder: Path | None) -> Path:
         ):
             file.write(fetched(Path(cache)).read_bytes())
     return copy
+
+
+def download_all(files: Sequence[Pretrained], cache: Path | None) -> dict[str, Path]:
+    """The files of one repository, by name. Those that have a hash are checked against it."""
+    found = {}
+    for file in sorted(files, key=lambda file: file.size):  # A fault shows before the long wait.
+        if not file_stamp(path := _in_hub_cache(file)):
+            path = _from_hub(file, PATIENT_SECONDS, PROBE_SECONDS, cache=cache)
+        if file.sha256 and file_sha256(path) != file.sha256:
+            path = _from_hub(file, PATIENT_SECONDS, PROBE_SECONDS, cache=cache, replace=True)
+        if file.sha256 and file_sha256(path) != file.sha256:
+            raise _arrived_damaged(file)
+        found[file.filename] = path
+    return found
+
+
+def files_of(model: Pretrained, wanted: re.Pattern[str]) -> tuple[str, dict[str, int]]:
+    """The newest revision of a model's repository, and the size of each wanted file in it."""
+
+    def ask(hub: ModuleType) -> tuple[str, dict[str, int]]:
+        info = hub.model_info(model.repository, timeout=PATIENT_SECONDS)
+        names = [each.rfilename for each in info.siblings if wanted.fullmatch(each.rfilename)]
+        urls = (hub.hf_hub_url(model.repository, name, revision=info.sha) for name in names)
+        sizes = (hub.get_hf_file_metadata(url).size or 0 for url in urls)
+        return info.sha, dict(zip(names, sizes, strict=True))
+
+    try:
+        with _client() as hub:
+            return ask(hub)
+    except Exception as error:  # The client lets its HTTP library's errors through.
+        answer = getattr(error, "response", None)
+        cause = (
+            str(error).partition("\n")[0]
+            if answer is None
+            else f"the hub answered {answer.status_code}"
+        )
+        raise _not_downloaded(model, cause, f"Check the name {model.repository}.") from error
+
+
+def _arrived_damaged(model: Pretrained) -> ModelError:
+    return ModelError(
+        f"The {model.role} model arrived damaged: its hash is wrong. Try again, and check any "
+        "proxy or HF_ENDPOINT that it came through."
+    )
 
 
 def run(
@@ -344,7 +387,8 @@ def _fetch(
     place = {"repo_id": model.repository, "filename": model.filename, "revision": model.revision}
     token = _in_time(functools.partial(_probe, hub, hub.hf_hub_url(**place), wait), wait)
     size = f"{model.size / 1e6:.0f} MB"
-    print(f"Downloading the {model.role} model ({size}) from the hub.", file=sys.stderr)
+    if model.takes or model.size > _BRIEF_BYTES:  # Not for each small file of a model with many.
+        print(f"Downloading the {model.role} model ({size}) from the hub.", file=sys.stderr)
     try:
         return Path(
             hub.hf_hub_download(**place, token=token, cache_dir=cache, force_download=replace)
@@ -357,7 +401,8 @@ def _fetch(
         raise _not_downloaded(model, f"cannot write in {folder}: {error.strerror}", fix) from error
 
 
-def _not_downloaded(model: Pretrained, cause: str, fix: str = _FROM_ELSEWHERE) -> ModelError:
+def _not_downloaded(model: Pretrained, cause: str, fix: str = "") -> ModelError:
+    fix = fix or _FROM_ELSEWHERE.format("" if model.takes else f" --asr {model.repository}")
     return NotDownloadedError(
         f"The {model.role} model cannot be downloaded ({cause.rstrip('.')}). {fix}"
     )

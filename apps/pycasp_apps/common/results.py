@@ -27,6 +27,8 @@ from pycasp_apps.common.batch import RefusalError, explain
 from pycasp_apps.common.files import Input
 
 LEDGER = ".pycasp-results"
+EXPORT = "export"
+"""In place of a recipe, for a transcript that is made from its JSON and its turns."""
 FAILURE_LIST = "failures.list"
 
 _TITLE = "# Format 2. Digests of the results here, by which PyCASP knows those that it may replace."
@@ -69,7 +71,7 @@ class Results:
     """The result files of one command. With `force`, they replace anything."""
 
     def __init__(self, *, force: bool) -> None:
-        self._force = force
+        self.is_forced = force
         self._ledgers: dict[Path, defaultdict[str, list[Entry]]] = {}
         self._sources: dict[Path, Path | str | Origin] = {}
         self._origin_of = functools.cache(_origin_of)
@@ -109,7 +111,7 @@ class Results:
         wanted, corrected = recipe(), []
         for path in paths:
             entries, content = self._entries(path), file_digest(path)
-            if not self._force and not any(entry.content == content for entry in entries):
+            if not self.is_forced and not any(entry.content == content for entry in entries):
                 corrected.append(path)
                 content = entries[-1].content
             if not any(entry[:2] == (content, wanted) for entry in entries):
@@ -131,7 +133,7 @@ class Results:
                 file.flush()
                 self._enter(path, Entry(file_digest(file.name), recipe or "-", self._origin(path)))
 
-    def write(self, path: Path, text: str, recipe: str | None = None) -> None:
+    def write(self, path: Path, text: str | bytes, recipe: str | None = None) -> None:
         with self.writing(path, recipe) as file:
             file.write(encoded(text))
 
@@ -155,12 +157,16 @@ class Results:
         """Whether the file is an unchanged result that a batch could make again."""
         return any(entry.recipe != "-" for entry in self._matching(path))
 
+    def is_export(self, path: Path) -> bool:
+        """Whether the file is an unchanged copy of a transcript in another format."""
+        return any(entry.recipe == EXPORT for entry in self._matching(path))
+
     def was_changed(self, path: Path) -> bool:
         """Whether PyCASP wrote the file, and someone has changed it since."""
         return path.is_file() and bool(self._entries(path)) and not self.is_ours(path)
 
     def _may_replace(self, path: Path) -> bool:
-        if self._force or not path.is_file() or not path.stat().st_size:
+        if self.is_forced or not path.is_file() or not path.stat().st_size:
             return True
         entries = self._matching(path)
         known = _known_origins(entries)
@@ -299,9 +305,9 @@ class Build:
         return content_digest(source, self._stamps[source]) if source in self._stamps else None
 
 
-def encoded(text: str) -> bytes:
+def encoded(text: str | bytes) -> bytes:
     """A file name's bytes that are not UTF-8 become \\udcXX, which JSON reads back as they were."""
-    return text.encode(errors="backslashreplace")
+    return text if isinstance(text, bytes) else text.encode(errors="backslashreplace")
 
 
 def check_places(outputs: Iterable[tuple[object, Path]], inputs: Iterable[Path]) -> None:

@@ -162,7 +162,12 @@ def original_of(stem: str) -> str | None:
 def turns_beside(recording: Path) -> list[Path]:
     """The files of turns that are named like it, the newest first."""
     beside = (recording.with_suffix(ending) for ending in TURN_SUFFIXES.values())
-    found = [path for path in beside if path.is_file() and looks_like_turns(read_text(path))]
+    texts = {path: read_text(path) for path in beside if path.is_file()}
+    found = [path for path, text in texts.items() if looks_like_turns(text)]
+    # An export of the transcript has the turns too, but is not where they are corrected.
+    if recording.with_suffix(".rttm") in found and transcripts_beside(recording):
+        results = Results(force=False)
+        found = [x for x in found if x.suffix == ".rttm" or not results.is_export(x)]
     return sorted(found, key=lambda path: -path.stat().st_mtime_ns)
 
 
@@ -192,6 +197,24 @@ Regions = list[tuple[float, float]]
 # Best first: JSON most often has the times of words, and VTT sometimes.
 _TRANSCRIPT_ENDINGS = (".json", ".vtt", ".srt")
 _LANGUAGE = re.compile(r"[a-z]{2,3}([-_][A-Za-z0-9]{2,8})*")
+
+
+def transcripts_beside(recording: Path) -> list[Path]:
+    """The files that are named like it and may be its transcript, the best first."""
+    return [path for path in map(recording.with_suffix, _TRANSCRIPT_ENDINGS) if path.is_file()]
+
+
+def transcripts_below(folder: Path) -> list[list[Path]]:
+    """For each name in a folder and below it, the files that may be transcripts, the best first."""
+    by_name = defaultdict(list)
+    for path in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if path.suffix.lower() in _TRANSCRIPT_ENDINGS and not is_hidden and path.is_file():
+            by_name[path.with_suffix("")].append(path)
+    return [
+        sorted(own, key=lambda x: _TRANSCRIPT_ENDINGS.index(x.suffix.lower()))
+        for own in by_name.values()
+    ]
 
 
 class SpeechFile:

@@ -5,7 +5,7 @@ import ipaddress
 import json
 import secrets
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 # Whatever a name or a file holds, the only script that runs is the page's own.
@@ -52,7 +52,7 @@ def listen(host: str, port: int, advice: str = "--host or --port") -> socket.soc
 def serve(
     listener: socket.socket,
     host: str,
-    routes: list[Route],
+    routes: Sequence[BaseRoute],
     statuses: Mapping[type[Exception], int],
     announce: Callable[[str, bool], object],
     *,
@@ -85,14 +85,14 @@ def serve(
         uvicorn.Server(config).run([listener])
 
 
-def page(folder: Path) -> list[Route]:
-    """For the files of a folder, with index.html at the root."""
+def page(folder: Path, home: str = "index.html") -> list[Route]:
+    """For the files of a folder, with `home` at the root."""
 
     def route(file: Path) -> Route:
         def content(request: Request) -> Response:
             return Response(file.read_bytes(), 200, HEADERS, _MEDIA_TYPES[file.suffix])
 
-        return Route("/" + file.name.removesuffix("index.html"), content)
+        return Route("/" + file.name.removesuffix(home), content)
 
     return [route(file) for file in folder.iterdir() if file.suffix in _MEDIA_TYPES]
 

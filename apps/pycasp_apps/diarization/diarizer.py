@@ -11,9 +11,11 @@ import math
 import os
 import sys
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -50,6 +52,7 @@ from pycasp_apps.speech.frames import (
     log_spectra,
     mask_of,
     runs,
+    sample_blocks,
     start_seconds,
 )
 from pycasp_apps.speech.linking import odds_of_one_person
@@ -76,7 +79,26 @@ _Regions = Iterable[tuple[float, float] | Turn]
 _CHANNELS = ("auto", "mix", "separate")
 _GMM_OPTIONS = ("components", "dim", "clusters")
 
-_kept: ContextVar[bytearray | None] = ContextVar("samples", default=None)
+
+@dataclass
+class Sound:
+    """What was read of a recording, for a caller who would otherwise have to decode it again."""
+
+    mix: bytearray = field(default_factory=bytearray)
+    separation: Separation | None = None
+    given: tuple[Source, int | None] | None = None
+    """The source and its rate, if it was not a file of sound."""
+
+    def samples(self) -> Samples:
+        """The mix, at `RATE`."""
+        if self.separation is not None:
+            return microphones.mean(self.separation.samples)
+        if self.given is not None:
+            return np.concatenate([np.empty(0, np.float32), *sample_blocks(*self.given, False)])
+        return np.frombuffer(self.mix, np.float32)
+
+
+_kept: ContextVar[Sound | None] = ContextVar("sound", default=None)
 
 
 def diarize(
@@ -137,18 +159,48 @@ def diarize(
 
         report = stack.enter_context(_progress_line(progress))
         options = Options(*bounds, spans, networks, clusters, components, dim, progress, report)
-        kept = None if verifier is None else stack.enter_context(keeping_samples())
-        if files:
-            files = [stack.enter_context(io.as_seekable(file)) for file in files]
-            with watch_media_clock() as clock:
-                turns = _diarize_files(files, channels, track, run, options, clock)
-        else:
-            turns = Diarization.of(run(source, rate, options))
-        if verifier is None:
+        sound = None if verifier is None else stack.enter_context(keeping_sound())
+        turns = _diarize(source, rate, files, channels, track, run, options)
+        if verifier is None or sound is None:
             return turns
-        if kept:
-            source, rate = np.frombuffer(kept, np.float32), RATE
-        return verifier.name_turns(source, turns, rate, false_accept)
+        return verifier.name_turns(sound.samples(), turns, RATE, false_accept)
+
+
+def read(
+    source: Source | Sequence[File],
+    *,
+    rate: int | None = None,
+    channels: str | int = "auto",
+    track: int | None = None,
+    progress: Progress = False,
+) -> None:
+    """Only read the recording as `diarize` would, for `keeping_sound`."""
+
+    def listen(sound: Source, rate: int | None, options: Options) -> list[Turn]:
+        deque(sound.blocks if isinstance(sound, Decoding) else (), 0)
+        return []
+
+    with _channels_in_a_file(source, rate, channels) as (given, rate):
+        first, files = _checked_sources(given, rate, channels, track)
+        _diarize(first, rate, files, channels, track, listen, Options(1, 1, progress=progress))
+
+
+def _diarize(
+    source: Source,
+    rate: int | None,
+    files: list[File],
+    channels: str | int,
+    track: int | None,
+    method: Method,
+    options: Options,
+) -> Diarization:
+    if not files:
+        if (sound := _kept.get()) is not None:
+            sound.given = source, rate
+        return Diarization.of(method(source, rate, options))
+    with watch_media_clock() as clock, ExitStack() as stack:
+        files = [stack.enter_context(io.as_seekable(file)) for file in files]
+        return _diarize_files(files, channels, track, method, options, clock)
 
 
 def verifier_of(known: "str | os.PathLike[str] | Verifier", false_accept: float) -> "Verifier":
@@ -207,29 +259,25 @@ def _diarize_files(
         blocks = microphones.mix(files, track, channel, progress)
     kept = _kept.get()
     try:
-        decoding = Decoding(blocks if kept is None else _copied(blocks, kept))
+        decoding = Decoding(blocks if kept is None else _copied(blocks, kept.mix))
         return with_clock(method(decoding, RATE, options), clock, used)
     except microphones.SeparateError as error:
         found = error.separation
+    if kept is not None:
+        kept.mix, kept.separation = bytearray(), found
     if 1 < len(found.microphones) <= options.max_speakers:
         turns = _diarize_separately(found, method, options)
-        samples = None if kept is None else microphones.mean(found.samples)
     else:  # Only one microphone has speech, or there are more than the speakers allowed.
-        turns = method(samples := microphones.mean(found.samples), RATE, options)
-    if kept is not None and samples is not None:
-        kept[:] = samples.data
+        turns = method(microphones.mean(found.samples), RATE, options)
     return with_clock(turns, found.clock, found.microphones)
 
 
 @contextmanager
-def keeping_samples() -> Iterator[bytearray]:
-    """Collect the float32 samples of the file that is diarized in this block.
-
-    A caller that needs them afterwards is spared decoding the file again.
-    """
-    token = _kept.set(kept := bytearray())
+def keeping_sound() -> Iterator[Sound]:
+    """Collect the sound of the recording that is diarized in this block."""
+    token = _kept.set(sound := _kept.get() or Sound())
     try:
-        yield kept
+        yield sound
     finally:
         _kept.reset(token)
 

@@ -109,6 +109,22 @@ class Series:
                 changes = zip(as_in_files[name], self.episodes[name].turns, strict=True)
                 file.rename({a.speaker: b.speaker for a, b in changes if a != b})
 
+    def offers(self, name: Path, results: Results) -> dict[str, str]:
+        """The names that the next run would give to an episode's labels. Nothing is saved."""
+        if name not in self.episodes:
+            return {}
+        before, files = (
+            self.episodes[name].turns,
+            {k: self._corrections(k, results) for k in self.episodes},
+        )
+        self._spread(self._take({k: file.turns for k, file in files.items() if file}))
+        pairs = zip(before, self.episodes[name].turns, strict=True)
+        return {
+            a.speaker: b.speaker
+            for a, b in pairs
+            if is_linked(a.speaker) and not is_anonymous(b.speaker)
+        }
+
     def _corrections(self, name: Path, results: Results) -> "_Corrections | None":
         """The newest file of turns for an episode, unless that is its result as it was written."""
         if self._folder is None:

@@ -1,1 +1,1 @@
-"""A local page for listening to turns and correcting them."""
+"""A local page for listening to a recording, and correcting its turns and words."""

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import shutil
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -112,33 +112,45 @@ class Document:
         return content
 
     def _free_path(self, stem: str, suffix: str, content: bytes, own: str = "") -> Path:
-        """The first numbered name that is free, has this content already, or holds `own`."""
-        names = (f"{stem}{f'.{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
-        spare = {_digest(content)} | ({own} & self._written)
-        return next(
-            path
-            for path in map(self.path.with_name, names)
-            if not path.exists() or (path.is_file() and _digest(path.read_bytes()) in spare)
-        )
+        return free_path(self.path, stem, suffix, content, {own} & self._written)
 
     def _write(self, path: Path, content: bytes, check: Callable[[], object] = bool) -> None:
-        """Write atomically, with the permissions of the original file.
-
-        `check` runs just before the file is replaced, and can prevent that by raising an error.
-        """
-        try:
-            with atomic_write(path) as file:
-                with contextlib.suppress(FileNotFoundError):
-                    shutil.copymode(self.path, file.name)
-                file.write(content)
-                check()
-        except OSError as error:
-            raise OSError(
-                f"Cannot write {path.name} in {path.absolute().parent}: {error.strerror}. Make "
-                "room there, or allow writing, and save again. Your edits are still here."
-            ) from error
+        write_like(self.path, path, content, check)
         if path.suffix != ".orig":
             self._written.add(_digest(content))
+
+
+def free_path(
+    beside: Path, stem: str, suffix: str, content: bytes, spare: Iterable[str] = ()
+) -> Path:
+    """The first numbered name that is free, has this content already, or has a `spare` digest."""
+    names = (f"{stem}{f'.{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
+    digests = {_digest(content), *spare}
+    return next(
+        path
+        for path in map(beside.with_name, names)
+        if not path.exists() or (path.is_file() and _digest(path.read_bytes()) in digests)
+    )
+
+
+def write_like(
+    original: Path, path: Path, content: bytes, check: Callable[[], object] = bool
+) -> None:
+    """Write atomically, with the permissions of the original file.
+
+    `check` runs just before the file is replaced, and can prevent that by raising an error.
+    """
+    try:
+        with atomic_write(path) as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(original, file.name)
+            file.write(content)
+            check()
+    except OSError as error:
+        raise OSError(
+            f"Cannot write {path.name} in {path.absolute().parent}: {error.strerror}. Make "
+            "room there, or allow writing, and save again. Your edits are still here."
+        ) from error
 
 
 def _digest(content: bytes) -> str:

@@ -1,141 +1,148 @@
-"""What the review page is served: a playable copy of the recording, and a JSON API for its turns.
+"""What the review page is served: a playable copy of the recording, and a JSON API for its turns
+and words.
 
 No request names a file, so no other file can be reached.
 """
 
-import contextlib
 import hashlib
 import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import soundfile
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 
-from pycasp import Turn
-from pycasp.io import MediaClock, checked_turn, sound_tracks, watch_media_clock
+from pycasp import PyCASPError, Turn
+from pycasp.io import checked_turn, format_turns, rttm_id
 from pycasp_apps.common import web
+from pycasp_apps.common.results import encoded
 from pycasp_apps.common.turns import with_clock
-from pycasp_apps.review.document import ConflictError, Document
-from pycasp_apps.speech import microphones
-from pycasp_apps.speech.frames import RATE, Samples, sample_blocks, stretches
-from pycasp_apps.transcripts.transcript import Transcript, phrases
+from pycasp_apps.review.document import ConflictError
+from pycasp_apps.review.session import Session
+from pycasp_apps.review.words import ids_of
 
-STATUSES: dict[type[Exception], int] = {ConflictError: 409}
-
-_PEAKS_PER_SECOND = 50
-_MAX_SAMPLES = (1 << 31) - 1024  # What the header of a WAV file can count.
+STATUSES: dict[type[Exception], int] = {ConflictError: 409, PyCASPError: 400}
+PAGE = Path(__file__).parent / "page"
 
 
-class Playback(NamedTuple):
-    """A copy of a recording that any browser can play and seek in, and its waveform."""
+class Edits(NamedTuple):
+    """What the page sends."""
 
-    path: Path
-    seconds: float
-    peaks: bytes
-    """The waveform's heights, from 0 to 255."""
-    clock: MediaClock
-
-    @classmethod
-    def of(cls, files: list[Path], folder: Path) -> "Playback":
-        """Write a mono WAV file in `folder`, with all microphones mixed, at the turns' times."""
-        progress, hop = sys.stderr.isatty(), RATE // _PEAKS_PER_SECOND
-        found = None
-        if len(files) > 1 or len(sound_tracks(files[0])) > 1:
-            found = microphones.separate(files, progress=progress)
-        with watch_media_clock() as clock:
-            source: Path | Samples = files[0]
-            if found or len(files) > 1:
-                chosen = microphones.chosen(files, None, None)
-                signals = found.samples if found else microphones.read(files, chosen)
-                source = microphones.mean(signals)
-            blocks = sample_blocks(source, None if source is files[0] else RATE, progress)
-            path, peaks = folder / "sound.wav", [np.zeros(0, np.float32)]
-            with _writing(path) as sound:
-                for block in stretches(blocks, 1000 * hop, 1000 * hop):
-                    if sound.frames + len(block) > _MAX_SAMPLES:
-                        raise ValueError(f"{files[0]} is too long to review. Split it at 37 hours.")
-                    sound.write(block.clip(-1, 1))
-                    peaks.append(np.maximum.reduceat(abs(block), range(0, len(block), hop)))
-                seconds = sound.frames / RATE
-        if not seconds:
-            raise ValueError(f"{files[0]} holds no sound.")
-        heights = np.concatenate(peaks)
-        heights = (heights / max(float(np.quantile(heights, 0.995)), 1e-4)).clip(0, 1)
-        clock = found.clock if found else clock
-        return cls(path, seconds, np.uint8(255 * heights).tobytes(), clock)
+    turns: list[Turn]
+    words: dict[str, str]
+    given: dict[str, Any]
 
 
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[soundfile.SoundFile]:
-    try:
-        with soundfile.SoundFile(path, "w", RATE, 1, "PCM_16") as sound:
-            yield sound
-    except (soundfile.LibsndfileError, AssertionError) as error:  # It asserts that all was written.
-        raise OSError(
-            f"Cannot write a copy of the sound in {path.parent.parent}. It takes 115 MB for each "
-            "hour. Make room there, or set TMPDIR to another folder."
-        ) from error
+def routes(session_of: Callable[[Request], Session], *, in_folder: bool = False) -> list[BaseRoute]:
+    def getting(path: str, answer: Callable[[Session], Response]) -> Route:
+        return Route(path, lambda request: answer(session_of(request)))
 
+    def taking(path: str, method: str, answer: Callable[[Session, Edits], Response]) -> Route:
+        async def respond(request: Request) -> Response:
+            given, session = await request.json(), await run_in_threadpool(session_of, request)
+            return await run_in_threadpool(answer, session, _edits(session, given))
 
-def routes(
-    recording: Path, document: Document, playback: Playback, transcript: Transcript | None
-) -> list[Route]:
-    # A page that was left open must not save into another recording's file, at the same address.
-    paths = b"\0".join(os.fsencode(path.resolve()) for path in (recording, document.path))
-    key = hashlib.sha256(paths).hexdigest()[:32]
-
-    def about(request: Request) -> Response:
-        version, turns, is_annotated = document.read()
-        names = {"recording": recording.name, "file": document.path.name}
-        facts = {"key": key, "seconds": playback.seconds, "hasTranscript": transcript is not None}
-        content = {"version": version, "turns": turns, "isAnnotated": is_annotated}
-        return web.json_response(names | facts | content)
-
-    async def edits(request: Request) -> tuple[Any, list[Turn]]:
-        try:
-            given = await request.json()
-            if given["key"] != key:
-                raise ValueError("Another recording is being reviewed at this address now.")
-            return given, [checked_turn(*turn) for turn in given["turns"]]
-        except (TypeError, KeyError, OverflowError):
-            raise ValueError("Send {key, version, turns: [[start, end, speaker], ...]}.") from None
-
-    async def save(request: Request) -> Response:
-        given, turns = await edits(request)
-        digests = (str(given.get(name)) for name in ("version", "written"))
-        version, written, path, backup = await run_in_threadpool(document.save, turns, *digests)
-        names = {"file": path.name, "backup": backup and backup.name}
-        return web.json_response(names | {"version": version, "written": written})
-
-    async def save_copy(request: Request) -> Response:
-        _, turns = await edits(request)
-        path = await run_in_threadpool(document.save_copy, turns)
-        return web.json_response({"file": path.name})
-
-    async def words(request: Request) -> Response:
-        turns = with_clock((await edits(request))[1], playback.clock)
-        found = await run_in_threadpool(phrases, transcript, turns) if transcript else []
-        return web.json_response(found)
-
-    def sound(request: Request) -> Response:
-        return FileResponse(playback.path, headers=web.HEADERS, media_type="audio/wav")
-
-    def peaks(request: Request) -> Response:
-        return Response(playback.peaks, 200, web.HEADERS, "application/octet-stream")
+        return Route(path, respond, methods=[method])
 
     return [
-        *web.page(Path(__file__).parent / "page"),
-        Route("/api/turns", about),
-        Route("/api/turns", save, methods=["PUT"]),
-        Route("/api/copy", save_copy, methods=["POST"]),
-        Route("/api/transcript", words, methods=["POST"]),
-        Route("/api/sound", sound),
-        Route("/api/peaks", peaks),
+        *web.page(PAGE),
+        getting("/api/turns", lambda session: _about(session, in_folder)),
+        getting("/api/words", _words),
+        getting("/api/offers", lambda session: web.json_response(session.offers())),
+        getting("/api/sound", _sound),
+        getting("/api/peaks", lambda session: _bytes(session.playback().peaks)),
+        taking("/api/turns", "PUT", _save),
+        taking("/api/copy", "POST", _save_copy),
+        taking("/api/transcript", "POST", _speakers),
+        taking("/api/export", "POST", _export),
     ]
+
+
+def _key(session: Session) -> str:
+    """A page that was left open must not save into another recording, at the same address."""
+    paths = (os.fsencode(path.resolve()) for path in (session.recording, session.document.path))
+    return hashlib.sha256(b"\0".join(paths)).hexdigest()[:32]
+
+
+def _edits(session: Session, given: Any) -> Edits:
+    try:
+        if given["key"] != _key(session):
+            raise ValueError("Another recording is being reviewed at this address now.")
+        turns = with_clock([checked_turn(*x) for x in given["turns"]], session.playback().clock)
+        return Edits(turns, {id: "" + text for id, text in given.get("words", {}).items()}, given)
+    except (TypeError, KeyError, OverflowError, AttributeError):
+        raise ValueError("Send {key, version, turns: [[start, end, speaker], ...]}.") from None
+
+
+def _about(session: Session, in_folder: bool) -> Response:
+    version, turns, is_annotated = session.document.read()
+    facts = {
+        "recording": session.recording.name,
+        "file": session.document.path.name,
+        "key": _key(session),
+        "seconds": session.playback().seconds,
+        "hasTranscript": session.words is not None,
+        "inFolder": in_folder,
+        "version": version,
+        "turns": turns,
+        "isAnnotated": is_annotated,
+        "confidences": session.confidences(),
+    }
+    return web.json_response(facts)
+
+
+def _words(session: Session) -> Response:
+    """Each word's id, start, end, text and probability."""
+    if session.words is None:
+        return web.json_response([])
+    session.words.refresh()
+    transcript, turns = session.words.transcript, session.document.read().turns
+    words = transcript.words(with_clock(turns, session.playback().clock))
+    rows = zip(ids_of(transcript), words, transcript.probabilities(), strict=True)
+    return web.json_response([(id, *word[:3], probability) for id, word, probability in rows])
+
+
+def _speakers(session: Session, edits: Edits) -> Response:
+    words = session.words.transcript.words(edits.turns) if session.words else []
+    return web.json_response([word.speaker for word in words])
+
+
+def _save(session: Session, edits: Edits) -> Response:
+    digests = (str(edits.given.get(name)) for name in ("version", "written"))
+    version, written, path, backup = session.document.save(edits.turns, *digests)
+    answer = {
+        "file": path.name,
+        "backup": backup and backup.name,
+        "version": version,
+        "written": written,
+    }
+    try:
+        words = session.words and session.words.save(edits.words, edits.turns)
+    except (ValueError, OSError) as error:  # The page must still learn the turns' new version.
+        return web.json_response(answer | {"wordsError": str(error)})
+    return web.json_response(answer | {"wordsFile": words and words.name})
+
+
+def _save_copy(session: Session, edits: Edits) -> Response:
+    return web.json_response({"file": session.document.save_copy(edits.turns).name})
+
+
+def _export(session: Session, edits: Edits) -> Response:
+    format, recording = str(edits.given.get("format")), session.recording
+    if session.words is None or format == "rttm":
+        id = rttm_id(recording.stem)
+        return _bytes(encoded(format_turns({id: edits.turns}, format, {id: recording})))
+    return _bytes(
+        session.words.corrected(edits.words).export(format, edits.turns, recording=recording)
+    )
+
+
+def _sound(session: Session) -> Response:
+    return FileResponse(session.playback().path, headers=web.HEADERS, media_type="audio/wav")
+
+
+def _bytes(content: bytes) -> Response:
+    return Response(content, 200, web.HEADERS, "application/octet-stream")

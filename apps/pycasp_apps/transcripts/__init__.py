@@ -1,5 +1,6 @@
-"""Who said what: the speakers of a diarization, written into a Whisper transcript."""
+"""Who said what: transcribing, adding speakers to any Whisper transcript, and searching."""
 
-from pycasp_apps.transcripts.transcript import Transcript
+import lazy_loader
 
-__all__ = ["Transcript"]
+# Labelling a transcript should not wait for the imports of recognition.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

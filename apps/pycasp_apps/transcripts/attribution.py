@@ -9,8 +9,9 @@ import math
 import statistics
 import warnings
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -39,12 +40,15 @@ class Timeline:
         self.span = self._starts[0], self._reach[-1]
         """From the start of the first turn to the end of the last."""
 
-    def speaker(self, word: _Span, sentence: _Span) -> str:
+    def speaker(self, word: _Span, sentence: _Span, usual: str | None = None) -> str:
         """The speaker who talks most during the word or, if nobody does, nearest to it.
 
         Among people who talk at once, it is whoever talks most during the word's sentence. If that
         is a tie too, it is one whose turn is mostly that sentence, or else whoever began first.
+        The `usual` speaker comes before all of those, if they talk during the sentence.
         """
+        if usual and _seconds_by_speaker(self._near(sentence), sentence)[usual]:
+            return usual
         near = self._near(word)
         seconds = _seconds_by_speaker(near, word)
         if not (most := max(seconds.values())):
@@ -92,11 +96,13 @@ def _seconds_by_speaker(turns: Iterable[Turn], span: _Span) -> dict[str, float]:
     return seconds
 
 
-def attribute(cues: Sequence[Cue], timeline: Timeline | None) -> list[list[Part]]:
-    """The parts of each cue. Without any turns, cues stay whole and keep the speakers they had."""
+def attribute_words(cues: Sequence[Cue], timeline: Timeline | None) -> list[list[Part]]:
+    """The words of each cue. Without any turns, they keep the speakers that their cues had."""
     if timeline is None:
-        return [[Part(cue.start, cue.end, cue.text, cue.speaker)] for cue in cues]
-    by_cue = [_by_word(_with_pauses_restored(cue, timeline), timeline) for cue in cues]
+        return [_by_word(cue, lambda *_, name=cue.speaker: name) for cue in cues]
+    restored = (_with_pauses_restored(cue, timeline) for cue in cues)
+    choosers = (partial(timeline.speaker, usual=x) for x in _usual_speakers(cues, timeline))
+    by_cue = list(map(_by_word, restored, choosers))
     groups = _whole_words(by_cue)
     words = [_as_one_word(pieces, timeline) for pieces in groups]
     _move_changes_to_sentence_ends(words)
@@ -105,10 +111,30 @@ def attribute(cues: Sequence[Cue], timeline: Timeline | None) -> list[list[Part]
         for word, pieces in zip(words, groups, strict=True)
         for piece in pieces
     )
-    return [
-        _speaker_runs(cue, itertools.islice(remaining, len(of_cue)))
-        for cue, of_cue in zip(cues, by_cue, strict=True)
-    ]
+    return [list(itertools.islice(remaining, len(of_cue))) for of_cue in by_cue]
+
+
+def speaker_runs(cues: Sequence[Cue], words: Sequence[Sequence[Part]]) -> list[list[Part]]:
+    """The parts of each cue, from its words."""
+    return list(map(_speaker_runs, cues, words))
+
+
+def _usual_speakers(cues: Sequence[Cue], timeline: Timeline) -> list[str | None]:
+    """For each cue that overlaps another speaker's, the present name of its own speaker.
+
+    Such cues come from separate microphones, so they know better than the times do who said what.
+    """
+    overlapping, reach = set[int](), dict[str | None, int]()
+    for n, cue in enumerate(cues):
+        for k in (k for name, k in reach.items() if name != cue.speaker and name and cue.speaker):
+            overlapping |= {k, n} if cues[k].end > cue.start + _SLACK_SECONDS / 2 else set()
+        reach[cue.speaker] = n
+    votes = defaultdict[str | None, Counter[str]](Counter)
+    for cue in cues if overlapping else ():
+        votes[cue.speaker][timeline.speaker((cue.start, cue.end), (cue.start, cue.end))] += 1
+    names = {turn.speaker for turn in timeline.turns}
+    present = {old: old if old in names else own.most_common(1)[0][0] for old, own in votes.items()}
+    return [present[cue.speaker] if n in overlapping else None for n, cue in enumerate(cues)]
 
 
 def _whole_words(by_cue: Sequence[Sequence[Part]]) -> list[list[Part]]:
@@ -138,7 +164,7 @@ def _as_one_word(pieces: Sequence[Part], timeline: Timeline) -> Part:
     return Part(*span, "".join(piece.text for piece in pieces), timeline.speaker(span, span))
 
 
-def _by_word(cue: Cue, timeline: Timeline) -> list[Part]:
+def _by_word(cue: Cue, choose: Callable[[_Span, _Span], str | None]) -> list[Part]:
     words = cue.words or [Word(0, 0, cue.start, cue.end)]
     stops = [*(word.offset for word in words[1:]), None]
     texts = [cue.text[word.offset : stop] for word, stop in zip(words, stops, strict=True)]
@@ -147,7 +173,7 @@ def _by_word(cue: Cue, timeline: Timeline) -> list[Part]:
     for first, last in itertools.pairwise([0, *ends, len(words)]):
         sentence = words[first].start, words[last - 1].end
         for n, (offset, token, start, end) in enumerate(words[first:last], first):
-            speaker = timeline.speaker((start, end), sentence)
+            speaker = choose((start, end), sentence)
             parts.append(Part(start, end, texts[n], speaker, offset, token))
     return parts
 

@@ -91,6 +91,11 @@ def join_lines(texts: Iterable[str]) -> str:
     return "".join(pieces)
 
 
+def spaced(text: str) -> str:
+    """The text with a space around each character of a script that has none between its words."""
+    return _UNSPACED.sub(r" \g<0> ", text)
+
+
 def locate_tokens(text: str, tokens: Sequence[Token]) -> list[int | None]:
     """Where each token begins in the text, or None for one that is not there."""
     text = _folded(text)

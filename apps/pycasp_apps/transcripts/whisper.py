@@ -7,21 +7,25 @@ Hugging Face                               chunks: [{timestamp: [start, end], te
 """
 
 import contextlib
+import copy
 import itertools
 import json
 import math
 import re
 import reprlib
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from pycasp import Turn
+from pycasp.io import Diarization, checked_turn
 from pycasp_apps.transcripts.cues import (
     Cue,
     Part,
     Token,
     Word,
     find_words,
+    join_lines,
     locate_tokens,
     timestamp,
 )
@@ -93,6 +97,68 @@ class WhisperJSON:
             return list(self._segments[n][key])
         return next((shares[n] for shares in self._shares.values()), [])
 
+    @classmethod
+    def of_words(cls, cues: Sequence[Cue], words: Sequence[Sequence[Part]]) -> "WhisperJSON":
+        """Subtitles, with all their times."""
+        segments = [
+            {"start": cue.start, "end": cue.end, "text": cue.text}
+            | ({"speaker": cue.speaker} if cue.speaker else {})
+            | {
+                "words": [
+                    {"word": x.text, "start": x.start, "end": x.end} for x in own if cue.words
+                ]
+            }
+            for cue, own in zip(cues, words, strict=True)
+        ]
+        return cls({"segments": segments}, "The transcript")
+
+    def turns(self) -> Diarization | None:
+        """Those that `transcribe` wrote beside the segments."""
+        try:
+            rows = self._root["turns"]
+            turns = Diarization(checked_turn(*map(row.__getitem__, Turn._fields)) for row in rows)
+            turns.confidences = [float(row["confidence"]) for row in rows if "confidence" in row]
+        except (LookupError, TypeError, ValueError, AttributeError):  # It is another program's.
+            return None
+        return turns
+
+    def with_turns(self, turns: Sequence[Turn]) -> "WhisperJSON":
+        """A copy with these in place of any turns of its own. One that has not moved is as sure."""
+        if not (old := self.turns()):
+            return self
+        sure = dict(zip((turn[:2] for turn in old), old.confidences, strict=False))
+        rows = [x._asdict() | ({"confidence": sure[x[:2]]} if x[:2] in sure else {}) for x in turns]
+        new = copy.copy(self)
+        new._root = self._root | {"turns": rows}
+        return new
+
+    def probability(self, n: int, token: int) -> float | None:
+        items = self._words(n)[token:][:1]
+        found = (item.get(key) for item in items for key in ("probability", "score", "p"))
+        return next((x for x in found if isinstance(x, int | float) and 0 <= x <= 1), None)
+
+    def corrected(self, changes: Sequence[Mapping[Part, str]]) -> Any:
+        """A copy of the JSON in which each cue's words have these new texts, and count as sure."""
+        root = copy.deepcopy(self._root)
+        own, texts = WhisperJSON(root, ""), [cue.text for cue in self.cues]
+        for n, (cue, segment) in enumerate(zip(own.cues, own._segments, strict=True)):
+            shares = (each[n] for each in own._shares.values())
+            lists = [own._words(n), *(x for x in shares if len(x) == len(own._words(n)))]
+            for word, text in sorted(changes[n].items(), key=lambda item: -item[0].offset):
+                texts[n] = texts[n][: word.offset] + text + texts[n][word.offset + len(word.text) :]
+                stop = next((x.token for x in cue.words if x.offset > word.offset), None)
+                for items in lists:
+                    tokens = [x for x in items[word.token : stop] if _tokens([x])[0].text]
+                    for item, new in itertools.zip_longest(
+                        tokens, [text][: len(tokens)], fillvalue=""
+                    ):
+                        _retype(item, new, tokens[-1])
+                segment[_text_key(segment)] = texts[n]
+        if any(changes) and isinstance(root.get("text"), str):
+            are_spaced = any(text[:1].isspace() for text in texts[1:])
+            root["text"] = "".join(texts) if are_spaced else join_lines(texts)
+        return root["segments"] if self._is_list else root
+
     def write(self, parts: Sequence[Sequence[Part]]) -> str:
         segments = [
             new
@@ -110,6 +176,14 @@ class WhisperJSON:
                 for word in _with_speakers(share, cue, of_cue)
             ]
         return dump_json(segments if self._is_list else root)
+
+
+def _retype(item: Any, text: str, last: Any) -> None:
+    """Give a word's token its new text. The first token takes the time of them all."""
+    item[_text_key(item)] = text
+    item |= {key: 1.0 for key in ("probability", "score", "p") if key in item}
+    if text and item is not last and "end" in last:
+        item["end"] = last["end"]
 
 
 def dump_json(document: Any) -> str:

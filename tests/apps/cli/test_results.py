@@ -152,7 +152,8 @@ def test_a_stored_ledger_is_understood(version, status):
 def test_a_result_that_is_corrected_during_the_run_is_kept(monkeypatch):
     run(DIARIZE)
     monkeypatch.setattr(
-        "pycasp_apps.diarization.diarize", lambda *_, **__: Path("m/b.rttm").write_text("mine") * []
+        "pycasp_apps.diarization.diarize",
+        lambda *_, **__: Diarization(Path("m/b.rttm").write_text("mine") * []),
     )
     assert "m/b.rttm: It was changed during the run" in run(DIARIZE, 1).stderr
     assert Path("m/b.rttm").read_text() == "mine"
@@ -226,7 +227,8 @@ def test_resume_notices_another_transcript_encoding_or_model(diarized, monkeypat
 
 def test_a_recording_that_changes_while_it_is_read_is_done_again(monkeypatch):
     monkeypatch.setattr(
-        "pycasp_apps.diarization.diarize", lambda path, **_: [] if write(path, story(1)) else None
+        "pycasp_apps.diarization.diarize",
+        lambda path, **_: Diarization() if write(path, story(1)) else None,
     )
     run(DIARIZE)
     assert "Skipping" not in run(f"{DIARIZE} --resume").stderr

@@ -24,8 +24,8 @@ from pycasp.io.turns import TURN_SUFFIXES
 from pycasp_apps.cli.review import _open_in_browser
 from pycasp_apps.common.turns import with_clock
 from pycasp_apps.review.document import ConflictError, Document
-from pycasp_apps.review.server import Playback
-from pycasp_apps.transcripts.transcript import Transcript, phrases
+from pycasp_apps.review.session import Playback
+from pycasp_apps.transcripts import Transcript
 from speech_support import RATE, stems, write_tracks
 from support import DEMO, encode, serving
 
@@ -133,7 +133,8 @@ def test_sound_and_words_are_on_the_turns_clock_when_the_sound_starts_late(conve
     assert playback.seconds == pytest.approx(8, abs=0.01)
     transcript = Transcript({"segments": [{"start": 1, "end": 2, "text": " Hello there."}]})
     turns = with_clock([Turn(4, 8, "a")], playback.clock)
-    assert phrases(transcript, turns) == [(pytest.approx(4), pytest.approx(5), "Hello there.", "a")]
+    (word,) = transcript.words(turns)
+    assert word[:4] == (pytest.approx(4), pytest.approx(5), " Hello there.", "a")
 
 
 def fetch(address, path, body=None, **headers):

@@ -158,8 +158,8 @@ def test_names_are_typed_one_after_another_without_enter(page, first):
     assert page.saved() == [turn._replace(speaker=names[turn.speaker]) for turn in TURNS]
 
 
-def test_a_name_that_is_typed_one_tab_too_early_edits_nothing(page):
-    page.press("r", "b", Keys.TAB, "Susanna2", Keys.TAB, "Susanna2", Keys.TAB, "Zoe")
+def test_a_name_that_is_typed_one_tab_too_late_edits_nothing(page):
+    page.press("r", "b", Keys.TAB, Keys.TAB, "Zoe", Keys.TAB, "Susanna2")
     assert [turn.speaker for turn in page.saved()] == ["b", "b", "Zoe", "b"]
 
 

@@ -12,7 +12,6 @@ from pycasp import PyCASPWarning, Turn
 from pycasp.io import MediaClock
 from pycasp_apps.common.turns import with_clock
 from pycasp_apps.transcripts import Transcript
-from pycasp_apps.transcripts.transcript import phrases
 
 
 def talk(seconds, seed=0):
@@ -106,11 +105,11 @@ def test_words_that_whisper_invents_in_a_long_silence_are_no_obstacle():
 
 
 def test_the_phrases_of_the_review_page_survive_any_edit_of_the_turns():
-    found = phrases(Transcript(segments(TURNS)), [Turn(500, 501, "Cy")])
-    assert [speaker for *_, speaker in found] == ["Cy"] * len(TURNS)
+    found = Transcript(segments(TURNS)).phrases([Turn(500, 501, "Cy")])
+    assert [part.speaker for part in found] == ["Cy"] * len(TURNS)
 
 
 def test_the_phrases_survive_deleting_every_turn_of_a_recording_whose_sound_starts_late():
     (clock := MediaClock())._shift(0, 2)
-    found = phrases(Transcript(segments(TURNS)), with_clock([], clock))
+    found = Transcript(segments(TURNS)).phrases(with_clock([], clock))
     assert [start for start, *_ in found] == pytest.approx([turn.start + 2 for turn in TURNS])

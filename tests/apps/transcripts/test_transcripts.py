@@ -273,7 +273,7 @@ def test_a_faulty_transcript_is_refused_with_its_name_and_the_cause(tmp_path, co
 
 def test_an_unknown_format_or_an_impossible_turn_is_refused():
     transcript = Transcript(SHAPES["API"])
-    with pytest.raises(ValueError, match="srt, vtt, json, txt"):
+    with pytest.raises(ValueError, match="txt, srt, vtt, json, csv"):
         transcript.label(TURNS, format="doc")
     with pytest.raises(ValueError, match="start <= end"):
         transcript.label([Turn(2, 1, "Ann")])

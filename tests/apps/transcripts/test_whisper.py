@@ -130,6 +130,6 @@ def test_names_and_words_are_never_taken_for_srt_markup():
     result = Transcript([{"start": 0, "end": 2, "text": "<i>is a tag, 1 < 2"}]).label(
         turns, format="srt"
     )
-    name, text = result.splitlines()[2].split("]: ")
+    name, text = " ".join(result.splitlines()[2:4]).split("]: ")
     assert not set(name) & set("<>{}\\\x1b")
     assert text == "\uff1ci\uff1eis a tag, 1 < 2"

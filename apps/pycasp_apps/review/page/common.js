@@ -21,6 +21,12 @@ export function clock(seconds, decimals = 0) {
   return `${Math.floor(minutes / 60)}:${String(minutes % 60).padStart(2, "0")}:${rest}`;
 }
 
+/** The seconds in a time such as 1:02:03.5, 2:03 or 123,5. Anything else is NaN. */
+export function parseClock(text) {
+  const isTime = /^(\d+:){0,2}(\d+[.,]?\d*|[.,]\d+)$/.test(text.trim());
+  return isTime ? text.replace(",", ".").split(":").reduce((sum, part) => 60 * sum + Number(part), 0) : NaN;
+}
+
 export const shared = (a, b) => Math.min(a.end, b.end) - Math.max(a.start, b.start);
 
 export async function request(method, path, body, as = "json") {

@@ -1,5 +1,6 @@
 // The turns as they are being corrected, with their history. A turn is {start, end, speaker}, and is
-// never changed: an edit takes some turns out and puts others in.
+// never changed: an edit takes some turns out and puts others in. The corrected words are in the
+// same history, as a text for each word's id.
 //
 // The browser keeps one draft of each file, which all its tabs share. So a tab never has edits that
 // another could write over.
@@ -29,15 +30,15 @@ function forgetSavedDrafts(own) {
 export class Edits {
   /** `file` is the server's account of the file. A draft that the browser kept goes on top of it. */
   constructor(file, onChange) {
-    Object.assign(this, { key: file.key, onChange, done: [], undone: [], speakers: [], isStored: true });
+    Object.assign(this, { key: file.key, onChange, done: [], undone: [], speakers: [], isStored: true, words: {}, savedWords: {} });
     this.markSaved(file, fromRows(file.turns).sort(inOrder));
     Object.assign(this, { turns: this.saved, isAnnotated: file.isAnnotated });
 
     forgetSavedDrafts(this.key);
     const draft = this.newDraft();
     if (draft && (draft.isUnsaved || draft.version === file.version)) {
-      const { turns, done, undone, speakers } = draft;
-      Object.assign(this, { turns, done, undone, speakers });
+      const { turns, done, undone, speakers, words = {}, savedWords = {} } = draft;
+      Object.assign(this, { turns, done, undone, speakers, words, savedWords });
       if (draft.version === file.version) this.markSaved({ ...file, ...draft }, draft.saved ?? this.saved);
       else if (this.isUnsaved) this.version = draft.version;
     }
@@ -45,7 +46,8 @@ export class Edits {
   }
 
   get isUnsaved() {
-    return this.turns.map(keyOf).join("\n") !== this.savedKeys;
+    const hasNewWords = Object.keys({ ...this.words, ...this.savedWords }).some((id) => this.words[id] !== this.savedWords[id]);
+    return hasNewWords || this.turns.map(keyOf).join("\n") !== this.savedKeys;
   }
 
   /** `file` is where these turns lie. `written` lets the server know a version as our own. */
@@ -64,8 +66,8 @@ export class Edits {
   follow() {
     const draft = this.isStored && this.newDraft();
     if (!draft?.saved) return false;
-    const { turns, done, undone, speakers, isAnnotated } = draft;
-    Object.assign(this, { turns, done, undone, speakers, isAnnotated });
+    const { turns, done, undone, speakers, isAnnotated, words = {}, savedWords = {} } = draft;
+    Object.assign(this, { turns, done, undone, speakers, isAnnotated, words, savedWords });
     this.markSaved(draft, draft.saved);
     return true;
   }
@@ -116,6 +118,11 @@ export class Edits {
     this.replace(own, own.map((turn) => ({ ...turn, speaker })), order);
   }
 
+  /** One edit, which gives each of these [id, text] words its new text. */
+  correct(texts) {
+    if (texts.length) this.record({ removed: [], added: [], texts: texts.map(([id, text]) => [id, this.words[id] ?? null, text]) });
+  }
+
   newSpeaker() {
     for (let n = this.speakers.length + 1; ; n++) {
       if (!this.speakers.includes(`speaker_${n}`)) return `speaker_${n}`;
@@ -128,8 +135,8 @@ export class Edits {
 
   /** Sets `isStored`, which is whether the browser took the draft. */
   store() {
-    const { version, written, file, saved, turns, speakers, isUnsaved, isAnnotated } = this;
-    const state = { version, written, file, saved, turns, speakers, isUnsaved, isAnnotated };
+    const { version, written, file, saved, turns, speakers, isUnsaved, isAnnotated, words, savedWords } = this;
+    const state = { version, written, file, saved, turns, speakers, isUnsaved, isAnnotated, words, savedWords };
     // If the browser is full, the history matters less than the turns.
     this.isStored = [MAX_HISTORY_STORED, 10, 0].some((count) => {
       const [done, undone] = [this.done, this.undone].map((edits) => edits.slice(Math.max(edits.length - count, 0)));
@@ -151,18 +158,21 @@ export class Edits {
 
   reverse(from, to) {
     if (!from.length) return [];
-    const { removed, added, speakers } = from.pop();
-    to.push({ removed: added, added: removed, speakers: this.speakers });
-    this.apply({ removed: added, added: removed, speakers });
+    const { removed, added, speakers, texts = [] } = from.pop();
+    const edit = { removed: added, added: removed, texts: texts.map(([id, before, after]) => [id, after, before]) };
+    to.push({ ...edit, speakers: this.speakers });
+    this.apply({ ...edit, speakers });
     return removed;
   }
 
   /** Turns are compared by value, since after a reload the history holds copies of them. */
-  apply({ removed, added, speakers }) {
+  apply({ removed, added, speakers, texts = [] }) {
+    const words = [...Object.entries(this.words), ...texts.map(([id, , text]) => [id, text])];
+    this.words = Object.fromEntries([...new Map(words)].filter(([, text]) => text !== null));
     const counts = new Map();
     for (const key of removed.map(keyOf)) counts.set(key, (counts.get(key) ?? 0) + 1);
     const stays = (turn) => !counts.get(keyOf(turn)) || !counts.set(keyOf(turn), counts.get(keyOf(turn)) - 1);
-    this.turns = [...this.turns.filter(stays), ...added].sort(inOrder);
+    if (removed.length || added.length) this.turns = [...this.turns.filter(stays), ...added].sort(inOrder);
     this.speakers = speakers;
     this.listSpeakers();
     this.onChange();

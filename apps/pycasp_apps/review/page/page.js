@@ -1,31 +1,40 @@
 // The page: what each button and key does, and how the state is shown.
 
-import { byId, clamp, clock, colour, field, menuButton, report, request, shared } from "./common.js";
+import { byId, clamp, clock, colour, element, field, menuButton, parseClock, report, request, shared } from "./common.js";
 import { Edits, keyOf, MIN_SECONDS, rows } from "./edits.js";
 import { Timeline } from "./timeline.js";
 import { Transcript } from "./transcript.js";
 
 const SAMPLE_SECONDS = 6;
 const NEW_TURN_SECONDS = 2;
+const SPEEDS = [0.5, 0.75, 1, 1.25, 1.5, 2];
+const DOUBTFUL = 0.7; // A turn's confidence.
+const LEAD_SECONDS = 1; // What is played before and after a word that is looked for.
+const TURN_FORMATS = { rttm: "RTTM", csv: "CSV", json: "JSON", eaf: "ELAN", textgrid: "Praat TextGrid" };
+const FORMATS = { docx: "Word", txt: "Text", srt: "SRT subtitles", vtt: "VTT subtitles", ...TURN_FORMATS };
 const SLACK_SECONDS = 0.001; // Times are rounded to this, and the playhead is not.
 
-const loading = [request("GET", "turns"), request("GET", "peaks", undefined, "arrayBuffer")];
-const [file, peaks] = await Promise.all(loading).catch((error) => {
+const loading = [request("GET", "turns"), request("GET", "peaks", undefined, "arrayBuffer"), request("GET", "words")];
+const [file, peaks, words] = await Promise.all(loading).catch((error) => {
   report("file", error);
   throw error;
 });
 const audio = document.body.appendChild(new Audio("api/sound"));
 const edits = new Edits(file, edited);
 const timeline = new Timeline(audio, new Uint8Array(peaks), file.seconds, { seek, choose, resize });
-const transcript = file.hasTranscript ? new Transcript(playPhrase) : null;
+const transcript = file.hasTranscript ? new Transcript(words, edits, { onPlay: playPhrase, onLeave: leave }) : null;
 const samplesPlayed = new Map();
 let chosen = null; // Always one of `edits.turns`, or none.
 let stopAt = Infinity;
+let offers = {}; // For a linked label, the name that the person has in another recording.
+let hit = null; // The match that was found last.
+let doubt = -1; // When the last doubt that was played begins.
 let saving = Promise.resolve();
 
 // Playing
 
 function movePlayhead(seconds) {
+  transcript?.pin(null);
   stopAt = Infinity;
   audio.currentTime = clamp(seconds, 0, file.seconds);
   timeline.reveal(audio.currentTime);
@@ -54,6 +63,7 @@ function play(end = Infinity) {
     audio.currentTime = now;
   }
   stopAt = end;
+  if (end === Infinity) transcript?.pin(null);
   audio.play().catch(() => {}); // It fails if a pause follows at once. Other faults fire an error event.
 }
 
@@ -62,13 +72,39 @@ function playTurn(turn, seconds = Infinity) {
   play(Math.min(turn.end, turn.start + seconds));
 }
 
-/** A transcript's times are rough, so its line may begin in the turn before. */
+/** A transcript's times are rough, so its word may begin in the turn before. */
 function playPhrase(phrase) {
   const near = edits.turns.filter((turn) => shared(turn, phrase) > 0);
   const turn = near.sort((a, b) => shared(b, phrase) - shared(a, phrase)).find((t) => t.speaker === phrase.speaker);
   if (turn) choose(turn, Math.max(turn.start, phrase.start));
   else seek(phrase.start);
   play();
+}
+
+/** Play some words with a little on each side, and keep the first marked for correcting. */
+function playAround(first, last = first) {
+  seek(first.start);
+  movePlayhead(first.start - LEAD_SECONDS);
+  play(last.end + LEAD_SECONDS);
+  transcript.pin(first);
+}
+
+function setSpeed(speed) {
+  if (speed) byId("speed").textContent = `${(audio.defaultPlaybackRate = audio.playbackRate = speed)}×`;
+}
+
+/** The next word that Whisper was unsure of, or turn that diarization was, unless it is corrected. */
+function nextDoubt() {
+  const isUnchanged = ([start, end]) => (turn) => Math.abs(turn.start - start) + Math.abs(turn.end - end) < 0.01;
+  const turns = file.confidences.filter(([, , confidence]) => confidence < DOUBTFUL).map((each) => edits.turns.find(isUnchanged(each)));
+  const doubts = [...turns.filter(Boolean), ...(transcript?.inTime.filter((word) => transcript.isDoubtful(word)) ?? [])];
+  const isNear = Math.abs(audio.currentTime - doubt) < SAMPLE_SECONDS + LEAD_SECONDS;
+  const next = doubts.sort((a, b) => a.start - b.start).find(({ start }) => start > (isNear ? doubt : audio.currentTime));
+  if (!next) return say(doubts.length ? "There are no more doubts after this." : "Nothing is marked as doubtful.");
+  doubt = next.start;
+  if (next.id) playAround(next);
+  else playTurn(next, SAMPLE_SECONDS);
+  say(next.id ? "This word is doubtful. Press E to correct it." : "The speaker of this turn is doubtful.");
 }
 
 /** Play another of the speaker's turns each time, first the longest with nobody else talking. */
@@ -168,6 +204,27 @@ function rename(old, typed) {
   if (taken) say(`Merged ${old} into ${name}. Not saved yet.`);
 }
 
+/** Go to the next match after the last one, or else after the playhead. */
+function find(direction = 1) {
+  const matches = transcript.matches(byId("find").value);
+  const from = hit?.words[0].index ?? (transcript.current?.index ?? 0) - direction / 2;
+  const isBeyond = ({ words }) => direction * (words[0].index - from) > 0;
+  hit = (direction > 0 ? (matches.find(isBeyond) ?? matches[0]) : (matches.findLast(isBeyond) ?? matches.at(-1))) ?? null;
+  byId("found").value = hit ? `${matches.indexOf(hit) + 1} of ${matches.length}` : "None";
+  if (hit) playAround(hit.words[0], hit.words.at(-1));
+}
+
+function replace(areAll) {
+  const matches = transcript.matches(byId("find").value).filter(({ words }) => areAll || words[0] === hit?.words[0]);
+  transcript.replace(matches, byId("replacement").value.trim());
+  if (!areAll) return find();
+  byId("found").value = `${matches.length} replaced`;
+}
+
+function leave() {
+  byId("timeline").focus({ preventScroll: true });
+}
+
 function takeTyping() {
   document.activeElement.takeTyping?.();
 }
@@ -199,20 +256,37 @@ function followOtherTabs() {
 function save() {
   takeTyping();
   saving = saving.then(async () => {
-    const { key, version, written, turns } = edits;
+    const { key, version, written, turns, words } = edits;
     if (!edits.isUnsaved) return showAll();
-    const answer = await request("PUT", "turns", { key, version, written, turns: rows(turns) });
+    const answer = await request("PUT", "turns", { key, version, written, turns: rows(turns), words });
     followOtherTabs();
     edits.markSaved(answer, turns);
-    report("file");
+    if (!answer.wordsError) edits.savedWords = words;
+    report("file", answer.wordsError && { message: answer.wordsError });
     edited();
-    if (answer.backup && !edits.isUnsaved) say(`Saved in ${file.file}. The earlier version is ${answer.backup}.`);
+    const names = [file.file, answer.wordsFile].filter(Boolean).join(" and ");
+    const backup = answer.backup ? ` The earlier version is ${answer.backup}.` : "";
+    if (!edits.isUnsaved && edits.file === file.file) say(`Saved in ${names}.${backup}`);
   }).catch(complain);
 }
 
 async function saveCopy() {
   const answer = await request("POST", "copy", { key: edits.key, turns: rows(edits.turns) });
   say(`Your edits are in ${answer.file}.`);
+}
+
+async function download(format) {
+  const { key, turns, words } = edits;
+  const content = await request("POST", "export", { key, turns: rows(turns), words, format }, "blob");
+  const name = `${file.recording.replace(/\.[^.]*$/, "")}.${format === "textgrid" ? "TextGrid" : format}`;
+  const link = element("a", "", { href: URL.createObjectURL(content), download: name });
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+}
+
+async function loadOffers() {
+  offers = await request("GET", "offers").catch(() => ({}));
+  showSpeakers();
 }
 
 async function takeTheirs() {
@@ -244,7 +318,7 @@ function showAll() {
   byId("redo").disabled = !edits.undone.length;
   showSpeakers();
   showTurn();
-  transcript?.update(edits);
+  transcript?.update();
 }
 
 function showTime() {
@@ -257,7 +331,7 @@ function showTime() {
 
 function showTurn() {
   byId("speaker").textContent = chosen?.speaker ?? "";
-  for (const edge of ["start", "end"]) byId(edge).show(chosen?.[edge] ?? "");
+  for (const edge of ["start", "end"]) byId(edge).show(chosen ? clock(chosen[edge], 3).replace(/0{1,2}$/, "") : "");
   byId("which").value = `${chosen ? edits.turns.indexOf(chosen) + 1 : "–"} of ${edits.turns.length}`;
   byId("turn").disabled = !chosen;
   timeline.show(edits.turns, edits.speakers, chosen);
@@ -278,7 +352,7 @@ function showSpeakers() {
   edits.speakers.forEach((name, number) => {
     const row = Object.assign(wanted[number], { speaker: name });
     if (list.children[number] !== row) list.insertBefore(row, list.children[number] ?? null);
-    const [sample, input, talk, merge] = row.children;
+    const [sample, input, talk, merge, offer] = row.children;
     const seconds = edits.turns.reduce((sum, t) => sum + (t.speaker === name) * (t.end - t.start), 0);
     row.style.setProperty("--colour", colour(number));
     const playLabel = `Play a sample of ${name}`;
@@ -288,12 +362,15 @@ function showSpeakers() {
     Object.assign(input, { ariaLabel: `Name of speaker ${number + 1}` }).show(name);
     Object.assign(merge, { ariaLabel: `Merge ${name} into`, disabled: edits.speakers.length < 2 });
     talk.textContent = clock(seconds);
+    offer.hidden = !Object.hasOwn(offers, name);
+    if (!offer.hidden) offer.textContent = `Use ${offers[name]}, as in another recording`;
   });
 }
 
 function newRow() {
   const row = byId("speaker-row").content.firstElementChild.cloneNode(true);
-  const [sample, input, , merge] = row.children;
+  const [sample, input, , merge, offer] = row.children;
+  offer.onclick = () => (rename(row.speaker, offers[row.speaker]), leave());
   sample.onclick = ({ detail: isByPointer }) => {
     playSample(row.speaker);
     if (isByPointer) byId("timeline").focus({ preventScroll: true }); // R and the digits work there.
@@ -319,6 +396,9 @@ const actions = {
   "delete": () => change(chosen),
   "undo": () => restored(edits.undo()),
   "redo": () => restored(edits.redo()),
+  "doubt": nextDoubt,
+  "replace": () => replace(false),
+  "replace-all": () => replace(true),
   "save-copy": () => saveCopy().catch(complain),
   "take-theirs": () => takeTheirs().catch(complain),
   split,
@@ -339,6 +419,11 @@ const keys = {
   "-": actions["zoom-out"],
   "delete": actions.delete,
   "backspace": actions.delete,
+  "<": () => setSpeed(SPEEDS[SPEEDS.indexOf(audio.playbackRate) - 1]),
+  ">": () => setSpeed(SPEEDS[SPEEDS.indexOf(audio.playbackRate) + 1]),
+  "d": nextDoubt,
+  "e": () => transcript?.edit(),
+  "f": () => transcript && (byId("find").focus(), byId("find").select()),
   "s": split,
   "a": add,
   "n": () => reassign(edits.newSpeaker()),
@@ -353,15 +438,21 @@ function actionFor(event) {
   const isCommand = (event.ctrlKey && !event.altKey) || event.metaKey; // AltGr is both, and types [.
   if (isCommand && key === "s") return save;
   if (event.defaultPrevented || byId("menu").open || event.isComposing) return null;
+  if (isCommand && key === "enter") return actions.play;
+  if (target.matches("#find, #replacement")) {
+    const enter = () => (target.id === "find" ? find(event.shiftKey ? -1 : 1) : replace(false));
+    return { enter, escape: leave }[key];
+  }
   if (target.takeTyping) {
-    const leave = () => byId("timeline").focus({ preventScroll: true });
+    const next = key === "tab" && !event.shiftKey && target.matches(".name") && target.parentNode.nextElementSibling;
     if (key === "tab") takeTyping(); // It may remove the row that Tab would move along.
+    if (next?.isConnected) return () => next.querySelector(".name").focus();
     if (key === "escape") return () => ((target.value = target.shown), leave());
     return key === "enter" && leave;
   }
   if (isCommand) return { z: keys.z, y: actions.redo }[key];
   // A name that is typed one Tab too early or too late must not edit the turns.
-  if (target.closest("#speakers")) return null;
+  if (target.closest("#speakers, [role=search]")) return null;
   const isItsOwn = target.matches("button, summary") ? [" ", "enter"].includes(key) : target.id === "transcript" && key.startsWith("arrow");
   return !isItsOwn && !(event.altKey && key.startsWith("arrow")) && keys[key];
 }
@@ -374,12 +465,22 @@ document.addEventListener("keydown", (event) => {
 });
 for (const [id, action] of Object.entries(actions)) byId(id).addEventListener("click", action);
 for (const edge of ["start", "end"]) {
-  field(byId(edge), (typed) => resize(chosen, { [edge]: parseFloat(typed) }));
+  field(byId(edge), (typed) => resize(chosen, { [edge]: parseClock(typed) }));
 }
 menuButton(byId("speaker"), () => [
   ...edits.speakers.map((name) => [name, () => reassign(name), name === chosen.speaker]),
   ["New speaker", keys.n],
 ]);
+menuButton(byId("speed"), () => SPEEDS.map((speed) => [`${speed}×`, () => setSpeed(speed), speed === audio.playbackRate]));
+menuButton(byId("export"), () => {
+  const formats = Object.entries(transcript ? FORMATS : TURN_FORMATS);
+  return formats.map(([format, name]) => [name, () => download(format).catch(complain)]);
+});
+byId("find").addEventListener("input", () => {
+  hit = null;
+  byId("found").value = "";
+});
+addEventListener("focus", loadOffers);
 byId("position").addEventListener("input", ({ target }) => seek(target.valueAsNumber));
 for (const type of ["timeupdate", "pause"]) audio.addEventListener(type, followPlayback);
 audio.addEventListener("play", function everyFrame() {
@@ -402,7 +503,13 @@ byId("recording").textContent = file.recording;
 byId("position").max = file.seconds;
 showAll();
 choose(edits.turns[0]);
-byId("timeline").focus({ preventScroll: true });
+leave();
+loadOffers();
+byId("back").hidden = !file.inFolder;
+if (/^#[\d.]+$/.test(location.hash)) { // A hit of the folder's search.
+  seek(Number(location.hash.slice(1)));
+  play();
+}
 if (edits.version !== file.version) {
   complain({ message: `${file.file} has been changed by something else.`, isConflict: true });
 }
