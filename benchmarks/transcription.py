@@ -1,7 +1,8 @@
 """`pycasp transcribe` against faster-whisper at its defaults, with the same model.
 
 Each recording lies beside NAME.words.tsv, which has each word's start, end, speaker and text. Both
-programs are timed as whole processes.
+programs are timed as whole processes. PyCASP decodes for both, as faster-whisper 1.2 cannot open a
+file with PyAV 19.
 """
 
 import argparse
@@ -23,15 +24,16 @@ import pycasp
 from pycasp_apps.transcripts import models
 
 PEER = """
-import json, os, sys
+import json, os, sys, pycasp
 from faster_whisper import WhisperModel
-folder, output, *copies = sys.argv[1:]
+folder, output, *files = sys.argv[1:]
 model = WhisperModel(folder, device="cpu", cpu_threads=len(os.sched_getaffinity(0)))
 for file in files:
-    segments = [{"text": each.text} for each in model.transcribe(file)[0]]
+    segments = [{"text": each.text} for each in model.transcribe(pycasp.load_audio(file))[0]]
     with open(f"{output}/{os.path.basename(file).rpartition('.')[0]}.json", "w") as result:
         json.dump({"segments": segments}, result)
 """
+PROGRAMS = "PyCASP", "faster-whisper"
 FILLERS = {"um", "umm", "uh", "uhh", "ah", "er", "mm", "hmm", "mhm", "mmhmm", "oh"}
 SPELLINGS = {"okay": "ok", "alright": "all right"}
 
@@ -74,14 +76,14 @@ def errors(file: Path, result: Path) -> Counter[str]:
     return Counter(words=len(truth), errors=n_errors, paired=pairs.total(), wrong=wrong)
 
 
-def main(files: list[Path], model: str, alone: bool) -> None:
+def main(files: list[Path], model: str, only: str | None) -> None:
     folder, seconds = (
         models.ready(models.chosen(model)),
         sum(len(pycasp.load_audio(x)) for x in files) / 16000,
     )
     columns = "seconds", "times real time", "peak MB", "word errors", "wrong speaker"
     table = Table(f"Transcription with {model}", "program", *columns)
-    for name in ["PyCASP", "faster-whisper"][: 1 if alone else 2]:
+    for name in [only] if only else PROGRAMS:
         with tempfile.TemporaryDirectory() as output:
             # Where they lie, the true turns beside them would be used.
             copies = [shutil.copy(file, output) for file in files]
@@ -111,5 +113,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--model", default=models.DEFAULT)
-    parser.add_argument("--alone", action="store_true", help="leave out the peer")
+    parser.add_argument("--only", choices=PROGRAMS)
     main(**vars(parser.parse_args()))

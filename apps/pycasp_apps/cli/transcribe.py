@@ -1,6 +1,8 @@
 """pycasp transcribe and search: from recordings to transcripts, and finding passages in those."""
 
+import ctypes
 import json
+import platform
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +25,7 @@ from pycasp_apps.common.turns import turns_beside, turns_of
 if TYPE_CHECKING:
     from pycasp_apps.transcripts import Transcript
 
+_M_MMAP_THRESHOLD = -3  # From malloc.h.
 _SHARED = (
     "files_from speakers min_speakers max_speakers known false_accept link channels track together "
     "runner workers timeout force failure_list"
@@ -138,6 +141,8 @@ def transcribe_file(request: Request, **options: Any) -> tuple[str, list[Turn]]:
     """The transcript as JSON, and its turns. `options` are those of `transcribe`."""
     from pycasp_apps import transcripts
 
+    if platform.libc_ver()[0] == "glibc":  # Or it would keep 400 MB that the decoder has freed.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 4 << 20)
     source: Any = [request.source, *request.others] if request.others else request.source
     transcript = transcripts.transcribe(source, turns=request.turns, **options)
     return transcript.export("json").decode(), list(transcript.turns or [])

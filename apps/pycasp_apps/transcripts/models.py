@@ -16,6 +16,7 @@ import pycasp
 from pycasp import settings
 from pycasp_apps.common import extras, pretrained
 from pycasp_apps.common.pretrained import ModelError, Pretrained
+from pycasp_apps.transcripts import encoder
 
 DEFAULT = "openai/whisper-small"
 CREDIT = "Whisper (Radford et al., 2023), Apache 2.0 licence"
@@ -161,6 +162,7 @@ def _convert(name: str, files: Mapping[str, Path], folder: Path) -> None:
 
         sizes = "encoder_layers encoder_attention_heads decoder_layers decoder_attention_heads"
         spec = WhisperSpec(*(config[key] for key in sizes.split()))
+        encoder.save(folder, weight, config["encoder_layers"], config["encoder_attention_heads"])
         _fill(spec, weight)
     except KeyError as error:
         raise _not_whisper(name, f"it lacks {error}") from None
@@ -179,7 +181,7 @@ def _convert(name: str, files: Mapping[str, Path], folder: Path) -> None:
     later = [(layer, head) for layer in layers[len(layers) // 2 :] for head in heads]
     spec.config.alignment_heads = config.get("alignment_heads") or later
     spec.validate()
-    spec.optimize(quantization="int8")
+    spec.optimize(quantization="int8_float32")
     spec.save(str(folder))
     tokenizer.save(str(folder / "tokenizer.json"))
     features = {"feature_size": config["num_mel_bins"]}

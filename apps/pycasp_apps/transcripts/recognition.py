@@ -17,17 +17,18 @@ from pycasp import thread_count
 from pycasp_apps.common.numerics import moving_sums
 from pycasp_apps.common.pretrained import ModelError
 from pycasp_apps.speech.frames import HOP, RATE, Samples, bridged
+from pycasp_apps.transcripts import encoder
 
 CHUNK = 30 * RATE
 MARGIN = RATE // 5  # Kept on each side of the speech, so a pause of twice this stays whole.
 MAX_SPARE = 3 * RATE  # With more room than this left in a chunk, it takes part of the next speech.
 QUIET_FRAMES = 15  # That part ends in the quietest stretch of this length.
-BATCH = 4
-MAX_WORKERS = 4  # Each has a batch in memory.
+BATCH, MAX_WORKERS = 2, 2  # Each chunk that is being decoded takes 125 MB with the default model.
 
 # Whisper's own signs that decoding went wrong, and a pace of speech that means dropped sentences.
 MAX_COMPRESSION, MIN_LOG_PROBABILITY = 2.4, -1.0
-MAX_WORDLESS_SECONDS = 4.0
+MAX_WORDLESS_SECONDS = 5.0
+_CAREFUL = {"beam_size": BATCH, "best_of": BATCH}  # It then needs no more memory than a batch.
 
 
 class Word(NamedTuple):
@@ -49,7 +50,9 @@ class Chunk(NamedTuple):
         return sum(stop - start for start, stop in self.spans)
 
     def sound(self) -> Samples:
-        return np.concatenate([self.samples[start:stop] for start, stop in self.spans])
+        """At full scale, since Whisper's features depend on the level."""
+        sound = np.concatenate([self.samples[a:b] for a, b in self.spans], dtype=np.float32)
+        return np.asarray(sound / max(abs(sound).max(), 1e-9))
 
     def placed(self, word: Word) -> Word:
         """The word at the recording's times. One that crosses a cut stays on its longer side."""
@@ -81,25 +84,22 @@ def chunks_of(samples: Samples, speech: Iterable[tuple[float, float]]) -> Iterat
 
 
 def _quietest(samples: Samples, start: int, stop: int) -> int:
-    powers = np.square(samples[start:stop].reshape(-1, HOP)).sum(axis=1)
+    powers = np.square(samples[start:stop].reshape(-1, HOP), dtype=np.float32).sum(axis=1)
     return start + (int(moving_sums(powers, QUIET_FRAMES).argmin()) + QUIET_FRAMES // 2) * HOP
 
 
 class Recogniser:
-    """One Whisper model. Its cores are shared among workers, which is faster than one wide one."""
+    """One Whisper model. Two workers with half the cores each are faster than one with all."""
 
     def __init__(self, folder: Path, n_threads: int) -> None:
         from faster_whisper import WhisperModel
 
         self._n_workers = min(n_threads, MAX_WORKERS)
+        threads = {"cpu_threads": n_threads // self._n_workers, "num_workers": self._n_workers}
         try:
-            self._model = WhisperModel(
-                str(folder),
-                device="cpu",
-                compute_type="int8",
-                cpu_threads=n_threads // self._n_workers,
-                num_workers=self._n_workers,
-            )
+            self._model = WhisperModel(str(folder), "cpu", compute_type="int8", **threads)
+            if (folder / encoder.FILE).exists():  # Unless someone else converted the model.
+                self._model.encode = encoder.load(folder, threads["cpu_threads"])
         except Exception as error:  # CTranslate2 and the tokenizer raise no narrower kind.
             raise ModelError(
                 f"The model in {folder} cannot be loaded ({error}). Delete that folder and get it "
@@ -152,7 +152,6 @@ class Recogniser:
 
         sounds, audio = [x.sound() for x in chunks], np.zeros((len(chunks), CHUNK), np.float32)
         for row, sound in zip(audio, sounds, strict=True):
-            sound /= max(abs(sound).max(), 1e-9)  # Whisper's features depend on the level.
             row[: len(sound)] = sound
         starts = (np.arange(len(chunks)) * (CHUNK // RATE)).tolist()
         clips = [
@@ -166,7 +165,7 @@ class Recogniser:
         for chunk, sound, start in zip(chunks, sounds, starts, strict=True):
             words = _words_of(own := by_start.get(start, []), start)
             if _seems_wrong(own, words, len(sound) / RATE):
-                words = _words_of(self._model.transcribe(sound, **options)[0], 0)
+                words = _words_of(self._model.transcribe(sound, **options, **_CAREFUL)[0], 0)
             found.append(list(map(chunk.placed, words)))
         return found
 

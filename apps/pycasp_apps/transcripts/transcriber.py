@@ -53,6 +53,7 @@ def transcribe(
             diarizer.read(source, progress=progress, **reading)
     turns = Diarization.of(turns)
     microphones = list(_microphones(sound, turns))
+    sound.mix = bytearray()
 
     chunks = [list(chunks_of(samples, speech)) for samples, speech, _ in microphones]
     segments: list[dict[str, Any]] = []
@@ -79,7 +80,7 @@ def transcribe(
 def _microphones(sound: diarizer.Sound, turns: list[Turn]) -> Iterator[_Microphone]:
     """The mix, or else each separate microphone that has any of the turns."""
     if (found := sound.separation) is None:
-        yield sound.samples(), [turn[:2] for turn in turns], list(turns)
+        yield _compact(sound.samples()), [turn[:2] for turn in turns], list(turns)
         return
     n_frames = found.speech.shape[1]
     talk = {turn.speaker: np.zeros(n_frames, bool) for turn in turns}
@@ -97,6 +98,12 @@ def _microphones(sound: diarizer.Sound, turns: list[Turn]) -> Iterator[_Micropho
         if own := [turn for turn in turns if turn.speaker in users]:
             heard = runs(speech & np.any([talk[name] for name in users], axis=0)).tolist()
             yield samples, [(start_seconds(a), start_seconds(b)) for a, b in heard], own
+
+
+def _compact(samples: Samples) -> Any:
+    """In 16 bits, which saves 115 MB for each hour while Whisper runs."""
+    peak = max(samples.max(initial=1e-9), -samples.min(initial=0))
+    return np.multiply(samples, 32767 / peak, np.empty(len(samples), np.int16), casting="unsafe")
 
 
 def _segments(words: Sequence[Word]) -> Iterator[dict[str, Any]]:
