@@ -254,7 +254,7 @@ def _combined_speech(voiced: Mask, activity: detector.Activity) -> Mask:
 
 MIN_PIECE = 40  # In frames.
 # Short pieces are purer, and long ones are fewer to embed. So they grow with the amount of speech.
-MAX_PIECE, PIECES_WANTED = (150, 360), 100
+MAX_PIECE, PIECES_WANTED = (150, 300), 100
 CHANGE_THRESHOLD = 0.1  # Low, since a needless cut costs less than a piece with two voices.
 PITCH_FILTERS, PITCH_STEP = 40, 4  # The lowest filters show harmonics. Every fourth frame will do.
 PITCHES = np.linspace(-1, 2.5, 36, dtype=np.float32)  # In octaves above 100 Hz. One more is none.
