@@ -161,16 +161,20 @@ class _DiagonalTwins(Twins):
 
 
 class _FullTwins(Twins):
+    """Products are in float64, since EM magnifies what some BLAS kernels lose in float32."""
+
     form = FULL
 
     def costs(self, g: Mixture, rows: Matrix) -> Matrix:
-        columns, costs = rows.T.copy(), np.empty((len(g.bias), len(rows)), rows.dtype)
+        columns = rows.T.astype(np.float64, order="C")
+        costs = np.empty((len(g.bias), len(rows)), rows.dtype)
         for m, scale in enumerate(g.scale.reshape(len(costs), len(columns), len(columns))):
             t = scale @ (columns - g.origin[m, :, None]) + g.shift[m, :, None]
             costs[m] = g.bias[m] + np.einsum("di,di->i", t, t)
         return costs
 
     def sums(self, posteriors: Matrix, z: Matrix) -> Matrix:
+        z = z.astype(np.float64)
         columns, triangle = z.T.copy(), np.tril_indices(z.shape[1])
         products = [((columns * posterior) @ z)[triangle] for posterior in posteriors]
         return np.column_stack([posteriors @ z, products, posteriors.sum(axis=1)])

@@ -13,7 +13,7 @@ import pycasp
 from pycasp import PyCASPWarning, Turn
 from pycasp.io import audio
 from pycasp_apps.diarization import der, diarize
-from pycasp_apps.diarization.diarizer import keeping_samples
+from pycasp_apps.diarization.diarizer import keeping_sound
 from pycasp_apps.speech.microphones import Microphone, chosen, mix, read, separate
 from pycasp_apps.verification import Speakers
 from pycasp_apps.verification.verifier import Verifier
@@ -279,9 +279,9 @@ def test_the_same_sound_out_of_step_is_mixed_without_an_echo(brief, write):
     files = [write(sound, name="first.wav"), write(late(sound, 0.5))]
     mixes = [np.concatenate(list(mix(files, None, None, False)))]
     for source in (files, write(sound, late(sound, -0.5), name="stereo.wav")):
-        with keeping_samples() as kept:
+        with keeping_sound() as kept:
             diarize(source, method="hmm", speakers=1)
-        mixes.append(np.frombuffer(kept, np.float32))
+        mixes.append(kept.samples())
     np.testing.assert_allclose(mixes, [sound] * 3, atol=2e-3)  # The files have hiss.
 
 
