@@ -1,10 +1,10 @@
 """From pieces of speech to speakers, by agglomerative clustering with a fitted model.
 
 One perceptron gives the log odds that two clusters are the same person. The likeliest pairs are
-merged until each cluster is more likely a person of its own than not, or until the stated count is
-reached. So there is no threshold. `training/train_clustering.py` fits the perceptron on the pairs
-that this very procedure meets in simulated meetings. A kind of recording that fails is mended by
-simulating it there.
+merged until each cluster is probably a person of its own, or until the stated count is reached. So
+no cosine has a threshold. `training/train_clustering.py` fits the perceptron on the pairs that this
+very procedure meets in simulated meetings. A kind of recording that fails is mended by simulating
+it there.
 
 A piece's embedding is taken to be x = r s + noise, where s is the voice and r is the piece's
 reliability, which is lower if it is short or unclear. The least-squares estimate of s from a
@@ -27,6 +27,7 @@ from pycasp_apps.speech.segmentation import Links
 N_NUISANCES = 7  # One direction for whispering, and the rest for channels.
 N_CANDIDATES = 3  # A cluster is compared in full with so many of its nearest.
 SURE = 4.0  # Log odds. All the merges that are this likely are made at once, which saves time.
+KNOWN = 0.4  # A probability. Under a half, as an invented speaker is the commoner fault.
 PIECES_AT_ONCE = 500  # Sure merges are first made in such groups, which keeps the time linear.
 ENOUGH = 50  # A larger size says nothing more, so no cluster is unlike all those in training.
 PRIOR_COSINE = 0.5  # Within a cluster. It has the weight of one pair of pieces.
@@ -184,7 +185,7 @@ def _agglomerate(
         pairs, found = _compared(Clusters.of(totals), links._replace(pairs=labels[links.pairs]))
         odds = judge(found, labels, pairs)
         # A cluster may well be someone known although it is in doubt who, so its chances add up.
-        is_known = np.bincount(pairs[:, 0], sigmoid(odds))[pairs[:, 0]] > 0.5
+        is_known = np.bincount(pairs[:, 0], sigmoid(odds))[pairs[:, 0]] > KNOWN
         if max_speakers is None:
             is_done, least = odds.max() <= SURE, SURE
         else:

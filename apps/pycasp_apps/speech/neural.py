@@ -332,7 +332,8 @@ def supervectors(audio: Analysis, pieces: list[Labels]) -> Frames:
 def _cut(audio: Analysis, longest: int) -> Iterator[Labels]:
     """Cut wherever the network, a pause or GMMs suggest a new speaker, and then in equal parts."""
     evidence = audio.segmentation.changes(rows := np.flatnonzero(audio.solo))
-    if len(rows) >= 2 * MIN_PIECE:  # The network misses changes that come without a pause.
+    # The network misses changes without a pause. A long piece could hide one, so GMMs look too.
+    if longest > EMBEDDED_FRAMES and len(rows) > longest:
         frames = hmm.whitened(audio.for_gmms().frames)
         voices = hmm.cluster_blocks(hmm.Blocks(frames, hmm.ubm_for(frames)), None, 1)
         evidence[hmm.BLOCK_FRAMES * (1 + np.flatnonzero(np.diff(voices)))] += 2 * CHANGE_THRESHOLD
