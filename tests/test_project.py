@@ -205,17 +205,25 @@ def test_the_numpy_back_end_needs_nothing_that_windows_lacks():
     assert (result.stderr, "speaker_3" in result.stdout) == ("", True)
 
 
+NEED_MODELS = "linking.md", "pyannote.md"
+
+
 def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize(
     "page",
-    list(filter(examples, [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])),
+    [
+        pytest.param(page, marks=[pytest.mark.models] * (page.name in NEED_MODELS))
+        for page in filter(examples, [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+    ],
     ids=lambda p: p.name,
 )
 @pytest.mark.slow
-def test_the_python_in_the_docs_runs(page, tmp_path):
+def test_the_python_in_the_docs_runs(page, tmp_path, request):
+    if page.name in NEED_MODELS:
+        request.getfixturevalue("networks")
     for folder in ("demo", "configs"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     if page.name == "music.md":

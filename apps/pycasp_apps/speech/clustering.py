@@ -27,7 +27,7 @@ from pycasp_apps.speech.segmentation import Links
 N_NUISANCES = 7  # One direction for whispering, and the rest for channels.
 N_CANDIDATES = 3  # A cluster is compared in full with so many of its nearest.
 SURE = 4.0  # Log odds. All the merges that are this likely are made at once, which saves time.
-KNOWN = 0.4  # A probability. Under a half, as an invented speaker is the commoner fault.
+KNOWN = 0.45  # A probability. Under a half, as an invented speaker is the commoner fault.
 PIECES_AT_ONCE = 500  # Sure merges are first made in such groups, which keeps the time linear.
 ENOUGH = 50  # A larger size says nothing more, so no cluster is unlike all those in training.
 PRIOR_COSINE = 0.5  # Within a cluster. It has the weight of one pair of pieces.
