@@ -87,7 +87,8 @@ def simulated(data: Path, minutes: float) -> Iterator[tuple[str, Iterator[Record
 
     def recordings(conditions: set[str]) -> Iterator[Recording]:
         for seed, timing in enumerate(sorted(data.glob("speech/timing/*.rttm")), FIRST_SEED):
-            turns = [turn for turn in labels_of(timing)[0] if turn.end <= 60 * minutes]
+            turns = sorted(labels_of(timing)[0])
+            turns = [turn for turn in turns if turn.start < turns[0].start + 60 * minutes]
             talk = Counter[str]()
             for start, end, speaker in turns:
                 talk[speaker] += round(100 * (end - start))
