@@ -645,7 +645,7 @@ class _LinkedRun(_Run):
 
     def _is_corrected(self, file: Input) -> bool:
         path = self._destination(file)
-        return path is not None and not self._results.is_forced and self._results.was_changed(path)
+        return path is not None and self._results.must_keep(path)
 
 
 def link(

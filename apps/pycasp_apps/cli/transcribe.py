@@ -184,7 +184,7 @@ class _Run:
     ) -> None:
         from pycasp_apps.transcripts import Transcript, models
 
-        kept = [file for file in self._inputs if self._has_words(file)]
+        kept = dict.fromkeys(filter(self._has_words, self._inputs))
         left = [file for file in self._inputs if file not in kept]
         self._build.claim(
             left, self._others, Path(files_from) if files_from else None, failure_list
@@ -233,7 +233,7 @@ class _Run:
             paths = {
                 k: x
                 for k, x in paths.items()
-                if k and self._format != "json" and not self._is_kept(k)
+                if k and self._format != "json" and not self._results.must_keep(k)
             }
         paths |= {
             self._turns(x): x.path
@@ -249,7 +249,11 @@ class _Run:
         if words is not None and (is_new or (turns and self._results.is_ours(words))):
             self._results.write(words, transcript.export("json", turns), self._build.recipe(file))
         destination = self._destination(file)
-        if destination is not None and self._folder is not None and self._is_kept(destination):
+        if (
+            destination is not None
+            and self._folder is not None
+            and self._results.must_keep(destination)
+        ):
             tell(f"Keeping {destination}, which has been changed since it was written.")
         elif destination is None:
             emit(transcript.export(self._format, turns, recording=file.path))
@@ -261,12 +265,9 @@ class _Run:
     def _has_words(self, file: Input) -> bool:
         if (path := self._words(file)) is None or self._results.is_forced:
             return False
-        return self._is_kept(path) or self._results.are_finished(
+        return self._results.must_keep(path) or self._results.are_finished(
             [path], lambda: self._build.recipe(file), tell
         )
-
-    def _is_kept(self, path: Path) -> bool:
-        return self._results.was_changed(path) and not self._results.is_forced
 
     def _corrected_turns(self, file: Input) -> Path | None:
         """The turns beside the result or else the recording, if someone made or changed them."""

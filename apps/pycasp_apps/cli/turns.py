@@ -25,13 +25,13 @@ from pycasp_apps.cli.common import Command, aligned, emit, force_option, tell, w
 from pycasp_apps.common.files import Input
 from pycasp_apps.common.results import Results, check_places
 from pycasp_apps.common.turns import (
-    VOICES_FILE,
     FoundTurns,
     TranscriptFinder,
     find_turns,
     id_of,
     is_anonymous,
     is_linked,
+    linked_folder,
     place_of,
     turns_of,
     with_clock,
@@ -288,8 +288,7 @@ def stats(paths: tuple[Path, ...], format: str, total: bool) -> None:
 
 def _linked_folder(file: Path) -> str:
     """The folder whose recordings were linked with this one. By default, that is its own."""
-    folders = (folder for folder in file.resolve().parents if (folder / VOICES_FILE).exists())
-    return os.path.relpath(next(folders, file.resolve().parent))
+    return os.path.relpath(linked_folder(file) or file.resolve().parent)
 
 
 def clock(seconds: float) -> str:

@@ -195,8 +195,8 @@ def download_all(files: Sequence[Pretrained], cache: Path | None) -> dict[str, P
             path = _from_hub(file, PATIENT_SECONDS, PROBE_SECONDS, cache=cache)
         if file.sha256 and file_sha256(path) != file.sha256:
             path = _from_hub(file, PATIENT_SECONDS, PROBE_SECONDS, cache=cache, replace=True)
-        if file.sha256 and file_sha256(path) != file.sha256:
-            raise _arrived_damaged(file)
+            if file_sha256(path) != file.sha256:
+                raise _arrived_damaged(file)
         found[file.filename] = path
     return found
 

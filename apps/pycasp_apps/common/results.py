@@ -165,6 +165,10 @@ class Results:
         """Whether PyCASP wrote the file, and someone has changed it since."""
         return path.is_file() and bool(self._entries(path)) and not self.is_ours(path)
 
+    def must_keep(self, path: Path) -> bool:
+        """Whether the file is a result that has been corrected, and may not be replaced."""
+        return not self.is_forced and self.was_changed(path)
+
     def _may_replace(self, path: Path) -> bool:
         if self.is_forced or not path.is_file() or not path.stat().st_size:
             return True

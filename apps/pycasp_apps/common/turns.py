@@ -62,6 +62,11 @@ def is_linked(label: str) -> bool:
     return bool(re.fullmatch(rf"{LINKED_PREFIX}[0-9]{{1,9}}", label))
 
 
+def linked_folder(file: Path) -> Path | None:
+    """The folder of linked results that the file lies in, if any."""
+    return next((each for each in file.resolve().parents if (each / VOICES_FILE).exists()), None)
+
+
 # Files of turns.
 
 # The endings that only files of turns have, and those that notes and transcripts have too.

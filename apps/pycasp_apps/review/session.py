@@ -22,7 +22,12 @@ from pycasp.io import (
 )
 from pycasp_apps.common.files import Input
 from pycasp_apps.common.results import Results, check_places, encoded
-from pycasp_apps.common.turns import VOICES_FILE, TranscriptFinder, transcripts_beside, turns_beside
+from pycasp_apps.common.turns import (
+    TranscriptFinder,
+    linked_folder,
+    transcripts_beside,
+    turns_beside,
+)
 from pycasp_apps.review.document import Document
 from pycasp_apps.review.words import Words
 from pycasp_apps.speech import microphones
@@ -133,11 +138,10 @@ class Session:
         from pycasp_apps.diarization.series import Series
 
         path = self.document.path.resolve()
-        for folder in path.parents:
-            if (folder / VOICES_FILE).exists():
-                with contextlib.suppress(ValueError, OSError):
-                    name = path.relative_to(folder).with_suffix(".rttm")
-                    return Series(folder, "").offers(name, Results(force=False))
+        if folder := linked_folder(path):
+            with contextlib.suppress(ValueError, OSError):
+                name = path.relative_to(folder).with_suffix(".rttm")
+                return Series(folder, "").offers(name, Results(force=False))
         return {}
 
     def _diarize(self, path: Path, tell: Callable[[str], object]) -> None:
