@@ -11,6 +11,7 @@ import importlib.util
 import os
 import shutil
 import threading
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pycasp.backends.device import FORKED, GPU, Device, DeviceArray
-from pycasp.backends.gpu import DeviceBackend, Grid, Value, import_bindings
+from pycasp.backends.gpu import DeviceBackend, Grid, Plan, Value, import_bindings
 from pycasp.backends.threads import PIECE_BYTES, memory_threads
 from pycasp.config import Settings
 from pycasp.errors import BackendError, CompilerError, how_to_install
@@ -28,6 +29,8 @@ from pycasp.jit.compiler import Compiler, Library
 _NO_MEMORY, _NOT_INITIALISED, _OLD_DRIVER, _NO_DEVICE = 2, 3, 35, 100
 
 _DEFAULT_STREAM = 0
+
+_FIRST_WITH_TF32 = 80  # The architecture.
 
 _FLOAT64_RATIO = 87  # cudaDevAttrSingleToDoublePrecisionPerfRatio
 
@@ -54,7 +57,8 @@ class Card(Device):
             self.float64_slowdown = cuda.runtime.deviceGetAttribute(_FLOAT64_RATIO, number)
         self.name, self.capacity = facts["name"].decode(), facts["totalGlobalMem"]
         self.architecture = 10 * facts["major"] + facts["minor"]
-        self.target = GPU(facts["multiProcessorCount"], facts["sharedMemPerBlockOptin"])
+        sizes = facts["multiProcessorCount"], facts["sharedMemPerBlockOptin"]
+        self.target = GPU(*sizes, has_tensor_cores=self.architecture >= _FIRST_WITH_TF32)
         self._lock = threading.Lock()
         self._paced: Any = None
         self._batches: collections.deque[tuple[Any, Any]] = collections.deque()
@@ -203,10 +207,26 @@ def _explained(runtime: Any) -> Iterator[None]:
         raise BackendError(message) from error
 
 
-class CUDABackend(DeviceBackend[Library]):
+class CUDADialect(DeviceBackend[Library]):
+    """A back end that queues kernels through the functions of `cuda_entries.mako`."""
+
+    dialect = "cuda"
+
+    def _start(self, kernels: Library, name: str, grid: Grid, values: Sequence[Value]) -> str:
+        return self._call(kernels, name, [*grid, *values])
+
+    def _start_stages(self, kernels: Library, plan: Plan, values: Sequence[Value]) -> str:
+        """In one call, since after each Python may wait milliseconds for its other threads."""
+        return self._call(kernels, "stages", [plan.ctypes.data, len(plan), *values])
+
+    @abstractmethod
+    def _call(self, kernels: Library, name: str, values: Sequence[Value]) -> str: ...
+
+
+class CUDABackend(CUDADialect):
     """Raises BackendError when it is made, naming what is missing."""
 
-    name = dialect = "cuda"
+    name = "cuda"
     work_per_launch = 1 << 38
 
     def __init__(self, settings: Settings) -> None:
@@ -214,17 +234,16 @@ class CUDABackend(DeviceBackend[Library]):
         super().__init__(settings, device, nvcc, _nvcc_flags(nvcc, device.architecture))
         self._card = device
 
-    def _start(self, kernels: Library, name: str, grid: Grid, values: Sequence[Value]) -> str:
+    def _call(self, kernels: Library, name: str, values: Sequence[Value]) -> str:
         with self._card.current():
-            return start(kernels, name, self.device.number, _DEFAULT_STREAM, grid, values)
+            return call_entry(kernels, name, self.device.number, _DEFAULT_STREAM, values)
 
 
-def start(
-    library: Library, name: str, device: int, stream: int, grid: Grid, values: Sequence[Value]
+def call_entry(
+    library: Library, name: str, device: int, stream: int, values: Sequence[Value]
 ) -> str:
-    """Call one of the functions of `cuda_entries.mako`."""
     words = [v.address if isinstance(v, DeviceArray) else 0 if v is None else v for v in values]
-    return str(library.call(f"launch_{name}", device, stream, *grid, *words))
+    return str(library.call(f"launch_{name}", device, stream, *words))
 
 
 def find_nvcc() -> Compiler:

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.backends.base import Spec
-from pycasp.backends.cuda_backend import start
+from pycasp.backends.cuda_backend import CUDADialect, call_entry
 from pycasp.backends.device import GPU, Device, DeviceArray
-from pycasp.backends.gpu import DeviceBackend, Grid, Value
+from pycasp.backends.gpu import Value
 from pycasp.config import Settings
 from pycasp.errors import CompilerError
 from pycasp.jit.compiler import Compiler, Library
@@ -46,7 +46,7 @@ class Simulator(Device):
     def __init__(self, number: int) -> None:
         super().__init__(number)
         # The tightest limits of any card that we build for, and few blocks, which run in turn.
-        self.target, self.capacity = GPU(1, 64 << 10), 1 << 31
+        self.target, self.capacity = GPU(1, 64 << 10, has_tensor_cores=True), 1 << 31
 
     @property
     def used(self) -> int:
@@ -95,8 +95,8 @@ def simulator_that_holds(address: int) -> Simulator | None:
     return None
 
 
-class SimulatedBackend(DeviceBackend[Library]):
-    name, dialect = "cuda-sim", "cuda"
+class SimulatedBackend(CUDADialect):
+    name = "cuda-sim"
     work_per_launch = 1 << 28
     steps_per_second = 10_000
 
@@ -112,14 +112,14 @@ class SimulatedBackend(DeviceBackend[Library]):
         header = Source.of_template("simulator/simulator.h.mako", variables, self._template_path)
         return Source(header.key + kernels.key, lambda: f"{header.text()}\n{kernels.text()}")
 
-    def _start(self, kernels: Library, name: str, grid: Grid, values: Sequence[Value]) -> str:
+    def _call(self, kernels: Library, name: str, values: Sequence[Value]) -> str:
         """Its stream is a `Stream`'s address. Every other launch runs its threads backwards."""
         arrays = [value for value in values if isinstance(value, DeviceArray)]
         regions = np.ravel([(a.address, a.nbytes, not a.read_only) for a in arrays])
         with _one_at_a_time:
             self._backwards = not self._backwards
             stream = np.array([self._backwards, len(arrays), *regions], np.int64)
-            return start(kernels, name, self.device.number, stream.ctypes.data, grid, values)
+            return call_entry(kernels, name, self.device.number, stream.ctypes.data, values)
 
 
 BACKEND = SimulatedBackend

@@ -42,6 +42,8 @@ class GPU:
     warps: int = 8
     """How many warps each of our blocks has."""
     has_float64: bool = True
+    has_tensor_cores: bool = False
+    """Whether a warp can multiply small matrices of TF32 and of float16, as NVIDIA's do."""
 
     shares_host_memory: ClassVar[bool] = False
     reads_any_strides: ClassVar[bool] = False  # Adjacent threads must read adjacent numbers.

@@ -32,6 +32,8 @@ Value = DeviceArray | int | float | None
 """What a field is given. None is a null pointer."""
 
 Grid = tuple[int, int, int]
+Plan = NDArray[np.int64]
+"""A row for each of several launches: the kernel's number, its blocks, and its last argument."""
 
 
 class Kernels(Protocol):
@@ -48,7 +50,7 @@ class Call:
     """One call of a launcher, which takes all its work space before it runs any kernel."""
 
     device: Device
-    _start: Callable[[str, Grid, Sequence[Any]], None]
+    _start: Callable[[str, Grid | Plan, Sequence[Any]], None]
 
     @property
     def gpu(self) -> GPU:
@@ -76,6 +78,10 @@ class Call:
     def run_threads(self, kernel: str, count: int, *arguments: Any) -> None:
         """Queue a kernel on enough blocks for `count` threads."""
         self.run(kernel, -(-count // self.gpu.threads), *arguments)
+
+    def run_stages(self, plan: Plan, *arguments: Any) -> None:
+        """Queue some of the kernels stage_0, stage_1, ..., which have the same parameters."""
+        self._start("stage_0", np.ascontiguousarray(plan, np.int64), (*arguments, 0))
 
     def require_float64(self) -> None:
         if not self.gpu.has_float64:
@@ -130,10 +136,14 @@ class DeviceBackend(CompilingBackend[KernelsT]):
                 "its `launchers`, or choose the openmp back end."
             )
 
-        def start(name: str, grid: Grid, given: Sequence[Any]) -> None:
+        def start(name: str, grid: Grid | Plan, given: Sequence[Any]) -> None:
             kernels = self._library(spec)
             values = signatures(kernels.source)[name].bind(given)
-            if fault := self._start(kernels, name, grid, values):
+            if fault := (
+                self._start(kernels, name, grid, values)
+                if isinstance(grid, tuple)
+                else self._start_stages(kernels, grid, values[:-1])
+            ):
                 raise BackendError(
                     f"{kernel} failed on the GPU ({self.device.name}): {fault}. Check that its "
                     "driver is up to date, or choose the openmp back end."
@@ -168,6 +178,12 @@ class DeviceBackend(CompilingBackend[KernelsT]):
     @abstractmethod
     def _start(self, kernels: KernelsT, name: str, grid: Grid, values: Sequence[Value]) -> str:
         """Queue one kernel. Returns what went wrong, if anything did."""
+
+    def _start_stages(self, kernels: KernelsT, plan: Plan, values: Sequence[Value]) -> str:
+        for number, blocks, last in plan.tolist():
+            if fault := self._start(kernels, f"stage_{number}", (blocks, 1, 1), [*values, last]):
+                return fault
+        return ""
 
 
 def import_bindings(name: str, backend: str) -> Any:

@@ -25,6 +25,8 @@ _SHARED_BYTES_FOR_A_THREAD = 192  # With less, a tile of rows has no room beside
 
 _WORK_PER_UNIT = 1 << 29  # A launch must end well before a display's watchdog would stop it.
 
+_MAX_FILL_BYTES = 1 << 30  # NVIDIA's driver fails on 2 GiB or more.
+
 _PROBE = "__kernel void probe(__global float *x) { x[get_global_id(0)] = 0; }"
 
 _building = threading.Lock()  # The filters of warnings belong to the whole process.
@@ -142,9 +144,11 @@ class OpenCLDevice(Device):
             self._cl.enqueue_copy(self._queue, _buffer(to), _buffer(source), **place)
 
     def zero(self, array: DeviceArray) -> None:
-        pattern, place = np.zeros(1, array.dtype), (array.address, array.nbytes)
+        pattern = np.zeros(1, array.dtype)
         with self._explained():
-            self._cl.enqueue_fill_buffer(self._queue, _buffer(array), pattern, *place)
+            for first in range(0, array.nbytes, _MAX_FILL_BYTES):
+                place = array.address + first, min(array.nbytes - first, _MAX_FILL_BYTES)
+                self._cl.enqueue_fill_buffer(self._queue, _buffer(array), pattern, *place)
 
     def pace(self) -> None:
         with self._explained():

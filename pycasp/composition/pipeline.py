@@ -57,6 +57,11 @@ def adapter(function: _Function) -> _Function:
     return _offer(function, gives_model=True)
 
 
+def sharing_threads(function: _Function) -> _Function:
+    """Marks a producer that shares its work among threads of its own, on every core."""
+    return _offer(function, takes_every_core=True)
+
+
 def _offer(function: _Function, **effects: bool) -> _Function:
     """Offer a function to Pipeline and `deferred`. `effects` are fields of an `Operation`."""
 

@@ -209,27 +209,30 @@ def fit_with_offload(
 
     A step takes `work_of_a_row` multiply-adds for each row. `fit` must change nothing if it fails.
     """
-    source, settings = rows.source, config.settings(component)
-    itemsize = source.dtype.itemsize
+    source, itemsize = rows.source, rows.source.dtype.itemsize
     work = rows.count * work_of_a_row * min(max_steps, _USUAL_STEPS) * itemsize // 4
     least = max(MIN_WORK, _MIN_WORK_FOR_A_BYTE * source.n_rows * source.n_features * itemsize)
-    if work < least or source.device is not None or (backend or settings.backend) != "auto":
-        return fit(rows)
-    card = usable_card(settings.cuda_device_id)
-    if card is None or not _is_faster_than_host(card, itemsize):
+    if work < least or source.device or not (card := card_for_auto(component, backend, itemsize)):
         return fit(rows)
     try:
         if moved := _moved(rows, card, component):
             return fit(moved)
     except DeviceFullError:
-        _warn_once(f"The GPU ({card.name}) has no room for it.")
+        warn_of_cpu("A fit", f"The GPU ({card.name}) has no room for it.")
     except BackendError as error:
-        _warn_once(str(error))
+        warn_of_cpu("A fit", str(error))
     finally:
         moved = None  # The card was not asked for, so nothing is left on it.
         with contextlib.suppress(BackendError):
             card.release()
     return fit(rows)
+
+
+def card_for_auto(component: str, backend: str | None, itemsize: int = 4) -> Device | None:
+    """The card, if the back end is `auto` and there is one that is faster than the host."""
+    settings = config.settings(component)
+    card = usable_card(settings.cuda_device_id) if (backend or settings.backend) == "auto" else None
+    return card if card and _is_faster_than_host(card, itemsize) else None
 
 
 @functools.cache
@@ -256,9 +259,10 @@ def _moved(rows: Rows, card: Device, component: str) -> Rows | None:
 
 
 @functools.cache
-def _warn_once(cause: str) -> None:
+def warn_of_cpu(work: str, cause: str) -> None:
+    """It warns once."""
     warn(
-        "A fit that would be quicker on the GPU is running on the CPU (set PYCASP_BACKEND=openmp "
+        f"{work} that would be quicker on the GPU is running on the CPU (set PYCASP_BACKEND=openmp "
         f"to choose that without this warning). {cause}",
         FallbackWarning,
     )

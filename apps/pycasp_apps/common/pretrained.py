@@ -130,15 +130,12 @@ def load_if_possible(
     except NotDownloadedError as error:
         _announce(fallback, error)
         return None
-    except pycasp.BackendError as error:  # The kernels may still have their GPU.
-        _announce("Running the networks on the CPU.", error)
-        return load(model, backend="auto")
 
 
 def shipped(path: Path) -> pycasp.Network:
     """One of our own small networks. They run on the CPU, beside any GPU."""
     backend = settings("Network").backend
-    return _shipped(path, "auto" if backend == "cuda" else backend)
+    return _shipped(path, backend if backend in ("openmp", "numpy") else "auto")
 
 
 @functools.cache

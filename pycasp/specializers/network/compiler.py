@@ -1,52 +1,41 @@
-"""From an ONNX model to a program: tracing, fusion, memory planning and emitting kernels."""
+"""From an ONNX model to a program: tracing it, fusing its stages, and counting their costs."""
 
 import math
-import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnx.inliner
 import xxhash
-from numpy.typing import NDArray
 
+from pycasp.backends.base import Target
+from pycasp.backends.device import GPU
 from pycasp.jit.render import digest
-from pycasp.specializers.network import operators
+from pycasp.specializers.network import gpu, operators
+from pycasp.specializers.network.emitting import Call, CPUCall, GPUCall, MemoryPlan, Stage
+from pycasp.specializers.network.gpu_layers import GPULayers
 from pycasp.specializers.network.layers import Layers, Matrix, Recurrence
 from pycasp.specializers.network.spec import (
-    LINE,
-    Access,
     Kernel,
-    LoopKernel,
-    Multiplier,
     NetworkSpec,
-    Number,
     Options,
-    Product,
     Program,
-    RecurrentKernel,
     Shape,
     Unsupported,
 )
 from pycasp.specializers.network.tensors import (
     ROWS,
     Buffer,
-    Expression,
     Graph,
     Loops,
     Op,
     Tensor,
     View,
-    main_view,
     terms,
     with_views,
 )
-from pycasp.specializers.shapes import fixed_features, lanes, parts_of
-
-Stage = Loops | Recurrence
 
 _MAX_POOLED = 9  # Elements of a pooling window, each of which takes a block of sums.
 _ELEMENT_WORK = 16  # An element of a plain loop takes about as long as so many multiply-adds.
@@ -73,7 +62,8 @@ def compile_model(model: onnx.ModelProto, options: Options) -> tuple[Program, by
         name: Tensor(graph, shape, batch_axis, view)
         for (name, shape), view in zip(shapes.items(), given, strict=True)
     }
-    results = list(map(graph.tensor, operators.trace(model, tensors, Layers(graph, options))))
+    layers, describe, batch = options.target.dispatch(_for_cpu, _for_gpu)
+    results = list(map(graph.tensor, operators.trace(model, tensors, layers(graph, options))))
     if row_wise and any(each.shape[:1] != (ROWS,) for each in results):
         raise Unsupported("an output does not have a row for each row of the batch")
     outputs, places = _side_by_side(each.extents for each in results)
@@ -82,16 +72,19 @@ def compile_model(model: onnx.ModelProto, options: Options) -> tuple[Program, by
     stages = _drop_dead_stages(graph.stages, outputs)
     stages = _fuse_epilogues(stages, outputs)
     stages = _elide_copies(stages, {inputs, outputs})
-    memory, calls = _MemoryPlan(stages, inputs, outputs), list[int]()
+    memory, calls, grids = MemoryPlan(stages, inputs, outputs), list[int](), []
     kernels: dict[tuple[Kernel, int], int] = {}
     for stage in stages:
-        call = _Call(memory, options)
+        call = describe(memory, options)
         kernel = call.loops(stage) if isinstance(stage, Loops) else call.recurrence(stage)
-        calls += [kernels.setdefault((kernel, len(call.values)), len(kernels)), *call.values]
+        number = kernels.setdefault((kernel, len(call.values)), len(kernels))
+        grids.append((number, len(calls) + 1, *call.grid))
+        calls += [number, *call.values]
     weights = memory.weights.joined()
     program = Program(
         NetworkSpec(tuple(kernels), digest(tuple(kernels))),
         np.array(calls, np.int64),
+        np.array(grids, np.int64),
         memory.constants.joined(),
         f"weights-{xxhash.xxh3_128_hexdigest(weights)[:24]}",
         row_wise,
@@ -102,10 +95,22 @@ def compile_model(model: onnx.ModelProto, options: Options) -> tuple[Program, by
         sum(map(_work, stages)),
         len(stages),
         options.width,
-        _batch(stages),
+        batch(stages),
         _description(stages, len(kernels), memory.sample_bytes, len(weights)),
     )
     return program, weights
+
+
+_Parts = tuple[type[Layers], type[Call], Callable[[Sequence[Stage]], int]]
+"""What makes a target's layers, what describes its stages, and its rule for the batch."""
+
+
+def _for_cpu(target: Target) -> _Parts:
+    return Layers, CPUCall, _batch
+
+
+def _for_gpu(target: GPU) -> _Parts:
+    return GPULayers, GPUCall, lambda stages: gpu.batch(target)
 
 
 def _side_by_side(shapes: Iterable[Shape]) -> tuple[Buffer, list[View]]:
@@ -243,185 +248,6 @@ def _reindexing(
     return lambda v: View(v.buffer, v.at(first), tuple(v.at(step) - v.offset for step in steps))
 
 
-# ---- Memory planning ----
-
-
-class _ConstantPool:
-    """Constant arrays, one after the other. Equal arrays are stored once."""
-
-    def __init__(self) -> None:
-        self._content, self._offsets = bytearray(), dict[bytes, int]()
-
-    def place(self, values: NDArray[Any]) -> int:
-        if (key := xxhash.xxh3_128_digest(values.data)) not in self._offsets:
-            self._offsets[key] = len(self._content)
-            self._content += values.tobytes() + bytes(-values.nbytes % LINE)
-        return self._offsets[key]
-
-    def joined(self) -> bytes:
-        return bytes(self._content + bytes(LINE))
-
-
-class _MemoryPlan:
-    """Places each activation by first fit, and frees its place after its last use."""
-
-    def __init__(self, stages: Sequence[Stage], inputs: Buffer, outputs: Buffer) -> None:
-        self.constants, self.weights = _ConstantPool(), _ConstantPool()
-        self.offsets: dict[Buffer, int] = {}
-        touched = [[view.buffer for view in (*s.reads(), *s.writes())] for s in stages]
-        touched = [[inputs], *touched, [outputs]]
-        last_uses = {buffer: k for k, buffers in enumerate(touched) for buffer in buffers}
-        live, end = dict[Buffer, tuple[int, int]](), 0
-        for k, buffers in enumerate(touched):
-            for buffer in buffers:
-                if buffer.values is None and buffer not in self.offsets:
-                    size = parts_of(buffer.size * np.dtype(buffer.dtype).itemsize, LINE) * LINE
-                    start = 0
-                    for first, stop in sorted(live.values()):
-                        if first - start >= size:
-                            break
-                        start = stop
-                    self.offsets[buffer], live[buffer] = start, (start, start + size)
-                    end = max(end, start + size)
-            live = {buffer: span for buffer, span in live.items() if last_uses[buffer] > k}
-        # With an odd number of lines, the samples' rows do not compete for the cache's sets.
-        self.sample_bytes = (end // LINE + 1 | 1) * LINE
-
-
-# ---- Emitting kernels ----
-
-
-class _Loop(NamedTuple):
-    length: int
-    strides: dict[View, int]
-
-
-class _Call:
-    """Describes one stage, as a kernel and the `values` of its arguments."""
-
-    def __init__(self, memory: _MemoryPlan, options: Options) -> None:
-        self._memory, self._lanes, self.values = memory, lanes(options.target, 4), list[int]()
-
-    def loops(self, stage: Loops) -> LoopKernel:
-        nest, product = _loop_nest(stage), stage.product
-        kept = [loop for loop in nest if loop.strides[stage.out]]
-        reduced = nest[len(kept) :]
-        single = _Loop(1, dict.fromkeys([stage.out, *stage.reads()], 0))
-        rows, columns = stage.factors or (None, None)
-        if columns:
-            across = next((loop for loop in kept if loop.strides[columns]), single)
-            others = [loop for loop in kept if loop is not across]
-            down = sorted(others, key=lambda loop: loop.length)[-1:]
-            kept = [*(loop for loop in others if loop not in down), *down, across]
-            lane = across
-        elif reduced and reduced[-1].strides.get(main_view(stage.value, stage.shape)) == 1:
-            lane = reduced[-1]
-        else:
-            lane = (kept := kept or [single])[-1]
-        nest = [*kept, *reduced]
-        lane_loop = next(k for k, loop in enumerate(nest) if loop is lane)
-
-        def access(view: View) -> Access:
-            return self._access(view, [loop.strides[view] for loop in nest], lane_loop)
-
-        reads = [view for view in stage.reads() if view not in (rows, columns)]
-        is_fixed = [loop is lane or bool(product and k >= len(kept)) for k, loop in enumerate(nest)]
-        counts = [self._number(loop.length, fixed=is_fixed[k]) for k, loop in enumerate(nest)]
-        multiplied = None
-        if product and rows:
-            row_stride = kept[-2].strides[rows] if len(kept) > 1 else None
-            multiplied = self._product(product.matrix, access(rows), row_stride)
-        return LoopKernel(
-            ("n_samples", *counts),
-            1 + len(kept),
-            1 + lane_loop,
-            lane.length % self._lanes == 0,
-            access(stage.out),
-            tuple(map(access, reads)),
-            self._expression(stage.value, reads),
-            stage.reduction if reduced else None,
-            multiplied,
-        )
-
-    def recurrence(self, stage: Recurrence) -> RecurrentKernel:
-        *counts, n_units = stage.shape
-        views = stage.x, stage.peaks, stage.hidden, stage.cell, stage.out
-        x, peaks, hidden, cell, out = (self._access(view, view.strides[:3]) for view in views)
-        state_stride = parts_of(n_units, self._lanes) * self._lanes
-        return RecurrentKernel(
-            ("n_samples", *map(self._number, counts)),
-            n_units,
-            stage.first_reversed,
-            *(x, peaks, hidden, cell, out),
-            self._number(self._memory.constants.place(stage.terms)),
-            self._product(stage.from_input, x, stage.x.strides[0]),
-            self._product(stage.from_state, hidden, state_stride),
-            stage.state.levels,
-            stage.state.zero,
-        )
-
-    def _product(self, matrix: Matrix, rows: Access, row_stride: int | None) -> Product:
-        row_bytes = row_stride and fixed_features(abs(row_stride) * np.dtype(matrix.dtype).itemsize)
-        fixed = row_bytes if row_bytes and row_stride and row_stride > 0 else None
-        numbers = (
-            self._memory.weights.place(matrix.packed),
-            matrix.packed[0].nbytes,
-            self._memory.constants.place(matrix.runs),
-            matrix.runs.size,
-            matrix.n_steps,
-        )
-        multiplier = Multiplier(matrix.dtype, matrix.block, matrix.mirror, fixed)
-        return Product(multiplier, rows, *map(self._number, numbers))
-
-    def _access(self, view: View, strides: Sequence[int], lane_loop: int | None = None) -> Access:
-        buffer, itemsize = view.buffer, np.dtype(view.buffer.dtype).itemsize
-        if is_constant := buffer.values is not None:
-            start = self._memory.constants.place(buffer.values)
-        else:
-            start = self._memory.offsets[buffer]
-        in_bytes = [
-            self._number(s * itemsize, fixed=s == 0 or (s, k) == (1, lane_loop))
-            for k, s in enumerate(strides)
-        ]
-        return Access(
-            "constants" if is_constant else "arena",
-            buffer.dtype,
-            self._number(start + view.offset * itemsize),
-            (0 if is_constant else "sample_bytes", *in_bytes),
-        )
-
-    def _expression(self, value: Expression, reads: list[View]) -> Any:
-        if isinstance(value, View):
-            return reads.index(value)
-        if not isinstance(value, Op):
-            (bits,) = struct.unpack("i", struct.pack("f", value))
-            return "scalar", self._number(bits, fixed=bits == 0)
-        if value.matrix:
-            return "sums"
-        return value.name, *(self._expression(each, reads) for each in value.operands)
-
-    def _number(self, value: int, *, fixed: bool = False) -> Number:
-        """A small number may be `fixed` in the kernel. Any other is an argument."""
-        if fixed and fixed_features(value) is not None:
-            return value
-        self.values.append(value)
-        return f"p{len(self.values) - 1}"
-
-
-def _loop_nest(stage: Loops) -> list[_Loop]:
-    """The loops that are kept and then those that are reduced, in memory order, and merged."""
-    views, main = [stage.out, *stage.reads()], main_view(stage.value, stage.shape)
-    loops = [_Loop(n, {v: v.strides[k] for v in views}) for k, n in enumerate(stage.shape) if n > 1]
-    loops.sort(key=lambda loop: (-loop.strides[stage.out], -abs(loop.strides.get(main, 0))))
-    nest = loops[:1]
-    for inner in loops[1:]:
-        if all(nest[-1].strides[view] == s * inner.length for view, s in inner.strides.items()):
-            nest[-1] = inner._replace(length=nest[-1].length * inner.length)
-        else:
-            nest.append(inner)
-    return nest
-
-
 # ---- Costs, and what `explain` prints ----
 
 
@@ -429,7 +255,8 @@ def _matrices(stage: Stage) -> list[tuple[Matrix, int]]:
     """Each matrix, with the number of rows that it multiplies in a sample."""
     if isinstance(stage, Recurrence):
         n_rows = stage.shape[0] * stage.shape[2]
-        return [(stage.from_input, n_rows), (stage.from_state, n_rows)]
+        fused = [stage.from_input.matrix] if stage.from_input else []
+        return [(matrix, n_rows) for matrix in (*fused, stage.from_state)]
     if not (product := stage.product):
         return []
     pairs = zip(stage.shape, stage.factors[1].strides, strict=True)
@@ -454,8 +281,8 @@ def _batch(stages: Sequence[Stage]) -> int:
 def _description(stages: Sequence[Stage], n_kernels: int, n_bytes: int, weight_bytes: int) -> str:
     def named(stage: Stage) -> str:
         if isinstance(stage, Recurrence):
-            types = f"{stage.from_input.dtype} inputs and {stage.from_state.dtype} states"
-            return f"LSTM of {stage.shape[-1]} units, with {types}"
+            inputs = f"{stage.from_input.matrix.dtype} inputs and " if stage.from_input else ""
+            return f"LSTM of {stage.shape[-1]} units, with {inputs}{stage.from_state.dtype} states"
         steps = [
             f"{'folded ' * bool(each.matrix.mirror)}{each.matrix.dtype} product"
             if each.matrix

@@ -13,7 +13,9 @@ import math
 import os
 import pickle
 import re
+import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -23,14 +25,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import config
-from pycasp.backends.base import Buffer
-from pycasp.backends.openmp_backend import OpenMPBackend
+from pycasp.backends.base import Backend, Buffer
+from pycasp.backends.compiling import CompilingBackend
+from pycasp.backends.device import DeviceArray, DeviceFullError
 from pycasp.backends.threads import available_cores
+from pycasp.composition import memory
 from pycasp.errors import BackendError, CompilerError, FallbackWarning, warn
 from pycasp.io import files
 from pycasp.jit.cache import Cache
 from pycasp.jit.render import digest
-from pycasp.specializers.network.spec import LINE, Options, Program, Unsupported
+from pycasp.specializers.network import gpu
+from pycasp.specializers.network.spec import LINE, Options, Program, Shape, Unsupported
+from pycasp.specializers.shapes import parts_of
 
 # ONNX Runtime's official builds report their use to Microsoft, unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -44,6 +50,7 @@ Lengths = dict[str, int]
 # diarization models are within 3e-6 in float32. With 8 bits the deeper is within 0.05, or 0.09
 # where weights have only 7.
 TOLERANCES = {"float32": 1e-3, "int8": 0.25}
+_GPU_TOLERANCES = TOLERANCES | {"int8": 0.02}
 
 _WORK_FOR_A_THREAD = 1 << 22  # In a stage. With less, the threads would mostly wait for each other.
 
@@ -79,24 +86,43 @@ class Refusal(NamedTuple):
     """Whether the network might compile for whole inputs, although it does not row by row."""
 
 
-class Compiled:
+class Compiled(ABC):
     """A program that is ready to run."""
 
-    def __init__(
-        self, backend: OpenMPBackend, program: Program, weights: Bytes, arenas: list[Bytes]
-    ) -> None:
-        self.program, self._backend, self._weights, self._arenas = program, backend, weights, arenas
-        self._constants = _aligned_copy(program.constants)
+    def __init__(self, backend: Backend, program: Program, weights: Bytes) -> None:
+        self.backend, self.program, self._weights = backend, program, weights
         self._edges = [0, *accumulate(map(math.prod, program.output_shapes))]
+
+    @abstractmethod
+    def __call__(
+        self, inputs: Sequence[Any], batch: int, threads: int, cancellation: Cancellation
+    ) -> list[Floats]:
+        """`batch` samples go through each stage together."""
+
+    def _count(self, inputs: Sequence[Any]) -> int:
+        return len(inputs[0]) if self.program.row_wise else 1
+
+    def _shapes(self, n: int) -> list[Shape]:
+        return [(n, *x[1:]) if self.program.row_wise else x for x in self.program.output_shapes]
+
+    def _split(self, outputs: Floats) -> list[Floats]:
+        parts = zip(self._shapes(len(outputs)), self._edges, self._edges[1:], strict=False)
+        return [outputs[:, start:stop].reshape(shape) for shape, start, stop in parts]
+
+
+class OnHost(Compiled):
+    def __init__(
+        self, backend: Backend, program: Program, weights: Bytes, arenas: list[Bytes]
+    ) -> None:
+        super().__init__(backend, program, weights)
+        self._constants, self._arenas = _aligned_copy(program.constants), arenas
 
     def __call__(
         self, inputs: Sequence[Floats], batch: int, threads: int, cancellation: Cancellation
     ) -> list[Floats]:
-        """`batch` samples go through each stage together."""
-        program, edges = self.program, self._edges
-        n = len(inputs[0]) if program.row_wise else 1
+        program, n = self.program, self._count(inputs)
         flat = [each.reshape(n, -1) for each in inputs]
-        outputs, batch = np.empty((n, edges[-1]), np.float32), min(batch, n)
+        outputs, batch = np.empty((n, self._edges[-1]), np.float32), min(batch, n)
         team = min(max(batch * program.work // program.n_stages // _WORK_FOR_A_THREAD, 1), threads)
         arena = self._arena(n_bytes := batch * program.sample_bytes)
         arguments = (
@@ -104,12 +130,9 @@ class Compiled:
             *(arena[:n_bytes].reshape(batch, -1), program.input_offset, program.output_offset),
             *(np.hstack(flat) if len(flat) > 1 else flat[0], outputs, cancellation.flag),
         )
-        self._backend.launch(program.spec, "network_run", *map(Buffer, arguments))
+        self.backend.launch(program.spec, "network_run", *map(Buffer, arguments))
         self._arenas.append(arena)
-        return [
-            outputs[:, start:stop].reshape((n, *shape[1:]) if program.row_wise else shape)
-            for shape, start, stop in zip(program.output_shapes, edges, edges[1:], strict=False)
-        ]
+        return self._split(outputs)
 
     def _arena(self, n_bytes: int) -> Bytes:
         """Memory for the activations. An earlier run's is reused, since fresh pages are slow."""
@@ -118,6 +141,49 @@ class Compiled:
         except IndexError:
             return _aligned(n_bytes)
         return arena if len(arena) >= n_bytes else _aligned(n_bytes)
+
+
+class OnDevice(Compiled):
+    """Its inputs may be on the device already. Its weights stay there while there is room."""
+
+    _one_at_a_time = threading.Lock()  # Or each thread would hold an arena while it waited.
+
+    def __call__(
+        self, inputs: Sequence[Any], batch: int, threads: int, cancellation: Cancellation
+    ) -> list[Floats]:
+        return self._split(self._run(inputs, batch, cancellation).read())
+
+    def results(self, inputs: Sequence[Any]) -> Sequence[Floats | DeviceArray]:
+        """Like a call, but a network's only output stays on the device."""
+        outputs = self._run(inputs, self.program.batch, Cancellation())
+        shape, *others = self._shapes(len(outputs))
+        return self._split(outputs.read()) if others else [outputs.reshape(*shape)]
+
+    def _run(self, inputs: Sequence[Any], batch: int, cancellation: Cancellation) -> DeviceArray:
+        backend, program, n = self.backend, self.program, self._count(inputs)
+        assert backend.device
+        tables = program.grids, program.calls.astype(np.int32), _aligned_copy(program.constants)
+        fixed = (
+            *memory.cached(backend, self, None, lambda: list(map(backend.upload, tables))),
+            memory.share_constant(backend, self._weights),
+            *(program.sample_bytes, program.input_offset, program.output_offset),
+        )
+        flat = [each.reshape(n, math.prod(each.shape) // n) for each in inputs]
+        outputs, done = backend.device.empty((n, self._edges[-1]), np.float32), 0
+        room = min(backend.work_space(0), gpu.MAX_ARENA_BYTES, backend.device.largest_array)
+        batch = max(min(batch, int(room) // program.sample_bytes), 1)
+        while done < n and not cancellation.flag[0]:
+            count = parts_of(n - done, parts_of(n - done, batch))  # The batches are of one size.
+            rows = [each[done : done + count] for each in (outputs, *flat)]
+            try:
+                with self._one_at_a_time:
+                    given = (Buffer(x) if backend.holds(x) else backend.upload(x) for x in rows)
+                    backend.launch(program.spec, "network_run", *fixed, *given)
+                done += count
+            except DeviceFullError:  # Other programs may hold most of its memory.
+                if not (batch := count // 2):
+                    raise
+        return outputs
 
 
 class Programs:
@@ -130,7 +196,10 @@ class Programs:
         self._arenas: list[Bytes] = []
 
     def get(
-        self, backend: OpenMPBackend, options: Options, before_building: Callable[[], object]
+        self,
+        backend: CompilingBackend[Any],
+        options: Options,
+        before_building: Callable[[], object],
     ) -> Compiled | Refusal:
         if (key := (backend, options)) not in self._found:
             cache = Cache(config.settings("Network").cache_dir)
@@ -141,14 +210,15 @@ class Programs:
                 try:
                     found = self._build(cache, name, backend, options)
                 except CompilerError as error:
-                    if (self._named_backend or config.settings("Network").backend) == backend.name:
+                    named = self._named_backend or config.settings("Network").backend
+                    if named == backend.name or backend.device:
                         raise
                     warn(f"{self._path} runs on ONNX Runtime. {error}", FallbackWarning)
                     found = Refusal("the C compiler failed")
             self._found[key] = found
         return self._found[key]
 
-    def _load(self, cache: Cache, name: str, backend: OpenMPBackend) -> Compiled | Refusal | None:
+    def _load(self, cache: Cache, name: str, backend: Backend) -> Compiled | Refusal | None:
         if (entry := cache.read_data(name)) is None:
             return None
         program: Program | Refusal = pickle.loads(entry)
@@ -158,21 +228,32 @@ class Programs:
             if (packed := cache.read_data(program.weights)) is None:
                 return None
             weights = self._weights[program.weights] = _aligned_copy(packed)
-        return Compiled(backend, program, weights, self._arenas)
+        return self._ready(backend, program, weights)
+
+    def _ready(self, backend: Backend, program: Program, weights: Bytes) -> Compiled:
+        if backend.device:
+            return OnDevice(backend, program, weights)
+        return OnHost(backend, program, weights, self._arenas)
 
     def _build(
-        self, cache: Cache, name: str, backend: OpenMPBackend, options: Options
+        self, cache: Cache, name: str, backend: Backend, options: Options
     ) -> Compiled | Refusal:
-        """The tolerance for integers could hide a small mistake, so float32 is checked first."""
+        """The tolerance for integers could hide a small mistake, so float32 is checked first.
+
+        A GPU rounds far less, and is slower to compile for.
+        """
         from pycasp.specializers.network.compiler import compile_model, load_model
 
+        tolerances = _GPU_TOLERANCES if backend.device else TOLERANCES
+        first = options.precision if backend.device else "float32"
         try:
             model, twin = load_model(*self._sessions.without_links()), None
-            for precision in dict.fromkeys(["float32", options.precision]):
+            for precision in dict.fromkeys([first, options.precision]):
                 program, packed = compile_model(model, options._replace(precision=precision))
-                compiled = Compiled(backend, program, _aligned_copy(packed), self._arenas)
+                compiled = self._ready(backend, program, _aligned_copy(packed))
                 twin = twin or self._reference_run(options)
-                self._check(compiled(twin[0], program.batch, 1, Cancellation()), twin[1], precision)
+                ours = compiled(twin[0], program.batch, 1, Cancellation())
+                self._check(ours, twin[1], precision, tolerances[precision])
         except Unsupported as error:
             refusal = Refusal(str(error), options.row_wise and not error.is_final)
             cache.write_data(name, pickle.dumps(refusal))
@@ -197,13 +278,15 @@ class Programs:
                 return inputs, outputs
         raise Unsupported("it could not be checked, since it gives NaN or infinity", is_final=True)
 
-    def _check(self, ours: list[Floats], theirs: list[Floats], precision: str) -> None:
+    def _check(
+        self, ours: list[Floats], theirs: list[Floats], precision: str, tolerance: float
+    ) -> None:
         for found, wanted in zip(ours, theirs, strict=True):
             error: Any = math.inf
             if found.shape == wanted.shape:
                 exact = wanted.astype(np.float64).ravel()
                 error = np.linalg.norm(found.ravel() - exact) / (np.linalg.norm(exact) + 1e-6)
-            if not error <= TOLERANCES[precision]:
+            if not error <= tolerance:
                 reason = f"its {precision} build differed from ONNX Runtime by {error:.1%}"
                 warn(f"{self._path} runs on ONNX Runtime, because {reason}.", FallbackWarning)
                 raise Unsupported(reason, is_final=True)
@@ -259,8 +342,8 @@ class Placement(NamedTuple):
     def configured(cls, backend: str | None) -> "Placement":
         """Every back end but `cuda` stands for the CPU."""
         settings = config.settings("Network")
-        gpu = settings.cuda_device_id if (backend or settings.backend) == "cuda" else None
-        return cls(settings.threads or available_cores(), gpu)
+        number = settings.cuda_device_id if (backend or settings.backend) == "cuda" else None
+        return cls(settings.threads or available_cores(), number)
 
 
 class Sessions:
@@ -271,14 +354,13 @@ class Sessions:
         self._open: dict[tuple[Placement, bool], tuple[Lengths, Any]] = {}
         _all_sessions.add(self)
 
-    def signature(self, placement: Placement) -> tuple[list[Port], list[Port]]:
-        """The inputs and outputs. On the CPU they are cached, since a session is slow to open."""
+    def signature(self) -> tuple[list[Port], list[Port]]:
+        """The inputs and outputs. They are cached, since a session is slow to open."""
         cache, note = Cache(config.settings("Network").cache_dir), f"network-{self.sha256[:24]}"
-        if placement.gpu is None:
-            with contextlib.suppress(ValueError, TypeError):
-                inputs, outputs = json.loads(cache.read_note(note))
-                return [Port(*each) for each in inputs], [Port(*each) for each in outputs]
-        session = self.plain(placement.gpu)
+        with contextlib.suppress(ValueError, TypeError):
+            inputs, outputs = json.loads(cache.read_note(note))
+            return [Port(*each) for each in inputs], [Port(*each) for each in outputs]
+        session = self.plain()
         inputs, outputs = (
             [Port(each.name, each.type, each.shape) for each in side]
             for side in (session.get_inputs(), session.get_outputs())
@@ -293,9 +375,9 @@ class Sessions:
             self._open[key] = lengths, self._start(placement, lengths, optimise=True)
         return self._open[key][1]
 
-    def plain(self, gpu: int | None = None) -> Any:
+    def plain(self) -> Any:
         """A session that opens quickly, since it runs the graph as it is written, on one thread."""
-        return self._start(Placement(1, gpu), {}, optimise=False)
+        return self._start(Placement(1, None), {}, optimise=False)
 
     def run(
         self, session: Any, feed: dict[str, NDArray[Any]], cancellation: Cancellation | None = None
@@ -353,12 +435,17 @@ class Sessions:
 
         providers: list[Any] = [_CPU]
         if placement.gpu is not None:
-            if _CUDA not in onnxruntime.get_available_providers():
+            if not runtime_has_cuda():
+                # Both builds have the same files. If pip thinks that the usual one is gone, it puts
+                # that back whenever PyCASP is installed.
                 raise BackendError(
-                    "Networks need ONNX Runtime's GPU build to run on the cuda back end. Run "
-                    "`pip uninstall onnxruntime && pip install onnxruntime-gpu`, or set another "
-                    "back end under `Network:` in the configuration."
+                    f"{self.path} is not compiled (its explain() says why), so it needs ONNX "
+                    "Runtime's GPU build on the cuda back end. Leave onnxruntime installed, and run "
+                    f'`pip install --force-reinstall "onnxruntime-gpu[cuda,cudnn]=='
+                    f'{onnxruntime.__version__}"`. Or set another back end under `Network:` in the '
+                    "configuration."
                 )
+            onnxruntime.preload_dlls()  # Those of NVIDIA's wheels are on no search path.
             providers.insert(0, (_CUDA, {"device_id": placement.gpu}))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = placement.threads, _FATAL
@@ -378,7 +465,6 @@ class Sessions:
             )
         except Exception as error:  # Its own classes have no narrower base.
             if placement.gpu is not None:
-                self.signature(Placement(1, None))  # This raises if the model is at fault.
                 raise BackendError(f"{self.path} cannot run on the GPU: {_cause(error)}") from None
             raise ValueError(
                 f"{self.path} is damaged, or is not an ONNX model that ONNX Runtime "
@@ -390,6 +476,12 @@ class Sessions:
                 "CUDA and cuDNN that it needs are installed."
             )
         return session
+
+
+def runtime_has_cuda() -> bool:
+    import onnxruntime
+
+    return _CUDA in onnxruntime.get_available_providers()
 
 
 def external_locations(message: Any) -> Iterator[Any]:

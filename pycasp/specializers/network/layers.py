@@ -28,7 +28,7 @@ Words = NDArray[np.int32]
 _WORD_BYTES = 4  # What one lane takes from a row in one step: a float, or 2 or 4 integers.
 _LEVELS_16 = 8191  # Of an activation, at most. Two can then be added in 16 bits.
 # Scaling a value costs about as much as ten float32 multiply-adds, and takes stages of its own.
-_MIN_DEPTH, _MIN_USES, _MIN_WORK = 48, 32, 1 << 14
+MIN_DEPTH, _MIN_USES, _MIN_WORK = 48, 32, 1 << 14
 _SYMMETRIC = 1e-6  # Of a filter's greatest weight: what rounding may leave between its two halves.
 
 
@@ -53,7 +53,7 @@ class Matrix:
     dtype: str
     block: RegisterBlock
     mirror: Mirror | None
-    runs: NDArray[np.int64]
+    runs: NDArray[np.integer[Any]]
     """Where each run starts in a row, in bytes."""
     n_steps: int
     """The steps in a run."""
@@ -68,30 +68,42 @@ class Convolution(NamedTuple):
     pads: Sequence[tuple[int, int]]
 
 
+class InputProduct(NamedTuple):
+    """What an LSTM's stage needs in order to multiply its own inputs."""
+
+    matrix: Matrix
+    peaks: View
+    terms: Floats
+    """For each direction, the scales of the two products and the bias, as (3, 4 gates, units)."""
+    state: Format
+
+
 @dataclass(eq=False)
 class Recurrence:
     """The stage of an LSTM. Its views have the axes (step, direction, sequence, feature).
 
-    `hidden` and `cell` hold the first states, and are left with the last.
+    `hidden` and `cell` hold the first states, and are left with the last. Its matrices have the
+    columns of each direction in turn.
     """
 
     shape: Shape
     x: View
-    peaks: View
     hidden: View
     cell: View
     out: View
-    terms: Floats
-    """For each direction, the scales of the two products and the bias, as (3, 4 gates, units)."""
-    from_input: Matrix
     from_state: Matrix
-    """These two have the columns of each direction in turn."""
-    state: Format
-    first_reversed: int
+    from_input: InputProduct | None = None
+    """Without it, `x` holds the inputs' products and the bias."""
+    first_reversed: int = 0
     """The directions from this one on run backwards."""
 
     def reads(self) -> list[View]:
-        return [self.x, self.peaks, self.hidden, self.cell]
+        return [
+            self.x,
+            self.hidden,
+            self.cell,
+            *([self.from_input.peaks] if self.from_input else []),
+        ]
 
     def writes(self) -> list[View]:
         return [self.out, self.hidden, self.cell]
@@ -128,56 +140,55 @@ class Layers:
         self, x: Tensor, weights: Sequence[Floats], states: Sequence[Tensor], first_reversed: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The outputs and the last states, from ONNX's W, R and summed B, in ONNX's layout."""
-        (n_steps, n_sequences, n_inputs), (n_directions, _, n_units) = x.extents, weights[1].shape
+        (n_steps, n_sequences, _), (n_directions, _, n_units) = x.extents, weights[1].shape
         if x.batch_axis not in (1, None):
             raise Unsupported("it runs along the rows of the batch")
-        format = self._format(x, weights[0].reshape(-1, n_inputs), n_steps * n_sequences)
-        rows, peaks = self._rows(x, format)
-        low, high = bounds(states[0].value)
-        state = self._narrowest((-1, 1)) if -1 <= low <= high <= 1 else Format()
-
-        # Each gate fills whole vectors. A sigmoid is (1 + tanh(z / 2)) / 2, so all take a tanh.
-        width = lanes(self.options.target, 4)
-        n_padded = parts_of(n_units, width) * width
-        gates = [each.reshape(n_directions, 4, n_units, -1) for each in weights]
+        # A sigmoid is (1 + tanh(z / 2)) / 2, so all the gates take a tanh.
         halves = np.array([0.5, 0.5, 0.5, 1], np.float32)[:, None, None]
-        w, r, bias = (
-            np.pad(each * halves, [(0, 0), (0, 0), (0, n_padded - n_units), (0, 0)])
-            for each in gates
-        )
-        block = self.options.block(4 * n_padded, divides=True)
+        gates = [each.reshape(n_directions, 4, n_units, -1) * halves for each in weights]
+        shape = n_steps, n_directions, n_sequences, n_units
+        out = View.of_new(shape, [2, 0, 1, 3], bounds=(-1, 1))
+        hidden, cell = (each.copy(range(3)) for each in states)
+        low, high = bounds(hidden.value)
+        hidden.view.buffer.bounds = min(low, -1), max(high, 1)
+        stage = self._recurrence(x, gates, hidden, cell, out)
+        hidden.view.buffer.bounds, cell.view.buffer.bounds = (-1, 1), (-math.inf, math.inf)
+        self.graph.stages.append(replace(stage, first_reversed=first_reversed))
+        return Tensor(self.graph, shape, x.batch_axis and 2, out), hidden, cell
+
+    def _recurrence(
+        self, x: Tensor, gates: Sequence[Floats], hidden: Tensor, cell: Tensor, out: View
+    ) -> Recurrence:
+        """`gates` are W, R and B, each as (directions, 4, units, features)."""
+        (n_steps, n_sequences, n_inputs), (n_directions, _, n_units, _) = x.extents, gates[1].shape
+        columns = gates[0].reshape(-1, gates[0].shape[-1])
+        rows, peaks = self._rows(x, format := self._format(x, columns, n_steps * n_sequences))
+        state = self._narrowest((-1, 1)) if bounds(hidden.value) == (-1, 1) else Format()
+
+        spare = -n_units % lanes(self.options.cpu, 4)  # Each gate fills whole vectors.
+        w, r, bias = (np.pad(each, [(0, 0), (0, 0), (0, spare), (0, 0)]) for each in gates)
+        block = self.options.block(4 * (n_units + spare), divides=True)
         from_input = self._matrix(w.reshape(-1, n_inputs), (1,), format, block, may_fold=False)
         from_state = self._matrix(r.reshape(-1, n_units), (1,), state, block, may_fold=False)
         terms = [each.reshape(n_directions, -1) for each in (from_input.scales, from_state.scales)]
         table = np.stack([*terms, bias.reshape(n_directions, -1)], axis=1, dtype=np.float32)
-
-        shape = n_steps, n_directions, n_sequences, n_units
-        out = View.of_new(shape, [2, 0, 1, 3], bounds=(-1, 1))
-        hidden, cell = (each.copy(range(3)) for each in states)
-        hidden.view.buffer.bounds, cell.view.buffer.bounds = (-1, 1), (-math.inf, math.inf)
         if peaks is None:
             peaks = self.graph.tensor(np.ones((1, 1, 1))).copy(range(3))
-        stage = Recurrence(
-            shape,
-            x=_with_axis(rows.view, 1),
-            peaks=_with_axis(peaks.view, 1),
-            hidden=_with_axis(hidden.view, 0),
-            cell=_with_axis(cell.view, 0),
+        return Recurrence(
+            (n_steps, n_directions, n_sequences, n_units),
+            x=with_axis(rows.view, 1),
+            hidden=with_axis(hidden.view, 0),
+            cell=with_axis(cell.view, 0),
             out=out,
-            terms=table,
-            from_input=from_input,
             from_state=from_state,
-            state=state,
-            first_reversed=first_reversed,
+            from_input=InputProduct(from_input, with_axis(peaks.view, 1), table, state),
         )
-        self.graph.stages.append(stage)
-        return Tensor(self.graph, shape, x.batch_axis and 2, out), hidden, cell
 
     def _format(self, x: Tensor, weights: Floats, n_rows: int) -> Format:
         if x.extents[-1] != weights.shape[-1] or x.batch_axis == x.ndim - 1:
             raise Unsupported(f"its weights take {weights.shape[-1]} features")
         work, depth = n_rows * weights.size, weights[0].size
-        pays = depth >= _MIN_DEPTH and work >= _MIN_USES * math.prod(x.varying)
+        pays = depth >= MIN_DEPTH and work >= _MIN_USES * math.prod(x.varying)
         format = self._narrowest(bounds(x.value)) if pays and work >= _MIN_WORK else Format()
         if format.dtype == "int16":  # The activations and the weights share a sum's 31 bits.
             return format._replace(levels=min(format.levels, 3 * math.isqrt(2**31 // depth)))
@@ -220,14 +231,17 @@ class Layers:
         """The last axes of `rows` are those of a column's weights."""
         n_kept = rows.ndim - (weights.ndim - 1)
         buffer, offset, strides = rows.view
-        block = self.options.block(len(weights))
-        matrix = self._matrix(weights, strides[n_kept:], format, block, may_fold=True)
+        matrix = self._weights(rows.view, weights, n_kept, format)
         columns = View(Buffer(0), 0, (0,) * n_kept + (int(len(weights) > 1),))
         value = Op("product", (View(buffer, offset, (*strides[:n_kept], 0)), columns), matrix)
         result = replace(rows, extents=(*rows.extents[:n_kept], len(weights)), value=value)
         order = sorted(range(n_kept), key=lambda k: -abs(strides[k]))
         sums = result.computed([*order, n_kept], holds_sums=True)
         return sums if peaks is None else sums * matrix.scales * peaks
+
+    def _weights(self, rows: View, weights: Floats, n_kept: int, format: Format) -> Matrix:
+        block = self.options.block(len(weights))
+        return self._matrix(weights, rows.strides[n_kept:], format, block, may_fold=True)
 
     def _matrix(
         self, weights: Floats, strides: Shape, format: Format, block: RegisterBlock, may_fold: bool
@@ -268,9 +282,9 @@ class Layers:
         is_even, is_odd = (
             (abs(table - sign * table[:, :, ::-1]) <= sizes).all(axis=(1, 2)) for sign in (1, -1)
         )
-        panel = np.resize(is_even, block.vectors * lanes(self.options.target, 4))
+        panel = np.resize(is_even, block.vectors * lanes(self.options.cpu, 4))
         is_alike = (np.resize(panel, len(table)) == is_even).all() and (is_even | is_odd).all()
-        return tuple(panel.tolist()) if is_alike and table.shape[2] >= _MIN_DEPTH else ()
+        return tuple(panel.tolist()) if is_alike and table.shape[2] >= MIN_DEPTH else ()
 
     def _packed(self, table: Floats, format: Format, block: RegisterBlock) -> tuple[Words, Floats]:
         """Also returns each column's quantization step. `table` is (columns, runs, elements)."""
@@ -281,7 +295,7 @@ class Layers:
             values, steps = self._quantized(table, format)
             firsts = -format.zero * values.sum(axis=(1, 2), dtype=np.int32)
 
-        panel = block.vectors * lanes(self.options.target, 4)
+        panel = block.vectors * lanes(self.options.cpu, 4)
         spare = -run % (_WORD_BYTES // values.itemsize)
         words = np.pad(values, [(0, 0), (0, 0), (0, spare)]).view(np.int32).reshape(n_columns, -1)
         words = np.pad(np.column_stack([firsts, words]), [(0, -n_columns % panel), (0, 0)])
@@ -322,5 +336,5 @@ def _is_dense(x: Tensor) -> bool:
     return isinstance(x.value, View) and x.value.strides[-1] == (x.extents[-1] > 1)
 
 
-def _with_axis(view: View, axis: int) -> View:
+def with_axis(view: View, axis: int) -> View:
     return view._replace(strides=(*view.strides[:axis], 0, *view.strides[axis:]))

@@ -9,32 +9,40 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy as copy_of
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
-from pycasp.backends.base import Choice, Target
-from pycasp.backends.compiling import Tuner
-from pycasp.backends.openmp_backend import OpenMPBackend
-from pycasp.deferral import Constant, deferrable
+from pycasp.backends.base import Backend, Choice, Target
+from pycasp.backends.compiling import CompilingBackend, Tuner
+from pycasp.backends.device import Device, DeviceArray
+from pycasp.backends.threads import available_cores
+from pycasp.composition import memory
+from pycasp.composition.pipeline import sharing_threads
+from pycasp.deferral import Constant
+from pycasp.errors import BackendError, CompilerError
 from pycasp.io.files import read_with_sha256
 from pycasp.jit.cache import Cache
 from pycasp.jit.compiler import this_processor
 from pycasp.jit.tuning import Records
-from pycasp.specializers.arguments import real_array, whole_number
+from pycasp.specializers.arguments import is_number, real_array, whole_number
+from pycasp.specializers.feed import card_for_auto, warn_of_cpu
+from pycasp.specializers.network import gpu
 from pycasp.specializers.network.engines import (
     TOLERANCES,
     Cancellation,
     Compiled,
+    OnDevice,
     Placement,
     Port,
     Programs,
     Refusal,
     Sessions,
+    runtime_has_cuda,
 )
-from pycasp.specializers.network.spec import Options, Problem, Schedule, Shape
+from pycasp.specializers.network.spec import Options, Problem, Schedule, Shape, ruled_width
 from pycasp.specializers.shapes import parts_of
 
 FreeShape = tuple[int | None, ...]
@@ -42,14 +50,17 @@ FreeShape = tuple[int | None, ...]
 Shapes = tuple[Shape, ...]
 Arrays = list[NDArray[Any]]
 Job = Callable[[Cancellation], Arrays]
+_State = tuple[Path, bytes, str, str | None, str, float]
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _QUEUED_PER_THREAD = 4
 # Rows often come in bursts, so a thread's queue of rows is longer: up to so many bytes and jobs.
 _QUEUED_BYTES, _MAX_QUEUED = 1 << 23, 64
+_UPLOADED_BYTES = 1 << 22  # Few enough to be still in the cache.
 _RUNTIME_BATCH = 2  # On ONNX Runtime, small batches keep every thread busy with few rows.
 _MAX_SHAPES = 4  # A build costs as much as many runs, so only the first few shapes get one.
 _JOB_WORK = 1 << 24  # In multiply-adds. Less would take no longer than handing it to a thread.
+_WORK_OF_A_CORE_WHILE_A_CARD_OPENS = 1 << 37  # In multiply-adds of narrow integers.
 _MAX_JOB_ROWS = 64  # In `map_rows`, unless a batch is larger.
 
 
@@ -72,16 +83,16 @@ class Network(Constant):
         if precision not in TOLERANCES:
             raise ValueError(f"precision must be 'float32' or 'int8', not {precision!r}.")
         name = None if backend is None else config.backend_name(backend)
-        self.__setstate__((Path(path).absolute(), *read_with_sha256(path), name, precision))
+        self.__setstate__((Path(path).absolute(), *read_with_sha256(path), name, precision, 0))
 
-    def __getstate__(self) -> tuple[Path, bytes, str, str | None, str]:
-        return self._path, self._content, self._sha256, self._backend, self._precision
+    def __getstate__(self) -> _State:
+        return self._path, self._content, self._sha256, self._backend, self._precision, self._work
 
-    def __setstate__(self, state: tuple[Path, bytes, str, str | None, str]) -> None:
-        self._path, self._content, self._sha256, self._backend, self._precision = state
+    def __setstate__(self, state: _State) -> None:
+        self._path, self._content, self._sha256, self._backend, self._precision, self._work = state
         self._sessions = Sessions(self._content, self._path, self._sha256)
         self._programs = Programs(self._sessions, self._backend)
-        self._inputs, self._outputs = self._sessions.signature(self._placement())
+        self._inputs, self._outputs = self._sessions.signature()
         self._dtypes = [self._dtype(tensor) for tensor in self._inputs]
         self._shapes_tried: dict[object, bool] = {}
         self._latest: Compiled | Refusal | None = None
@@ -136,14 +147,30 @@ class Network(Constant):
         self._check_shapes(given)
         self._compiled(given, self._precision, on_compile=on_compile)
 
-    @deferrable(takes_every_core=True)
+    def expecting(self, multiply_adds: float) -> "Network":
+        """The same network, in a program whose networks have about so much work ahead in all.
+
+        On the `auto` back end it runs on an NVIDIA card, if that is faster with the card's opening
+        included. A pickle leaves that choice to the machine that loads it.
+        """
+        if not (is_number(multiply_adds) and multiply_adds >= 0):
+            raise ValueError(f"multiply_adds must be a number, 0 or more, not {multiply_adds!r}.")
+        vars(same := object.__new__(Network)).update(vars(self), _work=multiply_adds)
+        return same
+
+    @sharing_threads
     def __call__(self, *arrays: ArrayLike) -> Any:
         """The output, or a tuple of them, for an array for each input. The threads share the work.
 
         Several inputs may also come as one tuple, as they do from an earlier stage of a Pipeline.
         """
-        feed, placement = self._feed(*arrays), self._placement()
-        compiled = self._compiled_if_worth_it(tuple(each.shape for each in feed))
+        given, placement = self._checked(*arrays), self._placement()
+        device = next((x.device for x in given if isinstance(x, DeviceArray)), None)
+        compiled = self._compiled_if_worth_it(tuple(each.shape for each in given), device=device)
+        if isinstance(compiled, OnDevice):
+            moved = [self._moved(k, each, compiled.backend) for k, each in enumerate(given)]
+            return _result(compiled.results(moved))
+        feed = self._copies(given)
         if compiled is None:
             return _result(*_in_order([self._runtime_job(feed, placement, False)], 1))
         program, threads = compiled.program, placement.threads
@@ -174,7 +201,7 @@ class Network(Constant):
             return self._compiled_if_worth_it(shapes, always=same_shapes)
 
         def job(batch: Any) -> Job:
-            feed = self._feed(batch)
+            feed = self._copies(self._checked(batch))
             if compiled := compiled_for(tuple(each.shape for each in feed)):
                 return partial(compiled, feed, compiled.program.batch, 1)
             return self._runtime_job(feed, placement._replace(threads=1), same_shapes)
@@ -197,19 +224,23 @@ class Network(Constant):
 
     # ---- Choosing the engine ----
 
-    def _compiled_if_worth_it(self, shapes: Shapes, *, always: bool = False) -> Compiled | None:
+    def _compiled_if_worth_it(
+        self, shapes: Shapes, *, always: bool = False, device: Device | None = None
+    ) -> Compiled | None:
         """Only a few shapes are compiled, and ONNX Runtime runs the rest.
 
-        Shapes that compile with integers do not count, since ONNX Runtime's answers would differ.
+        Shapes that compile with integers or for a GPU do not count, since ONNX Runtime's answers or
+        its device would differ.
         """
         rows = "rows", *(shape[1:] for shape in shapes)
         is_new = rows not in self._shapes_tried and shapes not in self._shapes_tried
         if is_new and not always and sum(self._shapes_tried.values()) >= _MAX_SHAPES:
             self._latest = Refusal(f"its calls have had over {_MAX_SHAPES} shapes of input")
             return None
-        compiled = self._compiled(shapes, self._precision)
+        compiled = self._compiled(shapes, self._precision, device=device)
         key = rows if compiled and compiled.program.row_wise else shapes
-        self._shapes_tried[key] = not compiled or self._precision == "float32"
+        is_like_runtime = self._precision == "float32" and not isinstance(compiled, OnDevice)
+        self._shapes_tried[key] = not compiled or is_like_runtime
         return compiled
 
     def _compiled(
@@ -218,28 +249,58 @@ class Network(Constant):
         precision: str,
         width: int | None = None,
         on_compile: Callable[[], object] = bool,
+        device: Device | None = None,
     ) -> Compiled | None:
-        """Compiled for one row if the network's rows are independent, or else for whole inputs."""
-        found: Compiled | Refusal = Refusal("the inputs are not a batch", is_about_rows=True)
-        if self._placement().gpu is not None:
-            found = Refusal("the back end is cuda")
-        elif any(each.type != "tensor(float)" for each in (*self._inputs, *self._outputs)):
+        """`device` is where the inputs lie."""
+
+        def compiled_near(device: Device | None) -> Compiled | Refusal:
+            try:
+                backend = backends.select_near(device, "Network", self._backend)
+            except (BackendError, CompilerError):
+                if self._placement().gpu is None or not runtime_has_cuda():
+                    raise
+                return Refusal("CuPy or nvcc is missing")
+            return self._compiled_for(backend, shapes, precision, width, on_compile)
+
+        found: Compiled | Refusal | None = None
+        if any(each.type != "tensor(float)" for each in (*self._inputs, *self._outputs)):
             found = Refusal("only inputs and outputs of float32 are compiled")
         elif not shapes or not all(map(math.prod, shapes)):
             found = Refusal("its input is empty")
-        elif isinstance(backend := backends.select_host("Network", self._backend), OpenMPBackend):
-            # The rule's width, with six rows, fills three quarters of the registers with sums.
-            width = width or backend.target.vector_registers // 8
-            for row_wise in (True, False)[not self._is_batch(shapes) :]:
-                if isinstance(found, Refusal) and found.is_about_rows:
-                    own = [(1, *shape[1:]) if row_wise else shape for shape in shapes]
-                    named = tuple(zip(self.inputs, own, strict=True))
-                    options = Options(backend.target, precision, width, named, row_wise)
-                    found = self._programs.get(backend, options, on_compile)
-        else:
-            found = Refusal(f"the back end is {backend.name}")
-        self._latest = found
+        elif device is None and (card := self._card()):
+            try:
+                found = compiled_near(card)
+            except (BackendError, CompilerError) as error:
+                warn_of_cpu("A network", str(error))
+                self._work = 0
+        self._latest = found = found or compiled_near(device)
         return found if isinstance(found, Compiled) else None
+
+    def _compiled_for(
+        self,
+        backend: Backend,
+        shapes: Sequence[Shape],
+        precision: str,
+        width: int | None,
+        on_compile: Callable[[], object],
+    ) -> Compiled | Refusal:
+        """Compiled for one row if the network's rows are independent, or else for whole inputs."""
+        if not isinstance(backend, CompilingBackend):
+            return Refusal(f"the back end is {backend.name}")
+        found: Compiled | Refusal = Refusal("the inputs are not a batch", is_about_rows=True)
+        width = width or backend.target.dispatch(ruled_width, gpu.ruled_width)
+        for row_wise in (True, False)[not self._is_batch(shapes) :]:
+            if isinstance(found, Refusal) and found.is_about_rows:
+                own = [(1, *shape[1:]) if row_wise else shape for shape in shapes]
+                named = tuple(zip(self.inputs, own, strict=True))
+                options = Options(backend.target, precision, width, named, row_wise)
+                found = self._programs.get(backend, options, on_compile)
+        return found
+
+    def _card(self) -> Device | None:
+        """The card to which `auto` moves it, if any."""
+        is_worth_it = self._work >= _WORK_OF_A_CORE_WHILE_A_CARD_OPENS * available_cores()
+        return card_for_auto("Network", self._backend) if is_worth_it else None
 
     def _is_batch(self, shapes: Sequence[Shape]) -> bool:
         """Whether the first axis of every input might be a batch of any length."""
@@ -275,7 +336,10 @@ class Network(Constant):
             return Problem(self._sha256, row, precision, ruled, not fixed)
         program = compiled.program
         ruled = Schedule(program.batch if program.row_wise else shape[0], program.width)
-        return Problem(self._sha256, row, precision, ruled, program.row_wise)
+        device = compiled.backend.device
+        return Problem(
+            self._sha256, row, precision, ruled, program.row_wise, device and device.name
+        )
 
     def _tuner(self) -> Tuner:
         return _tuner(config.settings("Network").cache_dir, self._placement())
@@ -298,13 +362,16 @@ class Network(Constant):
         (batch, width), placement = schedule, self._placement()
         shape = 1 if problem.takes_any_batch else batch, *problem.row
         compiled = self._compiled([shape], problem.precision, width) if width else None
-        step = batch
-        if compiled and problem.takes_any_batch:
+        step, row_bytes = batch, 4 * math.prod(problem.row) or 1
+        is_gathered = isinstance(compiled, OnDevice) and problem.takes_any_batch
+        if is_gathered:  # A GPU's batch goes up in parts, so that it is never in the host's memory.
+            step = parts_of(batch, n_parts := parts_of(batch * row_bytes, _UPLOADED_BYTES))
+        elif compiled and problem.takes_any_batch:
             step *= max(min(_JOB_WORK // compiled.program.work, _MAX_JOB_ROWS) // batch, 1)
         counts = deque[tuple[int, int]]()
 
-        def jobs() -> Iterator[Job]:
-            for number in itertools.count():
+        def filled() -> Iterator[tuple[NDArray[Any], int]]:
+            while True:
                 room, n = np.empty((step, *problem.row), self._dtypes[0]), 0
                 for n, row in enumerate(itertools.islice(rows, step), 1):
                     array = real_array(self._input_name(0), row)
@@ -312,6 +379,10 @@ class Network(Constant):
                     self._copy(0, array, room[n - 1, ...])
                 if not n:
                     return
+                yield room, n
+
+        def jobs() -> Iterator[Job]:
+            for number, (room, n) in enumerate(filled()):
                 is_all = not number and n < step
                 room[n:] = room[n - 1]
                 feed = [room[:n] if problem.takes_any_batch and (compiled or is_all) else room]
@@ -321,8 +392,19 @@ class Network(Constant):
                 else:
                     yield self._runtime_job(feed, placement._replace(threads=1), True)
 
-        depth = _QUEUED_BYTES // (4 * step * math.prod(problem.row) or 1)
-        for outputs in _in_order(jobs(), placement.threads, min(max(depth, 2), _MAX_QUEUED)):
+        def gathered_jobs(compiled: Compiled) -> Iterator[Job]:
+            uploads = (compiled.backend.upload(room[:n]) for room, n in filled())
+            while parts := list(itertools.islice(uploads, n_parts)):
+                whole = memory.concatenate(compiled.backend, parts)
+                counts.append((len(whole), len(whole)))
+                yield partial(compiled, [whole], len(whole), 1)
+
+        if compiled and is_gathered:
+            done = _in_order(gathered_jobs(compiled), 1, 2)
+        else:
+            depth = min(max(_QUEUED_BYTES // (step * row_bytes), 2), _MAX_QUEUED)
+            done = _in_order(jobs(), placement.threads, depth)
+        for outputs in done:
             n_wanted, n_given = counts.popleft()
             if any(np.shape(each)[:1] != (n_given,) for each in outputs):
                 raise ValueError(f"{self._path} does not give a row for each row. Use map.")
@@ -330,19 +412,43 @@ class Network(Constant):
 
     # ---- Checking the inputs ----
 
-    def _feed(self, *given: Any) -> Arrays:
-        """Checked copies, since the caller may fill the same array again for the next batch."""
+    def _checked(self, *given: Any) -> list[Any]:
+        """The inputs as arrays, on the host or on a device. Their values are not yet checked."""
         if len(given) == 1 != len(self._inputs) and isinstance(given[0], tuple):
             (given,) = given
         self._check_count(len(given))
-        arrays = [real_array(self._input_name(k), each) for k, each in enumerate(given)]
+        arrays = [
+            each if isinstance(each, DeviceArray) else real_array(self._input_name(k), each)
+            for k, each in enumerate(map(memory.adopt, given))
+        ]
         self._check_shapes([each.shape for each in arrays])
+        return arrays
+
+    def _copies(self, arrays: Sequence[Any]) -> Arrays:
+        """Checked copies, since the caller may fill the same array again for the next batch."""
         feed = list(map(np.empty, (each.shape for each in arrays), self._dtypes))
         for k, array in enumerate(arrays):
             self._copy(k, array, feed[k])
         return feed
 
-    def _copy(self, k: int, array: NDArray[Any], copy: NDArray[Any]) -> None:
+    def _moved(self, k: int, array: Any, backend: Backend) -> Any:
+        """An input as a GPU takes it. One that is too large to lie there goes a batch at a time."""
+        assert backend.device
+        if isinstance(array, DeviceArray) and not backend.holds(array):
+            array = array.read()
+        if backend.holds(array):
+            copy = array if array.dtype == np.float32 else memory.take(backend, array, None, "f4")
+        elif backend.device.might_hold(4 * 4 * array.size):
+            copy = cast("DeviceArray", memory.share(backend, array, np.dtype(np.float32)))
+        else:
+            copy = None
+        if copy is not None and memory.is_finite(backend, copy):
+            return copy
+        self._copy(k, array, checked := np.empty(array.shape, np.float32))
+        return checked
+
+    def _copy(self, k: int, array: NDArray[Any] | DeviceArray, copy: NDArray[Any]) -> None:
+        array = array.read() if isinstance(array, DeviceArray) else array
         with np.errstate(all="ignore"):
             np.copyto(copy, array, "unsafe")
         what, dtype = self._input_name(k), copy.dtype

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.backends.base import Choice, Hardware, Target
+from pycasp.specializers.network import gpu
 from pycasp.specializers.shapes import RegisterBlock, lanes, number_variables, parts_of
 
 Shape = tuple[int, ...]
@@ -37,7 +38,7 @@ class Unsupported(Exception):
 class Options(NamedTuple):
     """What a model is compiled for."""
 
-    target: Target
+    target: Hardware
     precision: str
     width: int
     """How many vectors of columns a product takes at once, unless another number wastes fewer."""
@@ -46,18 +47,27 @@ class Options(NamedTuple):
     row_wise: bool
 
     @property
+    def cpu(self) -> Target:
+        return cast("Target", self.target)
+
+    @property
     def integer_products(self) -> str | None:
-        return self.target.integer_products if self.precision == "int8" else None
+        return self.cpu.integer_products if self.precision == "int8" else None
 
     def block(self, n_columns: int, *, divides: bool = False) -> RegisterBlock:
         """The sums that stay in registers. If it `divides` the columns, no panel is part empty."""
-        registers = self.target.vector_registers
-        n_vectors = parts_of(n_columns, lanes(self.target, 4))
+        registers = self.cpu.vector_registers
+        n_vectors = parts_of(n_columns, lanes(self.cpu, 4))
         usual = [self.width, *((4, 3, 5, 2) if registers >= 32 else (2,))]
         # A panel of one vector needs a load for each multiplication, so it is only half as fast.
         width = min(usual, key=lambda width: -n_vectors % width)
         width = 1 if n_vectors == 1 or (divides and n_vectors % width) else width
         return RegisterBlock(min((registers - width - 2) // width, _MAX_HEIGHT), width)
+
+
+def ruled_width(target: Target) -> int:
+    """With six rows, it fills three quarters of the registers with sums."""
+    return target.vector_registers // 8
 
 
 class Access(NamedTuple):
@@ -67,6 +77,8 @@ class Access(NamedTuple):
     dtype: str
     offset: Number
     strides: tuple[Number, ...]
+    is_aligned: bool = False
+    """Whether a GPU's thread can move each of its packs at once."""
 
 
 class Mirror(NamedTuple):
@@ -114,24 +126,36 @@ class LoopKernel(NamedTuple):
     """An operator's name and its operands, or an index of `reads`, or "sums", or a Number."""
     reduction: str | None
     product: Product | None
+    team: int = 1
+    """The threads of a GPU that share a reduction."""
+
+
+class FusedInput(NamedTuple):
+    """An LSTM's products with its inputs, where they are made in its own kernel."""
+
+    peaks: Access
+    terms: Number
+    product: Product
+    state_levels: int
+    state_zero: int
 
 
 class RecurrentKernel(NamedTuple):
-    """Its accesses have strides for the sample, the step, the direction and the sequence."""
+    """Its accesses have strides for the sample, the step, the direction and the sequence.
+
+    On a GPU they have one for the unit too.
+    """
 
     counts: tuple[Number, ...]
     n_units: int
     first_reversed: int
     x: Access
-    peaks: Access
     hidden: Access
     cell: Access
     out: Access
-    terms: Number
-    from_input: Product
-    from_state: Product
-    state_levels: int
-    state_zero: int
+    product: Product
+    """That of the state."""
+    fused: FusedInput | None = None
 
 
 Kernel = LoopKernel | RecurrentKernel
@@ -145,9 +169,10 @@ class NetworkSpec:
     """That of the kernels, which would be slow to hash and compare at each launch."""
     template = "network"
     twins = None  # ONNX Runtime is the twin of the whole network.
+    launchers = gpu.Launchers()
 
     def variables(self, target: Hardware) -> Mapping[str, object]:
-        products = cast("Target", target).integer_products  # Networks compile only for CPUs.
+        products = getattr(target, "integer_products", None)
         own = {"kernels": self.kernels, "integer_products": products}
         return number_variables(target, 4) | own | {"inline_maths": True}
 
@@ -158,6 +183,8 @@ class Program(NamedTuple):
     spec: NetworkSpec
     calls: NDArray[np.int64]
     """Each stage's kernel, and then its arguments."""
+    grids: NDArray[np.int64]
+    """For a GPU, a row for each stage: its kernel, where its arguments start, and its `Grid`."""
     constants: bytes
     weights: str
     """The name in the cache of the packed weights, which other shapes of input may share."""
@@ -198,15 +225,19 @@ class Problem:
     precision: str
     ruled: Schedule
     takes_any_batch: bool
+    device: str | None = None
+    """The name of the GPU that it is compiled for."""
 
     def __str__(self) -> str:
-        return f"Network {self.sha256[:8]} in {self.precision}, rows of {self.row}"
+        where = f", on {self.device}" if self.device else ""
+        return f"Network {self.sha256[:8]} in {self.precision}, rows of {self.row}{where}"
 
     def rule(self, target: Hardware) -> Choice[Schedule]:
         return Choice(self.ruled, "by rule: as few rows as will share the loads of the weights")
 
     def candidates(self, target: Hardware) -> list[Schedule]:
         batch, width = self.ruled
-        batches = [1, parts_of(batch, 2), 2 * batch, 4 * batch] if self.takes_any_batch else []
+        others = [parts_of(batch, 2), 2 * batch] + ([] if self.device else [1, 4 * batch])
+        batches = sorted(others) if self.takes_any_batch else []
         found = [self.ruled, *(Schedule(each, width) for each in batches)]
         return list(dict.fromkeys([*found, Schedule(batch, width and 3)]))

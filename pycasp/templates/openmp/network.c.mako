@@ -1,11 +1,8 @@
 <%namespace file="product.h.mako" import="product, integer_steps"/>\
 <%namespace file="network/calls.mako" import="name_of"/>\
 <%
-    products = [
-        getattr(kernel, name, None)
-        for kernel, _ in kernels
-        for name in ("product", "from_input", "from_state")
-    ]
+    fused = [getattr(kernel, "fused", None) for kernel, _ in kernels]
+    products = [kernel.product for kernel, _ in kernels] + [each.product for each in fused if each]
     multipliers = dict.fromkeys(each.multiplier for each in products if each)
 %>\
 /* A neural network: outputs[i] = network(inputs[i]), for each sample i.

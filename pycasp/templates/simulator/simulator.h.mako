@@ -59,6 +59,7 @@ UNCHECKED static unsigned long long atomicAdd(unsigned long long *sum, unsigned 
 
 static inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 static inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
+static inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 
 /* The C library's maths, overloaded as CUDA's is. */
 #define INFINITY __builtin_inff()
@@ -95,6 +96,7 @@ template <typename Kernel> static cudaError_t cudaFuncSetAttribute(Kernel kernel
     return cudaGetLastError();
 }
 
+<%include file="tensor_cores.h.mako"/>\
 /* ---- What the sanitizers' instrumentation calls -------------------------------------------- */
 
 extern "C" {

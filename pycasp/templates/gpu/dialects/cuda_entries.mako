@@ -49,3 +49,20 @@ EXPORT const char *launch_${kernel.name}(int _device, int64_t _stream, int _x, i
 }
 
 % endfor
+<% stages = [each for each in kernels if each.name.startswith("stage_")] %>\
+% if stages:
+<% shared = stages[0].fields[:-1] %>\
+/* Queues `count` stages in one call. Each has three numbers at `plan`, as `Call.run_stages` says. */
+EXPORT const char *launch_stages(int _device, int64_t _stream, int64_t _plan, int _count\
+% for field in shared:
+, ${"int64_t" if field.is_array else field.c_type} ${field.name}\
+% endfor
+)
+{
+    static decltype(&launch_stage_0) const STAGES[] = {${", ".join(f"launch_stage_{k}" for k in range(len(stages)))}};
+    const char *fault = "";
+    for (const int64_t *row = (const int64_t *)_plan; _count-- && !*fault; row += 3)
+        fault = STAGES[row[0]](_device, _stream, row[1], 1, 1, ${"".join(f"{each.name}, " for each in shared)}row[2]);
+    return fault;
+}
+% endif

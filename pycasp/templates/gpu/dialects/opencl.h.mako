@@ -30,6 +30,7 @@ enum { AXIS_x, AXIS_y, AXIS_z };
 #define LEADING_ZEROS clz
 #define BITS_OF as_long
 #define DOUBLE_OF as_double
+#define FLOAT_OF as_float
 
 /* In the low half, since not every device has atomics of 64 bits. */
 DEVICE void count_one(GLOBAL int64_t *count) { atomic_inc((GLOBAL unsigned *)count); }

@@ -3,14 +3,14 @@
 <%
     k = kernel
     n_samples, n_steps, n_directions, n_inner = k.counts
-    state = k.from_state.multiplier.dtype
+    state = k.product.multiplier.dtype
     squash = "op_tanh" if state == "float32" else "rough_tanh"
     size = {"float32": 4, "int16": 2}.get(state, 1)
 %>\
     /* A group of sequences goes through each step together, so that they share the loads of the
      * weights. The products with the inputs do not wait for a state, so they are made STEPS ahead. */
     enum { UNITS = ${k.n_units}, VECTORS = (UNITS + LANES - 1) / LANES, GATES = 4 * VECTORS };
-    enum { GROUP = ${k.from_state.multiplier.block.height}, WIDTH = ${k.from_state.multiplier.block.vectors}, STEPS = 2 * GROUP };
+    enum { GROUP = ${k.product.multiplier.block.height}, WIDTH = ${k.product.multiplier.block.vectors}, STEPS = 2 * GROUP };
     struct {
         vec from_input[GROUP][STEPS][GATES], from_state[GROUP][GATES], cell[GROUP][VECTORS];
         char state[GROUP][VECTORS * LANES * ${size}];
@@ -21,13 +21,13 @@
 #define EACH_SEQUENCE for (int64_t q = 0, i0 = first / ${n_inner}, i3 = first % ${n_inner}; q < count; \
                            q++, i0 += ++i3 == ${n_inner}, i3 *= i3 < ${n_inner})
 #define EACH_VECTOR for (int u = 0; u < VECTORS; u++)
-#define KEEP_STATE(h) put_${state}(work->state[q] + u * LANES * ${size}, ${size}, h * ${k.state_levels} + ${k.state_zero}, LANES)
+#define KEEP_STATE(h) put_${state}(work->state[q] + u * LANES * ${size}, ${size}, h * ${k.fused.state_levels} + ${k.fused.state_zero}, LANES)
     const int64_t n_sequences = n_samples * ${n_inner}, n_groups = (n_sequences + GROUP - 1) / GROUP;
     for (int64_t job = task->part; job < ${n_directions} * n_groups; job += task->n_parts) {
         const int64_t i2 = job % ${n_directions}, first = job / ${n_directions} * GROUP;
         const int count = smaller(n_sequences - first, GROUP);
         const bool is_reversed = i2 >= ${k.first_reversed};
-        const vec (*terms)[GATES] = (const vec (*)[GATES])(constants + ${k.terms}) + 3 * i2;
+        const vec (*terms)[GATES] = (const vec (*)[GATES])(constants + ${k.fused.terms}) + 3 * i2;
 
         EACH_SEQUENCE EACH_VECTOR {
             const truth counts = lane_numbers() < UNITS - u * LANES;
@@ -41,17 +41,17 @@
                 EACH_SEQUENCE for (int t = 0; t < ahead; t += GROUP) {
                     const int64_t panel = (i2 * GATES + column) / WIDTH, i1 = earliest + t;
                     const int height = smaller(ahead - t, GROUP);
-                    ${multiply(k.from_input, address(k.x), k.x.strides[1], "work->from_input[q][t][column]", "GATES")}
+                    ${multiply(k.fused.product, address(k.x), k.x.strides[1], "work->from_input[q][t][column]", "GATES")}
                 }
 
             for (int step = 0; step < ahead; step++) {
                 const int64_t t = is_reversed ? ahead - 1 - step : step, i1 = earliest + t;
                 for (int column = 0, height = count; column < GATES; column += WIDTH) {
                     const int64_t panel = (i2 * GATES + column) / WIDTH;
-                    ${multiply(k.from_state, "work->state[0]", "sizeof work->state[0]", "work->from_state[0][column]", "GATES")}
+                    ${multiply(k.product, "work->state[0]", "sizeof work->state[0]", "work->from_state[0][column]", "GATES")}
                 }
                 EACH_SEQUENCE {
-                    const vec peak = splat(*(const real *)(${address(k.peaks)}));
+                    const vec peak = splat(*(const real *)(${address(k.fused.peaks)}));
                     char *out = ${address(k.out)};
                     EACH_VECTOR {
                         vec gates[4];  /* The tanh of half the input, output and forget gates, and of the update. */
