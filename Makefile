@@ -48,9 +48,9 @@ test-toolchains: .venv/dev/ready
 test-cuda: .venv/cuda/ready
 	$(CUDA)/python -m pytest $(IN_PARALLEL) -m "(simulated or nvcc) and not models"
 
-# Needs an OpenCL driver, such as PoCL, and Oclgrind.
+# Needs an OpenCL driver, such as PoCL, and Oclgrind, and downloads the two pretrained networks.
 test-opencl: .venv/dev/ready
-	$(DEV)/pytest $(IN_PARALLEL) -m "opencl and not models"
+	$(DEV)/pytest $(IN_PARALLEL) -m opencl
 
 # Needs Java 17, Maven, and Linux with user namespaces. The cluster cannot reach the hub.
 test-cluster: .venv/spark/ready
@@ -69,6 +69,7 @@ test-installs: .venv/dev/ready
 gpu: .venv/cuda/ready
 	$(CUDA)/pycasp info --backend cuda
 	$(CUDA)/python -m pytest $(IN_PARALLEL) -m "gpu and not models"
+	$(CUDA)/python benchmarks/gpu_diarization.py "$$RECORDING"
 	$(CUDA)/python benchmarks/gpu.py
 	$(CUDA)/python benchmarks/composition.py cuda
 
@@ -76,13 +77,15 @@ gpu: .venv/cuda/ready
 gpu-opencl: .venv/dev/ready
 	$(DEV)/pycasp info --backend opencl
 	$(DEV)/pytest $(IN_PARALLEL) -m "opencl and not models" -k "not oclgrind"
+	$(DEV)/python benchmarks/gpu_diarization.py "$$RECORDING" --backend opencl
 	$(DEV)/python benchmarks/gpu.py opencl
 	$(DEV)/python benchmarks/composition.py opencl
 
-# A folder that does as `make gpu` does on a machine with no package index.
-gpu-kit:
+# A folder that does as `make gpu` does on a machine with no package index. With FILE=, it also
+# times diarization on that recording.
+gpu-kit: .venv/demo/ready
 	rm -rf build/gpu-kit
-	$(PYTHON) gpu/make_kit.py build/gpu-kit
+	$(DEMO)/python gpu/make_kit.py build/gpu-kit --pip $(UV)/pip $(if $(value FILE),--recording "$$RECORDING")
 
 lint: .venv/dev/ready
 	$(DEV)/ruff check .

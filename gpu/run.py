@@ -39,13 +39,17 @@ _TESTS = {
 
 def stages(backend: str) -> Iterator[tuple[str, list[str]]]:
     """Each one's name, and its arguments to Python."""
+    has_models = (recording := KIT / "recording.ogg").exists()
+    if has_models and backend == "cuda":  # The simulator would take days.
+        yield "Diarization", ["benchmarks/gpu_diarization.py", str(recording)]
+    tests = ({"Networks": "specializers/network"} if has_models else {}) | _TESTS
     yield "The back end", ["-c", _DESCRIBE, backend]
     marker = "gpu" if backend == "cuda" else "simulated"
     options = "-q", "--tb=short", "--maxfail=10", "-m", marker
     options += "-p", "xdist.plugin", "-n", "auto", "--maxprocesses=8"
-    for place, (name, paths) in enumerate(_TESTS.items()):
+    for name, paths in tests.items():
         yield name, ["-m", "pytest", *options, *(f"tests/{path}" for path in paths.split())]
-        if place == 3 and backend == "cuda":  # The simulator says nothing about speed.
+        if name == "SVM kernels" and backend == "cuda":  # The simulator says nothing about speed.
             yield "Speed", ["benchmarks/gpu.py"]
 
 
@@ -60,10 +64,11 @@ def unpack(folder: Path) -> None:
 def perform(arguments: list[str], folder: Path, seconds: float) -> tuple[str, str]:
     """Its verdict, and what it printed."""
     variables = {
-        "PYTHONPATH": os.pathsep.join(map(str, [folder, folder / "site"])),
+        "PYTHONPATH": os.pathsep.join(map(str, [folder, folder / "apps", folder / "site"])),
         "PYTHONUNBUFFERED": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The machine's own may not suit the kit's pytest.
         **dict.fromkeys(["PYCASP_CACHE_DIR", "PYCASP_TEST_CACHE"], str(folder / "kernels")),
+        **{f"PYCASP_{file.stem.upper()}_MODEL": str(file) for file in KIT.glob("*.onnx")},
     }
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(

@@ -128,6 +128,12 @@ class Constant:
         return self
 
 
+class Hint(NamedTuple):
+    """A part of a pickle that says only where work is best done. A fingerprint leaves it out."""
+
+    value: float
+
+
 class Model:
     """A model's `_state` attributes are replaced and never edited, so a shallow copy is a snapshot.
 

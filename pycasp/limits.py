@@ -33,3 +33,8 @@ def check_channels(name: str, n_channels: int) -> None:
             f"{name} claims {n_channels:,} channels, and the limit is {MAX_CHANNELS:,}. If its "
             "header is not damaged, mix it down first."
         )
+
+
+def check_track(name: str, number: int | None, n_tracks: int) -> None:
+    if number is not None and number > n_tracks:
+        raise ValueError(f"{name} has no sound track {number}. It has {n_tracks}, counted from 1.")

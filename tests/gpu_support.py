@@ -2,6 +2,7 @@
 
 import functools
 import math
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from pycasp.specializers.custom import spec as custom
 from pycasp.specializers.features import spec
 from pycasp.specializers.gmm.spec import Shape
 from pycasp.specializers.kmeans import spec as kmeans
+from pycasp.specializers.network.spec import Options
 from pycasp.specializers.svm.spec import SVMSpec
 
 NAMES = "exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
@@ -65,6 +67,17 @@ def ruled(shape, gpu):
     return shape.rule(gpu).spec
 
 
+def network(gpu):
+    import onnx  # The GPU kit may lack it.
+
+    from onnx_support import every_product
+    from pycasp.specializers.network.compiler import compile_model
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = onnx.load(every_product(f"{folder}/a.onnx"))
+    return compile_model(model, Options(gpu, "int8", 4, (("x", (1, 1, 700)),), True))[0].spec
+
+
 def usual(gpu):
     fused = [("diag", 4, D) for D in (19, 39, 60, 128)]
     fused += [("diag", 8, 39), ("full", 4, 19), ("full", 4, 39)]
@@ -100,6 +113,7 @@ def unusual(gpu):
         *(ruled(custom.Shape(program(elementwise(all_of_math)), size), gpu) for size in (4, 8)),
         ruled(custom.Shape(program(stencil(lambda a, b: a[-900] * b)), 8, "constant"), gpu),
         ruled(spec.Shape(1 << 16, 4), gpu),
+        network(gpu),
     ]
 
 

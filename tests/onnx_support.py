@@ -177,3 +177,19 @@ def random_network(path, seed):
     embedding = b.Gemm(statistics, b.random(19, 2 * channels), b.random(19), transB=1)
     b.save(path, frames, embedding)
     return shape
+
+
+def every_product(path):
+    """Folded filters, 16 bits, 8 bits with and without a sign, pooling, and both kinds of LSTM."""
+    b = Builder(x=["N", 1, 700])
+    halves = b.random(20, 1, 51)
+    filters = halves + np.where(np.arange(20) < 9, 1, -1)[:, None, None] * halves[:, :, ::-1]
+    x = b.MaxPool(b.Abs(b.Conv("x", filters, strides=[5])), kernel_shape=[3], strides=[3])
+    x = b.Relu(b.Conv(x, b.random(70, 20, 3), b.random(70), pads=[1, 1]))
+    x = b.Transpose(b.Conv(x, b.random(50, 70, 3), pads=[2, 2], dilations=[2]), perm=[2, 0, 1])
+    for n_inputs in (50, 54):
+        weights = (b.random(216, n).reshape(2, -1, n) for n in (n_inputs, 27))
+        y = b.LSTM(x, *weights, b.random(2, 216), hidden_size=27, direction="bidirectional")
+        x = b.Reshape(b.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, -1])
+    x = b.MatMul(b.MatMul(x, b.random(40, 54).T), b.random(3, 40).T)
+    return b.save(path, b.Transpose(x, perm=[1, 0, 2]))

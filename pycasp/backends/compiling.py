@@ -1,5 +1,7 @@
 """What the back ends that compile have in common: libraries built on first use, and tuning."""
 
+import os
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -78,6 +80,7 @@ class CompilingBackend(Backend, Generic[LibraryT]):
         self._template_path, self.autotune = settings.template_path, settings.autotune
         self._builders = min(settings.threads or available_cores(), available_cores())
         self._libraries: dict[Spec, LibraryT] = {}
+        self._building: dict[tuple[Spec, int], threading.Lock] = {}
         machine = hardware, compiler.identity, flags, self._template_path, __version__
         self._tuner = Tuner(Records(self._cache, machine), self.target)
 
@@ -106,12 +109,14 @@ class CompilingBackend(Backend, Generic[LibraryT]):
         }
 
     def _library(self, spec: Spec) -> LibraryT:
-        if (library := self._libraries.get(spec)) is None:
-            library = self._cache.load(
-                spec.template, self.source(spec), self._compiler, self._flags
-            )
-            self._libraries[spec] = library
-        return library
+        if (library := self._libraries.get(spec)) is not None:
+            return library
+        # Threads that want one library wait for one build. A forked child has locks of its own.
+        with self._building.setdefault((spec, os.getpid()), threading.Lock()):
+            if spec not in self._libraries:
+                how = self.source(spec), self._compiler, self._flags
+                self._libraries[spec] = self._cache.load(spec.template, *how)
+        return self._libraries[spec]
 
     def _build_together(self, specs: Sequence[Any]) -> None:
         pool = ThreadPoolExecutor(self._builders)

@@ -35,7 +35,7 @@ _FIRST_WITH_TF32 = 80  # The architecture.
 _FLOAT64_RATIO = 87  # cudaDevAttrSingleToDoublePrecisionPerfRatio
 
 # Copies go through pinned memory in batches: the host fills one while the card takes another.
-_BATCH_BYTES, _MAX_PINNED_BYTES = 4 * PIECE_BYTES, 8 * PIECE_BYTES
+_BATCH_BYTES, _MAX_PINNED_BYTES = 8 * PIECE_BYTES, 24 * PIECE_BYTES
 
 
 class Card(Device):

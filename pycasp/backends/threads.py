@@ -21,9 +21,9 @@ _CGROUPS = Path("/sys/fs/cgroup")
 # For GCC's run-time library, in turns of a loop (about 0.1 ms), and for LLVM's, in milliseconds.
 _BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "0"}
 
-PIECE_BYTES = 1 << 22
+PIECE_BYTES = 1 << 21
 """Enough to be worth a thread, when copying or hashing."""
-_MAX_MEMORY_THREADS, _MIN_PIECES = 4, 8  # More threads gain little, and fewer pieces nothing.
+_MAX_MEMORY_THREADS, _MIN_PIECES = 8, 8  # More threads gain little, and fewer pieces nothing.
 
 
 def available_cores() -> int:

@@ -24,6 +24,7 @@ from typing import Any
 
 import cloudpickle
 
+from pycasp.deferral import Hint
 from pycasp.io.files import content_digest, file_digest, file_stamp
 
 OUR_PACKAGES = "pycasp", "pycasp_apps"
@@ -87,6 +88,8 @@ class Fingerprint:
         return _hashed("key", ascii(key).encode()) if type(key) is str else self._of(key)
 
     def _ingredients(self, value: Any) -> Iterable[Any]:
+        if isinstance(value, Hint):
+            return ()
         if isinstance(value, FunctionType):
             return self._of_function(value)
         if isinstance(value, CodeType):

@@ -117,15 +117,18 @@ def copy_of(
 
 def share(backend: Backend, array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> Buffer:
     """`backend.upload` of a row-major copy in `dtype`, unless the device has a current one."""
-    wanted = dtype or array.dtype
+    if backend.device is None:
+        return backend.upload(_packed(array, dtype or array.dtype))
+    return Buffer(shared_on(backend.device, array, dtype or array.dtype))
 
-    def packed() -> NDArray[Any]:
-        with np.errstate(over="ignore"):
-            return np.require(array, wanted, ["C", "ALIGNED"])
 
-    if (device := backend.device) is None:
-        return backend.upload(packed())
-    return Buffer(copy_of(device, array, wanted, lambda: device.upload(packed())))
+def shared_on(device: Device, array: NDArray[Any], dtype: np.dtype[Any]) -> DeviceArray:
+    return copy_of(device, array, dtype, lambda: device.upload(_packed(array, dtype)))
+
+
+def _packed(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        return np.require(array, dtype, ["C", "ALIGNED"])
 
 
 def share_constant(backend: Backend, array: NDArray[Any]) -> Buffer:

@@ -6,9 +6,9 @@ from .audio import (
     resample as resample,
     resample_stream as resample_stream,
     sound_tracks as sound_tracks,
+    stated_seconds as stated_seconds,
     stream_audio as stream_audio,
     stream_blocks as stream_blocks,
-    stream_live as stream_live,
 )
 from .containers import NoSoundError as NoSoundError, open_container as open_container
 from .files import (
@@ -25,6 +25,7 @@ from .files import (
     is_hdfs as is_hdfs,
     is_path_or_file as is_path_or_file,
 )
+from .live import stream_live as stream_live
 from .rewriting import TurnFile as TurnFile
 from .rttm import (
     Diarization as Diarization,

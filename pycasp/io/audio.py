@@ -1,29 +1,25 @@
-"""Any audio or video file, or a live stream, as mono samples at one rate.
+"""Any audio or video file, as mono samples at one rate.
 
 The content decides the format, never the name. libsndfile reads the uncompressed kinds, some of
 which FFmpeg misreads (big-endian WAV, for one), and FFmpeg, through PyAV, reads the rest.
+PyAV is slow to import, and a WAV file at the wanted rate does without it.
 """
 
 import contextlib
 import itertools
 import os
-import queue
 import re
 import shutil
 import tempfile
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
-import av
 import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
 from pycasp import errors, limits
 from pycasp.deferral import deferrable
-from pycasp.io import containers
-from pycasp.io.containers import open_container
 from pycasp.io.files import File, display_name, opened_at_start
 from pycasp.io.timing import Block, Samples, synchronised, window_length
 
@@ -33,6 +29,7 @@ Progress = bool | Callable[[str, float], object]
 _RATES = range(1000, 768_001)
 _UNCOMPRESSED = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"NIST", b".snd", b"caff")
 _MAX_BARE_HEADER = 8192
+_MONO_SAMPLES_AT_ONCE = 1 << 17  # With no channels to mix, only the cache limits a block.
 
 
 @deferrable(reads_file=True)
@@ -94,9 +91,23 @@ def sound_tracks(path: File) -> list[int]:
 
     Dubs, commentaries and other versions of the main track are left out.
     """
-    with _open(path) as file, contextlib.suppress(av.FFmpegError), open_container(file) as opened:
-        return containers.original_tracks(opened) or [1]
-    return [1]  # Reading it will say what is wrong.
+    return _header(path)[0] or [1]
+
+
+def stated_seconds(path: File) -> float:
+    """The length that a file's header states, which may be wrong. It is 0 if there is none."""
+    return _header(path)[1]
+
+
+def _header(path: File) -> tuple[list[int], float]:
+    """The sound tracks and the seconds. If the file is damaged, reading it will say so."""
+    with _open(path) as file:
+        if (sound := _uncompressed(file)) is not None:
+            with sound:
+                return [1], sound.frames / max(sound.samplerate, 1)
+        from pycasp.io import containers
+
+        return containers.header(file)
 
 
 @contextlib.contextmanager
@@ -155,9 +166,20 @@ def _decoded_audio(
     file: IO[bytes], name: str, faults: dict[str, None], track: int | None
 ) -> Iterator[Block]:
     """Blocks of (samples, channels), from whichever decoder suits the file."""
-    magic = file.read(4)
-    if not magic:
+    if not file.read(1):
         raise OSError(f"{name} is empty. Check that it was copied or recorded in full.")
+    if (sound := _uncompressed(file)) is not None:
+        limits.check_track(name, track, 1)
+        return _from_libsndfile(sound, name, faults)
+    from pycasp.io import containers
+
+    return synchronised(containers.decode_frames(file, name, faults, track), name, faults)
+
+
+def _uncompressed(file: IO[bytes]) -> soundfile.SoundFile | None:
+    """The file opened by libsndfile, if that should read it. Otherwise it is left at its start."""
+    file.seek(0)
+    magic = file.read(4)
     file.seek(0)
     if magic in _UNCOMPRESSED:
         # It may still be an AVI, say, or use a codec that libsndfile lacks.
@@ -169,11 +191,10 @@ def _decoded_audio(
             has_length = sound.frames or os.fstat(file.fileno()).st_size < _MAX_BARE_HEADER
             # In MPEG audio, libsndfile would stop at the first hole.
             if has_length and not sound.subtype.startswith("MPEG"):
-                containers.check_track(name, track, 1)
-                return _from_libsndfile(sound, name, faults)
+                return sound
             sound.close()
         file.seek(0)
-    return synchronised(containers.decode_frames(file, name, faults, track), name, faults)
+    return None
 
 
 def _from_libsndfile(
@@ -188,6 +209,7 @@ def _from_libsndfile(
         if claim and int(claim[2]) < int(claim[1]) < 0x7F000000:
             faults["it is shorter than its header says"] = None
         length = window_length(sound.samplerate, sound.channels)
+        length = max(length, _MONO_SAMPLES_AT_ONCE) if sound.channels == 1 else length
         # NumPy scales 16-bit samples to the same floats, several times as fast.
         dtype, scale = ("int16", 2**-15) if sound.subtype == "PCM_16" else ("float32", 1)
         try:
@@ -311,6 +333,8 @@ def resample(blocks: Iterable[Samples], source_rate: int, rate: int) -> Iterator
 
     It yields one block for each that it takes, and then one more with the end of the sound.
     """
+    import av
+
     resampler = av.AudioResampler("flt", "mono", rate)
 
     def convert(samples: Samples) -> Samples:
@@ -327,107 +351,3 @@ def resample(blocks: Iterable[Samples], source_rate: int, rate: int) -> Iterator
     # Silence pushes the rest out of the filter. Flushing would drop a sound shorter than it.
     rest = convert(np.zeros(source_rate // 8, np.float32))
     yield rest[: max(round(n_read * rate / source_rate) - n_made, 0)]
-
-
-# Live streams
-
-_MAX_BLOCKS_WAITING = 4096  # A minute or more. Past that, the writer waits.
-# FFmpeg would otherwise hold back five seconds. With no protocol, a playlist cannot make it open
-# files or the network.
-_PIPE_OPTIONS = {"protocol_whitelist": "none", "analyzeduration": "500000"}
-_HEAD_BYTES = 4096  # Three frames of MP3 at 320 kbit/s, and a quarter of a second at 8 kHz.
-# How the formats that are piped begin. FFmpeg's own guess may take raw samples for any format.
-_SIGNATURES = re.compile(
-    rb"(RIFF|RIFX|RF64|BW64)....(WAVE|AVI )|riff\x2e\x91|FORM....AIF|\.snd|caff|NIST_1A|fLaC|OggS"
-    rb"|ID3[\2-\4]\0|\x1aE\xdf\xa3|....ftyp|FLV\1|#!AMR|wvpk|0&\xb2u|nut/|\0\0\1\xba"
-    rb"|G[\x40-\x5f].{186}(G.{187}){15}",
-    re.DOTALL,
-)
-
-
-def stream_live(descriptor: int, rate: int, raw_rate: int | None = None) -> Iterator[Samples]:
-    """Yield mono samples at `rate` Hz from a file descriptor, such as a pipe, as they arrive.
-
-    The stream may be in any format that FFmpeg reads. For raw 16-bit mono samples, give their rate
-    as `raw_rate`. It is ignored if the stream states a rate of its own.
-
-    A thread does the reading, and starts at once. So the writer is not held up while the caller
-    works, and the caller can take Ctrl-C while nothing arrives.
-    """
-    waiting = queue.Queue[Samples | Exception | None](_MAX_BLOCKS_WAITING)
-
-    def read() -> None:
-        try:
-            for block in _decoded_pipe(descriptor, rate, raw_rate):
-                waiting.put(block)
-            waiting.put(None)
-        except Exception as error:
-            waiting.put(error)
-
-    def arrivals() -> Iterator[Samples]:
-        while (item := waiting.get()) is not None:
-            if isinstance(item, Exception):
-                raise item
-            yield item
-
-    threading.Thread(target=read, daemon=True).start()
-    return arrivals()
-
-
-class _PeekedPipe:
-    """A pipe whose first bytes can be looked at, and are then read all the same."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor, self.head = descriptor, b""
-        while len(self.head) < _HEAD_BYTES and (more := os.read(descriptor, _HEAD_BYTES)):
-            self.head += more
-
-    def read(self, size: int) -> bytes:
-        data, self.head = self.head[:size], self.head[size:]
-        return data or os.read(self._descriptor, size)
-
-
-def _decoded_pipe(descriptor: int, rate: int, raw_rate: int | None) -> Iterator[Samples]:
-    pipe, options, format = _PeekedPipe(descriptor), _PIPE_OPTIONS, None
-    if raw_rate and not (_SIGNATURES.match(pipe.head) or containers.begins_bare_stream(pipe.head)):
-        options, format = options | {"sample_rate": str(raw_rate), "probesize": "32"}, "s16le"
-    elif pipe.head[8:12] == b"WAVE":  # Whatever wrote its header could not know the length.
-        options = options | {"ignore_length": "1"}
-    try:
-        container = av.open(pipe, "r", format, container_options=options)
-    except av.FFmpegError as error:
-        raise OSError(
-            f"The stream is empty, or in no known format ({error.strerror}). For raw 16-bit mono "
-            "samples, give their rate with --rate."
-        ) from error
-    with container:
-        if not isinstance(stream := container.streams.best("audio"), av.AudioStream):
-            raise OSError("The stream has no sound track.")
-        if raw_rate and (own_rate := stream.codec_context.sample_rate) not in (0, raw_rate):
-            errors.warn(f"The stream says that its rate is {own_rate} Hz, so --rate is ignored.")
-        form, resampler, n_failures = None, av.AudioResampler("flt", "mono", rate), 0
-        seconds_read, has_warned = 0.0, False
-        try:
-            for packet in container.demux(stream):
-                try:
-                    frames, n_failures = packet.decode(), 0
-                except av.FFmpegError:
-                    if (n_failures := n_failures + 1) > containers.MAX_FAILURES_IN_A_ROW:
-                        raise
-                    # A failure at the start is no damage: a broadcast may be joined mid-frame.
-                    if seconds_read and not has_warned:
-                        doubt = f"times from {seconds_read:.2f} s on may be early"
-                        errors.warn(f"The stream is damaged: {doubt}.")
-                        has_warned = True
-                    seconds = (packet.duration or 0) * (packet.time_base or 0)
-                    yield np.zeros(min(round(seconds * rate), rate), np.float32)
-                    continue
-                for frame in frames:
-                    assert isinstance(frame, av.AudioFrame)
-                    seconds_read += frame.samples / max(frame.sample_rate, 1)
-                    if form != (form := (frame.sample_rate, frame.layout.name, frame.format.name)):
-                        resampler = av.AudioResampler("flt", "mono", rate)
-                    for mono in resampler.resample(frame):
-                        yield np.nan_to_num(mono.to_ndarray()[0], posinf=0, neginf=0)
-        except av.FFmpegError as error:
-            raise OSError(f"The stream cannot be read any further ({error.strerror}).") from error

@@ -120,7 +120,14 @@ def _ogg_links(file: IO[bytes]) -> Iterator[IO[bytes]]:
     yield file
 
 
-def original_tracks(container: InputContainer) -> list[int]:
+def header(file: IO[bytes]) -> tuple[list[int], float]:
+    """The original sound tracks and the stated seconds, or none of either if it cannot be read."""
+    with contextlib.suppress(av.FFmpegError), open_container(file) as container:
+        return _original_tracks(container), max(container.duration or 0, 0) / av.time_base
+    return [], 0
+
+
+def _original_tracks(container: InputContainer) -> list[int]:
     """The numbers of the main sound track and of others that are not dubs or commentaries."""
     tracks, main = list(container.streams.audio), container.streams.best("audio")
     if main not in tracks:
@@ -138,16 +145,11 @@ def original_tracks(container: InputContainer) -> list[int]:
     return [tracks.index(track) + 1 for track in (main, *others)]
 
 
-def check_track(name: str, number: int | None, n_tracks: int) -> None:
-    if number is not None and number > n_tracks:
-        raise ValueError(f"{name} has no sound track {number}. It has {n_tracks}, counted from 1.")
-
-
 def _choose_stream(container: InputContainer, name: str, number: int | None) -> av.AudioStream:
     tracks = list(container.streams.audio)
     if not tracks:
         raise NoSoundError(f"{name} has no sound track.")
-    check_track(name, number, len(tracks))
+    limits.check_track(name, number, len(tracks))
     stream = container.streams.best("audio") if number is None else tracks[number - 1]
     if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
         raise OSError(f"There is no decoder for the sound in {name}. Convert it to WAV.")

@@ -187,7 +187,7 @@ def progress_bar(wanted: bool, title: str, max_rows: int) -> Iterator[Progress]:
         bar.total = bar.n  # A fit that settles early is complete all the same.
 
 
-# Offloading a fit to the card
+# Offloading to the card
 
 _Result = TypeVar("_Result")
 
@@ -222,10 +222,15 @@ def fit_with_offload(
     except BackendError as error:
         warn_of_cpu("A fit", str(error))
     finally:
-        moved = None  # The card was not asked for, so nothing is left on it.
-        with contextlib.suppress(BackendError):
-            card.release()
+        moved = None
+        give_back(card)
     return fit(rows)
+
+
+def give_back(card: Device) -> None:
+    """The card was not asked for, so nothing is left on it."""
+    with contextlib.suppress(BackendError):
+        card.release()
 
 
 def card_for_auto(component: str, backend: str | None, itemsize: int = 4) -> Device | None:

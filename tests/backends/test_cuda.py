@@ -25,7 +25,11 @@ from support import ROOT, mixture
 X, START = mixture(100, 3, 2)
 
 # A T4, an H100 and an RTX 5090, with the limits in NVIDIA's programming guide.
-CARDS = {75: GPU(40, 64 << 10), 90: GPU(132, 227 << 10), 120: GPU(170, 99 << 10)}
+CARDS = {
+    75: GPU(40, 64 << 10),
+    90: GPU(132, 227 << 10, has_tensor_cores=True),
+    120: GPU(170, 99 << 10, has_tensor_cores=True),
+}
 
 
 def compile_for(architecture, source, path):

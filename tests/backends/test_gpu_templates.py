@@ -3,6 +3,8 @@
 `test_opencl.py` runs this module again under Oclgrind, which is too slow for the components' tests.
 """
 
+import tempfile
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -10,6 +12,7 @@ from numpy.testing import assert_allclose
 import pycasp
 import pycasp.gmm
 from gpu_support import opencl_like
+from onnx_support import Builder
 from pycasp import KMeans, backends
 from pycasp.composition import memory
 from support import gmm_of, mixture, noise, steps
@@ -60,6 +63,20 @@ def functions():
     return product(x, x[0]), product.sum(x, x), product.max(x, x, axis=0)
 
 
+def network():
+    """A padded convolution, pooled with its product, a norm, and an LSTM."""
+    b = Builder(x=["N", 3, 20])
+    x = b.Conv("x", b.random(8, 3, 3), pads=[1, 1])
+    x = b.MaxPool(x, kernel_shape=[2], strides=[2])
+    x = b.Transpose(b.Sub(x, b.ReduceMean(b.Tile(x, [1, 1, 4]), axes=[2])), perm=[2, 0, 1])
+    y = b.LSTM(x, b.random(1, 20, 8), b.random(1, 20, 5), hidden_size=5, direction="reverse")
+    with tempfile.TemporaryDirectory() as folder:
+        model = pycasp.Network(b.save(f"{folder}/a.onnx", b.Transpose(y, perm=[2, 0, 1, 3])))
+    outputs = model(noise(120).reshape(2, 3, 20))
+    assert model.engine == "compiled" or backends.select("Network").name == "numpy"
+    return [outputs]
+
+
 def on_the_device():
     x, backend = np.arange(70, dtype=np.float32).reshape(7, 10), backends.select("GMM")
     if backend.device is None:
@@ -81,6 +98,7 @@ WORK = {
     "long frames": lambda: [pycasp.fbank(noise(8200), 8000, n_filters=4, window_seconds=1)],
     "stencils": stencils,
     "functions": functions,
+    "network": network,
     "arrays": on_the_device,
     "float64": lambda: em("diag", 3, 2, dtype=np.float64),
     "svm": lambda: svm("gaussian"),
@@ -89,7 +107,7 @@ WORK = {
 CASES = [
     *(("smallest", name) for name in WORK),
     *(("apple", name) for name in ("diag", "many", "k-means", "features", "functions", "arrays")),
-    *(("amd", name) for name in ("diag", "k-means", "stencils", "svm")),
+    *(("amd", name) for name in ("diag", "k-means", "stencils", "svm", "network")),
 ]
 
 

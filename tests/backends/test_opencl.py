@@ -17,7 +17,7 @@ from pycasp.backends.gpu import gpu_source
 from pycasp.backends.opencl_backend import OpenCLBackend, OpenCLDevice, blocks_for
 from pycasp.specializers import trials
 from pycasp.specializers.svm.spec import SVMSpec
-from pycasp_apps.diarization import der, diarize
+from pycasp_apps.diarization import der, diarize, load_models
 from support import DEMO, ROOT, command, find_tests, gmm_of, invoke, mixture, python
 from svm_support import clusters, trained
 
@@ -144,6 +144,24 @@ def test_the_thesis_method_agrees_with_openmp_with_float64_and_without(conversat
     with pycasp.transfers() as moved:
         assert der(expected, run()).rate < 0.01
     assert moved.uploads > 100
+
+
+@pytest.mark.opencl
+@pytest.mark.models
+def test_the_neural_method_runs_both_networks_there_and_agrees_with_openmp(networks, conversation):
+    run = functools.partial(diarize, conversation[0][: 25 * 16000], rate=16000, method="neural")
+    expected = run()
+    pycasp.configure({"backend": "opencl"})
+    assert der(expected, run(models=(models := load_models()))).rate < 0.01
+    assert [network._programs.latest.backend.name for network in models] == ["opencl"] * 2
+
+
+@pytest.mark.opencl
+def test_a_long_array_is_zeroed_in_pieces(monkeypatch):
+    monkeypatch.setattr("pycasp.backends.opencl_backend._MAX_FILL_BYTES", 64)
+    array = (device := OpenCLDevice(0)).upload(np.ones(45))
+    device.zero(array[3:40])
+    assert array.read().tolist() == [1] * 3 + [0] * 37 + [1] * 5
 
 
 @pytest.mark.opencl

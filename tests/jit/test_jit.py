@@ -52,6 +52,13 @@ def test_a_first_diarization_compiles_few_libraries_and_a_second_never(tmp_path,
     assert first.stdout == second.stdout != ""
 
 
+def test_threads_that_want_one_library_wait_for_one_build(tmp_path, mock):
+    script = "import concurrent.futures as f, pycasp; decode = pycasp.HMM([[1]]).decode\n"
+    script += "pycasp.mfcc([0.0], 16000); list(f.ThreadPoolExecutor().map(decode, [[[0]]] * 4))"
+    assert python("-c", script, CC=mock.path, PYCASP_CACHE_DIR=tmp_path / "cache").returncode == 0
+    assert mock.calls == 2  # The other is the compiler's probe.
+
+
 def test_the_key_covers_source_flags_compiler_and_processor(tmp_path, mock, monkeypatch):
     def builds(**changes):
         before = mock.calls

@@ -296,7 +296,7 @@ def test_a_network_is_tuned_for_its_batch_and_panels_and_keeps_its_bits(monkeypa
     pycasp.configure({"autotune": True, "threads": 2, "cache_dir": str(tmp_path)})
     for _ in range(2):
         found = list(network.map_rows(rows))
-        assert network._latest.program.width == 3
+        assert network._programs.latest.program.width == 3
         assert np.array_equal(found, network(rows))
     (results,) = timed
     assert len({name.partition(",")[0] for name in results}) == 5

@@ -27,7 +27,7 @@ def card(gpu, monkeypatch):
     monkeypatch.setattr(feed, "available_cores", lambda: 1)
     monkeypatch.setattr(feed, "MIN_WORK", WORK)
     monkeypatch.setattr(gpu.device, "float64_slowdown", 2)
-    feed._warn_once.cache_clear()
+    feed.warn_of_cpu.cache_clear()
     return gpu.device
 
 

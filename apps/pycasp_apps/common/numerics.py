@@ -48,8 +48,9 @@ def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
 
 def softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     """Of each row."""
-    powers = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return np.asarray(powers / powers.sum(axis=1, keepdims=True))
+    columns = np.ascontiguousarray(logits.T)  # NumPy is slow to reduce short rows.
+    powers = np.exp(columns - columns.max(axis=0))
+    return np.asarray((powers / powers.sum(axis=0)).T)
 
 
 class Perceptron(NamedTuple):
@@ -99,7 +100,7 @@ def supervectors(background: "pycasp.GMM", recordings: Iterable[NDArray[Any]]) -
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_MAX_IN_BACKGROUND = 4  # One thread could not keep more of them supplied.
+_MAX_IN_BACKGROUND = 6  # One thread could not keep more of them supplied.
 
 
 def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -77,6 +77,7 @@ if TYPE_CHECKING:
 _Regions = Iterable[tuple[float, float] | Turn]
 
 _CHANNELS = ("auto", "mix", "separate")
+_MAX_FILES_SAMPLED = 32
 _GMM_OPTIONS = ("components", "dim", "clusters")
 
 
@@ -153,6 +154,8 @@ def diarize(
         networks = Models(None, None)
         if wants_networks:
             networks = _networks_for_source(source, files, method, models)
+            seconds = len(source) / (rate or RATE) if isinstance(source, np.ndarray) else 0
+            networks = networks.expecting(seconds + stated_seconds(files))
         run: Method = neural.diarize if networks.segmentation else hmm.diarize
         if method == "thesis":
             run = thesis.diarize
@@ -485,8 +488,20 @@ def prepare_map(sources: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
         loaded["known"] = verifier_of(keywords["known"], keywords.get("false_accept", 0.01))
     are_wanted = not keywords.get("models") and _wants_networks(method, **options)
     if are_wanted and any(map(_may_be_audio, sources)):
-        loaded["models"] = load_models(required=method == "neural")
+        loaded["models"] = load_models(required=method == "neural").expecting(
+            stated_seconds(sources)
+        )
     return loaded
+
+
+def stated_seconds(sources: Sequence[Any]) -> float:
+    """About how much sound there is in those that are files on a disk, by a sample of them."""
+    seconds, step = 0.0, len(sources) // _MAX_FILES_SAMPLED + 1
+    for source in sources[::step]:
+        if isinstance(source, str | os.PathLike) and os.path.isfile(source):  # noqa: PTH113
+            with suppress(OSError):  # `diarize` will report it.
+                seconds += step * io.stated_seconds(source)
+    return seconds
 
 
 diarize.prepare_map = prepare_map  # type: ignore[attr-defined]

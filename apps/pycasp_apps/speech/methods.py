@@ -47,6 +47,7 @@ MAX_BRIDGED_PAUSE = 70
 # Where turns may overlap, each speaker's shorter turns are dropped, and shorter pauses bridged.
 MIN_REPORTED_TURN, MAX_PAUSE_IN_TURN = 10, 50
 
+_WORK_FOR_A_SECOND = 6e8  # Multiply-adds, in both networks, for a second of conversation.
 _MAX_COLUMNS = 1024
 _MAX_HOP_SECONDS = 0.25
 
@@ -56,6 +57,10 @@ class Models(NamedTuple):
 
     segmentation: Network | None
     speaker: Network | None
+
+    def expecting(self, seconds: float) -> "Models":
+        """The same networks, which `auto` runs on a card if so much sound repays opening it."""
+        return Models._make(each and each.expecting(seconds * _WORK_FOR_A_SECOND) for each in self)
 
 
 def load_models(*, required: bool = False) -> Models:

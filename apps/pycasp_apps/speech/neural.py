@@ -303,9 +303,10 @@ def embedded_pieces(
     frames = list[Labels]()
 
     def pieces() -> Iterator[Labels]:  # The network runs while later pieces are being cut.
-        for section in audio.sections():
+        cuts = in_background(lambda k: list(_cut(audio[k], longest)), sections := audio.sections())
+        for section, found in zip(sections, cuts, strict=True):
             report(section.start / len(audio))
-            frames.extend(cut := [section.start + piece for piece in _cut(audio[section], longest)])
+            frames.extend(cut := [section.start + piece for piece in found])
             yield from cut
 
     def embed(some: Iterable[Labels]) -> Frames:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pycasp import Network
 from pycasp_apps.common import pretrained
-from pycasp_apps.common.numerics import moving_sums, softmax
+from pycasp_apps.common.numerics import in_background, moving_sums, softmax
 from pycasp_apps.speech.frames import HOP, HOP_SECONDS, WINDOW, Frames, Labels, Mask, Samples
 
 # With under 3 s of overlap, overlapping speech is missed and voices are split. More gains nothing.
@@ -127,7 +127,7 @@ class Segmentation(NamedTuple):
             start, stop = max(offset, self.start), min(offset + WINDOW_FRAMES, self.stop)
             own = slice(start - offset, stop - offset)
             frames = slice(start - self.start, stop - self.start)
-            yield _Window(frames, self.probabilities[n, _NEAREST[own]], _WEIGHTS[own])
+            yield _Window(frames, self.probabilities[n].take(_NEAREST[own], 0), _WEIGHTS[own])
 
     def _averaged(self, values: Iterable[Frames], n_columns: int) -> Frames:
         totals = np.zeros((self.stop - self.start, n_columns), np.float32)
@@ -149,7 +149,7 @@ class Chunk(NamedTuple):
 
 def segment(windows: Iterable[Samples], network: Network) -> Frames:
     """(windows, 589, 7): the probabilities for windows of up to 10 s at 16 kHz."""
-    logits = pretrained.run(pretrained.SEGMENTATION, network, map(_levelled, windows))
+    logits = pretrained.run(pretrained.SEGMENTATION, network, in_background(_levelled, windows))
     return np.fromiter(map(softmax, logits), np.dtype((np.float32, (589, 7))))
 
 
@@ -174,7 +174,8 @@ def place_windows(chunks: Iterable[Chunk]) -> Iterator[tuple[int, Samples]]:
 
 def _levelled(samples: Samples) -> Samples:
     """Centre the samples, scale them to `_LEVEL`, and pad a short window with zeros."""
-    window = np.zeros((1, WINDOW_FRAMES * HOP), np.float32)
+    window = np.empty((1, WINDOW_FRAMES * HOP), np.float32)
+    window[0, len(samples) :] = 0
     centred = np.subtract(samples, samples.mean(), out=window[0, : len(samples)])
     centred /= max(centred.max(), -centred.min(), 1e-30)  # Then its squares fit in float32.
     centred *= _LEVEL / max(math.sqrt(centred @ centred / len(centred)), 1e-6)

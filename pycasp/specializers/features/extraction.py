@@ -1,5 +1,6 @@
 """Spectrograms, filter banks and cepstra. Each takes the same analysis one stage further."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from statistics import NormalDist
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
 from pycasp.backends.base import Backend, Buffer
-from pycasp.backends.device import DeviceArray
+from pycasp.backends.device import Device, DeviceArray, DeviceFullError
 from pycasp.composition import memory
 from pycasp.composition.pipeline import analyser
 from pycasp.io.files import File, is_path_or_file
@@ -187,9 +188,13 @@ class _Waveform:
         """Samples on the device, and the number of frames in them, each of which costs `work`."""
         if isinstance(self._samples, DeviceArray) and not backend.holds(self._samples):
             self._samples = self._samples.read()
-        room = max_bytes_copied(backend) // (self.dtype.itemsize * hop)
-        limit = max(min(backend.work_per_launch // work, room), 1)
-        stretches: Iterable[NDArray[Any] | DeviceArray] = [self._samples]
+        whole = backend.place(self._on) if self._path is None else None
+        limit = max(backend.work_per_launch // work, 1)
+        if whole is None:
+            limit = min(limit, max(max_bytes_copied(backend) // (self.dtype.itemsize * hop), 1))
+        stretches: Iterable[NDArray[Any] | DeviceArray] = [
+            self._samples if whole is None else whole
+        ]
         if self._path is not None:
             from pycasp.io.audio import stream_audio  # Its decoders are slow to import.
 
@@ -220,8 +225,16 @@ class _Waveform:
     def _upload(self, backend: Backend, piece: NDArray[Any] | DeviceArray) -> Buffer:
         if isinstance(piece, DeviceArray):
             return Buffer(piece)
-        piece = np.require(piece, self.dtype, ["C", "ALIGNED"])
-        return memory.share(backend, piece) if self._path is None else backend.upload(piece)
+        return backend.upload(np.require(piece, self.dtype, ["C", "ALIGNED"]))
+
+    def _on(self, device: Device) -> DeviceArray | None:
+        """All the samples on the device, where later analyses find them, if they leave it room."""
+        if isinstance(samples := self._samples, DeviceArray):
+            return samples
+        if device.might_hold(4 * len(samples) * self.dtype.itemsize):
+            with contextlib.suppress(DeviceFullError):
+                return memory.shared_on(device, samples, self.dtype)
+        return None
 
 
 def _as_samples(given: Any) -> NDArray[Any] | DeviceArray:

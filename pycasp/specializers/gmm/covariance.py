@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp.backends.threads import blas_threads
+from pycasp.backends.threads import blas_threads, memory_threads
 from pycasp.specializers.arguments import Doubles
 
 # No direction of a full covariance is thinner than this share of its features' variances. Much
@@ -15,6 +16,9 @@ from pycasp.specializers.arguments import Doubles
 RELATIVE_FLOOR = 1e-10
 _MAX_ASYMMETRY = 1e-4  # In correlation. Room for matrices that were computed in float32.
 _MIN_THREADED_FEATURES = 64  # Below this, LAPACK uses one thread unasked.
+_FACTORED_AT_ONCE = 1 << 20  # In cubes of the feature count: about a millisecond's work.
+
+_Result = TypeVar("_Result")
 
 
 class Factors(NamedTuple):
@@ -138,10 +142,11 @@ class Full:
         return covars
 
     def factors(self, covars: Doubles) -> Factors:
-        with _repeatable(covars):
+        def inverted(part: slice) -> Doubles:
             # An upper triangle needs no pivoting, so its inverse is one too, exactly.
-            inverse = _transposed(np.linalg.inv(_transposed(np.linalg.cholesky(covars))))
-        return self.factors_from(inverse, covars)
+            return _transposed(np.linalg.inv(_transposed(np.linalg.cholesky(covars[part]))))
+
+        return self.factors_from(np.concatenate(_in_parts(inverted, covars)), covars)
 
     def factors_from(self, inverse: Doubles, covars: Doubles) -> Factors:
         """`factors`, given the inverses of the covariances' lower Cholesky factors."""
@@ -190,7 +195,7 @@ def _repeatable(matrices: Doubles) -> contextlib.AbstractContextManager[None]:
 
 
 def _indefinite(matrices: Doubles) -> list[int]:
-    """The numbers of those that are not positive definite. Usually one call shows that none is."""
+    """The numbers of those that are not positive definite. Usually a part has none."""
 
     def factorable(some: Doubles) -> bool:
         try:
@@ -198,10 +203,23 @@ def _indefinite(matrices: Doubles) -> list[int]:
         except np.linalg.LinAlgError:
             return False
 
-    with _repeatable(matrices):
-        if factorable(matrices):
-            return []
-        return [m for m, matrix in enumerate(matrices) if not factorable(matrix)]
+    def among(part: slice) -> list[int]:
+        numbers = range(len(matrices))[part]
+        return (
+            []
+            if factorable(matrices[part])
+            else [m for m in numbers if not factorable(matrices[m])]
+        )
+
+    return [m for found in _in_parts(among, matrices) for m in found]
+
+
+def _in_parts(factor: Callable[[slice], _Result], matrices: Doubles) -> list[_Result]:
+    """LAPACK takes one matrix at a time, so threads share out many of them."""
+    step = _FACTORED_AT_ONCE // matrices.shape[1] ** 3 + 1
+    parts = [slice(first, first + step) for first in range(0, len(matrices), step)]
+    with _repeatable(matrices), memory_threads(len(parts)) as each:
+        return list(each(factor, parts))
 
 
 @functools.lru_cache(maxsize=8)

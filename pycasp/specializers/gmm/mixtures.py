@@ -142,6 +142,8 @@ class Mixtures:
 
     def replaced(self, other: "Mixtures", which: NDArray[np.bool_]) -> "Mixtures":
         """These mixtures, with `other`'s in the place of some."""
+        if which.all():
+            return other  # With any factors that it has worked out.
         kept = (~which).repeat(self.sizes)
         params = Parameters(*map(np.array, other.params))
         for array, own in zip(params, self.params, strict=True):

@@ -19,7 +19,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from pycasp import config
 from pycasp.backends.base import Backend, Buffer
 from pycasp.backends.compiling import CompilingBackend
-from pycasp.backends.device import DeviceArray, DeviceFullError
+from pycasp.backends.device import Device, DeviceArray, DeviceFullError
 from pycasp.backends.threads import available_cores
 from pycasp.composition import memory
 from pycasp.errors import BackendError, CompilerError, FallbackWarning, warn
@@ -159,22 +159,35 @@ class OnDevice(Compiled):
         shape, *others = self._shapes(len(outputs))
         return self._split(outputs.read()) if others else [outputs.reshape(*shape)]
 
+    def try_out(self, shapes: Sequence[Shape]) -> None:
+        """Raises BackendError now, unless the device has room for a batch and can run a sample."""
+        program, is_batch = self.program, self.program.row_wise
+        n_samples = self.fitting(program.batch) if is_batch else 1
+        self.backend.empty((n_samples, program.sample_bytes), np.uint8)
+        zeros = [np.zeros((1, *x[1:]) if is_batch else x, np.float32) for x in shapes]
+        self(zeros, 1, 1, Cancellation())
+
+    def fitting(self, batch: int) -> int:
+        device = cast("Device", self.backend.device)
+        room = min(self.backend.work_space(0), gpu.MAX_ARENA_BYTES, device.largest_array)
+        return max(min(batch, int(room) // self.program.sample_bytes), 1)
+
     def _run(self, inputs: Sequence[Any], batch: int, cancellation: Cancellation) -> DeviceArray:
         backend, program, n = self.backend, self.program, self._count(inputs)
         assert backend.device
-        tables = program.grids, program.calls.astype(np.int32), _aligned_copy(program.constants)
-        fixed = (
+        constants = np.frombuffer(program.constants, np.uint8)
+        tables: Sequence[NDArray[Any]] = program.grids, program.calls.astype(np.int32), constants
+        fixed: Sequence[Buffer | int] = (
             *memory.cached(backend, self, None, lambda: list(map(backend.upload, tables))),
             memory.share_constant(backend, self._weights),
             *(program.sample_bytes, program.input_offset, program.output_offset),
         )
         flat = [each.reshape(n, math.prod(each.shape) // n) for each in inputs]
         outputs, done = backend.device.empty((n, self._edges[-1]), np.float32), 0
-        room = min(backend.work_space(0), gpu.MAX_ARENA_BYTES, backend.device.largest_array)
-        batch = max(min(batch, int(room) // program.sample_bytes), 1)
+        batch = self.fitting(batch)
         while done < n and not cancellation.flag[0]:
             count = parts_of(n - done, parts_of(n - done, batch))  # The batches are of one size.
-            rows = [each[done : done + count] for each in (outputs, *flat)]
+            rows: list[Any] = [each[done : done + count] for each in (outputs, *flat)]
             try:
                 with self._one_at_a_time:
                     given = (Buffer(x) if backend.holds(x) else backend.upload(x) for x in rows)
@@ -194,6 +207,8 @@ class Programs:
         self._found: dict[object, Compiled | Refusal] = {}
         self._weights = weakref.WeakValueDictionary[str, Bytes]()
         self._arenas: list[Bytes] = []
+        self.latest: Compiled | Refusal | None = None
+        """What the last call found."""
 
     def get(
         self,
@@ -439,9 +454,9 @@ class Sessions:
                 # Both builds have the same files. If pip thinks that the usual one is gone, it puts
                 # that back whenever PyCASP is installed.
                 raise BackendError(
-                    f"{self.path} is not compiled (its explain() says why), so it needs ONNX "
-                    "Runtime's GPU build on the cuda back end. Leave onnxruntime installed, and run "
-                    f'`pip install --force-reinstall "onnxruntime-gpu[cuda,cudnn]=='
+                    f"{self.path} is not compiled (its explain() says why), so on the cuda back "
+                    "end it needs ONNX Runtime's GPU build. Leave onnxruntime installed, and run "
+                    '`pip install --force-reinstall "onnxruntime-gpu[cuda,cudnn]=='
                     f'{onnxruntime.__version__}"`. Or set another back end under `Network:` in the '
                     "configuration."
                 )

@@ -68,7 +68,7 @@ class GPULayers(Layers):
     def _packed_for_squads(
         self, weights: Floats, strides: Shape, known: Bounds, width: int
     ) -> Matrix:
-        """Each element of a row is a run of its own. Those that fill the last step have no weight."""
+        """Each element of a row is a run of its own. Any that fill up a step have no weight."""
         if not np.isfinite(weights).all():
             raise Unsupported("its weights are not finite")
         table = np.asarray(weights, np.float32).reshape(len(weights), -1)

@@ -3,13 +3,14 @@
 import itertools
 import math
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy as copy_of
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,14 +22,14 @@ from pycasp.backends.device import Device, DeviceArray
 from pycasp.backends.threads import available_cores
 from pycasp.composition import memory
 from pycasp.composition.pipeline import sharing_threads
-from pycasp.deferral import Constant
+from pycasp.deferral import Constant, Hint
 from pycasp.errors import BackendError, CompilerError
 from pycasp.io.files import read_with_sha256
 from pycasp.jit.cache import Cache
 from pycasp.jit.compiler import this_processor
 from pycasp.jit.tuning import Records
 from pycasp.specializers.arguments import is_number, real_array, whole_number
-from pycasp.specializers.feed import card_for_auto, warn_of_cpu
+from pycasp.specializers.feed import card_for_auto, give_back, warn_of_cpu
 from pycasp.specializers.network import gpu
 from pycasp.specializers.network.engines import (
     TOLERANCES,
@@ -50,7 +51,7 @@ FreeShape = tuple[int | None, ...]
 Shapes = tuple[Shape, ...]
 Arrays = list[NDArray[Any]]
 Job = Callable[[Cancellation], Arrays]
-_State = tuple[Path, bytes, str, str | None, str, float]
+_State = tuple[Path, bytes, str, str | None, str, Hint]
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _QUEUED_PER_THREAD = 4
@@ -83,7 +84,9 @@ class Network(Constant):
         if precision not in TOLERANCES:
             raise ValueError(f"precision must be 'float32' or 'int8', not {precision!r}.")
         name = None if backend is None else config.backend_name(backend)
-        self.__setstate__((Path(path).absolute(), *read_with_sha256(path), name, precision, 0))
+        self.__setstate__(
+            (Path(path).absolute(), *read_with_sha256(path), name, precision, Hint(0))
+        )
 
     def __getstate__(self) -> _State:
         return self._path, self._content, self._sha256, self._backend, self._precision, self._work
@@ -95,7 +98,7 @@ class Network(Constant):
         self._inputs, self._outputs = self._sessions.signature()
         self._dtypes = [self._dtype(tensor) for tensor in self._inputs]
         self._shapes_tried: dict[object, bool] = {}
-        self._latest: Compiled | Refusal | None = None
+        self._tried_on_card: set[OnDevice] = set()
 
     def __repr__(self) -> str:
         precision = f", precision={self._precision!r}" * (self._precision != "float32")
@@ -122,20 +125,20 @@ class Network(Constant):
     @property
     def engine(self) -> str | None:
         """What ran the last call: "compiled" or "onnxruntime". It is None before the first."""
-        if self._latest is None:
+        if self._programs.latest is None:
             return None
-        return "compiled" if isinstance(self._latest, Compiled) else "onnxruntime"
+        return "compiled" if isinstance(self._programs.latest, Compiled) else "onnxruntime"
 
     def explain(self) -> str:
         """The fused kernels that ran the last call, or what kept the network from compiling."""
         rows = [shape[1:] for shape in self.inputs.values()]
-        if self._latest is None and all(row and None not in row for row in rows):
+        if self._programs.latest is None and all(row and None not in row for row in rows):
             self.prepare(*([n or 1 for n in shape] for shape in self.inputs.values()))
-        if self._latest is None:
+        if self._programs.latest is None:
             return "That depends on the input's shape. Call the network, or its prepare, first."
-        if isinstance(self._latest, Refusal):
-            return f"ONNX Runtime runs it: {self._latest.reason}."
-        return self._latest.program.description
+        if isinstance(self._programs.latest, Refusal):
+            return f"ONNX Runtime runs it: {self._programs.latest.reason}."
+        return self._programs.latest.program.description
 
     def prepare(self, *shapes: Sequence[int], on_compile: Callable[[], object] = bool) -> None:
         """Make it ready for inputs of these shapes, so that the first call need not wait.
@@ -148,14 +151,18 @@ class Network(Constant):
         self._compiled(given, self._precision, on_compile=on_compile)
 
     def expecting(self, multiply_adds: float) -> "Network":
-        """The same network, in a program whose networks have about so much work ahead in all.
+        """The same network, in a program whose networks have at least so much work ahead in all.
 
         On the `auto` back end it runs on an NVIDIA card, if that is faster with the card's opening
-        included. A pickle leaves that choice to the machine that loads it.
+        included. The card's memory is given back when Python frees this network. A pickle leaves
+        the choice to the machine that loads it.
         """
         if not (is_number(multiply_adds) and multiply_adds >= 0):
             raise ValueError(f"multiply_adds must be a number, 0 or more, not {multiply_adds!r}.")
-        vars(same := object.__new__(Network)).update(vars(self), _work=multiply_adds)
+        if multiply_adds <= self._work.value:
+            return self
+        own = {"_work": Hint(float(multiply_adds)), "_tried_on_card": set()}
+        vars(same := object.__new__(Network)).update(vars(self) | own)
         return same
 
     @sharing_threads
@@ -235,7 +242,9 @@ class Network(Constant):
         rows = "rows", *(shape[1:] for shape in shapes)
         is_new = rows not in self._shapes_tried and shapes not in self._shapes_tried
         if is_new and not always and sum(self._shapes_tried.values()) >= _MAX_SHAPES:
-            self._latest = Refusal(f"its calls have had over {_MAX_SHAPES} shapes of input")
+            self._programs.latest = Refusal(
+                f"its calls have had over {_MAX_SHAPES} shapes of input"
+            )
             return None
         compiled = self._compiled(shapes, self._precision, device=device)
         key = rows if compiled and compiled.program.row_wise else shapes
@@ -270,10 +279,15 @@ class Network(Constant):
         elif device is None and (card := self._card()):
             try:
                 found = compiled_near(card)
+                if isinstance(found, OnDevice) and found not in self._tried_on_card:
+                    self._tried_on_card.add(found)
+                    weakref.finalize(self, give_back, card).atexit = False
+                    found.try_out(shapes)
             except (BackendError, CompilerError) as error:
                 warn_of_cpu("A network", str(error))
-                self._work = 0
-        self._latest = found = found or compiled_near(device)
+                self._work, found = Hint(0), None
+            found = found if isinstance(found, OnDevice) else None
+        self._programs.latest = found = found or compiled_near(device)
         return found if isinstance(found, Compiled) else None
 
     def _compiled_for(
@@ -299,7 +313,7 @@ class Network(Constant):
 
     def _card(self) -> Device | None:
         """The card to which `auto` moves it, if any."""
-        is_worth_it = self._work >= _WORK_OF_A_CORE_WHILE_A_CARD_OPENS * available_cores()
+        is_worth_it = self._work.value >= _WORK_OF_A_CORE_WHILE_A_CARD_OPENS * available_cores()
         return card_for_auto("Network", self._backend) if is_worth_it else None
 
     def _is_batch(self, shapes: Sequence[Shape]) -> bool:
@@ -338,7 +352,12 @@ class Network(Constant):
         ruled = Schedule(program.batch if program.row_wise else shape[0], program.width)
         device = compiled.backend.device
         return Problem(
-            self._sha256, row, precision, ruled, program.row_wise, device and device.name
+            self._sha256,
+            row,
+            precision,
+            ruled,
+            program.row_wise,
+            None if device is None else device.name,
         )
 
     def _tuner(self) -> Tuner:
@@ -363,9 +382,10 @@ class Network(Constant):
         shape = 1 if problem.takes_any_batch else batch, *problem.row
         compiled = self._compiled([shape], problem.precision, width) if width else None
         step, row_bytes = batch, 4 * math.prod(problem.row) or 1
-        is_gathered = isinstance(compiled, OnDevice) and problem.takes_any_batch
-        if is_gathered:  # A GPU's batch goes up in parts, so that it is never in the host's memory.
-            step = parts_of(batch, n_parts := parts_of(batch * row_bytes, _UPLOADED_BYTES))
+        n_parts = 0  # A GPU's batch goes up in parts, so that it is never in the host's memory.
+        if isinstance(compiled, OnDevice) and problem.takes_any_batch:
+            step = min(parts_of(_UPLOADED_BYTES, row_bytes), batch := compiled.fitting(batch))
+            n_parts = batch // step
         elif compiled and problem.takes_any_batch:
             step *= max(min(_JOB_WORK // compiled.program.work, _MAX_JOB_ROWS) // batch, 1)
         counts = deque[tuple[int, int]]()
@@ -399,7 +419,7 @@ class Network(Constant):
                 counts.append((len(whole), len(whole)))
                 yield partial(compiled, [whole], len(whole), 1)
 
-        if compiled and is_gathered:
+        if compiled and n_parts:
             done = _in_order(gathered_jobs(compiled), 1, 2)
         else:
             depth = min(max(_QUEUED_BYTES // (step * row_bytes), 2), _MAX_QUEUED)
@@ -439,7 +459,7 @@ class Network(Constant):
         if backend.holds(array):
             copy = array if array.dtype == np.float32 else memory.take(backend, array, None, "f4")
         elif backend.device.might_hold(4 * 4 * array.size):
-            copy = cast("DeviceArray", memory.share(backend, array, np.dtype(np.float32)))
+            copy = memory.shared_on(backend.device, array, np.dtype(np.float32))
         else:
             copy = None
         if copy is not None and memory.is_finite(backend, copy):

@@ -337,16 +337,6 @@ def test_auto_warns_once_and_is_hmm_unasked_for_options_that_only_gmms_have(conv
         diarize(clip, rate=RATE, method="neural", models=Models(None, None))
 
 
-def test_auto_says_so_if_the_networks_cannot_follow_the_kernels_to_a_gpu(named, monkeypatch):
-    monkeypatch.setattr("onnxruntime.get_available_providers", list)
-    monkeypatch.setenv("PYCASP_BACKEND", "cuda")
-    with pytest.warns(PyCASPWarning, match="on the CPU.*onnxruntime-gpu") as caught:
-        network = load_models().speaker
-    assert (len(caught), network(np.ones((1, 9, 80))).sum()) == (1, 80)
-    with pytest.raises(pycasp.BackendError):
-        load_models(required=True)
-
-
 @pytest.mark.parametrize("runner", ["inline", "local"])
 @pytest.mark.slow
 def test_workers_receive_the_models_from_the_caller(

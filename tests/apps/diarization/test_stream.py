@@ -15,7 +15,7 @@ from scipy.signal import resample_poly
 
 import pycasp
 from media_support import zeroed
-from pycasp.io.audio import stream_live
+from pycasp.io import stream_live
 from pycasp_apps.diarization import Stream, der, diarize
 from pycasp_apps.diarization.live import GMMClusterer
 from speech_support import RATE, dialogue, labelled, opening, speakers_of

@@ -3,6 +3,7 @@ import hashlib
 import itertools
 import os
 import pickle
+import sys
 
 import numpy as np
 import onnx
@@ -187,22 +188,29 @@ def test_map_reads_only_a_little_ahead(path):
     assert next(counter) <= 8
 
 
-def test_threads_and_the_device_follow_the_configuration(path, started):
+def test_threads_and_the_device_follow_the_configuration(path, started, monkeypatch):
+    """Without CuPy, ONNX Runtime's GPU build runs even a network that could be compiled."""
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: started.append("preloaded"))
     network = Network(path)
     pycasp.configure({"threads": 3, "name_of_backend_to_use": "numpy"})
     network(X)
     assert (started[-1][0].intra_op_num_threads, started[-1][1]) == (3, [engines._CPU])
     pycasp.configure({"Network": {"name_of_backend_to_use": "cuda", "cuda_device_id": 2}})
     network(X)
-    assert started[-1][1][0] == (engines._CUDA, {"device_id": 2})
+    assert (started[-2], started[-1][1][0]) == ("preloaded", (engines._CUDA, {"device_id": 2}))
     Network(path, backend="numpy")(X)
     assert started[-1][1] == [engines._CPU]
 
 
-def test_a_gpu_that_was_asked_for_is_never_replaced_by_the_cpu(path, monkeypatch):
+def test_a_gpu_that_was_asked_for_is_never_replaced_by_the_cpu(path, pair, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [engines._CPU])
-    with pytest.raises(BackendError, match="pip install onnxruntime-gpu"):
-        Network(path, backend="cuda")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    pycasp.configure({"backend": "cuda", "cuda_device_id": 5})
+    with pytest.raises(BackendError, match="needs CuPy"):
+        Network(path)(X)
+    with pytest.raises(BackendError, match=r'Leave onnxruntime .*"onnxruntime-gpu\[cuda,cudnn]=='):
+        pair([1, 2, 3], [0])
 
 
 FORKS = """

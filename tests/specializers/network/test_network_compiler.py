@@ -5,10 +5,16 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pycasp
-from onnx_support import Builder, random_network
+from onnx_support import Builder, every_product, random_network
 from pycasp import Network, backends
 from pycasp.backends.base import Target
-from support import built_for
+from support import DEVICES, built_for
+
+
+@pytest.fixture(params=["openmp", *DEVICES])
+def compiler(request, monkeypatch):
+    """Runs a test with each back end that compiles networks as the configured one."""
+    monkeypatch.setenv("PYCASP_BACKEND", request.param)
 
 
 def noise(*shape):
@@ -55,26 +61,10 @@ SEEDS = [2, *(pytest.param(n, marks=SLOW) for n in (4, 6, 10, 11, 13, 15))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_graph_agrees_and_its_rows_are_independent(tmp_path, seed):
+def test_a_random_graph_agrees_and_its_rows_are_independent(compiler, tmp_path, seed):
     x = noise(7, *random_network(path := tmp_path / "random.onnx", seed))
     for precision in ("float32", "int8"):
         assert_a_row_keeps_its_bits(assert_agrees(path, x, precision=precision), x)
-
-
-def every_product(path):
-    """Folded filters, 16 bits, 8 bits with and without a sign, pooling, and both kinds of LSTM."""
-    b = Builder(x=["N", 1, 700])
-    halves = b.random(20, 1, 51)
-    filters = halves + np.where(np.arange(20) < 9, 1, -1)[:, None, None] * halves[:, :, ::-1]
-    x = b.MaxPool(b.Abs(b.Conv("x", filters, strides=[5])), kernel_shape=[3], strides=[3])
-    x = b.Relu(b.Conv(x, b.random(70, 20, 3), b.random(70), pads=[1, 1]))
-    x = b.Transpose(b.Conv(x, b.random(50, 70, 3), pads=[2, 2], dilations=[2]), perm=[2, 0, 1])
-    for n_inputs in (50, 54):
-        weights = (b.random(216, n).reshape(2, -1, n) for n in (n_inputs, 27))
-        y = b.LSTM(x, *weights, b.random(2, 216), hidden_size=27, direction="bidirectional")
-        x = b.Reshape(b.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, -1])
-    x = b.MatMul(b.MatMul(x, b.random(40, 54).T), b.random(3, 40).T)
-    return b.save(path, b.Transpose(x, perm=[1, 0, 2]))
 
 
 def test_each_layer_gets_the_narrowest_type_that_suits_it_and_the_machine(tmp_path):
@@ -127,7 +117,7 @@ def test_the_largest_sums_of_integers_do_not_overflow(tmp_path, sign):
     assert not np.any(network(np.zeros((1, 3, 3000)))[0])
 
 
-def test_elementwise_operators(tmp_path):
+def test_elementwise_operators(compiler, tmp_path):
     b = Builder(opset=20, x=["N", 5, 19])
     positive, column = b.Add(b.Abs("x"), 0.1), b.random(5, 1)
     names = "Neg Exp Tanh Sin Cos Floor Ceil Relu LeakyRelu Elu Sigmoid HardSigmoid HardSwish"
@@ -142,7 +132,7 @@ def test_elementwise_operators(tmp_path):
     assert_agrees(b.save(tmp_path / "a.onnx", *outputs), 3 * noise(2, 5, 19))
 
 
-def test_reductions_and_normalisations(tmp_path):
+def test_reductions_and_normalisations(compiler, tmp_path):
     b, outputs = Builder(opset=18, x=["N", 3, 21, 300]), []
     for name, axes in zip(
         ["Sum", "Mean", "Max", "Min", "L1", "L2", "SumSquare"],
@@ -163,13 +153,14 @@ def test_an_old_opset_has_axes_as_attributes_and_a_softmax_over_several(tmp_path
     assert_agrees(b.save(tmp_path / "a.onnx", *outputs), noise(2, 3, 4, 16))
 
 
-def test_a_long_sum_keeps_its_digits(tmp_path):
+@pytest.mark.large
+def test_a_long_sum_keeps_its_digits(compiler, tmp_path):
     b = Builder(x=["N", 3_000_000])
     network = Network(b.save(tmp_path / "a.onnx", b.ReduceMean("x", axes=[1])))
     assert_allclose(network(np.full((1, 3_000_000), 0.1)), 0.1, rtol=5e-6)
 
 
-def test_moving_elements(tmp_path):
+def test_moving_elements(compiler, tmp_path):
     b = Builder(opset=19, x=["N", 4, 6, 10])
     n, y = b.Slice(b.Shape("x"), [0], [1]), b.Relu(b.Conv("x", b.random(18, 4, 1, 1)))
     outputs = [b.Pad(y, [0, 0, 2, 0, 0, 0, 1, 3], mode=mode) for mode in ("reflect", "edge")]
@@ -188,11 +179,11 @@ def test_moving_elements(tmp_path):
     )  # As a linear layer may be exported.
     outputs += [b.Reshape(b.Gemm(merged, b.random(60, 7)), b.Concat(n, [18, 7], axis=0))]
     network = assert_agrees(b.save(tmp_path / "a.onnx", *outputs), noise(3, 4, 6, 10))
-    assert network._latest.program.row_wise  # So one build serves batches of every length.
+    assert network._programs.latest.program.row_wise  # So one build serves batches of every length.
     assert_a_row_keeps_its_bits(network, noise(3, 4, 6, 10))
 
 
-def test_the_geometry_of_convolutions_and_pooling(tmp_path):
+def test_the_geometry_of_convolutions_and_pooling(compiler, tmp_path):
     b, window = Builder(opset=19, x=["N", 6, 11, 14]), {"kernel_shape": [3, 4], "strides": [2, 3]}
     outputs = [b.Conv("x", b.random(10, 3, 2, 3), group=2, strides=[2, 1], dilations=[1, 3])]
     outputs += [b.Conv("x", b.random(1, 6, 1, 1)), b.Conv("x", b.random(5, 6, 11, 14))]
@@ -210,7 +201,7 @@ def test_the_geometry_of_convolutions_and_pooling(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
-def test_an_lstm_takes_and_gives_its_states(tmp_path, precision):
+def test_an_lstm_takes_and_gives_its_states(compiler, tmp_path, precision):
     """They may lie beyond the ±1 that 8 bits would cover. The batch is not the first axis."""
     b = Builder(x=[30, "N", 50], h=[2, "N", 21], c=[2, "N", 21])
     weights = (b.random(168, n).reshape(2, -1, n) for n in (50, 21))

@@ -61,8 +61,8 @@ def test_another_export_compiles_to_as_little_work(network_files, tmp_path, k, e
     for network in (usual, other):
         assert np.linalg.norm(network(x) - exact) < 0.15 * np.linalg.norm(exact)  # See TOLERANCES.
         assert network.engine == "compiled"
-    assert other._latest.program.work < 1.01 * usual._latest.program.work
-    assert other._latest.program.n_stages <= usual._latest.program.n_stages
+    assert other._programs.latest.program.work < 1.01 * usual._programs.latest.program.work
+    assert other._programs.latest.program.n_stages <= usual._programs.latest.program.n_stages
 
 
 def test_the_speaker_network_pools_a_last_segment_that_is_short(network_files):
