@@ -83,9 +83,9 @@ gpu-opencl: .venv/dev/ready
 
 # A folder that does as `make gpu` does on a machine with no package index. With FILE=, it also
 # times diarization on that recording.
-gpu-kit: .venv/demo/ready
+gpu-kit: .venv/dev/ready
 	rm -rf build/gpu-kit
-	$(DEMO)/python gpu/make_kit.py build/gpu-kit --pip $(UV)/pip $(if $(value FILE),--recording "$$RECORDING")
+	$(DEV)/python gpu/make_kit.py build/gpu-kit $(if $(value FILE),--recording "$$RECORDING")
 
 lint: .venv/dev/ready
 	$(DEV)/ruff check .

@@ -11,6 +11,7 @@ must then have SciPy, scikit-learn, ONNX and ONNX Runtime.
 import argparse
 import shutil
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -44,11 +45,11 @@ def add_diarization(folder: Path, recording: Path) -> None:
             file.write(block[: 3600 * RATE - file.tell()])
 
 
-def main(folder: Path, machine: str, recording: Path | None, pip: str) -> None:
+def main(folder: Path, machine: str, recording: Path | None) -> None:
     (wheels := folder / "wheels").mkdir(parents=True)
     platforms = (f"--platform=manylinux{each}_{machine}" for each in ("2014", "_2_27", "_2_28"))
     options = "--quiet", "--no-deps", "--only-binary=:all:", "--python-version=3.12", *platforms
-    download = pip, "download", *options, "--dest", wheels
+    download = sys.executable, "-m", "pip", "download", *options, "--dest", wheels
     wanted = f"{WHEELS} {WITH_MODELS if recording else WITHOUT_MODELS}".split()
     subprocess.run([*download, *wanted], check=True)
     if recording:
@@ -72,5 +73,4 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="it must not be there yet")
     parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"])
     parser.add_argument("--recording", type=Path, help="speech, to time diarization on")
-    parser.add_argument("--pip", default="pip", help="the program that downloads the wheels")
     main(**vars(parser.parse_args()))

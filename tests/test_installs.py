@@ -113,14 +113,7 @@ def test_mrjob_runs_on_the_pythons_that_lack_what_it_imports(version, sources, t
 
 
 def test_the_gpu_kit_runs_on_the_simulator_with_no_network(tmp_path):
-    run(
-        sys.executable,
-        ROOT / "gpu/make_kit.py",
-        "kit",
-        "--pip",
-        ROOT / ".venv/uv/bin/pip",
-        cwd=tmp_path,
-    )
+    run(sys.executable, ROOT / "gpu/make_kit.py", "kit", cwd=tmp_path)
     # A plugin on the machine, which fails under the kit's pytest.
     python = install("3.12", tmp_path, "numpy") / "python"
     (packages,) = python.parent.parent.glob("lib/*/site-packages")
