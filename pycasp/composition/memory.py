@@ -28,6 +28,7 @@ from pycasp.backends.threads import PIECE_BYTES, memory_threads
 
 _Value = TypeVar("_Value")
 
+_MAX_HASHED_PIECES = 16
 _HASHED_AT_ONCE = 1 << 16  # Elements, for an array that is not contiguous.
 
 
@@ -57,6 +58,9 @@ class _MemoryMap:
         self.put(owner, key, value := make(), stamp)
         return value
 
+    def has(self, owner: object, key: Hashable) -> bool:
+        return (id(owner), key) in self._entries
+
     def put(self, owner: object, key: Hashable, value: object, stamp: Hashable = None) -> None:
         """`value` must not refer to `owner`, or neither would ever be freed."""
         place, entries = (id(owner), key), self._entries
@@ -78,7 +82,7 @@ def is_plain_array(value: Any) -> bool:
 
 def checksum(array: NDArray[Any]) -> Hashable:
     """128 bits of XXH3 for each piece, and the shape and type that give the bytes their meaning."""
-    step = PIECE_BYTES // max(array.itemsize, 1) + 1
+    step = max(PIECE_BYTES // max(array.itemsize, 1), array.size // _MAX_HASHED_PIECES) + 1
 
     def digest_from(first: int) -> bytes:
         digest = xxhash.xxh3_128()
@@ -112,7 +116,13 @@ def copy_of(
             upload = functools.partial(device.upload, whole)
             with contextlib.suppress(DeviceFullError):
                 return resident.copy(device, dtype, upload).view(first, array.shape)
-    return _map_of(device).get(array, dtype, make, checksum(array))
+    copies = _map_of(device)
+    if copies.has(array, dtype):
+        return copies.get(array, dtype, make, checksum(array))
+    with memory_threads(array.nbytes // PIECE_BYTES) as each:  # Nothing waits for the checksum.
+        copy, stamp = each(lambda work: work(), [make, lambda: checksum(array)])
+    copies.put(array, dtype, copy, stamp)
+    return cast("DeviceArray", copy)
 
 
 def share(backend: Backend, array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> Buffer:

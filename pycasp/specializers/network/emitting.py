@@ -258,7 +258,9 @@ class GPUCall(Call):
         )
         access = self._access(rows, strides)._replace(is_aligned=bool(is_aligned))
         n_rows = math.prod(loop.length for loop in nest[: kernel.lane_loop - 1])
-        block = gpu.product_block(matrix.block.vectors, n_rows, is_pooled=bool(kernel.reduction))
+        block = gpu.product_block(
+            matrix.block.vectors, n_rows, matrix.dtype, is_pooled=bool(kernel.reduction)
+        )
         self.grid = gpu.Grid(n_rows, block.height * gpu.SQUAD_ROWS, gpu.SQUAD * len(matrix.packed))
         return kernel._replace(product=self._product(replace(matrix, block=block), access))
 

@@ -8,6 +8,7 @@ compiler, so each is imported when first used.
 import contextlib
 import ctypes
 import functools
+import itertools
 import json
 import math
 import os
@@ -17,7 +18,6 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -53,6 +53,8 @@ TOLERANCES = {"float32": 1e-3, "int8": 0.25}
 _GPU_TOLERANCES = TOLERANCES | {"int8": 0.02}
 
 _WORK_FOR_A_THREAD = 1 << 22  # In a stage. With less, the threads would mostly wait for each other.
+
+_UPLOADED_BYTES = 1 << 19  # Enough to be worth a copy to a GPU.
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL = 4  # The log level. At a lower one, ONNX Runtime also prints each error that it raises.
@@ -91,7 +93,7 @@ class Compiled(ABC):
 
     def __init__(self, backend: Backend, program: Program, weights: Bytes) -> None:
         self.backend, self.program, self._weights = backend, program, weights
-        self._edges = [0, *accumulate(map(math.prod, program.output_shapes))]
+        self._edges = [0, *itertools.accumulate(map(math.prod, program.output_shapes))]
 
     @abstractmethod
     def __call__(
@@ -162,12 +164,28 @@ class OnDevice(Compiled):
     def try_out(self, shapes: Sequence[Shape]) -> None:
         """Raises BackendError now, unless the device has room for a batch and can run a sample."""
         program, is_batch = self.program, self.program.row_wise
-        n_samples = self.fitting(program.batch) if is_batch else 1
+        n_samples = self._fitting(program.batch) if is_batch else 1
         self.backend.empty((n_samples, program.sample_bytes), np.uint8)
         zeros = [np.zeros((1, *x[1:]) if is_batch else x, np.float32) for x in shapes]
         self(zeros, 1, 1, Cancellation())
 
-    def fitting(self, batch: int) -> int:
+    def gathered(self, rows: Iterator[NDArray[Any]], shape: Shape, batch: int) -> DeviceArray:
+        """The next batch. Its rows go up a few at a time, so it is never in the host's memory."""
+        whole, n = cast("DeviceArray", self.backend.empty((self._fitting(batch), *shape), "f4")), 0
+        room = np.empty((_UPLOADED_BYTES // whole[:1].nbytes, *shape), np.float32)
+        first = 0  # Of the rows that wait in the room. Long ones go straight up.
+        for row in itertools.islice(rows, len(whole)):
+            with np.errstate(over="ignore"):
+                if len(room):
+                    room[n - first] = row
+                part = room if len(room) else row.astype(np.float32, copy=False)[None]
+            if (n := n + 1) - first == len(part):
+                whole[first:n].write(part)
+                first = n
+        whole[first:n].write(room[: n - first])
+        return whole[:n]
+
+    def _fitting(self, batch: int) -> int:
         device = cast("Device", self.backend.device)
         room = min(self.backend.work_space(0), gpu.MAX_ARENA_BYTES, device.largest_array)
         return max(min(batch, int(room) // self.program.sample_bytes), 1)
@@ -184,7 +202,7 @@ class OnDevice(Compiled):
         )
         flat = [each.reshape(n, math.prod(each.shape) // n) for each in inputs]
         outputs, done = backend.device.empty((n, self._edges[-1]), np.float32), 0
-        batch = self.fitting(batch)
+        batch = self._fitting(batch)
         while done < n and not cancellation.flag[0]:
             count = parts_of(n - done, parts_of(n - done, batch))  # The batches are of one size.
             rows: list[Any] = [each[done : done + count] for each in (outputs, *flat)]

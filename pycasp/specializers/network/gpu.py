@@ -23,7 +23,8 @@ MAX_SAMPLE_BYTES = (1 << 31) - 1
 STEP_DEPTHS = {"float32": 4, "tf32": 16, "float16": 32}
 """How many elements of a row one step of a product takes, by the type that it multiplies in."""
 
-_PACKS_OF_SUMS = 16  # In a thread's registers.
+# In a thread's registers. On an H100, TF32 was a fifth faster with 8 than with 16.
+_PACKS_OF_SUMS = {"float32": 16, "tf32": 8, "float16": 16}
 _TERMS_FOR_A_THREAD = 8  # Of a reduction, at least. With fewer, joining the shares would cost more.
 _ADJACENT_PACKS = 8  # They make a whole line of the cache.
 _SAMPLES_FOR_A_MULTIPROCESSOR, _MIN_BATCH = 4, 16
@@ -50,9 +51,9 @@ def panel_width(n_columns: int, usual: int) -> int:
     )
 
 
-def product_block(width: int, n_rows: int, *, is_pooled: bool) -> RegisterBlock:
+def product_block(width: int, n_rows: int, dtype: str, *, is_pooled: bool) -> RegisterBlock:
     """A sample has `n_rows`. Pooling keeps a second set of sums, and tensor cores take 16 rows."""
-    room = _PACKS_OF_SUMS // width // (1 + is_pooled)
+    room = _PACKS_OF_SUMS[dtype] // width // (1 + is_pooled)
     return RegisterBlock(4 if room >= 4 and n_rows > SQUAD_ROWS else 2, width)
 
 

@@ -57,7 +57,6 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _QUEUED_PER_THREAD = 4
 # Rows often come in bursts, so a thread's queue of rows is longer: up to so many bytes and jobs.
 _QUEUED_BYTES, _MAX_QUEUED = 1 << 23, 64
-_UPLOADED_BYTES = 1 << 22  # Few enough to be still in the cache.
 _RUNTIME_BATCH = 2  # On ONNX Runtime, small batches keep every thread busy with few rows.
 _MAX_SHAPES = 4  # A build costs as much as many runs, so only the first few shapes get one.
 _JOB_WORK = 1 << 24  # In multiply-adds. Less would take no longer than handing it to a thread.
@@ -382,27 +381,22 @@ class Network(Constant):
         shape = 1 if problem.takes_any_batch else batch, *problem.row
         compiled = self._compiled([shape], problem.precision, width) if width else None
         step, row_bytes = batch, 4 * math.prod(problem.row) or 1
-        n_parts = 0  # A GPU's batch goes up in parts, so that it is never in the host's memory.
-        if isinstance(compiled, OnDevice) and problem.takes_any_batch:
-            step = min(parts_of(_UPLOADED_BYTES, row_bytes), batch := compiled.fitting(batch))
-            n_parts = batch // step
-        elif compiled and problem.takes_any_batch:
+        if compiled and problem.takes_any_batch:
             step *= max(min(_JOB_WORK // compiled.program.work, _MAX_JOB_ROWS) // batch, 1)
         counts = deque[tuple[int, int]]()
 
-        def filled() -> Iterator[tuple[NDArray[Any], int]]:
-            while True:
-                room, n = np.empty((step, *problem.row), self._dtypes[0]), 0
-                for n, row in enumerate(itertools.islice(rows, step), 1):
-                    array = real_array(self._input_name(0), row)
-                    _require_one_shape("rows", problem.row, array.shape)
-                    self._copy(0, array, room[n - 1, ...])
-                if not n:
-                    return
-                yield room, n
+        def checked(row: ArrayLike) -> NDArray[Any]:
+            array = real_array(self._input_name(0), row)
+            _require_one_shape("rows", problem.row, array.shape)
+            return array
 
         def jobs() -> Iterator[Job]:
-            for number, (room, n) in enumerate(filled()):
+            for number in itertools.count():
+                room, n = np.empty((step, *problem.row), self._dtypes[0]), 0
+                for n, row in enumerate(itertools.islice(rows, step), 1):
+                    self._copy(0, checked(row), room[n - 1, ...])
+                if not n:
+                    return
                 is_all = not number and n < step
                 room[n:] = room[n - 1]
                 feed = [room[:n] if problem.takes_any_batch and (compiled or is_all) else room]
@@ -412,15 +406,13 @@ class Network(Constant):
                 else:
                     yield self._runtime_job(feed, placement._replace(threads=1), True)
 
-        def gathered_jobs(compiled: Compiled) -> Iterator[Job]:
-            uploads = (compiled.backend.upload(room[:n]) for room, n in filled())
-            while parts := list(itertools.islice(uploads, n_parts)):
-                whole = memory.concatenate(compiled.backend, parts)
+        def jobs_on_device(compiled: OnDevice) -> Iterator[Job]:
+            while whole := compiled.gathered(map(checked, rows), problem.row, batch):
                 counts.append((len(whole), len(whole)))
-                yield partial(compiled, [whole], len(whole), 1)
+                yield partial(compiled, [self._moved(0, whole, compiled.backend)], len(whole), 1)
 
-        if compiled and n_parts:
-            done = _in_order(gathered_jobs(compiled), 1, 2)
+        if isinstance(compiled, OnDevice) and problem.takes_any_batch:
+            done = _in_order(jobs_on_device(compiled), 1, 2)
         else:
             depth = min(max(_QUEUED_BYTES // (step * row_bytes), 2), _MAX_QUEUED)
             done = _in_order(jobs(), placement.threads, depth)

@@ -14,7 +14,7 @@ from pycasp import BackendError, Network, Pipeline, transfers
 from pycasp.backends.device import DeviceFullError
 from pycasp.errors import FallbackWarning
 from pycasp.specializers import feed
-from pycasp.specializers.network import model
+from pycasp.specializers.network import engines, model
 from support import noise
 
 RNG = np.random.default_rng(0)
@@ -72,12 +72,15 @@ def test_features_stay_on_the_device_and_so_do_the_weights(gpu, tmp_path):
     assert_allclose(expected, np.tanh(pycasp.mfcc(samples, 16000) @ WEIGHTS[:19]), atol=1e-5)
 
 
-def test_rows_go_up_once_in_parts_and_come_back_in_order(gpu, path, monkeypatch):
-    monkeypatch.setattr(model, "_UPLOADED_BYTES", 5 * X[0].nbytes)
+@pytest.mark.parametrize(("n_bytes", "n_uploads"), [(1, 70), (8 * 320, 9)])
+def test_rows_go_up_once_in_parts_and_come_back_in_order(
+    gpu, path, monkeypatch, n_bytes, n_uploads
+):
+    monkeypatch.setattr(engines, "_UPLOADED_BYTES", n_bytes)
     (network := Network(path))(X[:1])
     with transfers() as moved:
         assert_allclose(list(network.map_rows(X)), Y, atol=1e-5)
-    assert (moved.uploads, moved.bytes_uploaded) == (len(X) / 5, X.nbytes)
+    assert (moved.uploads, moved.bytes_uploaded) == (n_uploads, X.nbytes)
     assert_allclose(np.concatenate(list(network.map([X[:9], X[9:]]))), Y, atol=1e-5)
 
 
@@ -86,6 +89,8 @@ def test_bad_values_are_refused_wherever_they_lie(gpu, path):
     for given in (x, gpu.upload(x), 1e300 * X.astype(float)):
         with pytest.raises(ValueError, match="NaN, infinite or beyond float32"):
             Network(path)(given)
+    with pytest.raises(ValueError, match="NaN, infinite or beyond float32"):
+        list(Network(path).map_rows(x))
 
 
 def test_a_full_device_takes_smaller_batches(gpu, path, monkeypatch):
