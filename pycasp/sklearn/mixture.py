@@ -168,8 +168,8 @@ def _moments_of(X: NDArray[Any], labels: NDArray[Any], M: int, form: Covariance)
         for m, own in enumerate(members(labels, M)):
             if len(own):
                 x, shares = X.take(own, axis=0), np.full(len(own), 1 / len(own))
-                counts[m], means[m] = len(own), shares @ x
-                covars[m] = form.scatter(x - means[m], shares)
+                (means[m],), (covars[m],) = form.moments(x, shares, np.zeros(1, np.int64))
+                counts[m] = len(own)
     return counts, means, covars
 
 

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pycasp.backends.threads import blas_threads, memory_threads
-from pycasp.specializers.arguments import Doubles
+from pycasp.specializers.arguments import Doubles, Indices
 
 # No direction of a full covariance is thinner than this share of its features' variances. Much
 # below it, rounding alone could leave a matrix that has no Cholesky factor.
@@ -78,9 +78,12 @@ class Diagonal:
         """Each component's scale times its vector."""
         return scale * vectors
 
-    def scatter(self, z: Doubles, weights: Doubles) -> Doubles:
-        """The weighted sum of the products of the (n, D) rows, as one covariance."""
-        return np.asarray(np.einsum("i,id,id->d", weights, z, z))
+    def moments(self, x: NDArray[Any], shares: Doubles, starts: Indices) -> tuple[Doubles, Doubles]:
+        """The mean and the covariance of each run of rows, whose shares add up to 1."""
+        means, z = _centred(x, shares, starts)
+        z *= z
+        z *= shares
+        return means, np.add.reduceat(z, starts, axis=1).T
 
     def colour(self, noise: Doubles, covar: Doubles) -> Doubles:
         """Rows with one covariance, from (n, D) rows of standard normal noise."""
@@ -157,10 +160,11 @@ class Full:
     def apply(self, scale: Doubles, vectors: Doubles) -> Doubles:
         return np.asarray(np.einsum("mjd,md->mj", scale, vectors))
 
-    def scatter(self, z: Doubles, weights: Doubles) -> Doubles:
-        z = z * np.sqrt(weights)[:, None]
+    def moments(self, x: NDArray[Any], shares: Doubles, starts: Indices) -> tuple[Doubles, Doubles]:
+        means, z = _centred(x, shares, starts)
         with blas_threads(1):
-            return z.T @ z
+            runs = np.split(z * np.sqrt(shares), starts[1:], axis=1)
+            return means, np.array([run @ run.T for run in runs])
 
     def colour(self, noise: Doubles, covar: Doubles) -> Doubles:
         with blas_threads(1):
@@ -178,6 +182,14 @@ TYPES: dict[str, Covariance] = {DIAGONAL.name: DIAGONAL, FULL.name: FULL}
 
 def type_of(covars: Doubles) -> Covariance:
     return FULL if covars.ndim == 3 else DIAGONAL
+
+
+def _centred(x: NDArray[Any], shares: Doubles, starts: Indices) -> tuple[Doubles, Doubles]:
+    """Each run's mean, and the rows less their means as columns, which NumPy sums faster."""
+    z = x.T.astype(np.float64, order="C")
+    means = np.add.reduceat(z * shares, starts, axis=1)
+    z -= means.repeat(np.diff(starts, append=len(x)), axis=1)
+    return means.T, z
 
 
 def _diagonals(matrices: Doubles) -> Doubles:

@@ -252,9 +252,9 @@ class Passes(TrainingSet):
 class _CompiledSteps(Passes):
     """Passes whose M-step is a kernel too: that of `host_spec` on `host`, which is never a GPU.
 
-    The kernels mark a mixture that needs a safeguard with NaN, and it falls back to `Passes`. That
-    depends on the mixture alone, so its result is the same whatever it is stacked with, and however
-    its rows are cut into launches.
+    The kernels mark a mixture that needs a second pass with NaN, and it falls back to `Passes`.
+    That depends on the mixture alone, so its result is the same whatever it is stacked with, and
+    however its rows are cut into launches.
     """
 
     def __init__(self, host: Backend, host_spec: GMMSpec, *others: Any) -> None:
@@ -307,13 +307,11 @@ class _CompiledSteps(Passes):
         out = backend.zeros((len(params), width), self._rows.source.dtype)
         given = map(backend.upload, (self._feed.jobs, params))
         backend.launch(self._host_spec, "gmm_terms", *given, out)
-        table, far = backend.download(out), None
-        origin = table[:, ORIGIN : ORIGIN + D]
+        table = backend.download(out)
         if (needs_fallback := np.isnan(table[mixtures.edges[:-1], BIAS])).any():
-            fallback, own = super()._terms(mixtures), needs_fallback.repeat(mixtures.sizes)
-            table[own] = fallback.table[own]
-            far = None if fallback.far is None else fallback.far & own
-        return Terms(table, origin.astype(np.float64), far)
+            own = needs_fallback.repeat(mixtures.sizes)
+            table[own] = super()._terms(mixtures).table[own]
+        return Terms.of(table, D)
 
 
 def _from_rows(mixtures: Mixtures, rows: Doubles) -> Mixtures:

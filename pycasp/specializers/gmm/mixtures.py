@@ -50,6 +50,11 @@ class Terms(NamedTuple):
     far: NDArray[np.bool_] | None
     """Which components have an origin of their own, or None if none has."""
 
+    @classmethod
+    def of(cls, table: Matrix, n_features: int) -> "Terms":
+        origin, far = table[:, ORIGIN : ORIGIN + n_features], table[:, FAR] != 0
+        return cls(table, origin.astype(np.float64), far if far.any() else None)
+
 
 class Mixtures:
     """K mixtures of one covariance type and feature count, with their components end to end."""
@@ -221,9 +226,12 @@ class Mixtures:
 
 
 def limits(itemsize: int) -> dict[str, float]:
-    """The limits beyond which `steps.h.mako` leaves a step to NumPy."""
+    """The constants that `steps.h.mako` shares with this module."""
     return {
         "MAX_LOSS": _MAX_LOSS[itemsize],
+        "MAX_DOUBLE_LOSS": _MAX_LOSS[8],
+        "FEW_ROWS": _FEW_ROWS,
+        "SMALL_SHARE": _SMALL_SHARE,
         "NEGLIGIBLE": _NEGLIGIBLE[itemsize],
         "MAX_SHORTFALL": _MAX_SHORTFALL,
         "MIN_COUNT": MIN_COUNT,

@@ -23,7 +23,7 @@ from pycasp.specializers.arguments import Doubles
 from pycasp.specializers.feed import fit_with_offload, progress_bar
 from pycasp.specializers.gmm import covariance, em
 from pycasp.specializers.gmm.em import Evaluation, Passes, StoppingRule, TrainingSet
-from pycasp.specializers.gmm.mixtures import Mixtures, members
+from pycasp.specializers.gmm.mixtures import Mixtures
 from pycasp.specializers.gmm.records import Parameters, Statistics
 from pycasp.specializers.gmm.spec import VARIANTS, GMMSpec
 from pycasp.specializers.kmeans.model import Lloyd, Sample
@@ -359,22 +359,21 @@ class GMM(Model):
         sample = Sample(backend, rows, n_components, self._seed)
         lloyd = Lloyd(backend, sample.rows, n_components)
         if means is None:
-            means = sample.seeds("components")
-            for _ in range(_LLOYD_STEPS - 1):
-                means = lloyd.step(means).means
+            means = lloyd.run(sample.seeds("components"), _LLOYD_STEPS - 1, -math.inf)[1].means
         labels = lloyd.predict(means)
 
-        x, weights = sample.x, sample.weights.astype(np.float64)
-        spread = form.uncorrelated(x.var(axis=0, dtype=np.float64))
+        order, sizes = labels.argsort(kind="stable"), np.bincount(labels, minlength=n_components)
+        x, weights, labels = (
+            sample.x.take(order, 0),
+            sample.weights[order].astype(float),
+            labels[order],
+        )
         counts = np.bincount(labels, weights, n_components)
-        means, covars = means.copy(), np.empty((n_components, *spread.shape))
-        for m, own in enumerate(members(labels, n_components)):
-            covars[m] = spread
-            if len(own):
-                shares = weights[own] / counts[m]
-                means[m] = np.einsum("i,id->d", shares, x[own])
-                if len(own) > 1:
-                    covars[m] = form.scatter(x[own] - means[m], shares)
+        means, covars = means.copy(), np.empty((n_components, *form.shape(self.n_features)))
+        shares, starts = weights / counts[labels], (sizes.cumsum() - sizes)[sizes > 0]
+        means[sizes > 0], covars[sizes > 0] = form.moments(x, shares, starts)
+        if sizes.min() < 2:
+            covars[sizes < 2] = form.uncorrelated(sample.x.var(axis=0, dtype=np.float64))
 
         counts[counts == 0] = weights.mean()
         floors = np.full((n_components, 1), self._variance_floor)

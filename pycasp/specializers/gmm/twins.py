@@ -77,19 +77,16 @@ class Twins(ABC):
 
     def gmm_terms(self, jobs: Jobs, params: Doubles, terms: Matrix) -> None:
         terms[:] = self._mixtures(jobs, params, terms, np.empty(0)).terms_of(terms.dtype).table
-        if terms[:, FAR].any():
-            terms[:, BIAS] = np.nan
 
     def gmm_maximise(
         self, jobs: Jobs, params: Doubles, floors: Doubles, terms: Matrix, sums: Doubles,
         estimate: Doubles,
     ) -> None:  # fmt: skip
-        mixtures, far = self._mixtures(jobs, params, terms, floors), terms[:, FAR] != 0
-        origin = terms[:, ORIGIN : ORIGIN + mixtures.params.means.shape[1]].astype(np.float64)
-        found = mixtures.maximised(Statistics._of_sums(0, 0, sums, origin, self.form))
+        mixtures = self._mixtures(jobs, params, terms, floors)
+        used = Terms.of(terms, mixtures.params.means.shape[1])
+        found = mixtures.maximised(Statistics._of_sums(0, 0, sums, used.origin, self.form))
         found = mixtures.replaced(found, jobs[:, 1] < jobs[:, 2])
-        used = Terms(terms, origin, None)
-        falls_back = far.any() or mixtures.refined_terms(used, sums[:, -1], found)
+        falls_back = mixtures.refined_terms(used, sums[:, -1], found)
         estimate[:] = np.nan if falls_back else as_rows(found.params)
 
     def gmm_steps(
@@ -102,8 +99,6 @@ class Twins(ABC):
         for p in range(len(likelihoods)):
             sums = np.zeros((M * (p < len(estimates)), self.form.n_cells(D)))
             self.gmm_terms(jobs, params, terms)
-            if np.isnan(terms[:, BIAS]).any():
-                return
             totals = np.zeros(len(jobs))
             self.gmm_accumulate(x, intervals, offset, jobs, terms, weights, sums, totals)
             if not np.isfinite(totals.sum() + sums.sum()):

@@ -17,10 +17,12 @@ from pycasp.errors import warn
 from pycasp.specializers import arguments, feed
 from pycasp.specializers.arguments import Doubles, Indices
 from pycasp.specializers.feed import Feed, Job, Progress
+from pycasp.specializers.kmeans import twins
 from pycasp.specializers.kmeans.spec import KMeansSpec, Shape
 from pycasp.specializers.rows import Data, Matrix, Rows
 
 _SAMPLE_PER_CENTRE, _MIN_SAMPLE = 32, 4096
+_MAX_MEANS_SIZE = 1 << 17  # The numbers that one launch of several steps gives back.
 
 # A trial is about this many multiply-adds, within these bounds on its rows.
 _TRIAL_WORK, _MIN_TRIAL_ROWS, _MAX_TRIAL_ROWS = 1 << 30, 1024, 1 << 16
@@ -111,13 +113,8 @@ class KMeans(Model):
             if centers is None:
                 centers = Sample(backend, rows, self.n_clusters, self._seed).seeds("clusters")
             lloyd = Lloyd(backend, rows, self.n_clusters, advance)
-            inertia, means, _ = lloyd.step(centers)
-            for _ in range(max_iters):
-                centers, before = means, inertia
-                inertia, means, _ = lloyd.step(centers)
-                if before - inertia <= tolerance * before:
-                    break
-        self._centers = centers
+            centers, (inertia, _, _) = lloyd.run(centers, max_iters + 1, tolerance)
+        self._centers = centers.copy()
         return inertia
 
 
@@ -163,18 +160,46 @@ class Lloyd:
             self._advance(place.stop - place.start)
         sums, inertia = backend.download(results[0]), float(backend.download(results[1])[0])
         self._rows.check_result(math.isfinite(inertia))
-        counts, unit = sums[:, D], self._rows.mean_weight
-        if counts.all():
-            return Step(inertia * unit, rounded + sums[:, :D] / sums[:, D:], counts * unit)
-        means, won = centres.copy(), counts > 0
-        means[won] = rounded[won] + sums[won, :D] / sums[won, D:]
-        return Step(inertia * unit, means, counts * unit)
+        unit = self._rows.mean_weight
+        return Step(inertia * unit, twins.means_of(sums, rounded, centres), sums[:, D] * unit)
+
+    def run(self, centres: Doubles, max_steps: int, tolerance: float) -> tuple[Doubles, Step]:
+        """The last step, after the centres that it started from.
+
+        That is the first that lowers the inertia by no more than the share `tolerance`.
+        """
+        before, n_left = math.nan, max_steps
+        while True:
+            for step in self._steps_ahead(centres, n_left, before, tolerance):
+                if not (n_left := n_left - 1) or before - step.inertia <= tolerance * before:
+                    return centres, step
+                before, centres = step.inertia, step.means
+
+    def _steps_ahead(
+        self, centres: Doubles, max_steps: int, before: float, tolerance: float
+    ) -> list[Step]:
+        """One step or more. On the host, the Python between small steps would take longest."""
+        backend, (M, D), unit = self._backend, centres.shape, self._rows.mean_weight
+        if not backend.target.shares_host_memory or (launch := self._feed.whole()) is None:
+            return [self.step(centres)]
+        fit = min(backend.work_per_launch // self._feed.work, _MAX_MEANS_SIZE // centres.size)
+        count = min(fit + 1, max_steps)
+        buffers = backend.empty((count, M, D + 1), np.float64), backend.empty((count,), np.float64)
+        first, stop = (
+            backend.upload(np.ascontiguousarray(centres, float)),
+            (before / unit, float(tolerance)),
+        )
+        given = self._jobs, launch.weights, first
+        backend.launch(self._spec, "kmeans_steps", *launch.rows, *given, *stop, *buffers)
+        results, totals = map(backend.download, buffers)
+        inertias = [total * unit for total in totals.tolist() if not math.isnan(total)]
+        self._rows.check_result(inertias and math.isfinite(inertias[-1]))
+        self._advance(len(inertias) * self._rows.count)
+        made = results[: len(inertias)]
+        return list(map(Step, inertias, made[:, :, :D], made[:, :, D] * unit))
 
     def _upload(self, centres: Doubles) -> tuple[NDArray[np.floating], tuple[Buffer, ...]]:
-        with np.errstate(over="ignore"):
-            rounded = centres.astype(self._rows.source.dtype)
-        # Unlike their mean, the median is not drawn away from the many by one distant centre.
-        origin = np.sort(rounded, axis=0)[len(rounded) // 2]
+        rounded, origin = twins.rounded_with_origin(centres, self._rows.source.dtype)
         return rounded, (self._jobs, self._backend.upload(rounded), self._backend.upload(origin))
 
 

@@ -8,6 +8,8 @@ from pycasp.specializers import shapes
 from pycasp.specializers.kmeans import gpu, twins
 from pycasp.specializers.shapes import RegisterBlock
 
+_MIN_SCREENED = 16  # Features.
+
 
 @dataclass(frozen=True)
 class KMeansSpec:
@@ -71,4 +73,8 @@ def _cpu_tilings(target: Target, itemsize: int) -> list[tuple[int, RegisterBlock
 def _cpu_variables(
     target: Target, itemsize: int, n_features: int | None, tile_rows: int, block: RegisterBlock
 ) -> dict[str, object]:
-    return shapes.row_variables(target, itemsize, n_features, tile_rows) | {"block": block}
+    # Without a dot product of bytes, or with few features, a screen costs more than it saves.
+    pays = itemsize == 4 and (n_features or _MIN_SCREENED) >= _MIN_SCREENED
+    products = target.integer_products if pays and target.integer_products != "pairs" else None
+    own = {"block": block, "integer_products": products}
+    return shapes.row_variables(target, itemsize, n_features, tile_rows) | own

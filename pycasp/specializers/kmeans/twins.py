@@ -1,10 +1,11 @@
 """The NumPy twins of `kmeans.c.mako`, whose header gives the maths and the shapes."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from pycasp.specializers.arguments import Indices, Intervals
+from pycasp.specializers.arguments import Doubles, Indices, Intervals
 from pycasp.specializers.rows import Matrix, gather, split
 
 _TABLE_SIZE = 1 << 17  # Elements held at once: few enough to stay in the cache.
@@ -29,6 +30,36 @@ def kmeans_accumulate(
         cells = np.column_stack([z * weight[:, None], weight])
         places = labels.clip(0)[:, None] * sums.shape[1] + np.arange(sums.shape[1])
         sums += np.bincount(places.ravel(), cells.ravel(), sums.size).reshape(sums.shape)
+
+
+def kmeans_steps(
+    x: Matrix, intervals: Intervals, offset: int, jobs: Indices, weights: Matrix, centres: Matrix,
+    before: float, tolerance: float, results: Matrix, totals: Matrix,
+) -> None:  # fmt: skip
+    totals[:] = np.nan
+    for p, sums in enumerate(results):
+        (rounded, origin), sums[:], totals[p] = rounded_with_origin(centres, x.dtype), 0, 0
+        kmeans_accumulate(
+            x, intervals, offset, jobs, rounded, origin, weights, sums, totals[p, None]
+        )
+        centres = sums[:, :-1] = means_of(sums, rounded, centres)
+        if not totals[p] < np.inf or before - totals[p] <= tolerance * before:
+            totals[p] = np.nan_to_num(totals[p], nan=np.inf, posinf=np.inf)
+            return
+        before = totals[p]
+
+
+def rounded_with_origin(centres: Matrix, dtype: np.dtype[Any]) -> tuple[Matrix, Matrix]:
+    """Unlike their mean, the median is not drawn away from the many by one distant centre."""
+    with np.errstate(over="ignore"):
+        rounded = centres.astype(dtype, order="C")
+    return rounded, np.sort(rounded, axis=0)[len(rounded) // 2]
+
+
+def means_of(sums: Matrix, rounded: Matrix, centres: Matrix) -> Doubles:
+    """From sums about the rounded centres. A centre with no rows stays where it is."""
+    won = sums[:, -1:] > 0
+    return np.where(won, rounded + sums[:, :-1] / np.where(won, sums[:, -1:], 1), centres)
 
 
 def kmeans_seed(

@@ -135,3 +135,26 @@ INLINE void transpose_tile(const real *tile, int D, TileRow *columns)
     if (whole < D)
         transpose_columns(tile + whole, D, D - whole, columns + whole);
 }
+
+/* The upper median, by Hoare's selection. It reorders the values. */
+static inline double median(double *values, int64_t n)
+{
+    for (int64_t low = 0, high = n - 1; low < high;) {
+        const double pivot = values[n / 2];
+        int64_t i = low, j = high;
+        while (i <= j) {
+            while (values[i] < pivot)
+                i++;
+            while (pivot < values[j])
+                j--;
+            if (i <= j) {
+                const double swapped = values[i];
+                values[i++] = values[j];
+                values[j--] = swapped;
+            }
+        }
+        low = j < n / 2 ? i : low;
+        high = n / 2 < i ? j : high;
+    }
+    return values[n / 2];
+}

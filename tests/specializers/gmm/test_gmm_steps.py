@@ -53,10 +53,12 @@ def test_it_stops_at_the_same_step(launches, cvtype, min_em_iters):
 
 
 @pytest.mark.parametrize("trouble", ["floor", "far", "starved", "moved"])
-def test_a_step_that_the_kernel_cannot_take_falls_back_to_the_host(launches, cvtype, trouble):
+def test_only_a_step_that_needs_a_second_pass_falls_back_to_the_host(launches, cvtype, trouble):
     x, start = mixture(1000, 3, 4, np.float64, cvtype=cvtype)
     if trouble in ("far", "starved"):
         start.means[3] += 1e4
     x[: {"far": 200, "moved": 1000}.get(trouble, 0)] += 1e4
     floor = 0.9 if trouble == "floor" else 1e-6
+    trained(x, start, floor, **steps(4))
+    assert (launches == ["gmm_steps"]) == (trouble in ("floor", "far"))
     assert_as_one_by_one(x, start, 1e-6, variance_floor=floor, **steps(4))

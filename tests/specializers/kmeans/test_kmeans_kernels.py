@@ -95,3 +95,39 @@ def test_sparse_rows_give_the_step_of_their_dense_copy(name, n_centres):
     assert (sparse.predict(at_the_edge(centres.T.copy()).T) == dense.predict(centres)).all()
     for found, expected in zip(sparse.step(centres), dense.step(centres), strict=True):
         assert_allclose(found, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(("n_features", "n_centres"), [(16, 96), (19, 131), (129, 100)])
+def test_a_screen_never_rules_out_the_nearest_centre(n_features, n_centres):
+    """Pairs of centres differ by less than 8 bits can show, and so do some rows from both."""
+    backend, rng = backends.select("KMeans", "openmp"), np.random.default_rng(0)
+    centres = rng.normal(size=(n_centres, n_features))
+    centres[1::2] = centres[:-1:2] + rng.normal(0, 0.01, centres[1::2].shape)
+    x = rng.normal(rng.choice(centres, 1500), 0.3).astype(np.float32)
+    for scale in (1, 1e-15, 1e15):
+        lloyd = Lloyd(backend, Rows.check(at_the_edge(scale * x), None), n_centres)
+        distances = cdist(x, centres, "sqeuclidean")
+        found = distances[np.arange(len(x)), lloyd.predict(scale * centres)]
+        assert_allclose(found, distances.min(axis=1), rtol=1e-4)
+    x[700], x[701] = 1e4, np.median(centres, axis=0)
+    assert_exact(backend, x, centres)
+    centres[5] = 1e4  # The others then all round to 0.
+    assert_exact(backend, x, centres)
+
+
+@pytest.mark.parametrize("name", ["openmp", "numpy"])
+@pytest.mark.parametrize("tolerance", [0, 1e-2])
+def test_steps_in_one_launch_are_those_taken_one_by_one(name, tolerance):
+    x, params = mixture(900, 3, 5)
+    params.means[4] = 1e3  # It gets no rows.
+    lloyd = Lloyd(backends.select("KMeans", name), Rows.check(x, None, ..., np.arange(900) % 3), 5)
+    trail = [(params.means, lloyd.step(params.means))]
+    for _ in range(8):
+        before = trail[-1][1]
+        trail.append((before.means, step := lloyd.step(before.means)))
+        if before.inertia - step.inertia <= tolerance * before.inertia:
+            break
+    centres, step = lloyd.run(params.means, 9, tolerance)
+    assert (len(trail) == 9) == (tolerance == 0)
+    for mine, theirs in zip((centres, *step), (trail[-1][0], *trail[-1][1]), strict=True):
+        assert_array_equal(mine, theirs)

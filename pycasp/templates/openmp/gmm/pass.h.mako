@@ -69,17 +69,11 @@ typedef struct {
     Cell *cells;
 } Pass;
 
-/* Slices the first n_sliced jobs. Returns false if there is no memory; `finish` is due anyway. */
-static bool start(Pass *pass, int threads, index_array intervals, int64_t offset, int64_t n_sliced,
-                  int64_t longest, int64_t n_jobs, real_array terms, int D)
+static void find_mixtures(Pass *pass, int64_t n_jobs, real_array terms)
 {
-    const int64_t work = 2 * n_cells(D) * n_jobs / n_sliced;
-    pass->n_features = D;
-    pass->slices = cut_into_slices(threads, intervals, offset, pass->jobs, n_sliced, longest, work);
-    pass->mixtures = allocate(n_jobs * sizeof(Mixture));
     for (int64_t job = 0, first = 0; pass->mixtures && job < n_jobs; job++) {
         const real *own = terms.data + first * terms.columns;
-        Mixture g = {own, own + ORIGIN, first, pass->jobs[job].n_components, 0, D};
+        Mixture g = {own, own + ORIGIN, first, pass->jobs[job].n_components, 0, pass->n_features};
         for (int64_t m = 0; m < g.n_components; m++)
             if (terms_of(&g, m)[FAR])
                 g.n_far++;
@@ -89,6 +83,17 @@ static bool start(Pass *pass, int threads, index_array intervals, int64_t offset
         pass->most_components = larger(pass->most_components, g.n_components);
         first += g.n_components;
     }
+}
+
+/* Slices the first n_sliced jobs. Returns false if there is no memory; `finish` is due anyway. */
+static bool start(Pass *pass, int threads, index_array intervals, int64_t offset, int64_t n_sliced,
+                  int64_t longest, int64_t n_jobs, real_array terms, int D)
+{
+    const int64_t work = 2 * n_cells(D) * n_jobs / n_sliced;
+    pass->n_features = D;
+    pass->slices = cut_into_slices(threads, intervals, offset, pass->jobs, n_sliced, longest, work);
+    pass->mixtures = allocate(n_jobs * sizeof(Mixture));
+    find_mixtures(pass, n_jobs, terms);
     return pass->slices.each && pass->mixtures;
 }
 

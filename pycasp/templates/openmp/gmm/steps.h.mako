@@ -1,8 +1,7 @@
 /* ---- Whole EM steps ---------------------------------------------------------------------------
- * In a small fit, the Python between two passes takes as long as a pass. This is the ordinary case
- * of `Mixtures.maximised` and `terms_of`, in double. The other cases fall back to NumPy: a
- * component that is far, has no rows or loses most of its weight, and a full covariance that is
- * under its floor.
+ * In a small fit, the Python between two passes takes as long as a pass, and beside a GPU so does
+ * NumPy's factoring of full covariances. This is `Mixtures.maximised` and `terms_of`, in double. A
+ * step for which `refined_terms` would ask for a second pass falls back to NumPy.
  *
  * A component's parameters are one row: its weight, its mean (D), and its covariance. */
 
@@ -12,6 +11,9 @@ enum { PARAMS = COVAR + COVAR_SIZE, TERMS = ORIGIN + 2 * DIM + COVAR_SIZE };
 % for name, value in limits.items():
 #define ${name} ${repr(value)}
 % endfor
+
+INLINE double greater(double a, double b) { return a < b ? b : a; }  /* A NaN in `a` is kept. */
+INLINE double clipped(double x, double low, double high) { return x > high ? high : greater(x, low); }
 
 % if covariance == "full":
 /* Turns the upper triangle of a into that of U, where U' U = a. Returns false if there is no U. */
@@ -33,17 +35,65 @@ static bool cholesky(double a[DIM][DIM])
     return true;
 }
 
-static bool estimate_covar(const double *products, double count, const double *offset, double floor,
-                           double *covar)
+/* Jacobi's method. It leaves the eigenvalues on a's diagonal, and the vectors in the rows of v. */
+static void diagonalise(double a[DIM][DIM], double v[DIM][DIM])
 {
-    double excess[DIM][DIM];
+    for (int j = 0; j < DIM; j++)
+        for (int k = 0; k < DIM; k++)
+            v[j][k] = j == k;
+    for (int sweep = 0, n_turns = 1; n_turns && sweep < 50; sweep++) {
+        n_turns = 0;
+        for (int p = 0; p < DIM; p++)
+            for (int q = p + 1; q < DIM; q++) {
+                const double off = a[p][q], first = a[p][p], second = a[q][q];
+                if (!(off * off > 0x1p-104 * __builtin_fabs(first * second) + 0x1p-80))
+                    continue;
+                const double ratio = (second - first) / (2 * off);
+                const double t = 1 / (ratio + __builtin_copysign(__builtin_sqrt(ratio * ratio + 1), ratio));
+                const double c = 1 / __builtin_sqrt(t * t + 1), s = t * c;
+                for (int k = 0; k < DIM; k++) {
+                    const double ap = a[p][k], aq = a[q][k], vp = v[p][k], vq = v[q][k];
+                    a[p][k] = c * ap - s * aq, a[q][k] = s * ap + c * aq;
+                    v[p][k] = c * vp - s * vq, v[q][k] = s * vp + c * vq;
+                }
+                for (int k = 0; k < DIM; k++)
+                    a[k][p] = a[p][k], a[k][q] = a[q][k];
+                a[p][p] = first - t * off, a[q][q] = second + t * off, a[p][q] = a[q][p] = 0;
+                n_turns++;
+            }
+    }
+}
+
+static void estimate_covar(const double *products, double count, const double *offset, double *covar)
+{
     for (int j = 0; j < DIM; j++)
         for (int k = 0; k <= j; k++)
             covar[j * DIM + k] = covar[k * DIM + j] = *products++ / count - offset[j] * offset[k];
-    memcpy(excess, covar, sizeof excess);
-    for (int d = 0; d < DIM; d++)
-        excess[d][d] -= floor > RELATIVE_FLOOR * excess[d][d] ? floor : RELATIVE_FLOOR * excess[d][d];
-    return cholesky(excess);
+}
+
+/* In units of the floor, eigenvalues under 1 are raised to it. */
+static void raise_to_floor(double floor, double *covar)
+{
+    double a[DIM][DIM], v[DIM][DIM], units[DIM], deviations[DIM];
+    memcpy(a, covar, sizeof a);
+    for (int d = 0; d < DIM; d++) {
+        deviations[d] = __builtin_sqrt(greater(a[d][d], 0));
+        units[d] = __builtin_sqrt(greater(floor, RELATIVE_FLOOR * a[d][d]));
+        a[d][d] -= units[d] * units[d];
+    }
+    if (cholesky(a))
+        return;
+    for (int j = 0; j < DIM; j++)
+        for (int k = 0; k < DIM; k++) {  /* Lost digits can give correlations over 1. */
+            const double most = deviations[j] * deviations[k];
+            covar[j * DIM + k] = clipped(covar[j * DIM + k], -most, most);
+            a[j][k] = covar[j * DIM + k] / (units[j] * units[k]);
+        }
+    diagonalise(a, v);
+    for (int e = 0; e < DIM; e++)
+        for (int j = 0; a[e][e] < 1 && j < DIM; j++)
+            for (int k = 0; k < DIM; k++)
+                covar[j * DIM + k] += (1 - a[e][e]) * ((v[e][j] * units[j]) * (v[e][k] * units[k]));
 }
 
 /* scale = the inverse of U', which whitens a row. */
@@ -71,14 +121,16 @@ static bool find_scale(const double *covar, double *restrict scale, double *rest
     return true;
 }
 % else:
-static bool estimate_covar(const double *products, double count, const double *offset, double floor,
-                           double *covar)
+static void estimate_covar(const double *products, double count, const double *offset, double *covar)
 {
-    for (int d = 0; d < DIM; d++) {
-        const double variance = products[d] / count - offset[d] * offset[d];
-        covar[d] = variance < floor ? floor : variance;
-    }
-    return true;
+    for (int d = 0; d < DIM; d++)
+        covar[d] = products[d] / count - offset[d] * offset[d];
+}
+
+static void raise_to_floor(double floor, double *covar)
+{
+    for (int d = 0; d < DIM; d++)
+        covar[d] = greater(covar[d], floor);
 }
 
 static bool find_scale(const double *covar, double *restrict scale, double *restrict precisions)
@@ -89,24 +141,37 @@ static bool find_scale(const double *covar, double *restrict scale, double *rest
 }
 % endif
 
-/* Writes a component's terms about `centre`. It must not be far from there, nor from `before`. */
-static bool write_terms(const double *params, const real *centre, const real *before, real *terms)
+/* Whether a component would keep its digits about this origin. Its own spread may count too. */
+INLINE bool is_near(const double *params, const double *precisions, const real *origin, bool with_spread,
+                    double max_loss)
+{
+    bool found = true;
+    for (int d = 0; d < DIM; d++) {
+        const double offset = origin[d] - params[MEAN + d], variance = params[COVAR + (FULL ? d * DIM + d : d)];
+        found &= (offset * offset + with_spread * variance) * precisions[d] <= max_loss;
+    }
+    return found;
+}
+
+/* Writes a component's terms, about `centre` unless it is far from there. If it `is_checked`, the
+ * terms that are there now must have been good enough for the sums that it came from. */
+static bool write_terms(const double *params, const real *centre, bool is_checked, real *terms)
 {
     const double ROOT_HALF = 0.7071067811865476, LOG_ROOT_2_PI = 0.9189385332046727;
-    const double *mean = params + MEAN, *covar = params + COVAR;
+    const double *mean = params + MEAN;
     double scale[COVAR_SIZE], precisions[DIM], bias = -__builtin_log(params[WEIGHT]);
-    if (!(params[WEIGHT] > 0 && find_scale(covar, scale, precisions)))
+    real *origin = terms + ORIGIN;
+    if (!(params[WEIGHT] > 0 && find_scale(params + COVAR, scale, precisions)))
         return false;
-    bool is_near = true;
+    if (is_checked && !is_near(params, precisions, origin, !terms[FAR], terms[FAR] ? MAX_DOUBLE_LOSS : MAX_LOSS))
+        return false;
+    terms[FAR] = !is_near(params, precisions, centre, 1, MAX_LOSS);
     for (int d = 0; d < DIM; d++) {
         const int diagonal = FULL ? d * DIM + d : d;
-        const double now = centre[d] - mean[d], then = before[d] - mean[d];
-        const double farthest = now * now > then * then ? now * now : then * then;
-        is_near &= (farthest + covar[diagonal]) * precisions[d] <= MAX_LOSS;
-        double shift = now * scale[diagonal];
+        origin[d] = terms[FAR] ? mean[d] : centre[d];
+        double shift = (origin[d] - mean[d]) * scale[diagonal];
         for (int k = 0; FULL && k < d; k++)
-            shift += (centre[k] - mean[k]) * scale[d * DIM + k];
-        terms[ORIGIN + d] = centre[d];
+            shift += (origin[k] - mean[k]) * scale[d * DIM + k];
         terms[ORIGIN + DIM + d] = shift * ROOT_HALF;
         bias += LOG_ROOT_2_PI - __builtin_log(scale[diagonal]);
     }
@@ -114,30 +179,7 @@ static bool write_terms(const double *params, const real *centre, const real *be
         terms[ORIGIN + 2 * DIM + k] = scale[k] * ROOT_HALF;
     terms[BIAS] = bias;
     terms[CUTOFF] = params[WEIGHT] * NEGLIGIBLE;
-    return is_near;
-}
-
-/* The upper median, by Hoare's selection. It reorders the values. */
-static double median(double *values, int64_t n)
-{
-    for (int64_t low = 0, high = n - 1; low < high;) {
-        const double pivot = values[n / 2];
-        int64_t i = low, j = high;
-        while (i <= j) {
-            while (values[i] < pivot)
-                i++;
-            while (pivot < values[j])
-                j--;
-            if (i <= j) {
-                const double swapped = values[i];
-                values[i++] = values[j];
-                values[j--] = swapped;
-            }
-        }
-        low = j < n / 2 ? i : low;
-        high = n / 2 < i ? j : high;
-    }
-    return values[n / 2];
+    return true;
 }
 
 /* The threads that a loop over M components is worth. */
@@ -146,23 +188,24 @@ INLINE int threads_for(int64_t M, int threads)
     return M * COVAR_SIZE * (FULL ? DIM : 64) > WORTH_THREADS / 8 ? threads : 1;
 }
 
-/* The terms of one mixture. `before` is the origin of any sums that it came from, and may lie in
- * `terms`. scratch is (M). Neither this nor the next is inlined, so that a step has the same bits
+/* The terms of one mixture. Those of components with a weight of `min_checked` or more are checked
+ * first. scratch is (M). Neither this nor the next is inlined, so that a step has the same bits
  * whichever kernel takes it. */
 static __attribute__((noinline)) bool set_terms(
-    int threads, int64_t M, const double *params, const real *before, real *terms, double *scratch)
+    int threads, int64_t M, const double *params, double min_checked, real *terms, double *scratch)
 {
-    real centre[DIM], origin[DIM];
+    real centre[DIM];
     for (int d = 0; d < DIM; d++) {
         for (int64_t m = 0; m < M; m++)
             scratch[m] = params[m * PARAMS + MEAN + d];
         centre[d] = median(scratch, M);
-        origin[d] = before ? before[d] : centre[d];
     }
     bool is_ordinary = true;
     #pragma omp parallel for num_threads(threads_for(M, threads)) reduction(& : is_ordinary)
-    for (int64_t m = 0; m < M; m++)
-        is_ordinary &= write_terms(params + m * PARAMS, centre, origin, terms + m * TERMS);
+    for (int64_t m = 0; m < M; m++) {
+        const double *own = params + m * PARAMS;
+        is_ordinary &= write_terms(own, centre, own[WEIGHT] >= min_checked, terms + m * TERMS);
+    }
     return is_ordinary;
 }
 
@@ -174,21 +217,24 @@ static __attribute__((noinline)) bool maximise(
     const int64_t cells = n_cells(DIM);
     double total = 0;
     for (int64_t m = 0; m < M; m++)
-        total += sums[(m + 1) * cells - 1];
+        total += greater(sums[(m + 1) * cells - 1], MIN_COUNT);
 
     bool is_ordinary = true;
     #pragma omp parallel for num_threads(threads_for(M, threads)) reduction(& : is_ordinary)
     for (int64_t m = 0; m < M; m++) {
-        const double *own = sums + m * cells, count = own[cells - 1];
+        const double *own = sums + m * cells, count = own[cells - 1], before = params[m * PARAMS + WEIGHT];
         double *next = estimate + m * PARAMS, offset[DIM];
-        next[WEIGHT] = count / total;
-        for (int d = 0; d < DIM; d++)
-            next[MEAN + d] = terms[ORIGIN + d] + (offset[d] = own[d] / count);
-        is_ordinary &= !terms[m * TERMS + FAR] && count >= MIN_COUNT
-                    && params[m * PARAMS + WEIGHT] <= MAX_SHORTFALL * next[WEIGHT]
-                    && estimate_covar(own + DIM, count, offset, floors[m], next + COVAR);
+        next[WEIGHT] = greater(count, MIN_COUNT) / total;
+        if (count >= MIN_COUNT) {  /* A starved component keeps the rest. */
+            for (int d = 0; d < DIM; d++)
+                next[MEAN + d] = terms[m * TERMS + ORIGIN + d] + (offset[d] = own[d] / count);
+            estimate_covar(own + DIM, count, offset, next + COVAR);
+        }
+        raise_to_floor(floors[m], next + COVAR);
+        is_ordinary &= before <= MAX_SHORTFALL * next[WEIGHT] || before * total < FEW_ROWS;
     }
-    return is_ordinary && set_terms(threads, M, estimate, terms + ORIGIN, terms, scratch);
+    const double min_checked = clipped(SMALL_SHARE * total, 0.5, FEW_ROWS) / total;
+    return is_ordinary && set_terms(threads, M, estimate, min_checked, terms, scratch);
 }
 
 /* The next two kernels do each job that has rows. A NaN as a job's first number asks for the
@@ -201,7 +247,7 @@ static bool set_all_terms(
 {
     bool is_ordinary = true;
     EACH_JOB if (jobs[k].start < jobs[k].stop
-                 && !set_terms(threads, jobs[k].n_components, params + first * PARAMS, NULL,
+                 && !set_terms(threads, jobs[k].n_components, params + first * PARAMS, __builtin_inf(),
                                terms + first * TERMS, scratch)) {
         terms[first * TERMS] = __builtin_nan("");
         is_ordinary = false;
@@ -276,6 +322,7 @@ EXPORT int gmm_steps(
     for (bool has_settled = false; is_ordinary && !has_settled && p < likelihoods.rows; p += is_ordinary) {
         double *const totals = memset(likelihoods.data + p * K, 0, K * sizeof(double));
         pass.sums = p < estimates.rows ? memset(sums, 0, n_sums * sizeof(double)) : NULL;
+        find_mixtures(&pass, K, terms);
         is_ordinary = has_memory = accumulate(&pass, totals);
         for (int64_t k = 0; k < K; k++) {
             const int64_t n_rows = pass.jobs[k].stop - pass.jobs[k].start;

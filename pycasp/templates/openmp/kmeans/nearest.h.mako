@@ -16,23 +16,28 @@ typedef struct {
     real *terms;  /* (M, D + 1): [-2 c, |c|^2], in the same allocation */
     int64_t count;
     int n_features;
+    void *words;  /* For a screen: -2 c in bytes, which count in units of `step`, */
+    real step, longest, worst_error;  /* and the greatest length that any has, or has lost. */
 } Centres;
 
 typedef struct {
     TileRow weight, least;
     ivec label[TILE_VECTORS];
     const real *rows;
-    int n_rows;
-    TileRow columns[];  /* (D), and then room to gather a tile */
+    int n_rows, n_unscreened;  /* The second is how many more tiles go without a screen. */
+    void *more;                /* A screen's own rows. */
+    TileRow columns[];         /* (D), and then room to gather a tile */
 } Work;
 
 INLINE int row_vectors(int D) { return FEATURES(D) / LANES + 1; }
 
-static bool prepare_centres(Centres *c, real_array points, const real *origin)
+/* It keeps any memory that an earlier call gave `c`. */
+static bool expand_centres(Centres *c, real_array points, const real *origin)
 {
     const int64_t M = points.rows, D = FEATURES(points.columns), width = row_vectors(D);
-    vec *padded = allocate(2 * M * width * sizeof(vec));
-    *c = (Centres){points.data, origin, padded, padded ? (real *)(padded + M * width) : NULL, M, D};
+    vec *padded = c->padded = c->padded ?: allocate(2 * M * width * sizeof(vec));
+    c->points = points.data, c->origin = origin, c->count = M, c->n_features = D;
+    c->terms = padded ? (real *)(padded + M * width) : NULL;
     for (int64_t m = 0; padded && m < M; m++) {
         real *terms = c->terms + m * (D + 1), norm = 0;
         padded[(m + 1) * width - 1] = splat(0);
@@ -102,19 +107,25 @@ static void start_tile(int D, Work *w)
     }
 }
 
+static void start_centred_tile(const Centres *c, Work *w)
+{
+    start_tile(c->n_features, w);
+    for (int d = 0; d < FEATURES(c->n_features); d++) {
+        const vec origin = splat(c->origin[d]);
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+            w->columns[d][v] -= origin;
+    }
+}
+
 /* Returns whether the labels can be trusted. */
 static bool label_by_expansion(const Centres *c, Work *w)
 {
     const int D = FEATURES(c->n_features);
     TileRow norms = {0};
-    start_tile(D, w);
-    for (int d = 0; d < D; d++) {
-        const vec origin = splat(c->origin[d]);
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            const vec z = w->columns[d][v] -= origin;
-            norms[v] += z * z;
-        }
-    }
+    start_centred_tile(c, w);
+    for (int d = 0; d < D; d++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+            norms[v] += w->columns[d][v] * w->columns[d][v];
     for (int64_t m = 0; m < c->count;)
         switch (next_block(c->count - m, BLOCK_CENTRES)) {
 % for n in range(block.height, 0, -1):
@@ -154,9 +165,30 @@ static void label_directly(const Centres *c, Work *w)
     }
 }
 
+% if integer_products:
+<%include file="screen.h.mako"/>\
+% else:
+INLINE int64_t screen_rows(int D, int64_t M) { return 0; }
+INLINE bool round_centres(Centres *c) { return true; }
+INLINE bool label_by_screen(const Centres *c, Work *w) { return false; }
+
+% endif
+static bool prepare_centres(Centres *c, real_array points, const real *origin)
+{
+    return expand_centres(c, points, origin) && round_centres(c);
+}
+
+enum { TILES_BEFORE_RETRY = 15 };
+
 /* With a handful of features, the expansion saves little and is seldom trusted. */
 static void find_labels(const Centres *c, Work *w)
 {
+    if (c->words && w->n_unscreened-- == 0) {
+        const bool is_done = label_by_screen(c, w);
+        w->n_unscreened = is_done ? 0 : TILES_BEFORE_RETRY;
+        if (is_done)
+            return;
+    }
     if (FEATURES(c->n_features) <= 4 || !label_by_expansion(c, w))
         label_directly(c, w);
 }
