@@ -11,7 +11,7 @@ from .composition.mapreduce import map as map, map_outcomes as map_outcomes
 from .composition.memory import resident as resident, transfers as transfers
 from .composition.pipeline import Pipeline as Pipeline
 from .composition.workers import Outcome as Outcome
-from .config import configure as configure, settings as settings
+from .config import configure as configure, map_options as map_options, settings as settings
 from .errors import (
     BackendError as BackendError,
     CompilerError as CompilerError,

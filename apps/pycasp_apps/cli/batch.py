@@ -4,9 +4,11 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
+import pycasp
 from pycasp.io import read_path_list, resolve_listed_path
 from pycasp_apps.cli.common import tell
 from pycasp_apps.common import extras
@@ -18,6 +20,8 @@ _RESULT_ENDINGS = {
     *("rttm", "json", "csv", "tsv", "txt", "textgrid", "eaf", "srt", "vtt", "docx"),
     *("wav", "flac", "mp3", "ogg", "png"),
 }
+
+_Count = TypeVar("_Count")
 
 files_from_option = click.option(
     "--files-from",
@@ -77,10 +81,15 @@ def start_quick_batch(
     n_files: int, *, runner: str | None, workers: int | None, timeout: float | None
 ) -> Batch:
     """A batch that gives each core a file, for work too light to keep several threads busy."""
-    is_shared = runner in (None, "inline") and n_files >= _FILES_WORTH_WORKERS
-    return start_batch(
-        n_files, runner=runner, workers=workers or ("auto" if is_shared else None), timeout=timeout
-    )
+    usual = default_workers(runner, "auto" if n_files >= _FILES_WORTH_WORKERS else 1)
+    return start_batch(n_files, runner=runner, workers=workers or usual, timeout=timeout)
+
+
+def default_workers(runner: str | None, wanted: _Count) -> _Count | None:
+    """What a command would like, unless a runner or the configuration decides."""
+    configured = pycasp.map_options()
+    is_free = (runner or configured.get("runner", "inline")) == "inline"
+    return wanted if is_free and "workers" not in configured else None
 
 
 def finish(batch: Batch) -> None:

@@ -24,6 +24,7 @@ from pycasp.io import (
 )
 from pycasp_apps.cli.batch import (
     check_plot,
+    default_workers,
     file_or_folder,
     files_from_option,
     find_inputs,
@@ -422,6 +423,11 @@ class _Run:
 
     def execute(self, files: Sequence[Input], failure_list: Path | None, **where: Any) -> None:
         """Diarize these recordings, and write their results."""
+        if where["workers"] is None and len(files) > 1:
+            from pycasp_apps.diarization.diarizer import workers_for
+
+            wanted = workers_for([file.source for file in files])
+            where["workers"] = default_workers(where["runner"], wanted)
         batch = start_batch(len(files), **where)
         for _ in self.written(batch, files, where["workers"]):
             pass

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pycasp import Turn, io  # `io` imports its slow decoders at first use.
+from pycasp import Turn, io, thread_count  # `io` imports its slow decoders at first use.
 from pycasp.io import (
     Diarization,
     File,
@@ -78,6 +78,8 @@ _Regions = Iterable[tuple[float, float] | Turn]
 
 _CHANNELS = ("auto", "mix", "separate")
 _MAX_FILES_SAMPLED = 32
+_SECONDS_WORTH_WORKERS = 3600  # They take a second to start.
+_MAX_WORKERS = 8  # Each has its own copy of the networks, and its own share of any card.
 _GMM_OPTIONS = ("components", "dim", "clusters")
 
 
@@ -155,7 +157,7 @@ def diarize(
         if wants_networks:
             networks = _networks_for_source(source, files, method, models)
             seconds = len(source) / (rate or RATE) if isinstance(source, np.ndarray) else 0
-            networks = networks.expecting(seconds + stated_seconds(files))
+            networks = networks.expecting(seconds + max(stated_seconds(files), default=0))
         run: Method = neural.diarize if networks.segmentation else hmm.diarize
         if method == "thesis":
             run = thesis.diarize
@@ -489,19 +491,30 @@ def prepare_map(sources: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
     are_wanted = not keywords.get("models") and _wants_networks(method, **options)
     if are_wanted and any(map(_may_be_audio, sources)):
         loaded["models"] = load_models(required=method == "neural").expecting(
-            stated_seconds(sources)
+            sum(stated_seconds(sources))
         )
     return loaded
 
 
-def stated_seconds(sources: Sequence[Any]) -> float:
-    """About how much sound there is in those that are files on a disk, by a sample of them."""
-    seconds, step = 0.0, len(sources) // _MAX_FILES_SAMPLED + 1
+def stated_seconds(sources: Sequence[Any]) -> list[float]:
+    """About how long each is, going by a sample. Only files on a disk count."""
+    lengths, step = list[float](), len(sources) // _MAX_FILES_SAMPLED + 1
     for source in sources[::step]:
         if isinstance(source, str | os.PathLike) and os.path.isfile(source):  # noqa: PTH113
             with suppress(OSError):  # `diarize` will report it.
-                seconds += step * io.stated_seconds(source)
-    return seconds
+                lengths += [io.stated_seconds(source)] * step
+    return lengths
+
+
+def workers_for(sources: Sequence[Any]) -> int:
+    """How many of these to diarize at once, in processes of their own.
+
+    Python's share of one recording cannot keep many cores busy, nor a card. But a long recording
+    must not be left with one core while the other workers wait.
+    """
+    if (total := sum(lengths := stated_seconds(sources))) < _SECONDS_WORTH_WORKERS:
+        return 1
+    return min(round(total / max(lengths)), thread_count(), _MAX_WORKERS)
 
 
 diarize.prepare_map = prepare_map  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """Speaker embeddings: from an utterance to a unit vector for its voice, by the speaker network."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -30,6 +31,7 @@ from pycasp_apps.speech.frames import (
 
 EMBEDDED_FRAMES, N_FILTERS = pretrained.SPEAKER.takes
 MAX_EMBEDDED_FRAMES = 3 * EMBEDDED_FRAMES
+_PIECES_AT_ONCE = 12
 
 MIN_SECONDS = 0.5  # Of speech: two or three syllables.
 MARGIN_FRAMES = 30  # Kept around the speech, since the network was trained on speech with pauses.
@@ -120,7 +122,9 @@ def embed_pieces(
     banks: FilterBanks, pieces: Iterable[NDArray[np.int64]], network: pycasp.Network
 ) -> Frames:
     """An embedding of the middle two seconds of each piece. A piece is a list of frames."""
-    inputs = (_normalised(banks[middle(piece)]) for piece in pieces)
+    middles = map(middle, pieces)
+    groups = iter(lambda: list(itertools.islice(middles, _PIECES_AT_ONCE)), [])
+    inputs = (each for group in groups for each in _normalised(banks[np.array(group)]))
     return unit(np.array(list(pretrained.run(pretrained.SPEAKER, network, inputs))))
 
 
@@ -165,10 +169,14 @@ def middle(piece: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def _normalised(banks: FilterBanks) -> Frames:
+    """It takes (..., frames, filters)."""
     logs = banks.astype(np.float32)  # NumPy is slow to compute in half precision.
-    power = np.exp(logs - logs.max())
-    logs = np.log(power + _FLOOR * power.mean())
-    return np.asarray(logs - logs.mean(axis=0))
+    logs -= logs.max(axis=(-2, -1), keepdims=True)
+    power = np.exp(logs, out=logs)
+    power += _FLOOR * power.mean(axis=(-2, -1), keepdims=True)
+    logs = np.log(power, out=power)
+    logs -= logs.mean(axis=-2, keepdims=True)
+    return logs
 
 
 def _floored(banks: NDArray[np.floating]) -> NDArray[np.floating]:

@@ -324,14 +324,15 @@ def merge_clusters(blocks: Blocks, labels: Labels, min_speakers: int, max_speake
 
 def d_primes(scores: Frames, labels: Labels) -> Doubles:
     """(K, K): for each two clusters, d' of the difference between their models' scores."""
-    sizes = np.bincount(labels)
-    gaps, squares = np.empty((2, len(sizes), len(sizes)))
-    for k, size in enumerate(sizes):
-        own = scores[labels == k] / BLOCK_FRAMES
-        margins = own[:, [k]] - own
-        half_seconds = (margins[1:] + margins[:-1]) / 2 if size > 1 else margins
-        gaps[k] = margins.mean(axis=0)
-        squares[k] = ((half_seconds - gaps[k]) ** 2).mean(axis=0) * size
+    sizes, order = np.bincount(labels), labels.argsort(kind="stable")
+    own, members = labels[order], _one_hot(labels[order]).T
+    margins = (scores[order, own][:, None] - scores[order]) / BLOCK_FRAMES
+    gaps = members @ margins / sizes[:, None]
+    # Each block with its cluster's next makes half a second. A lone block has no spread.
+    deviations = (margins[1:] + margins[:-1]) / 2 - gaps[own[1:]].astype(np.float32)
+    squares = (
+        (members[:, 1:] * members[:, :-1]) @ deviations**2 * (sizes / (sizes - 1).clip(1))[:, None]
+    )
     variances = (squares + squares.T) / (sizes + sizes[:, None])
     variances += SMALL_SAMPLE_VARIANCE * (1 / sizes + 1 / sizes[:, None])
     imbalance = abs(np.log(sizes / sizes[:, None]))

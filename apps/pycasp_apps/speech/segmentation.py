@@ -7,7 +7,7 @@ speaker means nothing outside its window. Windows overlap by 3 s, and their answ
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,16 +30,23 @@ _NEAREST = ((np.arange(WINDOW_FRAMES) * HOP + (WINDOW - 991) / 2) / 270).round()
 _NEAREST = _NEAREST.clip(0, 588)
 _WEIGHTS = np.hamming(WINDOW_FRAMES).astype(np.float32)  # Its ends are the least reliable.
 
+_WINDOWS_AT_ONCE = 40  # Those of a section, which still fit in the cache.
 _LEVEL = 0.1  # RMS. The network evens out levels itself, but only from about 0.003 up.
 _CHANGE_FRAMES = 25  # Of speech on each side of a possible change of speaker.
 _PRIOR = 0.02  # The weight of a speaker's share of the talk, where agreement has a weight of 1.
 
 
-class _Window(NamedTuple):
-    frames: slice
+class _Windows(NamedTuple):
+    """Several windows at once, since NumPy's threads gain nothing on one. Each has a row."""
+
+    frames: Labels
+    """(windows, WINDOW_FRAMES), which may run past either end of a section."""
     probabilities: Frames
-    """(frames, 7)."""
-    weights: Frames
+    """(windows, WINDOW_FRAMES, 7). They are 0 outside the section."""
+
+    def take(self, values: NDArray[Any], outside: int) -> NDArray[Any]:
+        """Each frame's value, from one for each frame of the section."""
+        return np.asarray(np.append(values, outside)[self.frames.clip(-1, len(values))])
 
 
 class Links(NamedTuple):
@@ -67,7 +74,7 @@ class Segmentation(NamedTuple):
 
     def counts(self) -> Frames:
         """(frames, 3): the probabilities that nobody speaks, that one does, and that two do."""
-        counts = self._averaged((window.probabilities @ _COUNTS for window in self._windows()), 3)
+        counts = self._averaged(lambda windows: windows.probabilities @ _COUNTS, 3)
         counts[~counts.any(axis=1), 0] = 1
         return counts
 
@@ -78,28 +85,37 @@ class Segmentation(NamedTuple):
         is 1 where no window covers both sides.
         """
         totals, weights = np.zeros((2, len(rows)))
-        for frames, probabilities, own_weights in self._windows():
-            first, last = rows.searchsorted([frames.start, frames.stop])
-            inside, n = rows[first:last] - frames.start, last - first
-            padded = np.pad(probabilities[inside, 1:4], [(_CHANGE_FRAMES,) * 2, (0, 0)])
-            shares, k = _shares(moving_sums(padded, _CHANGE_FRAMES)), np.arange(1, n)
-            before, after = shares[1:n], shares[1 + _CHANGE_FRAMES : n + _CHANGE_FRAMES]
-            weight = own_weights[inside[k]] * (np.minimum(k, n - k) / _CHANGE_FRAMES).clip(0, 1)
-            totals[first + k] += weight * abs(before - after).sum(axis=1) / 2
-            weights[first + k] += weight
+        numbers = np.full(self.stop - self.start, -1)
+        numbers[rows] = np.arange(len(rows))
+        for windows in self._windows():
+            # Each window's rows are put end to end, with zeros between one window's and the next.
+            window, frame = np.nonzero((own := windows.take(numbers, -1)) >= 0)
+            places, lengths = np.arange(len(window)), np.bincount(window, minlength=len(own))
+            k, n = places - (lengths.cumsum() - lengths)[window], lengths[window]
+            line = np.zeros((len(places) + (len(own) + 1) * _CHANGE_FRAMES, 3), np.float32)
+            places += window * _CHANGE_FRAMES
+            line[places + _CHANGE_FRAMES] = windows.probabilities[window, frame, 1:4]
+            shares = _shares(moving_sums(line, _CHANGE_FRAMES))
+            moves = np.einsum("ik->i", abs(shares[_CHANGE_FRAMES:] - shares[:-_CHANGE_FRAMES])) / 2
+            weight = _WEIGHTS[frame] * (np.minimum(k, n - k) / _CHANGE_FRAMES).clip(0, 1)
+            totals += np.bincount(own[window, frame], weight * moves[places], len(rows))
+            weights += np.bincount(own[window, frame], weight, len(rows))
         return np.divide(totals, weights, out=np.ones(len(rows)), where=weights > 0)
 
     def links(self, owners: Labels) -> Links:
         """What the local speakers say of pieces that share a window. `owners` has each frame's."""
         found = [Links(np.empty((0, 2), np.int64), np.empty((0, 2), np.float32))]
-        for frames, probabilities, _ in self._windows():
-            pieces = np.unique(own := owners[frames])
-            pieces = pieces[pieces >= 0]
-            local = (pieces[:, None] == own).astype(np.float32) @ probabilities[:, 1:4]
-            pairs = np.argwhere(np.tri(len(pieces), k=-1))
+        for windows in self._windows():
+            window, frame = np.nonzero((own := windows.take(owners, -1)) >= 0)
+            keys, which = np.unique(own[window, frame] * len(own) + window, return_inverse=True)
+            pieces, homes = np.divmod(keys, len(own))  # Each piece, once for each of its windows.
+            alone = windows.probabilities[window, frame, 1:4].T
+            local = np.column_stack([np.bincount(which, each, len(keys)) for each in alone])
+            pairs = np.argwhere(np.tril(homes[:, None] == homes, -1))
             same = _shares(local)[pairs].prod(axis=1).sum(axis=1)
             seconds = local.sum(axis=1)[pairs].min(axis=1) * HOP_SECONDS
-            found.append(Links(pieces[pairs], np.c_[same, 1 - same] * seconds[:, None]))
+            both = np.c_[same, 1 - same] * seconds[:, None]
+            found.append(Links(pieces[pairs], both.astype(np.float32)))
         return Links._make(map(np.concatenate, zip(*found, strict=True)))
 
     def activities(self, labels: Labels, n_speakers: int) -> Frames:
@@ -108,34 +124,40 @@ class Segmentation(NamedTuple):
         In each window, a local speaker is shared out among the labels that it agrees with. One that
         is never heard alone is shared among those who talk around that window.
         """
-        labelled = (labels[:, None] == np.arange(n_speakers)).astype(np.float32)
-        overall = _shares(np.bincount(labels + 1, minlength=n_speakers + 1)[1:])
+        one_hot = np.eye(n_speakers + 1, n_speakers, dtype=np.float32)  # The last row is for -1.
+        so_far = np.pad(one_hot.take(labels, 0).cumsum(axis=0), [(1, 0), (0, 0)])
 
-        def renamed(window: _Window) -> Frames:
-            local, own = window.probabilities @ _MEMBERS, window.frames
-            around = labels[max(own.start - WINDOW_FRAMES, 0) : own.stop + WINDOW_FRAMES]
-            presence = overall + _shares(np.bincount(around + 1, minlength=n_speakers + 1)[1:])
-            agreement = window.probabilities[:, 1:4].T @ labelled[window.frames]
-            agreement += _PRIOR * np.outer(local.sum(axis=0), presence)
+        def renamed(windows: _Windows) -> Frames:
+            local, edges = windows.probabilities @ _MEMBERS, windows.frames[:, [0, -1]] + [0, 1]
+            near = edges.clip(0, len(labels)) + np.array([-1, 1]) * WINDOW_FRAMES
+            before, after = so_far[near.clip(0, len(labels)).T]
+            presence = _shares(so_far[-1]) + _shares(after - before)
+            labelled = one_hot.take(windows.take(labels, -1), 0)
+            agreement = windows.probabilities[:, :, 1:4].swapaxes(1, 2) @ labelled
+            talk = np.ones(WINDOW_FRAMES, np.float32) @ local
+            agreement += _PRIOR * talk[:, :, None] * presence[:, None]
             return np.asarray(local @ _shares(agreement))
 
-        return self._averaged(map(renamed, self._windows()), n_speakers)
+        return self._averaged(renamed, n_speakers)
 
-    def _windows(self) -> Iterator[_Window]:
-        for n in range(*self.offsets.searchsorted([self.start - WINDOW_FRAMES + 1, self.stop])):
-            offset = int(self.offsets[n])
-            start, stop = max(offset, self.start), min(offset + WINDOW_FRAMES, self.stop)
-            own = slice(start - offset, stop - offset)
-            frames = slice(start - self.start, stop - self.start)
-            yield _Window(frames, self.probabilities[n].take(_NEAREST[own], 0), _WEIGHTS[own])
+    def _windows(self) -> Iterator[_Windows]:
+        first, last = self.offsets.searchsorted([self.start - WINDOW_FRAMES + 1, self.stop])
+        for n in range(first, last, _WINDOWS_AT_ONCE):
+            some = slice(n, min(n + _WINDOWS_AT_ONCE, last))
+            frames = self.offsets[some, None] - self.start + np.arange(WINDOW_FRAMES)
+            probabilities = self.probabilities[some].take(_NEAREST, 1)
+            probabilities[(frames < 0) | (frames >= self.stop - self.start)] = 0
+            yield _Windows(frames, probabilities)
 
-    def _averaged(self, values: Iterable[Frames], n_columns: int) -> Frames:
-        totals = np.zeros((self.stop - self.start, n_columns), np.float32)
-        weights = np.zeros((len(totals), 1), np.float32)
-        for window, value in zip(self._windows(), values, strict=True):
-            totals[window.frames] += window.weights[:, None] * value
-            weights[window.frames, 0] += window.weights
-        return np.asarray(totals / weights.clip(1e-9))
+    def _averaged(self, values_of: Callable[[_Windows], Frames], n_columns: int) -> Frames:
+        totals = np.zeros((self.stop - self.start + 2 * WINDOW_FRAMES, n_columns), np.float32)
+        weights = np.zeros(len(totals), np.float32)
+        for windows in self._windows():
+            values = values_of(windows) * _WEIGHTS[:, None]
+            for first, value in zip(windows.frames[:, 0] + WINDOW_FRAMES, values, strict=True):
+                totals[first : first + WINDOW_FRAMES] += value
+                weights[first : first + WINDOW_FRAMES] += _WEIGHTS
+        return np.asarray(totals / weights.clip(1e-9)[:, None])[WINDOW_FRAMES:-WINDOW_FRAMES]
 
 
 class Chunk(NamedTuple):
@@ -183,4 +205,4 @@ def _levelled(samples: Samples) -> Samples:
 
 
 def _shares(values: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(values / (values.sum(axis=-1, keepdims=True) + 1e-9))
+    return np.asarray(values / (np.einsum("...k->...", values)[..., None] + 1e-9))
