@@ -101,6 +101,7 @@ docs: .venv/dev/ready
 bench: .venv/bench/ready
 	$(BENCH)/python benchmarks/em.py
 	$(BENCH)/python benchmarks/kmeans.py
+	$(BENCH)/python benchmarks/hmm.py
 	$(BENCH)/python benchmarks/variants.py
 	$(BENCH)/python benchmarks/scaling.py
 	$(BENCH)/python benchmarks/diarization.py demo/conversation.opus

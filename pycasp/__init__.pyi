@@ -46,6 +46,7 @@ from .specializers.features.extraction import (
     mfcc as mfcc,
     spectrogram as spectrogram,
 )
+from .specializers.gmm.agglomerative import Agglomerative as Agglomerative
 from .specializers.hmm.model import HMM as HMM
 from .specializers.kmeans.model import KMeans as KMeans
 from .specializers.network.model import Network as Network

@@ -31,6 +31,7 @@ LAYERS = [
     "svm",
     "experimental",
     "sklearn",
+    "hmmlearn",
 ]
 # An application may import from itself or an earlier one.
 APPLICATIONS = [
@@ -50,6 +51,7 @@ APPLICATIONS = [
 PUBLIC_MODULES = [
     "pycasp",
     "pycasp.gmm",
+    "pycasp.hmmlearn",
     "pycasp.io",
     "pycasp.sklearn",
     "pycasp.svm",
@@ -160,7 +162,7 @@ def test_the_public_names_are_those_in_the_api_page():
         for name in module.__all__:
             public.add(f"{module.__name__}.{name}")
             value = getattr(module, name)
-            if inspect.isclass(value) and module.__name__ != "pycasp.sklearn":  # Theirs are its.
+            if inspect.isclass(value) and not module.__name__.endswith("learn"):  # Theirs are its.
                 members = [*vars(value), *inspect.get_annotations(value)]
                 members += getattr(value, "_fields", ())
                 public |= {f"{name}.{member}" for member in members if member[0] != "_"}

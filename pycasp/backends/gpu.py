@@ -125,7 +125,7 @@ class DeviceBackend(CompilingBackend[KernelsT]):
         return cast("DeviceArray", buffer)
 
     def work_space(self, on_the_host: int) -> int:
-        return self.device.capacity // 8
+        return int(min(self.device.capacity // 8, self.device.largest_array))
 
     def launch(self, spec: Spec, kernel: str, *arguments: Buffer | int | float) -> None:
         """Wait only for the previous launch, so that the host works while the device does."""

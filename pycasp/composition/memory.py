@@ -129,10 +129,18 @@ def share(backend: Backend, array: NDArray[Any], dtype: np.dtype[Any] | None = N
     """`backend.upload` of a row-major copy in `dtype`, unless the device has a current one."""
     if backend.device is None:
         return backend.upload(_packed(array, dtype or array.dtype))
-    return Buffer(shared_on(backend.device, array, dtype or array.dtype))
+    return Buffer(_shared_on(backend.device, array, dtype or array.dtype))
 
 
-def shared_on(device: Device, array: NDArray[Any], dtype: np.dtype[Any]) -> DeviceArray:
+def shared_if_room(device: Device, array: NDArray[Any], dtype: np.dtype[Any]) -> DeviceArray | None:
+    """As `share`, but None unless the copy leaves room for results a few times as large."""
+    if device.might_hold(4 * array.size * dtype.itemsize):
+        with contextlib.suppress(DeviceFullError):
+            return _shared_on(device, array, dtype)
+    return None
+
+
+def _shared_on(device: Device, array: NDArray[Any], dtype: np.dtype[Any]) -> DeviceArray:
     return copy_of(device, array, dtype, lambda: device.upload(_packed(array, dtype)))
 
 

@@ -19,16 +19,6 @@ def unit(vectors: ArrayLike) -> NDArray[np.float32]:
     return result
 
 
-def n_distinct(rows: NDArray[Any], at_most: int) -> int:
-    """How many centres or Gaussians the rows can bear. Digital silence and tones repeat theirs."""
-    seen = set()
-    for row in rows:
-        seen.add(tuple(row.tolist()))
-        if len(seen) == at_most:
-            break
-    return len(seen)
-
-
 def moving_sums(rows: NDArray[np.float32], width: int) -> NDArray[np.float32]:
     """Of every `width` rows in a row. Doubling the span is several times as fast as `cumsum`."""
     count = len(rows) - width + 1

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pycasp import KMeans, Pipeline, lfcc
-from pycasp_apps.common.numerics import n_distinct, unit
+from pycasp import Agglomerative, KMeans, Pipeline, lfcc
+from pycasp.gmm import n_distinct
+from pycasp_apps.common.numerics import unit
 from pycasp_apps.diarization import thesis
 from pycasp_apps.events.augmentation import negatives_for
 from pycasp_apps.events.classifier import MAX_PAUSE, Doubles, edges, level_penalties
@@ -59,7 +60,9 @@ def _cluster(features: Frames) -> Clusters:
         n_first = max(math.isqrt(len(piece) // _FRAMES_PER_SQUARE), 1)
         frames = piece[:: (stride := -(-len(piece) // _MAX_FRAMES))]
         centre, unit = thesis.standard_units(frames)
-        for found in thesis.find_clusters(frames, n_first, None, 1, n_first):
+        clustering = Agglomerative(n_first, variance_floor=thesis.VARIANCE_FLOOR)
+        clustering.train((frames - centre) / unit)
+        for found in clustering.clusters:
             weights, means, variances = found.model.get_parameters()
             supervectors.append([*weights @ means * unit + centre, *weights @ variances * unit**2])
             turns.append((found.intervals * stride).clip(max=len(piece)) + offset)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycasp import GMM
-from pycasp_apps.common.numerics import kl_scales, mean_shifts, n_distinct, unit
+from pycasp.gmm import n_distinct
+from pycasp_apps.common.numerics import kl_scales, mean_shifts, unit
 from pycasp_apps.music.features import Features, Floats, evenly
 
 N_COMPONENTS = 64

@@ -20,7 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp import GMM, HMM, KMeans, Pipeline, Turn, gmm
-from pycasp_apps.common.numerics import in_threads, mean_shifts, moving_sums, n_distinct, unit
+from pycasp.gmm import n_distinct
+from pycasp_apps.common.numerics import in_threads, mean_shifts, moving_sums, unit
 from pycasp_apps.speech.frames import (
     HOP_SECONDS,
     Doubles,

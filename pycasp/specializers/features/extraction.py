@@ -1,6 +1,5 @@
 """Spectrograms, filter banks and cepstra. Each takes the same analysis one stage further."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from statistics import NormalDist
@@ -11,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pycasp import backends, config
 from pycasp.backends.base import Backend, Buffer
-from pycasp.backends.device import Device, DeviceArray, DeviceFullError
+from pycasp.backends.device import Device, DeviceArray
 from pycasp.composition import memory
 from pycasp.composition.pipeline import analyser
 from pycasp.io.files import File, is_path_or_file
@@ -231,10 +230,7 @@ class _Waveform:
         """All the samples on the device, where later analyses find them, if they leave it room."""
         if isinstance(samples := self._samples, DeviceArray):
             return samples
-        if device.might_hold(4 * len(samples) * self.dtype.itemsize):
-            with contextlib.suppress(DeviceFullError):
-                return memory.shared_on(device, samples, self.dtype)
-        return None
+        return memory.shared_if_room(device, samples, self.dtype)
 
 
 def _as_samples(given: Any) -> NDArray[Any] | DeviceArray:

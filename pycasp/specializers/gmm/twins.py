@@ -66,14 +66,22 @@ class Twins(ABC):
             weight = weights[place] if len(weights) else 1
             posteriors, scores = _posteriors(self.costs(g, rows), weight)
             totals[job] += (scores * weight).sum(dtype=np.float64)
-            if len(sums) == 0:
-                continue
-            part = self.sums(posteriors, rows - g.origin[g.far.argmin()]).astype(np.float64)
-            for m in np.flatnonzero(g.far):
-                own = np.flatnonzero(posteriors[m])
-                z = rows[own].astype(np.float64) - g.origin[m]
-                part[m] = self.sums(posteriors[m, own][None].astype(np.float64), z)
-            sums[components] += part
+            if len(sums):
+                sums[components] += self._sums_about_origins(g, posteriors, rows)
+
+    def gmm_densities(
+        self, x: Matrix, intervals: Intervals, offset: int, jobs: Jobs, terms: Matrix,
+        densities: Matrix,
+    ) -> None:  # fmt: skip
+        for _, _, g, place, rows in _blocks(x, intervals, offset, jobs, terms):
+            densities[place] = -self.costs(g, rows).T
+
+    def gmm_sum_given(
+        self, x: Matrix, intervals: Intervals, offset: int, jobs: Jobs, terms: Matrix,
+        posteriors: Matrix, sums: Matrix,
+    ) -> None:  # fmt: skip
+        for _, _, g, place, rows in _blocks(x, intervals, offset, jobs, terms):
+            sums += self._sums_about_origins(g, posteriors[place].T, rows)
 
     def gmm_terms(self, jobs: Jobs, params: Doubles, terms: Matrix) -> None:
         terms[:] = self._mixtures(jobs, params, terms, np.empty(0)).terms_of(terms.dtype).table
@@ -120,6 +128,14 @@ class Twins(ABC):
         D = prior.shape[1]
         origin = terms[:, ORIGIN : ORIGIN + D]
         means[0] = map_means(prior, origin, sums[:, :D], sums[:, -1:], relevance, min_count).ravel()
+
+    def _sums_about_origins(self, g: Mixture, posteriors: Matrix, rows: Matrix) -> Doubles:
+        part = self.sums(posteriors, rows - g.origin[g.far.argmin()]).astype(np.float64)
+        for m in np.flatnonzero(g.far):
+            own = np.flatnonzero(posteriors[m])
+            z = rows[own].astype(np.float64) - g.origin[m]
+            part[m] = self.sums(posteriors[m, own][None].astype(np.float64), z)
+        return part
 
     def _mixtures(self, jobs: Jobs, params: Doubles, terms: Matrix, floors: Doubles) -> Mixtures:
         D = terms.shape[1] - ORIGIN - params.shape[1] + 1

@@ -1,4 +1,4 @@
-"""The public HMM, and Viterbi decoding with minimum durations. `viterbi.c.mako` has the maths."""
+"""The public HMM, and Viterbi decoding with minimum durations. `viterbi.c.mako` has its maths."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from pycasp.backends.base import Backend
 from pycasp.deferral import Constant, deferrable
 from pycasp.specializers.arguments import Doubles, Indices, finite_doubles, real_array, whole_number
 from pycasp.specializers.hmm import twins
+from pycasp.specializers.hmm.trellis import Trellis
 from pycasp.specializers.shapes import PlainSpec
 
 _MAX_STATES = 1 << 14  # A backpointer keeps a state and a flag in 16 bits.
@@ -20,22 +21,28 @@ class HMM(Constant):
     """A hidden Markov model of K states, whose emissions are scored elsewhere.
 
     `transitions` is (K, K): row j holds the probabilities of the state that follows j. `initial`
-    is (K,), and by default uniform. A visit to a state lasts `min_duration` rows or more, which is
+    is (K,), and by default uniform. `final` is (K,): whether a sequence may end in each state, or
+    the probability that it does so. A visit to a state lasts `min_duration` rows or more, which is
     one number or one for each state, and pays the self-transition only for the rows beyond that.
     `backend` names what runs it, and is by default the configured one.
     """
+
+    _final: Doubles | float = 1.0
 
     def __init__(
         self,
         transitions: ArrayLike,
         *,
         initial: ArrayLike | None = None,
+        final: ArrayLike | None = None,
         min_duration: ArrayLike = 1,
         backend: str | None = None,
     ) -> None:
         self._transitions = _transitions(transitions)
         K = len(self._transitions)
         self._initial = np.full(K, 1 / K) if initial is None else _initial(initial, K)
+        if final is not None:
+            self._final = _final(final, K)
         self._durations = _durations(min_duration, K)
         self._backend = None if backend is None else config.backend_name(backend)
 
@@ -49,6 +56,25 @@ class HMM(Constant):
         -inf bars a state from a row. If N is below every minimum duration, the answer is the best
         single state. Raises ValueError if no path is possible.
         """
+        if len(x := self._checked(log_likelihoods)) == 0:
+            return np.empty(0, np.int64)
+        return _viterbi(backends.select_host("HMM", self._backend), x, *self._for_rows(len(x)))
+
+    @deferrable()
+    def score(self, log_likelihoods: ArrayLike) -> float:
+        """The log-likelihood of the N rows, over every path. It is -inf if none is possible."""
+        return self._forward_backward(self._checked(log_likelihoods), wants_posteriors=False)[0]
+
+    @deferrable()
+    def posteriors(self, log_likelihoods: ArrayLike) -> Doubles:
+        """(N, K): each state's probability at each row. Raises ValueError if there is no path."""
+        x = self._checked(log_likelihoods)
+        total, posteriors = self._forward_backward(x, wants_posteriors=True)
+        if total == -np.inf:
+            raise _no_path(x)
+        return posteriors
+
+    def _checked(self, log_likelihoods: ArrayLike) -> NDArray[Any]:
         x, K = real_array("log_likelihoods", log_likelihoods), len(self._initial)
         if x.ndim != 2 or x.shape[1] != K:
             advice = " Pass log_likelihoods.T." if x.ndim == 2 and len(x) == K else ""
@@ -56,10 +82,38 @@ class HMM(Constant):
                 f"log_likelihoods must have the shape (rows, {K}), with a column for each state, "
                 f"not {x.shape}.{advice}"
             )
-        if len(x) == 0:
-            return np.empty(0, np.int64)
-        backend = backends.select_host("HMM", self._backend)
-        return _viterbi(backend, x, self._transitions, self._initial, self._durations)
+        return x
+
+    def _for_rows(self, n_rows: int) -> tuple[Doubles, Doubles, Doubles, Indices]:
+        """The transitions, `initial`, `final` and the durations, none of which is over `n_rows`."""
+        durations = self._durations
+        durations = durations if durations.min() <= n_rows else np.full_like(durations, n_rows)
+        fits = durations <= n_rows  # The other states are never entered.
+        durations = np.where(fits, durations, durations.min())
+        return (
+            self._transitions * fits,
+            self._initial * fits,
+            np.where(fits, self._final, 0.0),
+            durations,
+        )
+
+    def _forward_backward(
+        self, x: NDArray[Any], *, wants_posteriors: bool
+    ) -> tuple[float, Doubles]:
+        table = np.array(x, np.float64, order="C")  # The posteriors are written over it.
+        if not len(table):
+            return 0.0, table
+        if not table.max() < np.inf:
+            raise _bad_value(table, 0)
+        backend, trellis = (
+            backends.select_host("HMM", self._backend),
+            Trellis.of(*self._for_rows(len(x))),
+        )
+        given = backend.upload(table)
+        (total,), _ = trellis.run(
+            backend, given, np.array([0, len(x)]), given if wants_posteriors else None
+        )
+        return float(total), backend.download(given)
 
 
 def _transitions(value: ArrayLike) -> Doubles:
@@ -85,6 +139,16 @@ def _initial(value: ArrayLike, n_states: int) -> Doubles:
     if abs(initial.sum() - 1) > _SUM_TOLERANCE:
         raise ValueError(f"initial adds to {initial.sum():g}, not 1. Divide it by its sum.")
     return initial
+
+
+def _final(value: ArrayLike, n_states: int) -> Doubles:
+    final = _probabilities("final", value)
+    if final.shape != (n_states,) or not 0 < final.max() <= 1:
+        raise ValueError(
+            f"final must have a truth value or a probability for each of the {n_states} states, "
+            "and allow at least one. To end in the last state, pass [False, ..., False, True]."
+        )
+    return final
 
 
 def _probabilities(name: str, value: ArrayLike) -> Doubles:
@@ -117,20 +181,20 @@ _SPEC = PlainSpec("viterbi", twins, itemsize=8)
 
 
 def _viterbi(
-    backend: Backend, x: NDArray[Any], transitions: Doubles, initial: Doubles, durations: Indices
+    backend: Backend,
+    x: NDArray[Any],
+    transitions: Doubles,
+    initial: Doubles,
+    final: Doubles,
+    durations: Indices,
 ) -> Indices:
     """For log-likelihoods x (N, K), with N > 0. Raises ValueError for a bad value, or no path."""
-    N, K = x.shape
-    durations = durations if durations.min() <= N else np.full(K, N, np.int64)
-    fits = durations <= N
-    durations = np.where(fits, durations, durations.min())  # The others are never entered.
-    longest = int(durations.max())
-
-    allowed = transitions * (fits & ~np.eye(K, dtype=bool))
+    (N, K), longest = x.shape, int(durations.max())
+    allowed = transitions * ~np.eye(K, dtype=bool)
     switches = _log(np.pad(allowed, [(0, 0), (0, -K % _MAX_BLOCK)]))
     lengths = backend.upload(durations)
     model = lengths, backend.upload(_log(transitions.diagonal())), backend.upload(switches)
-    starts = backend.upload(_log(initial * fits))
+    starts = backend.upload(_log(initial))
     ready, entries = backend.empty((K,), np.float64), backend.empty((longest, K), np.float64)
     back, path = backend.empty((N, K), np.int16), backend.empty((N,), np.int64)
 
@@ -143,7 +207,7 @@ def _viterbi(
         backend.launch(_SPEC, "viterbi_windows", rows, lengths, windows)
         backend.launch(_SPEC, "viterbi_advance", rows, windows, first, *model, ready, entries, back)
 
-    scores = backend.download(ready)
+    scores = backend.download(ready) + _log(final)
     if scores.max() == -np.inf:
         raise _no_path(x)
     backend.launch(_SPEC, "viterbi_trace", back, lengths, int(scores.argmax()), path)
@@ -162,16 +226,20 @@ def _relative(x: NDArray[Any], start: int, stop: int) -> Doubles:
     rows[:] = x[max(start, 0) : stop].T
     best = rows.max(axis=0, initial=np.finfo(np.float64).min)
     if not best.max() < np.inf:
-        row, state = np.argwhere((np.isnan(rows) | np.isposinf(rows)).T)[0]
-        raise ValueError(
-            f"log_likelihoods has {'NaN' if np.isnan(rows[state, row]) else '+inf'} in row "
-            f"{max(start, 0) + row}, column {state}. Use -inf where a state is impossible."
-        )
+        raise _bad_value(rows.T, max(start, 0))
     with np.errstate(over="ignore"):
         rows -= best
     rows += _ROUNDER
     rows -= _ROUNDER
     return result
+
+
+def _bad_value(rows: Doubles, first: int) -> ValueError:
+    row, state = np.argwhere(~(rows < np.inf))[0]
+    return ValueError(
+        f"log_likelihoods has {'NaN' if np.isnan(rows[row, state]) else '+inf'} in row "
+        f"{first + row}, column {state}. Use -inf where a state is impossible."
+    )
 
 
 def _no_path(x: NDArray[Any]) -> ValueError:
@@ -182,5 +250,5 @@ def _no_path(x: NDArray[Any]) -> ValueError:
         )
     return ValueError(
         f"No path through these {len(x)} rows is possible. Lower min_duration, or allow more: "
-        "fewer zeros in transitions and initial, or fewer -inf in log_likelihoods."
+        "fewer zeros in transitions, initial and final, or fewer -inf in log_likelihoods."
     )

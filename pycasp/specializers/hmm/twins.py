@@ -1,4 +1,6 @@
-"""The NumPy twins of `viterbi.c.mako`, whose header gives the maths and the shapes."""
+"""The NumPy twins of `viterbi.c.mako` and `forward_backward.c.mako`, which give the maths."""
+
+import itertools
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,3 +71,34 @@ def _running_best(before: Doubles, gains: Doubles, fresh: Doubles) -> Doubles:
         for i, gain in enumerate(gains):
             np.maximum(scores[i] + gain, fresh[i], out=scores[i + 1])
     return scores
+
+
+def forward_backward(
+    x: Doubles, bounds: Indices, n_states: int, owners: Indices, edges: Indices, logs: Doubles,
+    ends: Doubles, totals: Doubles, posteriors: Doubles, counts: Doubles,
+) -> None:  # fmt: skip
+    """It works in logarithms."""
+
+    def followed(scores: Doubles, to: int) -> Doubles:
+        sums = np.full(len(owners), -np.inf)
+        np.logaddexp.at(sums, edges[:, to], scores[edges[:, 1 - to]] + logs)
+        return sums
+
+    for i, (start, stop) in enumerate(itertools.pairwise(bounds)):
+        parts = x[start:stop].reshape(stop - start, -1, n_states)
+        best = parts.max(axis=(1, 2), initial=-(2.0**1000), keepdims=True)
+        states = np.logaddexp.reduce(parts := parts - best, axis=1)
+        alphas = states[:, owners]
+        alphas[0] += ends[0]
+        for t in range(1, len(alphas)):
+            alphas[t] += followed(alphas[t - 1], 1)
+        total, beta = np.logaddexp.reduce(alphas[-1] + ends[1]), ends[1]
+        totals[i] = total + best.sum()
+        for t in reversed(range(len(alphas) if len(posteriors) and total > -np.inf else 0)):
+            gamma = np.bincount(owners, np.exp(alphas[t] + beta - total))
+            shares = np.exp(parts[t] - np.nan_to_num(states[t]))
+            posteriors[start + t] = (gamma * shares).ravel()
+            beta = followed(ahead := beta + states[t, owners], 0)
+            if t:
+                uses = np.exp(alphas[t - 1, edges[:, 0]] + logs + ahead[edges[:, 1]] - total)
+                counts[i % len(counts)] += uses

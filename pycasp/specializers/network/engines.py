@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from pycasp import config
 from pycasp.backends.base import Backend, Buffer
 from pycasp.backends.compiling import CompilingBackend
-from pycasp.backends.device import Device, DeviceArray, DeviceFullError
+from pycasp.backends.device import DeviceArray, DeviceFullError
 from pycasp.backends.threads import available_cores
 from pycasp.composition import memory
 from pycasp.errors import BackendError, CompilerError, FallbackWarning, warn
@@ -171,7 +171,7 @@ class OnDevice(Compiled):
 
     def gathered(self, rows: Iterator[NDArray[Any]], shape: Shape, batch: int) -> DeviceArray:
         """The next batch. Its rows go up a few at a time, so it is never in the host's memory."""
-        whole, n = cast("DeviceArray", self.backend.empty((self._fitting(batch), *shape), "f4")), 0
+        whole, n = self._empty(self._fitting(batch), *shape), 0
         room = np.empty((_UPLOADED_BYTES // whole[:1].nbytes, *shape), np.float32)
         first = 0  # Of the rows that wait in the room. Long ones go straight up.
         for row in itertools.islice(rows, len(whole)):
@@ -185,14 +185,15 @@ class OnDevice(Compiled):
         whole[first:n].write(room[: n - first])
         return whole[:n]
 
+    def _empty(self, *shape: int) -> DeviceArray:
+        return cast("DeviceArray", self.backend.empty(shape, np.float32))
+
     def _fitting(self, batch: int) -> int:
-        device = cast("Device", self.backend.device)
-        room = min(self.backend.work_space(0), gpu.MAX_ARENA_BYTES, device.largest_array)
-        return max(min(batch, int(room) // self.program.sample_bytes), 1)
+        room = min(self.backend.work_space(0), gpu.MAX_ARENA_BYTES)
+        return max(min(batch, room // self.program.sample_bytes), 1)
 
     def _run(self, inputs: Sequence[Any], batch: int, cancellation: Cancellation) -> DeviceArray:
         backend, program, n = self.backend, self.program, self._count(inputs)
-        assert backend.device
         constants = np.frombuffer(program.constants, np.uint8)
         tables: Sequence[NDArray[Any]] = program.grids, program.calls.astype(np.int32), constants
         fixed: Sequence[Buffer | int] = (
@@ -201,7 +202,7 @@ class OnDevice(Compiled):
             *(program.sample_bytes, program.input_offset, program.output_offset),
         )
         flat = [each.reshape(n, math.prod(each.shape) // n) for each in inputs]
-        outputs, done = backend.device.empty((n, self._edges[-1]), np.float32), 0
+        outputs, done = self._empty(n, self._edges[-1]), 0
         batch = self._fitting(batch)
         while done < n and not cancellation.flag[0]:
             count = parts_of(n - done, parts_of(n - done, batch))  # The batches are of one size.
@@ -244,7 +245,7 @@ class Programs:
                     found = self._build(cache, name, backend, options)
                 except CompilerError as error:
                     named = self._named_backend or config.settings("Network").backend
-                    if named == backend.name or backend.device:
+                    if named == backend.name or not backend.target.shares_host_memory:
                         raise
                     warn(f"{self._path} runs on ONNX Runtime. {error}", FallbackWarning)
                     found = Refusal("the C compiler failed")
@@ -264,9 +265,9 @@ class Programs:
         return self._ready(backend, program, weights)
 
     def _ready(self, backend: Backend, program: Program, weights: Bytes) -> Compiled:
-        if backend.device:
-            return OnDevice(backend, program, weights)
-        return OnHost(backend, program, weights, self._arenas)
+        if backend.target.shares_host_memory:
+            return OnHost(backend, program, weights, self._arenas)
+        return OnDevice(backend, program, weights)
 
     def _build(
         self, cache: Cache, name: str, backend: Backend, options: Options
@@ -277,8 +278,10 @@ class Programs:
         """
         from pycasp.specializers.network.compiler import compile_model, load_model
 
-        tolerances = _GPU_TOLERANCES if backend.device else TOLERANCES
-        first = options.precision if backend.device else "float32"
+        is_cpu = backend.target.shares_host_memory
+        first, tolerances = (
+            ("float32", TOLERANCES) if is_cpu else (options.precision, _GPU_TOLERANCES)
+        )
         try:
             model, twin = load_model(*self._sessions.without_links()), None
             for precision in dict.fromkeys([first, options.precision]):

@@ -51,7 +51,6 @@ FreeShape = tuple[int | None, ...]
 Shapes = tuple[Shape, ...]
 Arrays = list[NDArray[Any]]
 Job = Callable[[Cancellation], Arrays]
-_State = tuple[Path, bytes, str, str | None, str, Hint]
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _QUEUED_PER_THREAD = 4
@@ -83,15 +82,15 @@ class Network(Constant):
         if precision not in TOLERANCES:
             raise ValueError(f"precision must be 'float32' or 'int8', not {precision!r}.")
         name = None if backend is None else config.backend_name(backend)
-        self.__setstate__(
-            (Path(path).absolute(), *read_with_sha256(path), name, precision, Hint(0))
-        )
+        self.__setstate__((Path(path).absolute(), *read_with_sha256(path), name, precision))
 
-    def __getstate__(self) -> _State:
+    def __getstate__(self) -> tuple[Any, ...]:
         return self._path, self._content, self._sha256, self._backend, self._precision, self._work
 
-    def __setstate__(self, state: _State) -> None:
-        self._path, self._content, self._sha256, self._backend, self._precision, self._work = state
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        own: tuple[Path, bytes, str, str | None, str] = state[:5]
+        self._path, self._content, self._sha256, self._backend, self._precision = own
+        self._work: Hint = max(state[5:], default=Hint(0))
         self._sessions = Sessions(self._content, self._path, self._sha256)
         self._programs = Programs(self._sessions, self._backend)
         self._inputs, self._outputs = self._sessions.signature()
@@ -349,15 +348,8 @@ class Network(Constant):
             return Problem(self._sha256, row, precision, ruled, not fixed)
         program = compiled.program
         ruled = Schedule(program.batch if program.row_wise else shape[0], program.width)
-        device = compiled.backend.device
-        return Problem(
-            self._sha256,
-            row,
-            precision,
-            ruled,
-            program.row_wise,
-            None if device is None else device.name,
-        )
+        where = compiled.backend.name if isinstance(compiled, OnDevice) else None
+        return Problem(self._sha256, row, precision, ruled, program.row_wise, where)
 
     def _tuner(self) -> Tuner:
         return _tuner(config.settings("Network").cache_dir, self._placement())
@@ -445,15 +437,17 @@ class Network(Constant):
 
     def _moved(self, k: int, array: Any, backend: Backend) -> Any:
         """An input as a GPU takes it. One that is too large to lie there goes a batch at a time."""
-        assert backend.device
         if isinstance(array, DeviceArray) and not backend.holds(array):
             array = array.read()
-        if backend.holds(array):
-            copy = array if array.dtype == np.float32 else memory.take(backend, array, None, "f4")
-        elif backend.device.might_hold(4 * 4 * array.size):
-            copy = memory.shared_on(backend.device, array, np.dtype(np.float32))
-        else:
-            copy = None
+
+        def on(device: Device) -> DeviceArray | None:
+            if isinstance(array, DeviceArray):
+                return (
+                    array if array.dtype == np.float32 else memory.take(backend, array, None, "f4")
+                )
+            return memory.shared_if_room(device, array, np.dtype(np.float32))
+
+        copy = backend.place(on)
         if copy is not None and memory.is_finite(backend, copy):
             return copy
         self._copy(k, array, checked := np.empty(array.shape, np.float32))

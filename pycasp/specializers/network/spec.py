@@ -226,7 +226,7 @@ class Problem:
     ruled: Schedule
     takes_any_batch: bool
     device: str | None = None
-    """The name of the GPU that it is compiled for."""
+    """The name of the back end, if that is a GPU's."""
 
     def __str__(self) -> str:
         where = f", on {self.device}" if self.device else ""

@@ -30,9 +30,9 @@
 
 /* ---- Kernels ------------------------------------------------------------------------------- */
 
-/* Writes whichever one of the three results is not NULL. Every job has the same rows. */
+/* Writes whichever one of the four results is not NULL. Every job has the same rows. */
 static bool evaluate(const Pass *pass, int64_t n_jobs, real_array *scores, real *posteriors,
-                     int64_t *labels)
+                     int64_t *labels, real *densities)
 {
     Work *works = make_works(pass, pass->slices.threads, 0);
     const bool done = works;
@@ -48,6 +48,8 @@ static bool evaluate(const Pass *pass, int64_t n_jobs, real_array *scores, real 
                 find_costs(g, w);
                 if (labels)
                     write_labels(g, w, labels + at);
+                else if (densities)
+                    write_densities(g, w, densities + at * g->n_components);
                 else
                     find_posteriors(g, w);
                 if (scores)
@@ -74,19 +76,19 @@ start(&pass, threads, intervals, offset, ${n_jobs}, ${longest}, jobs.rows, terms
 /* scores (jobs, rows) */
 ${kernel("gmm_score", f"{real}_array scores")}
     return finish(&pass, ${start(1)}
-                         && evaluate(&pass, jobs.rows, &scores, NULL, NULL));
+                         && evaluate(&pass, jobs.rows, &scores, NULL, NULL, NULL));
 }
 
 /* posteriors (rows, M), for one job */
 ${kernel("gmm_posteriors", f"{real}_array posteriors")}
     return finish(&pass, ${start(1)}
-                         && evaluate(&pass, 1, NULL, posteriors.data, NULL));
+                         && evaluate(&pass, 1, NULL, posteriors.data, NULL, NULL));
 }
 
 /* labels (rows), for one job */
 ${kernel("gmm_predict", "index_array labels")}
     return finish(&pass, ${start(1)}
-                         && evaluate(&pass, 1, NULL, NULL, labels.data));
+                         && evaluate(&pass, 1, NULL, NULL, labels.data, NULL));
 }
 
 /* Adds each job's weighted scores to totals (jobs), and adds to sums (components, cells).
@@ -98,6 +100,22 @@ ${kernel("gmm_accumulate", f"{real}_array weights, double_array sums, double_arr
                          && accumulate(&pass, totals.data));
 }
 
+% if variant == "fused":
+/* The two halves of `gmm_accumulate`, for one job, between which an HMM finds the posteriors.
+ * densities (rows, M) are minus the costs. */
+${kernel("gmm_densities", f"{real}_array densities")}
+    return finish(&pass, ${start(1)}
+                         && evaluate(&pass, 1, NULL, NULL, NULL, densities.data));
+}
+
+${kernel("gmm_sum_given", f"{real}_array posteriors, double_array sums")}
+    double total = 0;
+    pass.given = posteriors.data, pass.sums = sums.data;
+    return finish(&pass, ${start(1)}
+                         && accumulate(&pass, &total));
+}
+
+% endif
 /* means (1, M D): the prior's (M, D), moved by MAP adaptation to one job's sums. */
 EXPORT int gmm_adapt(
     int threads, ${real}_array terms, double_array sums, double_array prior,

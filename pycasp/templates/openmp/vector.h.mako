@@ -82,6 +82,16 @@ enum { MANTISSA_BITS = ${23 if single else 52} };
     else:
         series = [f"{log(2) ** k / factorial(k):.17g}" for k in range(13)]
 %>\
+/* 2^f, for |f| <= 1/2. */
+INLINE vec fractional_power_of_2(vec f)
+{
+    vec power = splat(${series[-1]});
+% for coefficient in reversed(series[:-1]):
+    power = power * f + (real)${coefficient};
+% endfor
+    return power;
+}
+
 /* Replaces each x <= 0 by e^x, to about one unit in the last place, as 2^n 2^f with n whole and
  * |f| <= 1/2. Below NEGLIGIBLE it is 0, since products with smaller numbers would be subnormal and
  * slow. The vectors go in step, because each alone is one long chain of latencies. */

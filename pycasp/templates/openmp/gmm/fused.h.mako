@@ -70,7 +70,13 @@ static double sum_slice(const Pass *pass, Slice slice, void *slot)
     Work *w = pass->works + omp_get_thread_num();
     double total = 0;
     while (slice.position < slice.end) {
+        const int64_t at = slice.position;
         take_tile(pass, &slice, w);
+        if (pass->given) {
+            take_posteriors(g, w, pass->given + at * g->n_components);
+            sum_tile(pass, g, w, slot);
+            continue;
+        }
         prefetch(&slice, pass->x, FEATURES(g->n_features), 0, 3);
         find_costs(g, w);
         prefetch(&slice, pass->x, FEATURES(g->n_features), 1, 3);

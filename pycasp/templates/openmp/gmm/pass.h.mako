@@ -60,6 +60,7 @@ typedef struct {
     const real *x;
     const Job *jobs;
     real_array weights;
+    const real *given;  /* (rows, M) posteriors, unless they are to be worked out */
     double *sums;
     Mixture *mixtures;
     int64_t most_components;

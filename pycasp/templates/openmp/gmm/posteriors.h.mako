@@ -37,6 +37,25 @@ static void write_posteriors(const Mixture *g, const Work *w, real *posteriors)
                 posteriors[i * M + m] = table[m * TILE + i] * normaliser[i];
 }
 
+static void write_densities(const Mixture *g, const Work *w, real *densities)
+{
+    const real *table = (const real *)w->table;
+    for (int64_t i = 0, M = g->n_components; i < w->n_rows; i++)
+        for (int64_t m = 0; m < M; m++)
+            densities[i * M + m] = -table[m * TILE + i];
+}
+
+/* Leaves the tile as `find_posteriors` would, with these (rows, M). */
+static void take_posteriors(const Mixture *g, Work *w, const real *posteriors)
+{
+    real *table = (real *)w->table;
+    centre_columns(g, w, g->centre);
+    memcpy(w->normaliser, w->weight, sizeof(TileRow));
+    for (int64_t i = 0, M = g->n_components; i < TILE; i++)
+        for (int64_t m = 0; m < M; m++)
+            table[m * TILE + i] = i < w->n_rows ? posteriors[i * M + m] : 0;
+}
+
 /* labels[i] = the first component whose cost is the least, or -1 if every cost overflowed. */
 static void write_labels(const Mixture *g, const Work *w, int64_t *labels)
 {
