@@ -11,7 +11,7 @@ import pycasp
 from pycasp import GMM, SVM, KMeans, Pipeline, resident, transfers
 from pycasp.backends.device import DeviceArray
 from pycasp.composition import memory
-from pycasp_apps.diarization import der, diarize, thesis
+from pycasp_apps.diarization import der, diarize
 from support import gmm_of, mixture, steps
 from svm_support import clusters, trained
 
@@ -196,17 +196,17 @@ def test_a_diarization_is_as_on_the_cpu(gpu, conversation, monkeypatch):
 
 
 def test_the_thesis_s_method_sends_its_features_up_once(gpu, conversation, monkeypatch):
-    samples, find_clusters, seen = conversation[0][: 35 * 16000], thesis.find_clusters, []
+    samples, train, seen = conversation[0][: 35 * 16000], pycasp.Agglomerative.train, []
 
-    def counted(frames, *arguments):
+    def counted(clustering, frames):
         with monkeypatch.context() as patch:
             write, sent = DeviceArray.write, []
             patch.setattr(DeviceArray, "write", lambda a, b: sent.append(a.shape) or write(a, b))
-            clusters = find_clusters(frames, *arguments)
+            clusters = train(clustering, frames)
         seen.append((frames, sent))
         return clusters
 
-    monkeypatch.setattr(thesis, "find_clusters", counted)
+    monkeypatch.setattr(pycasp.Agglomerative, "train", counted)
     turns = diarize(samples, rate=16000, method="thesis")
     monkeypatch.setenv("PYCASP_BACKEND", "openmp")
     assert der(diarize(samples, rate=16000, method="thesis"), turns, collar=0).rate <= 0.01

@@ -1,4 +1,4 @@
-"""Viterbi decoding against brute force and a textbook decoder, and C against the twins."""
+"""The HMM against brute force and a textbook decoder, and C against the twins."""
 
 import itertools
 import pickle
@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import pycasp
 from pycasp import HMM, backends
@@ -216,3 +216,78 @@ def test_log_likelihoods_of_the_wrong_shape_are_refused():
         HMM(sticky(2)).decode(np.zeros((2, 9)))
     with pytest.raises(ValueError, match=r"\(rows, 2\)"):
         HMM(sticky(2)).decode([0, 0])
+
+
+# Forward-backward, and the last state
+
+
+def every_path(x, transitions, initial, durations, final):
+    paths = np.array(list(itertools.product(range(x.shape[1]), repeat=len(x))))
+    scores = [score(path, x, transitions, initial, durations) for path in paths]
+    return paths, scores + log(final)[paths[:, -1]]
+
+
+@pytest.mark.parametrize("name", ["openmp", "numpy"])
+@pytest.mark.parametrize("seed", range(12))
+def test_the_score_and_the_posteriors_are_sums_over_every_path(name, seed):
+    rng = np.random.default_rng(seed)
+    x, transitions, initial, durations = problem(rng, 6, 3, 1 + seed % 3, barred=seed % 2 * 0.2)
+    final = rng.permutation([0, 0.3, 1])
+    paths, scores = every_path(x, transitions, initial, durations, final)
+    hmm = HMM(transitions, initial=initial, final=final, min_duration=durations, backend=name)
+    total = np.logaddexp.reduce(scores)
+    assert hmm.score(x) == pytest.approx(total, rel=1e-12)
+    if total == -np.inf:
+        for method in (hmm.decode, hmm.posteriors):
+            with pytest.raises(ValueError, match="No path"):
+                method(x)
+        return
+    expected = np.einsum("p,ptk->tk", np.exp(scores - total), np.eye(3)[paths])
+    assert_allclose(hmm.posteriors(x), expected, atol=1e-12)
+    assert_array_equal(hmm.decode(x), paths[scores.argmax()])
+
+
+def assert_sums_match_the_twin(backend):
+    rng = np.random.default_rng(0)
+    for n_rows, n_states, longest in [(1, 1, 1), (257, 8, 1), (600, 19, 1), (513, 3, 9)]:
+        x, transitions, initial, durations = problem(rng, n_rows, n_states, longest, barred=0.1)
+        hmm, found = HMM(transitions, initial=initial, min_duration=durations), []
+        for each in (backend, backends.select("HMM", "numpy")):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(backends, "select_host", lambda *_, each=each: each)
+                found.append((hmm.score(x), hmm.posteriors(x)))
+        assert found[0][0] == pytest.approx(found[1][0], rel=1e-12)
+        assert_allclose(found[0][1], found[1][1], atol=1e-9)
+
+
+def test_long_sequences_and_many_states_match_the_twin():
+    assert_sums_match_the_twin(backends.select("HMM", "openmp"))
+
+
+@pytest.mark.widths
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_forward_backward_serves_every_vector_width(target):
+    assert_sums_match_the_twin(built_for(target))
+
+
+@pytest.mark.parametrize("name", ["openmp", "numpy"])
+def test_a_path_that_is_far_behind_from_both_ends_can_still_win(name):
+    """Scaling each row, in both directions, would lose it without a sign."""
+    x = np.array([[0, -5000], [-20_000, 0], [0, -5000]])
+    hmm = HMM(np.eye(2), backend=name)
+    assert hmm.score(x) == pytest.approx(-10_000 + np.log(0.5))
+    assert_allclose(hmm.posteriors(x), [[0, 1]] * 3, atol=1e-9)
+    assert_allclose(hmm.posteriors(x - 1e15), [[0, 1]] * 3, atol=1e-9)
+
+
+def test_forward_backward_checks_its_input_and_leaves_it_alone():
+    hmm, x = HMM(sticky(2), final=[False, True]), np.zeros((4, 2))
+    assert hmm.posteriors(x)[-1].tolist() == pytest.approx([0, 1])
+    assert not x.any()
+    assert (hmm.score(x[:0]), hmm.posteriors(x[:0]).shape) == (0, (0, 2))
+    x[2, 1] = np.nan
+    with pytest.raises(ValueError, match="NaN in row 2, column 1"):
+        hmm.score(x)
+    for final in ([0, 0], [1], [0, 2], 1):
+        with pytest.raises(ValueError, match="final must have"):
+            HMM(sticky(2), final=final)

@@ -35,7 +35,12 @@ INLINE Scaled normalised(vec mantissa, vec exponent)
     return (Scaled){keep(is_some, fraction), (vec)choose(is_some, (ivec)(exponent + own), (ivec)splat(NONE))};
 }
 
-INLINE Scaled times(Scaled a, Scaled b) { return normalised(a.mantissa * b.mantissa, a.exponent + b.exponent); }
+/* At row t. Mantissas drift little in a few rows, and an exponent that waits for none is quicker. */
+INLINE Scaled times(Scaled a, Scaled b, int64_t t)
+{
+    const Scaled product = {a.mantissa * b.mantissa, a.exponent + b.exponent};
+    return t % 4 ? product : normalised(product.mantissa, product.exponent);
+}
 
 INLINE Scaled exp_of(vec x)
 {
@@ -45,9 +50,10 @@ INLINE Scaled exp_of(vec x)
 }
 
 /* One node's number, in every lane. */
-INLINE Scaled spread(const Scaled *all, int64_t s)
+INLINE Scaled spread(const Scaled *all, uint64_t s)
 {
-    return (Scaled){splat(all[s / LANES].mantissa[s % LANES]), splat(all[s / LANES].exponent[s % LANES])};
+    const double *own = (const double *)(all + s / LANES) + s % LANES;
+    return (Scaled){splat(own[0]), splat(own[LANES])};
 }
 
 /* ---- The graph, in one direction --------------------------------------------------------------- */
@@ -108,94 +114,115 @@ INLINE Scaled follow(Graph graph, int64_t v, const Scaled *from, vec *terms)
 /* ---- One sequence ------------------------------------------------------------------------------ */
 
 /* Alphas are kept for a stretch of so many rows, and worked out again for each earlier stretch. */
-enum { STRETCH = 1024 };
+enum { STRETCH = 256 };
 
 typedef struct {
     Graph forward, backward;
     const Scaled *first, *final;
     const int64_t *owners;
+    const double *end;  /* of x */
     int64_t K, M, S, n_vectors, n_state_vectors;
 } Model;
 
 typedef struct {
-    Scaled *alphas, *marks;  /* Those of a stretch, and of the last row of every stretch. */
-    Scaled *emitted, *parts, *ahead, *next;
-    vec *row, *gamma, *terms, *counts;
+    Scaled *alphas, *emitted;  /* For each row of a stretch, */
+    vec *shares;               /* as are each part's shares of b. */
+    Scaled *marks;             /* The alphas of the last row of every stretch. */
+    Scaled *parts, *ahead, *next;
+    vec *gamma, *terms, *counts;
 } Work;
 
-/* emitted = b[t] and parts = its terms, less the row's greatest x, which is returned. */
-INLINE double emit(const Model *g, const Work *w, const double *x)
+/* Vector v of the K numbers at x, and then -inf. */
+INLINE vec some_states(const Model *g, const double *x, int64_t v)
 {
-    const int64_t V = g->n_state_vectors;
-    double best = -0x1p1000;
-    for (int64_t k = 0; k < g->M * g->K; k++)
-        best = x[k] > best ? x[k] : best;
-    for (int64_t m = 0; m < g->M; m++)
-        for (int64_t k = 0; k < g->K; k++)
-            ((double *)(w->row + m * V))[k] = x[m * g->K + k];
-    for (int64_t v = 0; v < V; v++) {
-        Scaled sum = {splat(0), splat(NONE)};
-        for (int64_t m = 0; m < g->M; m++)
-            sum.exponent = vmax(sum.exponent, (w->parts[m * V + v] = exp_of(w->row[m * V + v] - best)).exponent);
-        for (Scaled *part = w->parts + v; part < w->parts + g->M * V; part += V)
-            sum.mantissa += part->mantissa *= power_of_2(part->exponent - sum.exponent);
-        w->emitted[v] = sum;
-    }
-    for (int64_t s = g->K; s < g->S; s++) {
-        const Scaled own = spread(w->emitted, g->owners[s]);
-        w->emitted[s / LANES].mantissa[s % LANES] = own.mantissa[0];
-        w->emitted[s / LANES].exponent[s % LANES] = own.exponent[0];
-    }
-    return best;
+    vec found = splat(0);
+    if ((x += v * LANES) + LANES <= g->end)
+        found = load(x);
+    else
+        memcpy(&found, x, (g->end - x) * sizeof(double));
+    return (vec)choose(lane_numbers() < g->K - v * LANES, (ivec)found, (ivec)splat(-__builtin_inf()));
 }
 
-/* Fills in the alphas of n rows. `before` are those of the row before, or NULL. */
-static double go_forward(const Model *g, const Work *w, const double *x, int64_t n, const Scaled *before)
+/* Fills in b and the shares for n rows, less each row's greatest x. It returns the sum of those. */
+INLINE double emit(const Model *g, const Work *w, const double *x, int64_t n)
 {
+    const int64_t V = g->n_state_vectors, M = g->M;
     double taken_out = 0;
-    for (Scaled *alpha = w->alphas; n--; before = alpha, alpha += g->n_vectors, x += g->M * g->K) {
-        taken_out += emit(g, w, x);
-        for (int64_t v = 0; v < g->n_vectors; v++)
-            alpha[v] = times(before ? follow(g->forward, v, before, NULL) : g->first[v], w->emitted[v]);
+    for (int64_t t = 0; t < n; t++, x += M * g->K) {
+        Scaled *const b = w->emitted + t * g->n_vectors;
+        vec best = splat(-0x1p1000);
+        for (int64_t m = 0; m < M; m++)
+            for (int64_t v = 0; v < V; v++)
+                best = vmax(best, some_states(g, x + m * g->K, v));
+% for apart in [n for n in (4, 2, 1) if n < lanes]:
+        best = vmax(best, SHUFFLE(best, best, ${", ".join(str(lane ^ apart) for lane in range(lanes))}));
+% endfor
+        taken_out += best[0];
+        for (int64_t v = 0; v < V && M == 1; v++)
+            b[v] = exp_of(some_states(g, x, v) - best);
+        for (int64_t v = 0; v < V && M > 1; v++) {
+            Scaled sum = {splat(0), splat(NONE)};
+            for (int64_t m = 0; m < M; m++)
+                sum.exponent = vmax(sum.exponent, (w->parts[m] = exp_of(some_states(g, x + m * g->K, v) - best)).exponent);
+            for (int64_t m = 0; m < M; m++)
+                sum.mantissa += w->parts[m].mantissa *= power_of_2(w->parts[m].exponent - sum.exponent);
+            const vec unit = keep(sum.mantissa > 0, 1 / sum.mantissa);
+            for (int64_t m = 0; m < M; m++)
+                w->shares[(t * M + m) * V + v] = w->parts[m].mantissa * unit;
+            b[v] = sum;
+        }
+        for (int64_t v = V; v < g->n_vectors; v++)
+            b[v] = (Scaled){splat(0), splat(NONE)};
+        for (int64_t s = g->K; s < g->S; s++) {
+            const Scaled own = spread(b, g->owners[s]);
+            b[s / LANES].mantissa[s % LANES] = own.mantissa[0], b[s / LANES].exponent[s % LANES] = own.exponent[0];
+        }
     }
     return taken_out;
 }
 
-/* Writes the posteriors of n rows, from the last. w->ahead is b beta for the row after, if any. */
-static void go_backward(const Model *g, Work *w, const double *x, int64_t n, bool is_last, Scaled total,
-                        double *posteriors)
+/* Fills in the alphas of n rows. `before` are those of the row before, or NULL. */
+INLINE double go_forward(const Model *g, const Work *w, const double *x, int64_t n, const Scaled *before)
 {
-    const int64_t K = g->K, V = g->n_state_vectors;
+    const double taken_out = emit(g, w, x, n);
+    for (int64_t t = 0, V = g->n_vectors; t < n; before = w->alphas + t++ * V)
+        for (int64_t v = 0; v < V; v++)
+            w->alphas[t * V + v] = times(before ? follow(g->forward, v, before, NULL) : g->first[v], w->emitted[t * V + v], t);
+    return taken_out;
+}
+
+/* Writes the posteriors of those rows, from the last. w->ahead is b beta for the row after, if any. */
+INLINE void go_backward(const Model *g, Work *w, int64_t n, bool is_last, Scaled total, double *posteriors)
+{
+    const int64_t K = g->K, M = g->M, V = g->n_state_vectors;
     const vec unit = 1 / total.mantissa;
     for (int64_t t = n - 1; t >= 0; t--, is_last = false) {
-        const Scaled *alpha = w->alphas + t * g->n_vectors;
-        emit(g, w, x + t * g->M * K);
+        const Scaled *alpha = w->alphas + t * g->n_vectors, *b = w->emitted + t * g->n_vectors;
         for (int64_t v = 0; v < g->n_vectors; v++) {
             const Scaled beta = is_last ? g->final[v] : follow(g->backward, v, w->ahead, w->terms);
             const vec exponent = vmin(alpha[v].exponent + beta.exponent - total.exponent, splat(1000));
             const vec share = alpha[v].mantissa * unit * power_of_2(exponent);
             for (int64_t f = g->backward.starts[v]; !is_last && f < g->backward.starts[v + 1]; f++)
                 w->counts[f] += w->terms[f] * share;
-            w->gamma[v] = beta.mantissa * share, w->next[v] = times(beta, w->emitted[v]);
+            w->gamma[v] = beta.mantissa * share, w->next[v] = times(beta, b[v], t);
         }
         Scaled *const swapped = w->ahead;
         w->ahead = w->next, w->next = swapped;
 
         for (int64_t s = K; s < g->S; s++)
             ((double *)w->gamma)[g->owners[s]] += ((double *)w->gamma)[s];
-        for (int64_t v = 0; v < V; v++) {
-            const vec each = keep(w->emitted[v].mantissa > 0, w->gamma[v] / w->emitted[v].mantissa);
-            for (int64_t m = 0; m < g->M; m++) {
-                const vec own = w->parts[m * V + v].mantissa * each;
-                for (int lane = 0; lane < smaller(K - v * LANES, LANES); lane++)
-                    posteriors[(t * g->M + m) * K + v * LANES + lane] = own[lane];
+        for (int64_t m = 0; m < M; m++)
+            for (int64_t v = 0; v < V; v++) {
+                const vec own = M == 1 ? w->gamma[v] : w->gamma[v] * w->shares[(t * M + m) * V + v];
+                UNROLL for (int lane = 0; lane < LANES; lane++)
+                    if (lane < K - v * LANES)
+                        posteriors[(t * M + m) * K + v * LANES + lane] = own[lane];
             }
-        }
     }
 }
 
 /* Returns the log-likelihood. `posteriors` may be NULL, or x itself. */
-static double visit(const Model *g, Work *w, const double *x, int64_t n, double *posteriors)
+INLINE double visit(const Model *g, Work *w, const double *x, int64_t n, double *posteriors)
 {
     const int64_t V = g->n_vectors, width = g->M * g->K, last = (n - 1) / STRETCH;
     double taken_out = 0;
@@ -206,7 +233,7 @@ static double visit(const Model *g, Work *w, const double *x, int64_t n, double 
     }
     double exponent = NONE, mantissa = 0;
     for (int64_t v = 0; v < V; v++) {
-        w->next[v] = times(w->marks[last * V + v], g->final[v]);
+        w->next[v] = times(w->marks[last * V + v], g->final[v], 0);
         for (int lane = 0; lane < LANES; lane++)
             exponent = w->next[v].exponent[lane] > exponent ? w->next[v].exponent[lane] : exponent;
     }
@@ -216,9 +243,18 @@ static double visit(const Model *g, Work *w, const double *x, int64_t n, double 
         const int64_t first = s * STRETCH * width, length = smaller(n - s * STRETCH, STRETCH);
         if (s < last)
             go_forward(g, w, x + first, length, s ? w->marks + (s - 1) * V : NULL);
-        go_backward(g, w, x + first, length, s == last, (Scaled){splat(mantissa), splat(exponent)}, posteriors + first);
+        go_backward(g, w, length, s == last, (Scaled){splat(mantissa), splat(exponent)}, posteriors + first);
     }
     return __builtin_log(mantissa) + exponent * LN_2 + taken_out;
+}
+
+/* A model of one vector is worth loops of its own, which the compiler flattens. */
+static double visit_by_size(Model g, Work w, const double *x, int64_t n, double *posteriors)
+{
+    if (g.n_vectors > 1)
+        return visit(&g, &w, x, n, posteriors);
+    g.n_vectors = g.n_state_vectors = 1;
+    return visit(&g, &w, x, n, posteriors);
 }
 
 /* Sequence i has the rows from bounds[i] to bounds[i + 1], and its log-likelihood goes to totals[i].
@@ -234,7 +270,7 @@ EXPORT int forward_backward(
     const int64_t S = owners.rows, V = round_up(S, LANES) / LANES, n_sequences = totals.rows;
     Scaled *const limits = allocate(2 * V * sizeof(Scaled));
     const Model g = {make_graph(edges, logs.data, 1, V), make_graph(edges, logs.data, 0, V), limits, limits ? limits + V : NULL,
-                     owners.data, n_states, x.columns / n_states, S, V, round_up(n_states, LANES) / LANES};
+                     owners.data, x.data + x.rows * x.columns, n_states, x.columns / n_states, S, V, round_up(n_states, LANES) / LANES};
     const bool is_ready = limits && g.forward.fans && g.backward.fans;
     for (int64_t k = 0; is_ready && k < 2 * V; k++) {
         vec own;
@@ -251,23 +287,20 @@ EXPORT int forward_backward(
     for (int64_t group = 0; group < (is_ready ? counts.rows : 0); group++) {
         const int64_t n_fans = g.backward.starts[V], n_parts = g.M * g.n_state_vectors;
         const int64_t n_rows = smaller(longest, STRETCH), n_marks = longest / STRETCH + 1;
-        const int64_t n_scaled = (n_rows + n_marks + 3) * V + n_parts;
-        Work w = {allocate(n_scaled * sizeof(Scaled) + (n_parts + V + 2 * n_fans) * sizeof(vec))};
+        const int64_t n_scaled = (2 * n_rows + n_marks + 2) * V + g.M;
+        Work w = {allocate(n_scaled * sizeof(Scaled) + (n_rows * n_parts + V + 2 * n_fans) * sizeof(vec))};
         if (!w.alphas) {
             status = NO_MEMORY;
             continue;
         }
-        w.marks = w.alphas + n_rows * V, w.emitted = w.marks + n_marks * V, w.ahead = w.emitted + V;
-        w.next = w.ahead + V, w.parts = w.next + V, w.row = (vec *)(w.parts + n_parts);
-        w.gamma = w.row + n_parts, w.terms = w.gamma + V, w.counts = w.terms + n_fans;
-        memset(w.emitted, 0, V * sizeof(Scaled));
+        w.emitted = w.alphas + n_rows * V, w.marks = w.emitted + n_rows * V, w.ahead = w.marks + n_marks * V;
+        w.next = w.ahead + V, w.parts = w.next + V, w.shares = (vec *)(w.parts + g.M);
+        w.gamma = w.shares + n_rows * n_parts, w.terms = w.gamma + V, w.counts = w.terms + n_fans;
         memset(w.counts, 0, n_fans * sizeof(vec));
-        for (int64_t k = 0; k < n_parts; k++)
-            w.row[k] = splat(-__builtin_inf());
 
         for (int64_t i = group; i < n_sequences; i += counts.rows) {
             const int64_t first = bounds.data[i] * x.columns, n = bounds.data[i + 1] - bounds.data[i];
-            totals.data[i] = visit(&g, &w, x.data + first, n, posteriors.rows ? posteriors.data + first : NULL);
+            totals.data[i] = visit_by_size(g, w, x.data + first, n, posteriors.rows ? posteriors.data + first : NULL);
         }
         for (int64_t f = 0; f < n_fans; f++)
             for (int lane = 0; lane < LANES; lane++)

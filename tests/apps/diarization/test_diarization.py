@@ -237,21 +237,6 @@ def test_a_short_clip_has_at_most_one_speaker(conversation, seconds, n_speakers,
     assert len(speakers_of(diarize(clip, rate=RATE, method=method))) == n_speakers
 
 
-def test_pairs_are_ranked_by_their_true_divergence():
-    """Between single Gaussians, it has a closed form and the unscented transform is exact."""
-    rng = np.random.default_rng(0)
-    means, covars = rng.normal(size=(6, 1, 19)), rng.uniform(0.3, 3, (6, 1, 19))
-
-    def divergence(pair):
-        p, q = pair
-        gap = (means[p] - means[q]) ** 2
-        return ((covars[p] + gap) / covars[q] + (covars[q] + gap) / covars[p]).sum()
-
-    models = [GMM(1, 19, ([1], mean, covar)) for mean, covar in zip(means, covars, strict=True)]
-    expected = sorted(itertools.combinations(range(6), 2), key=divergence)
-    assert thesis._pairs_by_divergence(models) == expected
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
