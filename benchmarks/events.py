@@ -126,12 +126,20 @@ def labels(clips: Clips, detectors: dict[str, Detector], others: Sounds) -> None
 
 def calibration(clips: Clips, work: Path) -> None:
     """Half of the labels are trained on, so half of what is scored is of no trained kind."""
-    names, fold, scored = sorted({label for _, label, _ in clips}), clips[-1][2], []
-    for half in (names[::2], names[1::2]):
-        known = [clip for clip in clips if clip[1] in half and clip[2] != fold]
-        detector = Detector.train(write_list(work / "half.csv", known))
-        found = ((detector.detect(c[0], miss_rate=0), c[1]) for c in clips if c[2] == fold)
-        scored += [(event.score, event.label == label) for event, label in found]
+    names, scored, answers = sorted({label for _, label, _ in clips}), [], {True: [], False: []}
+    for fold in sorted({fold for *_, fold in clips}):
+        for half in np.array_split(np.random.default_rng([*map(ord, fold)]).permutation(names), 2):
+            known = [clip for clip in clips if clip[1] in half and clip[2] != fold]
+            detector = Detector.train(write_list(work / "half.csv", known))
+            for path, label, _ in (clip for clip in clips if clip[2] == fold):
+                event = detector.detect(path, miss_rate=0)
+                scored.append((event.score, event.label == label))
+                wanted = label if label in half else "none"
+                answers[label in half].append(detector.detect(path).label == wanted)
+    print(
+        f"\nWith half of the kinds unknown, {np.mean(answers[True]):.1%} of known clips are right, "
+        f"and {np.mean(answers[False]):.1%} of the others are called none."
+    )
     given, right = np.array(scored).T
     table = Table(
         "Scores, with half of the kinds unknown", "scores", "clips", "mean score", "right"

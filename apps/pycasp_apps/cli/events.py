@@ -123,10 +123,10 @@ def search(
     Each line has four fields, separated by tabs: the path, the score, the seconds that match, and
     the word good or poor.
     """
-    from pycasp_apps.events.index import Store, closest, soundtrack
+    from pycasp_apps.events.index import Store, closest, example
 
     store, batch = Store(index), start_batch(1, runner="inline", workers=1)
-    queries = [own for _, own in batch.map(soundtrack, like, rate=None, features=store.features())]
+    queries = [own for _, own in batch.map(example, like, rate=None, features=store.features())]
     finish(batch)
     matches = [
         each for each in closest(store, queries, top, method) if each.is_good or not good_only
@@ -323,6 +323,11 @@ def detect(
     from pycasp_apps.events import detector
     from pycasp_apps.events.index import FORMAT
 
+    if model_path.exists() and not detector.FORMAT.is_of(model_path):
+        raise click.UsageError(
+            f"The model is missing: {model_path} is not an event model. Name a model before the "
+            "files. `pycasp events train MODEL LABELS...` makes one."
+        )
     if as_json and format not in (None, "json"):
         raise click.UsageError(f"--json and --format {format} ask for different things. Drop one.")
     format = format or ("json" if as_json else "txt")

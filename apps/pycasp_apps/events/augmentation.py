@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from scipy import fft
 
 import pycasp
-from pycasp_apps.common.numerics import in_threads
+from pycasp_apps.common.numerics import in_threads, unit
 from pycasp_apps.events.features import Features, Rows
 from pycasp_apps.speech import simulation
 from pycasp_apps.speech.frames import RATE, Frames, Mask, Samples
@@ -194,13 +194,16 @@ class Negatives(NamedTuple):
     kinds: NDArray[np.str_]
     centre: Frames
     projection: Frames
-    """Search compares rows after centring them and multiplying by this matrix, or this diagonal."""
+    """Rows are compared after centring them and multiplying by this matrix, or this diagonal."""
 
     def labels_of_kind(self, rows_by_label: Sequence[Sequence[Rows]]) -> LabelsOfKind:
-        unit, found = self.pieces.std(axis=(0, 1), dtype=np.float32) + 1e-6, {}
+        deviations, found = self.pieces.std(axis=(0, 1), dtype=np.float32) + 1e-6, {}
         for kind in ("speech", "music"):
             centre = self.pieces[self.kinds == kind].mean(axis=(0, 1), dtype=np.float32)
-            each = ((np.vstack(own or [centre + unit]) - centre) / unit for own in rows_by_label)
+            each = (
+                (np.vstack(own or [centre + deviations]) - centre) / deviations
+                for own in rows_by_label
+            )
             found[kind] = np.array(
                 [(z.mean(axis=0) ** 2).sum() < _SAME_KIND * z.var(axis=0).sum() for z in each]
             )
@@ -212,6 +215,12 @@ class Negatives(NamedTuple):
         for kind, labels in of_kind.items():
             targets[np.ix_(self.kinds == kind, labels)] = np.nan
         return np.concatenate(self.pieces), targets.repeat(N_WINDOWS, axis=0)
+
+
+def directions(rows: Rows, centre: Frames, projection: Frames) -> Frames:
+    """Unit vectors, in the space where sounds are compared."""
+    centred = rows - centre
+    return unit(centred @ projection if projection.ndim == 2 else centred * projection)
 
 
 @functools.lru_cache(maxsize=2)

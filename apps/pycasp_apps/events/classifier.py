@@ -2,8 +2,9 @@
 
 Two perceptrons give each label's log-odds in each window. Each label is followed through the
 windows on its own, so events may overlap. A run of windows with high enough log-odds is a
-candidate. Its evidence is the mean log-odds of its better half, plus the logarithm of its length.
-The model's calibration turns that evidence into a probability.
+candidate. Its evidence is the mean log-odds of its better half, plus the logarithm of its length,
+less a penalty for being unlike the label's clips. The model's calibration turns that evidence
+into a probability.
 """
 
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ from pycasp_apps.events.features import (
     in_windows,
     seconds,
 )
+from pycasp_apps.events.novelty import Exemplars
 from pycasp_apps.speech.frames import Frames, Mask, bridged, runs
 
 Doubles = NDArray[np.float64]
@@ -92,8 +94,12 @@ _SHARES_EMPHASIS = 3.0  # Two columns among hundreds would be lost in the noise.
 _FINE_EMPHASIS = 1.5
 _PLAIN_WEIGHT, _CONFIDENT_LOGIT = 0.7, 0.3
 
-DEFAULT_SIGMOID = np.array([1.0, -2.0])
+_DEFAULT_SIGMOID = np.array([1.0, -2.0])
 _PRIOR = 5.0  # The pull towards the default sigmoid, which matters when clips are few.
+
+# The evidence was found by leaving half of ESC-10's kinds out in turn. A user's own labels are too
+# few to tell: five that are unlike each other say nothing of a sixth that resembles one of them.
+_BEYOND_UNKNOWN_KINDS, _KNOWN_MISSED, _WAIVED_BY_COVER = 3.3, 0.15, 0.5
 
 
 class Classifier(NamedTuple):
@@ -104,9 +110,12 @@ class Classifier(NamedTuple):
     """It is trained on every copy of the clips, and on the negatives."""
     plain: Perceptron
     """It is trained only on those that have no speech, music or second event mixed in."""
+    exemplars: Exemplars
 
     @classmethod
-    def train(cls, rows: Rows, targets: Frames, is_plain: Mask, features: Features) -> "Classifier":
+    def train(
+        cls, rows: Rows, targets: Frames, is_plain: Mask, features: Features, exemplars: Exemplars
+    ) -> "Classifier":
         mixed, plain = np.ones((2, rows.shape[1]), np.float32)
         mixed[SHARES] = _SHARES_EMPHASIS
         if features.network is None:
@@ -115,6 +124,7 @@ class Classifier(NamedTuple):
         return cls(
             train_perceptron(rows, targets, mixed),
             train_perceptron(rows[is_plain], targets[is_plain], plain),
+            exemplars,
         )
 
     def logits(self, rows: Rows) -> Frames:
@@ -133,7 +143,7 @@ class Calibration(NamedTuple):
     sigmoid: Doubles
     """(slope, offset), from an event's evidence to the probability that it is there."""
     for_cover: Doubles
-    """The evidence added for each unit of a candidate's `cover`. It is usually negative."""
+    """The evidence added for each unit of a candidate's `cover`. It may be negative."""
     evidences: Doubles
     """The sorted evidence of the held-out clips that were given the right label."""
 
@@ -144,7 +154,7 @@ class Calibration(NamedTuple):
 
         evidences, covers, truths, weights = cases.T
         x = np.column_stack([evidences, np.ones(len(cases)), covers])
-        default = [*DEFAULT_SIGMOID, 0]
+        default = [*_DEFAULT_SIGMOID, 0]
 
         def loss(own: Doubles) -> tuple[float, Doubles]:
             logits, pull = x @ own, _PRIOR * (own - default)
@@ -153,6 +163,14 @@ class Calibration(NamedTuple):
 
         best = minimize(loss, default, jac=True, bounds=[(0.1, None), *[(None, None)] * 2]).x
         return cls(best[:2], best[2:] / best[0], np.empty(0))
+
+    def wary(self) -> "Calibration":
+        """Ask for the evidence that sounds of unknown kinds seldom have, as far as the held-out
+        clips can spare it. Talk and music hide any event's evidence, so under them it asks less."""
+        wanted = min(_BEYOND_UNKNOWN_KINDS, self.threshold(_KNOWN_MISSED))
+        more, (slope, offset) = max(wanted - self.threshold(None), 0), self.sigmoid
+        sigmoid = np.array([slope, offset - slope * more])
+        return self._replace(sigmoid=sigmoid, for_cover=self.for_cover + _WAIVED_BY_COVER * more)
 
     def score(self, evidence: float) -> float:
         return round(float(expit(self.sigmoid @ [evidence, 1])), 4)
@@ -186,6 +204,7 @@ class Model(NamedTuple):
 _CANDIDATE_LOGIT = -2.0
 MAX_PAUSE = 2  # Windows. A dog that barks every three seconds is one event.
 _MAX_COUNTED = 8  # Windows. Going on for longer is no evidence, since music and noise do that too.
+_NOVELTY_COST, _NOVELTY_CONTEXT = 12.0, 2  # In log-odds, and in windows on each side.
 
 # A window far quieter than those around it holds their echo or the recorder's noise. So it loses
 # log-odds for each decibel beyond this margin.
@@ -219,15 +238,18 @@ class Candidate(NamedTuple):
 
 def candidates(classifier: Classifier, sound: Description | Rows) -> Iterator[Candidate]:
     """There is always at least one. A negative has only rows, so no window of it is penalised."""
-    rows, penalties = (
-        (sound.rows, level_penalties(sound)) if isinstance(sound, Description) else (sound, 0)
-    )
-    logits = classifier.logits(rows) - np.reshape(penalties, (-1, 1))
+    if isinstance(sound, Description):
+        rows, penalties, peaks = sound.rows, level_penalties(sound), sound.peaks
+    else:
+        rows, (penalties, peaks) = sound, np.zeros((2, len(sound)), np.float32)
+    logits = classifier.logits(rows) - penalties[:, None]
     shares, least = foreground_shares(rows), min(_CANDIDATE_LOGIT, logits.max())
     for code in np.flatnonzero(logits.max(axis=0) >= least).tolist():
         for first, stop in bridged(runs(logits[:, code] >= least), MAX_PAUSE).tolist():
             better_half = first + np.argsort(-logits[first:stop, code])[: (stop - first + 1) // 2]
             evidence = logits[better_half, code].mean() + np.log(min(stop - first, _MAX_COUNTED))
+            near = slice(max(first - _NOVELTY_CONTEXT, 0), stop + _NOVELTY_CONTEXT)
+            evidence -= _NOVELTY_COST * classifier.exemplars.novelty(rows[near], peaks[near], code)
             cover = 1 - float(shares[better_half].mean())
             yield Candidate(float(evidence), code, first, stop, cover)
 

@@ -29,7 +29,7 @@ FORMAT = Format(
     "event model",
     "pycasp events train",
     b"PCem",
-    version=3,
+    version=4,
     schema="CREATE TABLE model (arrays BLOB NOT NULL, network BLOB);",
     extractor="textures-1, foreground-1",
     extractor_in_1=migrations.MODEL_EXTRACTOR_IN_1,
@@ -147,8 +147,8 @@ def save(model: Model, path: Path) -> None:
     check_destination(path)
     arrays = {"labels": model.labels, "confusion": model.confusion, "n_folds": model.n_folds}
     arrays |= model.calibration._asdict()
-    for name, perceptron in model.classifier._asdict().items():
-        arrays |= {f"{name}_{field}": array for field, array in perceptron._asdict().items()}
+    for name, part in model.classifier._asdict().items():
+        arrays |= {f"{name}_{field}": array for field, array in part._asdict().items()}
     with tempfile.TemporaryDirectory(prefix="pycasp-") as folder:
         with FORMAT.creation(draft := Path(folder, "model")) as database:
             row = pack(arrays), model.features.network
@@ -165,7 +165,8 @@ def load(path: Path) -> Model:
             features, parts = Features(), migrations.classifier_from_svm(database, arrays)
         else:
             features = Features(column(database, "SELECT network FROM model")[0])
-            each = (arrays.record(Perceptron, f"{name}_") for name in Classifier._fields)
-            parts = Classifier._make(each), arrays.record(Calibration)
+            mixed, plain = (arrays.record(Perceptron, name) for name in ("mixed_", "plain_"))
+            exemplars = migrations.exemplars_of(database, arrays)
+            parts = Classifier(mixed, plain, exemplars), arrays.record(Calibration)
         labels = tuple(arrays["labels"].tolist())
         return Model(labels, features, *parts, arrays["confusion"], int(arrays["n_folds"]))

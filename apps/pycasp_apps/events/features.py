@@ -11,7 +11,7 @@ import math
 import os
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from scipy import fft
 from scipy.ndimage import uniform_filter1d
 
 import pycasp
+from pycasp.io import stream_blocks
 from pycasp_apps.speech import detector
 from pycasp_apps.speech.detector import CONTEXT, STEP
 from pycasp_apps.speech.frames import (
@@ -31,6 +32,7 @@ from pycasp_apps.speech.frames import (
     Samples,
     Source,
     at_16_khz,
+    checked_source,
     dct_matrix,
 )
 
@@ -52,6 +54,7 @@ FINE, SHARES = slice(2 * _N_TEXTURES, -2), slice(-2, None)
 """The columns of a row: the two textures and the fine features, or else a network's output. The
 last two are the foreground's share of the window's power and of its peak, in bels."""
 
+_ALL_ABOVE, _BURST, _STEADY, _RUMBLE_HERTZ = 100, 4, 3, 300  # The first three are ratios of power.
 _SMOOTHED_FRAMES = 5
 _RANGE = 1e-5  # At 50 dB under the loudest sound, a codec's noise and true silence are alike.
 
@@ -133,6 +136,38 @@ def samples_of(source: Source, rate: int | None) -> Samples:
 def check_audible(decibels: Frames | NDArray[np.int8]) -> None:
     if decibels.max() < SILENCE:
         raise SilentError("It is silent.")
+
+
+def check_in_band(source: Source, rate: int | None) -> None:
+    """Raises ValueError if what there is to hear, such as a bat, is lost at 16 kHz."""
+    sound = checked_source(source, rate)
+    blocks = [(sound, rate)] if isinstance(sound, np.ndarray) else stream_blocks(sound, mono=True)
+    parts = [_band_powers(samples, own) for samples, own in _in_seconds(blocks) if own > RATE]
+    if not sum(map(len, parts)):
+        return
+    (low, middle, high), usual = np.vstack(parts).max(axis=0), np.median(np.vstack(parts), axis=0)
+    is_all_above = high > _ALL_ABOVE * (low + middle)
+    only_noise_below = middle < _STEADY * usual[1] and high > max(_BURST * usual[2], middle)
+    if is_all_above or only_noise_below:
+        raise ValueError(
+            f"Its sound lies above {RATE // 2000} kHz, and PyCASP hears only what is below that. "
+            "For bats and the like, slow down both the example and the recordings, such as tenfold."
+        )
+
+
+def _in_seconds(blocks: Iterable[tuple[Samples, Any]]) -> Iterator[tuple[Samples, int]]:
+    for samples, rate in blocks:
+        for first in range(0, len(samples), step := round(rate or RATE)):
+            yield samples[first : first + step], step
+
+
+def _band_powers(samples: Samples, rate: int) -> Frames:
+    """(frames, 3): the power of each 50 ms in the rumble, in the rest that is heard, and above."""
+    length = rate // 20
+    frames = samples[: len(samples) // length * length].reshape(-1, length)
+    spectra = np.square(abs(fft.rfft(frames * np.hanning(length))))
+    bands = np.digitize(fft.rfftfreq(length, 1 / rate), [_RUMBLE_HERTZ, RATE / 2])
+    return np.asarray(spectra @ np.eye(3)[bands], np.float32)
 
 
 @functools.lru_cache(maxsize=1)

@@ -9,13 +9,14 @@ import heapq
 import os
 import sqlite3
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycasp.io import File, NoSoundError, is_hdfs
+from pycasp.io import File, NoSoundError, as_seekable, is_hdfs, is_path_or_file
 from pycasp_apps.common import database
 from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.database import FileTable, Format, column, pack, unpack
@@ -26,6 +27,7 @@ from pycasp_apps.events.features import (
     Features,
     SilentError,
     check_audible,
+    check_in_band,
     samples_of,
 )
 from pycasp_apps.events.migrations import SOUNDTRACK_ARRAYS_IN_1, Passages
@@ -114,7 +116,7 @@ class Index:
             raise ValueError(f"method must be {' or '.join(map(repr, METHODS))}, not {method!r}.")
         top, features = _count("top", top), self._store.features()
         sources: Sequence[Any] = files_in(source) or [source]
-        queries = [soundtrack(each, rate, features) for each in sources]
+        queries = [example(each, rate, features) for each in sources]
         return closest(self._store, queries, top, method)
 
 
@@ -128,6 +130,13 @@ def soundtrack(source: Source, rate: int | None, features: Features) -> Soundtra
     description = features.describe(samples := samples_of(source, rate))
     check_audible(description.levels)
     return Soundtrack(search.find_clusters(samples), description)
+
+
+def example(source: Source, rate: int | None, features: Features) -> Soundtrack:
+    """What to search for. A sound that cannot be heard would match any noise."""
+    with as_seekable(source) if is_path_or_file(source) else nullcontext(source) as own:
+        check_in_band(own, rate)
+        return soundtrack(own, rate, features)
 
 
 def _blobs(source: Path | str, *, features: Features) -> tuple[bytes, bytes]:

@@ -1,4 +1,4 @@
-"""All that reads or upgrades formats 1 and 2 of the event index and the event model."""
+"""All that reads or upgrades earlier formats of the event index and the event model."""
 
 import sqlite3
 import tempfile
@@ -10,14 +10,18 @@ import numpy as np
 from pycasp import SVM, single_threaded_blas
 from pycasp_apps.common.database import COLUMNS, SCHEMA, Arrays, column, version_of
 from pycasp_apps.events.augmentation import Negatives, negatives_for
-from pycasp_apps.events.classifier import DEFAULT_SIGMOID, Calibration, Classifier, train_perceptron
+from pycasp_apps.events.classifier import Calibration, Classifier, train_perceptron
 from pycasp_apps.events.features import FOREGROUND, MIXTURE, SHARES, Rows
+from pycasp_apps.events.novelty import Exemplars
 from pycasp_apps.speech.frames import Intervals
 
 # Format 1 named neither its extractor nor its arrays, which it stored in these orders.
 INDEX_EXTRACTOR_IN_1, MODEL_EXTRACTOR_IN_1 = "lfcc-supervectors-1, textures-1", "textures-1"
 SOUNDTRACK_ARRAYS_IN_1 = "supervectors", "turns", "owners", "spans", "textures"
 MODEL_ARRAYS_IN_1 = "labels", "confusion", "n_folds", "centre", "unit", "support_codes"
+
+# The releases that wrote SVMs refused only 2% of the clips of known kinds, and so does this.
+_LENIENT_SIGMOID = np.array([1.0, -0.75])
 
 INDEX_STEPS = {
     # Format 1 had absolute paths, and stamps such as "12 bytes, changed at 34 ns".
@@ -43,6 +47,11 @@ OUTDATED_VIDEOS = "description IS NULL"
 def is_old(database: sqlite3.Connection) -> bool:
     """An old file has no network, and an old index has no descriptions."""
     return version_of(database) < 3
+
+
+def exemplars_of(database: sqlite3.Connection, arrays: Arrays) -> Exemplars:
+    """A model of format 3 kept none."""
+    return arrays.record(Exemplars, "exemplars_") if version_of(database) > 3 else Exemplars.empty()
 
 
 class Passages(NamedTuple):
@@ -80,4 +89,6 @@ def classifier_from_svm(
     with single_threaded_blas():
         one = train_perceptron(np.vstack([rows, others]), np.vstack([is_own, targets]), emphasis)
     evidences = np.sort(one.logits(rows)[is_own]).astype(float)
-    return Classifier(one, one), Calibration(DEFAULT_SIGMOID, np.zeros(1), evidences)
+    return Classifier(one, one, Exemplars.empty()), Calibration(
+        _LENIENT_SIGMOID, np.zeros(1), evidences
+    )

@@ -18,7 +18,7 @@ from pycasp import Agglomerative, KMeans, Pipeline, lfcc
 from pycasp.gmm import n_distinct
 from pycasp_apps.common.numerics import unit
 from pycasp_apps.diarization import thesis
-from pycasp_apps.events.augmentation import negatives_for
+from pycasp_apps.events.augmentation import directions, negatives_for
 from pycasp_apps.events.classifier import MAX_PAUSE, Doubles, edges, level_penalties
 from pycasp_apps.events.features import WINDOW_SECONDS, Description, Features, Rows, seconds
 from pycasp_apps.events.migrations import Passages
@@ -158,11 +158,7 @@ def _by_texture(queries: Sequence[Soundtrack], features: Features, _: Vocabulary
     """Each passage of each query finds its closest window, and the score is their cosines' root
     mean square. That rewards one shared event above a faint likeness throughout."""
     negatives = negatives_for(features.network)
-
-    def project(rows: Rows) -> Frames:
-        centred, projection = rows - negatives.centre, negatives.projection
-        return unit(centred @ projection if projection.ndim == 2 else centred * projection)
-
+    project = partial(directions, centre=negatives.centre, projection=negatives.projection)
     each = [np.array(list(_passages(project, query.description))) for query in queries]
     wanted = unit(np.vstack(each))
     weights = np.concatenate([np.full(len(own), 1 / len(own) / len(each)) for own in each])
@@ -174,9 +170,9 @@ def _by_texture(queries: Sequence[Soundtrack], features: Features, _: Vocabulary
         if isinstance(description := video.description, Passages):
             cosines = (project(description.rows(negatives)) @ wanted.T).clip(0, 1)
             return score(cosines), lambda: _joined(description.spans, cosines.max(axis=1))
-        directions = _smoothed(project(description.rows), description.peaks)
+        smoothed = _smoothed(project(description.rows), description.peaks)
         audibility = np.exp(-level_penalties(description) / 4)
-        cosines = (directions @ wanted.T).clip(0, 1) * audibility[:, None]
+        cosines = (smoothed @ wanted.T).clip(0, 1) * audibility[:, None]
         return score(cosines), lambda: _moments(description, cosines)
 
     pieces = _smoothed(project(negatives.pieces), np.zeros(negatives.pieces.shape[:2], np.float32))

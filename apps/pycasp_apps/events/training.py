@@ -20,7 +20,15 @@ from pycasp_apps.common.batch import Batch
 from pycasp_apps.common.numerics import in_threads
 from pycasp_apps.events import augmentation
 from pycasp_apps.events.augmentation import N_WINDOWS, RECIPES, LabelsOfKind, Negatives, Recipe
-from pycasp_apps.events.classifier import NONE, Calibration, Classifier, Model, candidates
+from pycasp_apps.events.classifier import (
+    NONE,
+    Calibration,
+    Candidate,
+    Classifier,
+    Doubles,
+    Model,
+    candidates,
+)
 from pycasp_apps.events.features import (
     RELIABLE_SECONDS,
     WINDOW,
@@ -34,11 +42,10 @@ from pycasp_apps.events.features import (
     samples_of,
 )
 from pycasp_apps.events.labels import Clip, Span
+from pycasp_apps.events.novelty import Codes, Exemplars
 from pycasp_apps.speech.frames import RATE, Frames, Mask, Samples
 
 Levels = NDArray[np.float32] | NDArray[np.int8]
-Codes = NDArray[np.int64]
-"""Places in a list of labels, or of folds."""
 
 _N_FOLDS = 5  # When the list gives none.
 _MAX_HOURS = 6  # Of copies in all. Where there are more clips, each needs fewer.
@@ -140,9 +147,15 @@ def _fit(labels: Sequence[str], given: Sequence[Example], features: Features) ->
     parts += [negative_set] * max(round(n_rows / len(negative_set.rows) / 2), 1)
     every = TrainingSet(*map(np.concatenate, zip(*parts, strict=True)))
 
+    copies = [(example, sample) for example in given for sample in example.samples]
+    sounds = [sample.description.rows[sample.has_event] for _, sample in copies]
+    their_codes, their_folds = np.array([example[:2] for example, _ in copies]).T
+    exemplars = Exemplars.of(sounds, their_codes, their_folds, negatives)
+
     def without(fold: int) -> Classifier:
         rows, targets, _, is_plain = (part[every.folds != fold] for part in every)
-        return Classifier.train(rows, targets, is_plain, features)
+        own = exemplars.only(their_folds != fold)
+        return Classifier.train(rows, targets, is_plain, features, own)
 
     *held_out, classifier = in_threads(without, range(n_folds + 1))
 
@@ -156,16 +169,24 @@ def _fit(labels: Sequence[str], given: Sequence[Example], features: Features) ->
     fair = [example for example in given if not is_unfair[example.code]]
     cases = np.array(list(_calibration_rows(held_out, fair, negative_set, negatives, of_kind)))
     calibration = Calibration.fit(cases[~np.isnan(cases).any(axis=1)])
-    clean = (candidates(held_out[each.fold], each.samples[0].description) for each in given)
-    best = [max(one.calibrated(calibration) for one in own) for own in clean]
-    evidences, found = np.array([each.evidence for each in best]), np.array([b.code for b in best])
-    calibration = calibration._replace(evidences=np.sort(evidences[found == codes]))
+    clean = [list(candidates(held_out[each.fold], each.samples[0].description)) for each in given]
+    calibration = _with_evidences(calibration, clean, codes)[0].wary()
+    calibration, evidences, found = _with_evidences(calibration, clean, codes)
 
     if NONE in labels:
         found[evidences < calibration.threshold(None)] = labels.index(NONE)
     confusion = np.zeros((len(labels),) * 2, np.int64)
     np.add.at(confusion, (codes, found), 1)
     return Model(tuple(labels), features, classifier, calibration, confusion, n_folds)
+
+
+def _with_evidences(
+    calibration: Calibration, by_clip: Sequence[Sequence[Candidate]], codes: Codes
+) -> tuple[Calibration, Doubles, Codes]:
+    """It also gives the evidence and the label of each clip's best candidate."""
+    best = [max(one.calibrated(calibration) for one in own) for own in by_clip]
+    evidences, found = np.array([each.evidence for each in best]), np.array([b.code for b in best])
+    return calibration._replace(evidences=np.sort(evidences[found == codes])), evidences, found
 
 
 def _calibration_rows(

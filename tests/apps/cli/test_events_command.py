@@ -35,6 +35,11 @@ def test_train_prints_its_accuracy_and_confusion(report):
     assert report.splitlines()[-2].split() == ["2", "hiss", "0", "4", "0", "100%"]
 
 
+@pytest.mark.parametrize("more", [[], ["hiss/1.wav"]])
+def test_detect_says_that_the_model_is_missing(folder, more):
+    assert "model is missing" in events(folder, "detect", "hiss/0.wav", *more, status=2).stderr
+
+
 def test_detect_goes_on_past_a_bad_file(folder, report):
     result = events(folder, "detect", "model", "bad.mp4", "hiss/0.wav", status=1)
     assert result.stdout.split("\t")[:2] == ["hiss/0.wav", "hiss"]

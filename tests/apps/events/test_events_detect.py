@@ -9,6 +9,8 @@ import pycasp
 from events_support import KINDS, RATE, embedder, labelled, sound, story, videos, write
 from pycasp_apps.events import Detector, Index, augmentation, training
 from pycasp_apps.events.augmentation import background_pieces
+from pycasp_apps.events.classifier import Calibration, candidates
+from pycasp_apps.events.novelty import Exemplars
 from support import ROOT
 
 
@@ -43,6 +45,25 @@ def test_new_clips_get_their_labels_at_any_volume_and_other_sound_gets_none(dete
     assert detector.detect(hiss, rate=RATE, miss_rate=0).label in KINDS
     with pytest.warns(pycasp.PyCASPWarning, match="silent"):
         assert detector.detect(story(2), rate=RATE).label == "none"
+
+
+def test_a_sound_unlike_the_labels_clips_loses_evidence(detector):
+    model = detector._model
+    unwary = model.classifier._replace(exemplars=Exemplars.empty())
+
+    def loss(samples):
+        description = model.features.describe(samples)
+        before, after = (max(candidates(each, description)) for each in (unwary, model.classifier))
+        return before.evidence - after.evidence
+
+    swells = sound("hiss", 7, 4) * np.sin(np.arange(4 * RATE) * (5 / RATE), dtype=np.float32) ** 4
+    assert loss(sound("hiss", 7, 4)) < 0.5 < 1.5 < min(loss(swells), loss(sound("siren", 0)))
+
+
+@pytest.mark.parametrize(("usual", "least"), [(9, 3.3), (2.5, 2.5), (0, 1.38)])
+def test_the_threshold_rises_against_unknown_kinds_as_far_as_known_ones_allow(usual, least):
+    fitted = Calibration(np.array([1.0, -2]), np.zeros(1), np.full(50, usual, float))
+    assert fitted.wary().threshold(None) == pytest.approx(least, abs=0.01)
 
 
 def test_a_timeline_places_events_with_pauses_and_without(detector):
@@ -177,3 +198,13 @@ def test_search_and_timelines_in_real_mp4_and_webm_under_talk(data, esc_10, tmp_
         if fold != "3"
     ]
     assert np.mean(precisions) > 0.7  # Chance is 0.53.
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
+def test_a_model_of_any_format_answers_the_same_when_saved_again(version, tmp_path):
+    old = Detector.load(ROOT / f"tests/stored/events-{version}.model")
+    old.save(tmp_path / "new")
+    for kind in KINDS:
+        event = old.detect(story(kind), rate=RATE)
+        assert event.label == kind
+        assert Detector.load(tmp_path / "new").detect(story(kind), rate=RATE) == event

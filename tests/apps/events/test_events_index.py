@@ -11,6 +11,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+import soundfile
 
 import pycasp
 from events_support import RATE, sound, story, videos, write
@@ -195,3 +196,17 @@ def test_a_newer_or_damaged_file_is_refused_and_left_alone(tmp_path, name, use):
         with pytest.raises(ValueError, match=message):
             use(path)
         assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize(("rate", "hiss"), [(192_000, 1e-3), (384_000, 0.05), (44_100, 0.01)])
+def test_an_example_above_the_band_that_is_heard_is_refused(tmp_path, rate, hiss):
+    index = Index(shutil.copy(ROOT / "tests/stored/events-3.index", tmp_path))
+    t, noise = np.arange(3 * rate) / rate, np.random.default_rng(0).normal(0, hiss, 3 * rate)
+    bursts = 0.5 * np.sin(np.pi * (t % 0.4 / 0.02).clip(max=1)) ** 2
+    bat, bird = (bursts * np.sin(2 * np.pi * hertz * t) + noise for hertz in (rate / 4, 4000))
+    soundfile.write(tmp_path / "bat.wav", bat, rate)
+    for given, own in ((tmp_path / "bat.wav", None), (bat, rate)):
+        with pytest.raises(ValueError, match="above 8 kHz"):
+            index.search(given, rate=own)
+    for heard in (bird, bird + bat, noise):
+        assert index.search(heard, rate=rate)
