@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 _m3u_option = click.option(
-    "--m3u", "as_m3u", is_flag=True, help="Print the songs as an M3U playlist."
+    "--m3u", "as_m3u", is_flag=True, help="Print the songs as a UTF-8 playlist, to save as .m3u8."
 )
 
 
@@ -134,8 +134,8 @@ def index(
 def recommend(library: Path, as_json: bool, as_m3u: bool, **query: Any) -> None:
     """Print the songs that sound most like those that you name.
 
-    Repeat --artist, --album, --title or --like to ask about several songs together. Letter case,
-    accents and punctuation in names do not matter.
+    Repeat --artist, --album, --title or --like to ask about several together, each counting
+    equally. Letter case, accents and punctuation in names do not matter.
     """
     if not (query["artist"] or query["album"] or query["title"] or query["like"]):
         raise click.UsageError(
@@ -166,7 +166,8 @@ def list_songs(
 ) -> None:
     """Print the songs in a library.
 
-    Give words to list only the songs that have every WORD in their artist, title or album.
+    Give words to list only the songs that have every WORD in their artist, title, album, album
+    artist or composer.
     """
     from pycasp_apps.music import Library
 

@@ -6,6 +6,7 @@ was killed is finished by the next. A new model is filled in beside the old one,
 queries until the new one is ready.
 """
 
+import secrets
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from tqdm import tqdm
 
 from pycasp import PyCASPWarning
@@ -193,10 +193,11 @@ def load_model(database: Database, version: int) -> Model:
 
 
 def add_model(database: Database, model: Model) -> None:
-    arrays = pack(model.arrays())
+    # The digest tells a running server when to load its search again. It is random, because a
+    # library that is built again can have the same model and yet number its sounds differently.
     database.execute(
         "INSERT INTO models SELECT NULL, ?, count(*), max(id), FALSE, ? FROM sounds",
-        [xxhash.xxh3_128_digest(arrays), arrays],
+        [secrets.token_bytes(16), pack(model.arrays())],
     )
 
 

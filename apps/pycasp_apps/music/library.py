@@ -1,7 +1,8 @@
 """The public API, and the queries behind it: finding songs by name, and recommending by sound.
 
-To recommend, the model is adapted to the query's songs, the search index gives candidates, and
-those are ranked exactly. Duplicates and songs beyond the limits on artists are then left out.
+To recommend, the model is adapted to each artist, album or song in the query, and their directions
+are averaged. The search index gives candidates, and those are ranked exactly. Duplicates and songs
+beyond the limits on artists are then left out.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import itertools
 import numbers
 import os
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,7 @@ from pycasp_apps.music import indexing, migrations, reading, store
 from pycasp_apps.music.features import Floats, Ids, Landmarks, Outline, Recordings
 from pycasp_apps.music.indexing import Changes, Loaded
 from pycasp_apps.music.model import Adapted, Model
-from pycasp_apps.music.reading import Tags, fold, spellings, words
+from pycasp_apps.music.reading import Details, Tags, fold, spellings, words
 from pycasp_apps.music.store import FORMAT, IN_ORDER, Database, SongRow
 
 PathLike = str | os.PathLike[str]
@@ -105,7 +106,7 @@ class Library:
         max_per_artist: int | None = None,
         other_artists: bool = False,
     ) -> list[Recommendation]:
-        """The songs that sound most like all of these together, nearest first.
+        """The songs that sound most like all of these, each counting equally, nearest first.
 
         `artist`, `album` and `title` name songs in the library, which must match each that is
         given. The files in `like` need not be in it. The query's own songs and duplicates are left
@@ -180,24 +181,26 @@ def list_songs(
 
 def _named_songs(
     database: Database, artists: Sequence[str], titles: Sequence[str], albums: Sequence[str]
-) -> list[SongRow]:
+) -> list[list[SongRow]]:
     """The songs that match one of the artists, one of the albums and one of the titles.
 
+    They are grouped by title if titles are given, or else by album, or else by artist.
     An empty list matches anything. A name that no such song has raises NotFoundError.
     """
     given: dict[Field, Sequence[str]] = {"artist": artists, "album": albums, "title": titles}
-    songs, where = None, ""
+    groups, songs, where = list[list[SongRow]](), None, ""
     for field, wanted in given.items():
         if wanted:
-            songs = [s for name in wanted for s in _having(database, field, name, songs, where)]
+            groups = [_having(database, field, name, songs, where) for name in wanted]
+            songs = [song for group in groups for song in group]
             where += f" {'by' if field == 'artist' else 'on'} {' or '.join(wanted)}"
-    return songs or []
+    return groups
 
 
 def song_by_id(database: Database, number: int) -> SongRow:
-    if not (0 < number < 2**63 and (found := store.songs(database, "songs.id = ?", [number]))):
+    if (found := store.song(database, number)) is None:
         raise NotFoundError(f"There is no song {number} in the library.")
-    return found[0]
+    return found
 
 
 def _place(song: SongRow) -> tuple[bool, str, str, bytes]:
@@ -215,7 +218,8 @@ def _matching(database: Database, texts: dict[str, str]) -> tuple[str, list[str]
         values, source = [" AND ".join(phrases)], "FROM words WHERE words MATCH ?"
         if count := database.execute(f"SELECT count(*) {source}", values).fetchone()[0]:
             return f"id IN (SELECT rowid {source})", values, count
-    every = "artist_key || ' ' || title_key || ' ' || album_key"
+    credits = f"SELECT credits_key FROM {migrations.details_table(database)} WHERE song = songs.id"
+    every = f"artist_key || ' ' || title_key || ' ' || album_key || ' ' || ifnull(({credits}), '')"
     tests = [
         (f"instr({f'{field}_key' if field else every}, ?)", piece)
         for field, text in texts.items()
@@ -317,6 +321,7 @@ class _Seed(NamedTuple):
     """One of a query's own songs."""
 
     tags: Tags
+    details: Details
     outline: Outline
     landmarks: Landmarks
     adapted: Adapted
@@ -348,8 +353,10 @@ class Recommender:
     def recommend(self, database: Database, query: Query) -> list[Scored]:
         """Songs and their cosines with the query, nearest first."""
         space = self._current(database)
-        seeds = self._seeds(database, space, query)
-        vector = unit(space.model.pool([seed.adapted for seed in seeds]))
+        groups = self._seeds(database, space, query)
+        pooled = [space.model.pool([seed.adapted for seed in group]) for group in groups]
+        vector = unit(unit(np.array(pooled)).sum(axis=0))
+        seeds = [seed for group in groups for seed in group]
         ranked = self._ranked(database, space.loaded, vector, query.top + len(seeds))
         return list(itertools.islice(_filtered(database, ranked, seeds, query), query.top))
 
@@ -374,25 +381,30 @@ class Recommender:
             )
         return ValueError(f"There are no songs in {self.path}. Add some with `pycasp music index`.")
 
-    def _seeds(self, database: Database, space: _Space, query: Query) -> list[_Seed]:
-        songs = _named_songs(database, query.artists, query.titles, query.albums)
-        songs += [song_by_id(database, number) for number in query.songs]
-        seeds = [self._stored(database, space, song) for song in songs]
-        seeds += [self._from_file(database, space, file) for file in query.files]
-        return list({(seed.outline, seed.tags): seed for seed in seeds}.values())
+    def _seeds(self, database: Database, space: _Space, query: Query) -> list[list[_Seed]]:
+        """A group for each artist, album, song or file that was asked about, without repeats."""
+        named = _named_songs(database, query.artists, query.titles, query.albums)
+        named += [[song_by_id(database, number)] for number in query.songs]
+        groups = [[self._stored(database, space, song) for song in songs] for songs in named]
+        groups += [[self._from_file(database, space, file)] for file in query.files]
+        keyed = [{(seed.outline, seed.tags): seed for seed in group} for group in groups]
+        return list({frozenset(group): list(group.values()) for group in keyed}.values())
 
     def _stored(self, database: Database, space: _Space, song: SongRow) -> _Seed:
         if (adapted := store.adapted(database, space.loaded.version, song.sound)) is None:
             raise self._unfinished(database)
-        return _Seed(song.tags, song.outline, store.landmarks(database)(song.sound), adapted)
+        landmarks = store.landmarks(database)(song.sound)
+        return _Seed(song.tags, song.details, song.outline, landmarks, adapted)
 
     def _from_file(self, database: Database, space: _Space, file: Path) -> _Seed:
         """A file is decoded only if its sound is not in the library."""
         kind = store.kind(database)
         reading.check_readable(kind)
-        tags, fingerprint, sound = reading.read(file, kind=kind, known=store.Fingerprints(database))
+        known = store.Fingerprints(database)
+        tags, details, fingerprint, sound = reading.read(file, kind=kind, known=known)
         if sound is not None:
-            return _Seed(tags, sound.outline, sound.landmarks, space.model.adapt(sound.features))
+            adapted = space.model.adapt(sound.features)
+            return _Seed(tags, details, sound.outline, sound.landmarks, adapted)
         song, *_ = store.songs(database, "fingerprint = ?", [fingerprint])
         return self._stored(database, space, song)
 
@@ -428,29 +440,39 @@ def _scores(database: Database, version: int, sounds: Ids, vector: Floats) -> tu
     return np.concatenate(ids), np.concatenate(scores)
 
 
+def _are_two_tracks(a: SongRow, b: SongRow | _Seed) -> bool:
+    """Whether they have different places on one album, as the movements of a work do."""
+    tracks, album = {a.details.track, b.details.track} - {""}, fold(a.tags.album)
+    return len(tracks) == 2 and bool(album) and album == fold(b.tags.album)
+
+
 def _filtered(
     database: Database, ranked: Iterable[Scored], seeds: Sequence[_Seed], query: Query
 ) -> Iterator[Scored]:
     """The songs that repeat no seed or earlier song, within the query's limits on artists."""
-    outlines, recordings, names = list[Outline](), Recordings(), set[tuple[str, str]]()
+    outlines, recordings = list[Outline](), Recordings()
+    by_name = defaultdict[tuple[str, str], list[SongRow | _Seed]](list)
 
-    def keep(tags: Tags, outline: Outline, landmarks: Landmarks) -> None:
-        outlines.append(outline)
+    def namesakes(song: SongRow | _Seed) -> list[SongRow | _Seed]:
+        return by_name[fold(song.tags.artist), fold(song.tags.title)]
+
+    def keep(song: SongRow | _Seed, landmarks: Landmarks) -> None:
+        outlines.append(song.outline)
         recordings.add(landmarks)
-        names.add((fold(tags.artist), fold(tags.title)))
+        namesakes(song).append(song)
 
     for seed in seeds:
-        keep(seed.tags, seed.outline, seed.landmarks)
+        keep(seed, seed.landmarks)
     barred = {fold(name) for seed in seeds for name in seed.tags.artists if query.other_artists}
     taken, landmarks_of = Counter[str](), store.landmarks(database)
     for song, score in ranked:
         artists = [*map(fold, song.tags.artists)]
         is_full = any(each in barred or taken[each] == query.max_per_artist for each in artists)
-        is_namesake = (fold(song.tags.artist), fold(song.tags.title)) in names
-        if is_full or (is_namesake and song.tags.names_one_song):
+        is_repeat = any(not _are_two_tracks(song, other) for other in namesakes(song))
+        if is_full or (is_repeat and song.tags.names_one_song):
             continue
         landmarks = landmarks_of(song.sound)
         if not any(map(song.outline.matches, outlines)) and landmarks not in recordings:
-            keep(song.tags, song.outline, landmarks)
+            keep(song, landmarks)
             taken.update(artists)
             yield song, score

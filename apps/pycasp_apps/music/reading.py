@@ -6,18 +6,19 @@ of the file and its folders. This module does not use the library, so any proces
 
 import contextlib
 import functools
+import io
 import re
 import stat
 import struct
 import unicodedata
 from collections.abc import Collection, Container, Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import av
 import numpy as np
 import xxhash
-from tinytag import TinyTag, TinyTagException
+from tinytag import TinyTag, TinyTagException, UnsupportedFormatError
 
 import pycasp
 from pycasp.io import decode_text, open_container
@@ -49,8 +50,22 @@ class Tags(NamedTuple):
         return bool(self.artists) and not is_shared
 
 
+class Details(NamedTuple):
+    """The tags that help to find a song or to tell it from another, but do not name it."""
+
+    album_artist: str = ""
+    composer: str = ""
+    track: str = ""
+    """Such as "7", or "2-7" on a second disc."""
+
+    @property
+    def credits(self) -> str:
+        return f"{self.album_artist} {self.composer}"
+
+
 class Reading(NamedTuple):
     tags: Tags
+    details: Details
     fingerprint: int
     """A hash of the encoded sound. The file's name and tags play no part in it."""
     sound: Sound | None
@@ -84,9 +99,9 @@ def read(path: Path, *, kind: Kind, known: Container[int], roots: Collection[Pat
     if kind == "msd":
         return _read_msd(path)
     in_container, fingerprint = _identify(path)
-    names = read_tags(path, roots, in_container)
+    tags, details = read_tags(path, roots, in_container)
     sound = None if fingerprint in known else analyse(pycasp.load_audio(path, RATE), str(path))
-    return Reading(names, fingerprint, sound)
+    return Reading(tags, details, fingerprint, sound)
 
 
 def _identify(path: Path) -> tuple[dict[str, str], int]:
@@ -143,7 +158,7 @@ def _read_msd(path: Path) -> Reading:
     nothing = np.empty(0, np.float32)
     sound = Sound.of(seconds, timbre.astype(np.float32), nothing, nothing)
     fingerprint = _signed(xxhash.xxh3_64_digest(timbre.data))
-    return Reading(complete_tags(Path("/", path.name), (), *names), fingerprint, sound)
+    return Reading(complete_tags(Path("/", path.name), (), *names), Details(), fingerprint, sound)
 
 
 def _signed(digest: bytes) -> int:
@@ -161,25 +176,80 @@ _SHELVES = re.compile(  # Folders that are named after no artist or album.
     r"downloads?|desktop|documents|compilations|misc|te?mp|mnt|home|data|"
 )
 _COVER = re.compile(r"(cover|folder|front|album(art)?)\.(jpe?g|png)", re.IGNORECASE)
+_FIELDS = "artist", "albumartist", "composer", "title", "movement_name", "album", "disc", "track"
+_CHUNK_FIELDS = {
+    **{b"IART": "artist", b"INAM": "title", b"IPRD": "album", b"IMUS": "composer"},  # WAV
+    **{b"AUTH": "artist", b"NAME": "title"},  # AIFF
+}
+
+_Texts = dict[str, list[str]]
+"""The values of each of `_FIELDS`."""
 
 
-def read_tags(path: Path, roots: Collection[Path], in_container: Mapping[str, str]) -> Tags:
+def read_tags(
+    path: Path, roots: Collection[Path], in_container: Mapping[str, str]
+) -> tuple[Tags, Details]:
     """`in_container` is what FFmpeg found, for formats such as Matroska that tinytag lacks."""
-    try:
-        # Windows-1252 is Latin-1 as taggers really write it.
-        found = TinyTag.get(path, duration=False, encoding="cp1252").as_dict()
-        mended = dict(_riff_texts(path))
-        artists, album_artists, titles, albums = (
-            [mended.get(text, text) for text in values] if isinstance(values, list) else []
-            for values in map(found.get, ("artist", "albumartist", "title", "album"))
-        )
-    except TinyTagException:
-        artists, album_artists, titles, albums = (
-            [in_container.get(key, "")] for key in ("artist", "album_artist", "title", "album")
-        )
-    artist = "; ".join(dict.fromkeys(name for name in artists if not _is_nobody(name)))
-    artist, title, album = artist or "".join(album_artists[:1]), titles[:1], albums[:1]
-    return complete_tags(path, roots, artist, "".join(title), "".join(album))
+    if not any((texts := _decoded_texts(path)).values()):
+        others = {key.replace("_", ""): text for key, text in in_container.items()}
+        texts = {field: [others.get(field.replace("_", ""), "")] for field in _FIELDS}
+    artist, album_artist, composer = (
+        _clean("; ".join(dict.fromkeys(name for name in texts[field] if not _is_nobody(name))))
+        for field in ("artist", "albumartist", "composer")
+    )
+    title, movement, album, disc, track = (
+        _clean("".join(texts[field][:1]))
+        for field in ("title", "movement_name", "album", "disc", "track")
+    )
+    if fold(movement) not in fold(title):
+        title = f"{title}: {movement}" if title else movement
+    disc, track = (number.partition("/")[0].lstrip("0") for number in (disc, track))
+    if track and disc not in ("", "1"):
+        track = f"{disc}-{track}"
+    tags = complete_tags(path, roots, artist or album_artist, title, album)
+    return tags, Details(album_artist, composer, track)
+
+
+def _decoded_texts(path: Path) -> _Texts:
+    """ID3's "Latin-1", and the texts of WAV and AIFF, are in any encoding that a tagger chose.
+
+    All such texts of a file are decoded together, since one is too short to show its encoding.
+    """
+    texts = _texts(_tinytag(path, encoding="latin-1"))
+    if all(text.isascii() for values in texts.values() for text in values):
+        return texts
+    chunks = dict(_tag_chunks(path))
+    raw = {
+        (field, data.decode(errors="replace")): data  # As tinytag has decoded it.
+        for name, field in _CHUNK_FIELDS.items()
+        if (data := chunks.get(name, b"").rstrip(b"\0"))
+    }
+    # A text in a Unicode encoding stays the same when tinytag is given another default.
+    id3 = chunks.get(b"ID3 ")  # tinytag gives no default to the ID3 inside WAV and AIFF.
+    as_latin, as_ascii = (_texts(_tinytag(path, id3, encoding=e)) for e in ("latin-1", "ascii"))
+    for field, values in as_latin.items():
+        raw |= {(field, t): t.encode("latin-1") for t in values if t not in as_ascii[field]}
+    lines = (data.partition(b"\0")[0].replace(b"\n", b" ") for data in raw.values())
+    with contextlib.suppress(ValueError):  # A garbled name is no reason to refuse the song.
+        mended = dict(zip(raw, decode_text(b"\n".join(lines), str(path)).split("\n"), strict=True))
+        return {field: [mended.get((field, t), t) for t in texts[field]] for field in _FIELDS}
+    return texts
+
+
+def _texts(tag: TinyTag | None) -> _Texts:
+    found = tag.as_dict() if tag else {}
+    return {field: own if isinstance(own := found.get(field), list) else [] for field in _FIELDS}
+
+
+def _tinytag(path: Path, chunk: bytes | None = None, **options: Any) -> TinyTag | None:
+    """The tags of a file, or of one chunk of it. Its name counts only if its content is unknown."""
+    with io.BytesIO(chunk) if chunk else path.open("rb") as file:
+        with contextlib.suppress(TinyTagException):
+            try:
+                return TinyTag.get(file_obj=file, duration=False, **options)
+            except UnsupportedFormatError:
+                return TinyTag.get(path, duration=False, **options)
+        return None
 
 
 def complete_tags(
@@ -221,28 +291,25 @@ def _from_folders(path: Path, roots: Collection[Path], is_numbered: bool) -> tup
     return (names[0], names[1]) if names else ("", "")
 
 
-def _riff_texts(path: Path) -> Iterator[tuple[str, str]]:
-    """Each text in a WAV file's INFO list: as tinytag decodes it (UTF-8), and decoded correctly."""
+def _tag_chunks(path: Path) -> Iterator[tuple[bytes, bytes]]:
+    """Each chunk of tags in a WAV or AIFF file: its name in capitals, and its content."""
     with path.open("rb") as file:
-        if file.read(12)[:4] != b"RIFF":
+        if not (order := {b"RIFF": "<", b"FORM": ">"}.get(file.read(12)[:4])):
             return
         while len(header := file.read(8)) == 8:
-            name, size = struct.unpack("<4sI", header)
+            name, size = struct.unpack(f"{order}4sI", header)
             if name == b"LIST":
                 file.read(4)  # Its own chunks follow its kind.
-            elif name in (b"IART", b"INAM", b"IPRD"):
-                text = file.read(size + size % 2).partition(b"\0")[0]
-                with contextlib.suppress(ValueError):
-                    yield text.decode(errors="replace"), decode_text(text, str(path))
+            elif name.upper() in (b"ID3 ", *_CHUNK_FIELDS):
+                yield name.upper(), file.read(size + size % 2)
             else:
                 file.seek(size + size % 2, 1)
 
 
 def cover(path: Path) -> bytes | None:
     """The picture in the file, or else the one that lies beside it."""
-    with contextlib.suppress(TinyTagException):
-        if image := TinyTag.get(path, duration=False, image=True).images.any:
-            return image.data
+    if (tag := _tinytag(path, image=True)) and (image := tag.images.any):
+        return image.data
     beside = sorted(file for file in path.parent.iterdir() if _COVER.fullmatch(file.name))
     return beside[0].read_bytes() if beside else None
 
@@ -257,7 +324,10 @@ _TYPESET = "øłđðħ\u0131\u2018\u2019\u201c\u201d\u2010\u2013\u2014_"
 _PLAIN = str.maketrans(
     dict(zip(_TYPESET, "olddhi''\"\"--- ", strict=True)) | {"æ": "ae", "œ": "oe", "þ": "th"}
 )
-_BETWEEN_ARTISTS = re.compile(r";| / | \(?(?:feat\.?|ft\.|featuring) ")  # Not "&", nor AC/DC's.
+# Not "&", nor the slash of AC/DC, nor the name in "Little Feat and Friends".
+_BETWEEN_ARTISTS = re.compile(
+    r";| / | [(\[]?(?:feat\.|ft\.|featuring |feat (?!and |with |feat|ft\.)(?=\w))", re.IGNORECASE
+)
 
 # What rippers and players write, in several languages, when they do not know.
 _UNKNOWN = (
@@ -283,7 +353,7 @@ _SHARED_TITLE = re.compile(
 @functools.lru_cache(maxsize=1024)
 def _credited(artist: str) -> tuple[str, ...]:
     parts = map(str.strip, _BETWEEN_ARTISTS.split(artist))
-    names = (name if "(" in name else name.removesuffix(")") for name in parts)
+    names = (name if "(" in name or "[" in name else name.rstrip(")]") for name in parts)
     return tuple(name for name in names if not _is_nobody(name))
 
 

@@ -1,9 +1,11 @@
 """The server behind the music page: a JSON API, and songs and covers converted for browsers."""
 
+import contextlib
 import functools
 import hashlib
 import ipaddress
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Callable
@@ -15,7 +17,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from pycasp.io import FileStamp, atomic_write, file_stamp, stream_audio
+from pycasp.io import FileStamp, atomic_write, file_stamp, open_container, stream_audio
 from pycasp_apps.common import audio_files, web
 from pycasp_apps.common.audio_files import AudioStream
 from pycasp_apps.music import library, reading, store
@@ -71,6 +73,17 @@ def _routes(recommender: Recommender, converter: "_Converter") -> list[Route]:
             found = library.song_by_id(database, request.path_params["song"])
         return web.json_response(_described(found))
 
+    def queue(request: Request) -> Response:
+        with recommender.transaction() as database:
+            asked = [store.song(database, number) for number in _numbers(request)]
+            found = list(filter(None, asked))
+            files = dict(
+                zip((song.id for song in found), store.files(database, found), strict=True)
+            )
+        return web.json_response(
+            [s and _described(s) | {"has_file": _is_readable(files[s.id])} for s in asked]
+        )
+
     def recommend(request: Request) -> Response:
         given = request.query_params
         query = Query(
@@ -93,7 +106,7 @@ def _routes(recommender: Recommender, converter: "_Converter") -> list[Route]:
             if store.kind(database) != "audio":
                 raise NotFoundError("The Million Song Dataset has no sound to play.")
             (path,) = store.files(database, [song])
-        if not (os.access(path, os.R_OK) and path.is_file()):
+        if not _is_readable(path):
             raise NotFoundError("The song's file has gone. Index the collection again.")
         return path
 
@@ -107,22 +120,29 @@ def _routes(recommender: Recommender, converter: "_Converter") -> list[Route]:
     def flac(request: Request) -> Response:
         return sound(converter.flac(file(request)))
 
+    def playable(request: Request) -> Response:
+        path = file(request)
+        return sound(path if _suits_browsers(path, file_stamp(path)) else converter.flac(path))
+
     def picture_of(request: Request) -> Response:
         path = file(request)
         picture = _cover(path, file_stamp(path), path.parent.stat().st_mtime_ns)
         return Response(picture, 200 if picture else 204, web.HEADERS, "image/jpeg")
 
     def playlist(request: Request) -> Response:
+        numbers = _numbers(request)
         with recommender.transaction() as database:
-            songs = [library.song_by_id(database, number) for number in _numbers(request)]
+            songs = [song for number in numbers if (song := store.song(database, number))]
             files = store.files(database, songs)
+        if numbers and not songs:
+            raise NotFoundError("None of these songs is in the library.")
         # Another machine cannot open this one's paths.
         is_here = request.client is None or ipaddress.ip_address(request.client.host).is_loopback
         entries = []
         for path, song in zip(files, songs, strict=True):
             place = path if is_here else str(request.url_for("audio", song=song.id))
             entries.append(library.Entry(place, *song.tags[:2], song.outline.seconds))
-        headers = web.HEADERS | {"Content-Disposition": 'attachment; filename="playlist.m3u"'}
+        headers = web.HEADERS | {"Content-Disposition": 'attachment; filename="playlist.m3u8"'}
         return Response(library.m3u(entries), 200, headers, "audio/x-mpegurl")
 
     return [
@@ -131,17 +151,23 @@ def _routes(recommender: Recommender, converter: "_Converter") -> list[Route]:
         Route("/api/recommend", recommend),
         Route("/api/songs", songs),
         Route("/api/songs/{song:int}", song),
+        Route("/api/queue", queue),
         Route("/api/playlist", playlist),
         Route("/api/songs/{song:int}/audio", audio),
         Route("/api/songs/{song:int}/flac", flac),
+        Route("/api/songs/{song:int}/playable", playable),
         Route("/api/songs/{song:int}/cover", picture_of),
     ]
 
 
 def _described(song: SongRow) -> dict[str, Any]:
     place = {"id": song.id, "path": os.fsdecode(song.path)}
-    names = song.tags._asdict() | {"artists": song.tags.artists}
+    names = song.tags._asdict() | {"artists": song.tags.artists} | song.details._asdict()
     return place | names | {"seconds": round(song.outline.seconds, 2)}
+
+
+def _is_readable(path: Path) -> bool:
+    return os.access(path, os.R_OK) and path.is_file()
 
 
 def _numbers(request: Request) -> list[int]:
@@ -173,7 +199,21 @@ def _flag(request: Request, name: str) -> bool:
 
 _SONGS_KEPT, _COVERS_KEPT = 8, 512
 _MONO_RATE = 44100
+_BROWSER_DECODERS = re.compile("aac|flac|mp3(float)?|(lib)?(opus|vorbis)|pcm_(s16|s24|f32)le")
 _COVER_PIXELS, _MAX_PIXELS = 256, 50_000_000
+
+
+@functools.lru_cache(_SONGS_KEPT)
+def _suits_browsers(song: Path, stamp: FileStamp | None) -> bool:
+    """If a browser cannot decode a video's sound, it plays in silence and reports no error."""
+    with (
+        song.open("rb", buffering=0) as file,
+        contextlib.suppress(av.FFmpegError),
+        open_container(file) as container,
+    ):
+        if (stream := container.streams.best("audio")) and stream.codec_context:
+            return bool(_BROWSER_DECODERS.fullmatch(stream.codec_context.name))
+    return False
 
 
 class _Converter:

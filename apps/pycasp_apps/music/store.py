@@ -2,8 +2,13 @@
 
 A *song* is a file with its tags, and a *sound* is what was decoded. They are separate so that a
 file can move, be copied or be retagged and keep its sound.
+
+A new song's id is the first bits of its sound's fingerprint, followed by a number that tells copies
+apart. So a queue or a link names the same music in a library that was built again, and an id never
+passes to other music.
 """
 
+import itertools
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +21,7 @@ from pycasp_apps.common.database import Entry, FileTable, Format, column, pack, 
 from pycasp_apps.music import migrations
 from pycasp_apps.music.features import NO_LANDMARKS, Features, Floats, Ids, Landmarks, Outline
 from pycasp_apps.music.model import Adapted
-from pycasp_apps.music.reading import Kind, Reading, Tags, fold, searchable
+from pycasp_apps.music.reading import Details, Kind, Reading, Tags, fold, searchable
 
 Database = sqlite3.Connection
 
@@ -39,9 +44,15 @@ CREATE INDEX songs_in_order ON songs ({IN_ORDER});
 {";".join(database.SCHEMA)};
 
 -- The rowid is the song's id. The words are already folded and cut, so SQLite splits at spaces.
-CREATE VIRTUAL TABLE words USING fts5
-    (artist, title, album, tokenize = 'ascii', detail = column, columnsize = 0, prefix = '1 2');
+CREATE VIRTUAL TABLE words USING fts5 (artist, title, album, credits,
+    tokenize = 'ascii', detail = column, columnsize = 0, prefix = '1 2');
 CREATE TRIGGER forget_words AFTER DELETE ON songs BEGIN DELETE FROM words WHERE rowid = old.id; END;
+
+CREATE TABLE details (
+    song INTEGER PRIMARY KEY, album_artist TEXT NOT NULL, composer TEXT NOT NULL,
+    track TEXT NOT NULL, credits_key TEXT NOT NULL);
+CREATE TRIGGER forget_details AFTER DELETE ON songs
+    BEGIN DELETE FROM details WHERE song = old.id; END;
 
 CREATE TABLE sounds (
     id INTEGER PRIMARY KEY AUTOINCREMENT,  -- Never used again, so a search may keep a stale one.
@@ -64,7 +75,7 @@ FORMAT = Format(
     "music library",
     "pycasp music index",
     b"PCml",
-    version=3,
+    version=4,
     schema=_SCHEMA,
     extractor="song-features-1",
     extractor_in_1=migrations.EXTRACTOR_IN_1,
@@ -73,8 +84,8 @@ FORMAT = Format(
 
 _HALF = np.dtype("<f2")  # Three digits are plenty for a cosine.
 _ROWS_AT_ONCE = 4096
-_SONGS = """SELECT songs.id, path, sound, artist, title, album, seconds, outline
-    FROM songs JOIN sounds ON sounds.id = sound"""
+_ID_BITS, _COPY_BITS = 53, 8  # JavaScript's numbers hold 53 bits exactly.
+_DROPPED_BITS = 64 - _ID_BITS + _COPY_BITS  # Those of a fingerprint that are not in an id.
 
 
 class SongRow(NamedTuple):
@@ -83,6 +94,7 @@ class SongRow(NamedTuple):
     """As it is stored."""
     sound: int
     tags: Tags
+    details: Details
     outline: Outline
 
 
@@ -92,11 +104,27 @@ def kind(database: Database) -> Kind:
 
 def songs(database: Database, clause: str, values: Sequence[object] = ()) -> list[SongRow]:
     """`clause` is SQL of ours, which follows WHERE. Anything of a user's goes in `values`."""
-    rows = database.execute(f"{_SONGS} WHERE {clause}", values)
+    rows = database.execute(
+        "SELECT songs.id, path, sound, seconds, outline, artist, title, album,"
+        " ifnull(album_artist, ''), ifnull(composer, ''), ifnull(track, '')"
+        " FROM songs JOIN sounds ON sounds.id = sound"
+        f" LEFT JOIN {migrations.details_table(database)} ON song = songs.id WHERE {clause}",
+        values,
+    )
     return [
-        SongRow(number, path, sound, Tags(*tags), Outline(seconds, bits))
-        for number, path, sound, *tags, seconds, bits in rows
+        SongRow(number, path, sound, Tags(*texts[:3]), Details(*texts[3:]), Outline(seconds, bits))
+        for number, path, sound, seconds, bits, *texts in rows
     ]
+
+
+def song(database: Database, number: int) -> SongRow | None:
+    """The song with this id or, if that file has left the library, another with the same sound."""
+    if not 0 <= number < 2**_ID_BITS:
+        return None
+    first = (number >> _COPY_BITS << _DROPPED_BITS) - 2**63
+    same_sound = "fingerprint BETWEEN ? AND ?", [first, first + 2**_DROPPED_BITS - 1]
+    found = songs(database, "songs.id = ?", [number]) or songs(database, *same_sound)
+    return found[0] if found else None
 
 
 def files(database: Database, of: Iterable[SongRow]) -> list[Path]:
@@ -106,7 +134,7 @@ def files(database: Database, of: Iterable[SongRow]) -> list[Path]:
 
 def put_song(database: Database, entry: Entry, reading: Reading) -> bool:
     """Store a song. Returns False if its sound is neither in the reading nor in the library."""
-    tags, fingerprint, sound = reading
+    tags, details, fingerprint, sound = reading
     if (found := _find_sound(database, fingerprint)) is None:
         if sound is None:
             return False
@@ -117,18 +145,35 @@ def put_song(database: Database, entry: Entry, reading: Reading) -> bool:
     if sound is not None and kind(database) == "audio":
         blob = sound.landmarks.astype("<u4").tobytes()
         database.execute("REPLACE INTO landmarks VALUES (?, ?)", [found, blob])
-    cursor = database.execute(
-        "INSERT OR REPLACE INTO songs VALUES"
-        " ((SELECT id FROM songs WHERE path = ?1), ?1, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        [*entry.values, found, *tags, *map(fold, tags)],
+    number = _song_id(database, entry.path, found, fingerprint)
+    # Not by REPLACE, which would run no triggers.
+    database.execute("DELETE FROM songs WHERE id = ? OR path = ?", [number, entry.path])
+    database.execute(
+        "INSERT INTO songs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        [number, *entry.values, found, *tags, *map(fold, tags)],
     )
-    put_words(database, cast(int, cursor.lastrowid), tags)
+    statement = "REPLACE INTO details VALUES (?, ?, ?, ?, ?)"
+    database.execute(statement, [number, *details, fold(details.credits)])
+    put_words(database, number, tags, details.credits)
     return True
 
 
-def put_words(database: Database, song: int, tags: Tags) -> None:
-    query = "REPLACE INTO words (rowid, artist, title, album) VALUES (?, ?, ?, ?)"
-    database.execute(query, [song, *map(searchable, tags)])
+def _song_id(database: Database, path: bytes, sound: int | None, fingerprint: int) -> int:
+    """The id that the song already has, at this path or at one that it has left, or a new one."""
+    copies = dict(database.execute("SELECT path, id FROM songs WHERE sound = ?", [sound]))
+    if path in copies:
+        return int(copies[path])
+    if copies and (left := list(filter(FileTable(database, "songs").is_missing, copies))):
+        name = b"/" + path.rpartition(b"/")[2]
+        return int(copies[max(left, key=lambda old: old.endswith(name))])
+    first = (fingerprint + 2**63) >> _DROPPED_BITS << _COPY_BITS
+    query = "SELECT 1 FROM songs WHERE id = ?"
+    return next(n for n in itertools.count(first) if not database.execute(query, [n]).fetchone())
+
+
+def put_words(database: Database, song: int, tags: Tags, credits: str = "") -> None:
+    query = "REPLACE INTO words (rowid, artist, title, album, credits) VALUES (?, ?, ?, ?, ?)"
+    database.execute(query, [song, *map(searchable, [*tags, credits])])
 
 
 def landmarks(database: Database) -> Callable[[int], Landmarks]:

@@ -105,10 +105,20 @@ def test_the_api_searches_and_recommends(address, path):
     assert get(address, "/api/songs?q=%25") == (200, [])
 
 
+def test_a_playlist_and_a_queue_do_without_a_song_that_has_left(address, path):
+    _, (song,) = get(address, "/api/songs?q=bells+dawn")
+    asked = f"song=999&song={song['id']}&song={10**30}"
+    assert get(address, f"/api/queue?{asked}") == (200, [None, song | {"has_file": True}, None])
+    status, playlist = get(address, f"/api/playlist?{asked}")
+    assert (status, playlist.decode().splitlines()[2:]) == (200, [str(path.parent / song["path"])])
+
+
 def test_a_song_is_served_whole_or_from_any_byte(address, path):
     _, (song,) = get(address, "/api/songs?q=bells+dawn")
     target, content = f"/api/songs/{song['id']}/audio", (path.parent / song["path"]).read_bytes()
-    assert get(address, target) == (200, content)
+    assert (
+        get(address, target) == get(address, target.replace("audio", "playable")) == (200, content)
+    )
     assert get(address, target, Range="bytes=1000-1999") == (206, content[1000:2000])
 
 
@@ -128,6 +138,8 @@ def test_a_song_is_served_whole_or_from_any_byte(address, path):
         (f"/api/songs?offset={10**30}", 200),
         ("/api/songs/999/cover", 404),
         ("/api/playlist?song=999", 404),
+        ("/api/songs/999/playable", 404),
+        ("/api/queue?song=x", 400),
         ("/api/songs?limit=99999", 400),
     ],
 )

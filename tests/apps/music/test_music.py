@@ -47,6 +47,19 @@ def test_several_songs_lead_to_what_is_like_any_of_them(library, original):
     assert {song.artist for song in library.recommend(like=files, top=3)} == {"Bells", "The Saws"}
 
 
+def test_one_song_counts_as_much_as_a_whole_artist(library, original):
+    def scores(**query):
+        found = library.recommend(**query, top=99)
+        return np.array(
+            [s for _, s in sorted((s.title, s.score) for s in found if "Fl" in s.artist)]
+        )
+
+    song = original.parent / "songs/Bells/0.flac"
+    both = scores(artist=["The Saws", "saws"], like=song)
+    added = scores(artist="The Saws") + scores(like=song)
+    assert_allclose(both / np.linalg.norm(both), added / np.linalg.norm(added), atol=1e-4)
+
+
 def test_pooling_stored_statistics_is_adapting_to_all_the_frames():
     songs = [features.analyse(tune(a, k), "").features for a in ARTISTS for k in range(2)]
     model, (a, b) = Model.learn(songs, features.SUMMARY), songs[1:3]

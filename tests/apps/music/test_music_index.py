@@ -12,7 +12,7 @@ import pytest
 import pycasp
 from music_support import ALONE, tune, write_song
 from pycasp_apps.common.numerics import unit
-from pycasp_apps.music import Changes, Library, index, indexing
+from pycasp_apps.music import Changes, Library, index, indexing, store
 from pycasp_apps.music.searches import Exact, Faiss, Hashes
 from support import python
 
@@ -58,6 +58,35 @@ def test_moving_and_retagging_decode_nothing(path, decoded):
     assert {song.artist for song in songs} == {"Chimes", "The Saws"}
     assert len(Library(path)) == 12
     assert all(song.path.is_file() for song in songs)
+
+
+def ids(path):
+    with store.FORMAT.transaction(path) as database:
+        return {song.id: song.tags for song in store.songs(database, "TRUE")}
+
+
+def test_ids_follow_songs_that_move_or_swap_names_and_outlive_the_library(path):
+    before, songs = ids(path), path.with_suffix("")
+    (songs / "The Saws").rename(songs / "A")
+    a, b = songs / "A/0.flac", songs / "Bells/0.flac"
+    update(path)
+    assert ids(path) == before
+
+    contents = a.read_bytes(), b.read_bytes()
+    b.write_bytes(contents[0])
+    a.write_bytes(contents[1])
+    update(path)
+    with store.FORMAT.transaction(path) as database:
+        assert {number: store.song(database, number).tags for number in before} == before
+        assert store.song(database, 1) is None
+
+    (library := Library(path)).recommend(artist="Bells")
+    path.unlink()
+    (songs / "A").rename(songs / "Z")
+    update(path)
+    assert ids(path) == before
+    query = {"artist": "Bells", "title": "Rain", "top": 1}
+    assert library.recommend(**query) == Library(path).recommend(**query)
 
 
 def test_relearning_needs_no_file(path):

@@ -1,7 +1,10 @@
 """Tags as real collections have them, searching for songs, and knowing copies by their sound."""
 
+import contextlib
 import shutil
+import sqlite3
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ import soundfile
 
 import pycasp
 from music_support import ALONE, RATE, tune, write_song
+from pycasp.io import file_stamp
 from pycasp_apps.music import Changes, Library, features, index, reading
 from pycasp_apps.music.reading import Tags
 from pycasp_apps.music.store import FORMAT
@@ -113,7 +117,7 @@ def test_the_tags_of_a_wav_file_are_read_in_either_encoding(tmp_path, encoding):
         chunks += name + struct.pack("<I", len(data)) + data + bytes(len(data) % 2)
     body = path.read_bytes()[8:] + b"LIST" + struct.pack("<I", len(chunks)) + chunks
     path.write_bytes(b"RIFF" + struct.pack("<I", len(body)) + body)
-    assert reading.read_tags(path, [], {}) == ("Señor Müller", "Garçon", "")
+    assert reading.read_tags(path, [], {})[0] == ("Señor Müller", "Garçon", "")
 
 
 def test_id3v1_is_latin_1_and_matroska_has_tags_too(tmp_path):
@@ -124,6 +128,96 @@ def test_id3v1_is_latin_1_and_matroska_has_tags_too(tmp_path):
     index(tmp_path / "songs.db", tmp_path, options=ALONE)
     found = [(song.artist, song.title) for song in Library(tmp_path / "songs.db").songs()]
     assert found == [("Señor", "Déjà vu"), ("Zoë", "Ø")]
+
+
+def id3(encoding, mark=0, **texts):
+    """An ID3v2.3 tag. The mark 0 says that the texts are Latin-1, and 1 that they are UTF-16."""
+    frames = b""
+    for name, text in texts.items():
+        data = bytes([mark]) + text.encode(encoding)
+        frames += name.encode() + struct.pack(">IH", len(data), 0) + data
+    return b"ID3\3\0\0" + bytes(len(frames) >> shift & 127 for shift in (21, 14, 7, 0)) + frames
+
+
+@pytest.mark.parametrize("ending", [".mp3", ".wav", ".aiff"])
+@pytest.mark.parametrize(
+    ("encoding", "mark", "names"),
+    [
+        ("utf-8", 0, ("Björk", "Jóga", "宇多田")),
+        ("cp1251", 0, ("Кино", "Группа крови", "Ночь")),
+        ("cp1252", 0, ("Señor", "Don\u2019t", "Été")),
+        ("utf-16", 1, ("Ã©", "Êèíî Ãðóïïà êðîâè", "Íî÷ü")),  # What names its encoding is believed.
+    ],
+)
+def test_id3_is_read_in_the_encoding_that_it_has(tmp_path, ending, encoding, mark, names):
+    tag = id3(encoding, mark, **dict(zip(("TPE1", "TIT2", "TALB"), names, strict=True)))
+    soundfile.write(path := tmp_path / f"a{ending}", tune("Bells", 0, 1), RATE)
+    size = struct.pack("<I" if ending == ".wav" else ">I", len(tag))
+    sound = path.read_bytes()
+    path.write_bytes(tag + sound if ending == ".mp3" else sound + b"ID3 " + size + tag)
+    assert reading.read_tags(path, [], {})[0] == names
+
+
+@pytest.mark.parametrize("ending", [".m4a", ".opus", ".flac", ".mka"])
+def test_tags_are_found_whatever_the_file_is_called(tmp_path, ending):
+    tags = {"artist": "Zoë", "title": "Ø", "album": "A", "composer": "Bach", "track": "3/9"}
+    song = write_song(tmp_path / f"a{ending}", tune("Bells", 0, 2), **tags)
+    found = reading.read(song.rename(tmp_path / "a.mp3"), kind="audio", known=())
+    assert (found.tags, found.details) == (("Zoë", "Ø", "A"), ("", "Bach", "3"))
+
+
+@pytest.mark.parametrize(
+    ("artist", "expected"),
+    [
+        *((f"A {word} B", ["A", "B"]) for word in ("Feat.", "FEAT", "Ft.", "Featuring")),
+        ("A [Feat. B]", ["A", "B"]),
+        ("Little Feat & Friends", ["Little Feat & Friends"]),
+        ("Little Feat feat. B", ["Little Feat", "B"]),
+    ],
+)
+def test_a_guest_is_split_off_in_any_letter_case(artist, expected):
+    assert Tags(artist, "", "").artists == expected
+
+
+def test_composers_and_album_artists_are_found_and_movements_are_not_duplicates(tmp_path):
+    work = {"artist": "Players", "title": "Symphony", "composer": "Antonín Dvořák"}
+    for k in range(3):
+        tags = work | {"album": "Nine", "album_artist": "Karajan", "track": f"{k + 1}"}
+        write_song(tmp_path / f"{k}.flac", tune("Bells", k, 3), **tags)
+    write_song(tmp_path / "best.flac", tune("Bells", 3, 3), **work, album="Best", track="9")
+    write_song(tmp_path / "z.flac", tune("The Saws", 0, 3), title="Suite", movementname="Gigue")
+    index(tmp_path / "songs.db", tmp_path, options=ALONE)
+    library = Library(tmp_path / "songs.db")
+    searches = "dvorak", "karaj symph", "vora", "gigue"
+    assert [len(library.songs(words)) for words in searches] == [4, 3, 4, 1]
+    assert library.songs(artist="dvorak") == library.songs(album="karajan") == []
+    found = library.recommend(like=tmp_path / "0.flac")
+    assert sorted(song.path.stem for song in found) == ["1", "2", "z"]
+
+
+def test_a_library_of_format_3_gains_composers_and_keeps_its_ids(tmp_path):
+    path = Path(shutil.copy(ROOT / "tests/stored/music-3.library", tmp_path / "songs.db"))
+    tags = {"artist": "Bells", "title": "Dawn", "composer": "Bach"}
+    song = write_song(tmp_path / "songs/0.flac", tune("Bells", 0), **tags)
+    with contextlib.closing(sqlite3.connect(path)) as database, database:  # As if it were indexed.
+        fingerprint = reading.read(song, kind="audio", known=()).fingerprint
+        database.execute("UPDATE sounds SET fingerprint = ? WHERE id = 1", [fingerprint])
+        database.execute("UPDATE songs SET size = ?, modified_ns = ?", file_stamp(song))
+    assert (Library(path).songs("bach"), len(Library(path).songs("ells"))) == ([], 2)
+    assert index(path, song.parent, options=ALONE) == Changes(upgraded=1)
+    assert index(path, song.parent, options=ALONE) == Changes(unchanged=1)
+    index(path, song.parent.rename(tmp_path / "moved"), options=ALONE)
+    assert [song.path.parent.name for song in Library(path).songs("bach")] == ["moved"]
+    with FORMAT.transaction(path) as database:
+        assert database.execute("SELECT id FROM songs ORDER BY id").fetchall() == [
+            *zip([1, 2, 3, 4])
+        ]
+
+
+def test_a_library_of_format_4_opens():
+    library = Library(ROOT / "tests/stored/music-4.library")
+    assert [song.title for song in library.songs("bach")] == ["Dawn", "Rain"]
+    assert library.recommend(artist="Bells", title="Dawn")[0].title == "Rain"
 
 
 def test_a_copy_is_known_wherever_it_starts_and_a_shared_opening_is_not_one(tmp_path):
@@ -142,7 +236,7 @@ def test_a_copy_is_known_wherever_it_starts_and_a_shared_opening_is_not_one(tmp_
     assert len(library.recommend(title="other")) == 2
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_older_library_gains_words_at_its_next_index(tmp_path, version):
     path = shutil.copy(ROOT / f"tests/stored/music-{version}.library", tmp_path / "songs.db")
     before = Library(path).songs("bells")

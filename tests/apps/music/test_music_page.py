@@ -9,7 +9,7 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 
 from browser_support import Page
-from music_support import ALONE, collection, served, tune, write_song
+from music_support import ALONE, RATE, collection, served, tune, write_song
 from pycasp_apps.music import Library, index, store
 
 pytestmark = pytest.mark.browser
@@ -143,6 +143,15 @@ def test_a_phone_has_room_for_a_thumb(page):
             page.find("#recommendations li:nth-child(5)").rect["y"] < page.find("footer").rect["y"]
         )
         assert page.run("return document.documentElement.scrollWidth") == 390
+
+        name = page.find("#recommendations li:nth-child(3) .artist")
+        title = page.find("#recommendations li:nth-child(3) .title").text
+        ActionChains(page.browser).click(name).perform()
+        is_playing(page, title)
+        assert len(page.texts("#seeds button", 1)) == 1
+        page.run("document.querySelector('#offers button').scrollIntoView()")
+        page.find("#offers button").click()
+        assert page.texts("#seeds button", 2)[1] == MARKUP
     finally:
         page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
@@ -164,6 +173,97 @@ def test_the_page_follows_the_library_through_a_restart_and_to_its_last_song(
         assert page.find("#about").text == "songs.db · 250 songs"
         page.find("#page").send_keys(Keys.BACKSPACE, "3", Keys.ENTER)
         assert page.texts("#songs .title", 50) == [f"Z{k:03}" for k in range(184, 234)]
+
+
+@pytest.mark.parametrize("part", [".title", ".play"])
+def test_a_double_click_plays_and_only_the_button_pauses(page, part):
+    song = page.find(f"#songs li:nth-child(2) {part}")
+    for _ in range(2):
+        ActionChains(page.browser).double_click(song).pause(0.6).perform()
+        assert not page.run(f"return {AUDIO}.paused")
+    song.click()
+    assert page.run(f"return {AUDIO}.paused") == (part == ".play")
+
+
+def test_a_queue_that_was_built_by_hand_can_be_brought_back(page):
+    for row in (4, 2):
+        page.find(f"#songs li:nth-child({row}) .enqueue").click()
+    by_hand = page.texts("#queued .title", 2)
+    page.find("#songs li:nth-child(3) .title").click()
+    page.find("#songs li:nth-child(5) .title").click()
+    page.texts("#queued li", N_SONGS)
+    page.find("#undo").click()
+    assert page.texts("#queued .title", 2) == by_hand
+
+    page.find("#clear-queue").click()
+    page.browser.refresh()
+    page.texts("#songs li", N_SONGS)
+    page.find("#undo").click()
+    assert page.texts("#queued .title", 2) == by_hand
+    assert not page.find("#undo").is_displayed()
+
+
+def test_the_queue_and_the_mix_follow_their_songs(chromium, original, tmp_path):
+    path = shutil.copytree(original.parent, tmp_path / "copy") / original.name
+    songs, away = path.with_suffix(""), tmp_path / "away.flac"
+    with served(path) as address:
+        page = opened(chromium, address, 12, speed=10)
+        for row in (1, 2, 12):
+            for action in ("enqueue", "add"):
+                page.run(f"document.querySelector('#songs li:nth-child({row}) .{action}').click()")
+        assert page.texts("#queued .title", 3) == ["Dawn", "Café Noir", "Zero"]
+
+        (songs / "Bells/0.flac").rename(away)
+        page.find("#queued .play").click()
+        page.run(f"{AUDIO}.dispatchEvent(new Event('error'))")  # It may have the file already.
+        assert page.texts("#queued .lost .trouble", 1) == ["Its file has gone."]
+        away.rename(songs / "Bells/0.flac")
+        page.texts("#queued .lost", 0)
+
+        (songs / "Bells/0.flac").unlink()
+        (songs / "The Saws").rename(songs / "A")
+        path.unlink()
+        index(path, songs, options=ALONE)
+        page.until("document.querySelector('#queued li:last-child .title').title.includes('/A/')")
+        assert page.texts("#queued .lost .trouble", 1) == ["It is no longer in the library."]
+        page.until("document.querySelector('#seeds').textContent.endsWith('libraryCafé NoirZero')")
+        page.texts("#recommendations li", 9)
+        with urllib.request.urlopen(page.find("#save-queue").get_attribute("href")) as response:
+            assert response.headers.get_filename().endswith(".m3u8")
+            saved = response.read().decode().splitlines()[2::2]
+        assert saved == [str(songs / "Bells/1.mp3"), str(songs / "A/3.m4a")]
+    chromium.get("about:blank")
+    chromium.get_log("browser")
+
+
+def write_video(path, samples):
+    """With AC-3 sound, which Chromium lacks."""
+    with av.open(str(path), "w") as container:
+        video = container.add_stream("libx264", 1, width=64, height=64)
+        sound = container.add_stream("ac3", 48000, layout="mono")
+        for _ in range(6):
+            container.mux(video.encode(av.VideoFrame.from_ndarray(np.zeros((64, 64, 3), np.uint8))))
+        frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+        frame.sample_rate, frame.pts = RATE, 0
+        container.mux(video.encode(None) + sound.encode(frame) + sound.encode(None))
+
+
+def test_a_video_is_heard_and_movements_can_be_told_apart(chromium, tmp_path):
+    work = "Symphony No. 9 in E minor, Op. 95, From the New World, as it was revised in 1893"
+    for k, more in enumerate([{"track": "1"}, {"track": "2"}, {}]):
+        write_song(tmp_path / f"{k}.flac", tune("Bells", k, 2), artist="A", title=work, **more)
+    write_video(tmp_path / "video.mp4", tune("The Saws", 0))
+    index(tmp_path / "songs.db", tmp_path, options=ALONE)
+    with served(tmp_path / "songs.db") as address:
+        page = opened(chromium, address, 4)
+        marks = "track 1", "track 2", "2.flac"
+        assert page.texts("#songs .title", 4) == [*(f"{work} ({mark})" for mark in marks), "video"]
+        title = "document.querySelector('#songs .title')"
+        assert page.run(f"return {title}.scrollWidth <= {title}.clientWidth")
+        page.find("#songs li:last-child .play").click()
+        is_playing(page, "video")
+        assert page.run(f"return {AUDIO}.webkitAudioDecodedByteCount") > 0
+        chromium.get("about:blank")
 
 
 def test_tags_are_shown_as_text(page):

@@ -15,6 +15,11 @@ export async function get(path, parameters, signal) {
   return { answer, total: Number(response.headers.get("X-Total-Count")) };
 }
 
+// What the library now has for each of these ids: a song, or null.
+export async function lookUp(ids, signal) {
+  return ids.length ? (await get("queue", ids.map((id) => ["song", id]), signal)).answer : [];
+}
+
 // Makes a link download these songs. With none, it is no link.
 export function linkPlaylist(link, songs) {
   if (songs.length) link.href = addressOf("playlist", songs.map(({ id }) => ["song", id]));

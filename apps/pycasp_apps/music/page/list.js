@@ -9,6 +9,19 @@ export function clock(seconds) {
   return `${Math.floor(whole / 60)}:${`${whole % 60}`.padStart(2, "0")}`;
 }
 
+// Each song's title. Songs that would look the same get their track's number, or their file's name.
+export function titlesOf(songs) {
+  const look = (song) => JSON.stringify([song.title, song.artist, song.album]);
+  const alike = new Map(songs.map((song) => [look(song), []]));
+  for (const song of songs) alike.get(look(song)).push(song);
+  const marks = [({ track }) => track && `track ${track}`, ({ path }) => path.split("/").at(-1), ({ path }) => path];
+  return songs.map((song) => {
+    const others = alike.get(look(song)).filter(({ id }) => id !== song.id);
+    const mark = others.length && marks.find((of) => of(song) && others.every((other) => of(other) !== of(song)));
+    return mark ? `${song.title} (${mark(song)})` : song.title;
+  });
+}
+
 // A song without a picture gets a colour, which its album shares.
 export function showCover(element, song, hasFiles) {
   const name = `${song.artist}${song.album}` || song.title;
@@ -28,11 +41,11 @@ export class SongList {
   #actions;
   #stop = null; // The button that Tab comes to.
 
-  // Each action is named after a button's class, and is given the song, its place and the button.
+  // Each action is named after a button's class, and is given the song, its place and the click.
   constructor(element, actions) {
     this.#element = element;
     this.#actions = actions;
-    element.onclick = (event) => this.#press(event.target);
+    element.onclick = (event) => this.#press(event);
     element.onkeydown = (event) => this.#key(event);
     element.addEventListener("focusin", ({ target }) => this.#stopAt(target));
   }
@@ -48,7 +61,7 @@ export class SongList {
     const same = songs[before]?.id === id ? before : songs.findIndex((song) => song.id === id);
 
     this.songs = [...songs];
-    this.#element.replaceChildren(...songs.map((song) => this.#row(song, hasFiles)));
+    this.#element.replaceChildren(...titlesOf(songs).map((title, place) => this.#row(songs[place], title, hasFiles)));
     const row = this.#element.children[same >= 0 ? same : Math.min(before, songs.length - 1)];
     this.#stopAt(row?.querySelector(`.${kind}`) ?? row?.querySelector("button"));
     if (hadFocus) this.focus();
@@ -69,15 +82,17 @@ export class SongList {
     [...this.#element.children].forEach((row, place) => row.classList.toggle(name, test(this.songs[place], place)));
   }
 
-  #row(song, hasFiles) {
+  #row(song, title, hasFiles) {
     const row = document.getElementById("song").content.firstElementChild.cloneNode(true);
     const part = (selector) => row.querySelector(selector);
-    part(".title").textContent = song.title;
+    part(".title").textContent = title;
     part(".title").title = song.path;
-    part(".album").textContent = song.album;
+    const credits = [song.composer, song.album_artist].filter((name) => !song.artist.includes(name));
+    part(".album").textContent = [...new Set([song.album, ...credits])].filter(Boolean).join(" \u00b7 ");
+    part(".trouble").textContent = song.trouble;
     part(".length").textContent = clock(Math.round(song.seconds));
     part(".score").textContent = song.score?.toFixed(2);
-    part(".play").ariaLabel = `Play ${[song.title, song.artist].filter(Boolean).join(" by ")}`;
+    part(".play").ariaLabel = `Play ${[title, song.artist].filter(Boolean).join(" by ")}`;
     showCover(part(".cover"), song, hasFiles);
     for (const name of song.artists) {
       const button = part(".artists").appendChild(document.createElement("button"));
@@ -101,11 +116,12 @@ export class SongList {
   }
 
   // A song's title plays it, as its cover does.
-  #press(target) {
+  #press(event) {
+    const { target } = event;
     const button = target.closest("button") ?? target.closest("li")?.querySelector(".play");
     if (!button) return;
     const place = this.#placeOf(button);
-    this.#actions[button.classList[0]](this.songs[place], place, button);
+    this.#actions[button.classList[0]](this.songs[place], place, event);
   }
 
   #key(event) {

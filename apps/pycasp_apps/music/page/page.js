@@ -1,8 +1,8 @@
 // Draws the three lists from the state in the address, and keeps up with the library.
 
-import { get, linkPlaylist } from "./api.js";
-import { SongList } from "./list.js";
-import { player, SKIP_SECONDS } from "./player.js";
+import { get, linkPlaylist, lookUp } from "./api.js";
+import { SongList, titlesOf } from "./list.js";
+import { player, REMOVED, SKIP_SECONDS } from "./player.js";
 import { change, read } from "./state.js";
 
 const SONGS_A_PAGE = 100;
@@ -13,9 +13,11 @@ const $ = (id) => document.getElementById(id);
 const limits = $("limits").elements;
 
 let library = {}; // What the server last said of it.
+let queueRevision; // That of the library when the whole queue was last looked up.
 let pageCount = 1;
 let typing; // The timer for a pause in it.
 const hasFiles = () => library.kind !== "msd";
+const countSongs = (n) => `${n.toLocaleString()} song${n === 1 ? "" : "s"}`;
 
 // Actions
 
@@ -26,13 +28,15 @@ const turnBy = (pages) => turnTo(Number(read().page) + pages);
 
 function songList(element, more) {
   const list = new SongList(element, {
-    play(song, place) {
+    // Only a single press of the button that shows a pause sign pauses.
+    play(song, place, { target, detail }) {
       const isCurrent = list === lists.queue ? place === player.place : song.id === player.song?.id;
-      if (isCurrent) player.toggle();
+      if (isCurrent && detail < 2 && target.closest(".play")) player.toggle();
+      else if (isCurrent) player.start();
       else if (hasFiles()) player.play(list.songs, place);
     },
     similar: (song) => change({ seeds: [["song", song.id]], view: "mix" }),
-    artist: (song, place, button) => addSeed(["artist", button.textContent]),
+    artist: (song, place, { target }) => addSeed(["artist", target.textContent]),
     ...more,
   });
   return list;
@@ -84,29 +88,40 @@ const fillLibrary = filler(lists.library, async ({ q, page }, signal) => {
 });
 
 const fillMix = filler(lists.mix, async ({ seeds, ...others }, signal) => {
-  await drawSeeds(seeds, signal);
-  if (!seeds.length) {
-    return { songs: [], note: "Press \u2248 beside a song to find others like it. Press + or an artist's name to mix in more." };
+  const asked = seeds.filter(([field, id]) => field === "song" && /^\d+$/.test(id));
+  const found = await lookUp(asked.map(([, id]) => id), signal);
+  const songOf = (seed) => found[asked.indexOf(seed)];
+  if (!signal.aborted) drawSeeds(seeds, seeds.map(songOf));
+  const present = seeds.filter((seed) => seed[0] !== "song" || songOf(seed));
+  if (!present.length) {
+    const note = "Press \u2248 beside a song to find others like it. Press + to mix in more.";
+    return { songs: [], note: seeds.length ? `This mix was made from songs that are no longer in the library. ${note}` : note };
   }
   const given = Object.entries(others).filter(([, value]) => value);
-  const { answer: songs } = await get("recommend", [...seeds, ...given], signal);
+  const { answer: songs } = await get("recommend", [...present, ...given], signal);
   return { songs, note: songs.length ? "" : "No other song fits these limits." };
 });
 
-async function drawSeeds(seeds, signal) {
-  const titleOf = (id) =>
-    get(`songs/${Number(id)}`, [], signal).then(({ answer }) => answer.title, () => `Song ${id}`);
-  const labels = await Promise.all(seeds.map(([field, value]) => (field === "song" ? titleOf(value) : value)));
-  if (signal.aborted) return;
-  const focused = [...$("seeds").children].indexOf(document.activeElement);
+const button = (properties) => Object.assign(document.createElement("button"), properties);
+
+// `songs` has the song of each seed that is one, if the library has it.
+function drawSeeds(seeds, songs) {
+  const found = songs.filter(Boolean);
+  const titles = titlesOf(found);
+  const labelOf = ([field, name], song) => (song ? titles[found.indexOf(song)] : field === "song" ? "Not in the library" : name);
+  const focused = [...$("chips").querySelectorAll("button")].indexOf(document.activeElement);
   const chips = seeds.map((seed, place) =>
-    Object.assign(document.createElement("button"), {
-      textContent: labels[place],
+    button({
+      textContent: labelOf(seed, songs[place]),
       title: "Take this out of the mix",
       onclick: () => change({ seeds: seeds.filter((other) => other !== seed) }),
     }),
   );
   $("seeds").replaceChildren(...chips);
+
+  // On a touch screen, the artists' names in a row are too near its middle to be buttons.
+  const offers = [...new Set(found.flatMap(({ artists }) => artists))].filter((name) => !seeds.some(isSame(["artist", name])));
+  $("offers").replaceChildren(...offers.map((name) => button({ textContent: name, title: "Add this artist to the mix", onclick: () => addSeed(["artist", name]) })));
   if (focused >= 0) (chips[focused] ?? chips.at(-1) ?? limits.top).focus();
 }
 
@@ -121,12 +136,16 @@ function drawMarks() {
 }
 
 function drawQueue() {
-  lists.queue.show(player.queue, player.queue.length ? "" : "What you play is listed here.", true);
+  const saved = player.queue.filter(({ trouble }) => trouble !== REMOVED);
+  const note = saved.length < player.queue.length ? "Save M3U leaves out the songs that are no longer in the library." : "";
+  lists.queue.show(player.queue, player.queue.length ? note : "What you play is listed here.", true);
   lists.queue.mark("current", (song, place) => place === player.place);
-  lists.queue.mark("lost", (song) => Boolean(song.isLost));
+  lists.queue.mark("lost", (song) => Boolean(song.trouble));
   $("queue-count").textContent = player.queue.length || "";
   $("clear-queue").ariaDisabled = !player.queue.length;
-  linkPlaylist($("save-queue"), player.queue);
+  $("earlier").hidden = !player.earlier.length;
+  $("earlier-count").textContent = countSongs(player.earlier.at(-1)?.queue.length ?? 0);
+  linkPlaylist($("save-queue"), saved);
   drawMarks();
 }
 
@@ -154,10 +173,12 @@ function fill() {
 async function poll() {
   try {
     ({ answer: library } = await get("library"));
-    $("about").textContent = `${library.name} · ${library.songs.toLocaleString()} song${library.songs === 1 ? "" : "s"}`;
+    $("about").textContent = `${library.name} · ${countSongs(library.songs)}`;
     document.body.dataset.kind = library.kind;
     player.resume();
     fill();
+    await player.refresh(library.revision !== queueRevision);
+    queueRevision = library.revision;
   } catch (error) {
     $("about").textContent = error.message;
   }
@@ -188,6 +209,10 @@ $("limits").onchange = () => {
 };
 $("play-mix").onclick = () => player.play(lists.mix.songs, 0);
 $("clear-queue").onclick = () => player.clear();
+$("undo").onclick = () => {
+  player.undo();
+  if ($("earlier").hidden) lists.queue.focus();
+};
 document.querySelector("nav").onclick = ({ target }) => change({ view: target.closest("button").value });
 
 function goTo(view) {
@@ -203,6 +228,7 @@ const SHORTCUTS = {
   3: () => goTo("queue"),
   "[": () => turnBy(-1),
   "]": () => turnBy(1),
+  u: () => player.undo(),
   k: () => player.toggle(),
   n: () => player.next(),
   p: () => player.previous(),
