@@ -185,6 +185,17 @@ def test_a_double_click_plays_and_only_the_button_pauses(page, part):
     assert page.run(f"return {AUDIO}.paused") == (part == ".play")
 
 
+def test_a_double_click_plays_a_song_that_the_player_then_covers(page):
+    page.find("#songs .enqueue").click()
+    x, y = page.run("const r = toggle.getBoundingClientRect(); return [r.x + 22, r.y + 5]")
+    page.find("#clear-queue").click()
+    page.run("document.querySelector('main').style.gridTemplateColumns = '9fr 1fr 1fr'")
+    actions = ActionChains(page.browser)
+    actions.w3c_actions.pointer_action.move_to_location(int(x), int(y))
+    actions.click().pause(0.1).click().perform()
+    assert page.run(f"return {AUDIO}.src && !{AUDIO}.paused")
+
+
 def test_a_queue_that_was_built_by_hand_can_be_brought_back(page):
     for row in (4, 2):
         page.find(f"#songs li:nth-child({row}) .enqueue").click()
