@@ -97,9 +97,11 @@ _PLAIN_WEIGHT, _CONFIDENT_LOGIT = 0.7, 0.3
 _DEFAULT_SIGMOID = np.array([1.0, -2.0])
 _PRIOR = 5.0  # The pull towards the default sigmoid, which matters when clips are few.
 
-# The evidence was found by leaving half of ESC-10's kinds out in turn. A user's own labels are too
-# few to tell: five that are unlike each other say nothing of a sixth that resembles one of them.
-_BEYOND_UNKNOWN_KINDS, _KNOWN_MISSED, _WAIVED_BY_COVER = 3.3, 0.15, 0.5
+# Sounds of unknown kinds seldom have this much evidence for one of a few labels. It was found by
+# leaving half of ESC-10's kinds out in turn. A user's own labels cannot tell it: five that are
+# unlike each other say nothing of a sixth that resembles one. More labels lower all evidence.
+_BEYOND_UNKNOWN_KINDS, _FEW_LABELS, _LESS_BY_LOG_LABELS = 3.5, 5, 1.5
+_KNOWN_MISSED, _WAIVED_BY_COVER = 0.15, 0.75
 
 
 class Classifier(NamedTuple):
@@ -164,10 +166,11 @@ class Calibration(NamedTuple):
         best = minimize(loss, default, jac=True, bounds=[(0.1, None), *[(None, None)] * 2]).x
         return cls(best[:2], best[2:] / best[0], np.empty(0))
 
-    def wary(self) -> "Calibration":
+    def wary(self, n_labels: int) -> "Calibration":
         """Ask for the evidence that sounds of unknown kinds seldom have, as far as the held-out
         clips can spare it. Talk and music hide any event's evidence, so under them it asks less."""
-        wanted = min(_BEYOND_UNKNOWN_KINDS, self.threshold(_KNOWN_MISSED))
+        less = _LESS_BY_LOG_LABELS * np.log(max(n_labels / _FEW_LABELS, 1))
+        wanted = min(_BEYOND_UNKNOWN_KINDS - less, self.threshold(_KNOWN_MISSED))
         more, (slope, offset) = max(wanted - self.threshold(None), 0), self.sigmoid
         sigmoid = np.array([slope, offset - slope * more])
         return self._replace(sigmoid=sigmoid, for_cover=self.for_cover + _WAIVED_BY_COVER * more)
@@ -204,7 +207,7 @@ class Model(NamedTuple):
 _CANDIDATE_LOGIT = -2.0
 MAX_PAUSE = 2  # Windows. A dog that barks every three seconds is one event.
 _MAX_COUNTED = 8  # Windows. Going on for longer is no evidence, since music and noise do that too.
-_NOVELTY_COST, _NOVELTY_CONTEXT = 12.0, 2  # In log-odds, and in windows on each side.
+_NOVELTY_COST = 14.0  # In log-odds.
 
 # A window far quieter than those around it holds their echo or the recorder's noise. So it loses
 # log-odds for each decibel beyond this margin.
@@ -248,8 +251,8 @@ def candidates(classifier: Classifier, sound: Description | Rows) -> Iterator[Ca
         for first, stop in bridged(runs(logits[:, code] >= least), MAX_PAUSE).tolist():
             better_half = first + np.argsort(-logits[first:stop, code])[: (stop - first + 1) // 2]
             evidence = logits[better_half, code].mean() + np.log(min(stop - first, _MAX_COUNTED))
-            near = slice(max(first - _NOVELTY_CONTEXT, 0), stop + _NOVELTY_CONTEXT)
-            evidence -= _NOVELTY_COST * classifier.exemplars.novelty(rows[near], peaks[near], code)
+            novelty = classifier.exemplars.novelty(rows[first:stop], peaks[first:stop], code)
+            evidence -= _NOVELTY_COST * novelty
             cover = 1 - float(shares[better_half].mean())
             yield Candidate(float(evidence), code, first, stop, cover)
 

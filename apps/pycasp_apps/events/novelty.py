@@ -56,7 +56,7 @@ class Exemplars(NamedTuple):
             if len(others):
                 totals[code] += _likeness(own, others).sum()
                 counts[code] += len(own)
-        return cls(*space, points.astype(np.float16), codes, totals / counts)
+        return cls(*space, points.astype(np.float16), codes, np.divide(totals, counts, dtype="f4"))
 
     def only(self, kept: Mask) -> "Exemplars":
         return self._replace(points=self.points[kept], codes=self.codes[kept])

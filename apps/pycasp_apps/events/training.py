@@ -170,7 +170,7 @@ def _fit(labels: Sequence[str], given: Sequence[Example], features: Features) ->
     cases = np.array(list(_calibration_rows(held_out, fair, negative_set, negatives, of_kind)))
     calibration = Calibration.fit(cases[~np.isnan(cases).any(axis=1)])
     clean = [list(candidates(held_out[each.fold], each.samples[0].description)) for each in given]
-    calibration = _with_evidences(calibration, clean, codes)[0].wary()
+    calibration = _with_evidences(calibration, clean, codes)[0].wary(len(labels))
     calibration, evidences, found = _with_evidences(calibration, clean, codes)
 
     if NONE in labels:

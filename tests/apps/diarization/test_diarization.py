@@ -7,7 +7,8 @@ from scipy.signal import butter, fftconvolve, resample_poly, sosfilt
 
 import pycasp
 from pycasp import GMM, PyCASPWarning, Turn
-from pycasp_apps.diarization import Errors, der, diarize, thesis
+from pycasp.specializers.gmm import agglomerative
+from pycasp_apps.diarization import Errors, der, diarize
 from pycasp_apps.speech import hmm
 from speech_support import RATE, dialogue, labelled, opening, speakers_of, voices
 
@@ -219,7 +220,7 @@ def test_too_little_speech_for_the_stated_count_is_a_warning(conversation, metho
     assert 1 <= len(speakers_of(turns)) < 9
 
 
-@pytest.mark.parametrize(("method", "module"), [("hmm", hmm), ("thesis", thesis)])
+@pytest.mark.parametrize(("method", "module"), [("hmm", hmm), ("thesis", agglomerative)])
 @pytest.mark.parametrize(("components", "dim"), [(2, 19), (8, 39)])
 def test_the_model_s_sizes_can_be_chosen(
     conversation, monkeypatch, method, module, components, dim

@@ -60,10 +60,14 @@ def test_a_sound_unlike_the_labels_clips_loses_evidence(detector):
     assert loss(sound("hiss", 7, 4)) < 0.5 < 1.5 < min(loss(swells), loss(sound("siren", 0)))
 
 
-@pytest.mark.parametrize(("usual", "least"), [(9, 3.3), (2.5, 2.5), (0, 1.38)])
-def test_the_threshold_rises_against_unknown_kinds_as_far_as_known_ones_allow(usual, least):
+@pytest.mark.parametrize(
+    ("usual", "n_labels", "least"), [(9, 2, 3.5), (9, 10, 2.46), (2.5, 5, 2.5), (0, 5, 1.38)]
+)
+def test_the_threshold_rises_against_unknown_kinds_as_far_as_known_ones_allow(
+    usual, n_labels, least
+):
     fitted = Calibration(np.array([1.0, -2]), np.zeros(1), np.full(50, usual, float))
-    assert fitted.wary().threshold(None) == pytest.approx(least, abs=0.01)
+    assert fitted.wary(n_labels).threshold(None) == pytest.approx(least, abs=0.01)
 
 
 def test_a_timeline_places_events_with_pauses_and_without(detector):
