@@ -100,8 +100,8 @@ _PRIOR = 5.0  # The pull towards the default sigmoid, which matters when clips a
 # Sounds of unknown kinds seldom have this much evidence for one of a few labels. It was found by
 # leaving half of ESC-10's kinds out in turn. A user's own labels cannot tell it: five that are
 # unlike each other say nothing of a sixth that resembles one. More labels lower all evidence.
-_BEYOND_UNKNOWN_KINDS, _FEW_LABELS, _LESS_BY_LOG_LABELS = 3.5, 5, 1.5
-_KNOWN_MISSED, _WAIVED_BY_COVER = 0.15, 0.75
+_BEYOND_UNKNOWN_KINDS, _FEW_LABELS, _LESS_BY_LOG_LABELS = 2.7, 5, 1.5
+_KNOWN_MISSED, _WAIVED_BY_COVER = 0.15, 0.5
 
 
 class Classifier(NamedTuple):
@@ -207,7 +207,7 @@ class Model(NamedTuple):
 _CANDIDATE_LOGIT = -2.0
 MAX_PAUSE = 2  # Windows. A dog that barks every three seconds is one event.
 _MAX_COUNTED = 8  # Windows. Going on for longer is no evidence, since music and noise do that too.
-_NOVELTY_COST = 14.0  # In log-odds.
+_NOVELTY_COST = 20.0  # In log-odds.
 
 # A window far quieter than those around it holds their echo or the recorder's noise. So it loses
 # log-odds for each decibel beyond this margin.

@@ -62,15 +62,17 @@ class Exemplars(NamedTuple):
         return self._replace(points=self.points[kept], codes=self.codes[kept])
 
     def novelty(self, rows: Rows, decibels: Frames, code: int) -> float:
-        """About 0 for a usual sound of the label, and up to about 0.5 for one of another kind.
+        """0 for a usual sound of the label, and up to about 0.5 for one of another kind.
 
-        The louder a window's foreground is, the more the window counts.
+        It is never negative, since plain noise is more like every clip of rain than rain is. The
+        louder a window's foreground is, the more the window counts.
         """
         if not (own := self.codes == code).any():
             return 0.0
         weights = 10 ** ((decibels[None] - decibels.max()) / 20)
         point = unit(weights @ directions(rows, self.centre, self.projection))
-        return float(self.usual[code] - _likeness(point, self.points[own].astype(np.float32))[0])
+        (likeness,) = _likeness(point, self.points[own].astype(np.float32))
+        return max(float(self.usual[code] - likeness), 0)
 
 
 def _likeness(points: Frames, others: Frames) -> Frames:

@@ -57,11 +57,11 @@ def test_a_sound_unlike_the_labels_clips_loses_evidence(detector):
         return before.evidence - after.evidence
 
     swells = sound("hiss", 7, 4) * np.sin(np.arange(4 * RATE) * (5 / RATE), dtype=np.float32) ** 4
-    assert loss(sound("hiss", 7, 4)) < 0.5 < 1.5 < min(loss(swells), loss(sound("siren", 0)))
+    assert 0 <= loss(sound("hiss", 7, 4)) < 0.5 < 1.5 < min(loss(swells), loss(sound("siren", 0)))
 
 
 @pytest.mark.parametrize(
-    ("usual", "n_labels", "least"), [(9, 2, 3.5), (9, 10, 2.46), (2.5, 5, 2.5), (0, 5, 1.38)]
+    ("usual", "n_labels", "least"), [(9, 2, 2.7), (9, 10, 1.66), (2.5, 5, 2.5), (0, 5, 1.38)]
 )
 def test_the_threshold_rises_against_unknown_kinds_as_far_as_known_ones_allow(
     usual, n_labels, least
