@@ -58,9 +58,25 @@ INLINE Scaled spread(const Scaled *all, uint64_t s)
 
 /* ---- The graph, in one direction --------------------------------------------------------------- */
 
-/* The edges from one node into the nodes of one vector. */
+/* The edges from one node into the nodes of one vector. In a sparse graph, such as a chain, the edges
+ * that come from each node itself or from its neighbour on one side also make a fan. */
 typedef struct { Scaled weight; int64_t source, edges[LANES]; } Fan;
 typedef struct { Fan *fans; int64_t *starts; } Graph;  /* Vector v has the fans from starts[v]. */
+enum { BELOW = -3, ITSELF, ABOVE, N_DIAGONALS = 3, EDGES_IF_SPARSE = 3 /* for a node */ };
+
+INLINE Scaled sources(const Scaled *all, int64_t v, int64_t n_vectors, int64_t source)
+{
+    if (n_vectors == 1 || source >= 0)
+        return spread(all, source);
+% for name, a, b, first in [("BELOW", "v - (v > 0)", "v", lanes - 1), ("ABOVE", "v", "v + (v + 1 < n_vectors)", 1)]:
+<% places = ", ".join(str(first + lane) for lane in range(lanes)) %>\
+    if (source == ${name}) {
+        const Scaled a = all[${a}], b = all[${b}];
+        return (Scaled){SHUFFLE(a.mantissa, b.mantissa, ${places}), SHUFFLE(a.exponent, b.exponent, ${places})};
+    }
+% endfor
+    return all[v];
+}
 
 static int by_key(const void *a, const void *b)
 {
@@ -70,16 +86,20 @@ static int by_key(const void *a, const void *b)
 /* Column `to` of edges (E, 2) has the destinations. Its `fans` are NULL if there is no memory. */
 static Graph make_graph(index_array edges, const double *logs, int to, int64_t n_vectors)
 {
-    const int64_t E = edges.rows, n_nodes = n_vectors * LANES;
+    const int64_t E = edges.rows, n_keys = n_vectors * LANES + N_DIAGONALS;
+    const bool is_sparse = n_vectors > 1 && E <= EDGES_IF_SPARSE * n_vectors * LANES;
     int64_t *starts = calloc(n_vectors + 1 + 2 * E, sizeof(int64_t)), n = 0;
     if (!starts)
         return (Graph){NULL, NULL};
     int64_t (*order)[2] = (void *)(starts + n_vectors + 1);
-    for (int64_t e = 0; e < E; e++)
-        order[e][0] = edges.data[2 * e + to] / LANES * n_nodes + edges.data[2 * e + !to], order[e][1] = e;
+    for (int64_t e = 0; e < E; e++) {
+        const int64_t node = edges.data[2 * e + to], source = edges.data[2 * e + !to], apart = source - node;
+        const int64_t own = is_sparse && -1 <= apart && apart <= 1 ? ITSELF + apart : source;
+        order[e][0] = node / LANES * n_keys + own + N_DIAGONALS, order[e][1] = e;
+    }
     qsort(order, E, sizeof *order, by_key);
     for (int64_t k = 0; k < E; k++)
-        starts[order[k][0] / n_nodes + 1] += !k || order[k][0] != order[k - 1][0];
+        starts[order[k][0] / n_keys + 1] += !k || order[k][0] != order[k - 1][0];
     for (int64_t v = 0; v < n_vectors; v++)
         starts[v + 1] += starts[v];
     Fan *fans = allocate(starts[n_vectors] * sizeof(Fan));
@@ -88,7 +108,7 @@ static Graph make_graph(index_array edges, const double *logs, int to, int64_t n
         memset(fans[n].edges, -1, sizeof fans[n].edges);
         for (const int64_t key = order[k][0]; k < E && order[k][0] == key; k++) {
             const int64_t e = order[k][1], lane = edges.data[2 * e + to] % LANES;
-            own[lane] = logs[e], fans[n].edges[lane] = e, fans[n].source = key % n_nodes;
+            own[lane] = logs[e], fans[n].edges[lane] = e, fans[n].source = key % n_keys - N_DIAGONALS;
         }
         fans[n].weight = exp_of(own);
     }
@@ -96,13 +116,13 @@ static Graph make_graph(index_array edges, const double *logs, int to, int64_t n
 }
 
 /* The sum over the edges into vector v, not yet normalised. It leaves each fan's term in `terms`. */
-INLINE Scaled follow(Graph graph, int64_t v, const Scaled *from, vec *terms)
+INLINE Scaled follow(Graph graph, int64_t v, int64_t V, const Scaled *from, vec *terms)
 {
     Scaled sum = {splat(0), splat(NONE)};
     for (int64_t f = graph.starts[v]; f < graph.starts[v + 1]; f++)
-        sum.exponent = vmax(sum.exponent, graph.fans[f].weight.exponent + spread(from, graph.fans[f].source).exponent);
+        sum.exponent = vmax(sum.exponent, graph.fans[f].weight.exponent + sources(from, v, V, graph.fans[f].source).exponent);
     for (int64_t f = graph.starts[v]; f < graph.starts[v + 1]; f++) {
-        const Scaled a = graph.fans[f].weight, b = spread(from, graph.fans[f].source);
+        const Scaled a = graph.fans[f].weight, b = sources(from, v, V, graph.fans[f].source);
         const vec term = a.mantissa * b.mantissa * power_of_2(a.exponent + b.exponent - sum.exponent);
         sum.mantissa += term;
         if (terms)
@@ -187,7 +207,7 @@ INLINE double go_forward(const Model *g, const Work *w, const double *x, int64_t
     const double taken_out = emit(g, w, x, n);
     for (int64_t t = 0, V = g->n_vectors; t < n; before = w->alphas + t++ * V)
         for (int64_t v = 0; v < V; v++)
-            w->alphas[t * V + v] = times(before ? follow(g->forward, v, before, NULL) : g->first[v], w->emitted[t * V + v], t);
+            w->alphas[t * V + v] = times(before ? follow(g->forward, v, V, before, NULL) : g->first[v], w->emitted[t * V + v], t);
     return taken_out;
 }
 
@@ -199,7 +219,7 @@ INLINE void go_backward(const Model *g, Work *w, int64_t n, bool is_last, Scaled
     for (int64_t t = n - 1; t >= 0; t--, is_last = false) {
         const Scaled *alpha = w->alphas + t * g->n_vectors, *b = w->emitted + t * g->n_vectors;
         for (int64_t v = 0; v < g->n_vectors; v++) {
-            const Scaled beta = is_last ? g->final[v] : follow(g->backward, v, w->ahead, w->terms);
+            const Scaled beta = is_last ? g->final[v] : follow(g->backward, v, g->n_vectors, w->ahead, w->terms);
             const vec exponent = vmin(alpha[v].exponent + beta.exponent - total.exponent, splat(1000));
             const vec share = alpha[v].mantissa * unit * power_of_2(exponent);
             for (int64_t f = g->backward.starts[v]; !is_last && f < g->backward.starts[v + 1]; f++)
