@@ -249,7 +249,7 @@ def test_the_score_and_the_posteriors_are_sums_over_every_path(name, seed):
 
 def assert_sums_match_the_twin(backend):
     rng = np.random.default_rng(0)
-    for n_rows, n_states, longest in [(1, 1, 1), (257, 8, 1), (600, 19, 1), (513, 3, 9)]:
+    for n_rows, n_states, longest in [(1, 1, 1), (257, 8, 1), (600, 19, 1), (513, 4, 30)]:
         x, transitions, initial, durations = problem(rng, n_rows, n_states, longest, barred=0.1)
         hmm, found = HMM(transitions, initial=initial, min_duration=durations), []
         for each in (backend, backends.select("HMM", "numpy")):
