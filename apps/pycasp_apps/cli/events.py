@@ -323,7 +323,7 @@ def detect(
     from pycasp_apps.events import detector
     from pycasp_apps.events.index import FORMAT
 
-    if model_path.exists() and not detector.FORMAT.is_of(model_path):
+    if os.access(model_path, os.R_OK) and not detector.FORMAT.is_of(model_path):
         raise click.UsageError(
             f"The model is missing: {model_path} is not an event model. Name a model before the "
             "files. `pycasp events train MODEL LABELS...` makes one."
