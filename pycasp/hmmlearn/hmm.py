@@ -115,9 +115,12 @@ class _Compiled(base.BaseHMM):  # type: ignore[misc]
     def _k_means(self, X: NDArray[Any], n_clusters: int) -> KMeans:
         return KMeans(n_clusters, random_state=self.random_state, n_init=_N_INIT).fit(X)
 
+    def _full_covariance(self, X: NDArray[Any]) -> Doubles:
+        return np.asarray(np.atleast_2d(np.cov(X.T)) + self.min_covar * np.eye(X.shape[1]))
+
     def _first_covariance(self, X: NDArray[Any]) -> Doubles:
         """That of all the rows, in the form that one Gaussian of this model has."""
-        whole = np.atleast_2d(np.cov(X.T)) + self.min_covar * np.eye(X.shape[1])
+        whole = self._full_covariance(X)
         forms = {"spherical": whole.mean(), "diag": whole.diagonal()}
         return np.array(forms.get(self.covariance_type, whole))
 
@@ -194,7 +197,7 @@ class GMMHMM(_Compiled, hmm.GMMHMM):  # type: ignore[misc]
             if len(own := X[states.labels_ == k]) >= self.n_mix:
                 means.append(self._k_means(own, self.n_mix).cluster_centers_)
             else:
-                spread = np.cov(X.T) + self.min_covar * np.eye(X.shape[1])
+                spread = self._full_covariance(X)
                 centre = states.cluster_centers_.mean(axis=0)
                 means.append(np.random.multivariate_normal(centre, spread, self.n_mix))  # noqa: NPY002
         return np.stack(means)

@@ -217,7 +217,7 @@ class Negatives(NamedTuple):
         return np.concatenate(self.pieces), targets.repeat(N_WINDOWS, axis=0)
 
 
-def directions(rows: Rows, centre: Frames, projection: Frames) -> Frames:
+def projected(rows: Rows, centre: Frames, projection: Frames) -> Frames:
     """Unit vectors, in the space where sounds are compared."""
     centred = rows - centre
     return unit(centred @ projection if projection.ndim == 2 else centred * projection)

@@ -89,6 +89,5 @@ def classifier_from_svm(
     with single_threaded_blas():
         one = train_perceptron(np.vstack([rows, others]), np.vstack([is_own, targets]), emphasis)
     evidences = np.sort(one.logits(rows)[is_own]).astype(float)
-    return Classifier(one, one, Exemplars.empty()), Calibration(
-        _LENIENT_SIGMOID, np.zeros(1), evidences
-    )
+    calibration = Calibration(_LENIENT_SIGMOID, np.zeros(1), evidences)
+    return Classifier(one, one, Exemplars.empty()), calibration

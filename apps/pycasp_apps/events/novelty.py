@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycasp_apps.common.numerics import unit
-from pycasp_apps.events.augmentation import Negatives, directions
+from pycasp_apps.events.augmentation import Negatives, projected
 from pycasp_apps.events.features import Rows
 from pycasp_apps.speech.frames import Frames, Mask
 
@@ -46,7 +46,7 @@ class Exemplars(NamedTuple):
         cls, sounds: Sequence[Rows], codes: Codes, folds: Codes, negatives: Negatives
     ) -> "Exemplars":
         space = negatives.centre, negatives.projection
-        points = unit(np.array([directions(rows, *space).mean(axis=0) for rows in sounds]))
+        points = unit(np.array([projected(rows, *space).mean(axis=0) for rows in sounds]))
         totals = np.full(codes.max() + 1, _USUAL_LIKENESS * _PRIOR_EXEMPLARS, np.float32)
         counts = np.full_like(totals, _PRIOR_EXEMPLARS)
         for code, fold in np.unique([codes, folds], axis=1).T:
@@ -70,7 +70,7 @@ class Exemplars(NamedTuple):
         if not (own := self.codes == code).any():
             return 0.0
         weights = 10 ** ((decibels[None] - decibels.max()) / 20)
-        point = unit(weights @ directions(rows, self.centre, self.projection))
+        point = unit(weights @ projected(rows, self.centre, self.projection))
         (likeness,) = _likeness(point, self.points[own].astype(np.float32))
         return max(float(self.usual[code] - likeness), 0)
 

@@ -18,7 +18,7 @@ from pycasp import Agglomerative, KMeans, Pipeline, lfcc
 from pycasp.gmm import n_distinct
 from pycasp_apps.common.numerics import unit
 from pycasp_apps.diarization import thesis
-from pycasp_apps.events.augmentation import directions, negatives_for
+from pycasp_apps.events.augmentation import negatives_for, projected
 from pycasp_apps.events.classifier import MAX_PAUSE, Doubles, edges, level_penalties
 from pycasp_apps.events.features import WINDOW_SECONDS, Description, Features, Rows, seconds
 from pycasp_apps.events.migrations import Passages
@@ -158,7 +158,7 @@ def _by_texture(queries: Sequence[Soundtrack], features: Features, _: Vocabulary
     """Each passage of each query finds its closest window, and the score is their cosines' root
     mean square. That rewards one shared event above a faint likeness throughout."""
     negatives = negatives_for(features.network)
-    project = partial(directions, centre=negatives.centre, projection=negatives.projection)
+    project = partial(projected, centre=negatives.centre, projection=negatives.projection)
     each = [np.array(list(_passages(project, query.description))) for query in queries]
     wanted = unit(np.vstack(each))
     weights = np.concatenate([np.full(len(own), 1 / len(own) / len(each)) for own in each])
